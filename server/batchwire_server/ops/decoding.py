@@ -12,6 +12,7 @@ import xxhash
 from batchwire._errors import require
 from batchwire_server import limits
 from batchwire_server.kernel import compiled
+from batchwire_server.ops import coded_size
 from batchwire_server.ops.binding import BadCell
 
 CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
@@ -67,7 +68,17 @@ class Decoder:
         if not (header.height > 0 and header.width > 0):
             raise BadCell("holds an image with no pixels.")
         self.check_pixels(header.height, header.width)
+        if header.height * header.width > coded_size.ORDINARY_PIXELS_PER_BYTE * len(data):
+            self._check_coded_size(data, header)
         return header
+
+    def _check_coded_size(self, data: memoryview, header: Header) -> None:
+        fits = coded_size.fits_jpeg(data) if header.colors else coded_size.fits(self._open(data), data)
+        if not fits:
+            raise BadCell(
+                f"holds a damaged or truncated image: its header says {header.width} x {header.height} "
+                f"pixels, which its {len(data):,} bytes cannot code."
+            )
 
     def check_pixels(self, height: int, width: int) -> None:
         if height * width > limits.IMAGE_PIXELS:
