@@ -41,6 +41,7 @@ class Config:
     memory: int | None = None
     cache_dir: str | None = None
     cache_size: int | None = None
+    spill_size: int | None = None
     token_file: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None

@@ -95,6 +95,9 @@ OPTIONS = {
     ),
     "cache_dir": Option((str,), absolute, "DIR", "keep S3 reads, and windows too large for memory, here"),
     "cache_size": Option((str, int), _size, "SIZE", "the most of S3 reads to keep there (default: 64G)"),
+    "spill_size": Option(
+        (str, int), _size, "SIZE", "the most disk for windows too large for memory (default: no limit)"
+    ),
     "token_file": _file("bearer tokens, one a line, each granted every dataset and --allow prefix"),
     "tls_cert": _file("serve TLS with this PEM certificate chain"),
     "tls_key": _file("its PEM private key"),
@@ -112,7 +115,10 @@ OPTIONS = {
         "debug, info, warning or error (default: info)",
     ),
     "processes": Option(
-        (int,), _count(256), "N", "run this many on the one port, sharing --memory out (default: 1)"
+        (int,),
+        _count(256),
+        "N",
+        "run this many on the one port, sharing --memory and --spill-size out (default: 1)",
     ),
     "threads": Option(
         (int,), _count(4096), "N", "for decoding, and as many for batching (default: the CPUs it may use)"

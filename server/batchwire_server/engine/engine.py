@@ -41,6 +41,8 @@ class Resources:
     cache_dir: Path | None = None
     cache_bytes: int = 64 * limits.GIB
     max_streams: int = limits.STREAMS
+    spill_bytes: int | None = None
+    """None means as much as the disk holds."""
 
 
 def default_memory_bytes() -> int:
@@ -55,7 +57,8 @@ class Engine:
         self.budget = Budget(memory_bytes)
         if resources.cache_dir:
             resources.cache_dir.mkdir(parents=True, exist_ok=True)
-        self.cache = BlockCache(self.budget, Spill(resources.cache_dir))
+        self.spill = Spill(resources.cache_dir, resources.spill_bytes)
+        self.cache = BlockCache(self.budget, self.spill)
         self.cores = FairPool(threads, "gather")
         self.waiting = FairPool(WAITING_THREADS, "wait")
         """For jobs that mostly wait, on workers or the network."""

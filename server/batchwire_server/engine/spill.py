@@ -1,5 +1,6 @@
 """Disk space for blocks that a window needs and memory cannot hold."""
 
+import gc
 import mmap
 import os
 import tempfile
@@ -13,8 +14,10 @@ import numpy as np
 from batchwire import LimitExceeded
 from batchwire_server import counters, kernel
 from batchwire_server.limits import MIB
+from batchwire_server.sizes import format_size
 
 FILE_BYTES = 256 * MIB
+FILES = 64  # that a limit is cut into
 
 
 class SpillFile:
@@ -43,23 +46,31 @@ class Extent:
 
 
 class Spill:
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    """Appends parts of blocks to spill files, and keeps those files within `--spill-size`.
+
+    The engine has one, and every decoding thread calls it. A file's space comes back only when its last
+    extent is dropped, so under a limit each file is kept to a small share of it.
+    """
+
+    def __init__(self, folder: Path | None, limit_bytes: int | None = None) -> None:
+        self._folder, self._limit_bytes = folder, limit_bytes
+        self._file_bytes = FILE_BYTES if limit_bytes is None else min(FILE_BYTES, limit_bytes // FILES)
+        self._files: weakref.WeakSet[SpillFile] = weakref.WeakSet()
         self._current: weakref.ref[SpillFile] | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+
+    @property
+    def used_bytes(self) -> int:
+        """The size of the files that are open."""
+        with self._lock:
+            return sum(file.size for file in self._files)
 
     def write(self, data: memoryview) -> Extent:
         try:
-            with self._lock:
-                file = self._current() if self._current else None
-                if file is None or file.size >= FILE_BYTES:
-                    file = SpillFile(self._folder)
-                    self._current = weakref.ref(file)
-                extent = Extent(file, file.size, len(data))
-                file.size += len(data) + -len(data) % mmap.ALLOCATIONGRANULARITY
+            extent = self._reserve(len(data))
             done = 0
             while done < len(data):
-                done += os.pwrite(file.fd, data[done:], extent.offset + done)
+                done += os.pwrite(extent.file.fd, data[done:], extent.offset + done)
         except OSError as error:
             raise LimitExceeded(
                 f"A shuffle window does not fit the server's memory, and cannot be spilled to "
@@ -68,3 +79,28 @@ class Spill:
             ) from error
         counters.add("spilled_bytes", len(data))
         return extent
+
+    def _reserve(self, nbytes: int) -> Extent:
+        padded = nbytes + -nbytes % mmap.ALLOCATIONGRANULARITY
+        with self._lock:
+            self._check_room(padded)
+            file = self._current() if self._current else None
+            if file is None or file.size >= self._file_bytes:
+                file = SpillFile(self._folder)
+                self._files.add(file)
+                self._current = weakref.ref(file)
+            extent = Extent(file, file.size, nbytes)
+            file.size += padded
+            return extent
+
+    def _check_room(self, nbytes: int) -> None:
+        if self._limit_bytes is None or self.used_bytes + nbytes <= self._limit_bytes:
+            return
+        gc.collect()  # A file that only garbage holds is no reason to end a job.
+        if (wanted := self.used_bytes + nbytes) > self._limit_bytes:
+            raise LimitExceeded(
+                f"A shuffle window does not fit the server's memory, and spilling it would take the spill "
+                f"files to {format_size(wanted)}, past their limit of {format_size(self._limit_bytes)}. "
+                "Raise --spill-size or --memory (BATCHWIRE_SPILL_SIZE or BATCHWIRE_MEMORY for an embedded "
+                "server), or lower Shuffle(window_rows=...)."
+            )

@@ -53,13 +53,14 @@ def _resources() -> Resources:
     """It has no flags, so the environment stands in. By default the trainer keeps most of the machine."""
     ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
     share = machine.memory_bytes() // 4 // max(1, int(ranks_here) if ranks_here.isdecimal() else 1)
-    memory, cache_dir, cache_size = (
-        os.environ.get(f"BATCHWIRE_{name}") for name in ("MEMORY", "CACHE_DIR", "CACHE_SIZE")
+    memory, cache_dir, cache_size, spill_size = (
+        os.environ.get(f"BATCHWIRE_{name}") for name in ("MEMORY", "CACHE_DIR", "CACHE_SIZE", "SPILL_SIZE")
     )
     return Resources(
         memory_bytes=parse_size(memory) if memory else share,
         cache_dir=Path(cache_dir).expanduser() if cache_dir else None,
         cache_bytes=parse_size(cache_size) if cache_size else Resources.cache_bytes,
+        spill_bytes=parse_size(spill_size) if spill_size else None,
     )
 
 

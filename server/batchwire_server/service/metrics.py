@@ -57,6 +57,7 @@ GAUGES: dict[str, tuple[str, Callable[[Calls], int]]] = {
     "memory_budget_bytes": ("Memory that blocks and buffers may use.", lambda c: c.engine.budget.total_bytes),
     "cache_bytes": ("Memory that decoded blocks hold.", lambda c: c.engine.cache.memory_bytes),
     "buffer_bytes": ("Memory that outgoing buffers hold.", lambda c: c.engine.budget.buffer_bytes),
+    "spill_bytes": ("Disk that spill files hold.", lambda c: c.engine.spill.used_bytes),
 }
 
 Reading = Mapping[str, float]

@@ -118,6 +118,7 @@ def _resources(config: Config) -> Resources:
         cache_dir=Path(config.cache_dir) if config.cache_dir else None,
         cache_bytes=Resources.cache_bytes if config.cache_size is None else config.cache_size,
         max_streams=config.max_streams,
+        spill_bytes=None if config.spill_size is None else config.spill_size // config.processes,
     )
 
 
