@@ -54,6 +54,8 @@ class Run:
             if not self._open_spans:
                 return None
             delivered, wait_s = self._feed.take()
+            for warning in delivered.warnings:
+                warnings.warn(warning, stacklevel=5)
             self._stats.wait_s += wait_s
             self._stats.bad_rows += delivered.bad_rows
             self._ready += delivered.steps

@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 class Unpacker:
     def __init__(self, options: Options, plan: pb.Plan, convert: Callable[[Batch], Any] | None) -> None:
-        self._options, self._convert = options, convert
+        self._options, self._plan, self._convert = options, plan, convert
         self._form: Form | None = None
         if plan.columns:
             self._learn(plan)
@@ -42,6 +42,12 @@ class Unpacker:
             return []
         if chunk.HasField("plan") and not self._form:
             self._learn(chunk.plan)
+        elif chunk.plan.fingerprint and not _alike(self._plan, chunk.plan):
+            raise DataError(
+                "The dataset's definition has changed since it was opened: this server gives it other rows "
+                "or columns. Restore the server's config, or make a new loader to read it as it is defined "
+                "now."
+            )
         whole, each = self._whole(chunk, body, batch_rows), self._options.batches_per_step
         row_bytes, any_fillers = chunk.body_bytes / whole.num_rows, whole._index.min() < 0
         steps, start = [], 0
@@ -101,3 +107,11 @@ class Unpacker:
             values |= {meta.name: array for meta, array in zip(self._meta, given, strict=False)}
         assert self._form
         return Batch(self._form, values, index, source, batch_rows, chunk.epoch, chunk.step)
+
+
+def _alike(opened: pb.Plan, found: pb.Plan) -> bool:
+    def outline(plan: pb.Plan) -> object:
+        return plan.rows, [(c.name, c.kind, c.describe()) for c in columns_of(plan)]
+
+    same_data = all(found.fingerprint[part] == value for part, value in opened.fingerprint.items())
+    return same_data and outline(opened) == outline(found)

@@ -47,7 +47,11 @@ def files(tmp_path):
     paths = [os.fsencode(tmp_path / str(number)) for number in range(3)]
     for path, content in zip(paths, contents, strict=True):
         content.tofile(os.fsdecode(path))
-    return paths, [(20_000, os.stat(path).st_mtime_ns) for path in paths], contents
+    return (
+        paths,
+        [(20_000, os.stat(path).st_mtime_ns, kernel.fold_inode(os.stat(path))) for path in paths],
+        contents,
+    )
 
 
 wanted_ranges = st.lists(

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -31,6 +31,7 @@ class Delivered(NamedTuple, Generic[T]):
     last: bool
     """Whether they end their span."""
     bad_rows: int
+    warnings: Sequence[str]
 
 
 class Feed(Call[Delivered[T]]):
@@ -105,7 +106,7 @@ class Feed(Call[Delivered[T]]):
             response, piece = decode_response(message)
             kind = response.WhichOneof("kind")
             if kind == "failure":
-                raise error_from_failure(response.failure)
+                raise self._error_from(response.failure)
             if kind == "progress":
                 self._heard(response.progress)
                 continue
@@ -124,6 +125,12 @@ class Feed(Call[Delivered[T]]):
             if filled == len(body):
                 self._deliver(chunk, body, copy=leases.held > self._prefetch + SPARE_LEASES)
                 body = None
+
+    def _error_from(self, failure: pb.Failure) -> Exception:
+        """During an upgrade, a replica of the first release takes a newer digest for changed files."""
+        if failure.kind == pb.FAILURE_KIND_DATA and not failure.release and "." in self._start.digest:
+            return Unavailable("it runs an older release than the one that opened this dataset; upgrade it")
+        return error_from_failure(failure)
 
     def _lease(self, chunk: pb.Chunk, leases: Leases, fds: list[int]) -> np.ndarray:
         with self._lock:
@@ -152,4 +159,4 @@ class Feed(Call[Delivered[T]]):
             if chunk.last:
                 self._spans.popleft()
         self.stage_s = chunk.stage_s or self.stage_s
-        self._give(Delivered(steps, chunk.last, chunk.bad_rows))
+        self._give(Delivered(steps, chunk.last, chunk.bad_rows, chunk.warnings))

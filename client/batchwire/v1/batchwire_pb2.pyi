@@ -223,12 +223,14 @@ class Progress(_message.Message):
     def __init__(self, task: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., ticks: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("kind", "message")
+    __slots__ = ("kind", "message", "release")
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     kind: FailureKind
     message: str
-    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ...) -> None: ...
+    release: str
+    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings")
@@ -378,7 +380,7 @@ class ReadResponse(_message.Message):
     def __init__(self, piece: _Optional[bytes] = ..., checksum: _Optional[int] = ..., sequence: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("epoch", "step", "batch_rows", "last", "body_bytes", "tensors", "arrow", "index", "source", "bad_rows", "segment", "stage_s", "plan")
+    __slots__ = ("epoch", "step", "batch_rows", "last", "body_bytes", "tensors", "arrow", "index", "source", "bad_rows", "segment", "stage_s", "plan", "warnings")
     class StageSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -399,6 +401,7 @@ class Chunk(_message.Message):
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     STAGE_S_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
     batch_rows: _containers.RepeatedScalarFieldContainer[int]
@@ -412,7 +415,8 @@ class Chunk(_message.Message):
     segment: int
     stage_s: _containers.ScalarMap[str, float]
     plan: Plan
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., last: _Optional[bool] = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., last: _Optional[bool] = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("offset", "shape")

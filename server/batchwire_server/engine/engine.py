@@ -1,35 +1,24 @@
 """What all streams share: snapshots, the block cache and the threads."""
 
 import threading
-from collections import OrderedDict
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchwire import DataError, NotFound
 from batchwire._errors import ServerFull
-from batchwire._wire import data_from_message
-from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server import limits, machine
 from batchwire_server.engine.budget import Budget
 from batchwire_server.engine.cache import BlockCache
-from batchwire_server.engine.catalog import Catalog, Grant
+from batchwire_server.engine.catalog import Catalog
 from batchwire_server.engine.files import Loading
 from batchwire_server.engine.opening import SnapshotOpener
 from batchwire_server.engine.pool import FairPool
-from batchwire_server.engine.snapshot import IterableSnapshot, Snapshot
+from batchwire_server.engine.ranks import LiveRanks
+from batchwire_server.engine.snapshots import Snapshots
 from batchwire_server.engine.spill import Spill
-from batchwire_server.progress import Cancelled, Progress
 from batchwire_server.storage import Storage
 
-SNAPSHOTS_KEPT = 32
 REMOTE_THREADS = 48
 WAITING_THREADS = 256
-CHANGED = (
-    "The dataset's files have changed, been added or been removed since it was opened, or this replica "
-    "sees other copies of them. To go on with the new files, make a new loader. To keep one snapshot "
-    "while files arrive, read from a manifest that `batchwire index` wrote."
-)
 
 
 @dataclass(frozen=True)
@@ -65,40 +54,8 @@ class Engine:
         storage = Storage(cache_dir=resources.cache_dir, cache_bytes=resources.cache_bytes)
         loading = Loading(storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch"))
         self.opener = SnapshotOpener(catalog, loading)
-        self._snapshots: OrderedDict[tuple[bytes, Grant], Snapshot | IterableSnapshot] = OrderedDict()
-        self._opening: dict[tuple[bytes, Grant], tuple[Future[Snapshot | IterableSnapshot], Progress]] = {}
+        self.snapshots, self.ranks = Snapshots(self.opener), LiveRanks()
         self._lock = threading.Lock()
-
-    def open(self, data: pb.Data, grant: Grant, progress: Progress) -> Snapshot | IterableSnapshot:
-        """The data as it is now. Callers who ask at the same time, as ranks do, share one scan."""
-        key = data.SerializeToString(deterministic=True), grant
-        while True:
-            with self._lock:
-                future, leader = self._opening.setdefault(key, (Future(), progress))
-            if leader is progress:
-                self._scan(key, data, progress, future)
-                return future.result()
-            while not wait([future], 0.1).done:
-                progress.follow(leader)
-            if not isinstance(future.exception(), Cancelled):
-                return future.result()
-
-    def reopen(
-        self, data: pb.Data, digest: str, grant: Grant, progress: Progress
-    ) -> Snapshot | IterableSnapshot:
-        """The snapshot that a plan describes, whichever replica made that plan."""
-        key = data.SerializeToString(deterministic=True), grant
-        with self._lock:
-            if (snapshot := self._snapshots.get(key)) and snapshot.digest == digest:
-                self._snapshots.move_to_end(key)
-                return snapshot
-        try:
-            snapshot = self.open(data, grant, progress)
-        except NotFound as error:
-            raise DataError(f"{error}\n{CHANGED}") from error
-        if snapshot.digest != digest:
-            raise DataError(CHANGED)
-        return snapshot
 
     def admit(self) -> None:
         with self._lock:
@@ -115,25 +72,3 @@ class Engine:
 
     def close(self) -> None:
         self.catalog.code.close()
-
-    def _scan(
-        self,
-        key: tuple[bytes, Grant],
-        data: pb.Data,
-        progress: Progress,
-        future: Future[Snapshot | IterableSnapshot],
-    ) -> None:
-        try:
-            snapshot = self.opener.open(data_from_message(data), key[1], progress)
-        except Exception as error:
-            with self._lock:
-                del self._opening[key]
-            future.set_exception(error)
-            return
-        with self._lock:
-            del self._opening[key]
-            self._snapshots.pop(key, None)
-            self._snapshots[key] = snapshot
-            if len(self._snapshots) > SNAPSHOTS_KEPT:
-                self._snapshots.popitem(last=False)
-        future.set_result(snapshot)

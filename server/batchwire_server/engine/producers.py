@@ -14,6 +14,7 @@ from batchwire_server import limits
 from batchwire_server.engine.body import body_bytes
 from batchwire_server.engine.catalog import Grant
 from batchwire_server.engine.holding import Holding
+from batchwire_server.engine.identity import Identity
 from batchwire_server.engine.job import Task
 from batchwire_server.engine.parts import Shape
 from batchwire_server.engine.snapshot import IterableSnapshot, Snapshot
@@ -32,11 +33,12 @@ from batchwire_server.source import Hold, Source
 def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
     """Runs on the stream's own thread, until the stream ends."""
     batching_of(start)
-    snapshot = stream.engine.reopen(start.data, start.digest, grant, stream.progress)
+    snapshot = stream.engine.snapshots.open(start.data, grant, stream.progress, start.digest)
     if isinstance(snapshot, IterableSnapshot):
         IterableProducer(stream, start, snapshot).run()
     else:
-        RowProducer(stream, start, snapshot).run()
+        with stream.engine.ranks.reading(start, grant, snapshot, stream.warn):
+            RowProducer(stream, start, snapshot).run()
 
 
 class Producer:
@@ -66,6 +68,8 @@ class RowProducer(Producer):
         # Users' code runs no further ahead than `prefetch` steps.
         self._singly = any(table.waits or table.pipeline.per_step for table in snapshot.tables)
         self._next: Future[Prepared] | None = None
+        # A job that a 0.1 server opened brings no definition to check, so its client compares plans.
+        self._plan = snapshot.plan(None) if Identity.parse(start.digest).definition is None else None
 
     def run(self) -> None:
         try:
@@ -91,7 +95,9 @@ class RowProducer(Producer):
                 step=span.step + at,
                 batch_rows=draw.batch_rows,
                 last=at + count == steps.count,
+                plan=self._plan,
             )
+            self._plan = None
             self._submit(chunk, draw)
             at += count
             if span.HasField("walk") and not self._snapshot.mix:  # whose passes run on into the next epoch

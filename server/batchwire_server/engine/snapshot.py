@@ -1,11 +1,8 @@
 """A dataset or mix as it stood when it was opened, and the plan that describes it."""
 
-import hashlib
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from batchwire import DataError, Dataset, Mix
 from batchwire._columns import Column, Kind
@@ -13,17 +10,14 @@ from batchwire._to_arrow import arrow_field
 from batchwire._wire import describe_columns
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server import limits
+from batchwire_server.engine.census import Census
+from batchwire_server.engine.identity import Identity, columns_hash, fingerprint, short_hash
 from batchwire_server.engine.table import Table
 from batchwire_server.order.grain import Grain, choose_grain, weakness
 from batchwire_server.order.mixing import Shares, whole_weights
 from batchwire_server.progress import Progress
 from batchwire_server.source import Source
 from batchwire_server.workers import Stream
-
-
-def short_hash(value: Any) -> str:
-    """Saved states hold these, so the spelling of what is hashed can never change."""
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -34,6 +28,7 @@ class Member:
     table: Table
     fingerprint: str
     digest: str
+    definition: str
     shards: int = 0
     warnings: Sequence[str] = ()
 
@@ -44,24 +39,31 @@ class IterableSnapshot:
     dataset: Dataset
     bind: Callable[[Source, Progress], Table]
     """Fixes the ops' types, once there are rows to look at."""
-    digest = ""
+    identity: Identity
 
     def plan(self, shuffle: pb.Shuffle | None, columns: Sequence[Column] = ()) -> pb.Plan:
         plan = pb.Plan(
-            kind=pb.PLAN_KIND_ITERABLE, rows=self.stream.length, fill_on_error=self.dataset.on_error == "fill"
+            kind=pb.PLAN_KIND_ITERABLE,
+            rows=self.stream.length,
+            digest=self.identity.digest,
+            fill_on_error=self.dataset.on_error == "fill",
         )
         return describe_columns(plan, columns)
 
 
 class Snapshot:
-    def __init__(self, members: Sequence[Member], mix: Mix | None = None) -> None:
+    def __init__(self, members: Sequence[Member], census: Census, mix: Mix | None = None) -> None:
         self.members, self.mix = members, mix
         self.tables = [member.table for member in members]
         self.layouts = [table.source.layout for table in self.tables]
         self.weights = [weight for _, weight in mix.sources] if mix else [1.0]
         self.rows = (mix and mix.rows) or sum(layout.rows for layout in self.layouts)
         self.columns = self._common_columns()
-        self.digest = short_hash([member.digest for member in members])
+        self.fingerprint = self._fingerprint()
+        definition = [self.fingerprint, self.rows, [member.definition for member in members]]
+        versions = [member.digest for member in members]
+        self.identity = Identity(short_hash(versions), short_hash(definition), census)
+        self.shards = sum(member.shards for member in members)
         limits.enforce(self.rows, limits.DATASET_ROWS, "Rows in an epoch", "Use fewer, and more epochs.")
 
     @cached_property
@@ -86,9 +88,9 @@ class Snapshot:
         plan = pb.Plan(
             kind=pb.PLAN_KIND_MIX if self.mix else kind,
             rows=self.rows,
-            shards=sum(member.shards for member in self.members),
-            fingerprint=self._fingerprint(),
-            digest=self.digest,
+            shards=self.shards,
+            fingerprint=self.fingerprint,
+            digest=self.identity.digest,
             remote=any(layout.remote for layout in self.layouts),
             fill_on_error=any(table.fill for table in self.tables),
             warnings=[warning for member in self.members for warning in member.warnings],
@@ -109,24 +111,15 @@ class Snapshot:
         return shuffle.coarse if shuffle.HasField("coarse") else any(layout.remote for layout in self.layouts)
 
     def _fingerprint(self) -> dict[str, str]:
-        datasets = [member.dataset for member in self.members]
-        filters = [
-            sorted(
-                sorted([column, operator, _spelt(value)] for column, operator, value in c)
-                for c in d.filter or ()
-            )
-            for d in datasets
-        ]
-        packs = [
-            d.pack and [d.pack.column, d.pack.length, d.pack.stride or d.pack.length, d.pack.separator]
-            for d in datasets
-        ]
-        return {
-            "data": short_hash([member.fingerprint for member in self.members]),
-            "filter": short_hash(filters),
-            "pack": short_hash(packs),
-            "weights": short_hash([whole_weights(self.weights), self.rows] if self.mix else None),
-        }
+        found = fingerprint(
+            [member.dataset for member in self.members],
+            [member.fingerprint for member in self.members],
+            [whole_weights(self.weights), self.rows] if self.mix else None,
+        )
+        # All that a state can know of a Python object, besides its length.
+        if objects := [table.source for table in self.tables if table.source.waits]:
+            found["columns"] = short_hash([columns_hash(source.columns) for source in objects])
+        return found
 
     def _common_columns(self) -> tuple[Column, ...]:
         columns = {column.name: column for column in self.tables[0].columns}
@@ -161,11 +154,3 @@ def common_column(a: Column, b: Column) -> Column | None:
     if Kind.RAGGED not in (a.kind, b.kind) and arrow_field(a).type == arrow_field(b).type:
         return replace(a if a.kind is Kind.ARROW else b, has_nulls=a.has_nulls or b.has_nulls)
     return None
-
-
-def _spelt(value: Any) -> str:
-    return (
-        json.dumps(sorted(map(_spelt, value)))
-        if isinstance(value, tuple)
-        else f"{type(value).__name__} {value}"
-    )

@@ -51,6 +51,7 @@ class Stream:
         self._input_ended = False
         self._queue: deque[Job | Delivery] = deque()
         self._seconds = Seconds()
+        self._warnings: dict[str, bool] = {}  # whether each has been sent
         self._last: tuple[int, int, float] | None = None  # the latest chunk's rows, bytes and seconds
         self._changed = threading.Condition()
 
@@ -95,6 +96,11 @@ class Stream:
             self._seconds.add(stages)
         for stage, seconds in stages.items():
             counters.add(f"{stage}_seconds", seconds)
+
+    def warn(self, message: str) -> None:
+        """Have the trainer warned, with the next chunk. A message that repeats is sent once."""
+        with self._changed:
+            self._warnings.setdefault(message, False)
 
     # The rest is for the producer.
 
@@ -189,6 +195,9 @@ class Stream:
         self._last = rows, job.chunk.body_bytes, sum(job.seconds.values())
         self.count_seconds(**job.seconds)
         job.chunk.stage_s.update(self._seconds)
+        if not all(self._warnings.values()):
+            job.chunk.warnings.extend(message for message, sent in self._warnings.items() if not sent)
+            self._warnings = dict.fromkeys(self._warnings, True)
         counters.add("rows", rows)
         counters.add("bytes", job.chunk.body_bytes)
         counters.add("fillers", job.fillers)

@@ -19,7 +19,7 @@ from batchwire._dataset import FORMATS
 from batchwire_server import limits
 from batchwire_server.formats.reader import Request, Shard
 from batchwire_server.formats.snapshot import WHOLE, Snapshot
-from batchwire_server.storage import Entry, File
+from batchwire_server.storage import Entry, File, local
 from batchwire_server.storage.access import denied
 
 VERSION = 1
@@ -49,9 +49,9 @@ def write(snapshot: Snapshot) -> bytes:
             "listed": shard.entry.explicit and "=" in path,
             "digest": shard.digest,
             "header": {key: shared(value) for key, value in shard.header.items()},
-            "companions": [list(companion) for companion in shard.companions],
+            "companions": [companion[:3] for companion in shard.companions],
         }
-        return {"name": shard.entry.name, "file": list(file), **{k: v for k, v in optional.items() if v}}
+        return {"name": shard.entry.name, "file": file[:3], **{k: v for k, v in optional.items() if v}}
 
     groups = [
         {"column": name or None, "shards": list(map(item, shards))}
@@ -144,9 +144,11 @@ def _file(value: list[Any]) -> File:
         or not version.isascii()
     ):
         raise ValueError(f"{uri!r} has no valid size and version")
+    uri = _location(uri)
     if not version.strip('"* '):  # S3 would take these for any version
         raise ValueError(f"{uri!r} has no version")
-    return File(_location(uri), size, version)
+    modified_ns = int(version) if uri.startswith("/") and version.isdigit() else 0
+    return File(uri, size, version, modified_ns)
 
 
 def _location(value: Any) -> str:
@@ -177,8 +179,6 @@ class Gate:
         if entry.path != entry.file.uri and not self._access.allows(self._resolve(entry.path)):
             raise denied(entry.path)
         file, companions = self._pin(entry.file), tuple(map(self._pin, shard.companions))
-        if (file, companions) == (entry.file, shard.companions):
-            return shard
         return dataclasses.replace(shard, entry=entry._replace(file=file), companions=companions)
 
     def _resolve(self, path: str) -> str:
@@ -193,9 +193,7 @@ class Gate:
         if file.remote:
             self._access.check(file.uri)
             return file
-        if self._unchanged(file):
-            return file
-        now = self._storage.stat(file.uri, self._access)
+        now = self._without_links(file) or self._storage.stat(file.uri, self._access)
         if now is None or (now.size, now.version) != (file.size, file.version):
             change = "has changed" if now else "has been removed"
             raise DataError(
@@ -203,13 +201,13 @@ class Gate:
             )
         return now
 
-    def _unchanged(self, file: File) -> bool:
+    def _without_links(self, file: File) -> File | None:
         """The usual case, at one system call a file. Resolving each whole path is far slower."""
         folder = file.uri.rpartition("/")[0] or "/"
         try:
             if self._real_folder(folder, strict=True) != folder or not self._access.allows(file.uri):
-                return False
+                return None
             found = os.lstat(file.uri)
         except OSError:
-            return False
-        return stat.S_ISREG(found.st_mode) and (found.st_size, str(found.st_mtime_ns)) == file[1:]
+            return None
+        return local.pin(file.uri, found) if stat.S_ISREG(found.st_mode) else None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import TypeVar
@@ -38,6 +38,33 @@ class Opened:
     """Companions included."""
 
 
+@dataclass(frozen=True)
+class Listing:
+    """The files that a dataset's sources name, before any header is read."""
+
+    format: str
+    sources: dict[str, list[list[Entry]]]
+    """By column of parallel arrays (else under `WHOLE`), and then by source."""
+    warnings: Sequence[str] = ()
+    manifest: Snapshot | None = None
+    """If the source is a manifest, what it says. Its files are not yet checked."""
+
+    def places(self) -> Iterator[tuple[str, Entry]]:
+        """Each entry, with a label for the source that gave it."""
+        for column, sources in self.sources.items():
+            for number, entries in enumerate(sources):
+                label = f"{column}/{number}"
+                yield from ((label, entry) for entry in entries)
+
+    def only(self, kept: Iterator[bool]) -> "Listing":
+        """Takes one flag from `kept` for each of `places`."""
+        sources = {
+            column: [[entry for entry in entries if next(kept)] for entries in sources]
+            for column, sources in self.sources.items()
+        }
+        return dataclasses.replace(self, sources=sources)
+
+
 class Opener:
     """Threads may share one. It remembers the headers of files that have not changed."""
 
@@ -51,9 +78,15 @@ class Opener:
         access: Access,
         progress: Progress,
         ragged: frozenset[str] | None = frozenset(),
+        listing: Listing | None = None,
     ) -> Opened:
         request = self._request(dataset, access, progress, ragged)
-        return self._open(dataset, request, self._snapshot(dataset, request, _raise))
+        return self._open(dataset, request, self._snapshot(dataset, request, _raise, listing))
+
+    def find(self, dataset: Dataset, access: Access, progress: Progress, until_ns: int | None) -> Listing:
+        """With `until_ns`, folders and globs pass over whatever was written later, shard or not."""
+        request = self._request(dataset, access, progress, None)
+        return self._list(dataset, request, _raise if until_ns is None else lambda error: None, until_ns)
 
     def salvage(
         self, dataset: Dataset, access: Access, progress: Progress, ragged: frozenset[str] | None
@@ -133,7 +166,9 @@ class Opener:
         cropped = first.columns if isinstance(first, ops.Crop) and first.out_of_bounds != "trim" else ()
         return Request(self._storage, access, progress, columns, ragged, frozenset(cropped))
 
-    def _snapshot(self, dataset: Dataset, request: Request, report: Report) -> Snapshot:
+    def _list(
+        self, dataset: Dataset, request: Request, report: Report, until_ns: int | None = None
+    ) -> Listing:
         parallel = isinstance(dataset.source, ColumnSources)
         sources = dict(dataset.source.columns) if parallel else {WHOLE: dataset.source}
         detector = Detector(dataset.format, request, report)
@@ -144,12 +179,25 @@ class Opener:
             for path, entries in zip(paths, self._find(paths, request, report), strict=True):
                 alone = not parallel and len(paths) == len(entries) == 1 and entries[0].explicit
                 if alone and by_content(entries[0], request) == MANIFEST:
-                    return self._from_manifest(entries[0], dataset.format, request, report)
+                    written = manifest.read(entries[0], request)
+                    listed = {c: [[shard.entry for shard in shards]] for c, shards in written.groups.items()}
+                    return Listing(written.format, listed, manifest=written)
+                if until_ns is not None:
+                    entries = [e for e in entries if e.explicit or e.file.modified_ns <= until_ns]
                 found[name].append(detector.shards(path, entries) if entries else [])
                 total += len(found[name][-1])
                 limits.enforce(total, limits.SHARDS, "Shards in the dataset", "Use fewer, larger shards.")
-        format = detector.format or "npy"  # there is none only if every file was reported
-        if not parallel:
+        # There is no format only if every file was reported.
+        return Listing(detector.format or "npy", found, detector.warnings)
+
+    def _snapshot(
+        self, dataset: Dataset, request: Request, report: Report, listing: Listing | None = None
+    ) -> Snapshot:
+        listing = listing or self._list(dataset, request, report)
+        if listing.manifest:
+            return self._from_manifest(listing, dataset.format, request, report)
+        format, found = listing.format, listing.sources
+        if WHOLE in found:
             groups = {WHOLE: [entry for entries in found[WHOLE] for entry in entries]}
         elif format in module_of("parallel").FORMATS:
             groups = module_of("parallel").pair(found, report)
@@ -161,7 +209,7 @@ class Opener:
         shards = _complete(
             {name: self._describe(group, format, request, report) for name, group in groups.items()}
         )
-        warnings = [*detector.warnings, *suspicions.found_twice(chain.from_iterable(found.values()))]
+        warnings = [*listing.warnings, *suspicions.found_twice(chain.from_iterable(found.values()))]
         if format == "npy" and not dataset.format:
             warnings += suspicions.samples_as_shards(shards)
         elif format == "parquet" and groups[WHOLE]:
@@ -197,19 +245,23 @@ class Opener:
         request.progress.begin("reading headers", len(entries))
         return _each(describe, entries, request, report, remote=any(entry.file.remote for entry in entries))
 
-    def _from_manifest(self, entry: Entry, format: str | None, request: Request, report: Report) -> Snapshot:
-        snapshot = manifest.read(entry, request)
+    def _from_manifest(
+        self, listing: Listing, format: str | None, request: Request, report: Report
+    ) -> Snapshot:
+        snapshot = listing.manifest
+        assert snapshot and snapshot.manifest
         if format and format != snapshot.format:
             raise DataError(
-                f"Manifest {entry.path!r} was written for format {snapshot.format}, not {format}. "
+                f"Manifest {snapshot.manifest!r} was written for format {snapshot.format}, not {format}. "
                 "Leave `format` out, or index the files again with that format."
             )
         groups: dict[str, list[Shard | None]] = {name: [] for name in snapshot.groups}
-        gate = manifest.Gate(entry.path, request)
+        gate = manifest.Gate(snapshot.manifest, request)
         request.progress.begin("checking files", sum(map(len, snapshot.groups.values())))
-        with manifest.distrusting(entry.path):
+        with manifest.distrusting(snapshot.manifest):
             for name, shards in snapshot.groups.items():
-                for shard in shards:
+                wanted = set(listing.sources[name][0])
+                for shard in (shard for shard in shards if shard.entry in wanted):
                     try:
                         groups[name].append(gate.admit(shard))
                     except DataError as error:

@@ -4,7 +4,7 @@ Each writes all of its output or raises, so no caller can hand out a buffer that
 """
 
 from batchwire_server.kernel.compiled import native
-from batchwire_server.kernel.files import ReadFailed, read_ranges
+from batchwire_server.kernel.files import ReadFailed, fold_inode, read_ranges
 from batchwire_server.kernel.records import Records, as_bytes, interleave
 
-__all__ = ["ReadFailed", "Records", "as_bytes", "interleave", "native", "read_ranges"]
+__all__ = ["ReadFailed", "Records", "as_bytes", "fold_inode", "interleave", "native", "read_ranges"]

@@ -19,17 +19,23 @@ class ReadFailed(Exception):
         self.file, self.errno = file, errno
 
 
+def fold_inode(found: os.stat_result) -> int:
+    """A file's device and inode as one int64. native.c folds them the same way."""
+    return (found.st_ino ^ found.st_dev << 32) & (1 << 63) - 1
+
+
 def read_ranges(
     files: Sequence[bytes | int],
-    stamps: Sequence[tuple[int, int]],
+    stamps: Sequence[tuple[int, ...]],
     ranges: np.ndarray,
     out: np.ndarray,
     heads: np.ndarray | None = None,
 ) -> None:
     """Fill parts of the 1-D uint8 array `out` from files, or raise `ReadFailed`.
 
-    `files` are paths, or descriptors of our own files. Each path's (size, mtime_ns) is compared with
-    its entry in `stamps` after reading. Each row of `ranges` is (file, offset, length, offset in out).
+    `files` are paths, or descriptors of our own files. After reading, each path's size, mtime_ns and folded
+    inode are compared with its entry in `stamps`. Descriptors need no stamps. Each row of `ranges` is
+    (file, offset, length, offset in out).
     `heads` is (files, bytes) of uint8, and gets the first bytes of each file while that is open.
     """
     if heads is None:
@@ -65,7 +71,8 @@ def _read_ranges(
                         return number, _CHANGED
                     offset, part = offset + got, part[got:]
             now = os.fstat(fd)
-            if isinstance(file, bytes) and [now.st_size, now.st_mtime_ns] != stamps[number].tolist():
+            stamp = [now.st_size, now.st_mtime_ns, fold_inode(now)]
+            if isinstance(file, bytes) and stamp != stamps[number].tolist():
                 return number, _CHANGED
         except OSError as error:
             return number, error.errno or _CHANGED

@@ -21,7 +21,7 @@ enum { TILE = 64, LINE = 64, PREFETCH_BYTES = 512, CHANGED = -1 };
 typedef struct { int64_t start, stop, address; } Part;
 typedef struct { int64_t offset, width, address; } Field;
 typedef struct { int64_t file, offset, length, target; } Range;
-typedef struct { int64_t size, mtime_ns; } Stamp;
+typedef struct { int64_t size, mtime_ns, inode; } Stamp;
 
 #define COUNT(buffer, type) ((buffer).len / (Py_ssize_t)sizeof(type))
 /* A constant width lets the compiler turn memcpy into one move. */
@@ -123,9 +123,15 @@ static int read_fully(int fd, char *to, int64_t length, int64_t offset, int *col
     return 0;
 }
 
+static int matches(const struct stat *now, const Stamp *stamp) {
+    int64_t mtime_ns = now->st_mtim.tv_sec * INT64_C(1000000000) + now->st_mtim.tv_nsec;
+    int64_t inode = (int64_t)(((uint64_t)now->st_ino ^ (uint64_t)now->st_dev << 32) & INT64_MAX);
+    return now->st_size == stamp->size && mtime_ns == stamp->mtime_ns && inode == stamp->inode;
+}
+
 /* Reads one file's head and a run of its ranges, and then checks that it is still the pinned version. */
-static int read_file(const char *path, int fd, Stamp stamp, const Range *range, Py_ssize_t count, char *out,
-                     char *head, int64_t head_bytes, int *cold) {
+static int read_file(const char *path, int fd, const Stamp *stamp, const Range *range, Py_ssize_t count,
+                     char *out, char *head, int64_t head_bytes, int *cold) {
     if (path && (fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)) < 0) return errno;
     int error = read_fully(fd, head, head_bytes, 0, cold);
     for (Py_ssize_t i = 0; i < count && !error; i++)
@@ -133,9 +139,7 @@ static int read_file(const char *path, int fd, Stamp stamp, const Range *range, 
     if (!path) return error;
     struct stat now;
     if (!error && fstat(fd, &now)) error = errno;
-    else if (!error && (now.st_size != stamp.size ||
-                        now.st_mtim.tv_sec * INT64_C(1000000000) + now.st_mtim.tv_nsec != stamp.mtime_ns))
-        error = CHANGED;
+    else if (!error && !matches(&now, stamp)) error = CHANGED;
     close(fd);
     return error;
 }
@@ -159,7 +163,8 @@ static PyObject *read_ranges(PyObject *self, PyObject *args) {
         else if ((file[i].fd = (int)PyLong_AsLong(item)) == -1 && PyErr_Occurred()) goto done;
     }
     for (Py_ssize_t i = 0; i < total; i++)
-        if (range[i].file < 0 || range[i].file >= file_count || range[i].file >= COUNT(stamps, Stamp) ||
+        if (range[i].file < 0 || range[i].file >= file_count ||
+            (file[range[i].file].path && range[i].file >= COUNT(stamps, Stamp)) ||
             range[i].length < 0 || range[i].target < 0 || range[i].length > out.len - range[i].target) {
             PyErr_SetString(PyExc_IndexError, "A range lies outside its files or its buffer.");
             goto done;
@@ -173,7 +178,7 @@ static PyObject *read_ranges(PyObject *self, PyObject *args) {
             failed = range[at].file;
             for (end = at + 1; end < total && range[end].file == failed;) end++;
             if (pass == 0 || total == 1 || cold[at])
-                error = read_file(file[failed].path, file[failed].fd, ((const Stamp *)stamps.buf)[failed],
+                error = read_file(file[failed].path, file[failed].fd, (const Stamp *)stamps.buf + failed,
                                   range + at, end - at, out.buf, (char *)heads.buf + failed * head_bytes,
                                   head_bytes, pass ? NULL : cold + at);
         }

@@ -85,12 +85,15 @@ class Calls:
             if not caller.current():
                 inbox.put(_revoked())
 
-    async def open(self, request: pb.OpenRequest, caller: Caller) -> AsyncGenerator[pb.OpenResponse, None]:
+    async def open(
+        self, request: pb.OpenRequest, caller: Caller, digest: str | None = None
+    ) -> AsyncGenerator[pb.OpenResponse, None]:
+        """With a `digest`, the plan is that of an earlier snapshot."""
         progress = Progress()
 
         def work() -> None:
             try:
-                snapshot = self.engine.open(request.data, caller.grant, progress)
+                snapshot = self.engine.snapshots.open(request.data, caller.grant, progress, digest)
                 inbox.put(snapshot.plan(request.shuffle if request.HasField("shuffle") else None))
             except Exception as error:
                 inbox.put(error)

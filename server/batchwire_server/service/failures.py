@@ -6,6 +6,7 @@ from typing import NoReturn
 import grpc
 from google.protobuf.message import DecodeError
 
+import batchwire
 from batchwire import Error, LimitExceeded
 from batchwire._wire import FAILURES
 from batchwire.v1 import batchwire_pb2 as pb
@@ -45,7 +46,8 @@ def failure_of(error: Exception) -> pb.Failure:
         log.info("A call failed: %s: %r", type(error).__name__, message[:MAX_DETAILS_CHARS])
     if len(message) > MAX_MESSAGE_CHARS:
         message = f"{message[: MAX_MESSAGE_CHARS // 2]} [...] {message[-MAX_MESSAGE_CHARS // 2 :]}"
-    return pb.Failure(kind=kind, message=message.encode(errors="backslashreplace").decode())
+    message = message.encode(errors="backslashreplace").decode()
+    return pb.Failure(kind=kind, message=message, release=batchwire.__version__)
 
 
 async def abort(context: grpc.aio.ServicerContext, failure: pb.Failure) -> NoReturn:

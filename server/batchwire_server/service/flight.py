@@ -10,12 +10,10 @@ from typing import TypeVar
 
 import grpc
 
-from batchwire import DataError
 from batchwire._position import ORDER_VERSION, Position
 from batchwire._schedule import Walk, steps_in
 from batchwire._wire import data_to_message
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.engine.engine import CHANGED
 from batchwire_server.service.auth import Authority, Caller
 from batchwire_server.service.calls import HEARTBEAT, Calls
 from batchwire_server.service.failures import abort, failure_of
@@ -88,10 +86,8 @@ class FlightService:
             request.shuffle.CopyFrom(
                 pb.Shuffle(block_rows=shuffle.block_rows, window_rows=shuffle.window_rows)
             )
-        async for response in self._calls.open(request, caller):
+        async for response in self._calls.open(request, caller, ticket.digest):
             plan = response.plan  # the last one has it
-        if ticket.digest is not None and ticket.digest != plan.digest:
-            raise DataError(CHANGED)
         return plan
 
     async def _off_the_loop(self, owner: object, work: Callable[[], T]) -> T:
@@ -136,7 +132,7 @@ def _start(ticket: Ticket, data: pb.Data, plan: pb.Plan) -> pb.Start:
     options = ticket.options
     return pb.Start(
         data=data,
-        digest=plan.digest,
+        digest=ticket.digest or plan.digest,
         order_version=ORDER_VERSION,
         seed=options.seed,
         rank=options.rank or 0,

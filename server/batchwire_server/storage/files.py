@@ -14,6 +14,11 @@ class File(NamedTuple):
     size: int
     version: str
     """The ETag on S3; on disk, the mtime in nanoseconds."""
+    modified_ns: int = 0
+    """When it was written, if a listing said. It tells a job's files from those added later."""
+    inode: int = 0
+    """On disk, its device and inode numbers folded into one, so that no other file can pass for it."""
+    ctime_ns: int = 0
 
     @property
     def remote(self) -> bool:

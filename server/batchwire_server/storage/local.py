@@ -22,11 +22,28 @@ def read_ranges(
     files: Sequence[File], ranges: np.ndarray, out: np.ndarray, heads: np.ndarray | None = None
 ) -> None:
     paths = [file.uri.encode(_ENCODING, "surrogateescape") for file in files]
+    stamps = [(file.size, file.modified_ns, file.inode) for file in files]
     try:
-        kernel.read_ranges(paths, [(file.size, int(file.version)) for file in files], ranges, out, heads)
+        kernel.read_ranges(paths, stamps, ranges, out, heads)
     except kernel.ReadFailed as error:
         check_ranges(files, ranges)  # only now, as a read that succeeds was within its file
-        raise _read_failure(files[error.file], error.errno) from None
+        failed = files[error.file]
+        if error.errno is None and _renumbered(failed) != failed:
+            return read_ranges([_renumbered(file) for file in files], ranges, out, heads)
+        raise _read_failure(failed, error.errno) from None
+
+
+def _renumbered(file: File) -> File:
+    """The same file with its present inode, on mounts whose numbers do not last (FUSE, SMB, remounted NFS).
+
+    A file that was swapped in cannot pass: it is behind a link, or has another ctime, which nobody can set.
+    """
+    try:
+        now = pin(file.uri, os.lstat(file.uri))
+    except OSError:
+        return file
+    same = now._replace(inode=file.inode) == file and real_path(file.uri) == file.uri
+    return now if same else file
 
 
 def stat(path: str, access: Access) -> File | None:
@@ -55,7 +72,7 @@ def real_path(path: str) -> str:
 
 def status(real: str, path: str) -> os.stat_result | None:
     try:
-        return os.stat(real)
+        return os.lstat(real)  # `real` has no links, so one found here has just been swapped in
     except OSError as error:
         if error.errno in MISSING:
             return None
@@ -63,7 +80,8 @@ def status(real: str, path: str) -> os.stat_result | None:
 
 
 def pin(real: str, found: os.stat_result) -> File:
-    return File(real, found.st_size, str(found.st_mtime_ns))
+    inode = kernel.fold_inode(found)
+    return File(real, found.st_size, str(found.st_mtime_ns), found.st_mtime_ns, inode, found.st_ctime_ns)
 
 
 def dangling(path: str) -> NotFound:
@@ -92,6 +110,8 @@ def _read_failure(file: File, number: int | None) -> Error:
         return changed(file, "changed")
     if now.st_size < file.size:
         return changed(file, f"changed (truncated from {file.size:,} to {now.st_size:,} bytes)")
-    if pin(file.uri, now) == file:
+    if kernel.fold_inode(now) != file.inode:
+        return changed(file, "changed (another file has taken its place)")
+    if (now.st_size, now.st_mtime_ns) == (file.size, file.modified_ns):
         return DataError(f"{file.uri!r} gave fewer bytes than its size of {file.size:,} promises.")
     return changed(file, "changed")

@@ -86,7 +86,12 @@ class S3:
             found = self._request(prefix, page)
             yield (
                 [
-                    File(f"s3://{bucket}/{item['Key']}", item["Size"], _bare(item.get("ETag")))
+                    File(
+                        f"s3://{bucket}/{item['Key']}",
+                        item["Size"],
+                        _bare(item.get("ETag")),
+                        _modified_ns(item),
+                    )
                     for item in found.get("Contents", ())
                 ],
                 [f"s3://{bucket}/{item['Prefix']}" for item in found.get("CommonPrefixes", ())],
@@ -244,6 +249,10 @@ def _read_into(body: Any, out: memoryview) -> int:
 def _split(uri: str) -> tuple[str, str]:
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     return bucket, key
+
+
+def _modified_ns(item: dict[str, Any]) -> int:
+    return int(item["LastModified"].timestamp() * 1000) * 1_000_000 if item.get("LastModified") else 0
 
 
 def _bare(etag: str | None) -> str:

@@ -62,7 +62,7 @@ class RangeReader:
         if self._cache is None or not file.version:
             self._s3.read_into(file, offset, out)
             return
-        key = repr((self._s3.endpoint, *file, offset, len(out)))
+        key = repr((self._s3.endpoint, file.uri, file.size, file.version, offset, len(out)))
         if not self._cache.get(key, out):
             self._s3.read_into(file, offset, out)
             self._cache.put(key, out)

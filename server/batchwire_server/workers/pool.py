@@ -73,6 +73,7 @@ class Pool:
         self.title = f"Python {code.kind}" if code.target is None else f"Python {code.kind} {name!r}"
         self.size = code.workers or min(machine.cpus(), DEFAULT_WORKERS)
         self.length: int | None = None
+        self.source_hash: str | None = None
         self.ticks = 0
         self.closed = False
         # Starting all at once on a few cores, none would show progress until the very end.
@@ -98,16 +99,17 @@ class Pool:
                 self._drivers = [Driver(self, number) for number in range(self.size)]
         owner = Owner(progress)
         try:
-            jobs = [self.submit(Job(owner, ("length", ())), number) for number in range(self.size)]
+            jobs = [self.submit(Job(owner, ("loaded", ())), number) for number in range(self.size)]
             lengths = []
             for job in jobs:
-                lengths.append(self.wait(job))
+                length, source_hash = self.wait(job)
+                lengths.append(length)
                 progress.advance()
         finally:
             owner.abandon()
         if self.code.kind == "indexable" and len(set(lengths)) > 1:
             raise DataError(f"The {self.title} has different lengths in different workers: {lengths}.")
-        self.length, self._loaded = lengths[0], True
+        self.length, self.source_hash, self._loaded = lengths[0], source_hash, True
 
     def submit(self, job: Job, worker: int | None = None) -> Job:
         """Queue it for one worker, or for whichever is free first."""
@@ -200,8 +202,8 @@ class Driver:
             self._epochs.remove(job.owner)
         elif job.owner.gone:
             return
-        # A "length" job counts as queued throughout, since it may be waiting for other workers to start.
-        job.started = job.method != "length"
+        # A "loaded" job counts as queued throughout, since it may be waiting for other workers to start.
+        job.started = job.method != "loaded"
         result, data = self._ask(job)
         with job.owner.lock:
             if not job.owner.gone:
@@ -246,12 +248,16 @@ class Driver:
             if pool.closed:
                 raise Abandoned
             self._process = Process(self._number, pool.size, watch=self._watch)
-            length = self._process.start(pool.code, pool.pickle_fd)
+            length, source_hash = self._process.start(pool.code, pool.pickle_fd)
         finally:
             self._loading = False
             pool.starting.release()
         if pool.code.kind == "indexable" and pool.length not in (None, length):
             raise DataError(f"It has {length} rows, where there were {pool.length}: the data has changed.")
+        if pool.source_hash not in (None, source_hash):
+            raise DataError(
+                f"The module of {pool.code.target!r} has been edited. Restore it, or restart the server."
+            )
         return self._process
 
     def _watch(self, alive: bool) -> None:

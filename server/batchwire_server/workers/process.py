@@ -60,8 +60,8 @@ class Process:
         self._interruptible = False
         self._child: subprocess.Popen[bytes] | None = None
 
-    def start(self, code: Code, pickle_fd: int) -> int | None:
-        """Spawn it and load the code, whose length is returned. `pickle_fd` may hold `code.pickled`."""
+    def start(self, code: Code, pickle_fd: int) -> tuple[int | None, str]:
+        """Spawn it, load the code, and return as `Worker.loaded`. `pickle_fd` may hold `code.pickled`."""
         environment = {
             "PYTHONHASHSEED": "0",  # workers must agree on the order of a set, as forked ones would
             **os.environ,

@@ -1,5 +1,6 @@
 """The Python code that this server may run, by name."""
 
+import json
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -74,6 +75,14 @@ class Registry:
         """`sample` yields the first rows of the op's input, from which its columns are learnt."""
         assert isinstance(op.f, str)
         return MapStage(self._open(op.f, "map", progress), columns, sample, ragged, progress)
+
+    def identify(self, name: str, kind: str, progress: Progress) -> str:
+        """Equal on replicas with the same code. A pickle is its own client's, and is left out."""
+        pool = self._open(name, kind, progress)
+        code = pool.code
+        workers = pool.size if kind == "iterable" else None  # only an iterable's rows depend on it
+        parts = [code.target, code.arguments, code.worker_init, workers, pool.source_hash]
+        return json.dumps(parts, sort_keys=True, default=repr)
 
     def _open(self, name: str, kind: str, progress: Progress) -> Pool:
         if self._closed:

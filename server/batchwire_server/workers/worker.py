@@ -7,10 +7,13 @@ after which the process is ended. Before it may come any number of `("alive", No
 import contextlib
 import copy
 import functools
+import hashlib
+import inspect
 import mmap
 import os
 import pickle
 import pkgutil
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -56,6 +59,7 @@ class Worker:
         self._surroundings = Surroundings()
         self._object: Any = None
         self._length: int | None = None
+        self._source_hash = ""
         self._worker_init: Callable[[int], None] | None = None
         self._readings: dict[int, Reading] = {}
         self._current: Reading | None = None
@@ -64,7 +68,7 @@ class Worker:
     def load(
         self, kind: str, size: int, fd: int, target: str | None, arguments: bytes, init: str | None
     ) -> Any:
-        """Returns the object's length. `size` bytes of pickle are in `fd`, or else follow on the socket."""
+        """Returns as `loaded` does. `size` bytes of pickle are in `fd`, or else follow on the socket."""
         data: Any = None
         if size and fd == NO_MEMFD:
             data = self._channel.read(bytearray(size))
@@ -92,10 +96,12 @@ class Worker:
         elif kind == "iterable":
             with contextlib.suppress(TypeError, NotImplementedError):  # how wrappers say that they have none
                 self._length = len(self._object)
-        return self._length
+        self._source_hash = _hash_of_modules([name for name in (target, init) if name])
+        return self.loaded()
 
-    def length(self) -> int | None:
-        return self._length
+    def loaded(self) -> tuple[int | None, str]:
+        """The object's length, and a hash of the source of the modules that the config names."""
+        return self._length, self._source_hash
 
     def probe_row(self, row: int, wanted: Wanted) -> Any:
         """Returns what `_describe` does, or what is wrong with the row."""
@@ -262,6 +268,16 @@ class Worker:
         self._reported = now
         self._channel.send(("alive", None))
         return not self._channel.has_message()
+
+
+def _hash_of_modules(targets: list[str]) -> str:
+    """Covers the module that each target names, and the one that defines it, but not what those import."""
+    found = hashlib.sha256()
+    for target in targets:
+        for module in sys.modules[target.partition(":")[0]], inspect.getmodule(pkgutil.resolve_name(target)):
+            with contextlib.suppress(OSError, TypeError):  # it is compiled, and has no source
+                found.update(inspect.getsource(module).encode())  # type: ignore[arg-type]
+    return found.hexdigest()
 
 
 def _schema(fields: list[Any], selected: bool) -> Schema:
