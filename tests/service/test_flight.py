@@ -126,13 +126,15 @@ def test_an_epoch_with_no_step_still_has_its_schema(address, table):
     assert (schema.names, chunks) == (TABLE.column_names, [])
 
 
-def test_a_digest_refuses_files_that_have_changed(address, tmp_path):
-    digest = (
-        do_get(address, {"source": numbers(tmp_path / "a.npy")})[0].metadata[b"batchwire.digest"].decode()
-    )
-    assert fetched(address, source=tmp_path, digest=digest, step=99)[0]["data"].to_pylist() == [99]
+def test_a_digest_keeps_its_snapshot_and_refuses_files_that_have_changed(address, tmp_path):
     numbers(tmp_path / "b.npy")
-    with pytest.raises(pa.ArrowException, match="have changed"):
+    digest = do_get(address, {"source": tmp_path})[0].metadata[b"batchwire.digest"].decode()
+    numbers(tmp_path / "a.npy")
+    assert [
+        step["data"].to_pylist() for step in fetched(address, source=tmp_path, digest=digest, step=99)
+    ] == [[99]]
+    np.save(tmp_path / "b.npy", np.arange(101))
+    with pytest.raises(pa.ArrowException, match="has changed"):
         fetched(address, source=tmp_path, digest=digest, step=99)
 
 

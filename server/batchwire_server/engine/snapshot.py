@@ -13,7 +13,7 @@ from batchwire_server import limits
 from batchwire_server.engine.census import Census
 from batchwire_server.engine.identity import Identity, columns_hash, fingerprint, short_hash
 from batchwire_server.engine.table import Table
-from batchwire_server.order.grain import Grain, choose_grain, weakness
+from batchwire_server.order.grain import Grain, choose_grain, crowding, weakness
 from batchwire_server.order.mixing import Shares, whole_weights
 from batchwire_server.progress import Progress
 from batchwire_server.source import Source
@@ -104,7 +104,8 @@ class Snapshot:
                     grains[0].block_rows,
                     grains[0].window_rows,
                 )
-            plan.warnings.extend(filter(None, map(weakness, self.layouts, grains)))
+            found = [*map(weakness, self.layouts, grains), crowding(self.layouts, grains)]
+            plan.warnings.extend(dict.fromkeys(filter(None, found)))
         return describe_columns(plan, self.columns)
 
     def _coarse(self, shuffle: pb.Shuffle) -> bool:

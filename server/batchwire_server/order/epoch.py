@@ -73,13 +73,24 @@ def _is_global(layout: Layout, grain: Grain) -> bool:
 class EpochOrder:
     """Lane `l` is slots `l * lane_rows` onwards, and the tail is whatever follows the last lane."""
 
-    def __init__(self, layout: Layout, grain: Grain | None, *, key: int, lanes: int, lane_rows: int) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        grain: Grain | None,
+        *,
+        key: int,
+        lanes: int,
+        lane_rows: int,
+        mixed_with: int = 0,
+    ) -> None:
+        """`mixed_with` counts the other datasets of its mix, which share the memory for reading ahead."""
         self._rows, self._key, self._lanes, self._lane_rows = layout.rows, key, lanes, lane_rows
         self._tail = lanes * lane_rows
         self._windows: weakref.WeakValueDictionary[int, Window] = weakref.WeakValueDictionary()
         self._shuffle: Permutation | Sequence | None = None
         self._one_window = False
-        window_rows = max(1, (REMOTE_PACING_BYTES if layout.remote else PACING_BYTES) // layout.row_bytes)
+        pacing_bytes = (REMOTE_PACING_BYTES if layout.remote else PACING_BYTES) // (1 + mixed_with)
+        window_rows = max(1, pacing_bytes // layout.row_bytes)
         if grain and _is_global(layout, grain):
             self._shuffle = Permutation(layout.rows, derive(key, 2))
             self._one_window = layout.rows <= grain.window_rows

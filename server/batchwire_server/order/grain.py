@@ -1,9 +1,11 @@
 """How coarse a shuffle is. Defaults come from the layout alone, so that replicas agree."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from batchwire_server.layout import Layout
 from batchwire_server.limits import GIB, KIB, MIB
+from batchwire_server.sizes import format_size
 
 LARGE_ROW_BYTES = 32 * KIB
 """From this size, reading local rows one by one costs no more than reading them in runs."""
@@ -33,10 +35,33 @@ def choose_grain(
         single = not (coarse or layout.sequential) and layout.row_bytes >= LARGE_ROW_BYTES
         block_rows = 1 if single else run_rows(layout, coarse=coarse)
     if not window_rows:
-        usual = int((GIB if coarse and not layout.sequential else 512 * MIB) * share)
+        usual = int(_usual_window_bytes(layout, coarse=coarse) * share)
         raised = min(WINDOW_BLOCKS * block_rows * layout.row_bytes, MAX_WINDOW_BYTES)
         window_rows = max(1, max(usual, raised) // layout.row_bytes)
     return Grain(block_rows, window_rows)
+
+
+def _usual_window_bytes(layout: Layout, *, coarse: bool) -> int:
+    return GIB if coarse and not layout.sequential else 512 * MIB
+
+
+def crowding(layouts: Sequence[Layout], grains: Sequence[Grain]) -> str | None:
+    """A warning, if the windows of a mix together take far more memory than one dataset's would."""
+    sizes = [
+        min(grain.window_rows, layout.rows) * layout.row_bytes
+        for layout, grain in zip(layouts, grains, strict=True)
+        if grain.block_rows > 1 or layout.sequential  # else rows are read one by one, and nothing is kept
+    ]
+    usual = max(_usual_window_bytes(layout, coarse=layout.remote) for layout in layouts)
+    if sum(sizes) <= 1.5 * max([usual, *sizes]):
+        return None
+    return (
+        f"The shuffle windows of this mix's {len(layouts):,} datasets take {format_size(sum(sizes))} "
+        f"together for each rank, where one dataset's takes {format_size(usual)}: each has a window of its "
+        f"own, by default of at least {WINDOW_BLOCKS} blocks. What does not fit the server's memory is "
+        "spilled to disk. Raise --memory, lower Shuffle(window_rows=...), write smaller row groups, or join "
+        "small datasets."
+    )
 
 
 def weakness(layout: Layout, grain: Grain) -> str | None:

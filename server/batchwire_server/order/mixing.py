@@ -82,6 +82,7 @@ class Passes:
                 key=derive(self._seed, number, source),
                 lanes=self.lanes,
                 lane_rows=layout.rows // self.lanes,
+                mixed_with=len(self.layouts) - 1,
             )
             self._orders[source, number] = order  # its windows keep it alive
             (selection,) = order.select(order.slots_at(positions[among])[0])
