@@ -14,8 +14,8 @@ from batchwire_server.rows import Destinations
 class Hold(ABC):
     """Keeps some rows within reach. Several threads may take from it at once."""
 
-    waits: bool = False
-    """Whether `take` waits for the network, and so needs no core of the server's."""
+    waits: frozenset[object] = frozenset()
+    """What `take` waits for, if that is the network, so that it needs no core of the server's."""
 
     def wait(self, rows: np.ndarray, progress: Progress) -> None:  # noqa: B027 (most need no waiting)
         """Return once `take` of these rows need not wait for storage."""
@@ -31,8 +31,8 @@ class Hold(ABC):
 class Source(ABC):
     columns: tuple[Column, ...]
     layout: Layout
-    waits: bool = False
-    """Whether `take` waits for worker processes, and so needs no core of the server's."""
+    waits: frozenset[object] = frozenset()
+    """The pools of worker processes that `take` waits for. With any, it needs no core of the server's."""
     storage_share: float = 1.0
     """How much of a wait for its blocks is I/O. The rest is decoding."""
 

@@ -16,6 +16,7 @@ from batchwire_server.engine.budget import Budget
 from batchwire_server.engine.parts import Part
 from batchwire_server.engine.pool import FairPool
 from batchwire_server.engine.spill import Spill
+from batchwire_server.tracebacks import detached
 
 OVERHEAD_BYTES = 2048  # of a block's Python objects, so that tiny blocks cannot pile up uncounted
 
@@ -112,7 +113,7 @@ class BlockCache:
                     allocator.trim()
             block.parts = parts
         except Exception as error:
-            block.error = error
+            block.error = detached(error)
         finally:
             with self._lock:
                 block.done.set()

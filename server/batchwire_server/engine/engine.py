@@ -19,6 +19,7 @@ from batchwire_server.storage import Storage
 
 REMOTE_THREADS = 48
 WAITING_THREADS = 256
+OPENING_THREADS = 512  # of which one dataset's ranks may have half
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Engine:
         self.cores = FairPool(threads, "gather")
         self.waiting = FairPool(WAITING_THREADS, "wait")
         """For jobs that mostly wait, on workers or the network."""
+        self.opening = FairPool(OPENING_THREADS, "open")
         storage = Storage(cache_dir=resources.cache_dir, cache_bytes=resources.cache_bytes)
         loading = Loading(storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch"))
         self.opener = SnapshotOpener(catalog, loading)

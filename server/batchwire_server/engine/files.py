@@ -122,7 +122,9 @@ class DirectHold(Hold):
     """Keeps nothing: each row is read from its file into its place."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self.waits = reader, reader.layout.remote
+        self._reader = reader
+        if reader.layout.remote:
+            self.waits = frozenset(["S3"])
 
     def take(self, rows: np.ndarray, context: Context, out: Destinations) -> Rows:
         return self._reader.take(rows, out)

@@ -14,8 +14,8 @@ from batchwire_server.engine.body import Body, Places, Share
 from batchwire_server.engine.pool import FairPool
 from batchwire_server.engine.table import Table
 from batchwire_server.ops.stage import Context
-from batchwire_server.progress import Cancelled
 from batchwire_server.source import Hold
+from batchwire_server.tracebacks import detached
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,22 @@ class Job:
     def fillers(self) -> int:
         return int(np.count_nonzero(self._index < 0))
 
-    def start(self, tasks: Sequence[tuple[Task, FairPool]], owner: object, done: Callable[[], None]) -> None:
+    def start(
+        self,
+        tasks: Sequence[Task],
+        done: Callable[[], None],
+        *,
+        owner: object,
+        cores: FairPool,
+        waiting: FairPool,
+    ) -> None:
         self._left, self._done = len(tasks), done
-        for task, pool in tasks:
-            pool.submit(owner, functools.partial(self._run, task))
+        for task in tasks:
+            run = functools.partial(self._run, task)
+            if waits_for := task.table.waits | task.hold.waits:
+                waiting.submit(owner, run, waits_for=waits_for)
+            else:
+                cores.submit(owner, run)
 
     def _run(self, task: Task) -> None:
         self._attempt(lambda: self._make(task))
@@ -76,9 +88,8 @@ class Job:
         try:
             if self.error is None:
                 work()
-        except Cancelled:
-            self.error = Cancelled()  # without the traceback, a cycle that would keep the segment
         except Exception as error:
+            detached(error)  # even one that is not kept here, since its block may keep it
             self.error = self.error or error
 
     def _make(self, task: Task) -> None:

@@ -148,7 +148,7 @@ class Gatherer:
         for number, places in groups(part):
             others, wanted = self._parts[number].others, local[places]
             if isinstance(others, Extent):
-                others = pa.ipc.read_record_batch(pa.py_buffer(others.view()), self._shape.schema)
+                others = pa.ipc.read_record_batch(others.view(), self._shape.schema)
             assert others is not None
             # A slice is far cheaper than a take, but would keep a spilled part mapped.
             lone = len(wanted) == 1 and others is self._parts[number].others

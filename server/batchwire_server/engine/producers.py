@@ -28,6 +28,7 @@ from batchwire_server.order.steps import Draw
 from batchwire_server.order.windows import Window
 from batchwire_server.rows import Destinations
 from batchwire_server.source import Hold, Source
+from batchwire_server.tracebacks import detached
 
 
 def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
@@ -145,7 +146,7 @@ class RowProducer(Producer):
                     Prepared(steps, {selection.source: selection.windows for selection in first})
                 )
             except Exception as error:
-                future.set_exception(error)
+                future.set_exception(detached(error))
 
         self._stream.engine.cores.submit(self._stream, prepare)
 

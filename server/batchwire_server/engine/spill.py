@@ -1,6 +1,7 @@
 """Disk space for blocks that a window needs and memory cannot hold."""
 
-import gc
+import contextlib
+import ctypes
 import mmap
 import os
 import tempfile
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from batchwire import LimitExceeded
 from batchwire_server import counters, kernel
@@ -17,7 +19,10 @@ from batchwire_server.limits import MIB
 from batchwire_server.sizes import format_size
 
 FILE_BYTES = 256 * MIB
-FILES = 64  # that a limit is cut into
+FILES = 64  # that a limit is cut into, for file systems that have no holes
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+
+_libc = ctypes.CDLL(None)
 
 
 class SpillFile:
@@ -27,29 +32,42 @@ class SpillFile:
         with tempfile.TemporaryFile(dir=folder) as file:
             self.fd, self.size = os.dup(file.fileno()), 0
         weakref.finalize(self, os.close, self.fd)
+        self.freed: list[int] = []
+        """The sizes of its holes. Any thread appends to it, with no lock, as it drops an extent."""
+
+    def free(self, offset: int, nbytes: int) -> None:
+        """Punch a hole. On a file system that has none, the space comes back when the file closes."""
+        with contextlib.suppress(AttributeError):  # it is not Linux
+            if not _libc.fallocate(self.fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(nbytes)):
+                self.freed.append(nbytes)
 
 
 @dataclass(frozen=True)
 class Extent:
+    """A stretch of a spill file. Its disk space is given back as soon as nothing refers to it."""
+
     file: SpillFile
     offset: int
     nbytes: int
 
-    def view(self) -> mmap.mmap | np.ndarray:
+    def view(self) -> pa.Buffer:
         """Its bytes. Mapping is safe here, as no one else can truncate the file."""
         try:
-            return mmap.mmap(self.file.fd, self.nbytes, offset=self.offset, access=mmap.ACCESS_READ)
+            mapped = pa.py_buffer(
+                mmap.mmap(self.file.fd, self.nbytes, offset=self.offset, access=mmap.ACCESS_READ)
+            )
         except OSError:
             out = np.empty(self.nbytes, np.uint8)
             kernel.read_ranges([self.file.fd], [(0, 0)], np.array([[0, self.offset, self.nbytes, 0]]), out)
-            return out
+            return pa.py_buffer(out)
+        # It keeps this extent, or an array that shares its bytes could come to read a hole.
+        return pa.foreign_buffer(mapped.address, self.nbytes, base=(mapped, self))
 
 
 class Spill:
     """Appends parts of blocks to spill files, and keeps those files within `--spill-size`.
 
-    The engine has one, and every decoding thread calls it. A file's space comes back only when its last
-    extent is dropped, so under a limit each file is kept to a small share of it.
+    The engine has one, and every decoding thread calls it.
     """
 
     def __init__(self, folder: Path | None, limit_bytes: int | None = None) -> None:
@@ -61,9 +79,9 @@ class Spill:
 
     @property
     def used_bytes(self) -> int:
-        """The size of the files that are open."""
+        """The size of the files that are open, less their holes."""
         with self._lock:
-            return sum(file.size for file in self._files)
+            return sum(file.size - sum(file.freed) for file in self._files)
 
     def write(self, data: memoryview) -> Extent:
         try:
@@ -90,14 +108,12 @@ class Spill:
                 self._files.add(file)
                 self._current = weakref.ref(file)
             extent = Extent(file, file.size, nbytes)
+            weakref.finalize(extent, file.free, file.size, padded).atexit = False
             file.size += padded
             return extent
 
     def _check_room(self, nbytes: int) -> None:
-        if self._limit_bytes is None or self.used_bytes + nbytes <= self._limit_bytes:
-            return
-        gc.collect()  # A file that only garbage holds is no reason to end a job.
-        if (wanted := self.used_bytes + nbytes) > self._limit_bytes:
+        if self._limit_bytes is not None and (wanted := self.used_bytes + nbytes) > self._limit_bytes:
             raise LimitExceeded(
                 f"A shuffle window does not fit the server's memory, and spilling it would take the spill "
                 f"files to {format_size(wanted)}, past their limit of {format_size(self._limit_bytes)}. "

@@ -17,6 +17,7 @@ from batchwire_server.engine.job import Job, Task
 from batchwire_server.engine.parts import Shape
 from batchwire_server.engine.segments import Segment, Segments
 from batchwire_server.progress import Cancelled, Progress
+from batchwire_server.tracebacks import detached
 
 MAX_SPANS = 4096
 MAX_CHUNK_STEPS = 256
@@ -90,6 +91,7 @@ class Stream:
             self._queue.clear()
             self._changed.notify()
         self.segments.close()
+        self.engine.waiting.withdraw(self)
 
     def count_seconds(self, **stages: float) -> None:
         with self._changed:
@@ -152,11 +154,8 @@ class Stream:
         ways = min(self.engine.cores.threads, int(expected_s / CHUNK_S))
         job = Job(chunk, Body(shape, len(index), self.segments), index, source)
         self._enqueue(job)
-        pools = self.engine.cores, self.engine.waiting
-        shares = [
-            (part, pools[task.table.waits or task.hold.waits]) for task in tasks for part in task.split(ways)
-        ]
-        job.start(shares, self, self._flush)
+        shares = [share for task in tasks for share in task.split(ways)]
+        job.start(shares, self._flush, owner=self, cores=self.engine.cores, waiting=self.engine.waiting)
 
     def submit_empty(self, chunk: pb.Chunk) -> None:
         self._enqueue(Outgoing(chunk, None))
@@ -167,7 +166,7 @@ class Stream:
         except Cancelled:
             self._enqueue(None)
         except Exception as error:
-            self._enqueue(error)
+            self._enqueue(detached(error))
 
     def _wait_for(self, ready: Callable[[], bool]) -> None:
         while not (self.progress.cancelled or ready()):

@@ -64,7 +64,7 @@ class Table:
         """`cropped` says that the source has already done the first op, a Crop."""
         self.source, self.pipeline, self.fill, self._cropped = source, pipeline, fill, cropped
         self.columns = pipeline.columns
-        self.waits = source.waits or pipeline.waits
+        self.waits = source.waits | pipeline.waits
         self._filler: Rows | None = None
 
     def make(self, hold: Hold, rows: np.ndarray, context: Context, out: Destinations) -> Made:
@@ -89,7 +89,7 @@ class Table:
                     self._filler = self._run(hold, row, context, {}, Seconds())
                     break
                 except BadRows as error:
-                    cause = error
+                    cause = str(error)
             else:
                 raise DataError(
                     f"No row from {self.source.locate(0)} on can be decoded to serve as a filler. {cause}"

@@ -90,7 +90,7 @@ class Pipeline:
                 current = stage.columns
         self.columns = _plain(current)
         self.per_step = any(step.stage.per_step for step in self._steps)
-        self.waits = any(step.stage.waits for step in self._steps)
+        self.waits = frozenset(pool for step in self._steps for pool in step.stage.waits)
         untouched = self._share_out_destinations()
         self.passthrough = {c.name: untouched[c.name] for c in columns if c.name in untouched}
         first = self._steps[0].stage if self._steps and self._steps[0].place == 0 else None

@@ -30,8 +30,8 @@ class Stage(ABC):
     """All the columns after it."""
     per_step: bool = False
     """Whether a row's result depends on the others in its step, so steps must come one at a time."""
-    waits: bool = False
-    """Whether it waits for worker processes, and so needs no core of the server's."""
+    waits: frozenset[object] = frozenset()
+    """The pools of worker processes that it waits for. With any, it needs no core of the server's."""
 
     @abstractmethod
     def apply(self, rows: Rows, context: Context, out: Destinations) -> Rows:

@@ -10,11 +10,13 @@ from batchwire import Unavailable
 from batchwire._framing import encode_response
 from batchwire._wire import HEARTBEAT_S, PIECE_BYTES
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server import limits
 from batchwire_server.engine.engine import Engine
 from batchwire_server.engine.producers import produce
 from batchwire_server.engine.stream import Outgoing, Stream
 from batchwire_server.progress import Progress
 from batchwire_server.service.auth import Caller
+from batchwire_server.tracebacks import detached
 
 HEARTBEAT = object()
 
@@ -96,15 +98,16 @@ class Calls:
                 snapshot = self.engine.snapshots.open(request.data, caller.grant, progress, digest)
                 inbox.put(snapshot.plan(request.shuffle if request.HasField("shuffle") else None))
             except Exception as error:
-                inbox.put(error)
+                inbox.put(detached(error))
 
         with self._inbox(caller) as inbox:
-            self.engine.waiting.submit(progress, work)
+            self.engine.opening.submit(progress, work, waits_for=_waited_for(request.data))
             try:
                 while (plan := await inbox.get()) is HEARTBEAT:
                     yield pb.OpenResponse(progress=_report(progress))
             except BaseException:
                 progress.cancelled = True
+                self.engine.opening.withdraw(progress)
                 raise
         yield pb.OpenResponse(plan=plan)
 
@@ -185,6 +188,17 @@ async def _send(link: Link, stream: Stream, outgoing: Outgoing, sequence: int) -
     stream.update(pb.ReadRequest(released=[segment.number]))  # which wakes a producer short of memory
     stream.count_seconds(network=time.perf_counter() - began)
     return sequence
+
+
+def _waited_for(data: pb.Data) -> frozenset[str]:
+    """What opening this could hang on: its Map functions, and each dataset's name, bucket or top folder."""
+    found = set()
+    for dataset in data.mix.datasets[: limits.MIX_SOURCES] or [data.dataset]:
+        sources = dataset.column_sources[0].sources if dataset.column_sources else dataset.sources
+        found |= {source.removeprefix("s3://").lstrip("/").partition("/")[0] for source in sources[:1]}
+        maps = (op for op in dataset.ops[: limits.OPS] if op.name == "Map" and "f" in op.arguments)
+        found |= {f"Map {op.arguments['f'].text}" for op in maps}
+    return frozenset(found)
 
 
 def _report(progress: Progress) -> pb.Progress:

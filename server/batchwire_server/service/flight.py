@@ -20,6 +20,7 @@ from batchwire_server.service.failures import abort, failure_of
 from batchwire_server.service.flight_data import Encoder, ticket_in
 from batchwire_server.service.servicer import Context, write
 from batchwire_server.service.tickets import Ticket, parse_ticket
+from batchwire_server.tracebacks import detached
 
 SERVICE = "arrow.flight.protocol.FlightService"
 
@@ -45,7 +46,9 @@ class FlightService:
         except ConnectionError:
             pass
         except Exception as error:
-            await abort(context, failure_of(error))
+            failure = failure_of(error)
+            detached(error)  # `_off_the_loop`'s future holds it, and is in its traceback
+            await abort(context, failure)
 
     async def _messages(self, ticket: Ticket, caller: Caller) -> AsyncGenerator[bytes, None]:
         options, data = ticket.options, data_to_message(ticket.options.data, str)

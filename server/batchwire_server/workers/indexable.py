@@ -19,12 +19,11 @@ from batchwire_server.workers.table import PROBED_ROWS, Table, ask, asker
 class Indexable(Source, Hold):
     """Every row is always within reach, so it is its own hold."""
 
-    waits = True
-
     def __init__(
         self, pool: Pool, columns: tuple[str, ...] | None, ragged: frozenset[str] | None, progress: Progress
     ) -> None:
         self._pool, self._selected = pool, columns is not None
+        self.waits = frozenset([pool])
         rows = pool.length or 0
         limits.enforce(rows, limits.DATASET_ROWS, f"Rows in the {pool.title}", "Use from_iterable.")
         self.layout = Layout(np.array([rows], np.int64), row_bytes=1 << 15)  # which makes the shuffle global

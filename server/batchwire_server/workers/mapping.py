@@ -20,8 +20,6 @@ from batchwire_server.workers.table import PROBED_ROWS, Table, ask, asker
 
 
 class MapStage(Stage):
-    waits = True
-
     def __init__(
         self,
         pool: Pool,
@@ -30,6 +28,7 @@ class MapStage(Stage):
         ragged: frozenset[str] | None,
         progress: Progress,
     ) -> None:
+        self.waits = frozenset([pool])
         self._inputs = {column.name: column for column in columns}
         first = None
         for arrays, context, place in itertools.islice(self._sample_rows(sample), PROBED_ROWS):

@@ -17,6 +17,7 @@ from batchwire import DataError, Error, Unavailable
 from batchwire._dataset import DEFAULT_WORKERS
 from batchwire_server import counters, machine
 from batchwire_server.progress import Progress
+from batchwire_server.tracebacks import detached
 from batchwire_server.workers.channel import NO_MEMFD, POLL_S, new_memfd
 from batchwire_server.workers.process import Code, Died, Process
 
@@ -189,7 +190,7 @@ class Driver:
             try:
                 self._do(job)
             except Exception as error:
-                job.error = error
+                job.error = detached(error)
             self._pool.ticks += 1
             job.done.set()
             del job, self._job  # it refers to a stream's buffers
