@@ -1,22 +1,33 @@
 """Single requests to S3: retried, checked, and with failures put in our own terms.
 
-No message quotes a library's or a server's text, which may hold a signature, a token or a password.
+`s3_client` makes each try, `s3_faults` says what a failure means, and `s3_credentials` renews rejected keys.
 """
 
-import os
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from http.client import HTTPException
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from batchwire import DataError, Denied, Error, NotFound, Unavailable
 from batchwire._errors import require
 from batchwire_server import counters
 from batchwire_server.storage.files import File, changed
-from batchwire_server.storage.s3_direct import Routes
+from batchwire_server.storage.s3_faults import (
+    NoCredentials,
+    Refused,
+    explain,
+    explain_unsent,
+    is_network_fault,
+)
+from batchwire_server.storage.s3_names import is_directory_bucket, split
+
+if TYPE_CHECKING:
+    from batchwire_server.storage.s3_client import Answer, Client
 
 T = TypeVar("T")
 
@@ -24,58 +35,111 @@ ATTEMPTS = 10
 GIVE_UP_S = 40  # under the client's default patience, so that it hears the reason
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.05, 2.0
 FIRST_STALL_S, LONGEST_STALL_S = 2.0, 10.0
-CONNECTIONS = 96
+RENEWALS, RENEWAL_PAUSE_S = 5, 0.3  # whoever rotates rejected credentials may be a moment late
+UNKNOWN_SIZE = -1
 
-_PASSING = (408, 429, 500, 502, 503, 504)
-_BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
 _jitter = random.Random()
 
 
-class _Refused(Exception):
-    """S3 answered, and not with what was asked for."""
+@dataclass(slots=True)
+class _Request:
+    """One request, and how its tries have gone so far. It belongs to the thread that makes it."""
 
-    def __init__(self, status: int, code: str = "") -> None:
-        self.status, self.code = status, code
-        super().__init__(f"{status} {code}" if code.isalpha() and len(code) < 64 else str(status))
+    uri: str
+    client: "Client"
+    attempt: int = 0
+    sent_at: float = 0.0
+    renewals: int = 0
+    fresh: bool = False
+    """A connection has failed, so the idle ones are suspect too. An error answer casts no such doubt."""
+
+    def fetch(self, method: str, headers: dict[str, str]) -> AbstractContextManager["Answer"]:
+        return self.client.fetch(method, self.uri, headers, _stall_s(self.attempt), fresh=self.fresh)
+
+    def recover(self, error: Exception) -> Unavailable:
+        """Raises a fault that will not pass. Of any other, returns what to raise if no try is left."""
+        if isinstance(error, Refused) and not error.may_pass:
+            try:
+                self._renew(error)
+            except NoCredentials as failure:
+                error = failure
+        if isinstance(error, NoCredentials):
+            if error.lasting or (error.lasting is None and self.renewals >= RENEWALS):
+                raise Denied(error.message(self.uri)) from None
+            if error.lasting is None:
+                self._count_renewal()
+            return Unavailable(error.message(self.uri))
+        if isinstance(error, Refused):
+            fault = f"the answer {error}"
+        elif is_network_fault(error):
+            self.fresh, fault = True, type(error).__name__
+            if is_directory_bucket(split(self.uri)[0]):  # its host name exists in no other region
+                fault += ". A directory bucket needs the server's AWS region to be its own"
+        else:
+            raise explain_unsent(self.uri, error) or error from None
+        host = urlsplit(self.client.endpoint).netloc.rpartition("@")[2]
+        return Unavailable(
+            f"S3 at {host} failed {self.attempt + 1} times on {self.uri!r}. The last fault was: {fault}."
+        )
+
+    def _renew(self, answer: Refused) -> None:
+        """Gets other credentials where they may change this answer, and otherwise raises what it means."""
+        credentials, bucket = self.client.credentials, split(self.uri)[0]
+        if credentials and (answer.bad_credentials or answer.status == 403):
+            suspect_keys = answer.bad_credentials or credentials.outdated(self.sent_at)
+            # A directory bucket's session may have ended, or be older than a change of rights.
+            suspect_session = is_directory_bucket(bucket) and not self.renewals
+            if (suspect_keys or suspect_session) and self.renewals < RENEWALS:
+                self.client.sessions.renew(bucket, self.sent_at)
+                if suspect_keys:
+                    credentials.renew(self.sent_at)
+                self._count_renewal()
+                return
+            if answer.bad_credentials:
+                raise Denied(
+                    f"S3 refused the server's AWS credentials for {self.uri!r} ({answer}), and looking for "
+                    f"new ones did not help. {credentials.advice()}"
+                ) from None
+        raise explain(self.uri, answer, requester_pays=self.client.requester_pays) from None
+
+    def _count_renewal(self) -> None:
+        if self.renewals:  # the first one usually helps
+            time.sleep(RENEWAL_PAUSE_S)
+        self.renewals += 1
 
 
 class S3:
-    """Any number of threads may use one. boto3 is imported by the first request."""
+    """The server's one way to S3. `Storage` owns it, and any number of threads may use it.
+
+    boto3 is imported by the first request.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._connected: tuple[Any, Routes] | None = None
+        self._client: Client | None = None
 
     @property
     def endpoint(self) -> str:
-        return self._request("S3", lambda client, routes, attempt: client.meta.endpoint_url, counted=False)
+        return (self._client or self._connect("S3")).endpoint
 
     def stat(self, uri: str) -> File | None:
-        bucket, key = _split(uri)
-
-        def head(client: Any, routes: Routes, attempt: int) -> File:
-            with routes.send("HEAD", bucket, key, {}, _stall_s(attempt), fresh=attempt > 0) as answer:
-                if answer and answer.status == 200 and answer.getheader("Content-Length", "").isdigit():
-                    return File(uri, int(answer.headers["Content-Length"]), _bare(answer.getheader("ETag")))
-                if answer and answer.status in (404, *_PASSING):
-                    raise _Refused(answer.status)
-            with routes.learning(bucket, key):
-                found = client.head_object(Bucket=bucket, Key=key)
-            return File(uri, found["ContentLength"], _bare(found.get("ETag")))
-
+        if not split(uri)[1]:
+            return None
         try:
-            return self._request(uri, head) if key else None
+            return self._request(uri, _head) or self._request(uri, _measure)
         except NotFound:
             return None
 
     def pages(self, prefix: str, *, deep: bool, size: int = 1000) -> Iterator[tuple[list[File], list[str]]]:
-        """The objects whose URIs start with `prefix`. Unless `deep`, folders stand for what they hold."""
-        bucket, key = _split(prefix)
-        options = {"Bucket": bucket, "Prefix": key, "MaxKeys": size} | ({} if deep else {"Delimiter": "/"})
+        """The objects whose URIs start with `prefix`. Unless `deep`, folders stand for what they hold.
 
-        def page(client: Any, routes: Routes, attempt: int) -> dict[str, Any]:
-            with routes.learning(bucket, ""):
-                found = client.list_objects_v2(**options)
+        They come in no order. One that is listed without its size has `UNKNOWN_SIZE`.
+        """
+        bucket, key = split(prefix)
+        options = {"Prefix": key, "MaxKeys": size} | ({} if deep else {"Delimiter": "/"})
+
+        def page(request: _Request) -> dict[str, Any]:
+            found = request.client.list(bucket, options)
             if "IsTruncated" not in found or (
                 found["IsTruncated"] and not found.get("NextContinuationToken")
             ):
@@ -88,7 +152,7 @@ class S3:
                 [
                     File(
                         f"s3://{bucket}/{item['Key']}",
-                        item["Size"],
+                        item.get("Size", UNKNOWN_SIZE),
                         _bare(item.get("ETag")),
                         _modified_ns(item),
                     )
@@ -105,26 +169,14 @@ class S3:
 
     def read_into(self, file: File, offset: int, out: memoryview) -> None:
         """Fill `out`, which is not empty, with one request."""
-        bucket, key = _split(file.uri)
-        span, tag = f"bytes={offset}-{offset + len(out) - 1}", f'"{file.version}"'
-        headers = {"Range": span} | ({"If-Match": tag} if file.version else {})
-        options = {"Range": span} | ({"IfMatch": tag} if file.version else {})
+        headers = {"Range": f"bytes={offset}-{offset + len(out) - 1}"}
+        if file.version:
+            headers["If-Match"] = f'"{file.version}"'
 
-        def get(client: Any, routes: Routes, attempt: int) -> None:
-            with routes.send("GET", bucket, key, headers, _stall_s(attempt), fresh=attempt > 0) as answer:
-                if answer and answer.status in (200, 206):
-                    _check_answer(file, offset, len(out), answer.status, answer.headers)
-                    return _fill(out, answer)
-                if answer and answer.status in (404, 412, 416, *_PASSING):
-                    raise _Refused(answer.status)
-            with routes.learning(bucket, key):
-                found = client.get_object(Bucket=bucket, Key=key, **options)
-            try:
-                about = found["ResponseMetadata"]
-                _check_answer(file, offset, len(out), about["HTTPStatusCode"], about["HTTPHeaders"])
-                return _fill(out, found["Body"])
-            finally:
-                found["Body"].close()
+        def get(request: _Request) -> None:
+            with request.fetch("GET", headers) as answer:
+                _check_answer(file, offset, len(out), answer.status, answer.headers)
+                _fill(out, answer.body)
 
         try:
             self._request(file.uri, get)
@@ -132,89 +184,75 @@ class S3:
             raise changed(file, "been deleted") from None
         counters.add("s3_bytes", len(out))
 
-    def _request(self, uri: str, send: Callable[[Any, Routes, int], T], *, counted: bool = True) -> T:
+    def _request(self, uri: str, send: Callable[[_Request], T]) -> T:
+        request = _Request(uri, self._client or self._connect(uri))
         deadline = time.monotonic() + GIVE_UP_S
-        for attempt in range(ATTEMPTS):
-            if attempt:
-                counters.add("s3_retries")
-                time.sleep(_jitter.uniform(0, min(FIRST_PAUSE_S * 2 ** (attempt - 1), LONGEST_PAUSE_S)))
+        while True:
+            counters.add("s3_requests")
+            request.sent_at = time.monotonic()
             try:
-                client, routes = self._connected or self._connect()
-                counters.add("s3_requests", counted)
-                return send(client, routes, attempt)
+                return send(request)
             except Error:
                 raise
             except Exception as error:
-                reason = self._passing_fault(uri, error)
-            if time.monotonic() > deadline:
-                break
-        host = f" at {urlsplit(self.endpoint).netloc.rpartition('@')[2]}" if self._connected else ""
-        raise Unavailable(f"S3{host} failed {attempt + 1} times on {uri!r}. The last fault was: {reason}.")
+                failure = request.recover(error)
+            if request.attempt + 1 >= ATTEMPTS or time.monotonic() > deadline:
+                raise failure
+            counters.add("s3_retries")
+            time.sleep(_jitter.uniform(0, min(FIRST_PAUSE_S * 2**request.attempt, LONGEST_PAUSE_S)))
+            request.attempt += 1
 
-    def _passing_fault(self, uri: str, error: Exception) -> str:
-        """Names a fault that may pass, and raises any other."""
-        import urllib3
-        from botocore import exceptions, parsers
-
-        kind = type(error).__name__
-        if isinstance(error, exceptions.ClientError):
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            error = _Refused(status, error.response.get("Error", {}).get("Code") or "")
-        if isinstance(error, _Refused):
-            if error.status in _PASSING or error.code == "RequestTimeout":
-                return f"the answer {error}"
-            raise _refusal(uri, error) from None
-        if isinstance(error, exceptions.ParamValidationError | UnicodeError):
-            raise NotFound(f"{uri!r} is not a valid S3 URI, as s3://bucket/key is.") from None
-        network = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
-        garbled = HTTPException, urllib3.exceptions.HTTPError, parsers.ResponseParserError
-        if isinstance(error, (OSError, exceptions.CredentialRetrievalError, *network, *garbled)):
-            return kind
-        if isinstance(error, exceptions.BotoCoreError | ValueError | RuntimeError):
-            self._connected = None  # so that the next request looks for credentials again
-            raise Denied(
-                f"The server has no usable AWS credentials or settings for {uri!r} ({kind}). Configure them "
-                "as for the AWS CLI, or set BATCHWIRE_S3_ANONYMOUS=1 on the server for a public bucket."
-            ) from None
-        raise error
-
-    def _connect(self) -> tuple[Any, Routes]:
+    def _connect(self, uri: str) -> "Client":
         with self._lock:
-            if self._connected is None:
-                boto3 = require("boto3", extra="s3", purpose="Reading from S3")
-                import botocore.config
-                import botocore.session
+            if self._client is None:
+                require("boto3", extra="s3", purpose="Reading from S3")
+                from batchwire_server.storage import s3_client
 
-                anonymous = os.environ.get("BATCHWIRE_S3_ANONYMOUS") == "1"
-                config = botocore.config.Config(
-                    signature_version=botocore.UNSIGNED if anonymous else None,
-                    retries={"mode": "standard", "total_max_attempts": 1},
-                    connect_timeout=LONGEST_STALL_S,
-                    read_timeout=LONGEST_STALL_S,
-                    max_pool_connections=CONNECTIONS,
-                    response_checksum_validation="when_required",  # S3 has none for a range
-                )
-                session = botocore.session.get_session()
-                client = boto3.Session(botocore_session=session).client("s3", config=config)
-                self._connected = client, Routes(session, client, anonymous=anonymous)
-            return self._connected
+                try:
+                    self._client = s3_client.Client(LONGEST_STALL_S)
+                except Exception as error:
+                    raise explain_unsent(uri, error) or error from None
+            return self._client
 
 
-def _refusal(uri: str, answer: _Refused) -> Error:
-    if answer.status == 404:
-        return NotFound(f"{uri!r} does not exist (S3 answered {answer}).")
-    if answer.status in (412, 416):
-        return changed(File(uri, 0, ""), "changed")
-    if answer.code == "InvalidObjectState":
-        return DataError(f"{uri!r} is archived. Restore it before reading it.")
-    if answer.status in (401, 403) or answer.code in _BAD_CREDENTIALS:
-        return Denied(
-            f"S3 refused {uri!r} ({answer}). Check that it exists, and the server's AWS credentials: "
-            "reading needs s3:GetObject, and a folder or glob needs s3:ListBucket too."
-        )
-    if answer.code in ("InvalidBucketName", "KeyTooLongError", "XMinioInvalidObjectName"):
-        return NotFound(f"{uri!r} is not a name that S3 accepts ({answer}).")
-    return Unavailable(f"S3 answered {answer} for {uri!r}. Check the server's AWS region and endpoint.")
+def _head(request: _Request) -> File | None:
+    """None if only a GET can tell: the answer has no length, or is a refusal with no reason given."""
+    try:
+        with request.fetch("HEAD", {}) as answer:
+            size = answer.headers.get("content-length", "")
+            return File(request.uri, int(size), _bare(answer.headers.get("etag"))) if size.isdigit() else None
+    except Refused as refusal:
+        if refusal.code or refusal.status == 404 or refusal.may_pass or refusal.wrong_region:
+            raise
+        return None
+
+
+def _measure(request: _Request) -> File:
+    """Learns what a HEAD would have told, by asking for the first byte."""
+    try:
+        return _measure_with(request, {"Range": "bytes=0-0"})
+    except Refused as refusal:
+        if refusal.status != 416:
+            raise
+    return _measure_with(request, {})  # it is empty, and so has no first byte
+
+
+def _measure_with(request: _Request, headers: dict[str, str]) -> File:
+    with request.fetch("GET", headers) as answer:
+        size, first_byte = _object_size(answer.status, answer.headers), answer.body.read(1)
+        if not size.isdigit() and (first_byte or answer.status == 206):
+            raise DataError(
+                f"The S3 server will not say how long {request.uri!r} is, and it cannot be read "
+                "without that. If a proxy or gateway drops Content-Length, set an endpoint that avoids it."
+            )
+        return File(request.uri, int(size) if size.isdigit() else 0, _bare(answer.headers.get("etag")))
+
+
+def _object_size(status: int, headers: Mapping[str, str] | Any) -> str:
+    """As a GET's answer gives it. It is not digits where the answer does not say."""
+    if status == 206:
+        return headers.get("content-range", "").rpartition("/")[2]
+    return headers.get("content-length", "")
 
 
 def _check_answer(
@@ -222,7 +260,7 @@ def _check_answer(
 ) -> None:
     """Some servers ignore If-Match or Range, so the answer itself must say that it is the one wanted."""
     tag, span = _bare(headers.get("etag")), headers.get("content-range", "")
-    size = span.rpartition("/")[2] if status == 206 else headers.get("content-length", "")
+    size = _object_size(status, headers)
     if (tag and file.version and tag != file.version) or (size.isdigit() and int(size) != file.size):
         raise changed(file, "changed")
     if status == 206:
@@ -244,11 +282,6 @@ def _read_into(body: Any, out: memoryview) -> int:
     data = body.read(len(out))
     out[: len(data)] = data
     return len(data)
-
-
-def _split(uri: str) -> tuple[str, str]:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return bucket, key
 
 
 def _modified_ns(item: dict[str, Any]) -> int:

@@ -2,8 +2,8 @@
 
 boto3 spends about 3 ms of CPU on a request and copies each body twice. So it makes the first request to a
 bucket, which settles endpoint, addressing, region and redirects, and later ones are signed by botocore and
-sent the same way over plain connections. Whatever is unusual (a proxy, another kind of signature, an
-unexpected answer) is left to boto3.
+sent the same way over plain connections. Whatever is unusual (a proxy, another kind of signature, a
+redirect) is left to boto3.
 """
 
 import http.client
@@ -20,9 +20,12 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from batchwire_server.storage.s3_faults import Refused
+
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/]*)/s3/aws4_request,")
 _IDLE_S = 4.0  # servers close idle connections after five seconds or more
 _IDLE_CONNECTIONS = 96
+_ERROR_BYTES = 64 * 1024  # an error answer that is longer is not read to its end, and costs its connection
 
 
 class _Route:
@@ -53,9 +56,11 @@ def _close_all(idle: deque[tuple[float, http.client.HTTPConnection]]) -> None:
 
 
 class Routes:
-    def __init__(self, session: Any, client: Any, *, anonymous: bool) -> None:
-        self._session = session
-        self._credentials = None if anonymous else session.get_credentials()  # these refresh themselves
+    """The route to each bucket that boto3 has reached. `Client` owns it, and any thread may call it."""
+
+    def __init__(self, session: Any, client: Any, credentials: Any) -> None:
+        """With `credentials` of None, nothing is signed."""
+        self._session, self._credentials = session, credentials
         self._routes: dict[str, _Route] = {}
         self._thread = threading.local()
         client.meta.events.register("before-send.s3", self._note)
@@ -80,28 +85,49 @@ class Routes:
 
     @contextmanager
     def send(
-        self, method: str, bucket: str, key: str, headers: dict[str, str], timeout_s: float, *, fresh: bool
+        self,
+        method: str,
+        bucket: str,
+        key: str,
+        headers: dict[str, str],
+        signed_headers: dict[str, str],
+        timeout_s: float,
+        *,
+        fresh: bool,
     ) -> Iterator[http.client.HTTPResponse | None]:
-        """The answer, with its body unread, or None if the bucket has no route."""
+        """A good answer, with its body unread, or None if boto3 must find the way. Raises `Refused`.
+
+        S3 wants every x-amz- header signed. Range and If-Match need no signature, and each would cost time.
+        """
         if (route := self._routes.get(bucket)) is None:
             yield None
             return
         tail = quote(key, safe="/~")
-        headers = self._signed(method, route.base + tail, headers, route.region)
+        headers = headers | self._signed(method, route.base + tail, signed_headers, route.region)
         connection = (None if fresh else route.reuse()) or self._connection(route)
-        answer = None
+        answer, refusal, drained = None, None, False
         try:
             connection.timeout = timeout_s
             if connection.sock:
                 connection.sock.settimeout(timeout_s)
             connection.request(method, route.url.path + tail, headers=headers)
-            yield (answer := connection.getresponse())
+            answer = connection.getresponse()
+            if answer.status < 300:
+                yield answer
+                return
+            body = answer.read(_ERROR_BYTES)
+            if answer.length and len(body) < _ERROR_BYTES:
+                raise http.client.IncompleteRead(b"")  # the lost part may have said that the fault will pass
+            refusal, drained = Refused.from_body(answer.status, body), answer.isclosed()
         finally:
-            if answer and answer.length == 0 and not answer.will_close:
+            if answer and (drained or answer.length == 0) and not answer.will_close:
                 answer.close()
                 route.keep(connection)
             else:
                 connection.close()
+        if not refusal.wrong_region:
+            raise refusal
+        yield None
 
     def _note(self, request: Any, **_: Any) -> None:
         self._thread.request = request
@@ -112,9 +138,9 @@ class Routes:
         from botocore.auth import S3SigV4Auth
         from botocore.awsrequest import AWSRequest
 
-        request = AWSRequest(method, url)  # Range and If-Match need no signature, and each costs time
+        request = AWSRequest(method, url, headers)
         S3SigV4Auth(self._credentials.get_frozen_credentials(), "s3", region).add_auth(request)
-        return headers | dict(request.headers.items())
+        return dict(request.headers.items())
 
     def _connection(self, route: _Route) -> http.client.HTTPConnection:
         if route.url.scheme == "https":

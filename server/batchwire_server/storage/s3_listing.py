@@ -1,12 +1,14 @@
 """Finding the objects of a key, folder or glob on S3."""
 
-from batchwire import Denied, NotFound
+from batchwire import NotFound
 from batchwire_server import limits
 from batchwire_server.progress import Progress
 from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import Entry
 from batchwire_server.storage.names import Glob, first_wildcard
-from batchwire_server.storage.s3 import S3
+from batchwire_server.storage.s3 import S3, UNKNOWN_SIZE
+from batchwire_server.storage.s3_faults import Forbidden
+from batchwire_server.storage.s3_names import is_directory_bucket, split
 
 _FOLDER_MARKERS = ("/", "_$folder$")  # the console's, and Hadoop's
 _FEW_FOLDERS = 8
@@ -14,7 +16,8 @@ _FEW_FOLDERS = 8
 
 def find(s3: S3, source: str, access: Access, progress: Progress) -> list[Entry]:
     """The entries come in no order."""
-    bucket, *parts = source.removeprefix("s3://").removesuffix("/").split("/")
+    bucket, key = split(source)
+    parts = key.removesuffix("/").split("/") if key else []
     plain = first_wildcard(parts)
     roots = {
         count: "/".join([f"s3://{bucket}", *parts[:count]]) for count in range(len(parts), plain - 1, -1)
@@ -27,7 +30,7 @@ def find(s3: S3, source: str, access: Access, progress: Progress) -> list[Entry]
         try:
             if file := s3.stat(source):
                 lone = [Entry(file, source, parts[-1], explicit=True)]
-        except Denied:
+        except Forbidden:
             pass  # a missing key answers so too, and the listing will tell
         if lone and lone[0].file.size:  # an empty object may only mark a folder
             return lone
@@ -40,7 +43,7 @@ def find(s3: S3, source: str, access: Access, progress: Progress) -> list[Entry]
             if count == plain or s3.holds_anything(root + "/"):
                 glob = Glob(parts[count:] + [""] * (count < len(parts) and source.endswith("/")))
                 return _list(s3, root + "/", glob, progress) or lone
-        except Denied:
+        except Forbidden:
             if lone:
                 return lone
             if count == plain:
@@ -67,10 +70,19 @@ def _list(s3: S3, root: str, glob: Glob, progress: Progress) -> list[Entry]:
         return wanted
 
     # Looking at one level first keeps `*.npy` from listing the millions of keys in a folder beside them.
-    folders = gather(root + glob.lead, deep=not glob.parts or glob.parts[0] == "**")
+    # A directory bucket takes only prefixes that end in a slash, so there the glob alone does the choosing.
+    start = root if is_directory_bucket(split(root)[0]) else root + glob.lead
+    folders = gather(start, deep=not glob.parts or glob.parts[0] == "**")
     if len(folders) > _FEW_FOLDERS:
         entries.clear()
-        folders = [root + glob.lead]
+        folders = [start]
     for folder in folders:
         gather(folder, deep=True)
-    return entries
+    return [_sized(s3, entry, progress) if entry.file.size == UNKNOWN_SIZE else entry for entry in entries]
+
+
+def _sized(s3: S3, entry: Entry, progress: Progress) -> Entry:
+    if (file := s3.stat(entry.file.uri)) is None:
+        raise NotFound(f"{entry.file.uri!r} was listed, but does not exist. Open the dataset again.")
+    progress.advance(0)
+    return entry._replace(file=file._replace(modified_ns=entry.file.modified_ns))
