@@ -62,6 +62,8 @@ class PythonSource:
     kind: Literal["indexable", "iterable"]
     workers: int | None
     worker_init: Callable[[int], None] | None = None
+    fingerprint: str | None = None
+    """The user's name for an indexable's contents. Only states use it; no server sees it."""
 
 
 @dataclass(frozen=True)
@@ -99,12 +101,19 @@ class Dataset:
             raise ValueError("format, filter and pack apply to files, not to a Python source.")
 
     @classmethod
-    def from_indexable(cls, obj: Any, *, workers: int | None = None, **options: Any) -> Dataset:
-        """Serve an object with `__len__` and `__getitem__`. `options` are `columns`, `ops` and `on_error`."""
+    def from_indexable(
+        cls, obj: Any, *, workers: int | None = None, fingerprint: str | None = None, **options: Any
+    ) -> Dataset:
+        """Serve an object with `__len__` and `__getitem__`. `options` are `columns`, `ops` and `on_error`.
+
+        `fingerprint` names the object's contents, such as by a version, and a saved state must match it.
+        Without one, states compare only the length and the columns.
+        """
         if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
             raise TypeError(f"{type(obj).__name__} needs __len__ and __getitem__. Is it for from_iterable?")
         workers = check.optional_integer("workers", workers, least=1, most=MAX_WORKERS)
-        return cls(PythonSource(obj, "indexable", workers), **options)
+        fingerprint = None if fingerprint is None else check.text("fingerprint", fingerprint)
+        return cls(PythonSource(obj, "indexable", workers, fingerprint=fingerprint), **options)
 
     @classmethod
     def from_iterable(

@@ -31,7 +31,7 @@ def from_arrow(column: Column, array: pa.Array) -> np.ndarray:
         raise DataError(
             f"Column {name} has nulls, which a numpy array of {values.dtype} cannot hold. Add one of "
             f"ops.FillNull({name}, value), ops.Nullable({name}) or ops.Cast({name}, 'float64'), "
-            "leave it out of `columns`, or read it with to_arrow()."
+            'leave it out of `columns`, or read it as Arrow: output="arrow", or to_arrow() on a numpy batch.'
         )
     return values
 

@@ -5,17 +5,24 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from batchwire._batch import as_tuple
 from batchwire._core import Core
+from batchwire._dataset import Mix
+from batchwire._options import Options
 from batchwire._position import Position
-from batchwire._ranks import framework_ranks, in_dataloader_worker, refuse_dataloader_workers
+from batchwire._ranks import (
+    framework_ranks,
+    in_dataloader_worker,
+    launched_tasks,
+    own_torch,
+    refuse_dataloader_workers,
+    unknown_rank,
+)
+from batchwire._sampler import replicas_of
 
 if TYPE_CHECKING:
     from batchwire._session import Run, Session
 
-_FILLER = (
-    "The epoch's last step has fewer rows than there are ranks, so this rank got one filler (index -1, "
-    "valid False) to stay level. Weigh the loss by batch.valid, or set drop_last or pad_last."
-)
 _COPIED = (
     "A DataLoader's worker is iterating a copy of this loader. Unless that worker persists, each epoch will "
     "have the same order. Call loader.set_epoch before each epoch, or iterate the loader directly."
@@ -75,10 +82,12 @@ class StepIterator:
                 if collate := core.options.collate_fn:
                     payload = collate(payload)
                 if step.fillers and not (step.rows or core.options.pad_last or session.plan.fill_on_error):
-                    warnings.warn(_FILLER, stacklevel=3)
+                    warnings.warn(_filler_warning(core.options), stacklevel=3)
             if not self._started:
                 cursor.begin(run.origin)
                 self._started = True
+                if step:
+                    core.settle_ranks()
             if step:
                 run.advance()
                 core.stats.count_step(step.rows, step.fillers, step.nbytes)
@@ -93,23 +102,65 @@ class StepIterator:
 
     def _begin(self, session: Session, position: Position) -> Run:
         refuse_dataloader_workers()
-        self._warn_of_repeated_rows()
         core = self._core
+        if core.known_ranks() is None:
+            raise unknown_rank()
+        self._warn_of_repeated_rows(session)
         if self._repeats:
             core.tell_sampler(position.epoch)
             read_ahead = self._until is None or position.epoch + 1 < self._until
-        else:  # a job that reads S3 once should not pay for the start of a second epoch
+        else:
+            core.follow_sampler(position.epoch)
+            # A job that reads S3 once should not pay for the start of a second epoch.
             read_ahead = not session.plan.remote or core.stats.steps > 0 or position.epoch > 0
+        core.check_resume(session, position)
+        if session.ranks[1] > 1 and not (session.streamed or session.compared) and (torch := own_torch()):
+            from batchwire._peers import compare_with_peers
+
+            session.compared = True
+            compare_with_peers(torch, core.options, session.identity, session.written)
         return session.begin(position, read_ahead=read_ahead)
 
-    def _warn_of_repeated_rows(self) -> None:
-        core = self._core
-        if core.options.shuffle and not (self._repeats or core.cursor.picked) and in_dataloader_worker():
+    def _warn_of_repeated_rows(self, session: Session) -> None:
+        core, options = self._core, self._core.options
+        if options.shuffle and not (self._repeats or core.cursor.picked) and in_dataloader_worker():
             warnings.warn(_COPIED, stacklevel=5)
-        if core.options.rank is None and (now := framework_ranks()) and now != (then := core.ranks()):
+        if options.rank is not None:
+            return
+        rank, world_size = session.ranks
+        if (now := framework_ranks()) and now != session.ranks:
             warnings.warn(
-                f"This loader reads as rank {then[0]} of {then[1]}, which it found at its first use, but "
-                f"this process is now rank {now[0]} of {now[1]}. Ranks may get the same rows. Use the "
-                "loader, `len` included, only once the ranks have joined, or pass rank and world_size.",
+                f"This loader reads as rank {rank} of {world_size}, which it found at its first step, but "
+                f"this process is now rank {now[0]} of {now[1]}. Ranks may get the same rows. Take batches "
+                "only once the ranks have joined, or pass rank and world_size.",
                 stacklevel=5,
             )
+        alone = world_size == 1 and (replicas_of(options.batch_sampler) or 1) == 1
+        if alone and not core.served and (tasks := launched_tasks()):
+            warnings.warn(
+                f"{tasks}, but this loader found only one rank, so each task will read every row. To share "
+                "the rows, initialise torch.distributed or JAX before the first step, set $RANK and "
+                "$WORLD_SIZE, or pass rank and world_size. If each task should read them all, pass rank=0 "
+                "and world_size=1.",
+                stacklevel=5,
+            )
+
+
+def _filler_warning(options: Options) -> str:
+    """Only a numpy `Batch` has `valid`. The other forms need a column, and a tuple needs its place."""
+    if options.collate_fn is as_tuple:
+        place = -2 if isinstance(options.data, Mix) else -1
+        mark = f"batch[{place}], the tuple's _valid"
+    elif options.output == "numpy":
+        mark = "batch.valid"
+    else:
+        mark = 'batch["_valid"]'
+    if options.meta_columns or mark == "batch.valid":
+        advice = f"Weigh the loss by {mark}, which is False on a filler"
+    else:
+        added = "_index, _valid and _source" if isinstance(options.data, Mix) else "_index and _valid"
+        advice = f"Nothing marks it here. Pass meta_columns=True to add {added}, and weigh the loss by {mark}"
+    return (
+        "The epoch's last step has fewer rows than there are ranks, so this rank got one filler, a copy of "
+        f"a real row, to stay level. {advice}; or set drop_last=True to leave that step out."
+    )

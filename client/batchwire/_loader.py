@@ -90,15 +90,15 @@ class Loader:
     def start(self) -> Loader:
         """Begin prefetching now, instead of at the first `next`. It moves nothing."""
         refuse_dataloader_workers()
-        core = self._core
-        session = core.open()
-        if not (core.run and session.serves(core.run) and not core.run.finished):
-            session.prepare(core.cursor.upcoming())
+        self._core.start()
         return self
 
     @property
     def epoch(self) -> int:
-        return self._core.cursor.position.epoch
+        core = self._core
+        if core.session and core.cursor.saved:
+            core.current()  # whether a loaded epoch has a step left can depend on the ranks
+        return core.cursor.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch that the next loop reads. A loaded position in that epoch is kept."""
@@ -128,11 +128,10 @@ class Loader:
         core = self._core
         if is_iterable(core.options.data):
             raise TypeError(NO_STATE)
-        session = core.session or core.open()
-        return encode_state(session.identity, session.schedule.fix(core.position()))
+        return encode_state(*core.state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from a state that was saved on any number of ranks, with any batch size."""
+        """Resume from a state saved with any ranks and batch size. A batch_sampler's needs the same."""
         if is_iterable(self._core.options.data):
             raise TypeError(NO_STATE)
         self._core.load(*decode_state(state))

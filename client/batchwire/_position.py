@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 ORDER_VERSION = 1
@@ -46,7 +48,12 @@ class Cursor:
 
     - An iterator takes effect with its first step. If another took effect in this epoch, it begins the next.
     - A loaded position survives `set_epoch` of its own epoch, until an iterator takes effect.
+    - Until then it is also kept as it was saved, since the ranks that it must fit may yet change.
     """
+
+    # These have their defaults here because older pickles lack them.
+    saved: Position | None = None
+    _picked_since_load: int | None = None
 
     def __init__(self) -> None:
         self.position = Position()
@@ -60,28 +67,36 @@ class Cursor:
         return Position(self.position.epoch + 1) if self._started else self.position
 
     def begin(self, position: Position) -> None:
-        self.position, self.loaded, self._started = position, None, True
+        self.position, self._started = position, True
+        self.saved = self.loaded = None
 
     def end_epoch(self) -> None:
         self._move(Position(self.position.epoch + 1))
 
     def set_epoch(self, epoch: int) -> None:
-        self.picked = True
+        self.picked, self._picked_since_load = True, epoch
         self._move(self.loaded if self.loaded and self.loaded.epoch == epoch else Position(epoch))
 
     def load(self, position: Position) -> None:
-        self.loaded, self.picked = position, True
-        self._move(Position(position.epoch + 1) if position.finished else position)
+        self.saved, self.picked, self._picked_since_load = position, True, None
+        self.fit(lambda saved: saved)
+
+    def fit(self, adopt: Callable[[Position], Position]) -> None:
+        """Stand as if the saved position, made fit by `adopt`, had been loaded in the first place."""
+        if self.saved is None:
+            return
+        self.loaded = loaded = adopt(self.saved)
+        self._move(Position(loaded.epoch + 1) if loaded.finished else loaded)
+        if self._picked_since_load is not None:
+            self.set_epoch(self._picked_since_load)
 
     def copy_at(self, position: Position) -> Cursor:
         """A cursor that resumes from `position`, which an iterator over this one has reached."""
-        copy = Cursor()
+        other = copy.copy(self)
         if self._started:
-            copy.load(position)
-        else:
-            copy.position, copy.loaded = self.position, self.loaded
-        copy.picked = self.picked
-        return copy
+            other.load(position)
+            other.picked = self.picked
+        return other
 
     def _move(self, position: Position) -> None:
         self.position, self._started = position, False

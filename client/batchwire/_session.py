@@ -12,12 +12,13 @@ from typing import Any
 
 from batchwire._batch import Batch
 from batchwire._dataset import DEFAULT_WORKERS, PythonSource
+from batchwire._identity import Identity, identity_of
 from batchwire._options import Options
 from batchwire._pickling import dump
 from batchwire._position import ORDER_VERSION, Position
 from batchwire._progress_bar import ProgressBar
 from batchwire._schedule import Sampled, Schedule, Streamed, Walk
-from batchwire._state import NO_STATE, Identity
+from batchwire._state import NO_STATE
 from batchwire._stats import Stats
 from batchwire._transport.calls import Opening
 from batchwire._transport.embedded import Code, Embedded
@@ -84,8 +85,7 @@ class Session:
         self._data = data_to_message(options.data, self._name_code)
         self._endpoints: Endpoints
         if options.server.address:
-            job = self._data.SerializeToString(deterministic=True)
-            self._endpoints = Replicas(options.server, rank=rank, job=job)
+            self._endpoints = Replicas(options.server, rank=rank, job=self.written)
         else:
             self._endpoints = Embedded(self._code, cwd=cwd)
         self._feed: Feed[Step] | None = None
@@ -96,17 +96,30 @@ class Session:
         self.schedule: Schedule = Streamed()
         self.receive: Callable[[Any], Any] | None = None
         """What is left to do to a step on the trainer's thread."""
+        self.compared = False
+        """Whether a note has been left for the other ranks."""
 
-    def open(self, plan: pb.Plan | None) -> None:
-        """`plan` is the one that the parent of a forked process already had."""
+    def open(self, previous: Session | None) -> None:
+        """`previous` is the session that this one follows, after a fork or a change of ranks."""
         options = self.options
-        self.plan = plan = plan or self._ask_for_plan()
+        self.plan = plan = previous.plan if previous else self._ask_for_plan()
         if self.streamed:
             options.check_suits_iterable()
-        elif options.batch_sampler is not None:
-            self.schedule = Sampled(options, options.batch_sampler, plan.rows)
-        else:
+        elif options.batch_sampler is None:
             self.schedule = Walk(options, plan, self._world_size)
+        else:  # the previous one knows whether a generator has been drawn from
+            self.schedule = (
+                previous.schedule if previous else Sampled(options, options.batch_sampler, plan.rows)
+            )
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        return self._rank, self._world_size
+
+    @property
+    def written(self) -> bytes:
+        """The dataset as the user wrote it, whatever files that comes to."""
+        return self._data.SerializeToString(deterministic=True)
 
     @property
     def streamed(self) -> bool:
@@ -114,13 +127,9 @@ class Session:
 
     @property
     def identity(self) -> Identity:
-        options = self.options
         if self.streamed:
             raise TypeError(NO_STATE)
-        sampled = options.batch_sampler is not None
-        return Identity(
-            dict(self.plan.fingerprint), self.plan.rows, options.seed, bool(options.shuffle), sampled
-        )
+        return identity_of(self.options, self.plan, self._world_size)
 
     @property
     def prefetch(self) -> int:

@@ -1,45 +1,31 @@
-"""A position as JSON, with what it is a position in. Every release must go on reading version 1."""
+"""A position as JSON, with what it is a position in. Every release must go on reading every version.
+
+Version 2 only adds keys. A state that needs none of them is still written as version 1, which every release
+can load. Pickles name `Identity` by this module, so it must stay importable from here.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from batchwire import _checks as check
 from batchwire._errors import StateMismatch
+from batchwire._identity import HASHED_PARTS, Identity, Sampling
 from batchwire._position import ORDER_VERSION, Grain, Lanes, Position
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 MAX_EPOCH = 1 << 48
 NO_STATE = "An iterable source has no position to save or load. For exact resumes, use from_indexable."
-
-_CHANGES = {
-    "data": "other data: its shards' names, sizes or contents have changed, or files were added or removed "
-    "(a manifest from `batchwire index` keeps one snapshot)",
-    "filter": "another filter",
-    "pack": "another pack",
-    "weights": "other mix weights or rows",
-}
-
-
-@dataclass(frozen=True)
-class Identity:
-    """All that must be the same for a position to mean the same rows."""
-
-    fingerprint: Mapping[str, str]
-    rows: int
-    seed: int
-    shuffle: bool
-    batch_sampler: bool
 
 
 def encode_state(identity: Identity, position: Position) -> dict[str, Any]:
     lanes, grain = position.lanes or Lanes(0, 0, 0), position.grain or Grain(0, 0, False)
-    return {
-        "version": STATE_VERSION,
+    state = {
+        "version": 1,
         "order_version": ORDER_VERSION,
-        "fingerprint": {name: identity.fingerprint[name] for name in _CHANGES},
+        "fingerprint": {name: identity.fingerprint[name] for name in HASHED_PARTS},
         "rows": identity.rows,
         "seed": identity.seed,
         "shuffle": identity.shuffle,
@@ -55,6 +41,18 @@ def encode_state(identity: Identity, position: Position) -> dict[str, Any]:
         "window_rows": grain.window_rows,
         "coarse": grain.coarse,
     }
+    sampling = identity.sampling
+    if not (sampling or identity.columns or identity.given):
+        return state
+    return state | {
+        "version": 2,
+        "shards": identity.shards,
+        "columns": identity.columns,
+        "given_fingerprint": identity.given or None,
+        "world_size": sampling and sampling.world_size,
+        "sampler_replicas": sampling and sampling.replicas,
+        "sampler_batches": sampling and sampling.batches,
+    }
 
 
 def decode_state(state: Any) -> tuple[Identity, Position]:
@@ -62,34 +60,15 @@ def decode_state(state: Any) -> tuple[Identity, Position]:
         raise TypeError(f"A state is the dict that state_dict() gave, not {type(state).__name__}.")
     try:
         for key, known in ("version", STATE_VERSION), ("order_version", ORDER_VERSION):
-            if check.integer(key, state[key]) != known:
+            if check.integer(key, state[key], least=1) > known:
                 raise StateMismatch(
-                    f"The state has {key} {state[key]}, and this release knows {known}. Upgrade Batchwire."
+                    f"The state has {key} {state[key]}, and this release knows up to {known}. "
+                    "Upgrade Batchwire."
                 )
         return _decode(state)
     except (KeyError, TypeError, ValueError) as error:
         problem = f"it lacks {error}." if isinstance(error, KeyError) else str(error)
         raise ValueError(f"This is not a whole state from Loader.state_dict(): {problem}") from None
-
-
-def check_identity(saved: Identity, now: Identity) -> None:
-    changes = [text for name, text in _CHANGES.items() if saved.fingerprint[name] != now.fingerprint[name]]
-    if saved.fingerprint["data"] != now.fingerprint["data"]:
-        changes = (
-            changes[:1]
-            if saved.rows == now.rows
-            else [f"{changes[0]}; {saved.rows:,} rows, not {now.rows:,}"]
-        )
-    elif not changes and saved.rows != now.rows:
-        changes = [f"other data: {saved.rows:,} rows, not {now.rows:,}"]
-    for name in "seed", "shuffle", "batch_sampler":
-        if getattr(saved, name) != getattr(now, name):
-            changes.append(f"{name}={getattr(saved, name)}, not {getattr(now, name)}")
-    if changes:
-        raise StateMismatch(
-            f"The state was saved with {', and '.join(changes)}. Resume with the same data and options, "
-            "or leave the state out and call set_epoch to begin an epoch afresh."
-        )
 
 
 def _decode(state: Mapping[str, Any]) -> tuple[Identity, Position]:
@@ -99,10 +78,12 @@ def _decode(state: Mapping[str, Any]) -> tuple[Identity, Position]:
     def flag(key: str) -> bool:
         return check.flag(key, state[key])
 
-    fingerprint = {name: check.text("fingerprint", state["fingerprint"][name]) for name in _CHANGES}
+    fingerprint = {name: check.text("fingerprint", state["fingerprint"][name]) for name in HASHED_PARTS}
     identity = Identity(
         fingerprint, number("rows"), number("seed", most=2**64 - 1), flag("shuffle"), flag("batch_sampler")
     )
+    if state["version"] >= 2:
+        identity = _with_version_2(identity, state)
     lanes = grain = None
     if not identity.batch_sampler:
         count = number("lanes", least=1)
@@ -114,3 +95,18 @@ def _decode(state: Mapping[str, Any]) -> tuple[Identity, Position]:
         number("epoch", most=MAX_EPOCH), number("position"), number("step"), flag("finished"), lanes, grain
     )
     return identity, position
+
+
+def _with_version_2(identity: Identity, state: Mapping[str, Any]) -> Identity:
+    def number(key: str) -> int | None:
+        return check.optional_integer(key, state[key])
+
+    def text(key: str) -> str | None:
+        return None if state[key] is None else check.text(key, state[key])
+
+    sampling = None
+    if identity.batch_sampler:
+        world_size = check.integer("world_size", state["world_size"], least=1)
+        sampling = Sampling(world_size, number("sampler_replicas"), number("sampler_batches"))
+    given = text("given_fingerprint") or ""
+    return replace(identity, shards=number("shards"), columns=text("columns"), given=given, sampling=sampling)

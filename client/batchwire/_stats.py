@@ -12,9 +12,11 @@ NEGLIGIBLE_WORK = 0.1
 ADVICE = {
     "trainer": "Batches are ready before they are wanted. Nothing to change.",
     "storage": "Reading is the limit. Raise --memory so that the data stays cached, give S3 data a "
-    "--cache-dir on a local disk, or select fewer columns.",
+    "--cache-dir on a local disk, or select fewer columns. The embedded server takes these as "
+    "$BATCHWIRE_MEMORY and $BATCHWIRE_CACHE_DIR.",
     "decode": "Decoding and gathering are the limit. Give the server more cores, add replicas, select "
-    "fewer columns, or raise --memory so that blocks stay cached. Give a Python source more workers.",
+    "fewer columns, or raise --memory ($BATCHWIRE_MEMORY, if embedded) so that blocks stay cached. Give a "
+    "Python source more workers.",
     "ops": "The ops are the limit. Give the server more cores or add replicas; store images nearer to the "
     "size used; replace Map with built-in ops.",
     "network": "Sending is the limit. Run the server beside the trainer, where it uses shared memory, or "

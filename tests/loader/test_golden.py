@@ -1,6 +1,6 @@
 """States saved by a release, and the orders that they imply, never change.
 
-tests/golden/states-v1.json and orders-v1.json were written once. If a test here fails, the code is
+tests/golden/states-v*.json and orders-v1.json were written once. If a test here fails, the code is
 wrong, not the file: a new order needs a new order version and new files beside these.
 """
 
@@ -60,6 +60,46 @@ def test_a_version_1_state_resumes_with_the_same_batches(server, tmp_path, name)
     golden = json.loads((GOLDEN / "states-v1.json").read_text())[name]
     data, options = loaders(shutil.copytree(GOLDEN / "shards", tmp_path / "shards"))[name]
     with Loader(data, 4, rank=1, world_size=2, server=server, **options) as loader:
+        batches = loader.repeat(2)
+        for _ in range(3):
+            next(batches)
+        assert loader.state_dict() == golden["state"]
+        loader.load_state_dict(golden["state"])
+        assert contents(loader.repeat(2)) == golden["rest"]
+
+
+class Strided:
+    """Rank 1's half of 20 rows, in an order that differs by epoch."""
+
+    epoch, num_replicas = 0, 2
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        return iter(((np.arange(1, 20, 2) * 7 + self.epoch) % 20).reshape(5, 2))
+
+
+def version_2_loaders():
+    rows = [{"x": np.full(2, n, np.int16), "name": str(n)} for n in range(40)]
+    plain, named = (Dataset.from_indexable(rows, workers=1, fingerprint=name) for name in (None, "v1"))
+    shuffled = {"batch_size": 4, "shuffle": True}
+    return {
+        "sampler": (GOLDEN / "shards" / "npy", {"batch_sampler": Strided()}),
+        "indexable": (plain, shuffled),
+        "fingerprint": (named, shuffled),
+        "mix": (Mix([(named, 2), (plain, 1)], rows=50), shuffled),
+    }
+
+
+@pytest.mark.parametrize("name", version_2_loaders())
+def test_a_version_2_state_resumes_with_the_same_batches(name):
+    golden = json.loads((GOLDEN / "states-v2.json").read_text())[name]
+    data, options = version_2_loaders()[name]
+    with Loader(data, rank=1, world_size=2, **options) as loader:
         batches = loader.repeat(2)
         for _ in range(3):
             next(batches)

@@ -177,12 +177,3 @@ def test_a_window_of_few_blocks_gives_a_warning(server, tmp_path):
         len(loader)
     with Loader(tmp_path, 8, shuffle=True, server=server) as loader, warnings.catch_warnings(action="error"):
         assert len(loader) == 500
-
-
-def test_ranks_come_from_the_environment_at_first_use(server, tmp_path, monkeypatch):
-    with Loader(numbered(tmp_path, [8]), 2, server=server) as loader:
-        monkeypatch.setenv("RANK", "1")
-        with pytest.raises(ValueError, match="WORLD_SIZE"):
-            len(loader)
-        monkeypatch.setenv("WORLD_SIZE", "2")
-        assert checked(loader) == [[4, 5], [6, 7]]

@@ -1,8 +1,6 @@
 """How iterators, set_epoch and repeat move a loader."""
 
 import itertools
-import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -144,15 +142,3 @@ def test_a_batch_whose_collate_fn_fails_is_not_counted_and_comes_again(make, epo
         next(batches)
     assert (loader.state_dict()["position"], loader.stats()["rows"]) == (5 * at, 5 * at)
     assert checked([*before, *batches]) == epochs[0]
-
-
-def test_ranks_that_join_after_the_first_use_give_a_warning(make, monkeypatch):
-    early, explicit = make(), make(rank=0, world_size=1)
-    assert len(early) == len(explicit) == 5
-    group = SimpleNamespace(
-        is_available=lambda: True, is_initialized=lambda: True, get_rank=lambda: 1, get_world_size=lambda: 2
-    )
-    monkeypatch.setitem(sys.modules, "torch.distributed", group)
-    with pytest.warns(UserWarning, match="rank 0 of 1.*now rank 1 of 2") as warned:
-        assert [len(list(loader)) for loader in (early, explicit, make())] == [5, 5, 3]
-    assert [warning.filename for warning in warned] == [__file__]

@@ -173,9 +173,9 @@ def test_a_damaged_or_newer_state_is_refused(server, tmp_path):
         for key in "position", "lane_rows":
             with pytest.raises(ValueError, match=key):
                 loader.load_state_dict({**state, key: 24})
-        for key in "version", "order_version":
+        for key, newer in ("version", 3), ("order_version", 2):
             with pytest.raises(StateMismatch, match="Upgrade"):
-                loader.load_state_dict({**state, key: 2})
+                loader.load_state_dict({**state, key: newer})
         with pytest.raises(TypeError, match="state_dict"):
             loader.load_state_dict(json.dumps(state))
 

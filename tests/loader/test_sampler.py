@@ -1,13 +1,16 @@
 """A batch_sampler chooses the rows."""
 
+import contextlib
+import copy
 import itertools
+import warnings
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import Dataset, Loader, ops
+from batchwire import Dataset, Loader, StateMismatch, ops
 from tests.support.numbered import checked, flat, numbered
 
 BATCHES = [[5, 5, 0], [22], [7, 1], [13, 12, 11, 10], [2], [3, 4], [9]]
@@ -136,3 +139,116 @@ def test_a_generator_is_never_silently_taken_up_again(server, tmp_path):
     with Loader(tmp_path, batch_sampler=(b for b in BATCHES), server=server) as loader:
         loader.load_state_dict(state)
         assert checked(loader) == BATCHES[1:]
+
+
+def order(epoch):
+    return np.random.default_rng(epoch).permutation(20).tolist()
+
+
+@pytest.fixture
+def make(server, tmp_path):
+    data = numbered(tmp_path, [23])
+    with contextlib.ExitStack() as stack:
+        yield lambda sampler, **options: stack.enter_context(
+            Loader(data, batch_sampler=sampler, server=server, **options)
+        )
+
+
+def test_plain_loops_tell_the_sampler_its_epoch_however_they_begin_and_end(make):
+    loader = make(ByEpoch())
+    assert flat(checked(loader)) == order(0)
+    assert flat(checked(loader.start())) == order(1)
+    assert checked(itertools.islice(loader, 1)) == [order(2)[:4]]
+    assert flat(checked(itertools.islice(loader, 5))) == order(3)
+    assert flat(checked(loader.start().repeat(5))) == order(4)
+    loader.set_epoch(9)
+    assert flat(checked(loader) + checked(loader)) == order(9) + order(10)
+
+
+@pytest.mark.parametrize("steps", [0, 2, 5])
+def test_a_resumed_or_pickled_loader_goes_on_in_the_samplers_epoch(make, steps):
+    first, second = make(ByEpoch()), make(ByEpoch()).start()
+    list(first), list(first), list(itertools.islice(first, steps))
+    second.load_state_dict(first.state_dict())
+    assert second.batch_sampler.epoch == second.epoch == 2 + (steps == 5)
+    with copy.deepcopy(first) as of_first, copy.deepcopy(second) as of_second:
+        for loader in second, of_first, of_second:
+            rows = [row for _ in range(loader.epoch, 4) for row in flat(checked(loader))]
+            assert rows == order(2)[4 * steps :] + order(3)
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_user_who_sets_the_samplers_epoch_is_in_charge_for_good(make, started):
+    loader = make(sampler := ByEpoch())
+    state = (loader.start() if started else loader).state_dict()
+    sampler.set_epoch(7)
+    assert flat(checked(loader)) == order(7)
+    sampler.set_epoch(0)  # which is again what the loader would expect
+    assert flat(checked(loader)) == order(0)
+    loader.set_epoch(4)
+    assert flat(checked(loader) + checked(loader)) == order(4) * 2
+    loader.load_state_dict(state)
+    with copy.deepcopy(loader) as other:
+        assert flat(checked(loader)) == flat(checked(other)) == order(4)
+
+
+@pytest.mark.parametrize("epoch", [None, "0", False])
+def test_a_sampler_with_no_integer_epoch_is_told_only_when_the_user_asks(make, epoch):
+    told = []
+    sampler = Unsized()
+    sampler.epoch, sampler.set_epoch = epoch, told.append
+    loader = make(sampler)
+    list(loader), loader.load_state_dict(loader.state_dict()), list(loader)
+    loader.set_epoch(5)
+    assert told == [5]
+
+
+class Sharded:
+    def __init__(self, num_replicas):
+        self.num_replicas = num_replicas
+
+    def __iter__(self):
+        return iter(BATCHES[:: self.num_replicas])
+
+
+def after_a_step(loader):
+    next(iter(loader))
+    return loader.state_dict()
+
+
+def test_its_state_loads_only_on_the_same_world_size(make):
+    state = after_a_step(make(BATCHES, rank=0, world_size=2))
+    same = make(BATCHES, rank=1, world_size=2)
+    same.load_state_dict(state)
+    assert checked(same) == BATCHES[1:]
+    for other in make(BATCHES), make(BATCHES, rank=1, world_size=4):
+        with pytest.raises(StateMismatch, match=r"world size 2, and this is [14].*set_epoch"):
+            other.load_state_dict(state)
+        assert checked(other) == BATCHES
+        other.load_state_dict({**state, "version": 1})
+        assert checked(other) == BATCHES[1:]
+
+
+def test_a_sampler_that_shards_itself_is_checked_too(make):
+    with pytest.raises(StateMismatch, match="num_replicas=2, and this one has 3"):
+        make(Sharded(3)).load_state_dict(after_a_step(make(Sharded(2))))
+    state, longer, uneven = after_a_step(make(BATCHES[::2])), make(BATCHES), make(BATCHES[1::2])
+    longer.load_state_dict(state), uneven.load_state_dict(state)
+    with pytest.warns(UserWarning, match="of 4 batches, and this one has 7"):
+        list(longer)
+    with warnings.catch_warnings(action="error"):
+        assert checked(uneven) == BATCHES[3::2]
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_state_loaded_before_the_ranks_join_is_checked_when_they_have(make, monkeypatch, world_size):
+    state, loader = after_a_step(make(Sharded(2), rank=0, world_size=2)), make(Sharded(2))
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", str(world_size))
+    if world_size == 2:
+        assert checked(loader) == BATCHES[2::2]
+    else:
+        with pytest.raises(StateMismatch, match="world size 2, and this is 3"):
+            next(iter(loader))
