@@ -1,4 +1,7 @@
-"""Files from real writers, with expected values. They lie beside the checkout; without them, tests skip."""
+"""Files from real writers, with expected values.
+
+They lie beside the checkout. Without them tests skip, except where CI=true, which must have them.
+"""
 
 import decimal
 import hashlib
@@ -16,6 +19,8 @@ def entries(kind):
     """(path, expected) parameters for one folder of the corpus."""
     listing = ROOT / kind / "expected.json"
     if not listing.exists():
+        if os.environ.get("CI") == "true":
+            pytest.fail(f"{listing} is absent. CI needs the corpus: set BATCHWIRE_CORPUS.", pytrace=False)
         return [pytest.param(None, None, marks=pytest.mark.skip(reason="the corpus is absent"))]
     return [
         pytest.param(ROOT / kind / key, entry, id=key)
