@@ -4,6 +4,11 @@ Lightning calls `iter` before `set_epoch`, stops after `len` steps without exhau
 loads a loader's state from some kinds of checkpoint but not from others.
 """
 
+import json
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -37,7 +42,7 @@ def fit(numbers, server, tmp_path, torch):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    def run(data=numbers, *, save=None, resume=None, validate=False, **options):
+    def run(data=numbers, *, save=None, resume=None, validate=False, sampler=None, **options):
         checkpoints = lightning.pytorch.callbacks.ModelCheckpoint(
             tmp_path / "checkpoints", "{step}", save_top_k=-1, auto_insert_metric_name=False, **save or {}
         )
@@ -51,8 +56,9 @@ def fit(numbers, server, tmp_path, torch):
             **{"max_epochs": EPOCHS, **options},
         )
         model = Model()
+        order = {"batch_sampler": sampler} if sampler else {"batch_size": 4, "shuffle": True}
         with (
-            Loader(data, 4, shuffle=True, output="torch", server=server) as training,
+            Loader(data, output="torch", server=server, **order) as training,
             Loader(numbers, 4, output="torch", server=server) as validation,
         ):
             checkpoint = resume and tmp_path / "checkpoints" / f"{resume}.ckpt"
@@ -109,3 +115,61 @@ def test_a_mix_resumes_too(fit, numbers, tmp_path, save, step):
     mix = Mix([(numbers, 0.7), (tmp_path / "more.npy", 0.3)], rows=22)
     whole = fit(mix, save=save)
     assert fit(mix, resume=step).trained == whole.trained[step:]
+
+
+def test_a_sampler_has_its_own_order_in_each_epoch_and_resumes(fit, distributed_batches):
+    wanted = [batch for epoch in range(EPOCHS) for batch in distributed_batches(epoch=epoch)]
+    assert fit(sampler=distributed_batches(), save={"every_n_train_steps": 1}).trained == wanted
+    for step in 3, 4:
+        assert fit(sampler=distributed_batches(), resume=step).trained == wanted[step:]
+
+
+DDP = """
+import json, os, socket, sys, warnings
+import lightning, torch
+from batchwire import Loader
+
+path, server, folder = sys.argv[1:]
+warnings.filterwarnings("error", "This loader|Ranks disagree")
+loader = Loader(path, 4, shuffle=True, output="torch", server=server)
+seen = {"before": len(loader.start()), "epochs": [[], []]}
+if "MASTER_PORT" not in os.environ:  # torch's own store would listen on every interface
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    os.environ["MASTER_PORT"] = str(port)
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def training_step(self, batch):
+        seen["epochs"][self.current_epoch] += batch["data"].tolist()
+        return (self.weight - batch["data"]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, barebones=True)
+trainer.fit(Model(), loader)
+with open(f"{folder}/{trainer.global_rank}.json", "w") as file:
+    json.dump(seen | {"after": len(loader)}, file)
+trainer.strategy.barrier()
+"""
+
+
+def test_ddp_ranks_share_the_rows_though_the_loader_was_used_before_fit(numbers, shared_server, tmp_path):
+    pytest.importorskip("lightning")
+    (tmp_path / "ddp.py").write_text(DDP)
+    env = {name: value for name, value in os.environ.items() if name != "MASTER_PORT"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, tmp_path / "ddp.py", numbers, shared_server.address, tmp_path]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert [(rank["before"], rank["after"]) for rank in (first, second)] == [(6, 3)] * 2
+    for one, other in zip(first["epochs"], second["epochs"], strict=True):
+        assert sorted(one + other) == list(range(22))
