@@ -4,7 +4,7 @@ At its first step a loader leaves a note in torch.distributed's store, under a k
 written. No rank waits for another: whichever comes later does the comparing.
 
 A rank may have several loaders on one dataset, and may be ahead of the others. So its nth note is compared
-only with ranks that have left n notes too, and any one of theirs may match. To keep to five small requests
+only with ranks that have left n notes too, and any one of theirs may match. To keep to a few requests
 on any number of ranks, it looks at just two: the first to leave an nth note, and the first to differ from it.
 """
 
