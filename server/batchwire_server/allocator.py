@@ -9,7 +9,7 @@ import sys
 import numpy as np
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_MADV_NOHUGEPAGE, _MADV_POPULATE_WRITE = 15, 23
+_MADV_DONTNEED, _MADV_REMOVE, _MADV_NOHUGEPAGE, _MADV_POPULATE_WRITE = 4, 9, 15, 23
 _ADVISED_BYTES = 256 << 10
 
 _libc = ctypes.CDLL(None)
@@ -40,9 +40,15 @@ def sparse(nbytes: int) -> np.ndarray:
     return _advised(np.zeros(nbytes, np.uint8), _MADV_NOHUGEPAGE)
 
 
+def discard(array: np.ndarray, *, shared: bool) -> None:
+    """Give back the pages of bytes that nobody will read. Shared ones leave every process that maps them."""
+    _advised(array, _MADV_REMOVE if shared else _MADV_DONTNEED)
+
+
 def _advised(array: np.ndarray, advice: int) -> np.ndarray:
     if array.nbytes >= _ADVISED_BYTES and sys.platform == "linux":
         skip = -array.ctypes.data % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(array.ctypes.data + skip), ctypes.c_size_t(array.nbytes - skip)
+        whole = (array.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE  # the last page may hold others' bytes
+        start, length = ctypes.c_void_p(array.ctypes.data + skip), ctypes.c_size_t(whole)
         _libc.madvise(start, length, advice)  # an older kernel may refuse, which does no harm
     return array

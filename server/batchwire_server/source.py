@@ -20,6 +20,10 @@ class Hold(ABC):
     def wait(self, rows: np.ndarray, progress: Progress) -> None:  # noqa: B027 (most need no waiting)
         """Return once `take` of these rows need not wait for storage."""
 
+    def sizes(self, rows: np.ndarray) -> np.ndarray | int:
+        """After `wait`: about the bytes of each row's columns of no fixed size. 0 if that is not known."""
+        return 0
+
     @abstractmethod
     def take(self, rows: np.ndarray, context: Context, out: Destinations) -> Rows:
         """These row numbers, in this order. They may repeat."""

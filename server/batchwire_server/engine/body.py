@@ -26,9 +26,9 @@ def body_bytes(shape: Shape, rows: int) -> int:
 
 
 class Body:
-    def __init__(self, shape: Shape, rows: int, segments: Segments) -> None:
+    def __init__(self, shape: Shape, rows: int, segments: Segments, *, working_bytes: int) -> None:
         self._shape, self._rows, self._segments, self._end = shape, rows, segments, 0
-        self.segment = segments.acquire(body_bytes(shape, rows))
+        self.segment = segments.acquire(body_bytes(shape, rows), working_bytes)
         self._offsets = {column.name: self._reserve(rows * column.row_bytes) for column in shape.fixed}
         self._whole = {c.name: self._array(self._offsets[c.name], c.dtype, c.shape) for c in shape.fixed}
 

@@ -43,6 +43,9 @@ class _CroppedHold(Hold):
         if self._rest:
             self._rest.wait(rows, progress)
 
+    def sizes(self, rows: np.ndarray) -> np.ndarray | int:
+        return self._rest.sizes(rows) if self._rest else 0
+
     def take(self, rows: np.ndarray, context: Context, out: Destinations) -> Rows:
         found = self._rest.take(rows, context, out) if self._rest else {}
         for name in self._region.columns:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,9 @@ from batchwire_server import counters
 from batchwire_server.engine.cache import Block, BlockCache
 from batchwire_server.engine.parts import Gatherer, Part, Shape
 from batchwire_server.engine.pool import FairPool
-from batchwire_server.formats.reader import PARTS_FETCHED, Reader
+from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, Reader
+from batchwire_server.formats.runs import runs
+from batchwire_server.limits import MIB
 from batchwire_server.ops.stage import Context
 from batchwire_server.order.blocks import Blocks
 from batchwire_server.order.grain import LARGE_ROW_BYTES, run_rows
@@ -25,7 +27,7 @@ from batchwire_server.storage import File, Storage
 VERIFIED_PER_CHUNK = 8
 POLL_S = 0.1
 SCRATCH_PARTS = 3  # stored bytes, decoded columns and packed records
-COLUMN_SCRATCH_BYTES = 2 << 20  # a decompressed page and a dictionary
+LEAST_BAND_BYTES = 16 * MIB  # however small the budget
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class FileSource(Source):
         self.columns, self.layout = reader.columns, reader.layout
         self.shape = Shape(reader.columns)
         self.blocks = Blocks(self.layout, run_rows(self.layout, coarse=self.layout.remote))
-        self._row_bytes = self.layout.row_bytes if self.shape.others else self.shape.stride
+        budget = loading.cache.budget
+        self.scratch = budget.remote_scratch if self.layout.remote else budget.local_scratch
         self.file_per_row = reader.format == "npy-files" and reader.direct and not self.layout.remote
         """Then a block is no quicker to read than its rows, and no step waits for one."""
         self._local = [file for file in files if not file.remote]
@@ -66,13 +69,16 @@ class FileSource(Source):
             numbers = np.concatenate([numbers[urgent], numbers[~urgent]])
         block_starts, block_stops = self.blocks.bounds(numbers)
         rows = block_stops - block_starts
-        sizes = (rows * self._row_bytes).tolist()
+        sizes = self._block_bytes(block_starts, block_stops).tolist()
         if remote:
             # A few large rows of each block, from a dataset too large to end up cached: fetch just those.
             sparse = 4 * (stops - starts).sum() < rows.sum()
-            if large and sparse and self.layout.rows * self._row_bytes > cache.budget.block_limit:
+            row_bytes = self.layout.row_bytes if self.shape.others else self.shape.stride
+            if large and sparse and self.layout.rows * row_bytes > cache.budget.block_limit:
                 return DirectHold(self.reader)
-        elif (self.reader.direct or first is None) and not cache.fits(self._key, numbers.tolist(), sizes):
+        elif (self.reader.direct or first is None) and not cache.fits(
+            self._key, numbers.tolist(), sizes, owner
+        ):
             return DirectHold(self.reader)  # a spill would only copy one local file to another
         pool = self._loading.remote_pool if remote else self._loading.local_pool
         blocks = cache.pin(self._key, numbers.tolist(), sizes, self, pool, owner)
@@ -88,20 +94,37 @@ class FileSource(Source):
                 [self._local[next(self._turn) % len(self._local)] for _ in range(count)]
             )
 
-    def scratch_bytes(self, block_bytes: int) -> int:
+    def scratch_bytes(self, number: int) -> int:
         part_bytes = self._loading.cache.budget.part_bytes
-        working = SCRATCH_PARTS * min(block_bytes, part_bytes)
+        segment, start, stop = self._bounds(number)
+        block_bytes = int(self._block_bytes(np.array([start]), np.array([stop]))[0])
         if not self.layout.sequential:
-            return working
-        fetched, pages = PARTS_FETCHED * part_bytes, COLUMN_SCRATCH_BYTES * len(self.columns)
-        return working + min(block_bytes, fetched) + min(block_bytes, pages)
+            if block_bytes > part_bytes:  # and so may one row be
+                rows = np.arange(start, stop) if self.shape.others else np.array([start])
+                part_bytes = max(part_bytes, int(self._block_bytes(rows, rows + 1).max()))
+            return SCRATCH_PARTS * min(block_bytes, part_bytes)
+        if costs := self.reader.column_costs(segment):
+            block_bytes = sum(cost.decoded_bytes for cost in costs.values())
+            pages = max(sum(costs[name].held_bytes for name in band) for band in self._bands(segment))
+        else:
+            pages = min(block_bytes, PAGE_BYTES * len(self.columns))
+        return (
+            SCRATCH_PARTS * min(block_bytes, part_bytes)
+            + min(block_bytes, PARTS_FETCHED * part_bytes)
+            + pages
+        )
 
-    def parts(self, number: int) -> Iterator[Part]:
+    def parts(self, number: int, spill: Callable[[Part], Part]) -> Iterator[Part]:
         began, storage_before = time.perf_counter(), counters.storage_seconds()
-        starts, stops = self.blocks.bounds(np.array([number]))
-        segment = int(self.layout.segment_of(starts)[0])
-        at, stop, base = int(starts[0]), int(stops[0]), int(self.layout.segment_starts[segment])
-        for rows in self.reader.read(segment, at - base, stop - base, self._loading.cache.budget.part_bytes):
+        segment, start, stop = self._bounds(number)
+        at, base, bands = start, int(self.layout.segment_starts[segment]), self._bands(segment)
+        if len(bands) > 1:
+            decoded = self._read_in_bands(segment, bands, spill)
+        else:
+            decoded = self.reader.read(
+                segment, start - base, stop - base, self._loading.cache.budget.part_bytes
+            )
+        for rows in decoded:
             part = Part.pack(self.shape, rows, at)
             del rows
             at += part.count
@@ -110,12 +133,51 @@ class FileSource(Source):
                 yield part
         if at != stop:
             raise DataError(
-                f"The block that starts at {self.locate(int(starts[0]))} holds {at - starts[0]:,} rows, but "
-                f"its header promised {stop - starts[0]:,}. The file is damaged: write it again."
+                f"The block that starts at {self.locate(start)} holds {at - start:,} rows, but "
+                f"its header promised {stop - start:,}. The file is damaged: write it again."
             )
         self._storage_s += counters.storage_seconds() - storage_before
         self._load_s += time.perf_counter() - began
         self.storage_share = min(1.0, self._storage_s / self._load_s)
+
+    def _bounds(self, number: int) -> tuple[int, int, int]:
+        """A block's segment, its first row, and the row after its last."""
+        starts, stops = self.blocks.bounds(np.array([number]))
+        return int(self.layout.segment_of(starts)[0]), int(starts[0]), int(stops[0])
+
+    def _block_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        if not self.shape.others:
+            return (stops - starts) * self.shape.stride
+        if (sizes := self.reader.sizes(starts, stops)) is None:
+            return (stops - starts) * self.layout.row_bytes  # the cache corrects it as the block loads
+        return (stops - starts) * self.shape.stride + sizes
+
+    def _bands(self, segment: int) -> list[list[str]]:
+        """The columns to decode together: all of them, unless their decoders would take too much memory."""
+        total_bytes, costs = self._loading.cache.budget.total_bytes, self.reader.column_costs(segment)
+        names, held = list(costs), np.array([cost.held_bytes for cost in costs.values()])
+        if held.sum() - held.max(initial=0) <= max(total_bytes // 3, 2 * LEAST_BAND_BYTES):
+            return [names]
+        return [names[run] for run in runs(held, max(total_bytes // 8, LEAST_BAND_BYTES))]
+
+    def _read_in_bands(
+        self, segment: int, bands: Sequence[Sequence[str]], spill: Callable[[Part], Part]
+    ) -> Iterator[Rows]:
+        """Decode each band of columns to disk in turn, and then read them back side by side."""
+        part_bytes, count = self._loading.cache.budget.part_bytes, int(self.layout.segment_rows[segment])
+        gatherers = []
+        for names in bands:
+            reader, parts, at = self.reader.narrowed(names), [], 0
+            shape = Shape(reader.columns)
+            for rows in reader.read(segment, 0, count, part_bytes):
+                parts.append(spill(Part.pack(shape, rows, at)))
+                at += parts[-1].count
+                self.parts_loaded += 1
+            gatherers.append(Gatherer(shape, parts))
+        numbers = np.arange(count)
+        sizes = sum((each.sizes(numbers) for each in gatherers), np.full(count, self.shape.stride))
+        for run in runs(sizes, part_bytes):
+            yield {name: values for each in gatherers for name, values in each.take(numbers[run], {}).items()}
 
 
 class DirectHold(Hold):
@@ -125,6 +187,9 @@ class DirectHold(Hold):
         self._reader = reader
         if reader.layout.remote:
             self.waits = frozenset(["S3"])
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray | int:
+        return 0 if (sizes := self._reader.sizes(rows, rows + 1)) is None else sizes
 
     def take(self, rows: np.ndarray, context: Context, out: Destinations) -> Rows:
         return self._reader.take(rows, out)
@@ -147,6 +212,16 @@ class BlockHold(Hold):
                     progress.advance()
         if all(block.parts is not None for block in self._blocks.values()):
             self._whole = self._gatherer(list(self._blocks.values()))
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray | int:
+        if not self._source.shape.others:
+            return 0
+        if self._whole:
+            return self._whole.sizes(rows)
+        blocks = self._blocks_of(rows)
+        if any(block.parts is None for block in blocks):
+            return DirectHold(self._source.reader).sizes(rows)
+        return self._gatherer(blocks).sizes(rows)
 
     def take(self, rows: np.ndarray, context: Context, out: Destinations) -> Rows:
         self._source.verify()

@@ -14,7 +14,11 @@ LINGER_CHUNKS = 3
 
 
 class Holding:
-    """One stream's grip on one dataset."""
+    """Keeps a stream's present windows pinned in the block cache, and reads the next ones ahead.
+
+    There is one for each dataset of a stream. Only the stream's own thread calls it, except that another
+    may `release` it while that thread waits for the client.
+    """
 
     def __init__(self, source: Source, pool: FairPool, owner: object) -> None:
         self._source, self._pool, self._owner = source, pool, owner
@@ -44,8 +48,11 @@ class Holding:
         return self._present
 
     def release(self) -> None:
+        """Let everything go. The next `hold` loads again whatever has been evicted since."""
         for hold in filter(None, (self._present, self._ahead)):
             hold.release()
+        self._present = self._ahead = None
+        self._last_used = {}
 
     def _read_ahead(self, present: Sequence[Window]) -> None:
         wanted = [window.following() for window in present]

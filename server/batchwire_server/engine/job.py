@@ -49,6 +49,8 @@ class Job:
         self.chunk, self.body, self._index, self._source = chunk, body, index, source
         self.error: Exception | None = None
         self.finished = False
+        self.taken_bytes = 0
+        """What its rows take before they reach the body, which ops may make far smaller."""
         self.seconds = Seconds()
         self._shares: list[Share] = []
         self._lock = threading.Lock()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +10,12 @@ import pyarrow as pa
 from batchwire._columns import Column, Kind, Rows
 from batchwire._ragged import RAGGED_TYPE, decode_ragged, encode_ragged
 from batchwire_server import counters, kernel
+from batchwire_server.engine.row_sizes import outline
 from batchwire_server.engine.spill import Extent, Spill
 from batchwire_server.order.epoch import groups
 from batchwire_server.rows import Destinations, destination
+
+ARRAY_BYTES = 512  # of the objects behind one Arrow array, which add up in a wide table
 
 
 class Shape:
@@ -57,6 +61,8 @@ class Part:
     count: int
     records: np.ndarray | Extent
     others: pa.RecordBatch | Extent | None
+    sizes: np.ndarray | None = None
+    """The `outline` of its rows in `others`."""
 
     @classmethod
     def pack(cls, shape: Shape, rows: Rows, start: int) -> "Part":
@@ -65,16 +71,16 @@ class Part:
             kernel.as_bytes(np.ascontiguousarray(shape.checked(column, rows[column.name], count)))
             for column in shape.dense
         ]
-        return cls(
-            start, count, kernel.interleave(dense, count), shape.arrow(rows, count) if shape.others else None
-        )
+        others = shape.arrow(rows, count) if shape.others else None
+        sizes = outline(others, start) if shape.others and count else None
+        return cls(start, count, kernel.interleave(dense, count), others, sizes)
 
     @property
     def memory_bytes(self) -> int:
         records = self.records.nbytes if isinstance(self.records, np.ndarray) else 0
-        return records + (
-            self.others.get_total_buffer_size() if isinstance(self.others, pa.RecordBatch) else 0
-        )
+        if not isinstance(self.others, pa.RecordBatch):
+            return records
+        return records + self.others.get_total_buffer_size() + ARRAY_BYTES * self.others.num_columns
 
     def spilled(self, spill: Spill) -> "Part":
         part = self
@@ -119,6 +125,17 @@ class Gatherer:
                 found[column.name] = array if column.kind is Kind.ARROW else decode_ragged(array)
         return found
 
+    def sizes(self, rows: np.ndarray) -> np.ndarray:
+        """About the bytes of each row's columns that are not dense."""
+        if not self._shape.others:
+            return np.zeros_like(rows)
+        starts, sizes = self._outline
+        return sizes[starts.searchsorted(rows, "right") - 1]
+
+    @cached_property
+    def _outline(self) -> np.ndarray:
+        return np.concatenate([part.sizes for part in self._parts if part.sizes is not None], axis=1)
+
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         part = self._starts.searchsorted(rows, "right") - 1
         local = rows - self._starts[part]
@@ -156,4 +173,5 @@ class Gatherer:
             order.append(numbers[places])
         if len(pieces) == 1:
             return pieces[0]
-        return pa.concat_batches(pieces).take(np.concatenate(order).argsort())
+        pieces = [pa.concat_batches(pieces)]  # so that there are never three copies
+        return pieces[0].take(np.concatenate(order).argsort())

@@ -19,7 +19,7 @@ from batchwire_server.engine.job import Task
 from batchwire_server.engine.parts import Shape
 from batchwire_server.engine.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.engine.spans import Drawable, Spans, batching_of
-from batchwire_server.engine.stream import Stream
+from batchwire_server.engine.stream import Cost, Stream
 from batchwire_server.engine.table import Table
 from batchwire_server.hashing import derive, scramble
 from batchwire_server.layout import Layout
@@ -29,6 +29,11 @@ from batchwire_server.order.windows import Window
 from batchwire_server.rows import Destinations
 from batchwire_server.source import Hold, Source
 from batchwire_server.tracebacks import detached
+
+SLACK = 1.5
+"""How far a chunk may overshoot its aim before it is cut. Cutting means drawing its rows again."""
+COPIES = 3
+"""Rows of no fixed size are gathered, laid out for sending, and sent."""
 
 
 def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
@@ -48,7 +53,14 @@ class Producer:
 
     def _context(self, epoch: int, source: int, occurrences: np.ndarray) -> Context:
         keys = scramble(derive(self._seed, epoch, source, 0), occurrences)
-        return Context(keys, self._stream.progress, epoch, self._batching.rank, self._batching.world_size)
+        stream, batching = self._stream, self._batching
+        return Context(
+            keys, stream.progress, epoch, batching.rank, batching.world_size, stream.engine.cache.op_scratch
+        )
+
+    def _step_cost(self, taken_bytes: int) -> Cost:
+        large = taken_bytes > SLACK * self._stream.chunk_bytes
+        return Cost(1, taken_bytes, COPIES * taken_bytes if large else 0)
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,7 @@ class RowProducer(Producer):
         self._snapshot, self._shape = snapshot, Shape(snapshot.columns)
         self._spans = Spans(snapshot, self._batching, start.seed)
         self._holdings = [Holding(table.source, stream.engine.cores, stream) for table in snapshot.tables]
-        # Users' code runs no further ahead than `prefetch` steps.
+        # Users' code runs no further ahead than `prefetch` steps, and its rows' sizes are not known ahead.
         self._singly = any(table.waits or table.pipeline.per_step for table in snapshot.tables)
         self._next: Future[Prepared] | None = None
         # A job that a 0.1 server opened brings no definition to check, so its client compares plans.
@@ -75,41 +87,48 @@ class RowProducer(Producer):
     def run(self) -> None:
         try:
             while True:
-                span = self._stream.next_span()
+                span = self._stream.next_span(self._release)
                 prepared, self._next = self._next and self._next.result(), None
                 steps = prepared.steps if prepared else self._spans.steps(span)
                 self._stream.engine.budget.reserve(self, self._spans.order_bytes)
                 self._serve(span, steps)
         finally:
             self._stream.engine.budget.release(self)
-            for holding in self._holdings:
-                holding.release()
+            self._release()
+
+    def _release(self) -> None:
+        for holding in self._holdings:
+            holding.release()
 
     def _serve(self, span: pb.Span, steps: Drawable) -> None:
-        at, step_rows = span.skip, self._batching.step_rows
+        stream, step_rows = self._stream, self._batching.step_rows
+        at, step_bytes = span.skip, body_bytes(self._shape, step_rows)
+        refused: Cost | None = None
         while at < steps.count:
-            self._stream.take_credit(body_bytes(self._shape, step_rows))
-            count = 1 if self._singly else min(self._stream.steps_that_fit(step_rows), steps.count - at)
+            awaited = refused.working_bytes if refused else 0
+            stream.wait_for_credit(step_bytes + awaited, self._release)
+            if refused:
+                count = refused.steps
+            else:
+                count = 1 if self._singly else min(stream.steps_that_fit(step_rows), steps.count - at)
             draw = steps.draw(at, count)
-            chunk = pb.Chunk(
-                epoch=span.epoch,
-                step=span.step + at,
-                batch_rows=draw.batch_rows,
-                last=at + count == steps.count,
-                plan=self._plan,
-            )
-            self._plan = None
-            self._submit(chunk, draw)
-            at += count
+            tasks = self._load(span.epoch, draw)
+            cost = self._cost(draw, tasks, count)
+            short = cost.working_bytes > awaited and not stream.has_room(step_bytes + cost.working_bytes)
+            refused = cost if short or cost.steps < count else None
+            if not refused:
+                last = at + count == steps.count
+                self._submit(pb.Chunk(epoch=span.epoch, step=span.step + at, last=last), draw, tasks, cost)
+                at += count
+            del tasks  # or their blocks could not give way during the next wait
             if span.HasField("walk") and not self._snapshot.mix:  # whose passes run on into the next epoch
                 self._prepare_next()
 
-    def _submit(self, chunk: pb.Chunk, draw: Draw) -> None:
+    def _load(self, epoch: int, draw: Draw) -> list[Task]:
+        """A task for each dataset drawn on. Returns once their rows are within reach."""
         total = sum(draw.batch_rows)
         nbytes = body_bytes(self._shape, total)
         limits.enforce(nbytes, limits.STEP_BYTES, "Bytes in one step", "Lower batch_size.")  # before loading
-        index = np.empty(total, np.int64)
-        source = np.empty(total, np.int32) if self._snapshot.mix else None
         ahead = (
             self._next.result().windows
             if self._next and self._next.done() and not self._next.exception()
@@ -118,19 +137,53 @@ class RowProducer(Producer):
         tasks = []
         for selection in draw.selections:
             places = slice(0, total) if selection.places is None else selection.places
-            index[places] = selection.rows
-            if source is not None:
-                source[places] = selection.source
             hold = self._holdings[selection.source].hold(selection, ahead.get(selection.source, ()))
-            context = self._context(chunk.epoch, selection.source, selection.occurrences)
+            context = self._context(epoch, selection.source, selection.occurrences)
             tasks.append(Task(self._snapshot.tables[selection.source], hold, selection.rows, context, places))
-        index[draw.fillers] = -1
         for task in tasks:
             began = time.perf_counter()
             task.hold.wait(task.rows, self._stream.progress)
             waited, share = time.perf_counter() - began, task.table.source.storage_share
             self._stream.count_seconds(storage=waited * share, decode=waited * (1 - share))
-        self._stream.submit(chunk, self._shape, tasks, index, source)
+        return tasks
+
+    def _cost(self, draw: Draw, tasks: Sequence[Task], steps: int) -> Cost:
+        """How many of these steps make a chunk, going by their rows' real sizes, and what that takes."""
+        sizes = [task.hold.sizes(task.rows) + task.table.staged_bytes for task in tasks]
+        total = sum(
+            size * len(task.rows) if isinstance(size, int) else int(size.sum())
+            for size, task in zip(sizes, tasks, strict=True)
+        )
+        if (
+            self._singly
+        ):  # users' code or an op decides the size, and the steps before are all there is to go by
+            total = max(
+                total, self._stream.segments.recent_bytes - body_bytes(self._shape, self._batching.step_rows)
+            )
+        most_bytes = SLACK * self._stream.chunk_bytes
+        if steps == 1:
+            return self._step_cost(total)
+        if total <= most_bytes:
+            return Cost(steps, total)
+        by_place, each = np.empty(sum(draw.batch_rows), np.int64), self._batching.batches_per_step
+        for size, task in zip(sizes, tasks, strict=True):
+            by_place[task.places] = size
+        step_ends = by_place.cumsum()[np.cumsum(draw.batch_rows)[each - 1 :: each] - 1]
+        return Cost(max(1, int(step_ends.searchsorted(most_bytes, "right"))))
+
+    def _submit(self, chunk: pb.Chunk, draw: Draw, tasks: Sequence[Task], cost: Cost) -> None:
+        chunk.batch_rows.extend(draw.batch_rows)
+        if self._plan:
+            chunk.plan.CopyFrom(self._plan)
+            self._plan = None
+        index = np.empty(sum(draw.batch_rows), np.int64)
+        source = np.empty(len(index), np.int32) if self._snapshot.mix else None
+        for selection, task in zip(draw.selections, tasks, strict=True):
+            index[task.places] = selection.rows
+            if source is not None:
+                source[task.places] = selection.source
+        index[draw.fillers] = -1
+        self._stream.submit(chunk, self._shape, tasks, index, source, cost)
 
     def _prepare_next(self) -> None:
         """Work out the next epoch's order on another thread, so that no batch waits for it."""
@@ -168,16 +221,17 @@ class IterableProducer(Producer):
             with contextlib.closing(self._snapshot.stream.epoch(context, self._batching.step_rows)) as epoch:
                 step = 0
                 while True:
-                    self._stream.take_credit(0)
+                    cost = self._step_cost(self._stream.segments.recent_bytes)
+                    self._stream.wait_for_credit(cost.working_bytes)
                     began = time.perf_counter()
                     taken = epoch.take()
                     self._stream.count_seconds(decode=time.perf_counter() - began)
-                    if taken is None or not self._submit(pb.Chunk(epoch=span.epoch, step=step), *taken):
+                    if taken is None or not self._submit(pb.Chunk(epoch=span.epoch, step=step), *taken, cost):
                         break
                     step += 1
             self._stream.submit_empty(pb.Chunk(epoch=span.epoch, step=step, last=True))
 
-    def _submit(self, chunk: pb.Chunk, columns: tuple[Column, ...], rows: Rows) -> bool:
+    def _submit(self, chunk: pb.Chunk, columns: tuple[Column, ...], rows: Rows, cost: Cost) -> bool:
         batching, progress = self._batching, self._stream.progress
         taken = _Taken(columns, rows, first=chunk.step * batching.step_rows)
         count = taken.layout.rows
@@ -195,7 +249,7 @@ class IterableProducer(Producer):
         chunk.batch_rows.extend(batching.split(len(numbers)))
         chunk.plan.CopyFrom(self._snapshot.plan(None, table.columns))
         task = Task(table, taken, numbers, context, slice(0, len(numbers)))
-        self._stream.submit(chunk, Shape(table.columns), [task], index, None)
+        self._stream.submit(chunk, Shape(table.columns), [task], index, None, cost)
         return True
 
 

@@ -13,6 +13,8 @@ from batchwire_server import allocator, limits
 from batchwire_server.engine.cache import BlockCache
 
 MAX_SEGMENTS = 4096
+OVERSIZE = 4
+"""A buffer shrinks once it is this many times larger than recent chunks."""
 
 
 class Segment:
@@ -21,6 +23,8 @@ class Segment:
         self.number, self.fd = number, -1
         self.announced = False
         """Whether the client has its descriptor, at its present size."""
+        self.working_bytes = 0
+        """What making its chunk takes besides, until it is sent."""
         self.array = self._room = np.zeros(0, np.uint8)
         try:
             if shared:
@@ -41,6 +45,11 @@ class Segment:
         if nbytes > len(self._room):
             self._move(nbytes + nbytes // 4)
         self.array = self._room[:nbytes]
+
+    def shrink(self, nbytes: int) -> None:
+        """Keeps the contents up to there, and the room to grow again."""
+        allocator.discard(self.array[nbytes:], shared=self.shared)
+        self.array = self.array[:nbytes]
 
     def _move(self, room: int) -> None:
         """If it cannot be mapped it becomes private, and its bytes are sent in pieces."""
@@ -65,6 +74,8 @@ class Segments:
         self._counted: dict[int, int] = {}
         self._free: list[Segment] = []
         self._lent: dict[int, Segment] = {}
+        self.recent_bytes = 0
+        """The size of the latest chunks. A large one is forgotten by half with each that follows."""
         self._closed = False
         self._lock = threading.Lock()
 
@@ -73,10 +84,14 @@ class Segments:
         """Whether a buffer is sure to come free as the client reads, whatever its credits claim."""
         return not self._shared and len(self._counted) > len(self._free)
 
-    def affordable(self, nbytes: int) -> bool:
-        return bool(self._free) or self._cache.make_room(nbytes)
+    def affordable(self, nbytes: int, owner: object) -> bool:
+        """Whether the budget has room for a chunk that takes this much."""
+        more = nbytes - sum(len(segment.array) for segment in self._free[-1:])
+        if (self._free and more <= 0) or self._cache.make_room(more, owner):
+            return True
+        return self.trim(keep=1) and self._cache.make_room(more, owner)
 
-    def acquire(self, nbytes: int) -> Segment:
+    def acquire(self, nbytes: int, working_bytes: int) -> Segment:
         with self._lock:
             segment = self._free.pop() if self._free else None
         if segment is None:
@@ -86,6 +101,7 @@ class Segments:
             allocator.trim()
             room = max(nbytes, self._cache.budget.largest_chunk() * 9 // 8)
             segment = Segment(next(self._numbers), room, shared=self._shared)
+        segment.working_bytes = working_bytes
         self.fit(segment, nbytes)
         return segment
 
@@ -93,16 +109,32 @@ class Segments:
         if nbytes > len(segment.array):
             segment.grow(nbytes)
         with self._lock:
-            more = 0 if self._closed else len(segment.array) - self._counted.get(segment.number, 0)
-            if more:
-                self._counted[segment.number] = len(segment.array)
-        if more:
-            self._cache.budget.count_buffer(more)
-            self._cache.make_room()
+            more = self._count(segment)
+        if more > 0 and not self._cache.make_room():
+            self.trim()
 
-    def lend(self, segment: Segment) -> None:
+    def trim(self, *, keep: int = 0) -> bool:
+        """Empty the spare buffers, except for the next `keep` to be used. False if that freed nothing."""
+        with self._lock:
+            spare = [segment for segment in self._free[: len(self._free) - keep] if len(segment.array)]
+            for segment in spare:
+                segment.shrink(0)
+                self._count(segment)
+        return bool(spare)
+
+    def lend(self, segment: Segment, nbytes: int) -> None:
+        """Its chunk is finished, and has this many bytes."""
         with self._lock:
             self._lent[segment.number] = segment
+            self.recent_bytes = max(nbytes, self.recent_bytes // 2)
+            ample = max(self.recent_bytes, self._cache.budget.chunk_bytes)
+            for each in *self._free, segment:
+                if len(each.array) > OVERSIZE * ample:
+                    each.shrink(ample)
+                    self._count(each)
+            if segment.working_bytes:
+                segment.working_bytes = 0
+                self._count(segment)
 
     def release(self, number: int) -> None:
         with self._lock:
@@ -120,3 +152,13 @@ class Segments:
             self._closed = True
             self._cache.budget.count_buffer(-sum(self._counted.values()))
             self._counted, self._free, self._lent = {}, [], {}
+
+    def _count(self, segment: Segment) -> int:
+        """Bring the budget up to date with a segment, under the lock. Returns the change."""
+        if self._closed:
+            return 0
+        nbytes = len(segment.array) + segment.working_bytes
+        more, self._counted[segment.number] = nbytes - self._counted.get(segment.number, 0), nbytes
+        if more:
+            self._cache.budget.count_buffer(more)
+        return more

@@ -35,6 +35,17 @@ class Outgoing:
     """None for the empty chunk that ends an iterable's epoch."""
 
 
+@dataclass(frozen=True)
+class Cost:
+    """The memory of a chunk, besides the fixed columns of its body."""
+
+    steps: int = 1
+    taken_bytes: int = 0
+    working_bytes: int = 0
+    """What the budget is charged while it is made. Only a step too large for a chunk is charged anything:
+    the rest are small, and few are made at once."""
+
+
 Delivery = Outgoing | Exception | None
 """None: the client asked for no more, and has had it all."""
 
@@ -49,6 +60,7 @@ class Stream:
         self._spans: deque[pb.Span] = deque()
         self._credits = self._window = 0
         self._waits = self._credited_at = 0.0
+        self._patience_s = 0.0  # how long a wait for this client may be, and be nothing unusual
         self._input_ended = False
         self._queue: deque[Job | Delivery] = deque()
         self._seconds = Seconds()
@@ -106,37 +118,40 @@ class Stream:
 
     # The rest is for the producer.
 
-    def next_span(self) -> pb.Span:
+    def next_span(self, release: Callable[[], None] = lambda: None) -> pb.Span:
+        """If the client stays idle and another stream needs the room, that one's thread calls `release`."""
         with self._changed:
-            self._wait_for(lambda: bool(self._spans))
+            self._wait_for(lambda: bool(self._spans), release)
             return self._spans.popleft()
 
     def queued_span(self) -> pb.Span | None:
         with self._changed:
             return self._spans[0] if self._spans else None
 
-    def take_credit(self, nbytes: int) -> None:
-        """Wait until the client wants a chunk. Short of memory, wait until it has nothing else to read."""
+    def wait_for_credit(self, nbytes: int, release: Callable[[], None] = lambda: None) -> None:
+        """Wait until the client wants a chunk. Short of `nbytes`, wait until it has nothing else to read."""
         with self._changed:
-            self._wait_for(lambda: self._credits > 0)
-            self._changed.wait_for(
-                lambda: (
-                    self.progress.cancelled
-                    or ((self._credits == self._window or self._input_ended) and not self.segments.unsent)
-                    or self.segments.affordable(nbytes)
-                )
-            )
+            self._wait_for(lambda: self._credits > 0, release)
+            self._idle_until(lambda: self.progress.cancelled or self.has_room(nbytes), release)
             self.progress.check()
-            self._credits -= 1
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether a chunk that takes this much may be made now. One that the client waits for always may."""
+        starved = (self._credits == self._window or self._input_ended) and not self.segments.unsent
+        return starved or self.segments.affordable(nbytes, self)
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The size that chunks of several steps aim for."""
+        budget, growth = self.engine.budget, max(0, self._waits - PATIENT_WAITS) * GROWTH_BYTES
+        return min(budget.chunk_bytes + int(growth), budget.largest_chunk(self.engine.streams, self._window))
 
     def steps_that_fit(self, step_rows: int) -> int:
-        """How many steps to put in the next chunk, going by the last. It changes no batch."""
+        """A first guess at the steps for the next chunk, going by the last. It changes no batch."""
         if self._last is None:
             return 1
         rows, nbytes, seconds = self._last
-        budget, growth = self.engine.budget, max(0, self._waits - PATIENT_WAITS) * GROWTH_BYTES
-        most_bytes = min(budget.chunk_bytes + growth, budget.largest_chunk(self.engine.streams, self._window))
-        fit = rows * min(4, most_bytes / nbytes, CHUNK_S / max(seconds, 1e-6))
+        fit = rows * min(4, self.chunk_bytes / nbytes, CHUNK_S / max(seconds, 1e-6))
         return max(1, min(int(fit) // step_rows, MAX_CHUNK_STEPS))
 
     def submit(
@@ -146,13 +161,18 @@ class Stream:
         tasks: Sequence[Task],
         index: np.ndarray,
         source: np.ndarray | None,
+        cost: Cost,
     ) -> None:
+        """Spends the credit that was waited for."""
         limits.enforce(
             body_bytes(shape, len(index)), limits.STEP_BYTES, "Bytes in one step", "Lower batch_size."
         )
         expected_s = self._last[2] * len(index) / self._last[0] if self._last else 0
         ways = min(self.engine.cores.threads, int(expected_s / CHUNK_S))
-        job = Job(chunk, Body(shape, len(index), self.segments), index, source)
+        job = Job(
+            chunk, Body(shape, len(index), self.segments, working_bytes=cost.working_bytes), index, source
+        )
+        job.taken_bytes = cost.taken_bytes
         self._enqueue(job)
         shares = [share for task in tasks for share in task.split(ways)]
         job.start(shares, self._flush, owner=self, cores=self.engine.cores, waiting=self.engine.waiting)
@@ -168,15 +188,33 @@ class Stream:
         except Exception as error:
             self._enqueue(detached(error))
 
-    def _wait_for(self, ready: Callable[[], bool]) -> None:
-        while not (self.progress.cancelled or ready()):
-            if self._input_ended:
-                raise Cancelled
-            self._changed.wait()
-        self.progress.check()
+    def _wait_for(self, ready: Callable[[], bool], release: Callable[[], None]) -> None:
+        self._idle_until(lambda: self.progress.cancelled or self._input_ended or ready(), release)
+        if self.progress.cancelled or not ready():
+            raise Cancelled
+
+    def _idle_until(self, ready: Callable[[], bool], release: Callable[[], None]) -> None:
+        if ready():
+            return
+
+        def give_way() -> bool:
+            if self._queue:  # chunks are still being made from its blocks
+                return False
+            release()
+            self.segments.trim()
+            return True
+
+        began = time.monotonic()
+        with self.engine.cache.idlers.waiting(self, give_way, patience_s=self._patience_s):
+            self._changed.wait_for(ready)
+        # A slow trainer is not an idle one, and would have to load its window again for every chunk.
+        self._patience_s = max(self._patience_s, 2 * (time.monotonic() - began))
 
     def _enqueue(self, item: Job | Delivery) -> None:
         with self._changed:
+            if isinstance(item, Job | Outgoing):
+                self._credits -= 1
+                self._patience_s /= 2
             if not self.progress.cancelled:
                 self._queue.append(item)
         self._flush()
@@ -191,7 +229,7 @@ class Stream:
         if job.error:
             return job.error
         rows = sum(job.chunk.batch_rows)
-        self._last = rows, job.chunk.body_bytes, sum(job.seconds.values())
+        self._last = rows, max(job.chunk.body_bytes, job.taken_bytes), sum(job.seconds.values())
         self.count_seconds(**job.seconds)
         job.chunk.stage_s.update(self._seconds)
         if not all(self._warnings.values()):
@@ -200,5 +238,5 @@ class Stream:
         counters.add("rows", rows)
         counters.add("bytes", job.chunk.body_bytes)
         counters.add("fillers", job.fillers)
-        self.segments.lend(job.body.segment)
+        self.segments.lend(job.body.segment, job.chunk.body_bytes)
         return Outgoing(job.chunk, job.body.segment)

@@ -65,6 +65,9 @@ class Table:
         self.source, self.pipeline, self.fill, self._cropped = source, pipeline, fill, cropped
         self.columns = pipeline.columns
         self.waits = source.waits | pipeline.waits
+        direct = {*pipeline.passthrough, *(pipeline.region.columns if cropped and pipeline.region else ())}
+        self.staged_bytes = sum(c.row_bytes for c in source.columns if c.fixed and c.name not in direct)
+        """Of a row's fixed columns that are taken whole for ops to work on, and not straight into a body."""
         self._filler: Rows | None = None
 
     def make(self, hold: Hold, rows: np.ndarray, context: Context, out: Destinations) -> Made:

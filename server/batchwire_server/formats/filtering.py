@@ -1,5 +1,6 @@
 """A reader of only the rows that a filter keeps."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -13,7 +14,8 @@ from batchwire_server.formats import scans
 from batchwire_server.formats.conditions import Predicate
 from batchwire_server.formats.matches import Matches
 from batchwire_server.formats.parquet import ParquetReader
-from batchwire_server.formats.reader import Reader, Request
+from batchwire_server.formats.reader import ColumnCost, Reader, Request
+from batchwire_server.formats.runs import runs
 from batchwire_server.limits import KIB
 from batchwire_server.rows import BadRows, Destinations
 
@@ -86,11 +88,29 @@ class FilteredReader(Reader):
             yield from self._read_singly(segment, start, stop, part_bytes)
 
     def _read_singly(self, segment: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        step = max(part_bytes // max(self.layout.row_bytes, KIB), 1)
-        for first in range(start, stop, step):
-            yield self.take(
-                self.layout.segment_starts[segment] + np.arange(first, min(first + step, stop)), {}
-            )
+        rows = self.layout.segment_starts[segment] + np.arange(start, stop)
+        sizes = self.sizes(rows, rows + 1)
+        dense_bytes = sum(column.row_bytes for column in self.columns if column.fixed)
+        sizes = np.full(len(rows), self.layout.row_bytes) if sizes is None else sizes + dense_bytes
+        for run in runs(np.maximum(sizes, KIB), part_bytes):
+            yield self.take(rows[run], {})
+
+    def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
+        """Exact for single rows. A longer range gets its share of the stretch that it lies in."""
+        if not self.direct or all(column.fixed for column in self.columns):
+            return None
+        firsts, ends = self._inner_rows(starts), self._inner_rows(stops - 1) + 1
+        sizes = self._inner.sizes(firsts, ends)
+        return None if sizes is None else sizes // (ends - firsts) * (stops - starts)
+
+    def column_costs(self, segment: int) -> dict[str, ColumnCost]:
+        return self._inner.column_costs(segment)
+
+    def narrowed(self, names: Sequence[str]) -> Reader:
+        narrow = copy.copy(self)
+        narrow._inner = self._inner.narrowed(names)
+        narrow.columns = narrow._inner.columns
+        return narrow
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         return self._inner.take(self._inner_rows(rows), out)

@@ -1,6 +1,7 @@
 """The npy-files format: each file is one row. Opening reads only the first file's header."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,7 @@ _LOAD_BYTES = 64 * limits.MIB
 _PROOF_FILES, _PROOF_BYTES = 100_000, 128 * limits.KIB
 """The most files, and the smallest, whose headers are all read on opening so that Crop can read regions."""
 _PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
+_PATH_BYTES = 64
 
 
 def describe(entry: Entry, format: str, request: Request) -> Shard:
@@ -244,6 +246,14 @@ class SampleReader(Reader):
     def read(self, segment: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         sizes = np.sum([samples.sizes[start:stop] for samples in self._samples.values()], axis=0)
         return read_by_taking(self, np.arange(start, stop), sizes, part_bytes)
+
+    def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self._ragged_ends[stops] - self._ragged_ends[starts] + _PATH_BYTES * (stops - starts)
+
+    @cached_property
+    def _ragged_ends(self) -> np.ndarray:
+        ragged = (self._samples[column.name].sizes for column in self.columns if column.kind is Kind.RAGGED)
+        return np.append(0, sum(ragged, np.zeros(self.layout.rows, np.int64)).cumsum())
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         if len(rows) and rows.min() < 0:

@@ -19,7 +19,7 @@ from batchwire_server import limits
 from batchwire_server.formats import scans
 from batchwire_server.formats.filtering import FilteredReader
 from batchwire_server.formats.parquet import ParquetReader, types
-from batchwire_server.formats.reader import Reader, Request
+from batchwire_server.formats.reader import ColumnCost, Reader, Request
 from batchwire_server.layout import Layout
 from batchwire_server.limits import KIB
 
@@ -131,6 +131,9 @@ class _PackedReader(Reader):
             pieces = [tokens[count * stride :]] if held > 0 else []
         where = self.locate(int(self.layout.segment_starts[segment]))
         raise DataError(f"The tokens from {where} on are not those that were counted on opening.")
+
+    def column_costs(self, segment: int) -> dict[str, ColumnCost]:
+        return self._inner.column_costs(segment)
 
     def locate(self, row: int) -> str:
         segment = int(self.layout.segment_of(np.asarray(row)))

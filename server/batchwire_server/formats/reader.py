@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,16 @@ from batchwire_server.storage import Access, Entry, File, Storage
 
 PARTS_FETCHED = 8
 """A reader that streams holds at most this many times `part_bytes` of stored bytes."""
+PAGE_BYTES = 2 << 20
+"""What such a reader usually holds for each column: a decompressed page and a dictionary."""
+
+
+class ColumnCost(NamedTuple):
+    """The memory of one column of one segment."""
+
+    decoded_bytes: int
+    held_bytes: int
+    """By its decoder, however few rows are decoded at once."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,21 @@ class Reader(ABC):
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         """These row numbers of the dataset, in this order, straight from storage. They may repeat."""
         raise TypeError(f"Single rows of {self.format} cannot be read.")
+
+    def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
+        """The bytes of the columns that are not DENSE, in each of these ranges of row numbers.
+
+        No range is empty or crosses a segment's end. None if only decoding would tell.
+        """
+        return None
+
+    def column_costs(self, segment: int) -> dict[str, ColumnCost]:
+        """By name, if they are known. It may read a footer. With more than one, `narrowed` must work."""
+        return {}
+
+    def narrowed(self, names: Sequence[str]) -> "Reader":
+        """A reader of only these of its columns, for `read`."""
+        raise TypeError(f"The columns of {self.format} cannot be read apart.")
 
     def region_saves(self, column: str, shape: Sequence[int]) -> bool:
         """Whether `take_region` works for this shape, and reads at most about half of a large row."""

@@ -15,6 +15,8 @@ from batchwire_server.ops import views
 from batchwire_server.ops.binding import BadCell, Convert, Input, allocate, each, retyped
 from batchwire_server.rows import BadRows
 
+_ZIP = b"PK\3\4"
+
 
 def array(op: ops.Array, given: Input) -> Convert:
     column = given.column(op.column)
@@ -37,7 +39,10 @@ def array(op: ops.Array, given: Input) -> Convert:
         return Convert(given, retyped(column, Kind.RAGGED, np.dtype("V0"), (-1,)), load_all)
     dtype, shape = first.dtype, first.shape
     if given.is_covered(name) or dtype.kind in "SU":
-        return Convert(given, retyped(column, Kind.RAGGED, dtype, [-1] * len(shape)), load_all)
+        stage = Convert(given, retyped(column, Kind.RAGGED, dtype, [-1] * len(shape)), load_all)
+        heads = (data[:4] for rows, _ in given.sample() for data in files(rows[name]) if data is not None)
+        stage.per_step = next(heads, None) == _ZIP  # an .npz may inflate to any size
+        return stage
 
     def load_dense(values: Any, out: np.ndarray | None) -> np.ndarray:
         cells = files(values)
@@ -53,7 +58,7 @@ def array(op: ops.Array, given: Input) -> Convert:
 
 
 def _load(data: memoryview, name: str) -> np.ndarray:
-    if data[:4] == b"PK\3\4":
+    if data[:4] == _ZIP:
         data = memoryview(_only_member(data, name))
     if data[:6] != b"\x93NUMPY":
         raise BadCell(f"begins {bytes(data[:8])!r}, so it is neither .npy nor .npz. Is it for Image?")

@@ -97,6 +97,10 @@ class Decoder:
             raise BadCell("holds an image whose size is not the one in its header.")
         return pixels[top : top + height, left : left + width]
 
+    def drop_buffer(self) -> None:
+        """This thread's, which is otherwise kept for its next image."""
+        self._scratch.buffer = None
+
     def _buffer(self, size: int) -> np.ndarray:
         """Fresh memory would cost a page fault for every 4 KiB of each image."""
         buffer = getattr(self._scratch, "buffer", None)

@@ -23,6 +23,7 @@ from batchwire_server.ops.stage import Context
 from batchwire_server.rows import Destinations
 
 _UNREADABLE = Header(1, 1, None)
+_PIXEL_BYTES = 12  # while it is decoded, converted and resized, at worst
 
 
 class Image(BuiltIn):
@@ -42,6 +43,7 @@ class Image(BuiltIn):
             op.column, kind, np.dtype(np.uint8), self._shape(*(self._size or (-1, -1)))
         )
         check_row_bytes(given, self._result)
+        self.per_step = not op.size
         self.columns, self.writes = given.replacing(self._result), (op.column,)
 
     def _shape(self, height: int, width: int) -> tuple[int, ...]:
@@ -72,10 +74,17 @@ class Image(BuiltIn):
             if data is None or header is _UNREADABLE:
                 self._decoder.header(data)  # raises again, in its turn among the bad rows
                 return
-            pixels = self._region(data, header, scaled[row], kept[row])
-            if not op.size:
-                result[row] = np.empty(self._shape(*pixels.shape[:2]), np.uint8)
-            self._write(pixels, flips[row], result[row])
+            largest = max(header.height * header.width, scaled[row][0] * scaled[row][1])
+            with context.scratch(_PIXEL_BYTES * largest) as counted:
+                try:
+                    pixels = self._region(data, header, scaled[row], kept[row])
+                    if not op.size:
+                        result[row] = np.empty(self._shape(*pixels.shape[:2]), np.uint8)
+                    self._write(pixels, flips[row], result[row])
+                    del pixels
+                finally:
+                    if counted:
+                        self._decoder.drop_buffer()
 
         each(name, range(len(files)), render)
         return {**rows, name: result}

@@ -1,6 +1,8 @@
 """What an op is to the pipeline."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +23,9 @@ class Context:
     epoch: int = 0
     rank: int = 0
     world_size: int = 1
+    scratch: Callable[[int], AbstractContextManager[object]] = nullcontext
+    """Waits until the budget has so many bytes for one row's decoding. What it yields is true if that was
+    enough to be counted, and then none of it may be kept. Calls must not nest."""
 
 
 class Stage(ABC):
@@ -29,7 +34,8 @@ class Stage(ABC):
     columns: tuple[Column, ...]
     """All the columns after it."""
     per_step: bool = False
-    """Whether a row's result depends on the others in its step, so steps must come one at a time."""
+    """Whether steps must come one at a time, because a row's result depends on the others in its step, or
+    its size cannot be told from its input's."""
     waits: frozenset[object] = frozenset()
     """The pools of worker processes that it waits for. With any, it needs no core of the server's."""
 

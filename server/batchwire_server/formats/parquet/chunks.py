@@ -9,7 +9,7 @@ from batchwire_server.allocator import to_fill
 from batchwire_server.limits import KIB
 from batchwire_server.storage import File, Storage
 
-_LEAST_WINDOW = 256 * KIB
+LEAST_WINDOW = 256 * KIB
 
 
 class Chunks:
@@ -27,7 +27,7 @@ class Chunks:
         self._starts, self._stops = (list(ends) for ends in zip(*sorted(ranges), strict=True))
         lengths = np.subtract(self._stops, self._starts)
         share = min(1.0, budget_bytes / max(lengths.sum(), 1))
-        sizes = np.minimum(lengths, np.maximum(lengths * share, _LEAST_WINDOW).astype(np.int64))
+        sizes = np.minimum(lengths, np.maximum(lengths * share, LEAST_WINDOW).astype(np.int64))
         places = sizes.cumsum() - sizes
         fetched = to_fill(int(sizes.sum()))
         storage.read_ranges([file], _joined(np.array(self._starts), sizes, places), fetched)

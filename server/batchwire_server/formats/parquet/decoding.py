@@ -1,12 +1,12 @@
 """One row group, decoded a part at a time, so that its size does not matter."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwire_server.formats.parquet import arrays
-from batchwire_server.formats.parquet.chunks import Chunks
+from batchwire_server.formats.parquet.chunks import LEAST_WINDOW, Chunks
 from batchwire_server.formats.parquet.footer import (
     PYARROW_ERRORS,
     Footer,
@@ -15,25 +15,50 @@ from batchwire_server.formats.parquet.footer import (
     decoded_bytes,
 )
 from batchwire_server.formats.parquet.thrift import Chunk
-from batchwire_server.formats.reader import PARTS_FETCHED
+from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, ColumnCost
 from batchwire_server.limits import KIB, MIB
 from batchwire_server.storage import Entry, Storage
 
 _TRIAL_ROWS = 64
+_BUFFER_BYTES = 64 * KIB
+_DECODER_BYTES = 8 * KIB  # of pyarrow's objects for one leaf
+_PAGE_VALUES = 1024  # writers look at a page's size only after so many values
+_RISKY_PARTS, _RISKY_BYTES = 16, 64 * MIB
+"""A chunk larger than both could swamp the budget, if most of its bytes lie in a few neighbouring rows."""
+_SIPS, _LEAST_SIP_BYTES = 128, 32 * KIB
 _DELTA_LENGTH_BYTE_ARRAY, _DELTA_BYTE_ARRAY = 6, 7
 _PLAIN_DICTIONARY, _RLE_DICTIONARY = 2, 8
 
 Arrays = dict[str, pa.Array]
 
 
+def column_cost(footer: Footer, group: int, name: str) -> ColumnCost:
+    decoded = held = 0
+    for leaf in footer.leaves[name] if footer.rows[group] else ():
+        chunk = footer.groups[group].chunks[leaf.number]
+        pages = max(PAGE_BYTES, _PAGE_VALUES * chunk.uncompressed_bytes // chunk.values)
+        copies = 2 if chunk.start < chunk.data_start else 1  # a dictionary is held as stored, and as decoded
+        stored = min(chunk.stop - chunk.start, LEAST_WINDOW + _BUFFER_BYTES)
+        decoded += decoded_bytes(leaf, chunk)
+        held += _DECODER_BYTES + stored + copies * min(chunk.uncompressed_bytes, pages)
+    return ColumnCost(decoded, held)
+
+
 class Group:
     """Some columns of a row group, in the types that pyarrow gives them."""
 
     def __init__(
-        self, storage: Storage, entry: Entry, footer: Footer, number: int, names: Sequence[str]
+        self,
+        storage: Storage,
+        entry: Entry,
+        footer: Footer,
+        number: int,
+        names: Sequence[str],
+        uneven: Collection[str],
     ) -> None:
+        """`uneven` names the columns whose rows may differ in size."""
         self._storage, self._entry, self._footer, self._number = storage, entry, footer, number
-        self._names, self._rows = names, footer.rows[number]
+        self._names, self._uneven, self._rows = names, uneven, footer.rows[number]
 
     def parts(self, part_bytes: int) -> Iterator[Arrays]:
         try:
@@ -54,14 +79,19 @@ class Group:
         rows = most_rows = min(-(-self._rows // max(1, round(estimate / part_bytes))), part_bytes)
         if any(_DELTA_BYTE_ARRAY in chunk.encodings for chunk in chunks.values()):
             rows = min(rows, _TRIAL_ROWS)  # shared prefixes are stored once, so the estimate can be far off
-        varying = any(not leaf.width for leaf in chunks)
+        uneven = self._chunks([name for name in names if name in self._uneven])
+        varying = {
+            leaf: chunk for leaf, chunk in uneven.items() if not leaf.width or chunk.values > self._rows
+        }
+        sip_rows = self._sip_rows(varying, len(chunks), part_bytes)
 
         source = self._fetch(chunks, part_bytes)
         self._check_int96(names, source, rows, part_bytes)
         indices = [leaf.number for leaf, chunk in chunks.items() if _is_indices(leaf, chunk)]
         decoder = self._decoder(source, read_dictionary=indices)
         seen = 0
-        for batch in self._batches(decoder, chunks, rows):
+        batches = self._batches(decoder, chunks, min(rows, sip_rows))
+        for batch in _joined(batches, most_rows, part_bytes) if sip_rows < most_rows else batches:
             seen += batch.num_rows
             if seen > self._rows:
                 break
@@ -69,10 +99,25 @@ class Group:
             size = sum(map(arrays.expanded_bytes, part.values())) if varying else 0
             if size:
                 rows = max(1, min(most_rows, 8 * rows, batch.num_rows * part_bytes // size))
-                decoder.set_batch_size(rows)
+                decoder.set_batch_size(min(rows, sip_rows))
             yield from _cut(part, part_bytes) if size > 2 * part_bytes else [part]
         if seen != self._rows:
             raise ValueError(f"row group {self._number} does not hold the {self._rows:,} rows that it claims")
+
+    def _sip_rows(self, varying: dict[Leaf, Chunk], leaves: int, part_bytes: int) -> int:
+        """The most rows to ask pyarrow for at once.
+
+        Nothing tells where the large rows lie until they are decoded. So a large chunk is decoded in sips,
+        of which one still fits the budget if its rows are two thousand times the mean.
+        """
+        sizes = (
+            decoded_bytes(leaf, chunk) for leaf, chunk in varying.items() if not _is_indices(leaf, chunk)
+        )
+        largest = max(sizes, default=0)
+        if largest <= max(_RISKY_PARTS * part_bytes, _RISKY_BYTES):
+            return self._rows
+        sip_bytes = max(part_bytes // _SIPS, _LEAST_SIP_BYTES) * max(1, leaves // 4)  # each leaf costs a call
+        return max(1, self._rows * sip_bytes // largest)
 
     def _chunks(self, names: Sequence[str]) -> dict[Leaf, Chunk]:
         chunks = self._footer.groups[self._number].chunks
@@ -84,7 +129,7 @@ class Group:
 
     def _decoder(self, source: Chunks, **options: object) -> pq.ParquetReader:
         """Without a buffer, pyarrow asks for each chunk whole. With one, it asks for a page at a time."""
-        buffer_size = 0 if source.whole else 64 * KIB
+        buffer_size = 0 if source.whole else _BUFFER_BYTES
         return self._footer.decoder(pa.PythonFile(source, "r"), buffer_size=buffer_size, **options)
 
     def _batches(
@@ -124,6 +169,21 @@ def _is_indices(leaf: Leaf, chunk: Chunk) -> bool:
         data_bytes -= MIB
     small = data_bytes <= 4 * chunk.values + KIB and chunk.uncompressed_bytes <= 256 * MIB
     return small and bool(encodings & {_PLAIN_DICTIONARY, _RLE_DICTIONARY})
+
+
+def _joined(batches: Iterator[pa.RecordBatch], most_rows: int, part_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Small batches, joined until they make a part."""
+    held: list[pa.RecordBatch] = []
+    rows = size = 0
+    for batch in batches:
+        nbytes = batch.get_total_buffer_size()
+        if held and (rows >= most_rows or size + nbytes > part_bytes):
+            yield pa.concat_batches(held) if len(held) > 1 else held[0]
+            held, rows, size = [], 0, 0
+        held.append(batch)
+        rows, size = rows + batch.num_rows, size + nbytes
+    if held:
+        yield pa.concat_batches(held)
 
 
 def _cut(part: Arrays, part_bytes: int) -> Iterator[Arrays]:

@@ -1,5 +1,6 @@
 """A parquet dataset, with one segment for each row group."""
 
+import copy
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
@@ -9,11 +10,11 @@ from batchwire import DataError
 from batchwire._columns import Column, Kind, Rows, Values
 from batchwire_server import limits
 from batchwire_server.formats.parquet import arrays, footer, statistics, types
-from batchwire_server.formats.parquet.decoding import Arrays, Group
+from batchwire_server.formats.parquet.decoding import Arrays, Group, column_cost
 from batchwire_server.formats.parquet.footer import Footer, blaming
 from batchwire_server.formats.parquet.schema import Schema
 from batchwire_server.formats.parquet.statistics import Bounds
-from batchwire_server.formats.reader import Reader, Request, Shard
+from batchwire_server.formats.reader import ColumnCost, Reader, Request, Shard
 from batchwire_server.layout import Layout
 
 
@@ -50,11 +51,26 @@ class ParquetReader(Reader):
         entry, constants = self.shards[shard].entry, self._schema.constants[shard]
         names = [column.name for column in self.columns if column.name not in constants]
         # With only partition keys to serve, the footer is read all the same: it vouches for the row count.
-        decoded = Group(self._storage, entry, self._footer(shard), group, names)
+        uneven = {column.name for column in self.columns if column.kind is not Kind.DENSE}
+        decoded = Group(self._storage, entry, self._footer(shard), group, names, uneven)
         for part in decoded.parts(part_bytes) if names else _blanks(stop, part_bytes):
             rows = len(next(iter(part.values())))
             part |= {name: pa.repeat(value, rows) for name, value in constants.items()}
             yield {column.name: _served(part[column.name], column, entry.path) for column in self.columns}
+
+    def column_costs(self, segment: int) -> dict[str, ColumnCost]:
+        shard, group = self._place(segment)
+        found, constants = self._footer(shard), self._schema.constants[shard]
+        return {
+            c.name: ColumnCost(0, 0) if c.name in constants else column_cost(found, group, c.name)
+            for c in self.columns
+        }
+
+    def narrowed(self, names: Sequence[str]) -> Reader:
+        narrow, wanted = copy.copy(self), set(names)
+        narrow.columns = tuple(column for column in self.columns if column.name in wanted)
+        narrow._checked = set(self._checked)  # it would check only its own columns
+        return narrow
 
     def locate(self, row: int) -> str:
         shard, _ = self._place(int(self.layout.segment_of(np.asarray(row))))

@@ -73,6 +73,10 @@ class RecordReader(Reader):
         rows = np.arange(start, stop) + self.layout.segment_starts[segment]
         return read_by_taking(self, rows, np.minimum(self._rooms[rows], self._reaches[segment]), part_bytes)
 
+    def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        last_bytes = np.minimum(self._rooms[stops - 1], self._reaches[self.layout.segment_of(starts)])
+        return self._offsets[stops - 1] - self._offsets[starts] + last_bytes
+
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         segments = self.layout.segment_of(rows)
         if len(self._files) == 1:

@@ -1,0 +1,43 @@
+"""How many bytes each row of a part has, kept in little room."""
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types as t
+
+_SLACK_BYTES = 256
+
+
+def outline(batch: pa.RecordBatch, start: int) -> np.ndarray:
+    """Two rows: the row numbers at which the size changes, from `start` on, and the size from each on.
+
+    Large rows have their own sizes. The rest share their mean, and none is much over twice the batch's.
+    """
+    sizes = np.diff(sum(_ends(array, np.arange(len(batch) + 1)) for array in batch.columns))
+    large = np.flatnonzero(sizes > 2 * sizes.mean() + _SLACK_BYTES)
+    usual = (sizes.sum() - sizes[large].sum()) // (len(sizes) - len(large))
+    found = np.full((2, 1 + 2 * len(large)), usual)
+    found[0] = start + np.append(0, np.column_stack([large, large + 1]))
+    found[1, 1::2] = sizes[large]
+    return found
+
+
+def _ends(array: pa.Array, places: np.ndarray) -> np.ndarray:
+    """The bytes that lie before each of these places in the array, give or take a constant."""
+    kind = array.type
+    if not len(array):
+        return np.zeros_like(places)
+    if isinstance(array, pa.ExtensionArray):
+        return _ends(array.storage, places)
+    if t.is_struct(kind):
+        return sum((_ends(array.field(number), places) for number in range(kind.num_fields)), 0 * places)
+    if t.is_fixed_size_list(kind):
+        return _ends(array.values, (array.offset + places) * kind.list_size)
+    if t.is_large_list(kind) or t.is_large_binary(kind) or t.is_large_string(kind):
+        width = 8
+    elif t.is_list(kind) or t.is_map(kind) or t.is_binary(kind) or t.is_string(kind):
+        width = 4
+    else:
+        return places * (array.nbytes // len(array))
+    offsets = np.frombuffer(array.buffers()[1], f"i{width}", array.offset + len(array) + 1)
+    inner = offsets[array.offset :][places].astype(np.int64)
+    return width * places + (_ends(array.values, inner) if kind.num_fields else inner)
