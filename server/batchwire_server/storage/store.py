@@ -24,6 +24,7 @@ R = TypeVar("R")
 
 _LISTING = "listing files"
 _LOCAL_THREADS = 4  # enough to overlap a network disk's waits; more only fight over the GIL
+_HELPERS = 4 * IN_FLIGHT  # threads that all calls of `each` may have between them
 
 
 class Storage:
@@ -32,6 +33,7 @@ class Storage:
     def __init__(self, *, cache_dir: Path | None = None, cache_bytes: int = 0) -> None:
         self._s3 = S3()
         self._remote = RangeReader(self._s3, None if cache_dir is None else DiskCache(cache_dir, cache_bytes))
+        self._helpers = threading.Semaphore(_HELPERS)
 
     def find(self, source: str, access: Access, progress: Progress) -> list[Entry]:
         """Every file of a file, folder, glob or URI, in natural order. `NotFound` if there is none."""
@@ -109,27 +111,53 @@ class Storage:
     ) -> list[R]:
         """`work` over the items in parallel, on as many threads as suits where they lie. Keeps their order.
 
-        The threads are this call's own, so calls may nest. Of several failures, the first item's is raised.
+        The caller's thread works through the items, and takes on helpers whenever the server has some to
+        spare. It never waits for one, so calls may nest, and a stuck call stops no other. Of several
+        failures, the first item's is raised.
         """
         results: list[Any] = [None] * len(items)
         failures: dict[int, BaseException] = {}
         numbers = itertools.count()
+        threads: list[threading.Thread] = []
+        most_threads = IN_FLIGHT if remote else _LOCAL_THREADS
 
-        def run() -> None:
+        def do(number: int) -> None:
+            try:
+                results[number] = work(items[number])
+                progress.advance()
+            except BaseException as error:
+                failures[number] = error
+
+        def assist() -> None:
             while not failures and (number := next(numbers)) < len(items):
-                try:
-                    results[number] = work(items[number])
-                    progress.advance()
-                except BaseException as error:
-                    failures[number] = error
+                do(number)
 
-        count = min(len(items), IN_FLIGHT if remote else _LOCAL_THREADS)
-        threads = [threading.Thread(target=run, name="batchwire-open", daemon=True) for _ in range(count - 1)]
-        for thread in threads:
-            thread.start()
-        run()
+        while not failures and (number := next(numbers)) < len(items):
+            wanted = min(most_threads, len(items) - number) - 1
+            while len(threads) < wanted and (thread := self._start_helper(assist)):
+                threads.append(thread)
+            do(number)
         for thread in threads:
             thread.join()
         if failures:
             raise failures[min(failures)]
         return results
+
+    def _start_helper(self, assist: Callable[[], None]) -> threading.Thread | None:
+        """None if the server, or the system, has no thread to spare."""
+
+        def run() -> None:
+            try:
+                assist()
+            finally:
+                self._helpers.release()
+
+        if not self._helpers.acquire(blocking=False):
+            return None
+        thread = threading.Thread(target=run, name="batchwire-open", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            self._helpers.release()
+            return None
+        return thread
