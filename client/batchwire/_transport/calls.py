@@ -13,6 +13,7 @@ from batchwire._errors import LimitExceeded, ServerFull, Unavailable
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.forks import Interrupted
 from batchwire._transport.replicas import Endpoints
+from batchwire._transport.watch import Watch
 from batchwire._wire import SERVICE, error_from_failure
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -37,6 +38,9 @@ class Call(ABC, Generic[T]):
         self._cancel: Callable[[], Any] = lambda: None
         self._moved_at = 0.0
         self._ticks = self._fruitless = self.failures = 0
+        self._cut_short = 0
+        """Attempts since the last result that failed after data had begun to arrive."""
+        self._under_way = False
         self._problem: str | None = None
         self._progress = pb.Progress()
         self._thread = threading.Thread(target=self._run, name="batchwire", daemon=True)
@@ -72,7 +76,7 @@ class Call(ABC, Generic[T]):
         self._results = queue.SimpleQueue()  # a traceback may keep this object, but need not keep its chunks
 
     @abstractmethod
-    def _attempt(self, endpoint: Endpoint) -> None:
+    def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:
         """Returns once the call is complete."""
 
     def _cancel_with(self, cancel: Callable[[], Any]) -> None:
@@ -86,8 +90,15 @@ class Call(ABC, Generic[T]):
             self._moved_at = time.monotonic()
         self._ticks = progress.ticks
 
+    def _data_arrives(self) -> None:
+        """Part of a result is progress, unless the connection keeps breaking before the whole has come."""
+        self._under_way = True
+        if self._cut_short <= FRUITLESS_ATTEMPTS:
+            self._moved_at = time.monotonic()
+
     def _give(self, result: T) -> None:
-        self._moved_at, self._fruitless, self._problem = time.monotonic(), 0, None
+        self._moved_at, self._problem = time.monotonic(), None
+        self._fruitless = self._cut_short = 0
         self._results.put(result)
 
     def _run(self) -> None:
@@ -100,10 +111,10 @@ class Call(ABC, Generic[T]):
                 self._results.put(error)
 
     def _try(self) -> bool:
-        endpoint, self._ticks = None, 0
+        endpoint, self._ticks, self._under_way = None, 0, False
         try:
             endpoint = self._endpoints.choose()
-            self._attempt(endpoint)
+            self._attempt(endpoint, Watch(self._data_arrives))
             return True
         except Interrupted:
             return False
@@ -121,6 +132,7 @@ class Call(ABC, Generic[T]):
             return
         self.failures += 1
         self._fruitless += 1
+        self._cut_short += self._under_way
         self._problem = f"{endpoint.target}: {problem}" if endpoint else str(problem)
         if not (endpoint and self._endpoints.failed(endpoint, silent=isinstance(problem, TimeoutError))):
             # A full server may not yet have seen the end of this loader's last stream.
@@ -146,14 +158,15 @@ class Opening(Call[pb.Plan]):
         super().__init__(endpoints, timeout_s)
         self._request = request.SerializeToString()
 
-    def _attempt(self, endpoint: Endpoint) -> None:
-        with endpoint.channel() as channel:
+    def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:
+        with endpoint.channel(watch) as channel:
             open_: Any = channel.unary_stream(
                 f"/{SERVICE}/Open", response_deserializer=pb.OpenResponse.FromString
             )
             call = open_(self._request, metadata=endpoint.metadata())
             self._cancel_with(call.cancel)
             for response in call:
+                watch.heard_message()
                 if response.HasField("failure"):
                     raise error_from_failure(response.failure)
                 if response.HasField("plan"):

@@ -1,20 +1,20 @@
 """gRPC channels to one replica, and what their failures mean."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
 
 from batchwire._errors import Denied, LimitExceeded, Unavailable
-from batchwire._server import TLS, PathLike, clean_token
+from batchwire._server import TLS, PathLike, clean_token, is_unix
 from batchwire._transport.forks import guarded
+from batchwire._transport.watch import SILENCE_S, Watch
 
 CONNECT_S = 3.0
-SILENCE_S = 6.0
-"""A server that answers nothing for this long is taken to be frozen."""
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -23,8 +23,6 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.min_reconnect_backoff_ms", int(CONNECT_S * 1000)),  # which is also the deadline for connecting
     ("grpc.keepalive_time_ms", 1000),
-    ("grpc.keepalive_timeout_ms", int(SILENCE_S * 1000) - 1000),
-    ("grpc.http2.ping_timeout_ms", int(SILENCE_S * 1000) - 1000),
     ("grpc.http2.max_pings_without_data", 0),
 )
 _SILENT = ("timeout", "timed out")
@@ -46,23 +44,35 @@ class Endpoint:
         return (("authorization", f"Bearer {token}"),) if token else ()
 
     @contextmanager
-    def channel(self) -> Iterator[grpc.Channel]:
-        """Within it, gRPC's errors become ours."""
-        with guarded(self._connect) as channel:
+    def channel(self, watch: Watch) -> Iterator[grpc.Channel]:
+        """Within it, gRPC's errors become ours. Where `watch` cannot work, pings notice a frozen server."""
+        watched = sys.platform == "linux" and not is_unix(self.target)
+        ping_timeout_ms = watch.mark_ms if watched else int(SILENCE_S * 1000) - 1000
+        with (
+            guarded(lambda: self._connect(ping_timeout_ms)) as channel,
+            watch.running(channel.close) if watched else nullcontext(),
+        ):
             try:
                 yield channel
             except grpc.RpcError as error:
                 # The error is the call itself, so its traceback is a cycle that would hold buffers.
-                raise self._translate(error.with_traceback(None)) from None
+                raise self._translate(error.with_traceback(None), watch) from None
 
-    def _connect(self) -> grpc.Channel:
-        options = [*_OPTIONS, *([("grpc.default_authority", self.authority)] if self.authority else [])]
+    def _connect(self, ping_timeout_ms: int) -> grpc.Channel:
+        options = [
+            *_OPTIONS,
+            ("grpc.keepalive_timeout_ms", ping_timeout_ms),
+            ("grpc.http2.ping_timeout_ms", ping_timeout_ms),
+            *([("grpc.default_authority", self.authority)] if self.authority else []),
+        ]
         if not self.tls:
             return grpc.insecure_channel(self.target, options)
         ca, key, cert = (_read(path) if path else None for path in (self.tls.ca, self.tls.key, self.tls.cert))
         return grpc.secure_channel(self.target, grpc.ssl_channel_credentials(ca, key, cert), options)
 
-    def _translate(self, error: grpc.RpcError) -> Exception:
+    def _translate(self, error: grpc.RpcError, watch: Watch) -> Exception:
+        if watch.silent:
+            return TimeoutError(f"it does not answer (nothing came for {SILENCE_S:g} s)")
         code, details = error.code(), error.details() or ""
         if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
             return Denied(details)

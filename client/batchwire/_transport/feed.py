@@ -17,6 +17,7 @@ from batchwire._transport.calls import Call
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.links import Link, open_link
 from batchwire._transport.replicas import Endpoints
+from batchwire._transport.watch import Watch
 from batchwire._wire import error_from_failure
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -75,7 +76,7 @@ class Feed(Call[Delivered[T]]):
                 link.send(pb.ReadRequest(credits=1, released=released, retired=retired, wait_s=wait_s))
         return delivered, wait_s
 
-    def _attempt(self, endpoint: Endpoint) -> None:
+    def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:
         if not self._resumable and self._spans and self._spans[0].skip:
             self._results.put(
                 Unavailable(
@@ -84,25 +85,26 @@ class Feed(Call[Delivered[T]]):
                 )
             )
             return
-        with open_link(endpoint, self._cancel_with, shared_memory=self._shared_memory) as link:
+        with open_link(endpoint, watch, self._cancel_with, shared_memory=self._shared_memory) as link:
             leases = Leases()
             try:
                 with self._lock:
                     self._connection, self.transport = (link, leases), link.transport
                     credits = self._prefetch - self._queued
                     link.send(pb.ReadRequest(start=self._start, spans=self._spans, credits=credits))
-                self._receive(link, leases)
+                self._receive(link, leases, watch)
             except DecodeError as error:
                 raise Unavailable(f"a message arrived damaged: {error}") from None
             finally:
                 with self._lock:
                     self._connection, self._cancel = None, lambda: None
 
-    def _receive(self, link: Link, leases: Leases) -> None:
+    def _receive(self, link: Link, leases: Leases, watch: Watch) -> None:
         """A body reaches the trainer only once every byte of it has arrived, in sequence and checked."""
         sequence, filled, chunk, body = 0, 0, pb.Chunk(), None
         while True:
             message, fds = link.receive()
+            watch.heard_message()
             response, piece = decode_response(message)
             kind = response.WhichOneof("kind")
             if kind == "failure":
@@ -121,6 +123,7 @@ class Feed(Call[Delivered[T]]):
                     raise Unavailable("a piece arrived damaged")
                 body[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
                 filled += len(piece)
+                self._data_arrives()
             sequence += 1
             if filled == len(body):
                 self._deliver(chunk, body, copy=leases.held > self._prefetch + SPARE_LEASES)

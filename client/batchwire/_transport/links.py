@@ -14,8 +14,9 @@ import numpy as np
 
 from batchwire._errors import Unavailable
 from batchwire._framing import FRAME, KEY_BYTES, SOCKET_PREFIX
-from batchwire._transport.channels import CONNECT_S, SILENCE_S, Endpoint
+from batchwire._transport.channels import CONNECT_S, Endpoint
 from batchwire._transport.forks import keep_from_children
+from batchwire._transport.watch import SILENCE_S, Watch
 from batchwire._wire import SERVICE
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -39,9 +40,11 @@ class Link(Protocol):
 
 
 @contextlib.contextmanager
-def open_link(endpoint: Endpoint, cancel_with: CancelWith, *, shared_memory: bool) -> Iterator[Link]:
+def open_link(
+    endpoint: Endpoint, watch: Watch, cancel_with: CancelWith, *, shared_memory: bool
+) -> Iterator[Link]:
     link: Link | None = None
-    with endpoint.channel() as channel:
+    with endpoint.channel(watch) as channel:
         if shared_memory and sys.platform == "linux":
             attach: Any = channel.unary_unary(
                 f"/{SERVICE}/Attach", response_deserializer=pb.AttachResponse.FromString
