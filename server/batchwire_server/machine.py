@@ -1,12 +1,15 @@
 """How much of this machine the server may use. A container's limits count, not the host's size."""
 
+import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+OPEN_FILES = 1 << 20, 10_240  # macOS may refuse the first, whatever its hard limit says
 
 
 def cpus() -> int:
@@ -24,6 +27,22 @@ def memory_bytes() -> int:
         for folder in _groups(controller):
             limits += _numbers(folder / name)
     return min(limits)
+
+
+def allow_open_files() -> None:
+    """Raise the soft limit to the hard one: a local stream holds about a dozen descriptors.
+
+    Workers inherit the limit. Their own descriptors still count up from 0, so `select()` works in them as
+    before. Some programs close every possible descriptor, so a hard limit of billions is not taken whole.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for most in OPEN_FILES:
+        wanted = most if hard == resource.RLIM_INFINITY else min(hard, most)
+        if soft == resource.RLIM_INFINITY or soft >= wanted:
+            return
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return
 
 
 def _groups(controller: str) -> Iterator[Path]:

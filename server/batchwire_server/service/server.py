@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from batchwire._wire import SERVICE
-from batchwire_server import allocator, limits
+from batchwire_server import allocator, limits, machine
 from batchwire_server.engine.catalog import Catalog
 from batchwire_server.engine.engine import Engine, Resources
 from batchwire_server.service.auth import Authority
@@ -36,6 +36,9 @@ OPTIONS = (
     # A client whose host has vanished must not keep its window pinned for ever.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 120_000),
+    # Our pings and settings queue behind megabytes of data, which a slow link takes minutes to carry.
+    ("grpc.http2.ping_timeout_ms", 600_000),
+    ("grpc.http2.settings_timeout", 600_000),
 )
 
 log = logging.getLogger(__name__)
@@ -67,6 +70,7 @@ class Settings:
 def run(settings: Settings, announce: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `announce` is given the address once calls are accepted."""
     allocator.tune()
+    machine.allow_open_files()
     with contextlib.closing(Engine(settings.catalog, settings.resources)) as engine:
         uvloop.run(_serve(settings, engine, announce))
 
