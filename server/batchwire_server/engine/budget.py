@@ -12,7 +12,7 @@ class Scratch:
     """Memory that threads borrow while they decode. They get it in turn, so no large loan starves."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self._limit_bytes, self._lent_bytes = limit_bytes, 0
+        self.limit_bytes, self._lent_bytes = limit_bytes, 0
         self.peak_bytes = 0
         """The most that has been lent at once since the server was last idle."""
         self._line: deque[object] = deque()
@@ -27,7 +27,7 @@ class Scratch:
             self._changed.wait_for(
                 lambda: (
                     self._line[0] is turn
-                    and (not self._lent_bytes or self._lent_bytes + nbytes <= self._limit_bytes)
+                    and (not self._lent_bytes or self._lent_bytes + nbytes <= self.limit_bytes)
                 )
             )
             self._line.popleft()
@@ -50,19 +50,25 @@ class Budget:
     """
 
     def __init__(self, total_bytes: int) -> None:
-        self.total_bytes = total_bytes
         # Apart, so that neither local reading nor ops ever queue behind a load that waits for S3.
         self.local_scratch = Scratch(total_bytes // 5)
         self.remote_scratch = Scratch(total_bytes // 5)
         self.op_scratch = Scratch(total_bytes // 5)
         self._reservations: dict[object, int] = {}
         self._reserved_bytes = 0
+        self.buffer_bytes = 0
+        self._lock = threading.RLock()
+        self.resize(total_bytes)
+
+    def resize(self, total_bytes: int) -> None:
+        """An embedded server's share changes as it runs. What is in use stays until it is next given up."""
+        self.total_bytes = total_bytes
+        for scratch in self.local_scratch, self.remote_scratch, self.op_scratch:
+            scratch.limit_bytes = total_bytes // 5
         self.part_bytes = min(max(total_bytes // 64, 256 * KIB), 64 * MIB)
         """The most that is decoded in one go."""
         self.chunk_bytes = min(max(total_bytes // 128, 64 * KIB), 8 * MIB)
         """Small steps travel together up to this size."""
-        self.buffer_bytes = 0
-        self._lock = threading.RLock()
 
     @property
     def shared_bytes(self) -> int:
