@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from batchwire._errors import Unavailable
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.forks import held_off, keep_from_children
+from batchwire._transport.neighbours import ranks_on_host
 
 EXIT_WAIT_S = 1.2
 _START = "import sys; sys.path[:] = sys.argv[2:]; from batchwire_server.service.embedded import main; main()"
@@ -30,6 +32,12 @@ class Code:
 
 
 class Embedded:
+    """One loader's server. `choose` starts it, from the thread of a call, and starts it again if it has died.
+
+    The embedded servers of a host divide one allowance of memory. Each is told, over its pipe, whenever the
+    number of ranks or of this process's running servers changes.
+    """
+
     name = "the embedded server"
 
     def __init__(self, code: Sequence[Code], *, cwd: str) -> None:
@@ -37,6 +45,7 @@ class Embedded:
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._endpoint: Endpoint | None = None
         self._closed = False
+        self._world_size = 1
         self._starting = threading.Lock()
         self._lock = threading.RLock()  # the garbage collector may call `close` on a thread that holds it
 
@@ -45,7 +54,12 @@ class Embedded:
             if not (self._endpoint and self._child and self._child[0].poll() is None):
                 self._stop(wait_s=0)
                 self._endpoint = self._start()
-            return self._endpoint
+            endpoint = self._endpoint
+        _share_out()  # The ranks may have joined since the last call.
+        return endpoint
+
+    def note_world_size(self, world_size: int) -> None:
+        self._world_size = world_size
 
     def failed(self, endpoint: Endpoint, *, silent: bool) -> bool:
         if silent and endpoint is self._endpoint:
@@ -71,10 +85,11 @@ class Embedded:
                     start_new_session=True,  # so that Ctrl-C reaches only the trainer
                 )
             self._child = process, pipe
+            _running.append(weakref.ref(self))
         token = secrets.token_hex(32)
         code = [{**asdict(item), "pickled": len(item.pickled)} for item in self._code]
         with contextlib.suppress(OSError), pipe.makefile("rb") as replies:
-            pipe.sendall(json.dumps({"token": token, "parent": os.getpid(), "code": code}).encode() + b"\n")
+            pipe.sendall(_line({"token": token, "parent": os.getpid(), "code": code, "share": _share()}))
             for item in self._code:
                 pipe.sendall(item.pickled)
             if address := replies.readline().decode().strip():
@@ -95,3 +110,39 @@ class Embedded:
                 process.wait(wait_s)
             process.kill()
             process.wait()
+            with contextlib.suppress(ValueError):  # in a forked child, which starts with none
+                _running.remove(weakref.ref(self))
+            _share_out()
+
+    def _tell(self, share: dict[str, int]) -> None:
+        """Never waits. A server that is still starting is told once it has started."""
+        if (child := self._child) and self._endpoint:
+            with contextlib.suppress(OSError):
+                child[1].send(_line(share), socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
+
+
+_running: list[weakref.ref[Embedded]] = []
+os.register_at_fork(after_in_child=_running.clear)
+
+
+def _servers() -> list[Embedded]:
+    return [server for reference in _running.copy() if (server := reference())]
+
+
+def _share() -> dict[str, int]:
+    servers = _servers()
+    world_size = max((server._world_size for server in servers), default=1)
+    return {"ranks": ranks_on_host(world_size), "loaders": max(1, len(servers))}
+
+
+def _share_out() -> None:
+    """It takes no lock, as the garbage collector may call it. If the share changes meanwhile, it repeats."""
+    told = None
+    while _servers() and (share := _share()) != told:
+        for server in _servers():
+            server._tell(share)
+        told = share
+
+
+def _line(message: object) -> bytes:
+    return json.dumps(message).encode() + b"\n"

@@ -48,6 +48,7 @@ class Feed(Call[Delivered[T]]):
         resumable: bool,
     ) -> None:
         super().__init__(endpoints, timeout_s)
+        endpoints.note_world_size(start.world_size)
         self._start, self._unpack, self._prefetch = start, unpack, prefetch
         self._shared_memory, self._resumable = shared_memory, resumable
         self._spans: deque[pb.Span] = deque()  # each one's `skip` counts the steps received

@@ -20,6 +20,9 @@ class Endpoints(Protocol):
     def failed(self, endpoint: Endpoint, *, silent: bool) -> bool:
         """Note a failure. True if another replica has not failed lately, and so is worth trying at once."""
 
+    def note_world_size(self, world_size: int) -> None:
+        """Called before a stream starts."""
+
     def close(self) -> None: ...
 
 
@@ -44,6 +47,9 @@ class Replicas:
     def failed(self, endpoint: Endpoint, *, silent: bool) -> bool:
         self._failed_at[endpoint] = time.monotonic()
         return bool(self._healthy())
+
+    def note_world_size(self, world_size: int) -> None:
+        pass
 
     def close(self) -> None:
         pass

@@ -12,16 +12,18 @@ from pathlib import Path
 
 from batchwire import Dataset
 from batchwire._dataset import PythonSource
-from batchwire_server import machine
+from batchwire_server import allocator, limits, machine
 from batchwire_server.engine.catalog import Catalog, Grant
-from batchwire_server.engine.engine import Resources
+from batchwire_server.engine.engine import Engine, Resources
 from batchwire_server.service.auth import OneGrant
-from batchwire_server.service.server import Settings, run
+from batchwire_server.service.server import Parts, Settings, run
 from batchwire_server.sizes import parse_size
 from batchwire_server.storage import Access
 from batchwire_server.workers import Code
 
 PARENT_POLL_MS = 250
+LEAST_BYTES = 64 * limits.MIB
+"""However many loaders a rank has, each gets this much, if the rank's whole share is as large."""
 
 
 def main() -> None:
@@ -37,7 +39,14 @@ def main() -> None:
             catalog.code.add(name, Code(kind, pickled=requests.read(item["pickled"]), workers=workers))
             if kind != "map":
                 catalog.datasets[name] = Dataset(PythonSource(name, kind, workers))
-    threading.Thread(target=_end_with_parent, args=(pipe, request["parent"], catalog), daemon=True).start()
+    engines: list[Engine] = []  # empty until it has started
+    threading.Thread(
+        target=_follow_parent, args=(pipe, request["parent"], catalog, engines), daemon=True
+    ).start()
+
+    def note_engine(parts: Parts) -> contextlib.nullcontext[None]:
+        engines.append(parts.calls.engine)
+        return contextlib.nullcontext()
 
     def announce(address: str) -> None:
         with contextlib.suppress(OSError):
@@ -45,31 +54,54 @@ def main() -> None:
 
     # An abstract socket leaves nothing behind, however either side dies. The token keeps other users out.
     listen = f"unix-abstract:batchwire-{secrets.token_hex(16)}" if sys.platform == "linux" else "127.0.0.1:0"
-    run(Settings(listen, catalog, OneGrant(Grant(Access()), request["token"]), _resources()), announce)
+    authority, resources = OneGrant(Grant(Access()), request["token"]), _resources(request["share"])
+    run(Settings(listen, catalog, authority, resources, additions=note_engine), announce)
     os._exit(0)
 
 
-def _resources() -> Resources:
-    """It has no flags, so the environment stands in. By default the trainer keeps most of the machine."""
-    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
-    share = machine.memory_bytes() // 4 // max(1, int(ranks_here) if ranks_here.isdecimal() else 1)
-    memory, cache_dir, cache_size, spill_size = (
-        os.environ.get(f"BATCHWIRE_{name}") for name in ("MEMORY", "CACHE_DIR", "CACHE_SIZE", "SPILL_SIZE")
+def _resources(share: dict[str, int]) -> Resources:
+    """It has no flags, so the environment stands in."""
+    cache_dir, cache_size, spill_size = (
+        os.environ.get(f"BATCHWIRE_{name}") for name in ("CACHE_DIR", "CACHE_SIZE", "SPILL_SIZE")
     )
     return Resources(
-        memory_bytes=parse_size(memory) if memory else share,
+        memory_bytes=_memory_bytes(**share),
         cache_dir=Path(cache_dir).expanduser() if cache_dir else None,
         cache_bytes=parse_size(cache_size) if cache_size else Resources.cache_bytes,
         spill_bytes=parse_size(spill_size) if spill_size else None,
     )
 
 
-def _end_with_parent(pipe: socket.socket, parent: int, catalog: Catalog) -> None:
-    closed = select.poll()
-    closed.register(pipe, select.POLLIN)
-    while not closed.poll(PARENT_POLL_MS) and os.getppid() == parent:
-        pass
+def _memory_bytes(ranks: int, loaders: int) -> int:
+    """By default the trainers keep three quarters of the machine."""
+    if given := os.environ.get("BATCHWIRE_MEMORY"):
+        return parse_size(given)
+    for_rank = machine.memory_bytes() // 4 // ranks
+    return max(for_rank // loaders, min(for_rank, LEAST_BYTES))
+
+
+def _follow_parent(pipe: socket.socket, parent: int, catalog: Catalog, engines: list[Engine]) -> None:
+    """Take each new share of memory that the parent sends, and end when it or its pipe does."""
+    readable, unread = select.poll(), b""
+    readable.register(pipe, select.POLLIN)
     try:
-        catalog.code.close()
+        while os.getppid() == parent:
+            if not readable.poll(PARENT_POLL_MS):
+                continue
+            if not (more := pipe.recv(1 << 16)):
+                break
+            *lines, unread = (unread + more).split(b"\n")
+            if lines:
+                _resize(engines[0], _memory_bytes(**json.loads(lines[-1])))
     finally:
-        os._exit(0)
+        try:
+            catalog.code.close()
+        finally:
+            os._exit(0)
+
+
+def _resize(engine: Engine, memory_bytes: int) -> None:
+    if memory_bytes != engine.budget.total_bytes:
+        engine.budget.resize(memory_bytes)
+        engine.cache.make_room()
+        allocator.trim()
