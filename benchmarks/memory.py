@@ -1,0 +1,110 @@
+"""Whether `--memory` holds on awkward data and beside awkward jobs. Each case has a fresh server."""
+
+import contextlib
+import time
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchwire import DataError, Dataset, Loader, ops
+from benchmarks.harness import made, report, run_chosen, serve
+from benchmarks.scale import resident_bytes
+from tests.support.recordio import pack, write_records
+
+MIB = 1 << 20
+BUDGET = 256 * MIB
+SKEWED_SIZES = [100] * 3000 + [3_000_000] * 200
+JOBS, JOB_ROWS, JOB_ROW_BYTES = 8, 40_960, 4096  # 160 MiB each: one window fits the budget, and two do not
+
+
+@contextlib.contextmanager
+def measured(what, step_bytes):
+    """Gives a server's address, and then reports the kernel's high-water mark of its memory."""
+    with serve("--memory", BUDGET) as server:
+        idle = resident_bytes(server.pid, "VmRSS")
+        yield server.address
+        times = (resident_bytes(server.pid, "VmHWM") - idle) / BUDGET
+    most = 1.5 + step_bytes / BUDGET
+    figure = f"{times:.2f}x of {BUDGET // MIB} MiB" + (", over" if times > most else "")
+    report(f"Peak over idle: {what}", figure, f"{most:.2f}x (1.5x and one step)")
+
+
+def read_epoch(data, batch_size, address, *, rows, shuffle):
+    with Loader(data, batch_size, shuffle=shuffle, server=address) as loader:
+        assert sum(len(batch.index) for batch in loader) == rows
+
+
+def write_skewed(folder):
+    write_records(folder / "a.rec", (pack(0, row, bytes(size)) for row, size in enumerate(SKEWED_SIZES)))
+    table = pa.table({"data": pa.array(map(bytes, SKEWED_SIZES), pa.large_binary())})
+    options = {"use_dictionary": False, "compression": "zstd", "write_statistics": False}
+    with pq.ParquetWriter(folder / "groups.parquet", table.schema, **options) as writer:
+        writer.write_table(table[:3000])
+        writer.write_table(table[3000:], row_group_size=4)
+    pq.write_table(table, folder / "one.parquet", write_batch_size=1, **options)  # a page for each large row
+
+
+def skewed_rows():
+    """Thousands of tiny rows and then hundreds of large ones, which no mean and no last chunk foretells."""
+    folder = made("memory-skewed", write_skewed)
+    kinds = {"a.rec": "RecordIO", "groups.parquet": "parquet", "one.parquet": "one parquet row group"}
+    for name, kind in kinds.items():
+        for shuffle in False, True:
+            with measured(f"skewed rows, {kind}{', shuffled' * shuffle}", max(SKEWED_SIZES)) as address:
+                read_epoch(folder / name, 1, address, rows=len(SKEWED_SIZES), shuffle=shuffle)
+
+
+def write_wide(folder):
+    numbers = np.random.default_rng(0).integers(0, 100, 20_000)
+    words = pa.array([f"{number:0100}" for number in numbers])
+    for name, values, count in ("numbers", pa.array(numbers), 4000), ("text", words, 300):
+        table = pa.table({f"c{column}": values for column in range(count)})
+        pq.write_table(table, folder / f"{name}.parquet", row_group_size=10_000, compression="zstd")
+
+
+def wide_tables():
+    """About 600 MiB each once decoded, in row groups that are larger than the budget."""
+    folder = made("memory-wide", write_wide)
+    for name, kind, row_bytes in ("numbers", "4,000 int64", 4000 * 8), ("text", "300 text", 300 * 104):
+        with measured(f"{kind} columns, shuffled", 256 * row_bytes) as address:
+            read_epoch(folder / f"{name}.parquet", 256, address, rows=20_000, shuffle=True)
+
+
+def write_jobs(folder):
+    cells = pa.array([bytes(JOB_ROW_BYTES)] * JOB_ROWS, pa.binary(JOB_ROW_BYTES))
+    table = pa.table({"x": cells, "n": np.full(JOB_ROWS, 300)})
+    for job in range(JOBS):
+        path = folder / f"{job}.parquet"
+        pq.write_table(table, path, row_group_size=1024, use_dictionary=False, compression="zstd")
+
+
+def failing_jobs():
+    """Each job loads its window, and then fails on a value that its Cast cannot hold."""
+    folder = made("memory-jobs", write_jobs)
+    with measured(f"{JOBS} jobs that fail in turn", 256 * JOB_ROW_BYTES) as address:
+        for job in range(JOBS):
+            data = Dataset(folder / f"{job}.parquet", ops=[ops.Cast("n", "uint8")])
+            try:
+                read_epoch(data, 256, address, rows=JOB_ROWS, shuffle=True)
+            except DataError:
+                continue
+            raise RuntimeError("A job that should have failed did not.")
+
+
+def idle_neighbours():
+    """Loaders that have read one batch and stopped, as validation loaders do, beside one that reads on."""
+    folder = made("memory-jobs", write_jobs)
+    what = f"one job beside {JOBS - 1} idle loaders"
+    with measured(what, 256 * JOB_ROW_BYTES) as address, contextlib.ExitStack() as stack:
+        paused = []
+        for job in range(1, JOBS):
+            loader = stack.enter_context(Loader(folder / f"{job}.parquet", 256, shuffle=True, server=address))
+            paused.append(iter(loader))
+            next(paused[-1])
+        time.sleep(2)  # for their prefetching to end
+        read_epoch(folder / "0.parquet", 256, address, rows=JOB_ROWS, shuffle=True)
+
+
+if __name__ == "__main__":
+    run_chosen(skewed_rows, wide_tables, failing_jobs, idle_neighbours)
