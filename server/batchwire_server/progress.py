@@ -17,6 +17,8 @@ class Progress:
         self.task = ""
         self.done = self.total = self.ticks = 0
         self.cancelled = False
+        self.warnings: set[str] = set()
+        """What the work has met that its caller should be told of."""
         self._lock = threading.Lock()
 
     def begin(self, task: str, total: int = 0) -> None:

@@ -18,6 +18,8 @@ from tests.support.reading import read_all
 from tests.support.recordio import pack, write_records
 from tests.support.tables import read_table, write
 
+pytestmark = pytest.mark.filterwarnings("ignore:The filter (condition|keeps none)")
+
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 DAYS = [dt.date(1969, 12, 31), dt.date(1970, 1, 1), dt.date(2024, 2, 29)]

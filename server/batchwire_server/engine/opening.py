@@ -18,6 +18,7 @@ from batchwire_server.engine.snapshot import IterableSnapshot, Member, Snapshot
 from batchwire_server.engine.table import Table, sampler
 from batchwire_server.formats import Listing, Opened, Opener
 from batchwire_server.ops import Pipeline, ragged_columns
+from batchwire_server.ops.binding import marked
 from batchwire_server.ops.stage import Context, Stage
 from batchwire_server.progress import Progress
 from batchwire_server.source import Source
@@ -83,7 +84,7 @@ class SnapshotOpener:
         ragged = ragged_columns(dataset.ops)
         opened = self.formats.open(dataset, access, progress, ragged, listing)
         source = self._source(dataset, opened)
-        table = self._table(dataset, source, progress)
+        table = self._table(dataset, source, progress, opened.reader.format)
         if (region := table.pipeline.region) and saves_reading(source, region):
             rest = None
             if others := [column.name for column in source.columns if column.name not in region.columns]:
@@ -106,7 +107,9 @@ class SnapshotOpener:
         key = hashlib.sha256((paths + rest).encode(errors="surrogatepass")).digest()
         return FileSource(reader, opened.files, key, self._loading)
 
-    def _table(self, dataset: Dataset, source: Source, progress: Progress) -> Table:
+    def _table(
+        self, dataset: Dataset, source: Source, progress: Progress, format: str | None = None
+    ) -> Table:
         maps = (place for place, op in enumerate(dataset.ops) if isinstance(op, ops.Map))
 
         def bind_map(
@@ -115,5 +118,5 @@ class SnapshotOpener:
             ragged = ragged_columns(dataset.ops[next(maps) + 1 :])
             return self._catalog.code.bind_map(op, columns, sample, progress, ragged=ragged)
 
-        pipeline = Pipeline(dataset.ops, source.columns, sampler(source, progress), bind_map)
+        pipeline = Pipeline(dataset.ops, marked(source.columns, format), sampler(source, progress), bind_map)
         return Table(source, pipeline, fill=dataset.on_error == "fill")

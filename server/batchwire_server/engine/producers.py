@@ -239,6 +239,7 @@ class IterableProducer(Producer):
             return False
         if self._table is None:
             self._table = self._snapshot.bind(taken, progress)
+            progress.warnings.update(self._table.pipeline.warnings)
             if self._table.fill:
                 self._table.filler(progress)
         table = self._table.over(taken)

@@ -95,6 +95,7 @@ class Snapshot:
             fill_on_error=any(table.fill for table in self.tables),
             warnings=[warning for member in self.members for warning in member.warnings],
         )
+        plan.warnings.extend(dict.fromkeys(text for table in self.tables for text in table.pipeline.warnings))
         if shuffle is not None:
             grains = self.grains(shuffle)
             plan.shuffle.CopyFrom(shuffle)

@@ -232,6 +232,8 @@ class Stream:
         self._last = rows, max(job.chunk.body_bytes, job.taken_bytes), sum(job.seconds.values())
         self.count_seconds(**job.seconds)
         job.chunk.stage_s.update(self._seconds)
+        for message in self.progress.warnings.copy():
+            self.warn(message)
         if not all(self._warnings.values()):
             job.chunk.warnings.extend(message for message, sent in self._warnings.items() if not sent)
             self._warnings = dict.fromkeys(self._warnings, True)

@@ -45,6 +45,34 @@ class Predicate:
         return False if all(any(True not in outcomes for outcomes in clause) for clause in clauses) else None
 
 
+def filter_warnings(filter: Filter, *, rows: int, kept: int) -> list[str]:
+    """The likely mistakes in a filter that has kept `kept` of `rows`."""
+    found = [
+        _comparison_warning(name, op, value)
+        for clause in filter
+        for name, op, value in clause
+        if op in _KERNELS and (value is None or value != value)
+    ]
+    if rows and not kept and not found:
+        return [
+            f"The filter keeps none of the dataset's {rows:,} rows, so every epoch is empty. Check its "
+            "values, their spelling and case, and that its conditions can hold together."
+        ]
+    return list(dict.fromkeys(found))
+
+
+def _comparison_warning(name: str, op: str, value: Any) -> str:
+    written, what = ("None", "nulls") if value is None else ('float("nan")', "NaNs")
+    if op == "!=" and value is not None:
+        effect = "drops no NaN, since NaN differs from everything, itself included"
+    else:
+        effect = f"holds for no row, as that comparison with {'None' if value is None else 'NaN'} never does"
+    return (
+        f'The filter condition ("{name}", "{op}", {written}) {effect}. To drop {what}, write '
+        f'("{name}", "not in", [{written}]). To keep only them, write ("{name}", "in", [{written}]).'
+    )
+
+
 class _Condition:
     """After binding, the operator is a comparison with a value of the column's type, a set test, or one of
     "none" and "valid", which keep no rows and all but the nulls."""

@@ -11,7 +11,7 @@ from batchwire import DataError
 from batchwire._columns import Rows
 from batchwire._dataset import Filter
 from batchwire_server.formats import scans
-from batchwire_server.formats.conditions import Predicate
+from batchwire_server.formats.conditions import Predicate, filter_warnings
 from batchwire_server.formats.matches import Matches
 from batchwire_server.formats.parquet import ParquetReader
 from batchwire_server.formats.reader import ColumnCost, Reader, Request
@@ -39,7 +39,12 @@ def filtered(inner: Reader, probe: Reader, filter: Filter, request: Request, pai
         kept = scans.scan(probe.layout, request, "filtering rows", identity, match)
     except BadRows as error:  # no filler can stand in for a row that may or may not be in the dataset
         raise DataError(f"The filter cannot be applied to {probe.shards[0].entry.path!r}: {error}") from error
-    return FilteredReader(inner, kept, identity)
+    reader = FilteredReader(inner, kept, identity)
+    reader.warnings = [
+        *inner.warnings,
+        *filter_warnings(filter, rows=inner.layout.rows, kept=reader.layout.rows),
+    ]
+    return reader
 
 
 class FilteredReader(Reader):

@@ -25,6 +25,18 @@ class ChannelsFirst(Column):
 
 
 @dataclass(frozen=True)
+class RecordLabel(Column):
+    """RecordIO's label, which the format stores as float32 whatever the writer meant."""
+
+
+def marked(columns: tuple[Column, ...], format: str | None) -> tuple[Column, ...]:
+    """A source's columns, with what ops should know of how this format stores them."""
+    if format != "recordio":
+        return columns
+    return tuple(RecordLabel(**vars(column)) if column.name == "label" else column for column in columns)
+
+
+@dataclass(frozen=True)
 class Input:
     """What reaches an op."""
 
@@ -74,6 +86,8 @@ class BuiltIn(Stage):
     """The columns that it makes or changes. It hands on the others as they are."""
     random: bool = False
     """Whether it reads the context's keys."""
+    warnings: tuple[str, ...] = ()
+    """Likely mistakes in its arguments, for the plan."""
 
 
 class Convert(BuiltIn):

@@ -8,18 +8,25 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire import ops
-from batchwire._columns import Column, Kind, dtype_named, object_array
+from batchwire._columns import Column, Kind, Rows, dtype_named, object_array
 from batchwire_server.ops import arrow, views
 from batchwire_server.ops.binding import (
     BadCell,
+    BuiltIn,
     ChannelsFirst,
     Convert,
     Input,
+    RecordLabel,
     allocate,
     each,
     reject,
     retyped,
 )
+from batchwire_server.ops.stage import Context
+from batchwire_server.rows import Destinations
+
+EXACT_FLOAT32 = 1 << 24
+"""From here on, one float32 stands for several integers."""
 
 
 def is_number(dtype: np.dtype) -> bool:
@@ -107,7 +114,33 @@ def _elementwise(
     return Convert(given, retyped(column, Kind.DENSE, dtype, shape), convert_nullable)
 
 
-def cast(op: ops.Cast, given: Input) -> Convert | None:
+class _LabelCast(BuiltIn):
+    """A cast of RecordIO labels to integers, which warns on meeting one that float32 may have rounded."""
+
+    def __init__(self, inner: Convert) -> None:
+        self._inner, self.columns, self.writes = inner, inner.columns, inner.writes
+
+    def apply(self, rows: Rows, context: Context, out: Destinations) -> Rows:
+        (name,) = self.writes
+        rows = self._inner.apply(rows, context, out)
+        labels = rows[name]
+        cells = labels if labels.dtype == object else [labels]
+        if any(cell.size and max(int(cell.max()), -int(cell.min())) >= EXACT_FLOAT32 for cell in cells):
+            context.progress.warnings.add(
+                f"Cast makes integers of column {name!r}, which has values of 2^24 (16,777,216) or more. "
+                "RecordIO stores labels as float32, so these lost their low bits when they were written, and "
+                "different labels may now be equal. Store such numbers in the record's `id`, which is exact."
+            )
+        return rows
+
+
+def cast(op: ops.Cast, given: Input) -> BuiltIn | None:
+    stage, column, dtype = _cast(op, given), given.column(op.column), dtype_named(op.dtype)
+    from_floats = isinstance(column, RecordLabel) and views.form(given, column)[0].kind == "f"
+    return _LabelCast(stage) if stage and from_floats and dtype.kind in "iu" else stage
+
+
+def _cast(op: ops.Cast, given: Input) -> Convert | None:
     column, dtype = given.column(op.column), dtype_named(op.dtype)
     kind = column.arrow_type if column.kind is Kind.ARROW else None
     if kind is not None and (pa.types.is_decimal(kind) or arrow.is_text(kind)) and is_number(dtype):
@@ -141,7 +174,7 @@ def _parse(op: ops.Cast, given: Input, column: Column, dtype: np.dtype) -> Conve
     """Decimals and text go by way of Arrow's widest number of the kind wanted."""
     wide = {"i": pa.int64(), "u": pa.uint64(), "b": pa.bool_()}.get(dtype.kind, pa.float64())
     widened = given.replacing(dataclasses.replace(column, arrow_type=wide))
-    stage = cast(op, dataclasses.replace(given, columns=widened))
+    stage = _cast(op, dataclasses.replace(given, columns=widened))
     assert stage
     narrow = stage.convert
 
@@ -190,7 +223,23 @@ def normalize(op: ops.Normalize, given: Input) -> Convert:
             np.copyto(result, values, casting="unsafe")
             np.divide(np.subtract(result, mean, out=result), std, out=result)
 
-    return _elementwise(given, column, dtype, write)
+    stage = _elementwise(given, column, dtype, write)
+    if source == np.uint8 and _suits_unit_range(np.array(op.mean), np.array(op.std)):
+        stage.warnings = (
+            f"Normalize has a mean and std for values from 0 to 1, but column {column.name!r} is uint8, and "
+            "is not divided by 255 first. If these are torchvision's constants, multiply them by 255: "
+            f"mean={_times_255(op.mean)}, std={_times_255(op.std)}.",
+        )
+    return stage
+
+
+def _suits_unit_range(mean: np.ndarray, std: np.ndarray) -> bool:
+    """A mean of 0 only scales, and a std of 1 only shifts, which may suit any range."""
+    return bool(((mean >= 0) & (mean <= 1)).all() and mean.any() and ((std > 0) & (std < 1)).all())
+
+
+def _times_255(values: Any) -> Any:
+    return np.round(np.array(values, float) * 255, 4).tolist()
 
 
 def _channels_come_first(column: Column, shape: tuple[int, ...], channels: int) -> bool:

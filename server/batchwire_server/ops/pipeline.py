@@ -89,6 +89,8 @@ class Pipeline:
                 self._steps.append(_Step(place, stage, {}))
                 current = stage.columns
         self.columns = _plain(current)
+        built_in = [step.stage for step in self._steps if isinstance(step.stage, BuiltIn)]
+        self.warnings = [warning for stage in built_in for warning in stage.warnings]
         self.per_step = any(step.stage.per_step for step in self._steps)
         self.waits = frozenset(pool for step in self._steps for pool in step.stage.waits)
         untouched = self._share_out_destinations()

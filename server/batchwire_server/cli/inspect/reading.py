@@ -15,6 +15,7 @@ from batchwire_server.formats import Reader
 from batchwire_server.hashing import scramble
 from batchwire_server.limits import MIB
 from batchwire_server.ops import Pipeline
+from batchwire_server.ops.binding import marked
 from batchwire_server.ops.stage import Context
 from batchwire_server.progress import Progress
 from batchwire_server.rows import BadRows
@@ -38,8 +39,8 @@ class Reading:
         self, reader: Reader, listed: Sequence[ops.Op], progress: Progress, problems: Problems
     ) -> None:
         self.reader, self.ops, self._progress, self._problems = reader, listed, progress, problems
-        self._pipeline = Pipeline(listed, reader.columns, self._sample, _refuse_map)
-        self.columns = self._pipeline.columns
+        self._pipeline = Pipeline(listed, marked(reader.columns, reader.format), self._sample, _refuse_map)
+        self.columns, self.warnings = self._pipeline.columns, self._pipeline.warnings
         fixed = sum(column.row_bytes for column in self.columns if column.fixed)
         self._rows_at_once = max(1, VERIFY_BYTES // max(1, fixed))
         if any(isinstance(op, ops.Image | ops.Array | ops.Pad) for op in listed):

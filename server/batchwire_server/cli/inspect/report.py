@@ -55,6 +55,7 @@ def examine(
                 found["preview"] = draw_preview(reading, preview)
         if verify:
             found["verified_rows"] = Reading(reader, reading.ops, progress, problems).verify(storage)
+        warnings += [*reading.warnings, *sorted(progress.warnings)]
     return {
         "ok": not problems.count,
         "opens": opens,
