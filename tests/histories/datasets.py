@@ -1,0 +1,152 @@
+"""The kinds of dataset that a history draws from. To add one, write a class and list it in `KINDS`.
+
+Every value is a function of its row's id, so a batch can be checked with no reader of ours.
+"""
+
+# ruff: noqa: RUF012 (the classes' dicts are constants)
+
+import io
+
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tests.support import recordio
+
+WIDTH = 256
+
+
+def values_of(ids):
+    return (np.asarray(ids)[:, None] * WIDTH + np.arange(WIDTH)).astype(np.int32)
+
+
+class Kind:
+    suffix = ""
+    options = {}
+    """Its `Dataset` arguments, spelled as in a config file."""
+    edit = {}
+    """Arguments that an operator might change, each of which changes the batches."""
+
+    def write(self, path, ids):
+        """Writes one shard."""
+        raise NotImplementedError
+
+    def rows(self, ids):
+        """The rows that the dataset makes of that shard, each as whatever `check` needs to know of it."""
+        return list(ids)
+
+    def check(self, columns, rows):
+        """Asserts that a batch's columns hold these rows."""
+        raise NotImplementedError
+
+
+class Npy(Kind):
+    suffix = ".npy"
+    edit = {"ops": [{"op": "Reinterpret", "column": "data", "dtype": "float32"}]}
+
+    def write(self, path, ids):
+        np.save(path, values_of(ids))
+
+    def check(self, columns, rows):
+        np.testing.assert_array_equal(columns["data"], values_of(rows), strict=True)
+
+
+class RandomCrop(Npy):
+    options = {"ops": [{"op": "Crop", "columns": ["data"], "shape": [16]}]}
+    edit = {"ops": [{"op": "Crop", "columns": ["data"], "shape": [16], "start": "center"}]}
+
+    def check(self, columns, rows):
+        starts = columns["data"][:, :1] % WIDTH
+        expected = np.take_along_axis(values_of(rows), starts + np.arange(16), axis=1)
+        np.testing.assert_array_equal(columns["data"], expected, strict=True)
+
+
+class Npz(Kind):
+    suffix = ".npz"
+    edit = {"columns": ["x"]}
+
+    def write(self, path, ids):
+        save = np.savez_compressed if len(ids) % 2 else np.savez
+        save(path, x=values_of(ids), y=ids / 2)
+
+    def check(self, columns, rows):
+        np.testing.assert_array_equal(columns["x"], values_of(rows), strict=True)
+        np.testing.assert_array_equal(columns["y"], np.array(rows) / 2, strict=True)
+
+
+class FilteredParquet(Kind):
+    suffix = ".parquet"
+    options = {"columns": ["name", "x"], "filter": [["third", "!=", 0]]}
+    edit = {"filter": [["third", "!=", 1]]}
+
+    def write(self, path, ids):
+        x = pa.FixedSizeListArray.from_arrays(values_of(ids).ravel(), WIDTH)
+        table = pa.table({"third": ids % 3, "name": [f"row {id}" for id in ids], "x": x})
+        pq.write_table(table, path, row_group_size=16)
+
+    def rows(self, ids):
+        return [id for id in ids if id % 3]
+
+    def check(self, columns, rows):
+        assert columns["name"].tolist() == [f"row {id}" for id in rows]
+        np.testing.assert_array_equal(columns["x"], values_of(rows), strict=True)
+
+
+class PackedParquet(Kind):
+    suffix = ".parquet"
+    options = {"pack": {"column": "tokens", "length": 33, "stride": 32, "separator": -1}}
+    edit = {"pack": {"column": "tokens", "length": 33, "stride": 32, "separator": -2}}
+
+    def documents(self, ids):
+        return [values[: id % 61] for id, values in zip(ids, values_of(ids), strict=True)]
+
+    def write(self, path, ids):
+        tokens = pa.array(self.documents(ids), pa.list_(pa.int32()))
+        pq.write_table(pa.table({"tokens": tokens}), path, row_group_size=16)
+
+    def rows(self, ids):
+        tokens = [token for document in self.documents(ids) for token in (*document.tolist(), -1)]
+        return [tokens[start : start + 33] for start in range(0, len(tokens) - 32, 32)]
+
+    def check(self, columns, rows):
+        np.testing.assert_array_equal(columns["tokens"], np.array(rows, np.int32), strict=True)
+
+
+class Records(Kind):
+    suffix = ".rec"
+    edit = {"format": "recordio-raw"}
+
+    def payload(self, id):
+        return values_of([id])[0, : id % WIDTH].tobytes() + recordio.MAGIC * (id % 2)
+
+    def write(self, path, ids):
+        recordio.write_records(path, [recordio.pack(id % 10, id, self.payload(id)) for id in ids.tolist()])
+
+    def check(self, columns, rows):
+        assert columns["id"].tolist() == rows
+        assert columns["label"].tolist() == [id % 10 for id in rows]
+        self.check_payloads(columns["data"], rows)
+
+    def check_payloads(self, payloads, rows):
+        assert payloads.tolist() == [self.payload(id) for id in rows]
+
+
+class FlippedImages(Records):
+    options = {"ops": [{"op": "Image", "column": "data", "size": 12, "crop": "center", "flip": True}]}
+    edit = {"ops": [{"op": "Image", "column": "data", "size": 12, "crop": "center"}]}
+
+    def pixels(self, id):
+        return np.random.default_rng(id).integers(0, 256, (16, 16, 3), np.uint8)
+
+    def payload(self, id):
+        PIL.Image.fromarray(self.pixels(id)).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    def check_payloads(self, payloads, rows):
+        for image, id in zip(payloads, rows, strict=True):
+            middle = self.pixels(id)[2:14, 2:14]
+            assert np.array_equal(image, middle) or np.array_equal(image, middle[:, ::-1])
+
+
+KINDS = [Npy(), RandomCrop(), Npz(), FilteredParquet(), PackedParquet(), Records(), FlippedImages()]
