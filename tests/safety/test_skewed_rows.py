@@ -104,7 +104,7 @@ def test_buffers_that_grew_for_one_huge_step_shrink_again(serve, tmp_path, trans
         for row, batch in enumerate(loader):
             assert set(batch["data"][0]) == {row}
             held.append(server.metric("buffer_bytes"))
-    assert max(held) > 16 * MIB
+    assert max(held[:10]) > 16 * MIB
     assert max(held[20:30]) < 6 * MIB
 
 

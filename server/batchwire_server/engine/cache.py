@@ -121,7 +121,7 @@ class BlockCache:
     @contextlib.contextmanager
     def op_scratch(self, nbytes: int) -> Iterator[bool]:
         """`Context.scratch`."""
-        if nbytes < self.budget.total_bytes // OP_SHARES:
+        if nbytes <= self.budget.total_bytes // OP_SHARES:
             yield False
             return
         with self.budget.op_scratch.borrow(nbytes):

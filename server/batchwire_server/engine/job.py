@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from batchwire._columns import Kind
 from batchwire._stats import Seconds
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.engine.body import Body, Places, Share
@@ -16,6 +17,8 @@ from batchwire_server.engine.table import Table
 from batchwire_server.ops.stage import Context
 from batchwire_server.source import Hold
 from batchwire_server.tracebacks import detached
+
+RAGGED_COPIES = 3  # as bytes, as Arrow, and serialized
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Job:
             self._left -= 1
             if self._left:
                 return
-        self._attempt(self._finish)
+        self._attempt(lambda: self._finish(task.context))
         self._shares, self.finished = [], True
         self._done()
 
@@ -112,7 +115,11 @@ class Job:
                 self._index[places[made.bad]] = -1
         progress.advance()
 
-    def _finish(self) -> None:
-        began = time.perf_counter()
-        self.body.finish(self._shares, self._index, self._source, self.chunk)
+    def _finish(self, context: Context) -> None:
+        ragged = (rows[c.name] for _, columns, rows in self._shares for c in columns if c.kind is Kind.RAGGED)
+        nbytes = sum(cell.nbytes for cells in ragged for cell in cells if cell is not None)
+        with context.scratch(RAGGED_COPIES * nbytes):
+            began = time.perf_counter()
+            self.body.finish(self._shares, self._index, self._source, self.chunk)
+            self._shares = []
         self.seconds.add({"decode": time.perf_counter() - began})

@@ -80,6 +80,7 @@ class RowProducer(Producer):
         self._holdings = [Holding(table.source, stream.engine.cores, stream) for table in snapshot.tables]
         # Users' code runs no further ahead than `prefetch` steps, and its rows' sizes are not known ahead.
         self._singly = any(table.waits or table.pipeline.per_step for table in snapshot.tables)
+        self._padded = len(self._shape.dense) > len(self._shape.fixed)
         self._next: Future[Prepared] | None = None
         # A job that a 0.1 server opened brings no definition to check, so its client compares plans.
         self._plan = snapshot.plan(None) if Identity.parse(start.digest).definition is None else None
@@ -154,12 +155,11 @@ class RowProducer(Producer):
             size * len(task.rows) if isinstance(size, int) else int(size.sum())
             for size, task in zip(sizes, tasks, strict=True)
         )
-        if (
-            self._singly
-        ):  # users' code or an op decides the size, and the steps before are all there is to go by
-            total = max(
-                total, self._stream.segments.recent_bytes - body_bytes(self._shape, self._batching.step_rows)
-            )
+        if self._singly:
+            # Rows may all be padded to the largest. Of what users' code or an op makes, only past steps tell.
+            rows = sum(draw.batch_rows)
+            padded = rows * max(int(np.max(size)) for size in sizes) if self._padded else 0
+            total = max(total, padded, self._stream.segments.recent_bytes - body_bytes(self._shape, rows))
         most_bytes = SLACK * self._stream.chunk_bytes
         if steps == 1:
             return self._step_cost(total)

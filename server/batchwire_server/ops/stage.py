@@ -24,7 +24,7 @@ class Context:
     rank: int = 0
     world_size: int = 1
     scratch: Callable[[int], AbstractContextManager[object]] = nullcontext
-    """Waits until the budget has so many bytes for one row's decoding. What it yields is true if that was
+    """Waits until the budget has so many bytes to work in. What it yields is true if that was
     enough to be counted, and then none of it may be kept. Calls must not nest."""
 
 

@@ -41,9 +41,11 @@ class RecordReader(Reader):
         self._files = [shard.entry.file for shard in shards]
         self._reaches = np.array([header.reach for header in headers], np.int64)
         self._offsets = np.concatenate([header.offsets for header in headers])
-        self._rooms = np.concatenate(
-            [rooms(header.offsets, file.size) for header, file in zip(headers, self._files, strict=True)]
-        )
+        each = [rooms(header.offsets, file.size) for header, file in zip(headers, self._files, strict=True)]
+        self._rooms = np.concatenate(each)
+        # Where an .idx passes over records, the room up to the next says little of a record's size.
+        gaps = [header.record_bytes < room.sum() for header, room in zip(headers, each, strict=True)]
+        self._largest = np.where(gaps, self._reaches, limits.RECORD_BYTES)
         self.layout = Layout(
             np.array([len(header.offsets) for header in headers], np.int64),
             max(sum(header.record_bytes for header in headers) // max(len(self._offsets), 1), 1),
@@ -71,11 +73,11 @@ class RecordReader(Reader):
 
     def read(self, segment: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         rows = np.arange(start, stop) + self.layout.segment_starts[segment]
-        return read_by_taking(self, rows, np.minimum(self._rooms[rows], self._reaches[segment]), part_bytes)
+        return read_by_taking(self, rows, self.sizes(rows, rows + 1), part_bytes)
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        last_bytes = np.minimum(self._rooms[stops - 1], self._reaches[self.layout.segment_of(starts)])
-        return self._offsets[stops - 1] - self._offsets[starts] + last_bytes
+        stretch = self._offsets[stops - 1] + self._rooms[stops - 1] - self._offsets[starts]
+        return np.minimum(stretch, (stops - starts) * self._largest[self.layout.segment_of(starts)])
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         segments = self.layout.segment_of(rows)
