@@ -15,11 +15,11 @@ import batchwire  # noqa: F401 (imported to see where it comes from)
 import batchwire_server  # noqa: F401
 
 
-def check_imports(site):
-    """The working tree is installed too, and a test that compared it with itself would always pass."""
+def check_imports(folder):
+    """An editable install supplies, from its own tree, any module that the version in `folder` lacks."""
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in ("batchwire", "batchwire_server"):
-            assert Path(module.__file__).is_relative_to(site), f"{name} came from {module.__file__}"
+        if name.partition(".")[0] in ("batchwire", "batchwire_server") and getattr(module, "__file__", None):
+            assert Path(module.__file__).is_relative_to(folder), f"{name} came from {module.__file__}"
 
 
 def answer_calls(site):

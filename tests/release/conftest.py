@@ -1,10 +1,13 @@
 """A release beside the working tree, each with a server over the same files."""
 
 import functools
+from pathlib import Path
 
 import pytest
 
+import batchwire
 from tests.release import actions
+from tests.release.child import check_imports
 from tests.release.files import write_files
 from tests.release.programs import PYTHON
 from tests.release.releases import RELEASES, Release, WorkingTree
@@ -15,6 +18,13 @@ def release(request, s3, tmp_path_factory):
     installed = Release(RELEASES[request.param], tmp_path_factory.mktemp("release"))
     yield installed
     installed.close()
+
+
+@pytest.fixture(autouse=True)
+def only_our_modules():
+    """In a second checkout, a pickle that names a module since moved could find it in the first."""
+    yield
+    check_imports(Path(batchwire.__file__).parents[2])
 
 
 @pytest.fixture(scope="session")
