@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from tests.support.recordio import pack, write_records
 MIB = 1 << 20
 BUDGET = 256 * MIB
 SKEWED_SIZES = [100] * 3000 + [3_000_000] * 200
+WIDE_STEPS = 16  # Each step draws on the whole window, so a few reach the peak.
 JOBS, JOB_ROWS, JOB_ROW_BYTES = 8, 40_960, 4096  # 160 MiB each: one window fits the budget, and two do not
 
 
@@ -67,8 +69,11 @@ def wide_tables():
     """About 600 MiB each once decoded, in row groups that are larger than the budget."""
     folder = made("memory-wide", write_wide)
     for name, kind, row_bytes in ("numbers", "4,000 int64", 4000 * 8), ("text", "300 text", 300 * 104):
-        with measured(f"{kind} columns, shuffled", 256 * row_bytes) as address:
-            read_epoch(folder / f"{name}.parquet", 256, address, rows=20_000, shuffle=True)
+        with (
+            measured(f"{kind} columns, shuffled", 256 * row_bytes) as address,
+            Loader(folder / f"{name}.parquet", 256, shuffle=True, server=address) as loader,
+        ):
+            assert sum(1 for _ in islice(loader, WIDE_STEPS)) == WIDE_STEPS
 
 
 def write_jobs(folder):
