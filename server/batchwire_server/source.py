@@ -21,7 +21,7 @@ class Hold(ABC):
         """Return once `take` of these rows need not wait for storage."""
 
     def sizes(self, rows: np.ndarray) -> np.ndarray | int:
-        """After `wait`: about the bytes of each row's columns of no fixed size. 0 if that is not known."""
+        """For the rows last waited for: about the bytes of their columns of no fixed size. 0 if not known."""
         return 0
 
     @abstractmethod

@@ -200,12 +200,14 @@ class BlockHold(Hold):
         self._source, self._cache, self._blocks = source, cache, blocks
         self._pinned = list(blocks.values())
         self._whole: Gatherer | None = None
+        self._awaited: list[Block] = []
 
     def wait(self, rows: np.ndarray, progress: Progress) -> None:
         if self._whole:
             return
         loaded = self._source.parts_loaded
-        for block in () if self._source.file_per_row else self._blocks_of(rows):
+        self._awaited = [] if self._source.file_per_row else self._blocks_of(rows)
+        for block in self._awaited:
             while not block.done.wait(POLL_S):
                 progress.check()
                 if loaded != (loaded := self._source.parts_loaded):
@@ -218,8 +220,8 @@ class BlockHold(Hold):
             return 0
         if self._whole:
             return self._whole.sizes(rows)
-        blocks = self._blocks_of(rows)
-        if any(block.parts is None for block in blocks):
+        blocks = self._awaited
+        if not blocks or any(block.parts is None for block in blocks):
             return DirectHold(self._source.reader).sizes(rows)
         return self._gatherer(blocks).sizes(rows)
 

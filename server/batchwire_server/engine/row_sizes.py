@@ -5,6 +5,7 @@ import pyarrow as pa
 from pyarrow import types as t
 
 _SLACK_BYTES = 256
+_OFFSET_BYTES = 4
 
 
 def outline(batch: pa.RecordBatch, start: int) -> np.ndarray:
@@ -12,7 +13,10 @@ def outline(batch: pa.RecordBatch, start: int) -> np.ndarray:
 
     Large rows have their own sizes. The rest share their mean, and none is much over twice the batch's.
     """
-    sizes = np.diff(sum(_ends(array, np.arange(len(batch) + 1)) for array in batch.columns))
+    places, ends = np.arange(len(batch) + 1), np.zeros(len(batch) + 1, np.int64)
+    for array in batch.columns:
+        ends += _offsets(array, 4) if _is_narrow_bytes(array.type) else _ends(array, places)
+    sizes = np.diff(ends) + _OFFSET_BYTES * batch.num_columns
     large = np.flatnonzero(sizes > 2 * sizes.mean() + _SLACK_BYTES)
     usual = (sizes.sum() - sizes[large].sum()) // (len(sizes) - len(large))
     found = np.full((2, 1 + 2 * len(large)), usual)
@@ -34,10 +38,18 @@ def _ends(array: pa.Array, places: np.ndarray) -> np.ndarray:
         return _ends(array.values, (array.offset + places) * kind.list_size)
     if t.is_large_list(kind) or t.is_large_binary(kind) or t.is_large_string(kind):
         width = 8
-    elif t.is_list(kind) or t.is_map(kind) or t.is_binary(kind) or t.is_string(kind):
+    elif t.is_list(kind) or t.is_map(kind) or _is_narrow_bytes(kind):
         width = 4
     else:
         return places * (array.nbytes // len(array))
-    offsets = np.frombuffer(array.buffers()[1], f"i{width}", array.offset + len(array) + 1)
-    inner = offsets[array.offset :][places].astype(np.int64)
+    inner = _offsets(array, width)[places].astype(np.int64)
     return width * places + (_ends(array.values, inner) if kind.num_fields else inner)
+
+
+def _is_narrow_bytes(kind: pa.DataType) -> bool:
+    """The commonest columns, whose offsets are their ends as they stand."""
+    return t.is_string(kind) or t.is_binary(kind)
+
+
+def _offsets(array: pa.Array, width: int) -> np.ndarray:
+    return np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width)
