@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from batchwire import Dataset, Loader
-from batchwire_server.hashing import derive
-from batchwire_server.layout import Layout
-from batchwire_server.order.epoch import EpochOrder
-from batchwire_server.order.grain import choose_grain
-from batchwire_server.order.steps import Batching, Steps
+from batchwire_server.base.hashing import derive
+from batchwire_server.base.layout import Layout
+from batchwire_server.order.v1.epoch import EpochOrder
+from batchwire_server.order.v1.grain import choose_grain
+from batchwire_server.order.v1.steps import Batching, WalkSteps
 from benchmarks.harness import child, made, median_of, report, result_of, run_chosen, s3_server, serve, timed
 from benchmarks.s3 import upload
 from benchmarks.workloads import WORKLOADS
@@ -53,7 +53,7 @@ def steps_of(layout, batch_size, *, world_size=1):
     lane_rows = layout.rows // (batch_size * world_size) * batch_size
     grain = choose_grain(layout, coarse=layout.remote)
     order = EpochOrder(layout, grain, key=derive(0, 0), lanes=world_size, lane_rows=lane_rows)
-    return Steps(order, Batching(batch_size, world_size=world_size), rows=layout.rows, position=0)
+    return WalkSteps(order, Batching(batch_size, world_size=world_size), rows=layout.rows, position=0)
 
 
 def be_seeker(shards):
@@ -95,7 +95,7 @@ def shuffle_quality():
     """1,000 sorted classes of 1,280 rows of 110 KB, at batch 256. Only the order is computed."""
     classes, each, size = 1000, 1280, 256
     full_shuffle = classes * (1 - (1 - 1 / classes) ** size)
-    for what, segment_rows, sequential in (
+    for what, section_rows, sequential in (
         ("npy, stored npz and RecordIO", 10_000, False),
         ("`npy-files`", classes * each, False),
         ("parquet, row groups of 100 rows", 100, True),
@@ -103,9 +103,9 @@ def shuffle_quality():
     ):
         shares = []
         for remote in False, True:
-            segments = np.full(classes * each // segment_rows, segment_rows)
+            segments = np.full(classes * each // section_rows, section_rows)
             steps = steps_of(Layout(segments, 110_000, sequential, remote), size)
-            batches = steps.draw(0, steps.count).selections[0].rows.reshape(-1, size)
+            batches = steps.draw(0, steps.count).by_dataset[0].rows.reshape(-1, size)
             shares.append(np.mean([len(np.unique(rows // each)) for rows in batches]) / full_shuffle)
         figure = f"{shares[0]:.1%} on disk, {shares[1]:.1%} on S3"
         report(f"Classes in a batch against a full shuffle: {what}", figure, "99%, 60%")

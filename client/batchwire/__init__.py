@@ -7,13 +7,21 @@ for batch in Loader("data/*.parquet", 256, shuffle=True):
 """
 
 from batchwire import ops
-from batchwire._batch import Batch, as_tuple
-from batchwire._dataset import Dataset, Mix, Pack
-from batchwire._errors import DataError, Denied, Error, LimitExceeded, NotFound, StateMismatch, Unavailable
-from batchwire._loader import Loader
-from batchwire._options import Shuffle
-from batchwire._server import TLS, Server
-from batchwire._worker_info import WorkerInfo, worker_info
+from batchwire._loader.batch import Batch, as_tuple
+from batchwire._loader.loader import Loader
+from batchwire._loader.options import Shuffle
+from batchwire._shared.dataset import Dataset, Mix, Pack
+from batchwire._shared.errors import (
+    DataError,
+    Denied,
+    Error,
+    LimitExceeded,
+    NotFound,
+    StateMismatch,
+    Unavailable,
+)
+from batchwire._shared.user_code import WorkerInfo, worker_info
+from batchwire._transport.server import TLS, Server
 
 __version__ = "0.1.0"
 

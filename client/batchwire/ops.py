@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from batchwire import _checks as check
-from batchwire._columns import dtype_named
-from batchwire._literals import literal
+from batchwire._shared import checks as check
+from batchwire._shared.checks import literal
+from batchwire._shared.columns import dtype_named
 
 __all__ = [
     "Array",

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from batchwire import DataError
-from batchwire_server import counters
-from batchwire_server.formats import npy_array
-from batchwire_server.formats.npy_header import load_npy
-from batchwire_server.rows import BadRows
+from batchwire_server.base import counters
+from batchwire_server.base.rows import BadRows
+from batchwire_server.formats.numpy import stored_array
+from batchwire_server.formats.numpy.header import load_npy
 from tests.support.opening import columns_of, opened, parts_of
 
 SCALARS = st.one_of(
@@ -112,9 +112,9 @@ def test_arrays_round_trip(tmp_path_factory, dtype, shape, shards, kind, part_by
 def test_an_array_larger_than_a_slab_streams_in_small_parts(
     tmp_path, request, monkeypatch, where, save, order
 ):
-    monkeypatch.setattr(npy_array, "_SLAB_BYTES", 30_000)
-    monkeypatch.setattr(npy_array, "_FETCH_BYTES", 50_000)
-    monkeypatch.setattr(npy_array, "_RANGES", 16)
+    monkeypatch.setattr(stored_array, "_SLAB_BYTES", 30_000)
+    monkeypatch.setattr(stored_array, "_FETCH_BYTES", 50_000)
+    monkeypatch.setattr(stored_array, "_RANGES", 16)
     array = np.random.default_rng(0).random((701, 5, 7)).astype(">f8", order=order)
     with open(path := tmp_path / "shard", "wb") as file:
         save(file, array)

@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire import DataError
+from batchwire_server.base.progress import Progress
 from batchwire_server.formats import recordio
-from batchwire_server.formats.reader import Request
+from batchwire_server.formats.reader import OpenContext
 from batchwire_server.formats.recordio import framing, reading
-from batchwire_server.progress import Progress
 from batchwire_server.storage import Access, Storage
 from tests.support.recordio import MAGIC, pack, write_records
 
-REQUEST = Request(Storage(), Access(), Progress(), ragged=None)
+REQUEST = OpenContext(Storage(), Access(), Progress(), ragged=None)
 
 payloads = st.lists(st.sampled_from([MAGIC, b"x", b"four", bytes(40), b"y" * 5000]), max_size=4).map(b"".join)
 floats = st.sampled_from([0.0, 1.0, -2.5, np.frombuffer(MAGIC, "<f4").item()])

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from batchwire import Dataset, Loader, Mix, Pack, Shuffle, ops
-from batchwire_server.hashing import derive
-from batchwire_server.layout import Layout
-from batchwire_server.order.epoch import EpochOrder
-from batchwire_server.order.grain import choose_grain
-from batchwire_server.order.steps import Batching, Steps
+from batchwire_server.base.hashing import derive
+from batchwire_server.base.layout import Layout
+from batchwire_server.order.v1.epoch import EpochOrder
+from batchwire_server.order.v1.grain import choose_grain
+from batchwire_server.order.v1.steps import Batching, WalkSteps
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch.s last step")
 
@@ -124,8 +124,8 @@ def far_into(layout):
     """The default grain, and one rank's batch at 90% of an epoch."""
     grain, batching = choose_grain(layout, coarse=layout.remote), Batching(6, rank=2, world_size=4)
     order = EpochOrder(layout, grain, key=derive(1, 2), lanes=4, lane_rows=layout.rows // 24 * 6)
-    steps = Steps(order, batching, rows=layout.rows, position=0)
-    (selection,) = steps.draw(steps.count * 9 // 10, 1).selections
+    steps = WalkSteps(order, batching, rows=layout.rows, position=0)
+    (selection,) = steps.draw(steps.count * 9 // 10, 1).by_dataset
     return {"block_rows": grain.block_rows, "window_rows": grain.window_rows, "rows": selection.rows.tolist()}
 
 

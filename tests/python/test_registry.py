@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from batchwire import DataError, NotFound, ops
-from batchwire._pickling import dump
-from batchwire_server.ops.stage import Context
-from batchwire_server.progress import Cancelled, Progress
-from batchwire_server.workers import Code, Registry, pool, process
+from batchwire._shared.user_code import dump_code
+from batchwire_server.base.progress import Cancelled, Progress
+from batchwire_server.base.rows import RowContext
+from batchwire_server.python import Code, CodeRegistry, pool, process
 from tests.python.sources import Rows, hang, with_pid
 from tests.support.servers import eventually
 
@@ -20,17 +20,17 @@ SOURCES = "tests.python.sources"
 
 @pytest.fixture
 def registry():
-    registry = Registry()
+    registry = CodeRegistry()
     yield registry
     registry.close()
 
 
 def context(rows=1, key=0):
-    return Context(np.arange(rows, dtype=np.uint64) + key, Progress())
+    return RowContext(np.arange(rows, dtype=np.uint64) + key, Progress())
 
 
 def open_rows(registry, obj, workers=1):
-    registry.add("rows", Code("indexable", dump(obj), workers=workers))
+    registry.add("rows", Code("indexable", dump_code(obj), workers=workers))
     return registry.indexable("rows", None, frozenset(), Progress())
 
 
@@ -72,7 +72,7 @@ def test_rows_travel_through_the_socket_where_there_is_no_memfd(registry, monkey
     big = np.arange(2_000_000).reshape(10, -1)
     source = open_rows(registry, Rows(10, lambda i: {"x": big[i], "blob": bytes([i]) * 300_000}))
     rows = source.take(np.arange(10), context(10), {})
-    registry.add("same", Code("map", dump(lambda row, rng: row), workers=1))
+    registry.add("same", Code("map", dump_code(lambda row, rng: row), workers=1))
     stage = registry.bind_map(
         ops.Map("same"), source.columns, lambda: iter([(rows, context(10))]), Progress()
     )

@@ -14,8 +14,8 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 from batchwire import DataError, Dataset, Loader, ops, worker_info
-from batchwire_server.workers.schema import Schema, describe
-from batchwire_server.workers.values import Misfit
+from batchwire_server.python.worker.checking import RowCheck, describe
+from batchwire_server.python.worker.values import Misfit
 from tests.python.sources import Generated, Rows, column
 from tests.support.reading import read_all
 
@@ -83,7 +83,7 @@ NUMBERS = st.sampled_from(["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", 
 
 @given(NUMBERS, arrays.arrays(NUMBERS, 1))
 def test_a_value_of_another_type_is_kept_exactly_or_refused(dtype, value):
-    schema = Schema([describe("x", np.zeros(1, dtype), ())], selected=False)
+    schema = RowCheck([describe("x", np.zeros(1, dtype), ())], selected=False)
     try:
         [stored] = schema.fit({"x": value})
     except Misfit:

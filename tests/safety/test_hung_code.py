@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from batchwire import Dataset, Loader, Server, ops
-from batchwire._wire import SERVICE, data_to_message
+from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire.v1 import batchwire_pb2 as pb
 from tests.safety.neighbours import watched
 from tests.safety.processes import threads

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from batchwire import Loader
-from batchwire_server.engine.budget import Scratch
-from batchwire_server.engine.idlers import IDLE_S
+from batchwire_server.engine.cache.budget import Scratch
+from batchwire_server.engine.cache.idlers import IDLE_S
 from tests.safety.neighbours import MIB, parquet_of, watched
 from tests.safety.processes import on
 from tests.safety.shards import read

@@ -8,7 +8,7 @@ import pytest
 
 from batchwire import LimitExceeded, Loader, Shuffle
 from batchwire._transport.neighbours import ranks_on_host
-from batchwire_server import machine
+from batchwire_server.base import machine
 from tests.support.tables import write
 
 MIB = 1 << 20

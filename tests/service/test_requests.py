@@ -16,7 +16,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from PIL import Image
 
 from batchwire import Dataset, Loader, Mix, Pack, ops
-from batchwire._wire import SERVICE, data_to_message
+from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire.v1 import batchwire_pb2 as pb
 from tests.support.servers import ServerProcess, eventually
 

@@ -115,12 +115,12 @@ def test_no_spelling_reaches_the_files_of_another_grant(guarded, root):
 
 
 def test_a_manifest_grants_nothing_that_it_lists(guarded, root):
-    from batchwire_server.formats import Opener
-    from batchwire_server.progress import Progress
+    from batchwire_server.base.progress import Progress
+    from batchwire_server.discovery.discoverer import Discoverer
     from batchwire_server.storage import Access, Storage
 
     manifest = root / "red/_manifest.json"
-    manifest.write_bytes(Opener(Storage()).manifest(Dataset(root / "blue"), Access(), Progress()))
+    manifest.write_bytes(Discoverer(Storage()).manifest(Dataset(root / "blue"), Access(), Progress()))
     assert read(guarded, manifest, ADMIN)[0] == 1000
     with pytest.raises(Denied):
         read(guarded, manifest, RED)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from batchwire import Denied, NotFound, Server
-from batchwire_server.progress import Progress
+from batchwire_server.base.progress import Progress
 from batchwire_server.storage import Access, Storage
 from tests.support.reading import read_all
 from tests.support.recordio import pack, write_records

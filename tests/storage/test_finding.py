@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwire import DataError, LimitExceeded, Loader, NotFound
-from batchwire_server.progress import Progress
+from batchwire_server.base.progress import Progress
 from batchwire_server.storage import Access, Storage
-from batchwire_server.storage.names import Glob, natural_order
+from batchwire_server.storage.globs import Glob, natural_order
 from tests.support.reading import read_all
 
 NAMES = [

@@ -2,7 +2,7 @@
 
 import threading
 
-from batchwire_server.progress import Progress
+from batchwire_server.base.progress import Progress
 from batchwire_server.storage import Storage
 from tests.support.servers import eventually
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire import DataError, Denied, Loader, Shuffle, Unavailable
-from batchwire_server import kernel
-from batchwire_server.progress import Cancelled, Progress
-from batchwire_server.storage import Access, Storage, s3_ranges
+from batchwire_server.base import kernel
+from batchwire_server.base.progress import Cancelled, Progress
+from batchwire_server.storage import Access, Storage, remote_ranges
 from tests.support.reading import read_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
@@ -44,8 +44,8 @@ def test_any_ranges_of_any_mix_of_files_land_where_they_were_asked_to(stored, wa
         expected += CONTENTS[number][min(one, other) : max(one, other)] + b"\xff"
     out = np.full(len(expected), 255, np.uint8)
     with pytest.MonkeyPatch.context() as patch:  # so that these small ranges are both split and joined
-        patch.setattr(s3_ranges, "REQUEST_BYTES", 2000)
-        patch.setattr(s3_ranges, "GAP_BYTES", 300)
+        patch.setattr(remote_ranges, "REQUEST_BYTES", 2000)
+        patch.setattr(remote_ranges, "GAP_BYTES", 300)
         storage.read_ranges(files, np.array(ranges, np.int64).reshape(-1, 4), out)
     assert out.tobytes() == expected
 

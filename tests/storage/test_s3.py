@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 
 from batchwire import DataError, Denied, Error, Loader, Shuffle, Unavailable
-from batchwire_server.progress import Progress
+from batchwire_server.base.progress import Progress
 from batchwire_server.storage import Access, File, Storage
-from batchwire_server.storage import s3 as requests
+from batchwire_server.storage.s3 import requests
 from tests.support.proxy import FAULTS, Proxy, ProxyProcess
 from tests.support.reading import read_all
 from tests.support.recordio import pack, write_records

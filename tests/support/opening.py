@@ -6,8 +6,8 @@ import numpy as np
 import xxhash
 
 from batchwire import Dataset
-from batchwire_server.formats import Opener
-from batchwire_server.progress import Progress
+from batchwire_server.base.progress import Progress
+from batchwire_server.discovery.discoverer import Discoverer
 from batchwire_server.storage import Access, Storage
 
 
@@ -16,11 +16,11 @@ def _arguments(source, allow, options):
 
 
 def opened(source, *, ragged=frozenset(), allow=None, **options):
-    return Opener(Storage()).open(*_arguments(source, allow, options), ragged)
+    return Discoverer(Storage()).open(*_arguments(source, allow, options), ragged)
 
 
 def manifest_of(source, **options):
-    return Opener(Storage()).manifest(*_arguments(source, None, options))
+    return Discoverer(Storage()).manifest(*_arguments(source, None, options))
 
 
 def signed(manifest):
@@ -31,12 +31,12 @@ def signed(manifest):
 
 
 def problems_of(source, **options):
-    return Opener(Storage()).problems(*_arguments(source, None, options))
+    return Discoverer(Storage()).problems(*_arguments(source, None, options))
 
 
 def parts_of(reader, part_bytes=1 << 20):
-    segments = enumerate(reader.layout.segment_rows.tolist())
-    return [part for segment, rows in segments for part in reader.read(segment, 0, rows, part_bytes)]
+    sections = enumerate(reader.layout.section_rows.tolist())
+    return [part for section, rows in sections for part in reader.read(section, 0, rows, part_bytes)]
 
 
 def columns_of(reader, part_bytes=1 << 20):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from pyarrow import flight
 
-from batchwire._wire import SERVICE
+from batchwire._shared.wire import SERVICE
 from batchwire.v1 import batchwire_pb2 as pb
 from tests.support.servers import BATCHWIRE
 from tests.support.tools import tool

@@ -9,12 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from batchwire._errors import LimitExceeded, ServerFull, Unavailable
+from batchwire._shared.errors import LimitExceeded, ServerFull, Unavailable
+from batchwire._shared.wire import SERVICE, error_from_failure
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.forks import Interrupted
 from batchwire._transport.replicas import Endpoints
 from batchwire._transport.watch import Watch
-from batchwire._wire import SERVICE, error_from_failure
 from batchwire.v1 import batchwire_pb2 as pb
 
 T = TypeVar("T")
@@ -153,7 +153,7 @@ class Call(ABC, Generic[T]):
         )
 
 
-class Opening(Call[pb.Plan]):
+class OpenCall(Call[pb.Plan]):
     def __init__(self, endpoints: Endpoints, timeout_s: float, request: pb.OpenRequest) -> None:
         super().__init__(endpoints, timeout_s)
         self._request = request.SerializeToString()

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import grpc
 
-from batchwire._errors import Denied, LimitExceeded, Unavailable
-from batchwire._server import TLS, PathLike, clean_token, is_unix
+from batchwire._shared.addresses import is_unix
+from batchwire._shared.errors import Denied, LimitExceeded, Unavailable
 from batchwire._transport.forks import guarded
+from batchwire._transport.server import TLS, PathLike, clean_token
 from batchwire._transport.watch import SILENCE_S, Watch
 
 CONNECT_S = 3.0

@@ -12,13 +12,13 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from batchwire._errors import Unavailable
+from batchwire._shared.errors import Unavailable
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.forks import held_off, keep_from_children
 from batchwire._transport.neighbours import ranks_on_host
 
 EXIT_WAIT_S = 1.2
-_START = "import sys; sys.path[:] = sys.argv[2:]; from batchwire_server.service.embedded import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from batchwire_server.service.process.embedded import main; main()"
 
 
 @dataclass(frozen=True)

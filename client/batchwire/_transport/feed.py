@@ -10,15 +10,14 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from batchwire._errors import Unavailable
-from batchwire._framing import checksum, decode_response
+from batchwire._shared.errors import Unavailable
+from batchwire._shared.wire import checksum, decode_response, error_from_failure
 from batchwire._transport.buffers import Leases
 from batchwire._transport.calls import Call
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.links import Link, open_link
 from batchwire._transport.replicas import Endpoints
 from batchwire._transport.watch import Watch
-from batchwire._wire import error_from_failure
 from batchwire.v1 import batchwire_pb2 as pb
 
 T = TypeVar("T")

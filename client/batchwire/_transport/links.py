@@ -12,12 +12,11 @@ from typing import Any, Protocol
 import grpc
 import numpy as np
 
-from batchwire._errors import Unavailable
-from batchwire._framing import FRAME, KEY_BYTES, SOCKET_PREFIX
+from batchwire._shared.errors import Unavailable
+from batchwire._shared.wire import FRAME, KEY_BYTES, SERVICE, SOCKET_PREFIX
 from batchwire._transport.channels import CONNECT_S, Endpoint
 from batchwire._transport.forks import keep_from_children
 from batchwire._transport.watch import SILENCE_S, Watch
-from batchwire._wire import SERVICE
 from batchwire.v1 import batchwire_pb2 as pb
 
 _ENDED = "it closed the stream"

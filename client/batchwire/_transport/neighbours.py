@@ -3,7 +3,7 @@
 import os
 import re
 
-from batchwire._ranks import framework_ranks
+from batchwire._loader.ranks import framework_ranks
 
 _LAUNCHERS = (  # the variables that give each one's tasks on this host, and in the whole job
     ("LOCAL_WORLD_SIZE", None),  # torchrun

@@ -5,9 +5,10 @@ import time
 import zlib
 from typing import Protocol
 
-from batchwire._errors import Unavailable
-from batchwire._server import TLS, Server, is_unix, split_address
+from batchwire._shared.addresses import is_unix, split_address
+from batchwire._shared.errors import Unavailable
 from batchwire._transport.channels import Endpoint
+from batchwire._transport.server import TLS, Server
 
 SHUN_S = 30.0
 

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from batchwire import Dataset, Pack, ops
-from batchwire._dataset import FORMATS
+from batchwire._shared.dataset import FORMATS
 
 Makers = Mapping[str, Callable[..., Any]]
 

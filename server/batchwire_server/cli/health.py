@@ -6,7 +6,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwire import Unavailable
-from batchwire._server import is_unix, split_address
+from batchwire._shared.addresses import is_unix, split_address
 
 PORT = 7421
 TIMEOUT_S = 3.0

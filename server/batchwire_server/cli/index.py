@@ -7,12 +7,12 @@ import secrets
 import sys
 from pathlib import Path
 
+from batchwire_server.base.sizes import format_size
 from batchwire_server.cli.dataset_options import add_dataset_options, dataset_of
 from batchwire_server.cli.terminal import counted, say, showing_progress
-from batchwire_server.formats import Opener
-from batchwire_server.formats.detect import _EXTENSIONS, _HEAD_BYTES
-from batchwire_server.formats.manifest import is_manifest
-from batchwire_server.sizes import format_size
+from batchwire_server.discovery.detection import _EXTENSIONS, _HEAD_BYTES
+from batchwire_server.discovery.discoverer import Discoverer
+from batchwire_server.discovery.manifest import is_manifest
 from batchwire_server.storage import Access, Storage
 
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     dataset, name = dataset_of(arguments), arguments.output
     path = _destination(name)  # before the scan, which may be long
     with showing_progress() as progress:
-        data = Opener(Storage()).manifest(dataset, Access(), progress)
+        data = Discoverer(Storage()).manifest(dataset, Access(), progress)
     partial = path.with_name(f".batchwire-{secrets.token_hex(8)}")  # listings skip a name with a dot
     try:
         with partial.open("xb") as file:

@@ -9,8 +9,8 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
 from batchwire import Error
-from batchwire_server import logs
 from batchwire_server.config.options import OPTIONS
+from batchwire_server.service.process import logs
 
 if TYPE_CHECKING:
     from batchwire_server.config.loading import Config
@@ -49,7 +49,7 @@ def sibling() -> NoReturn:
 
 def _serve(config: "Config", first_process: Connection | None) -> NoReturn:
     logs.configure(config.log_format, config.log_level)  # before gRPC is loaded
-    from batchwire_server.service import standalone
+    from batchwire_server.service.process import standalone
 
     status = 0
     try:

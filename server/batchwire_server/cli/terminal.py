@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
-from batchwire._progress_bar import ProgressBar
-from batchwire_server.progress import Progress
+from batchwire._shared.progress_bar import ProgressBar
+from batchwire_server.base.progress import Progress
 
 _REDRAW_S = 0.1
 _FLAGS = {

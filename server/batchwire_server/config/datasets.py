@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchwire import Dataset, Pack, ops
-from batchwire_server.config.section import Section, at, suggest
+from batchwire_server.config.tables import ConfigTable, at, suggest
 
 OPTIONS = ("format", "columns", "filter", "pack", "ops", "on_error")
 
@@ -16,41 +16,41 @@ _OPS = {
 }
 
 
-def dataset_of(section: Section, source: Any) -> Dataset:
-    pack = section.get("pack", dict)
+def dataset_of(table: ConfigTable, source: Any) -> Dataset:
+    pack = table.get("pack", dict)
     options = {
-        "format": section.get("format", str),
-        "columns": section.strings("columns") if section.get("columns", list) is not None else None,
-        "filter": section.get("filter", list),
-        "pack": None if pack is None else _built(Pack, pack, section.name("pack")),
+        "format": table.get("format", str),
+        "columns": table.strings("columns") if table.get("columns", list) is not None else None,
+        "filter": table.get("filter", list),
+        "pack": None if pack is None else _built(Pack, pack, table.name("pack")),
         "ops": [
-            _op(values, f"{section.name('ops')}[{number}]")
-            for number, values in enumerate(section.get("ops", list, default=[]))
+            _op(values, f"{table.name('ops')}[{number}]")
+            for number, values in enumerate(table.get("ops", list, default=[]))
         ],
-        "on_error": section.get("on_error", str, default="raise"),
+        "on_error": table.get("on_error", str, default="raise"),
     }
-    with at(section.where):
+    with at(table.where):
         return Dataset(source, **options)
 
 
-def source_of(section: Section, place: Callable[[str], str] = str) -> Any:
+def source_of(table: ConfigTable, place: Callable[[str], str] = str) -> Any:
     """A path, a list of them, or a table of either for parallel arrays. `place` is applied to each path."""
 
-    def paths(holder: Section, key: str) -> list[str]:
+    def paths(holder: ConfigTable, key: str) -> list[str]:
         given = holder.need(key, str, list)
         listed = [given] if isinstance(given, str) else holder.strings(key)
         with at(holder.name(key)):
             return [place(path) for path in listed]
 
-    source = section.need("source", str, list, dict)
+    source = table.need("source", str, list, dict)
     if isinstance(source, dict):
-        columns = Section(source, section.name("source"), source)
+        columns = ConfigTable(source, table.name("source"), source)
         return {column: paths(columns, column) for column in source}
-    return paths(section, "source")
+    return paths(table, "source")
 
 
 def _op(values: Any, where: str) -> ops.Op:
-    name = Section(values, where, values).need("op", str)
+    name = ConfigTable(values, where, values).need("op", str)
     if name not in _OPS:
         raise ValueError(f"{where}: There is no op {name!r}. {suggest(name, _OPS)}")
     return _built(_OPS[name], {key: value for key, value in values.items() if key != "op"}, where)
@@ -58,7 +58,7 @@ def _op(values: Any, where: str) -> ops.Op:
 
 def _built(kind: Any, values: dict[str, Any], where: str) -> Any:
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
-    Section(values, where, fields)
+    ConfigTable(values, where, fields)
     for name, field in fields.items():
         if name not in values and field.default is dataclasses.MISSING:
             raise ValueError(f"{where}.{name} is missing.")

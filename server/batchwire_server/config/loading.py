@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from batchwire import Dataset, ops
-from batchwire import _checks as check
-from batchwire._dataset import MAX_WORKERS, ColumnSources, PythonSource
-from batchwire._server import is_unix
-from batchwire_server import limits
+from batchwire._shared import checks as check
+from batchwire._shared.addresses import is_unix
+from batchwire._shared.dataset import MAX_WORKERS, ColumnSources, PythonSource
+from batchwire_server.base import limits
 from batchwire_server.config import datasets
 from batchwire_server.config.options import OPTIONS, absolute, location
-from batchwire_server.config.section import Section, at, decode, suggest
-from batchwire_server.engine.catalog import Grant
+from batchwire_server.config.tables import ConfigTable, at, decode, suggest
+from batchwire_server.engine.datasets.catalog import Grant
+from batchwire_server.python import Code
 from batchwire_server.storage import Access
-from batchwire_server.workers import Code
 
 _NAME = re.compile(r"\w[\w.-]*")
 _TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
@@ -108,19 +108,19 @@ def _add_file(config: Config, path: str) -> None:
         limits.enforce(len(data), limits.REQUEST_BYTES, f"Bytes in {path!r}", "Is it the config file?")
     except OSError as error:
         raise ValueError(f"{error.strerror}.") from None
-    top = Section(_parse(decode(data)), "", [*OPTIONS, "datasets", "maps", "tokens"])
+    top = ConfigTable(_parse(decode(data)), "", [*OPTIONS, "datasets", "maps", "tokens"])
     folder = config.folder = os.path.dirname(path)
     for key, option in OPTIONS.items():
         if (value := top.strings(key) if list in option.kinds else top.get(key, *option.kinds)) is not None:
             with at(key):
                 setattr(config, key, option.check(value, folder))
-    for name, section in _tables(top, "maps", ("function", "arguments", "workers")):
-        config.code[name] = _code(section, "map", "function")
+    for name, table in _tables(top, "maps", ("function", "arguments", "workers")):
+        config.code[name] = _code(table, "map", "function")
     maps = list(config.code)
-    for name, section in _tables(top, "datasets", dict.fromkeys(sum(_DATASET_KEYS.values(), ()))):
-        _add_dataset(config, name, section, folder, maps)
-    for _, section in _tables(top, "tokens", ("file", "datasets", "allow", "maps")):
-        config.tokens.append(_token(section, folder, config.datasets, maps))
+    for name, table in _tables(top, "datasets", dict.fromkeys(sum(_DATASET_KEYS.values(), ()))):
+        _add_dataset(config, name, table, folder, maps)
+    for _, table in _tables(top, "tokens", ("file", "datasets", "allow", "maps")):
+        config.tokens.append(_token(table, folder, config.datasets, maps))
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -134,58 +134,60 @@ def _parse(text: str) -> dict[str, Any]:
         raise ValueError(f"It is not valid TOML: {error}.{hint}") from None
 
 
-def _tables(top: Section, key: str, keys: Collection[str]) -> Iterator[tuple[str, Section]]:
+def _tables(top: ConfigTable, key: str, keys: Collection[str]) -> Iterator[tuple[str, ConfigTable]]:
     for name, values in top.get(key, dict, default={}).items():
         if not _NAME.fullmatch(name):
             raise ValueError(f"{name!r} in {key} is not a name. Use letters, digits, '_', '.' and '-'.")
         if isinstance(values, dict) and (misplaced := values.keys() & OPTIONS.keys() - set(keys)):
             raise ValueError(f"{min(misplaced)!r} is in {key}.{name}. Move it above the first [table].")
-        yield name, Section(values, f"{key}.{name}", keys)
+        yield name, ConfigTable(values, f"{key}.{name}", keys)
 
 
-def _add_dataset(config: Config, name: str, section: Section, folder: str, maps: Collection[str]) -> None:
+def _add_dataset(config: Config, name: str, table: ConfigTable, folder: str, maps: Collection[str]) -> None:
     if name in config.datasets:
-        raise ValueError(f"The name {name!r} is given twice: in {section.where}, and as NAME=PATH.")
-    kind: Any = section.one_of(*_DATASET_KEYS)
-    if unsuited := section.values.keys() - set(_DATASET_KEYS[kind]):
-        raise ValueError(f"{section.name(min(unsuited))} does not apply to a dataset that has `{kind}`.")
+        raise ValueError(f"The name {name!r} is given twice: in {table.where}, and as NAME=PATH.")
+    kind: Any = table.one_of(*_DATASET_KEYS)
+    if unsuited := table.values.keys() - set(_DATASET_KEYS[kind]):
+        raise ValueError(f"{table.name(min(unsuited))} does not apply to a dataset that has `{kind}`.")
     if kind == "source":
-        source = datasets.source_of(section, lambda path: location(path, folder))
+        source = datasets.source_of(table, lambda path: location(path, folder))
     elif name in maps:
-        raise ValueError(f"{section.where} and maps.{name} both name Python code. Rename one.")
+        raise ValueError(f"{table.where} and maps.{name} both name Python code. Rename one.")
     else:
-        code = config.code[name] = _code(section, kind, kind)
+        code = config.code[name] = _code(table, kind, kind)
         source = PythonSource(name, kind, code.workers)
-    dataset = config.datasets[name] = datasets.dataset_of(section, source)
+    dataset = config.datasets[name] = datasets.dataset_of(table, source)
     used = [str(op.f) for op in dataset.ops if isinstance(op, ops.Map)]
-    _check_known(used, maps, section.name("ops"), "map")
+    _check_known(used, maps, table.name("ops"), "map")
 
 
-def _code(section: Section, kind: Literal["indexable", "iterable", "map"], key: str) -> Code:
-    target, worker_init = section.need(key, str), section.get("worker_init", str)
+def _code(table: ConfigTable, kind: Literal["indexable", "iterable", "map"], key: str) -> Code:
+    target, worker_init = table.need(key, str), table.get("worker_init", str)
     for name, value in (key, target), ("worker_init", worker_init):
         if value is not None and not _TARGET.fullmatch(value):
-            raise ValueError(f'{section.name(name)} must be like "package.module:name", not {value!r}.')
-    workers = section.get("workers", int, default=1 if kind == "iterable" else None)
+            raise ValueError(f'{table.name(name)} must be like "package.module:name", not {value!r}.')
+    workers = table.get("workers", int, default=1 if kind == "iterable" else None)
     return Code(
         kind,
         target=target,
-        arguments=section.get("arguments", dict, default={}),
+        arguments=table.get("arguments", dict, default={}),
         worker_init=worker_init,
-        workers=check.optional_integer(section.name("workers"), workers, least=1, most=MAX_WORKERS),
+        workers=check.optional_integer(table.name("workers"), workers, least=1, most=MAX_WORKERS),
     )
 
 
-def _token(section: Section, folder: str, names: Collection[str], maps: Collection[str]) -> tuple[str, Grant]:
-    file = section.need("file", str)
-    granted, allow, may_map = map(section.strings, ("datasets", "allow", "maps"))
-    _check_known(granted, names, section.name("datasets"), "dataset")
-    _check_known(may_map, maps, section.name("maps"), "map")
+def _token(
+    table: ConfigTable, folder: str, names: Collection[str], maps: Collection[str]
+) -> tuple[str, Grant]:
+    file = table.need("file", str)
+    granted, allow, may_map = map(table.strings, ("datasets", "allow", "maps"))
+    _check_known(granted, names, table.name("datasets"), "dataset")
+    _check_known(may_map, maps, table.name("maps"), "map")
     if not (granted or allow):
-        raise ValueError(f"{section.where} grants nothing. Give it `datasets`, `allow` or both.")
-    with at(section.where):
+        raise ValueError(f"{table.where} grants nothing. Give it `datasets`, `allow` or both.")
+    with at(table.where):
         access = Access(tuple(location(prefix, folder) for prefix in allow))
-        grant = Grant(access, frozenset(granted), frozenset(may_map) if "maps" in section.values else None)
+        grant = Grant(access, frozenset(granted), frozenset(may_map) if "maps" in table.values else None)
         return absolute(file, folder), grant
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from batchwire import _checks as check
-from batchwire._server import is_unix, split_address
-from batchwire_server import limits
-from batchwire_server.sizes import parse_size
+from batchwire._shared import checks as check
+from batchwire._shared.addresses import is_unix, split_address
+from batchwire_server.base import limits
+from batchwire_server.base.sizes import parse_size
 
 Check = Callable[[Any, str], Any]
 """Takes a value and the folder that relative paths start from, and returns the value to use."""

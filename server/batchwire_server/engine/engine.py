@@ -4,17 +4,17 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchwire._errors import ServerFull
-from batchwire_server import limits, machine
-from batchwire_server.engine.budget import Budget
-from batchwire_server.engine.cache import BlockCache
-from batchwire_server.engine.catalog import Catalog
-from batchwire_server.engine.files import Loading
-from batchwire_server.engine.opening import SnapshotOpener
-from batchwire_server.engine.pool import FairPool
-from batchwire_server.engine.ranks import LiveRanks
-from batchwire_server.engine.snapshots import Snapshots
-from batchwire_server.engine.spill import Spill
+from batchwire._shared.errors import ServerFull
+from batchwire_server.base import limits, machine
+from batchwire_server.base.threads import FairPool
+from batchwire_server.engine.cache.blocks import BlockCache
+from batchwire_server.engine.cache.budget import Budget
+from batchwire_server.engine.cache.file_source import Loading
+from batchwire_server.engine.cache.spill import Spill
+from batchwire_server.engine.datasets.catalog import Catalog
+from batchwire_server.engine.datasets.opener import SnapshotOpener
+from batchwire_server.engine.datasets.snapshot_cache import SnapshotCache
+from batchwire_server.engine.streaming.live_ranks import LiveRanks
 from batchwire_server.storage import Storage
 
 REMOTE_THREADS = 48
@@ -56,7 +56,7 @@ class Engine:
         storage = Storage(cache_dir=resources.cache_dir, cache_bytes=resources.cache_bytes)
         loading = Loading(storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch"))
         self.opener = SnapshotOpener(catalog, loading)
-        self.snapshots, self.ranks = Snapshots(self.opener), LiveRanks()
+        self.snapshots, self.ranks = SnapshotCache(self.opener), LiveRanks()
         self._lock = threading.Lock()
 
     def admit(self) -> None:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire._columns import Column, Rows
-from batchwire_server.layout import Layout
-from batchwire_server.progress import Progress
-from batchwire_server.rows import Destinations
+from batchwire import DataError
+from batchwire._shared.columns import Column, Rows
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import BadRows, Destinations
 from batchwire_server.storage import Access, Entry, File, Storage
 
 PARTS_FETCHED = 8
@@ -20,7 +21,7 @@ PAGE_BYTES = 2 << 20
 
 
 class ColumnCost(NamedTuple):
-    """The memory of one column of one segment."""
+    """The memory of one column of one section."""
 
     decoded_bytes: int
     held_bytes: int
@@ -41,7 +42,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Request:
+class OpenContext:
     """What a reader is wanted for."""
 
     storage: Storage
@@ -70,10 +71,10 @@ class Reader(ABC):
     """Whether `take` works: single rows can be read without their neighbours."""
 
     @abstractmethod
-    def read(self, segment: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        """Rows `start` to `stop` of one segment, in order, in parts of about `part_bytes` at most.
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        """Rows `start` to `stop` of one section, in order, in parts of about `part_bytes` at most.
 
-        A sequential layout's segments are only ever asked for whole. The parts are kept, so they must
+        A sequential layout's sections are only ever asked for whole. The parts are kept, so they must
         not be small views of something large.
         """
 
@@ -84,11 +85,11 @@ class Reader(ABC):
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
         """The bytes of the columns that are not DENSE, in each of these ranges of row numbers.
 
-        No range is empty or crosses a segment's end. None if only decoding would tell.
+        No range is empty or crosses a section's end. None if only decoding would tell.
         """
         return None
 
-    def column_costs(self, segment: int) -> dict[str, ColumnCost]:
+    def column_costs(self, section: int) -> dict[str, ColumnCost]:
         """By name, if they are known. It may read a footer. With more than one, `narrowed` must work."""
         return {}
 
@@ -112,3 +113,22 @@ class Reader(ABC):
     @abstractmethod
     def locate(self, row: int) -> str:
         """Where a row number of the dataset lies, such as "row 7 of '/data/a.rec'"."""
+
+
+def runs(sizes: np.ndarray, most: int) -> Iterator[slice]:
+    """Consecutive runs that each add up to at most `most`, or are a single item."""
+    ends, start = sizes.cumsum(), 0
+    while start < len(sizes):
+        stop = max(start + 1, int(ends.searchsorted(ends[start] - sizes[start] + most, "right")))
+        yield slice(start, stop)
+        start = stop
+
+
+def read_by_taking(reader: Reader, rows: np.ndarray, sizes: np.ndarray, part_bytes: int) -> Iterator[Rows]:
+    """`Reader.read`, for a reader whose `take` is as quick. `rows` are row numbers of the dataset."""
+    for run in runs(sizes, part_bytes):
+        try:
+            yield reader.take(rows[run], {})
+        except BadRows as error:
+            place, cause = min(error.causes.items())
+            raise DataError(f"Cannot read {reader.locate(int(rows[run][place]))}: {cause}") from None

@@ -6,20 +6,19 @@ from typing import Any, cast
 import numpy as np
 
 from batchwire import ops
-from batchwire._columns import Column, Kind, Rows
-from batchwire_server.hashing import scramble
-from batchwire_server.ops import draws, views
-from batchwire_server.ops.binding import (
+from batchwire._shared.columns import Column, Kind, Rows
+from batchwire_server.base.hashing import scramble
+from batchwire_server.base.rows import BadRows, Destinations, RowContext
+from batchwire_server.ops import column_values, draws
+from batchwire_server.ops.stage import (
     BuiltIn,
     ChannelsFirst,
-    Input,
+    OpInput,
     allocate,
     check_row_bytes,
     each,
     retyped,
 )
-from batchwire_server.ops.stage import Context
-from batchwire_server.rows import BadRows, Destinations
 
 ADVICE = 'Crop less, or set out_of_bounds to "pad" or "trim".'
 
@@ -27,10 +26,10 @@ ADVICE = 'Crop less, or set out_of_bounds to "pad" or "trim".'
 class _Target:
     """One of the columns cropped."""
 
-    def __init__(self, op: ops.Crop, given: Input, column: Column) -> None:
-        views.require_unpadded(given, column)
-        dtype, shape = views.form(given, column)
-        self.ragged = views.is_ragged(given, column)
+    def __init__(self, op: ops.Crop, given: OpInput, column: Column) -> None:
+        column_values.require_unpadded(given, column)
+        dtype, shape = column_values.form(given, column)
+        self.ragged = column_values.is_ragged(given, column)
         shape = shape or ((-1,) if self.ragged else ())  # a scalar label is a list of one
         region = cast("tuple[int, ...]", op.shape)
         skip = isinstance(column, ChannelsFirst) and len(region) < len(shape)
@@ -48,7 +47,7 @@ class _Target:
             cropped = self.spread([-1] * len(self.axes), shape) if trimmed else cropped
             self.result = retyped(column, Kind.RAGGED, dtype, cropped)
         else:
-            self.result = retyped(column, Kind.DENSE, dtype, views.settle(given, column, cropped))
+            self.result = retyped(column, Kind.DENSE, dtype, column_values.settle(given, column, cropped))
 
     def spread(self, cut: Sequence[Any], others: Sequence[Any]) -> tuple[Any, ...]:
         """`others`, an item for each axis of a row, with `cut` on the cropped axes."""
@@ -65,15 +64,17 @@ class _Target:
         shape = shape if dense else (-1,) * len(shape)
 
         def check(cell: np.ndarray | None) -> np.ndarray:
-            return views.check_cell(cell, self.result.dtype if dense or cell is None else cell.dtype, shape)
+            return column_values.check_cell(
+                cell, self.result.dtype if dense or cell is None else cell.dtype, shape
+            )
 
-        return each(self.name, views.cells(self.input, values), check)
+        return each(self.name, column_values.cells(self.input, values), check)
 
 
-class Crop(BuiltIn):
+class CropStage(BuiltIn):
     random = True
 
-    def __init__(self, op: ops.Crop, given: Input) -> None:
+    def __init__(self, op: ops.Crop, given: OpInput) -> None:
         self._op, self._shape = op, np.array(op.shape, np.int64)
         self.targets = {name: _Target(op, given, given.column(name)) for name in op.columns}
         self.is_plain_slice = all(target.input.fixed for target in self.targets.values())
@@ -112,7 +113,7 @@ class Crop(BuiltIn):
             return np.sign(room) * (np.abs(room) // 2)
         return np.broadcast_to(np.array(self._op.start, np.int64), room.shape)
 
-    def apply(self, rows: Rows, context: Context, out: Destinations) -> Rows:
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         cells = {}
         causes: dict[int, str] = {}
         for name, target in self.targets.items():
@@ -164,10 +165,10 @@ class Crop(BuiltIn):
         return result
 
 
-class Region:
+class CropRegion:
     """What a first Crop will take of its columns, so that the engine need read no more."""
 
-    def __init__(self, crop: Crop) -> None:
+    def __init__(self, crop: CropStage) -> None:
         self._crop = crop
         self.columns = tuple(crop.targets)
 
@@ -175,7 +176,7 @@ class Region:
         """The region's size on every axis of a row."""
         return self._crop.targets[column].result.shape
 
-    def starts(self, column: str, context: Context) -> np.ndarray:
+    def starts(self, column: str, context: RowContext) -> np.ndarray:
         """Where it begins, as int64 (rows, axes), given the context that `Pipeline.apply` will get."""
         target = self._crop.targets[column]
         starts = np.zeros((len(context.keys), len(target.result.shape)), np.int64)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchwire_server.hashing import scramble
+from batchwire_server.base.hashing import scramble
 
 
 def uniform(keys: np.ndarray, number: int | np.ndarray) -> np.ndarray:

@@ -5,30 +5,43 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from batchwire import ops
-from batchwire._columns import Column, Rows
-from batchwire_server import limits
-from batchwire_server.hashing import scramble
-from batchwire_server.ops import cells, crop, image, lengths, names, nulls, numbers, reinterpret, views
-from batchwire_server.ops.binding import BuiltIn, Input, Sampler
-from batchwire_server.ops.stage import Context, Stage
-from batchwire_server.rows import BadRows, Destinations
+from batchwire._shared.columns import Column, Rows
+from batchwire_server.base import limits
+from batchwire_server.base.hashing import scramble
+from batchwire_server.base.rows import BadRows, Destinations, RowContext
+from batchwire_server.ops import (
+    array,
+    cast,
+    column_values,
+    crop,
+    fill_null,
+    normalize,
+    nullable,
+    pad,
+    ragged,
+    reinterpret,
+    rename,
+    stack,
+)
+from batchwire_server.ops.image import stage as image
+from batchwire_server.ops.stage import BuiltIn, FirstRows, OpInput, Stage
 
-BindMap: TypeAlias = Callable[[ops.Map, tuple[Column, ...], Sampler], Stage]
+BindMap: TypeAlias = Callable[[ops.Map, tuple[Column, ...], FirstRows], Stage]
 
 # Each gives None where its op would change nothing.
-_BINDERS: dict[type[ops.Op], Callable[[Any, Input], Stage | None]] = {
-    ops.Array: cells.array,
-    ops.Cast: numbers.cast,
-    ops.Crop: crop.Crop,
-    ops.FillNull: nulls.fill_null,
-    ops.Image: image.Image,
-    ops.Normalize: numbers.normalize,
-    ops.Nullable: nulls.nullable,
-    ops.Pad: lengths.Pad,
-    ops.Ragged: lengths.ragged,
+_BINDERS: dict[type[ops.Op], Callable[[Any, OpInput], Stage | None]] = {
+    ops.Array: array.array,
+    ops.Cast: cast.cast,
+    ops.Crop: crop.CropStage,
+    ops.FillNull: fill_null.fill_null,
+    ops.Image: image.ImageStage,
+    ops.Normalize: normalize.normalize,
+    ops.Nullable: nullable.nullable,
+    ops.Pad: pad.PadStage,
+    ops.Ragged: ragged.ragged,
     ops.Reinterpret: reinterpret.reinterpret,
-    ops.Rename: names.Rename,
-    ops.Stack: names.Stack,
+    ops.Rename: rename.RenameStage,
+    ops.Stack: stack.StackStage,
 }
 
 
@@ -59,7 +72,7 @@ class _Step(NamedTuple):
     finals: dict[str, str]
     """The columns that it is the last to write, and what they are called in the end."""
 
-    def apply(self, rows: Rows, context: Context, out: Destinations) -> Rows:
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         if not isinstance(self.stage, BuiltIn) or self.stage.random:
             context = dataclasses.replace(context, keys=scramble(context.keys, self.place))
         return self.stage.apply(
@@ -73,18 +86,20 @@ class Pipeline:
     columns: tuple[Column, ...]
     passthrough: Mapping[str, str]
     """The source's fixed columns that reach the output untouched, and what they are called there."""
-    region: crop.Region | None = None
+    region: crop.CropRegion | None = None
     """Set where the first op is a Crop of fixed columns that stays in bounds."""
 
     def __init__(
-        self, ops: Sequence[ops.Op], columns: tuple[Column, ...], sample: Sampler, bind_map: BindMap
+        self, ops: Sequence[ops.Op], columns: tuple[Column, ...], sample: FirstRows, bind_map: BindMap
     ) -> None:
         """`sample` is called only if an op must see a row to know its types."""
         limits.enforce(len(ops), limits.OPS, "Ops in one dataset", "Join some of them in a Map.")
         self._steps: list[_Step] = []
         current = columns
         for place, op in enumerate(ops):
-            given = Input(type(op).__name__, current, self._sampler(sample), ragged_columns(ops[place + 1 :]))
+            given = OpInput(
+                type(op).__name__, current, self._sampler(sample), ragged_columns(ops[place + 1 :])
+            )
             if stage := _bind(op, given, bind_map):
                 self._steps.append(_Step(place, stage, {}))
                 current = stage.columns
@@ -96,20 +111,20 @@ class Pipeline:
         untouched = self._share_out_destinations()
         self.passthrough = {c.name: untouched[c.name] for c in columns if c.name in untouched}
         first = self._steps[0].stage if self._steps and self._steps[0].place == 0 else None
-        if isinstance(first, crop.Crop) and first.is_plain_slice:
-            self.region = crop.Region(first)
+        if isinstance(first, crop.CropStage) and first.is_plain_slice:
+            self.region = crop.CropRegion(first)
 
-    def apply(self, rows: Rows, context: Context, out: Destinations, *, cropped: bool = False) -> Rows:
+    def apply(self, rows: Rows, context: RowContext, out: Destinations, *, cropped: bool = False) -> Rows:
         """`out` is by final name. `cropped` says that `rows` already hold just the `region`."""
         for step in self._steps[1:] if cropped else self._steps:
             rows = step.apply(rows, context, out)
         return rows
 
-    def _sampler(self, sample: Sampler) -> Sampler:
+    def _sampler(self, sample: FirstRows) -> FirstRows:
         """The source's first rows as the stages bound so far leave them."""
         steps = list(self._steps)
 
-        def through() -> Iterator[tuple[Rows, Context]]:
+        def through() -> Iterator[tuple[Rows, RowContext]]:
             for rows, context in sample():
                 try:
                     for step in steps:
@@ -124,17 +139,17 @@ class Pipeline:
         """Trace each fixed column back to the stage that last writes it. Returns those that none does."""
         finals = {column.name: column.name for column in self.columns if column.fixed}
         for _, stage, its_finals in reversed(self._steps):
-            if isinstance(stage, names.Rename) and stage.new in finals:
+            if isinstance(stage, rename.RenameStage) and stage.new in finals:
                 finals[stage.old] = finals.pop(stage.new)
             written = stage.writes if isinstance(stage, BuiltIn) else list(finals)
             its_finals.update({name: finals.pop(name) for name in written if name in finals})
         return finals
 
 
-def _bind(op: ops.Op, given: Input, bind_map: BindMap) -> Stage | None:
+def _bind(op: ops.Op, given: OpInput, bind_map: BindMap) -> Stage | None:
     if isinstance(op, ops.Map):
         for column in given.columns:  # it would see a width that depends on how the step was split
-            views.require_unpadded(given, column)
+            column_values.require_unpadded(given, column)
         return bind_map(op, _plain(given.columns), given.sample)
     return _BINDERS[type(op)](op, given)
 

@@ -7,31 +7,36 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire import ops
-from batchwire._columns import Kind, dtype_named, object_array
-from batchwire_server.ops import arrow, views
-from batchwire_server.ops.binding import BadCell, Convert, Input, each, retyped
+from batchwire._shared.columns import Kind, dtype_named, object_array
+from batchwire_server.ops import arrow_values, column_values
 from batchwire_server.ops.numbers import is_number
+from batchwire_server.ops.stage import BadCell, ColumnStage, OpInput, each, retyped
 
 
-def reinterpret(op: ops.Reinterpret, given: Input) -> Convert:
+def reinterpret(op: ops.Reinterpret, given: OpInput) -> ColumnStage:
     column, wanted = given.column(op.column), dtype_named(op.dtype)
     dtype, kind = wanted.newbyteorder("=") if not wanted.isnative else wanted, column.arrow_type
-    views.require_unpadded(given, column)
-    if column.kind is Kind.ARROW and kind is not None and arrow.is_bytes(kind):
+    column_values.require_unpadded(given, column)
+    if column.kind is Kind.ARROW and kind is not None and arrow_values.is_bytes(kind):
         width = kind.byte_width if pa.types.is_fixed_size_binary(kind) else -1
         stored = retyped(column, Kind.RAGGED, np.dtype(np.uint8), (width,))
         read: Callable[[Any], np.ndarray] = lambda values: object_array(  # noqa: E731
-            None if view is None else np.frombuffer(view, np.uint8) for view in arrow.byte_views(values)
+            None if view is None else np.frombuffer(view, np.uint8)
+            for view in arrow_values.byte_views(values)
         )
         ragged = width < 0
         if not ragged:
-            join, as_cells = views.dense(given, stored)[2], read
+            join, as_cells = column_values.dense(given, stored)[2], read
             stored = retyped(column, Kind.DENSE, np.dtype(f"V{width}"), ())
             read = lambda values: join(as_cells(values)).view(stored.dtype)[:, 0]  # noqa: E731
     else:
-        stored = retyped(column, Kind.RAGGED, *views.form(given, column))
-        ragged = views.is_ragged(given, column)
-        read = (lambda values: views.cells(column, values)) if ragged else views.dense(given, column)[2]
+        stored = retyped(column, Kind.RAGGED, *column_values.form(given, column))
+        ragged = column_values.is_ragged(given, column)
+        read = (
+            (lambda values: column_values.cells(column, values))
+            if ragged
+            else column_values.dense(given, column)[2]
+        )
     shape = _viewed(stored.dtype, stored.shape, dtype)
     if shape is None:
         raise given.refuse(column, f"its bytes do not divide into {dtype} values of {dtype.itemsize} bytes.")
@@ -51,11 +56,11 @@ def reinterpret(op: ops.Reinterpret, given: Input) -> Convert:
 
     if ragged:
         result = retyped(column, Kind.RAGGED, dtype, shape)
-        return Convert(
+        return ColumnStage(
             given, result, lambda values, _: object_array(each(column.name, read(values), view_cell))
         )
     result = retyped(column, Kind.DENSE, dtype, shape)
-    return Convert(given, result, lambda values, _: view(read(values), (len(values), *shape)))
+    return ColumnStage(given, result, lambda values, _: view(read(values), (len(values), *shape)))
 
 
 def _viewed(source: np.dtype, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...] | None:

@@ -1,31 +1,17 @@
 """What an op is to the pipeline."""
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from batchwire._columns import Column, Rows
-from batchwire_server.progress import Progress
-from batchwire_server.rows import Destinations
-
-
-@dataclass(frozen=True)
-class Context:
-    """Who a run of rows is for."""
-
-    keys: np.ndarray
-    """A uint64 for each row, from the seed, the epoch and the row's occurrence. All randomness is drawn
-    from these. The pipeline gives each stage keys of its own."""
-    progress: Progress
-    epoch: int = 0
-    rank: int = 0
-    world_size: int = 1
-    scratch: Callable[[int], AbstractContextManager[object]] = nullcontext
-    """Waits until the budget has so many bytes to work in. What it yields is true if that was
-    enough to be counted, and then none of it may be kept. Calls must not nest."""
+from batchwire import DataError
+from batchwire._shared.columns import Column, Kind, Rows, unknown_column
+from batchwire_server.base import limits
+from batchwire_server.base.rows import BadRows, Destinations, RowContext
 
 
 class Stage(ABC):
@@ -40,5 +26,148 @@ class Stage(ABC):
     """The pools of worker processes that it waits for. With any, it needs no core of the server's."""
 
     @abstractmethod
-    def apply(self, rows: Rows, context: Context, out: Destinations) -> Rows:
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         """Raises `BadRows`, with all that it found, for rows that cannot be decoded. Never alters `rows`."""
+
+
+FirstRows: TypeAlias = Callable[[], Iterator[tuple[Rows, RowContext]]]
+"""Yields the first rows, one at a time: a bounded number, perhaps none."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ChannelsFirst(Column):
+    """An image column in CHW layout. `dataclasses.replace` keeps the class, so later ops know."""
+
+
+@dataclass(frozen=True)
+class RecordLabel(Column):
+    """RecordIO's label, which the format stores as float32 whatever the writer meant."""
+
+
+def marked(columns: tuple[Column, ...], format: str | None) -> tuple[Column, ...]:
+    """A source's columns, with what ops should know of how this format stores them."""
+    if format != "recordio":
+        return columns
+    return tuple(RecordLabel(**vars(column)) if column.name == "label" else column for column in columns)
+
+
+@dataclass(frozen=True)
+class OpInput:
+    """What reaches an op."""
+
+    op: str
+    columns: tuple[Column, ...]
+    sample: FirstRows
+    covered: frozenset[str] | None
+    """Columns whose rows a later op lets differ in shape. None: all of them."""
+
+    def column(self, name: str) -> Column:
+        for column in self.columns:
+            if column.name == name:
+                return column
+        raise unknown_column(name, (column.name for column in self.columns), f"the input of {self.op}")
+
+    def is_covered(self, name: str) -> bool:
+        return self.covered is None or name in self.covered
+
+    def refuse(self, column: Column, reason: str) -> DataError:
+        return DataError(
+            f"{self.op} cannot take column {column.name!r}, which is {column.describe()}: {reason}"
+        )
+
+    def require_unused(self, name: str) -> None:
+        if any(column.name == name for column in self.columns):
+            raise DataError(
+                f"{self.op} makes a column {name!r}, but there is one already. Rename that first."
+            )
+
+    def replacing(self, *changed: Column) -> tuple[Column, ...]:
+        by_name = {column.name: column for column in changed}
+        return tuple(by_name.get(column.name, column) for column in self.columns)
+
+    def first(self, name: str, read: Callable[[Any], np.ndarray]) -> np.ndarray | None:
+        """The first cell that `read` makes of a sampled row, passing over null and bad ones."""
+        for rows, _ in self.sample():
+            try:
+                if (cell := read(rows[name])[0]) is not None:
+                    return cell
+            except BadRows:
+                continue
+        return None
+
+
+class BuiltIn(Stage):
+    writes: tuple[str, ...] = ()
+    """The columns that it makes or changes. It hands on the others as they are."""
+    random: bool = False
+    """Whether it reads the context's keys."""
+    warnings: tuple[str, ...] = ()
+    """Likely mistakes in its arguments, for the plan."""
+
+
+class ColumnStage(BuiltIn):
+    """Changes one column by `convert(values, out)`, where `out` is its destination or None."""
+
+    def __init__(
+        self, given: OpInput, result: Column, convert: Callable[[Any, np.ndarray | None], Any]
+    ) -> None:
+        check_row_bytes(given, result)
+        self.columns, self.writes, self.convert = given.replacing(result), (result.name,), convert
+
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+        (name,) = self.writes
+        return {**rows, name: self.convert(rows[name], out.get(name))}
+
+
+def retyped(column: Column, kind: Kind, dtype: np.dtype, shape: Iterable[int], **fields: Any) -> Column:
+    """`column` as numpy values, forgetting how it was stored."""
+    fields = {"arrow_type": None, "has_nulls": False, "masked": False, "padding": None, **fields}
+    return dataclasses.replace(column, kind=kind, dtype=dtype, shape=tuple(shape), **fields)
+
+
+def zoned_type(column: Column) -> Any:
+    """The Arrow type of timestamps with a time zone, which numpy's dtype would forget. Otherwise None."""
+    return column.arrow_type if getattr(column.arrow_type, "tz", None) else None
+
+
+def check_row_bytes(given: OpInput, column: Column) -> None:
+    if column.fixed:
+        what = f"Bytes in a row of {column.name!r} after {given.op}"
+        limits.enforce(column.row_bytes, limits.ROW_BYTES, what, "Ask for a smaller result.")
+
+
+def allocate(name: str, shape: tuple[int, ...], dtype: np.dtype, out: np.ndarray | None) -> np.ndarray:
+    """`out`, else a new array. Ops can make rows far larger than those read, so the size is checked."""
+    if out is not None and out.shape == shape:
+        return out
+    size = dtype.itemsize * int(np.prod(shape, dtype=object))
+    limits.enforce(size, limits.STEP_BYTES, f"Bytes of {name!r} in one step", "Use a smaller batch.")
+    return np.empty(shape, dtype)
+
+
+class BadCell(Exception):
+    """What is wrong with one row's value, worded to follow "column 'x'"."""
+
+
+def each(name: str, items: Iterable[Any], work: Callable[[Any], T]) -> list[T]:
+    """`work` of each item. Raises `BadRows` for all those where it raised `BadCell`."""
+    results, causes = [], {}
+    for place, item in enumerate(items):
+        try:
+            results.append(work(item))
+        except BadCell as problem:
+            causes[place] = f"column {name!r} {problem}"
+        except BadRows as problem:  # from `reject`, given this item alone
+            causes[place] = str(problem)
+    if causes:
+        raise BadRows(causes)
+    return results
+
+
+def reject(name: str, bad: np.ndarray, problem: Callable[[int], str]) -> None:
+    """Raise `BadRows` for each row in which any of `bad` is set."""
+    if bad.any():
+        places = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1)).tolist()
+        raise BadRows({place: f"column {name!r} {problem(place)}" for place in places})

@@ -2,6 +2,6 @@
 
 from batchwire_server.storage.access import Access
 from batchwire_server.storage.files import Entry, File
-from batchwire_server.storage.store import Storage
+from batchwire_server.storage.storage import Storage
 
 __all__ = ["Access", "Entry", "File", "Storage"]

@@ -6,7 +6,7 @@ from functools import cached_property
 from urllib.parse import unquote
 
 from batchwire import Denied, NotFound
-from batchwire_server import limits
+from batchwire_server.base import limits
 
 
 @dataclass(frozen=True)

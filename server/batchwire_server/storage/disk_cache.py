@@ -17,7 +17,7 @@ from pathlib import Path
 
 import xxhash
 
-from batchwire_server import counters
+from batchwire_server.base import counters
 
 log = logging.getLogger(__name__)
 

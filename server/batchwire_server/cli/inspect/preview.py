@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from batchwire import DataError, Error, ops
-from batchwire._columns import Column
-from batchwire._errors import require
-from batchwire._to_numpy import to_numpy
-from batchwire_server.cli.inspect.reading import Reading, Run
+from batchwire._shared.columns import Column
+from batchwire._shared.columns.to_numpy import to_numpy
+from batchwire._shared.errors import require
+from batchwire_server.cli.inspect.reading import Examination, NumberedRows
 from batchwire_server.cli.terminal import clipped
 
 IMAGES, ACROSS = 32, 8
@@ -19,7 +19,7 @@ CELL, GAP, CAPTION = 160, 8, 16  # pixels
 _CHANNELS = (1, 3, 4)
 
 
-def draw_preview(reading: Reading, path: str) -> dict[str, Any]:
+def draw_preview(reading: Examination, path: str) -> dict[str, Any]:
     pillow: Any = require("PIL.Image", extra="image", purpose="--preview")
     pens: Any = require("PIL.ImageDraw", extra="image", purpose="--preview")
     reading, column = _find_images(reading)
@@ -45,7 +45,7 @@ def draw_preview(reading: Reading, path: str) -> dict[str, Any]:
     return {"path": path, "column": column.name, "images": len(cells)}
 
 
-def _find_images(reading: Reading) -> tuple[Reading, Column]:
+def _find_images(reading: Examination) -> tuple[Examination, Column]:
     for candidate, name in _candidates(reading):
         column = next(column for column in candidate.columns if column.name == name)
         with contextlib.suppress(Error):
@@ -57,7 +57,7 @@ def _find_images(reading: Reading) -> tuple[Reading, Column]:
     )
 
 
-def _candidates(reading: Reading) -> Iterator[tuple[Reading, str]]:
+def _candidates(reading: Examination) -> Iterator[tuple[Examination, str]]:
     """The likeliest first: what an Image op made, colour arrays, encoded files, and then any matrix."""
     decoded = {op.column for op in reading.ops if isinstance(op, ops.Image)}
     columns = sorted(reading.columns, key=lambda column: column.name not in decoded)
@@ -68,7 +68,7 @@ def _candidates(reading: Reading) -> Iterator[tuple[Reading, str]]:
     yield from ((reading, column.name) for column in columns)
 
 
-def _pixels(column: Column, run: Run, op: ops.Image | None) -> np.ndarray | None:
+def _pixels(column: Column, run: NumberedRows, op: ops.Image | None) -> np.ndarray | None:
     """One row as uint8, with any channels last. None if it is no image."""
     cell = to_numpy(column, run.rows[column.name])[0]
     if not (isinstance(cell, np.ndarray) and cell.size and np.can_cast(cell.dtype, float, "same_kind")):
@@ -85,7 +85,7 @@ def _pixels(column: Column, run: Run, op: ops.Image | None) -> np.ndarray | None
     return np.ascontiguousarray(cell[..., 0] if cell.shape[2:] == (1,) else cell)
 
 
-def _caption(reading: Reading, run: Run) -> str:
+def _caption(reading: Examination, run: NumberedRows) -> str:
     caption = f"row {run.numbers[0]}"
     for column in reading.columns:
         if column.name in ("label", "labels", "y") and not column.shape:

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from batchwire import DataError, Error, ops
-from batchwire._columns import Rows
+from batchwire._shared.columns import Rows
+from batchwire_server.base.hashing import scramble
+from batchwire_server.base.limits import MIB
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import BadRows, RowContext
 from batchwire_server.cli.inspect.problems import Problems
-from batchwire_server.engine.table import SAMPLE_ROWS
+from batchwire_server.engine.datasets.open_dataset import SAMPLE_ROWS
 from batchwire_server.formats import Reader
-from batchwire_server.hashing import scramble
-from batchwire_server.limits import MIB
 from batchwire_server.ops import Pipeline
-from batchwire_server.ops.binding import marked
-from batchwire_server.ops.stage import Context
-from batchwire_server.progress import Progress
-from batchwire_server.rows import BadRows
+from batchwire_server.ops.stage import marked
 from batchwire_server.storage import Storage
 
 VERIFY_BYTES, SAMPLE_BYTES = 16 * MIB, MIB
@@ -26,15 +25,17 @@ VARYING_ROWS = 64
 """How many rows go through ops together when the size of the result is not known, as with images."""
 
 
-class Run(NamedTuple):
+class NumberedRows(NamedTuple):
     numbers: np.ndarray
     rows: Rows
 
-    def only(self, places: np.ndarray) -> "Run":
-        return Run(self.numbers[places], {name: _take(values, places) for name, values in self.rows.items()})
+    def only(self, places: np.ndarray) -> "NumberedRows":
+        return NumberedRows(
+            self.numbers[places], {name: _take(values, places) for name, values in self.rows.items()}
+        )
 
 
-class Reading:
+class Examination:
     def __init__(
         self, reader: Reader, listed: Sequence[ops.Op], progress: Progress, problems: Problems
     ) -> None:
@@ -46,11 +47,11 @@ class Reading:
         if any(isinstance(op, ops.Image | ops.Array | ops.Pad) for op in listed):
             self._rows_at_once = min(self._rows_at_once, VARYING_ROWS)
 
-    def with_op(self, op: ops.Op) -> "Reading":
+    def with_op(self, op: ops.Op) -> "Examination":
         """A trial: what goes wrong in it is not the dataset's problem."""
-        return Reading(self.reader, [*self.ops, op], self._progress, Problems())
+        return Examination(self.reader, [*self.ops, op], self._progress, Problems())
 
-    def first(self, count: int) -> list[Run]:
+    def first(self, count: int) -> list[NumberedRows]:
         """The first sound rows, one to a run."""
         return list(itertools.islice(filter(None, map(self._apply, self._singly())), count))
 
@@ -58,10 +59,10 @@ class Reading:
         """Read everything. Returns the number of sound rows."""
         layout = self.reader.layout
 
-        def check(segment: int) -> int:
+        def check(section: int) -> int:
             sound = 0
             with self._problems.noting():
-                for run in self._stored(segment, VERIFY_BYTES):
+                for run in self._stored(section, VERIFY_BYTES):
                     for piece in self._pieces(run):
                         made = self._apply(piece)
                         sound += len(made.numbers) if made else 0
@@ -71,45 +72,45 @@ class Reading:
         self._progress.begin("verifying rows", layout.rows)
         # Few threads even for S3, as each holds a part.
         return sum(
-            storage.each(check, np.flatnonzero(layout.segment_rows).tolist(), Progress(), remote=False)
+            storage.each(check, np.flatnonzero(layout.section_rows).tolist(), Progress(), remote=False)
         )
 
-    def _pieces(self, run: Run) -> Iterator[Run]:
+    def _pieces(self, run: NumberedRows) -> Iterator[NumberedRows]:
         count, each = len(run.numbers), self._rows_at_once
         if count <= each or not self.ops:
             return iter([run])
         return (run.only(np.arange(at, min(at + each, count))) for at in range(0, count, each))
 
-    def _singly(self) -> Iterator[Run]:
-        segments = np.flatnonzero(self.reader.layout.segment_rows)[:SAMPLE_ROWS].tolist()
-        runs = (run for segment in segments for run in self._stored(segment, SAMPLE_BYTES))
+    def _singly(self) -> Iterator[NumberedRows]:
+        sections = np.flatnonzero(self.reader.layout.section_rows)[:SAMPLE_ROWS].tolist()
+        runs = (run for section in sections for run in self._stored(section, SAMPLE_BYTES))
         singles = (run.only(np.array([place])) for run in runs for place in range(len(run.numbers)))
         return itertools.islice(singles, SAMPLE_ROWS)
 
-    def _sample(self) -> Iterator[tuple[Rows, Context]]:
+    def _sample(self) -> Iterator[tuple[Rows, RowContext]]:
         return ((run.rows, self._context(run.numbers)) for run in self._singly())
 
-    def _context(self, numbers: np.ndarray) -> Context:
-        return Context(scramble(0, numbers), self._progress)
+    def _context(self, numbers: np.ndarray) -> RowContext:
+        return RowContext(scramble(0, numbers), self._progress)
 
-    def _apply(self, run: Run) -> Run | None:
+    def _apply(self, run: NumberedRows) -> NumberedRows | None:
         def make(places: np.ndarray) -> Rows:
             kept = run if len(places) == len(run.numbers) else run.only(places)
             return self._pipeline.apply(kept.rows, self._context(kept.numbers), {})
 
         return self._sound(run.numbers, make)
 
-    def _stored(self, segment: int, part_bytes: int) -> Iterator[Run]:
-        """One segment's rows before the ops. It is asked for whole, as only then is a CRC checked."""
+    def _stored(self, section: int, part_bytes: int) -> Iterator[NumberedRows]:
+        """One section's rows before the ops. It is asked for whole, as only then is a CRC checked."""
         reader = self.reader
-        start, stop = reader.layout.segment_starts[segment : segment + 2].tolist()
+        start, stop = reader.layout.section_starts[section : section + 2].tolist()
         at = start
         try:
-            for rows in reader.read(segment, 0, stop - start, part_bytes):
+            for rows in reader.read(section, 0, stop - start, part_bytes):
                 count = len(rows[reader.columns[0].name])
                 at += count
                 if count and at <= stop:
-                    yield Run(np.arange(at - count, at), rows)
+                    yield NumberedRows(np.arange(at - count, at), rows)
             if at != stop:
                 raise DataError(
                     f"The block that starts at {reader.locate(start)} holds {at - start:,} rows, but its "
@@ -120,7 +121,7 @@ class Reading:
             if not (separable and (yield from self._one_by_one(at, stop, part_bytes))):
                 self._problems.add(error)
 
-    def _one_by_one(self, start: int, stop: int, part_bytes: int) -> Generator[Run, None, bool]:
+    def _one_by_one(self, start: int, stop: int, part_bytes: int) -> Generator[NumberedRows, None, bool]:
         """Yields the sound rows, and returns whether it found out which were bad."""
         each, found = max(1, part_bytes // self.reader.layout.row_bytes), False
         for at in range(start, stop, each):
@@ -137,12 +138,12 @@ class Reading:
     def _take(self, numbers: np.ndarray, places: np.ndarray) -> Rows:
         return self.reader.take(numbers[places], {})
 
-    def _sound(self, numbers: np.ndarray, make: Callable[[np.ndarray], Rows]) -> Run | None:
+    def _sound(self, numbers: np.ndarray, make: Callable[[np.ndarray], Rows]) -> NumberedRows | None:
         """`make` takes places among `numbers`, and is tried again without each bad row that it names."""
         places = np.arange(len(numbers))
         while len(places):
             try:
-                return Run(numbers[places], make(places))
+                return NumberedRows(numbers[places], make(places))
             except BadRows as error:
                 for place, cause in sorted(error.causes.items()):
                     where = self.reader.locate(int(numbers[places[place]]))

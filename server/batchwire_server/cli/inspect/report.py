@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from batchwire import DataError, Dataset, Error
-from batchwire._columns import Column, Kind
-from batchwire._to_numpy import to_numpy
+from batchwire._shared.columns import Column, Kind
+from batchwire._shared.columns.to_numpy import to_numpy
+from batchwire_server.base.progress import Progress
 from batchwire_server.cli.inspect.preview import draw_preview
 from batchwire_server.cli.inspect.problems import Problems
-from batchwire_server.cli.inspect.reading import Reading
+from batchwire_server.cli.inspect.reading import Examination
 from batchwire_server.cli.inspect.shuffle import rate_shuffle
 from batchwire_server.cli.terminal import clipped
-from batchwire_server.formats import Opened, Opener
+from batchwire_server.discovery.discoverer import Discoverer, Opened
 from batchwire_server.ops import ragged_columns
-from batchwire_server.progress import Progress
 from batchwire_server.storage import Access, Storage
 
 SHOWN_ROWS, SHOWN_ITEMS, SHOWN_CHARACTERS = 3, 12, 80
@@ -29,7 +29,7 @@ def examine(
     storage, problems = Storage(), Problems()
     found: dict[str, Any] = dict.fromkeys(_KEYS)
     warnings: list[str] = []
-    opened, opens = _open(Opener(storage), dataset, progress, problems, verify=verify)
+    opened, opens = _open(Discoverer(storage), dataset, progress, problems, verify=verify)
     if opened:
         reader, layout = opened.reader, opened.reader.layout
         warnings += reader.warnings
@@ -38,9 +38,9 @@ def examine(
         )
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
         passed = Problems() if verify or (reader.format == "npy-files" and problems.count) else problems
-        reading = Reading(reader, (), progress, passed)
+        reading = Examination(reader, (), progress, passed)
         with problems.noting():  # if the ops do not suit, the columns as stored show why
-            reading = Reading(reader, dataset.ops, progress, passed)
+            reading = Examination(reader, dataset.ops, progress, passed)
         found["columns"] = list(map(_column, reading.columns))
         warnings += [_untyped(column) for column in reading.columns if _is_raw(column)]
         with problems.noting():
@@ -54,7 +54,7 @@ def examine(
             with problems.noting():
                 found["preview"] = draw_preview(reading, preview)
         if verify:
-            found["verified_rows"] = Reading(reader, reading.ops, progress, problems).verify(storage)
+            found["verified_rows"] = Examination(reader, reading.ops, progress, problems).verify(storage)
         warnings += [*reading.warnings, *sorted(progress.warnings)]
     return {
         "ok": not problems.count,
@@ -67,7 +67,7 @@ def examine(
 
 
 def _open(
-    opener: Opener, dataset: Dataset, progress: Progress, problems: Problems, *, verify: bool
+    opener: Discoverer, dataset: Dataset, progress: Progress, problems: Problems, *, verify: bool
 ) -> tuple[Opened | None, bool]:
     """The dataset and True; or else its sound shards, if it has any, and False."""
     asked = dataset, Access(), progress, ragged_columns(dataset.ops)
@@ -125,7 +125,7 @@ def _untyped(column: Column) -> str:
     )
 
 
-def _sample(reading: Reading, warnings: list[str]) -> list[dict[str, Any]]:
+def _sample(reading: Examination, warnings: list[str]) -> list[dict[str, Any]]:
     sample = []
     for run in reading.first(SHOWN_ROWS):
         values = {}

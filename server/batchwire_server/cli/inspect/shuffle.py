@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from batchwire_server import limits
-from batchwire_server.layout import Layout
-from batchwire_server.order.blocks import Blocks
-from batchwire_server.order.epoch import EpochOrder
-from batchwire_server.order.grain import Grain, choose_grain, weakness
+from batchwire_server.base import limits
+from batchwire_server.base.layout import Blocks, Layout
+from batchwire_server.order.v1.epoch import EpochOrder
+from batchwire_server.order.v1.grain import Grain, choose_grain, weakness
 
 DRAWN_BATCHES = 8
 _REWRITES = {

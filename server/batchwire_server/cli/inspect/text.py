@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from batchwire_server.base.sizes import format_size
 from batchwire_server.cli.inspect.problems import PROBLEMS_KEPT
 from batchwire_server.cli.terminal import clipped, counted, flags_for, printable, screen_width, table, wrapped
-from batchwire_server.sizes import format_size
 
 SHOWN_COLUMNS, SHOWN_PROBLEMS, NAME_WIDTH = 60, 100, 32
 _PLACES = {"local": "on disk", "s3": "on S3"}

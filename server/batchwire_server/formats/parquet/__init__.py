@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from batchwire_server.formats.parquet.footer import describe
-from batchwire_server.formats.parquet.groups import ParquetReader
-from batchwire_server.formats.reader import Reader, Request, Shard
+from batchwire_server.formats.parquet.reading import ParquetReader
+from batchwire_server.formats.reader import OpenContext, Reader, Shard
 
 __all__ = ["ParquetReader", "describe", "reader"]
 
 
-def reader(shards: Sequence[Shard], format: str, request: Request) -> Reader:
-    return ParquetReader(shards, request)
+def reader(shards: Sequence[Shard], format: str, context: OpenContext) -> Reader:
+    return ParquetReader(shards, context)

@@ -5,18 +5,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchwire_server.formats.parquet import arrays
-from batchwire_server.formats.parquet.chunks import LEAST_WINDOW, Chunks
-from batchwire_server.formats.parquet.footer import (
-    PYARROW_ERRORS,
-    Footer,
-    Leaf,
-    blaming,
-    decoded_bytes,
-)
-from batchwire_server.formats.parquet.thrift import Chunk
+from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.formats.parquet.fetching import LEAST_WINDOW, FetchedColumns
+from batchwire_server.formats.parquet.footer import PYARROW_ERRORS, Footer, Leaf, blaming, decoded_bytes
+from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, ColumnCost
-from batchwire_server.limits import KIB, MIB
+from batchwire_server.formats.row_groups import arrays
 from batchwire_server.storage import Entry, Storage
 
 _TRIAL_ROWS = 64
@@ -44,7 +38,7 @@ def column_cost(footer: Footer, group: int, name: str) -> ColumnCost:
     return ColumnCost(decoded, held)
 
 
-class Group:
+class RowGroupDecoder:
     """Some columns of a row group, in the types that pyarrow gives them."""
 
     def __init__(
@@ -104,7 +98,7 @@ class Group:
         if seen != self._rows:
             raise ValueError(f"row group {self._number} does not hold the {self._rows:,} rows that it claims")
 
-    def _sip_rows(self, varying: dict[Leaf, Chunk], leaves: int, part_bytes: int) -> int:
+    def _sip_rows(self, varying: dict[Leaf, ColumnChunk], leaves: int, part_bytes: int) -> int:
         """The most rows to ask pyarrow for at once.
 
         Nothing tells where the large rows lie until they are decoded. So a large chunk is decoded in sips,
@@ -119,15 +113,15 @@ class Group:
         sip_bytes = max(part_bytes // _SIPS, _LEAST_SIP_BYTES) * max(1, leaves // 4)  # each leaf costs a call
         return max(1, self._rows * sip_bytes // largest)
 
-    def _chunks(self, names: Sequence[str]) -> dict[Leaf, Chunk]:
+    def _chunks(self, names: Sequence[str]) -> dict[Leaf, ColumnChunk]:
         chunks = self._footer.groups[self._number].chunks
         return {leaf: chunks[leaf.number] for name in names for leaf in self._footer.leaves[name]}
 
-    def _fetch(self, chunks: dict[Leaf, Chunk], part_bytes: int) -> Chunks:
+    def _fetch(self, chunks: dict[Leaf, ColumnChunk], part_bytes: int) -> FetchedColumns:
         ranges = [(chunk.start, chunk.stop) for chunk in chunks.values()]
-        return Chunks(self._storage, self._entry.file, ranges, PARTS_FETCHED * part_bytes)
+        return FetchedColumns(self._storage, self._entry.file, ranges, PARTS_FETCHED * part_bytes)
 
-    def _decoder(self, source: Chunks, **options: object) -> pq.ParquetReader:
+    def _decoder(self, source: FetchedColumns, **options: object) -> pq.ParquetReader:
         """Without a buffer, pyarrow asks for each chunk whole. With one, it asks for a page at a time."""
         buffer_size = 0 if source.whole else _BUFFER_BYTES
         return self._footer.decoder(pa.PythonFile(source, "r"), buffer_size=buffer_size, **options)
@@ -137,7 +131,7 @@ class Group:
     ) -> Iterator[pa.RecordBatch]:
         return decoder.iter_batches(rows, [self._number], [leaf.number for leaf in leaves], use_threads=False)
 
-    def _check_int96(self, names: Sequence[str], fetched: Chunks, rows: int, part_bytes: int) -> None:
+    def _check_int96(self, names: Sequence[str], fetched: FetchedColumns, rows: int, part_bytes: int) -> None:
         """Before any row is served. It costs two more passes over the columns that have such a leaf."""
         leaves = self._footer.leaves
         chunks = self._chunks(
@@ -156,7 +150,7 @@ class Group:
                 arrays.check_int96(*pair)
 
 
-def _is_indices(leaf: Leaf, chunk: Chunk) -> bool:
+def _is_indices(leaf: Leaf, chunk: ColumnChunk) -> bool:
     """Whether a chunk of strings is a dictionary and little else, so that it may decode to any size at all.
 
     It is then kept as indices until it is cut to size. That would be slow for values stored in full.

@@ -13,12 +13,13 @@ import pyarrow.parquet as pq
 import xxhash
 
 from batchwire import DataError, LimitExceeded
-from batchwire_server import limits
-from batchwire_server.formats.parquet import thrift, types
-from batchwire_server.formats.parquet.thrift import Chunk
-from batchwire_server.formats.reader import Request, Shard
-from batchwire_server.formats.recent import Recent
-from batchwire_server.limits import KIB, MIB
+from batchwire_server.base import limits
+from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.base.lru import LRU
+from batchwire_server.formats.parquet import thrift
+from batchwire_server.formats.parquet.thrift import ColumnChunk
+from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.row_groups import types
 from batchwire_server.storage import Entry, Storage
 
 _TAIL_BYTES = 64 * KIB  # holds most footers, so that one read is enough
@@ -83,18 +84,18 @@ class Footer:
         return decoder
 
 
-def decoded_bytes(leaf: Leaf, chunk: Chunk) -> int:
+def decoded_bytes(leaf: Leaf, chunk: ColumnChunk) -> int:
     """An estimate. Saved states rest on it, so it can never change."""
     if leaf.width:
         return chunk.values * leaf.width
     return chunk.values * 4 + (chunk.string_bytes or chunk.uncompressed_bytes)
 
 
-def null_count(leaf: Leaf, chunk: Chunk) -> int | None:
+def null_count(leaf: Leaf, chunk: ColumnChunk) -> int | None:
     return chunk.nulls if leaf.optional else 0
 
 
-_footers: Recent[Footer] = Recent(128 * MIB)
+_footers: LRU[Footer] = LRU(128 * MIB)
 
 
 def load(entry: Entry, storage: Storage) -> Footer:
@@ -129,8 +130,8 @@ def load(entry: Entry, storage: Storage) -> Footer:
     return footer
 
 
-def describe(entry: Entry, format: str, request: Request) -> Shard:
-    footer = load(entry, request.storage)
+def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
+    footer = load(entry, context.storage)
     with blaming(entry.path):
         return Shard(entry, _summary(footer), footer.digest)
 
@@ -157,7 +158,7 @@ def _summary(footer: Footer) -> dict[str, Any]:
     }
 
 
-def _looks_null(footer: Footer, name: str, chunks: list[tuple[Leaf, Chunk]]) -> bool:
+def _looks_null(footer: Footer, name: str, chunks: list[tuple[Leaf, ColumnChunk]]) -> bool:
     """Whether a time has the count that numpy keeps for NaT, which a dense array could not tell from null."""
     if not any(chunk.low == _LEAST_INT64 for _, chunk in chunks):
         return False

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types as t
 
-from batchwire._columns import Column
-from batchwire_server.formats.parquet import arrays, types
+from batchwire._shared.columns import Column
 from batchwire_server.formats.parquet.footer import Footer, null_count
-from batchwire_server.formats.parquet.thrift import Chunk
+from batchwire_server.formats.parquet.thrift import ColumnChunk
+from batchwire_server.formats.row_groups import arrays, types
 
 _UNCUT_BYTES = 16  # no writer truncates its statistics to fewer
 _DTYPES = {"BOOLEAN": "?", "INT32": "<i4", "INT64": "<i8", "FLOAT": "<f4", "DOUBLE": "<f8"}
@@ -43,7 +43,7 @@ def of_chunk(footer: Footer, group: int, column: Column) -> Bounds:
         return Bounds(nulls=nulls != 0)
 
 
-def _ends(chunk: Chunk, physical: str, stored: pa.DataType, target: pa.DataType) -> pa.Array | None:
+def _ends(chunk: ColumnChunk, physical: str, stored: pa.DataType, target: pa.DataType) -> pa.Array | None:
     low, high = chunk.low, chunk.high
     is_text = stored in (pa.string(), pa.large_string())
     is_bytes = is_text or stored in (pa.binary(), pa.large_binary())

@@ -14,7 +14,7 @@ _ROW_GROUPS, _COLUMN_ORDERS = 4, 7
 _Seen = dict[bytes, tuple[bytes, list[Any]]]
 
 
-class Chunk(NamedTuple):
+class ColumnChunk(NamedTuple):
     """One leaf column of one row group."""
 
     start: int
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 
 class RowGroup(NamedTuple):
     rows: int
-    chunks: list[Chunk]
+    chunks: list[ColumnChunk]
 
 
 def row_groups(footer: bytes) -> list[RowGroup]:
@@ -60,7 +60,7 @@ def _row_group(fields: dict[int, Any]) -> RowGroup:
     return RowGroup(_count(fields[3]), list(map(_chunk, fields[1])))
 
 
-def _chunk(fields: dict[int, Any]) -> Chunk:
+def _chunk(fields: dict[int, Any]) -> ColumnChunk:
     if fields.get(1):
         raise ValueError("it only summarises other files. Give the folder that holds them")
     if 8 in fields:
@@ -70,7 +70,7 @@ def _chunk(fields: dict[int, Any]) -> Chunk:
     start = dictionary_start if 0 < dictionary_start < data_start else data_start
     statistics, sizes = meta.get(12, {}), meta.get(16, {})
     nulls, ordered = statistics.get(3), 5 in statistics
-    return Chunk(
+    return ColumnChunk(
         start,
         start + _count(meta[7]),
         data_start,

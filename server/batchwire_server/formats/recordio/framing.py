@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from batchwire import DataError
-from batchwire_server import limits
-from batchwire_server.progress import Progress
+from batchwire_server.base import limits
+from batchwire_server.base.progress import Progress
 from batchwire_server.storage import File, Storage
 
 N = TypeVar("N", int, np.ndarray)
@@ -38,7 +38,7 @@ class Damaged(Exception):
     """One record cannot be read. The text completes "the record at byte 40 ..."."""
 
 
-class Places(NamedTuple):
+class RecordPlaces(NamedTuple):
     """Where some records start, and how much room each has before the next known one or the file's end."""
 
     files: Sequence[File]
@@ -47,7 +47,7 @@ class Places(NamedTuple):
     rooms: np.ndarray
 
 
-class Records(NamedTuple):
+class FetchedRecords(NamedTuple):
     """Records, or their heads, in one buffer. Each starts at a multiple of 4."""
 
     buffer: np.ndarray
@@ -61,7 +61,7 @@ def framed(length: N) -> N:
     return FRAME_BYTES + (length + 3 & ~3)
 
 
-def fetch(storage: Storage, places: Places, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def fetch(storage: Storage, places: RecordPlaces, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first `spans` bytes at each place, in one buffer, and where each starts in it."""
     files, numbers, offsets, _ = places
     stops = spans.cumsum()
@@ -75,7 +75,7 @@ def fetch(storage: Storage, places: Places, spans: np.ndarray) -> tuple[np.ndarr
     return buffer, starts
 
 
-def read_heads(storage: Storage, places: Places, length: int) -> Records | None:
+def read_heads(storage: Storage, places: RecordPlaces, length: int) -> FetchedRecords | None:
     """Just the first `length` bytes of each record, if every one is a single part that fills its room."""
     if places.rooms.min() < FRAME_BYTES + length:
         return None
@@ -83,10 +83,10 @@ def read_heads(storage: Storage, places: Places, length: int) -> Records | None:
     words = buffer.view("<u4").reshape(len(starts), -1)
     lengths = words[:, 1].astype(np.int64)
     plain = (words[:, 0] == MAGIC) & (lengths <= LENGTH_MASK) & (framed(lengths) == places.rooms)
-    return Records(buffer, starts + FRAME_BYTES, lengths, {}) if plain.all() else None
+    return FetchedRecords(buffer, starts + FRAME_BYTES, lengths, {}) if plain.all() else None
 
 
-def read_records(storage: Storage, places: Places, spans: np.ndarray) -> Records:
+def read_records(storage: Storage, places: RecordPlaces, spans: np.ndarray) -> FetchedRecords:
     """`spans` are guesses at the records' sizes, within their rooms. A guess too small costs another read."""
     buffer, starts = fetch(storage, places, spans)
     words = buffer.view("<u4")
@@ -96,7 +96,7 @@ def read_records(storage: Storage, places: Places, spans: np.ndarray) -> Records
     followed = (sizes < spans) & (words.take((starts + sizes) // 4, mode="clip") == MAGIC)
     ends_well = followed | ((sizes == places.rooms) & (sizes == spans))
     plain = (words[starts // 4] == MAGIC) & (lengths >> KIND_SHIFT == WHOLE) & ends_well
-    records = Records(buffer, starts + FRAME_BYTES, lengths, {})
+    records = FetchedRecords(buffer, starts + FRAME_BYTES, lengths, {})
     if plain.all():
         return records
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchwire import DataError
-from batchwire_server import limits
+from batchwire_server.base import limits
 from batchwire_server.formats.reader import Shard
 from batchwire_server.formats.recordio.framing import FRAME_BYTES
 
@@ -16,7 +16,7 @@ RECORDIO, INSIGHTFACE, RAW = "recordio", "insightface", "recordio-raw"
 
 
 @dataclass(frozen=True, eq=False)
-class Header:
+class RecordHeader:
     format: str
     offsets: np.ndarray
     """Of the rows' records, ascending."""
@@ -36,7 +36,7 @@ class Header:
         return vars(self) | {"rows": len(self.offsets), "offsets": packed}
 
     @staticmethod
-    def of(shard: Shard) -> "Header":
+    def of(shard: Shard) -> "RecordHeader":
         """Checks all of it, since it may come from a damaged manifest."""
         stored, size = shard.header, shard.entry.file.size
         try:
@@ -63,7 +63,7 @@ class Header:
             raise DataError(
                 f"The stored description of {shard.entry.path!r} is damaged. Write its manifest again."
             ) from None
-        return Header(stored["format"], offsets, labels, record_bytes, reach & ~3, notes)
+        return RecordHeader(stored["format"], offsets, labels, record_bytes, reach & ~3, notes)
 
 
 def rooms(offsets: np.ndarray, size: int) -> np.ndarray:

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire import DataError, Denied
-from batchwire_server import limits
-from batchwire_server.formats.reader import Request
-from batchwire_server.progress import Progress
+from batchwire_server.base import limits
+from batchwire_server.base.progress import Progress
+from batchwire_server.formats.reader import OpenContext
 from batchwire_server.storage import Entry, File
 
 NO_KEY = -1
@@ -31,32 +31,32 @@ class Index(NamedTuple):
     offsets: np.ndarray
 
 
-def companions(entry: Entry, request: Request) -> tuple[File, ...]:
-    file, _ = find_index(entry, request)
+def companions(entry: Entry, context: OpenContext) -> tuple[File, ...]:
+    file, _ = find_index(entry, context)
     return (file,) if file else ()
 
 
-def find_index(entry: Entry, request: Request) -> tuple[File | None, bool]:
+def find_index(entry: Entry, context: OpenContext) -> tuple[File | None, bool]:
     """The .idx, and whether that answer is sure: S3 hides what is missing from those who may not list."""
     stem, sure = os.path.splitext(entry.path)[0], True
     for extension in _EXTENSIONS:
         try:
-            if (file := request.storage.stat(stem + extension, request.access)) and file != entry.file:
+            if (file := context.storage.stat(stem + extension, context.access)) and file != entry.file:
                 return file, True
         except Denied:
-            if not (entry.file.remote and request.access.allows(stem + extension)):
+            if not (entry.file.remote and context.access.allows(stem + extension)):
                 raise
             sure = False
     return None, sure
 
 
-def read_index(file: File, request: Request) -> Index:
+def read_index(file: File, context: OpenContext) -> Index:
     limits.enforce(file.size, limits.INDEX_BYTES, f"Bytes in {file.uri!r}", "Split its .rec into shards.")
-    text = request.storage.read(file, 0, file.size).tobytes()
+    text = context.storage.read(file, 0, file.size).tobytes()
     if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's > writes
         text = text.decode("utf-16", "replace").encode()
     text = text.removeprefix(codecs.BOM_UTF8)
-    return _parse_plain(text) or _parse_lines(text, file, request.progress)
+    return _parse_plain(text) or _parse_lines(text, file, context.progress)
 
 
 def _parse_plain(text: bytes) -> Index | None:

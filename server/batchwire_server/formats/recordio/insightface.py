@@ -12,7 +12,7 @@ from batchwire_server.formats.recordio.framing import (
     HEADER_BYTES,
     LENGTH_MASK,
     MAGIC,
-    Places,
+    RecordPlaces,
     fetch,
 )
 from batchwire_server.formats.recordio.index import Index
@@ -43,7 +43,7 @@ def find_images(
         for at in range(0, len(rows), _ROWS_AT_ONCE):
             some = rows[at : at + _ROWS_AT_ONCE]
             spans = np.minimum(rooms[some], _RANGE_BYTES)
-            places = Places([file], np.zeros_like(some), offsets[some], rooms[some])
+            places = RecordPlaces([file], np.zeros_like(some), offsets[some], rooms[some])
             found[at : at + len(some)][np.arange(_RANGE_BYTES) < spans[:, None]] = fetch(
                 storage, places, spans
             )[0]

@@ -6,36 +6,35 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire import DataError
-from batchwire._columns import Column, Kind, Rows, object_array, unknown_column
-from batchwire_server import limits
-from batchwire_server.formats.reader import Reader, Request, Shard
+from batchwire._shared.columns import Column, Kind, Rows, object_array, unknown_column
+from batchwire_server.base import limits
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.rows import BadRows, Destinations
+from batchwire_server.formats.reader import OpenContext, Reader, Shard, read_by_taking
+from batchwire_server.formats.recordio.describing import NOTES
 from batchwire_server.formats.recordio.framing import (
     FRAME_BYTES,
     HEADER_BYTES,
-    Places,
-    Records,
+    FetchedRecords,
+    RecordPlaces,
     read_heads,
     read_records,
 )
-from batchwire_server.formats.recordio.header import INSIGHTFACE, RAW, Header, rooms
-from batchwire_server.formats.recordio.opening import NOTES
-from batchwire_server.formats.runs import read_by_taking
-from batchwire_server.layout import Layout
-from batchwire_server.rows import BadRows, Destinations
+from batchwire_server.formats.recordio.header import INSIGHTFACE, RAW, RecordHeader, rooms
 
 _LABEL_WORD, _ID_WORD, _LABELS_WORD = 1, 2, HEADER_BYTES // 4
 _LARGE_BYTES = 16 * limits.KIB  # from here on, a second read of a local record costs less than a copy
 
 
-class RecordReader(Reader):
+class RecordioReader(Reader):
     direct = True
 
-    def __init__(self, shards: Sequence[Shard], format: str, request: Request) -> None:
-        headers = [Header.of(shard) for shard in shards]
+    def __init__(self, shards: Sequence[Shard], format: str, context: OpenContext) -> None:
+        headers = [RecordHeader.of(shard) for shard in shards]
         filled = [
             (shard, header) for shard, header in zip(shards, headers, strict=True) if len(header.offsets)
         ]
-        self.shards, self._storage = shards, request.storage
+        self.shards, self._storage = shards, context.storage
         self.format = _common_format(filled) or format
         self._labels = filled[0][1].labels if filled else 0
         self._files = [shard.entry.file for shard in shards]
@@ -53,11 +52,11 @@ class RecordReader(Reader):
         )
         self.warnings = _warnings(shards, headers)
 
-        known = {column.name: column for column in self._all_columns(request.ragged)}
-        for name in request.columns or ():
+        known = {column.name: column for column in self._all_columns(context.ragged)}
+        for name in context.columns or ():
             if name not in known:
                 raise unknown_column(name, known, repr(shards[0].entry.path))
-        self.columns = tuple(known[name] for name in (known if request.columns is None else request.columns))
+        self.columns = tuple(known[name] for name in (known if context.columns is None else context.columns))
 
     def _all_columns(self, ragged: frozenset[str] | None) -> list[Column]:
         data = Column("data", Kind.ARROW, arrow_type=pa.large_binary())
@@ -71,23 +70,23 @@ class RecordReader(Reader):
             label = Column("label", Kind.DENSE, np.dtype(np.float32), _shape(self._labels))
         return [data, label, Column("id", Kind.DENSE, np.dtype(np.uint64))]
 
-    def read(self, segment: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        rows = np.arange(start, stop) + self.layout.segment_starts[segment]
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        rows = np.arange(start, stop) + self.layout.section_starts[section]
         return read_by_taking(self, rows, self.sizes(rows, rows + 1), part_bytes)
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         stretch = self._offsets[stops - 1] + self._rooms[stops - 1] - self._offsets[starts]
-        return np.minimum(stretch, (stops - starts) * self._largest[self.layout.segment_of(starts)])
+        return np.minimum(stretch, (stops - starts) * self._largest[self.layout.section_of(starts)])
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        segments = self.layout.segment_of(rows)
+        sections = self.layout.section_of(rows)
         if len(self._files) == 1:
-            files, numbers = self._files, segments
+            files, numbers = self._files, sections
         else:
-            used, numbers = np.unique(segments, return_inverse=True)
-            files = [self._files[segment] for segment in used.tolist()]
-        places = Places(files, numbers, self._offsets[rows], self._rooms[rows])
-        spans = np.minimum(places.rooms & ~3, self._reaches[segments])
+            used, numbers = np.unique(sections, return_inverse=True)
+            files = [self._files[section] for section in used.tolist()]
+        places = RecordPlaces(files, numbers, self._offsets[rows], self._rooms[rows])
+        spans = np.minimum(places.rooms & ~3, self._reaches[sections])
         spans[spans > limits.RECORD_BYTES] = FRAME_BYTES  # such a record is measured before it is read
         total = int(spans.sum())
         limits.enforce(total, limits.STEP_BYTES, "Bytes of records in a step", "Use smaller batches.")
@@ -110,21 +109,23 @@ class RecordReader(Reader):
                 columns["data"] = _copy_payloads(records.buffer, records.starts + skipped, lengths)
         return {column.name: columns[column.name] for column in self.columns}
 
-    def _read_heads(self, places: Places) -> Records | None:
+    def _read_heads(self, places: RecordPlaces) -> FetchedRecords | None:
         """Knowing each payload's exact place first, we can read it straight into its column."""
         if self.format == RAW:
             return read_heads(self._storage, places, 0)
         heads = read_heads(self._storage, places, HEADER_BYTES + 4 * self._labels)
         return heads if heads and heads.buffer.view("<u4")[heads.starts // 4].max() <= self._labels else None
 
-    def _read_payloads(self, places: Places, skipped: np.ndarray | int, lengths: np.ndarray) -> pa.Array:
+    def _read_payloads(
+        self, places: RecordPlaces, skipped: np.ndarray | int, lengths: np.ndarray
+    ) -> pa.Array:
         edges = _edges(lengths)
         payloads = pa.allocate_buffer(int(edges[-1]))  # Arrow's pool reuses pages that malloc would unmap
         ranges = np.stack([places.numbers, places.offsets + FRAME_BYTES + skipped, lengths, edges[:-1]], 1)
         self._storage.read_ranges(places.files, ranges, np.frombuffer(payloads, np.uint8))
         return _binary(edges, payloads)
 
-    def _decode_headers(self, records: Records, causes: dict[int, str]) -> tuple[Rows, np.ndarray]:
+    def _decode_headers(self, records: FetchedRecords, causes: dict[int, str]) -> tuple[Rows, np.ndarray]:
         """`label` and `id`, and where each payload starts. Of no use if `causes` is not empty afterwards."""
         buffer, starts, lengths, _ = records
         words, firsts = buffer.view("<u4"), starts // 4
@@ -178,8 +179,8 @@ class RecordReader(Reader):
         return floats[places].astype(np.float32, copy=False)
 
     def locate(self, row: int) -> str:
-        segment = int(self.layout.segment_of(np.array(row)))
-        return f"row {row - self.layout.segment_starts[segment]} of {self.shards[segment].entry.path!r}"
+        section = int(self.layout.section_of(np.array(row)))
+        return f"row {row - self.layout.section_starts[section]} of {self.shards[section].entry.path!r}"
 
 
 def _shape(labels: int) -> tuple[int, ...]:
@@ -206,7 +207,7 @@ def _binary(edges: np.ndarray, payloads: pa.Buffer) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), payloads])
 
 
-def _common_format(filled: Sequence[tuple[Shard, Header]]) -> str | None:
+def _common_format(filled: Sequence[tuple[Shard, RecordHeader]]) -> str | None:
     for shard, header in filled:
         if header.format != filled[0][1].format:
             raise DataError(
@@ -217,7 +218,7 @@ def _common_format(filled: Sequence[tuple[Shard, Header]]) -> str | None:
     return filled[0][1].format if filled else None
 
 
-def _warnings(shards: Sequence[Shard], headers: Sequence[Header]) -> list[str]:
+def _warnings(shards: Sequence[Shard], headers: Sequence[RecordHeader]) -> list[str]:
     warnings = []
     for note, text in NOTES.items():
         paths = [

@@ -1,0 +1,148 @@
+"""What a loader hands over."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchwire._shared.columns import Column, Kind, Rows
+from batchwire._shared.columns.to_numpy import to_numpy
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+VALID = Column("_valid", Kind.DENSE, np.dtype(bool))
+
+
+@dataclass(frozen=True)
+class BatchForm:
+    """What all the batches of a loader share."""
+
+    columns: dict[str, Column]
+    single: bool
+    """batch_size=None: there is one row, and no batch axis."""
+    marks_fillers: bool
+    """Arrow and torch forms get `_valid`, since they have no `valid` attribute."""
+
+
+class Batch(Mapping[str, np.ndarray]):
+    """Column name to numpy array. The caller owns the arrays: Batchwire never changes them."""
+
+    __slots__ = ("_arrays", "_batch_rows", "_form", "_index", "_source", "_values", "epoch", "step")
+
+    def __init__(
+        self,
+        form: BatchForm,
+        values: Rows,
+        index: np.ndarray,
+        source: np.ndarray | None,
+        batch_rows: Sequence[int],
+        epoch: int,
+        step: int,
+    ) -> None:
+        """Only loaders make batches."""
+        self._form, self._values, self._batch_rows = form, values, batch_rows
+        self._index, self._source = index, source
+        self._arrays: dict[str, Any] = {}
+        self.epoch, self.step = epoch, step
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        try:
+            return self._arrays[name]
+        except KeyError:
+            if name not in self._values:
+                raise KeyError(f"There is no column {name!r}. The columns are {list(self)}.") from None
+        array = self._arrays[name] = self._shaped(to_numpy(self._form.columns[name], self._values[name]))
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        """The number of columns, as for any mapping. See `num_rows`."""
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        columns = ", ".join(f"{name!r}: {column.describe()}" for name, column in self._form.columns.items())
+        return f"Batch(epoch={self.epoch}, step={self.step}, num_rows={self.num_rows}, columns={{{columns}}})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values = {name: copy_of(values) for name, values in self._values.items()}
+        return Batch, (self._form, values, self._index, self._source, self._batch_rows, self.epoch, self.step)
+
+    @property
+    def num_rows(self) -> int:
+        return len(self._index)
+
+    @property
+    def index(self) -> np.ndarray:
+        """Row numbers in the unshuffled dataset, as int64. A filler has -1."""
+        return self._shaped(self._index)
+
+    @property
+    def valid(self) -> np.ndarray:
+        """False on fillers."""
+        return self._shaped(self._index >= 0)
+
+    @property
+    def source(self) -> np.ndarray:
+        """Each row's dataset, by its place in the Mix. Outside a mix, zeros."""
+        return self._shaped(np.zeros(self.num_rows, np.int32) if self._source is None else self._source)
+
+    def parts(self) -> list[Batch]:
+        """The batches that `batches_per_step` joined, as views of this one."""
+        edges = [0, *itertools.accumulate(self._batch_rows)]
+        return [self._cut(a, b, [b - a], self.step) for a, b in itertools.pairwise(edges)]
+
+    def to_arrow(self) -> pa.RecordBatch:
+        """Exact for every column, nulls included."""
+        import pyarrow as pa
+
+        from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
+
+        pairs = [(self._form.columns[name], values) for name, values in self._values.items()]
+        if self._form.marks_fillers:
+            pairs.append((VALID, self._index >= 0))
+        schema = pa.schema([arrow_field(column) for column, _ in pairs])
+        return pa.RecordBatch.from_arrays([to_arrow(*pair) for pair in pairs], schema=schema)
+
+    def to_torch(self, device: Any = None) -> dict[str, Any]:
+        """A dict of tensors, with strings as lists. On the CPU nothing is copied."""
+        from batchwire._loader.torch_output import to_torch
+
+        return to_torch(self._for_torch(), device)
+
+    def _for_torch(self) -> dict[str, np.ndarray]:
+        return {**self, VALID.name: self.valid} if self._form.marks_fillers else dict(self)
+
+    def _shaped(self, array: np.ndarray) -> Any:
+        if not self._form.single:
+            return array
+        masked = isinstance(array, np.ma.MaskedArray)  # whose null item would be a float, of any column
+        return array[0] if array.dtype == object and not masked else array[0, ...]
+
+    def _cut(self, start: int, stop: int, batch_rows: Sequence[int], step: int) -> Batch:
+        values = {name: values[start:stop] for name, values in self._values.items()}
+        source = None if self._source is None else self._source[start:stop]
+        return Batch(self._form, values, self._index[start:stop], source, batch_rows, self.epoch, step)
+
+
+def copy_of(values: Any) -> Any:
+    """The same values, sharing no memory with their neighbours."""
+    if isinstance(values, np.ndarray):
+        return values.copy()
+    import pyarrow as pa
+
+    return pa.concat_arrays([values])
+
+
+def as_tuple(batch: Any) -> tuple[Any, ...]:
+    """A `collate_fn` that gives the columns in order, for `for x, y in loader`."""
+    return tuple(batch.values() if isinstance(batch, Mapping) else batch.columns)

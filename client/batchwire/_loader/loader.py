@@ -1,0 +1,185 @@
+"""The loader: in what order, and for whom."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Literal
+
+from batchwire._loader.cursor import Cursor
+from batchwire._loader.iterator import StepIterator
+from batchwire._loader.options import Options, Shuffle
+from batchwire._loader.ranks import refuse_dataloader_workers
+from batchwire._loader.state import MAX_EPOCH, NO_STATE, decode_state, encode_state
+from batchwire._loader.tracker import Tracker
+from batchwire._shared import checks as check
+from batchwire._shared.dataset import PythonSource, is_iterable
+from batchwire._shared.position import steps_in
+from batchwire._transport.server import Server
+
+
+class Loader:
+    """Iterates over one epoch of `data` at a time, in batches of `batch_size` rows for each rank.
+
+    Nothing is opened until first use. docs/api.md describes every argument.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int | None = 1,
+        *,
+        shuffle: bool | Shuffle = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        pad_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        lanes: int | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        batches_per_step: int = 1,
+        collate_fn: Callable[[Any], Any] | None = None,
+        output: Literal["numpy", "arrow", "torch"] = "numpy",
+        device: Any = None,
+        meta_columns: bool = False,
+        prefetch: int = 4,
+        server: Server | str | Sequence[str] | None = None,
+    ) -> None:
+        options = Options.checked(
+            data=data,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            pad_last=pad_last,
+            rank=rank,
+            world_size=world_size,
+            lanes=lanes,
+            batch_sampler=batch_sampler,
+            batches_per_step=batches_per_step,
+            collate_fn=collate_fn,
+            output=output,
+            device=device,
+            meta_columns=meta_columns,
+            prefetch=prefetch,
+            server=server,
+        )
+        self._tracker = Tracker(options, os.getcwd(), Cursor(), None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return StepIterator(self._tracker, repeats=False, until=None)
+
+    def repeat(self, until: int | None = None) -> Iterator[Any]:
+        """Iterate on to the start of epoch `until`, or for ever."""
+        return StepIterator(self._tracker, repeats=True, until=check.optional_integer("until", until))
+
+    def __len__(self) -> int:
+        """The steps in one whole epoch."""
+        options = self._tracker.options
+        if options.batch_sampler is not None:
+            total, each = _length(options.batch_sampler, "batch_sampler"), options.batches_per_step
+        else:
+            rank, world_size = self._tracker.ranks()
+            total, streamed = self._rows()
+            each = options.step_rows * (1 if streamed else world_size)
+            total = len(range(rank, total, world_size)) if streamed else total
+        return steps_in(total, each, drop_last=options.drop_last)
+
+    def __bool__(self) -> bool:
+        return True  # without opening anything, or needing a length
+
+    def start(self) -> Loader:
+        """Begin prefetching now, instead of at the first `next`. It moves nothing."""
+        refuse_dataloader_workers()
+        self._tracker.start()
+        return self
+
+    @property
+    def epoch(self) -> int:
+        tracker = self._tracker
+        if tracker.session and tracker.cursor.saved:
+            tracker.current()  # whether a loaded epoch has a step left can depend on the ranks
+        return tracker.cursor.position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pick the epoch that the next loop reads. A loaded position in that epoch is kept."""
+        self._tracker.set_epoch(check.integer("epoch", epoch, most=MAX_EPOCH))
+
+    @property
+    def sampler(self) -> _Sampler:
+        """For code that calls `loader.sampler.set_epoch`."""
+        return _Sampler(self)
+
+    @property
+    def batch_sampler(self) -> Iterable[Any] | None:
+        """The one given. Lightning expects it of any validation loader that has a `sampler`."""
+        return self._tracker.options.batch_sampler
+
+    @property
+    def batch_size(self) -> int | None:
+        return None if self.batch_sampler is not None else self._tracker.options.batch_size
+
+    @property
+    def rows_per_step(self) -> int | None:
+        """On this rank, in a whole step. None under a batch_sampler, whose batches may differ."""
+        return None if self.batch_sampler is not None else self._tracker.options.step_rows
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed over, as JSON. It is the same on every rank."""
+        tracker = self._tracker
+        if is_iterable(tracker.options.data):
+            raise TypeError(NO_STATE)
+        return encode_state(*tracker.state())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a state saved with any ranks and batch size. A batch_sampler's needs the same."""
+        if is_iterable(self._tracker.options.data):
+            raise TypeError(NO_STATE)
+        self._tracker.load(*decode_state(state))
+
+    def stats(self) -> dict[str, Any]:
+        """What has been delivered, how long the trainer has waited, and the slowest stage."""
+        tracker = self._tracker
+        return tracker.session.report() if tracker.session else tracker.stats.report({}, 0)
+
+    def close(self) -> None:
+        """End the stream, and the embedded server with its workers. Batches handed over stay valid."""
+        self._tracker.close()
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> bytes:
+        import cloudpickle  # which takes lambdas, and classes from a notebook
+
+        return cloudpickle.dumps(self._tracker)
+
+    def __setstate__(self, state: bytes) -> None:
+        import pickle
+
+        self._tracker = pickle.loads(state)  # part of the caller's own unpickling of this loader
+
+    def _rows(self) -> tuple[int, bool]:
+        """The rows in an epoch, and whether they are an iterable's."""
+        tracker = self._tracker
+        source = getattr(tracker.options.data, "source", None)
+        if isinstance(source, PythonSource) and (source.kind == "iterable" or not tracker.session):
+            return _length(source.obj, "iterable source"), source.kind == "iterable"
+        session = tracker.session or tracker.open()
+        if not session.plan.HasField("rows"):
+            raise TypeError("This loader has no len, because its iterable source has none.")
+        return session.plan.rows, session.streamed
+
+
+class _Sampler:
+    def __init__(self, loader: Loader) -> None:
+        self.set_epoch = loader.set_epoch
+
+
+def _length(obj: Any, what: str) -> int:
+    if not isinstance(obj, Sized):
+        raise TypeError(f"This loader has no len, because its {what} has none.")
+    return len(obj)

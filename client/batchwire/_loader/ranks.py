@@ -1,0 +1,106 @@
+"""Where this process stands among the trainer's. A framework is asked only if it is already imported."""
+
+import os
+import sys
+from types import ModuleType
+
+from batchwire._shared.user_code import worker_info
+
+_TASK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_inherited_group: object = None
+
+
+def joined_torch() -> ModuleType | None:
+    """`torch.distributed`, if its ranks have joined."""
+    distributed = sys.modules.get("torch.distributed")
+    return (
+        distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+    )
+
+
+def own_torch() -> ModuleType | None:
+    """As `joined_torch`, but None if a fork gave this process its group: the sockets are the parent's."""
+    distributed = joined_torch()
+    inherited = _inherited_group is not None and distributed and distributed.group.WORLD is _inherited_group
+    return None if inherited or in_dataloader_worker() else distributed
+
+
+def _note_fork() -> None:
+    global _inherited_group
+    if distributed := joined_torch():
+        _inherited_group = distributed.group.WORLD
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def framework_ranks() -> tuple[int, int] | None:
+    """This process's rank and the world size, if torch or JAX has joined the ranks."""
+    if distributed := joined_torch():
+        return distributed.get_rank(), distributed.get_world_size()
+    jax = sys.modules.get("jax")
+    if jax and getattr(jax.distributed, "is_initialized", bool)():
+        return jax.process_index(), jax.process_count()
+    return None
+
+
+def detect_ranks() -> tuple[int, int] | None:
+    """The rank and the world size, or None while a launcher has said only how many ranks there will be.
+
+    Lightning starts its further ranks so: with $WORLD_SIZE, and no $RANK. They join in `fit`.
+    """
+    if found := framework_ranks():
+        return found
+    rank, world_size = _variable("RANK"), _variable("WORLD_SIZE")
+    if rank in ("", "0") and world_size in ("", "1"):
+        return 0, 1
+    if not rank and _count("WORLD_SIZE") > 1:
+        return None
+    if not (rank.isdecimal() and int(rank) < _count("WORLD_SIZE")):
+        raise unknown_rank()
+    return int(rank), int(world_size)
+
+
+def unknown_rank() -> ValueError:
+    return ValueError(
+        f"$RANK is {_variable('RANK')!r} and $WORLD_SIZE is {_variable('WORLD_SIZE')!r}, so the loader "
+        "cannot tell which rows are this process's. Set both, with the rank below the world size; or read "
+        "only once torch.distributed is initialised; or pass rank and world_size to the loader."
+    )
+
+
+def launched_tasks() -> str | None:
+    """The variable, if any, by which SLURM or MPI says that this process is one of several tasks."""
+    names = list(_TASK_COUNTS)
+    # An sbatch script's own shell is task 0 of the whole allocation, though nothing runs beside it.
+    batch_shell = _variable("SLURM_JOB_ID") and not _variable("SLURM_STEP_ID") and not _count("SLURM_PROCID")
+    if _variable("SLURM_PROCID") and not batch_shell and not _variable("SLURM_STEP_NUM_TASKS"):
+        names.append("SLURM_NTASKS")
+    return next((f"${name} is {_count(name)}" for name in names if _count(name) > 1), None)
+
+
+def in_dataloader_worker() -> bool:
+    """Batchwire's own workers answer to torch's `get_worker_info` too, and are not meant."""
+    return bool(_dataloader_workers()) and worker_info() is None
+
+
+def refuse_dataloader_workers() -> None:
+    if (workers := _dataloader_workers()) > 1:
+        raise RuntimeError(
+            f"This loader is being iterated in each of a DataLoader's {workers} workers, which "
+            "would repeat every row. It reads in parallel: iterate it directly, or set num_workers=0."
+        )
+
+
+def _dataloader_workers() -> int:
+    data = sys.modules.get("torch.utils.data")
+    return info.num_workers if data and (info := data.get_worker_info()) else 0
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _count(name: str) -> int:
+    """0 unless the variable holds a number."""
+    return int(text) if (text := _variable(name)).isdecimal() else 0

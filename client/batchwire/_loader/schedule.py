@@ -1,0 +1,147 @@
+"""What to ask the server for in an epoch, and where each step leaves the position."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchwire._loader.options import Options
+from batchwire._shared.dataset import runs_once
+from batchwire._shared.position import Lanes, Position, ShuffleSizes, steps_in
+from batchwire.v1 import batchwire_pb2 as pb
+
+
+class Schedule(ABC):
+    def fix(self, position: Position) -> Position:
+        """The position with all that governs its epoch filled in."""
+        return position
+
+    def adopt(self, position: Position) -> Position:
+        """A saved position, made fit for this loader's ranks and batch size."""
+        return position
+
+    @abstractmethod
+    def spans(self, position: Position) -> Iterator[pb.Span]:
+        """The rest of the epoch."""
+
+    def after(self, position: Position, steps: int) -> Position:
+        return replace(position, step=position.step + steps)
+
+
+class WalkSchedule(Schedule):
+    """The order that the server computes."""
+
+    def __init__(self, options: Options, plan: pb.Plan, world_size: int) -> None:
+        self._options, self._rows, self._mix = options, plan.rows, plan.kind == pb.PLAN_KIND_MIX
+        self._global_batch = (options.batch_size or 1) * world_size
+        self._step_positions = options.step_rows * world_size
+        self._lanes = options.lanes or world_size
+        shuffle = plan.shuffle
+        self._grain = (
+            ShuffleSizes(shuffle.block_rows, shuffle.window_rows, shuffle.coarse) if options.shuffle else None
+        )
+
+    def fix(self, position: Position) -> Position:
+        if position.lanes:
+            return position
+        lane_rows = self._rows // self._global_batch * self._global_batch // self._lanes
+        return replace(position, lanes=Lanes(self._lanes, lane_rows, self._global_batch), grain=self._grain)
+
+    def adopt(self, position: Position) -> Position:
+        if position.lanes is None:
+            return position
+        if self._mix:  # whose passes run on into later epochs, and must keep their order there
+            self._lanes, self._grain = position.lanes.count, position.grain
+        elif position.grain and (given := self._options.shuffle):
+            self._grain = replace(
+                position.grain,
+                block_rows=given.block_rows or position.grain.block_rows,
+                window_rows=given.window_rows or position.grain.window_rows,
+            )
+        if not (position.consumed or position.finished) and position.lanes.global_batch != self._global_batch:
+            return Position(position.epoch)
+        return replace(
+            position, finished=position.finished or bool(position.consumed and not self._left(position))
+        )
+
+    def spans(self, position: Position) -> Iterator[pb.Span]:
+        if self._left(position) and not position.finished:
+            assert position.lanes
+            walk = pb.Walk(
+                position=position.consumed, lanes=position.lanes.count, lane_rows=position.lanes.rows
+            )
+            if grain := position.grain:
+                walk.shuffle.CopyFrom(pb.Shuffle(**vars(grain)))
+            yield pb.Span(epoch=position.epoch, step=position.step, walk=walk)
+
+    def after(self, position: Position, steps: int) -> Position:
+        consumed = min(self._rows, position.consumed + steps * self._step_positions)
+        return replace(position, consumed=consumed, step=position.step + steps)
+
+    def _left(self, position: Position) -> int:
+        return steps_in(
+            self._rows - position.consumed, self._step_positions, drop_last=self._options.drop_last
+        )
+
+
+class SamplerSchedule(Schedule):
+    """The rows that a batch_sampler chooses. It is only ever run on the trainer's own thread."""
+
+    def __init__(self, options: Options, sampler: Iterable[Any], rows: int) -> None:
+        self._options, self._sampler, self._rows = options, sampler, rows
+        self._spent = False
+
+    def spans(self, position: Position) -> Iterator[pb.Span]:
+        if position.finished:
+            return
+        if self._spent:
+            self._report_spent(position)
+        self._spent = runs_once(self._sampler)
+        each = self._options.batches_per_step
+        batches = itertools.islice(self._sampler, position.consumed, None)
+        for step in itertools.count(position.step):
+            chosen = [self._checked(batch) for batch in itertools.islice(batches, each)]
+            if len(chosen) < (each if self._options.drop_last else 1):
+                return
+            picks = pb.Picks(rows=np.concatenate(chosen).tolist(), batch_rows=map(len, chosen))
+            yield pb.Span(epoch=position.epoch, step=step, picks=picks)
+
+    def after(self, position: Position, steps: int) -> Position:
+        consumed = position.consumed + steps * self._options.batches_per_step
+        return replace(position, consumed=consumed, step=position.step + steps)
+
+    def _report_spent(self, position: Position) -> None:
+        problem = "batch_sampler is an iterator that cannot start again, and it has been read before"
+        advice = "Pass a list, or an object whose __iter__ starts afresh."
+        if position.consumed:
+            raise RuntimeError(f"{problem}, so this epoch cannot be taken up in the middle. {advice}")
+        warnings.warn(f"{problem}, so this epoch has only what is left of it. {advice}", stacklevel=1)
+
+    def _checked(self, batch: Any) -> np.ndarray:
+        rows = np.asarray(list(batch) if isinstance(batch, Iterator | set) else batch)
+        if isinstance(batch, Sized) and rows.shape == (0,):
+            raise ValueError("batch_sampler yielded an empty batch. Each needs at least one row number.")
+        if rows.ndim != 1 or rows.dtype.kind not in "iu":
+            raise TypeError(f"batch_sampler must yield lists of integer row numbers, not {batch!r}.")
+        if len(outside := rows[(rows < 0) | (rows >= self._rows)]):
+            raise ValueError(
+                f"batch_sampler chose row {outside[0]}, but rows run from 0 to {self._rows - 1}."
+            )
+        return rows.astype(np.int64)
+
+
+class IterableSchedule(Schedule):
+    """An iterable's own order."""
+
+    def spans(self, position: Position) -> Iterator[pb.Span]:
+        if position.step:
+            raise RuntimeError(
+                "An iterable source cannot go on from the middle of an epoch. Start a new loop."
+            )
+        yield pb.Span(epoch=position.epoch)

@@ -1,0 +1,253 @@
+"""A loader's dealings with its server, within one process: the plan, the feed and the epochs on it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from batchwire._loader.basis import StateBasis, basis_of
+from batchwire._loader.batch import Batch
+from batchwire._loader.options import Options
+from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
+from batchwire._loader.state import NO_STATE
+from batchwire._loader.stats import Stats
+from batchwire._loader.unpack import Step, Unpacker
+from batchwire._shared.dataset import DEFAULT_WORKERS, PythonSource
+from batchwire._shared.position import ORDER_VERSION, Position
+from batchwire._shared.progress_bar import ProgressBar
+from batchwire._shared.user_code import dump_code
+from batchwire._shared.wire import data_to_message
+from batchwire._transport.calls import OpenCall
+from batchwire._transport.embedded import Code, Embedded
+from batchwire._transport.feed import Feed
+from batchwire._transport.replicas import Endpoints, Replicas
+from batchwire.v1 import batchwire_pb2 as pb
+
+
+class Run:
+    """The rest of one epoch, on a feed."""
+
+    def __init__(self, session: Session, feed: Feed[Step], position: Position) -> None:
+        self.origin, self._feed, self._stats = position, feed, session.stats
+        self._schedule, self._depth = session.schedule, session.prefetch + 1
+        self._spans = session.schedule.spans(position)
+        self._ready: deque[Step] = deque()
+        self._open_spans = self.taken = 0
+        self._top_up()
+
+    @property
+    def finished(self) -> bool:
+        return not (self._ready or self._open_spans)
+
+    @property
+    def position(self) -> Position:
+        position = self._schedule.after(self.origin, self.taken)
+        return dataclasses.replace(position, finished=True) if self.taken and self.finished else position
+
+    def peek(self) -> Step | None:
+        """The next step, or None at the epoch's end. It is not consumed until `advance`."""
+        while not self._ready:
+            if not self._open_spans:
+                return None
+            delivered, wait_s = self._feed.take()
+            for warning in delivered.warnings:
+                warnings.warn(warning, stacklevel=5)
+            self._stats.wait_s += wait_s
+            self._stats.bad_rows += delivered.bad_rows
+            self._ready += delivered.steps
+            if delivered.last:
+                self._open_spans -= 1
+                self._top_up()
+        return self._ready[0]
+
+    def advance(self) -> None:
+        self._ready.popleft()
+        self.taken += 1
+
+    def _top_up(self) -> None:
+        while self._open_spans < self._depth and (span := next(self._spans, None)) is not None:
+            self._feed.submit(span)
+            self._open_spans += 1
+
+
+class Session:
+    """Holds no reference to its loader's tracker, whose collection is what closes it."""
+
+    def __init__(self, options: Options, stats: Stats, *, rank: int, world_size: int, cwd: str) -> None:
+        self.options, self.stats, self.pid = options, stats, os.getpid()
+        self._rank, self._world_size = rank, world_size
+        self._code: list[Code] = []
+        self._data = data_to_message(options.data, self._name_code)
+        self._endpoints: Endpoints
+        if options.server.address:
+            self._endpoints = Replicas(options.server, rank=rank, job=self.written)
+        else:
+            self._endpoints = Embedded(self._code, cwd=cwd)
+        self._feed: Feed[Step] | None = None
+        self._current: Run | None = None
+        self._upcoming: Run | None = None
+        self._opening: OpenCall | None = None
+        self.plan = pb.Plan()
+        self.schedule: Schedule = IterableSchedule()
+        self.receive: Callable[[Any], Any] | None = None
+        """What is left to do to a step on the trainer's thread."""
+        self.compared = False
+        """Whether a note has been left for the other ranks."""
+
+    def open(self, previous: Session | None) -> None:
+        """`previous` is the session that this one follows, after a fork or a change of ranks."""
+        options = self.options
+        self.plan = plan = previous.plan if previous else self._ask_for_plan()
+        if self.streamed:
+            options.check_suits_iterable()
+        elif options.batch_sampler is None:
+            self.schedule = WalkSchedule(options, plan, self._world_size)
+        else:  # the previous one knows whether a generator has been drawn from
+            self.schedule = (
+                previous.schedule if previous else SamplerSchedule(options, options.batch_sampler, plan.rows)
+            )
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        return self._rank, self._world_size
+
+    @property
+    def written(self) -> bytes:
+        """The dataset as the user wrote it, whatever files that comes to."""
+        return self._data.SerializeToString(deterministic=True)
+
+    @property
+    def streamed(self) -> bool:
+        return self.plan.kind == pb.PLAN_KIND_ITERABLE
+
+    @property
+    def basis(self) -> StateBasis:
+        if self.streamed:
+            raise TypeError(NO_STATE)
+        return basis_of(self.options, self.plan, self._world_size)
+
+    @property
+    def prefetch(self) -> int:
+        """As given, unless steps are so small that some workers would have no row to work on."""
+        options, default = self.options, min(os.cpu_count() or 1, DEFAULT_WORKERS)
+        if self.streamed or options.batch_sampler is not None:
+            return options.prefetch
+        workers = max((code.workers or default for code in self._code), default=0)
+        return max(options.prefetch, -(-workers // options.step_rows))
+
+    def prepare(self, position: Position) -> Run:
+        """Start prefetching from here, unless that is already under way."""
+        position = self.schedule.fix(position)
+        idle = self._current is None or self._current.finished
+        if idle and self._upcoming and self._upcoming.origin == position:
+            return self._upcoming
+        if self._upcoming or not idle:
+            self.drop_feed()
+        feed = self._feed or self._new_feed()
+        try:
+            self._upcoming = Run(self, feed, position)
+        except BaseException:
+            self.drop_feed()
+            raise
+        return self._upcoming
+
+    def begin(self, position: Position, *, read_ahead: bool) -> Run:
+        run = self._current = self.prepare(position)
+        self._upcoming = None
+        # Users' code is not run for an epoch that may never come, nor can a sampler's choices be foreseen.
+        if read_ahead and self._feed and isinstance(self.schedule, WalkSchedule) and not self._runs_python:
+            self._upcoming = Run(self, self._feed, self.schedule.fix(Position(position.epoch + 1)))
+        return run
+
+    def serves(self, run: Run) -> bool:
+        return run is self._current
+
+    def report(self) -> dict[str, Any]:
+        feed = self._feed
+        self.stats.transport = (feed and feed.transport) or self.stats.transport
+        return self.stats.report(feed.stage_s if feed else {}, feed.failures if feed else 0)
+
+    def drop_upcoming(self) -> None:
+        if self._upcoming:
+            self.drop_feed()
+
+    def drop_feed(self) -> None:
+        feed, self._feed, self._current, self._upcoming = self._feed, None, None, None
+        if feed and self.pid == os.getpid():
+            feed.close()
+            self.stats.transport = feed.transport or self.stats.transport
+            self.stats.stage_s.add(feed.stage_s)
+            self.stats.reconnects += feed.failures
+
+    def close(self) -> None:
+        if self.pid == os.getpid():  # a forked child leaves its parent's server and streams alone
+            self.drop_feed()
+            if self._opening:
+                self._opening.close()
+            self._endpoints.close()
+
+    @property
+    def _runs_python(self) -> bool:
+        return self.plan.kind == pb.PLAN_KIND_INDEXABLE or any(code.kind != "map" for code in self._code)
+
+    def _ask_for_plan(self) -> pb.Plan:
+        request = pb.OpenRequest(data=self._data)
+        if shuffle := self.options.shuffle:
+            request.shuffle.CopyFrom(
+                pb.Shuffle(block_rows=shuffle.block_rows, window_rows=shuffle.window_rows)
+            )
+        self._opening = OpenCall(self._endpoints, self.options.server.timeout_s, request)
+        with contextlib.closing(self._opening) as opening, contextlib.closing(ProgressBar()) as bar:
+            opening.start()
+            plan = opening.result(bar.show)
+        for warning in plan.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return plan
+
+    def _new_feed(self) -> Feed[Step]:
+        options, server = self.options, self.options.server
+        last_step = pb.LAST_STEP_DROP if options.drop_last else pb.LAST_STEP_PAD if options.pad_last else None
+        start = pb.Start(
+            data=self._data,
+            digest=self.plan.digest,
+            order_version=ORDER_VERSION,
+            seed=options.seed,
+            rank=self._rank,
+            world_size=self._world_size,
+            batch_size=options.batch_size or 1,
+            batches_per_step=options.batches_per_step,
+            last_step=last_step,
+        )
+        self._feed = Feed(
+            self._endpoints,
+            start,
+            Unpacker(options, self.plan, self._converter()).steps,
+            prefetch=self.prefetch,
+            timeout_s=server.timeout_s,
+            shared_memory=server.shared_memory,
+            resumable=not self.streamed,
+        )
+        self._feed.start()
+        return self._feed
+
+    def _converter(self) -> Callable[[Batch], Any] | None:
+        if self.options.output != "torch":
+            return Batch.to_arrow if self.options.output == "arrow" else None
+        from batchwire._loader.torch_output import DeviceMover
+
+        mover = DeviceMover(self.options.device)
+        self.receive = mover.receive
+        return lambda batch: mover.send(batch._for_torch())
+
+    def _name_code(self, code: Any) -> str:
+        name = f"<python {len(self._code)}>"
+        if isinstance(code, PythonSource):
+            self._code.append(Code(name, code.kind, code.workers, dump_code(code.obj, code.worker_init)))
+        else:
+            self._code.append(Code(name, "map", None, dump_code(code)))
+        return name

@@ -1,0 +1,213 @@
+"""The moving parts that a loader and its iterators share: its session, its position and the present run."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from batchwire._loader.basis import StateBasis, check_basis, check_sampling, warn_of_other_length
+from batchwire._loader.cursor import Cursor
+from batchwire._loader.options import Options
+from batchwire._loader.ranks import detect_ranks
+from batchwire._loader.sampler import SamplerEpoch, epoch_of, length_of
+from batchwire._loader.stats import Stats
+from batchwire._shared.position import Position
+
+if TYPE_CHECKING:
+    from batchwire._loader.session import Run, Session
+
+
+class Tracker:
+    """A loader's state, used from one thread at a time.
+
+    Its collection, once the loader and all its iterators have gone, closes the session.
+
+    Ranks may join after a loader's first use, as they do under Lightning. So until this process has been
+    served a step, each use detects them again, and replaces a session that was opened for other ranks.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        cwd: str,
+        cursor: Cursor,
+        pinned: tuple[StateBasis, Position] | None,
+        sampler_epoch: SamplerEpoch | None = None,  # older pickles give none
+    ) -> None:
+        self.options, self.cursor, self._cwd = options, cursor, cwd
+        self._pinned = pinned
+        """The latest state loaded. Its shuffle sizes outlast its epoch, so each new session needs it."""
+        self.stats = Stats()
+        self.session: Session | None = None
+        self.run: Run | None = None
+        self.turn = 0
+        """Counts what supersedes an iterator."""
+        self._served_pid = 0
+        self._sampler_epoch = sampler_epoch or SamplerEpoch()
+        self._prefetched_for: int | None = None
+        """The sampler's `.epoch` when `start` last drew from it."""
+        self._closed = False
+        self._close_session: Callable[[], object] = lambda: None
+        """Set before the session has opened, so that another thread can end the wait for it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy resumes where this one stands, as if it had loaded its state."""
+        session, position, pinned = self.session, self.position(), self._pinned
+        if session and session.streamed:
+            position = Position(position.epoch, finished=True) if position.step else position
+        elif session and self._served_pid and not self.cursor.saved:
+            pinned = session.basis, session.schedule.fix(Position(position.epoch))
+        elif session and not pinned:  # the copy may find other ranks, so it is bound to the data alone
+            pinned = session.basis, Position(position.epoch)
+        return Tracker, (self.options, self._cwd, self.cursor.copy_at(position), pinned, self._sampler_epoch)
+
+    @property
+    def served(self) -> bool:
+        """Whether this process has had a step, which settles its ranks. A forked child may be another."""
+        return self._served_pid == os.getpid()
+
+    def settle_ranks(self) -> None:
+        self._served_pid = os.getpid()
+
+    def known_ranks(self) -> tuple[int, int] | None:
+        """The rank and the world size. None while the environment gives only the second."""
+        rank, world_size = self.options.rank, self.options.world_size
+        if rank is not None and world_size is not None:
+            return rank, world_size
+        return self.session.ranks if self.session and self.served else detect_ranks()
+
+    def ranks(self) -> tuple[int, int]:
+        """As `known_ranks`, with a guess that must never choose rows.
+
+        The guess is one rank, as Lightning's first process finds before `fit`. Whatever a script works out
+        from `len` by then, such as its number of steps, is thus the same on all ranks.
+        """
+        return self.known_ranks() or (0, 1)
+
+    def open(self) -> Session:
+        """This process's session. A forked child or a changed rank gets a new one, at the same position."""
+        if self._closed:
+            raise RuntimeError(
+                "The loader is closed. Make a new one, and load this one's state_dict() to go on."
+            )
+        previous, pid = self.session, os.getpid()
+        if previous and previous.pid == pid and (self._served_pid == pid or previous.ranks == self.ranks()):
+            return previous
+        from batchwire._loader.session import Session
+
+        self.leave_run()
+        rank, world_size = self.ranks()
+        session = Session(self.options, self.stats, rank=rank, world_size=world_size, cwd=self._cwd)
+        close_previous, self._close_session = self._close_session, weakref.finalize(self, session.close)
+        try:
+            session.open(previous)
+            if self._pinned:
+                check_basis(self._pinned[0], session.basis, self.options.data)
+                session.schedule.adopt(self._pinned[1])
+        except BaseException:
+            self._close_session()
+            self._close_session = close_previous
+            raise
+        if previous and previous.pid == pid:
+            close_previous()
+        self.cursor.fit(session.schedule.adopt)
+        self.session = session
+        return session
+
+    def current(self) -> Session:
+        """A session for the present ranks, to ask but not to read from. A closed loader still has one."""
+        session = self.session
+        return session if session and (self._closed or session.ranks == self.ranks()) else self.open()
+
+    def close(self) -> None:
+        self._closed = True
+        self.leave_run()
+        self._close_session()
+
+    def position(self) -> Position:
+        return self.run.position if self.run and self.run.taken else self.cursor.position
+
+    def leave_run(self) -> None:
+        """Keep the position that the present run has reached, and end its stream if it has more to give."""
+        run = self.run
+        self.cursor.position, self.run = self.position(), None
+        if run and self.session and self.session.serves(run) and not run.finished:
+            self.session.drop_feed()
+
+    def supersede(self) -> int:
+        """Stop any running iterator. Returns the turn of the one that may follow it."""
+        self.leave_run()
+        self.turn += 1
+        return self.turn
+
+    def set_epoch(self, epoch: int) -> None:
+        self.supersede()
+        self.cursor.set_epoch(epoch)
+        self.tell_sampler(epoch)
+
+    def state(self) -> tuple[StateBasis, Position]:
+        session = self.current()
+        basis, position = session.basis, self.position()
+        if sampling := basis.sampling:
+            saved = self._pinned[0].sampling if self._pinned and self._resumes_at(position) else None
+            sampling = saved or replace(sampling, batches=length_of(self.options.batch_sampler))
+        return replace(basis, sampling=sampling), session.schedule.fix(position)
+
+    def load(self, basis: StateBasis, position: Position) -> None:
+        session = self.open()
+        now = session.basis
+        check_basis(basis, now, self.options.data)
+        if (saved := basis.sampling) and (sampling := now.sampling):
+            if self._may_grow_to(saved.world_size, sampling.replicas):
+                sampling = replace(sampling, world_size=saved.world_size)  # `check_resume` has the last word
+            check_sampling(saved, sampling)
+        self._pinned = basis, position
+        self.supersede()
+        self.cursor.load(position)
+        self.cursor.fit(session.schedule.adopt)
+        self.follow_sampler(self.cursor.position.epoch)
+
+    def check_resume(self, session: Session, position: Position) -> None:
+        """Before a sampler's batches are skipped, now that the ranks and the sampler's epoch are final."""
+        if self._pinned and (saved := self._pinned[0].sampling) and self._resumes_at(position):
+            check_sampling(saved, session.basis.sampling)
+            warn_of_other_length(saved.batches, length_of(self.options.batch_sampler))
+
+    def start(self) -> None:
+        session = self.open()
+        running = self.run and session.serves(self.run) and not self.run.finished
+        if not running and self.known_ranks():
+            position = self.cursor.upcoming()
+            self.follow_sampler(position.epoch)
+            session.prepare(position)
+            self._prefetched_for = epoch_of(self.options.batch_sampler)
+
+    def follow_sampler(self, epoch: int) -> None:
+        """Tell the sampler its epoch, unless the user has taken charge of that. Only between runs."""
+        self._move_sampler(self._sampler_epoch.follow, epoch)
+
+    def tell_sampler(self, epoch: int) -> None:
+        """Tell it whoever is in charge, since the user has asked for this epoch. Only between runs."""
+        self._move_sampler(self._sampler_epoch.tell, epoch)
+
+    def _move_sampler(self, move: Callable[[Any, int], None], epoch: int) -> None:
+        if (sampler := self.options.batch_sampler) is None:
+            return
+        told = self._sampler_epoch.told
+        move(sampler, epoch)
+        if self.session and (told != self._sampler_epoch.told or epoch_of(sampler) != self._prefetched_for):
+            self.session.drop_upcoming()  # `start()` chose those rows for another epoch
+
+    def _resumes_at(self, position: Position) -> bool:
+        """Whether this is a loaded position in the middle of an epoch."""
+        return position == self.cursor.loaded and position.consumed > 0 and not position.finished
+
+    def _may_grow_to(self, world_size: int, sampler_replicas: int | None) -> bool:
+        """Whether there is a sign that this many ranks have yet to join."""
+        if self.served or self.options.rank is not None:
+            return False
+        ranks = self.known_ranks()
+        return ranks is None or (ranks == (0, 1) and sampler_replicas == world_size)

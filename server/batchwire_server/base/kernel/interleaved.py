@@ -1,0 +1,91 @@
+"""Records: each row's fixed-size columns side by side, so that a shuffled read touches memory once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchwire_server.base.kernel.compiled import native
+
+Field = tuple[int, np.ndarray]
+"""A column's offset in the record, and its rows as `as_bytes` gives them."""
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A C-contiguous array, viewed as (rows, bytes a row)."""
+    if not array.flags.c_contiguous:
+        raise ValueError("Only a C-contiguous array can be viewed as bytes.")
+    if not array.nbytes:
+        return np.empty((len(array), 0), np.uint8)
+    return array.reshape(-1).view(np.uint8).reshape(len(array), -1)
+
+
+def interleave(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
+    """Columns, as `as_bytes` gives them, joined into records of shape (rows, stride)."""
+    if len(columns) == 1:
+        return columns[0]
+    offsets = np.cumsum([0, *(column.shape[1] for column in columns)]).tolist()
+    records = np.empty((rows, offsets[-1]), np.uint8)
+    fields = list(zip(offsets, columns, strict=False))
+    table = _field_table(fields, rows, offsets[-1])
+    if native:
+        native.interleave(records, offsets[-1], table)
+    else:
+        for offset, column in fields:
+            _items(records, offset, column.shape[1])[:] = _items(column, 0, column.shape[1])
+    return records
+
+
+class InterleavedRows:
+    """Runs of records that lie anywhere in memory, addressed by row number."""
+
+    def __init__(self, starts: Sequence[int], parts: Sequence[np.ndarray], stride: int) -> None:
+        """`starts` ascend, and are the row numbers of each (rows, stride) part's first record."""
+        if not all(part.flags.c_contiguous and part.shape[1] == stride for part in parts):
+            raise ValueError("Records must be contiguous, and of one stride.")
+        self._parts, self._stride = parts, stride
+        self._table = np.array(
+            [(start, start + len(part), _address(part)) for start, part in zip(starts, parts, strict=True)],
+            np.int64,
+        ).reshape(-1, 3)
+
+    def gather(self, rows: np.ndarray, fields: Sequence[Field]) -> None:
+        """Fill every field with these rows, in this order. A row that no part holds is an IndexError."""
+        rows = np.ascontiguousarray(rows, np.int64)
+        table = _field_table(fields, len(rows), self._stride)
+        if native:
+            if (missing := native.gather(self._table, self._stride, rows, table)) >= 0:
+                raise IndexError(f"Row {rows[missing]} is not among the records.")
+            return
+        whole = len(fields) == 1 and fields[0][1].shape[1] == self._stride
+        records = fields[0][1] if whole else np.empty((len(rows), self._stride), np.uint8)
+        self._gather_records(rows, records)
+        for offset, out in () if whole else fields:
+            _items(out, 0, out.shape[1])[:] = _items(records, offset, out.shape[1])
+
+    def _gather_records(self, rows: np.ndarray, out: np.ndarray) -> None:
+        part = self._table[:, 0].searchsorted(rows, "right") - 1
+        if (part < 0).any() or (rows >= self._table[part, 1]).any():
+            raise IndexError("A row is not among the records.")
+        local, by_part = rows - self._table[part, 0], part.argsort()
+        numbers, firsts = np.unique(part[by_part], return_index=True)
+        edges = [*firsts.tolist(), len(rows)]
+        for number, first, last in zip(numbers.tolist(), edges, edges[1:], strict=False):
+            places = by_part[first] if last - first == 1 else by_part[first:last]
+            out[places] = self._parts[number][local[places]]
+
+
+def _address(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def _field_table(fields: Sequence[Field], rows: int, stride: int) -> np.ndarray:
+    for offset, array in fields:
+        if len(array) != rows or not array.flags.c_contiguous or not 0 <= offset <= stride - array.shape[1]:
+            raise ValueError("A field does not fit its records.")
+    return np.array([(offset, array.shape[1], _address(array)) for offset, array in fields], np.int64)
+
+
+def _items(records: np.ndarray, offset: int, width: int) -> np.ndarray:
+    """One field of the records, typed so that numpy moves a row's worth at a time."""
+    field = records[:, offset : offset + width]
+    return field.view(f"u{width}") if width in (2, 4, 8) else field

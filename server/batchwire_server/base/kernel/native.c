@@ -1,0 +1,206 @@
+/* The three copy loops that numpy cannot run without returning to Python for every row.
+ * interleaved.py and files.py say what they do, and do the same without this module. None holds the GIL. */
+#define _GNU_SOURCE
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+enum { TILE = 64, LINE = 64, PREFETCH_BYTES = 512, CHANGED = -1 };
+
+typedef struct { int64_t start, stop, address; } Part;
+typedef struct { int64_t offset, width, address; } Field;
+typedef struct { int64_t file, offset, length, target; } Range;
+typedef struct { int64_t size, mtime_ns, inode; } Stamp;
+
+#define COUNT(buffer, type) ((buffer).len / (Py_ssize_t)sizeof(type))
+/* A constant width lets the compiler turn memcpy into one move. */
+#define FOR_WIDTH(width, loop) \
+    switch (width) { \
+    case 1: loop(1); break; \
+    case 2: loop(2); break; \
+    case 4: loop(4); break; \
+    case 8: loop(8); break; \
+    default: loop(width); \
+    }
+
+static const char *find_row(const Part *part, Py_ssize_t count, int64_t row, int64_t stride) {
+    if (count == 0) return NULL;
+    while (count > 1) {
+        Py_ssize_t half = count / 2;
+        part += part[half].start <= row ? half : 0;
+        count -= half;
+    }
+    if (row < part->start || row >= part->stop) return NULL;
+    return (const char *)(intptr_t)part->address + (row - part->start) * stride;
+}
+
+static PyObject *gather(PyObject *self, PyObject *args) {
+    Py_buffer parts, rows, fields;
+    long long stride;
+    if (!PyArg_ParseTuple(args, "y*Ly*y*", &parts, &stride, &rows, &fields)) return NULL;
+    const int64_t *row = rows.buf;
+    Py_ssize_t total = COUNT(rows, int64_t), field_count = COUNT(fields, Field), missing = -1;
+
+    Py_BEGIN_ALLOW_THREADS
+    /* Rows go a tile at a time, so that each is fetched from memory once for all its fields.
+     * The next tile's rows are asked for between the fields of this one, so fetching overlaps copying. */
+    const char *tiles[2][TILE];
+    int count = 0;
+    for (Py_ssize_t at = -TILE; at < total && missing < 0; at += TILE) {
+        const char **from = tiles[at / TILE & 1], **next = tiles[~(at / TILE) & 1];
+        int coming = 0, asked = 0;
+        for (; coming < TILE && at + TILE + coming < total && missing < 0; coming++)
+            if (!(next[coming] = find_row(parts.buf, COUNT(parts, Part), row[at + TILE + coming], stride)))
+                missing = at + TILE + coming;
+        for (Py_ssize_t f = 0; f < field_count && count && missing < 0; f++) {
+            for (; stride <= PREFETCH_BYTES && asked * field_count < (f + 1) * coming; asked++)
+                for (int byte = 0; byte < stride + LINE - 1; byte += LINE) __builtin_prefetch(next[asked] + byte);
+            Field field = ((const Field *)fields.buf)[f];
+            char *to = (char *)(intptr_t)field.address + at * field.width;
+#define GATHER(width) for (int i = 0; i < count; i++) memcpy(to + i * (width), from[i] + field.offset, width)
+            FOR_WIDTH(field.width, GATHER)
+        }
+        count = coming;
+    }
+    Py_END_ALLOW_THREADS
+
+    PyBuffer_Release(&parts);
+    PyBuffer_Release(&rows);
+    PyBuffer_Release(&fields);
+    return PyLong_FromSsize_t(missing);
+}
+
+static PyObject *interleave(PyObject *self, PyObject *args) {
+    Py_buffer records, fields;
+    long long stride;
+    if (!PyArg_ParseTuple(args, "w*Ly*", &records, &stride, &fields)) return NULL;
+    Py_ssize_t total = stride ? records.len / stride : 0;
+
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t at = 0; at < total; at += TILE) {
+        int count = total - at < TILE ? (int)(total - at) : TILE;
+        for (Py_ssize_t f = 0; f < COUNT(fields, Field); f++) {
+            Field field = ((const Field *)fields.buf)[f];
+            const char *from = (const char *)(intptr_t)field.address + at * field.width;
+            char *to = (char *)records.buf + at * stride + field.offset;
+#define SPREAD(width) for (int i = 0; i < count; i++) memcpy(to + i * stride, from + i * (width), width)
+            FOR_WIDTH(field.width, SPREAD)
+        }
+    }
+    Py_END_ALLOW_THREADS
+
+    PyBuffer_Release(&records);
+    PyBuffer_Release(&fields);
+    Py_RETURN_NONE;
+}
+
+/* 0, an errno, or CHANGED if the file ends early. `cold` is set if the page cache lacks some of it. */
+static int read_fully(int fd, char *to, int64_t length, int64_t offset, int *cold) {
+    while (length > 0) {
+        ssize_t got;
+#ifdef RWF_NOWAIT
+        struct iovec vector = {to, (size_t)length};
+        if (cold) {
+            if ((got = preadv2(fd, &vector, 1, offset, RWF_NOWAIT)) <= 0) return *cold = 1, 0;
+        } else
+#endif
+            got = pread(fd, to, (size_t)length, offset);
+        if (got < 0 && errno == EINTR) continue;
+        if (got <= 0) return got ? errno : CHANGED;
+        to += got, offset += got, length -= got;
+    }
+    return 0;
+}
+
+static int matches(const struct stat *now, const Stamp *stamp) {
+    int64_t mtime_ns = now->st_mtim.tv_sec * INT64_C(1000000000) + now->st_mtim.tv_nsec;
+    int64_t inode = (int64_t)(((uint64_t)now->st_ino ^ (uint64_t)now->st_dev << 32) & INT64_MAX);
+    return now->st_size == stamp->size && mtime_ns == stamp->mtime_ns && inode == stamp->inode;
+}
+
+/* Reads one file's head and a run of its ranges, and then checks that it is still the pinned version. */
+static int read_file(const char *path, int fd, const Stamp *stamp, const Range *range, Py_ssize_t count,
+                     char *out, char *head, int64_t head_bytes, int *cold) {
+    if (path && (fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)) < 0) return errno;
+    int error = read_fully(fd, head, head_bytes, 0, cold);
+    for (Py_ssize_t i = 0; i < count && !error; i++)
+        error = read_fully(fd, out + range[i].target, range[i].length, range[i].offset, cold);
+    if (!path) return error;
+    struct stat now;
+    if (!error && fstat(fd, &now)) error = errno;
+    else if (!error && !matches(&now, stamp)) error = CHANGED;
+    close(fd);
+    return error;
+}
+
+static PyObject *read_ranges(PyObject *self, PyObject *args) {
+    PyObject *files, *result = NULL;
+    Py_buffer stamps, ranges, out, heads;
+    if (!PyArg_ParseTuple(args, "O!y*y*w*w*", &PyTuple_Type, &files, &stamps, &ranges, &out, &heads)) return NULL;
+    const Range *range = ranges.buf;
+    Py_ssize_t total = COUNT(ranges, Range), file_count = PyTuple_Size(files), failed = 0;
+    Py_ssize_t head_bytes = file_count ? heads.len / file_count : 0;
+    struct { const char *path; int fd; } *file = calloc(file_count + 1, sizeof *file);
+    int *cold = calloc(total + 1, sizeof *cold), error = 0;
+    if (!file || !cold) {
+        PyErr_NoMemory();
+        goto done;
+    }
+    for (Py_ssize_t i = 0; i < file_count; i++) {
+        PyObject *item = PyTuple_GetItem(files, i);
+        if (PyBytes_Check(item)) file[i].path = PyBytes_AsString(item);
+        else if ((file[i].fd = (int)PyLong_AsLong(item)) == -1 && PyErr_Occurred()) goto done;
+    }
+    for (Py_ssize_t i = 0; i < total; i++)
+        if (range[i].file < 0 || range[i].file >= file_count ||
+            (file[range[i].file].path && range[i].file >= COUNT(stamps, Stamp)) ||
+            range[i].length < 0 || range[i].target < 0 || range[i].length > out.len - range[i].target) {
+            PyErr_SetString(PyExc_IndexError, "A range lies outside its files or its buffer.");
+            goto done;
+        }
+
+    Py_BEGIN_ALLOW_THREADS
+    /* The first pass waits for no disk, but sets all the missing pages loading at once.
+     * The second waits for them, so a cold disk sees a deep queue from a single thread. */
+    for (int pass = total > 1 ? 0 : 1; pass < 2 && !error; pass++)
+        for (Py_ssize_t at = 0, end; at < total && !error; at = end) {
+            failed = range[at].file;
+            for (end = at + 1; end < total && range[end].file == failed;) end++;
+            if (pass == 0 || total == 1 || cold[at])
+                error = read_file(file[failed].path, file[failed].fd, (const Stamp *)stamps.buf + failed,
+                                  range + at, end - at, out.buf, (char *)heads.buf + failed * head_bytes,
+                                  head_bytes, pass ? NULL : cold + at);
+        }
+    Py_END_ALLOW_THREADS
+    result = error ? Py_BuildValue("ni", failed, error) : Py_NewRef(Py_None);
+
+done:
+    free(file);
+    free(cold);
+    PyBuffer_Release(&stamps);
+    PyBuffer_Release(&ranges);
+    PyBuffer_Release(&out);
+    PyBuffer_Release(&heads);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"gather", gather, METH_VARARGS, NULL},
+    {"interleave", interleave, METH_VARARGS, NULL},
+    {"read_ranges", read_ranges, METH_VARARGS, NULL},
+    {NULL},
+};
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&module); }

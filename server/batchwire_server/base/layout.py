@@ -1,0 +1,67 @@
+"""All that the order knows of a dataset."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Saved states rest on these values, so a format may never change how it derives them.
+
+    They depend on the data, `filter` and `pack` alone, and not on the columns chosen, the ops or the
+    server. Only `remote` depends on where the files lie.
+    """
+
+    section_rows: np.ndarray
+    """The int64 size of each stretch that no block may cross: a shard, or a row group. Zeros are fine."""
+    row_bytes: int
+    """The mean size of a decoded row, with all its columns. At least 1."""
+    sequential: bool = False
+    """Whether a section can only be decoded from its start, and so is one block."""
+    remote: bool = False
+    """Whether any shard is on S3."""
+
+    @cached_property
+    def section_starts(self) -> np.ndarray:
+        """Each section's first row number, and then the number of rows."""
+        return np.concatenate([[0], np.cumsum(self.section_rows, dtype=np.int64)])
+
+    @cached_property
+    def rows(self) -> int:
+        return int(self.section_starts[-1])
+
+    def section_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.section_starts.searchsorted(rows, "right") - 1
+
+
+class Blocks:
+    """Runs of `size` rows, numbered in the dataset's order. The last of each section may be short."""
+
+    def __init__(self, layout: Layout, size: int) -> None:
+        self._layout = layout
+        self.size = max(1, min(size, int(layout.section_rows.max(initial=0))))
+        self._firsts = np.concatenate([[0], np.cumsum(-(-layout.section_rows // self.size))])
+        self.count = int(self._firsts[-1])
+
+    def of_rows(self, rows: np.ndarray) -> np.ndarray:
+        section = self._layout.section_of(rows)
+        return self._firsts[section] + (rows - self._layout.section_starts[section]) // self.size
+
+    def of_ranges(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Every block that these ranges of rows touch, once each, ascending. No range is empty."""
+        first = self.of_rows(starts)
+        counts = self.of_rows(stops - 1) - first + 1
+        return np.unique(np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts))
+
+    def bounds(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each block's first row, and the row after its last."""
+        section = self._firsts.searchsorted(blocks, "right") - 1
+        starts = self._layout.section_starts[section] + (blocks - self._firsts[section]) * self.size
+        return starts, np.minimum(starts + self.size, self._layout.section_starts[section + 1])
+
+    def short(self) -> tuple[np.ndarray, np.ndarray]:
+        """The blocks with fewer than `size` rows, and how many each lacks."""
+        lacking = -self._layout.section_rows % self.size
+        return self._firsts[1:][lacking > 0] - 1, lacking[lacking > 0]

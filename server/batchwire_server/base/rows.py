@@ -1,0 +1,66 @@
+"""What passes between readers, ops and the engine besides the rows themselves."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from batchwire import DataError
+from batchwire._shared.columns import Column
+from batchwire_server.base.progress import Progress
+
+Destinations: TypeAlias = Mapping[str, np.ndarray]
+"""Parts of the outgoing buffer, by column. A stage that fills one and returns it saves a copy.
+
+They hold stale bytes, so whoever returns one must have written all of it.
+"""
+
+Locate: TypeAlias = Callable[[int], str]
+"""Says where a row number lies, such as "row 7 of '/data/a.rec'"."""
+
+
+def destination(out: Destinations, column: Column, rows: int) -> np.ndarray:
+    """Where to write `rows` rows of a fixed column: its part of the outgoing buffer, else a new array."""
+    found = out.get(column.name)
+    return np.empty((rows, *column.shape), column.dtype) if found is None else found
+
+
+class BadRows(DataError):
+    """Some rows cannot be decoded, and the rest could be.
+
+    `causes` maps a place among the rows asked for (not a row number) to what is wrong there, naming
+    the column. The engine adds the shard and row, and raises or makes fillers as `on_error` says.
+    """
+
+    def __init__(self, causes: Mapping[int, str]) -> None:
+        super().__init__(next(iter(causes.values())))
+        self.causes = causes
+
+
+@dataclass(frozen=True)
+class RowContext:
+    """Who a run of rows is for."""
+
+    keys: np.ndarray
+    """A uint64 for each row, from the seed, the epoch and the row's occurrence. All randomness is drawn
+    from these. The pipeline gives each stage keys of its own."""
+    progress: Progress
+    epoch: int = 0
+    rank: int = 0
+    world_size: int = 1
+    scratch: Callable[[int], AbstractContextManager[object]] = nullcontext
+    """Waits until the budget has so many bytes to work in. What it yields is true if that was
+    enough to be counted, and then none of it may be kept. Calls must not nest."""
+
+
+def groups(labels: np.ndarray) -> list[tuple[int, np.ndarray | slice]]:
+    """Each distinct label, with the places that have it."""
+    if not len(labels):
+        return []
+    if (lowest := labels.min()) == labels.max():
+        return [(int(lowest), slice(None))]
+    by_label = labels.argsort(kind="stable")
+    distinct, firsts = np.unique(labels[by_label], return_index=True)
+    return list(zip(distinct.tolist(), np.split(by_label, firsts[1:]), strict=True))

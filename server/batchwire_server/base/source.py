@@ -1,0 +1,52 @@
+"""What the engine gathers from: files behind the block cache, or an indexable Python object."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from batchwire._shared.columns import Column, Rows
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import Destinations, RowContext
+
+
+class Hold(ABC):
+    """Keeps some rows within reach. Several threads may take from it at once."""
+
+    waits: frozenset[object] = frozenset()
+    """What `take` waits for, if that is the network, so that it needs no core of the server's."""
+
+    def wait(self, rows: np.ndarray, progress: Progress) -> None:  # noqa: B027 (most need no waiting)
+        """Return once `take` of these rows need not wait for storage."""
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray | int:
+        """For the rows last waited for: about the bytes of their columns of no fixed size. 0 if not known."""
+        return 0
+
+    @abstractmethod
+    def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
+        """These row numbers, in this order. They may repeat."""
+
+    def release(self) -> None:  # noqa: B027 (most keep nothing)
+        """Let the rows go. Takes that are under way still finish."""
+
+
+class RowSource(ABC):
+    columns: tuple[Column, ...]
+    layout: Layout
+    waits: frozenset[object] = frozenset()
+    """The pools of worker processes that `take` waits for. With any, it needs no core of the server's."""
+    storage_share: float = 1.0
+    """How much of a wait for its blocks is I/O. The rest is decoding."""
+
+    @abstractmethod
+    def hold(
+        self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
+    ) -> Hold:
+        """Begin loading these ranges of row numbers, those of the rows `first` before the others.
+
+        Without `first` this is read-ahead, which may do nothing. Owners get equal turns at loading.
+        """
+
+    @abstractmethod
+    def locate(self, row: int) -> str: ...

@@ -1,0 +1,214 @@
+"""Manifests: inventorys written down, so that opening needs no listing and no header reads.
+
+A manifest is untrusted input. docs/formats/sources.md describes its JSON, which is public.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import xxhash
+
+from batchwire import DataError
+from batchwire._shared.dataset import FORMATS
+from batchwire_server.base import limits
+from batchwire_server.discovery.inventory import WHOLE, Inventory
+from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.storage import Entry, File
+from batchwire_server.storage.access import denied
+from batchwire_server.storage.local import reading as local
+
+VERSION = 1
+_KEY = "batchwire_manifest"
+_AGAIN = "Run `batchwire index` again."
+
+
+def is_manifest(head: bytes) -> bool:
+    """From a file's first bytes."""
+    return head.lstrip().startswith(b"{") and f'"{_KEY}"'.encode() in head
+
+
+def write(inventory: Inventory) -> bytes:
+    values: list[Any] = []
+    numbers: dict[str, int] = {}
+
+    def shared(value: Any) -> int:
+        number = numbers.setdefault(json.dumps(value), len(values))
+        if number == len(values):
+            values.append(value)
+        return number
+
+    def item(shard: Shard) -> dict[str, Any]:
+        file, path = shard.entry.file, shard.entry.path
+        optional = {
+            "path": path != file.uri and path,
+            "listed": shard.entry.explicit and "=" in path,
+            "digest": shard.digest,
+            "header": {key: shared(value) for key, value in shard.header.items()},
+            "companions": [companion[:3] for companion in shard.companions],
+        }
+        return {"name": shard.entry.name, "file": file[:3], **{k: v for k, v in optional.items() if v}}
+
+    groups = [
+        {"column": name or None, "shards": list(map(item, shards))}
+        for name, shards in inventory.groups.items()
+    ]
+    body = json.loads(json.dumps({"format": inventory.format, "groups": groups, "values": values}))
+    data = (
+        json.dumps({_KEY: VERSION, "checksum": _checksum(body), **body}, separators=(",", ":")).encode()
+        + b"\n"
+    )
+    limits.enforce(len(data), limits.MANIFEST_BYTES, "Bytes in the manifest", "Index fewer files at a time.")
+    return data
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+
+
+@contextmanager
+def distrusting(manifest: str | None) -> Iterator[None]:
+    """Blame the manifest, if there is one, where its values are not what the code that uses them expects."""
+    try:
+        yield
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+        OSError,
+    ) as error:
+        if manifest is None:
+            raise
+        raise DataError(f"Manifest {manifest!r} is damaged ({error!r:.200}). {_AGAIN}") from error
+
+
+def read(entry: Entry, context: OpenContext) -> Inventory:
+    """The inventory as written. Its paths are not yet checked: see `Gate`."""
+    limits.enforce(
+        entry.file.size, limits.MANIFEST_BYTES, f"Bytes in manifest {entry.path!r}", "Is it damaged?"
+    )
+    data = context.storage.read(entry.file, 0, entry.file.size).tobytes()
+    with distrusting(entry.path):
+        body = json.loads(data)
+        if (version := _typed(body.pop(_KEY), int)) != VERSION:
+            raise DataError(
+                f"Manifest {entry.path!r} has version {version}, but this Batchwire reads only "
+                f"version {VERSION}. Upgrade the server, or run `batchwire index` with this release."
+            )
+        if body.pop("checksum") != _checksum(body):
+            raise DataError(
+                f"Manifest {entry.path!r} is damaged or was edited: its checksum is wrong. {_AGAIN}"
+            )
+        format, values = body["format"], _typed(body["values"], list)
+        total = sum(len(group["shards"]) for group in body["groups"])
+        limits.enforce(
+            total, limits.SHARDS, f"Shards in manifest {entry.path!r}", "Use fewer, larger shards."
+        )
+        groups = {
+            _typed(group["column"] or WHOLE, str): [_shard(item, values) for item in group["shards"]]
+            for group in body["groups"]
+        }
+        "".join(groups).encode()  # a lone surrogate could not be sent
+        lengths = set(map(len, groups.values()))
+        fits = (
+            format in FORMATS
+            if list(groups) == [WHOLE]
+            else WHOLE not in groups and format in ("npy", "npy-files")
+        )
+        if not fits or len(lengths) != 1 or 0 in lengths or len(groups) != len(body["groups"]):
+            raise ValueError("its format and shards do not make a dataset")
+    return Inventory(format, groups, manifest=entry.path)
+
+
+def _shard(item: dict[str, Any], values: list[Any]) -> Shard:
+    file = _file(item["file"])
+    path, listed = _location(item.get("path", file.uri)), _typed(item.get("listed", False), bool)
+    entry = Entry(file, path, _typed(item["name"], str), explicit=listed)
+    header = {key: values[_typed(number, int)] for key, number in item.get("header", {}).items()}
+    companions = tuple(map(_file, item.get("companions", ())))
+    return Shard(entry, header, _typed(item.get("digest", ""), str), companions, from_manifest=True)
+
+
+def _file(value: list[Any]) -> File:
+    uri, size, version = value
+    if (
+        not 0 <= _typed(size, int) < 1 << 62
+        or not _typed(version, str).isprintable()
+        or not version.isascii()
+    ):
+        raise ValueError(f"{uri!r} has no valid size and version")
+    uri = _location(uri)
+    if not version.strip('"* '):  # S3 would take these for any version
+        raise ValueError(f"{uri!r} has no version")
+    modified_ns = int(version) if uri.startswith("/") and version.isdigit() else 0
+    return File(uri, size, version, modified_ns)
+
+
+def _location(value: Any) -> str:
+    if not _typed(value, str).startswith(("/", "s3://")) or "\0" in value:
+        raise ValueError(f"{value!r} is not an absolute path or an S3 URI")
+    value.encode(errors="surrogateescape" if value.startswith("/") else "strict")
+    return str(value)
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"{value!r:.60} is not of type {kind.__name__}")
+    return value
+
+
+class Gate:
+    """Admits a manifest's shards: the caller may read all their paths, and local files are as they were.
+
+    Objects on S3 are not asked for here, since every read checks their version.
+    """
+
+    def __init__(self, manifest: str, context: OpenContext) -> None:
+        self._manifest, self._storage, self._access = manifest, context.storage, context.access
+        self._real_folder = functools.cache(os.path.realpath)
+
+    def admit(self, shard: Shard) -> Shard:
+        entry = shard.entry
+        if entry.path != entry.file.uri and not self._access.allows(self._resolve(entry.path)):
+            raise denied(entry.path)
+        file, companions = self._pin(entry.file), tuple(map(self._pin, shard.companions))
+        return dataclasses.replace(shard, entry=entry._replace(file=file), companions=companions)
+
+    def _resolve(self, path: str) -> str:
+        if path.startswith("s3://"):
+            return path
+        folder, name = os.path.split(path)
+        real = os.path.join(self._real_folder(folder), name)
+        return os.path.realpath(real) if os.path.islink(real) else real
+
+    def _pin(self, file: File) -> File:
+        """With links resolved as they are now."""
+        if file.remote:
+            self._access.check(file.uri)
+            return file
+        now = self._without_links(file) or self._storage.stat(file.uri, self._access)
+        if now is None or (now.size, now.version) != (file.size, file.version):
+            change = "has changed" if now else "has been removed"
+            raise DataError(
+                f"File {file.uri!r} {change} since manifest {self._manifest!r} was written. {_AGAIN}"
+            )
+        return now
+
+    def _without_links(self, file: File) -> File | None:
+        """The usual case, at one system call a file. Resolving each whole path is far slower."""
+        folder = file.uri.rpartition("/")[0] or "/"
+        try:
+            if self._real_folder(folder, strict=True) != folder or not self._access.allows(file.uri):
+                return None
+            found = os.lstat(file.uri)
+        except OSError:
+            return None
+        return local.pin(file.uri, found) if stat.S_ISREG(found.st_mode) else None

@@ -1,0 +1,247 @@
+"""A reader behind the block cache. The one place that decides how rows are read."""
+
+import itertools
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwire import DataError
+from batchwire._shared.columns import Rows
+from batchwire_server.base import counters
+from batchwire_server.base.layout import Blocks
+from batchwire_server.base.limits import MIB
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.base.source import Hold, RowSource
+from batchwire_server.base.threads import FairPool
+from batchwire_server.engine.cache.blocks import Block, BlockCache
+from batchwire_server.engine.cache.parts import ColumnGroups, Gatherer, Part
+from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, Reader, runs
+from batchwire_server.order.v1.grain import LARGE_ROW_BYTES, run_rows
+from batchwire_server.storage import File, Storage
+
+VERIFIED_PER_CHUNK = 8
+POLL_S = 0.1
+SCRATCH_PARTS = 3  # stored bytes, decoded columns and packed records
+LEAST_BAND_BYTES = 16 * MIB  # however small the budget
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What all file sources share."""
+
+    storage: Storage
+    cache: BlockCache
+    local_pool: FairPool
+    remote_pool: FairPool
+
+
+class FileSource(RowSource):
+    def __init__(self, reader: Reader, files: Sequence[File], key: Hashable, loading: Loading) -> None:
+        """Sources with equal `key`s have the same rows, and share blocks."""
+        self.reader, self._key, self._loading = reader, key, loading
+        self.columns, self.layout = reader.columns, reader.layout
+        self.shape = ColumnGroups(reader.columns)
+        self.blocks = Blocks(self.layout, run_rows(self.layout, coarse=self.layout.remote))
+        budget = loading.cache.budget
+        self.scratch = budget.remote_scratch if self.layout.remote else budget.local_scratch
+        self.file_per_row = reader.format == "npy-files" and reader.direct and not self.layout.remote
+        """Then a block is no quicker to read than its rows, and no step waits for one."""
+        self._local = [file for file in files if not file.remote]
+        self._turn = itertools.count()
+        self._storage_s = self._load_s = 1e-9
+        self.parts_loaded = 0
+
+    def hold(
+        self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
+    ) -> Hold:
+        cache, remote = self._loading.cache, self.layout.remote
+        large = self.reader.direct and self.layout.row_bytes >= LARGE_ROW_BYTES
+        if large and not remote:
+            return DirectHold(self.reader)  # the kernel's page cache is all the cache they need
+        numbers = self.blocks.of_ranges(starts, stops)
+        if first is not None:
+            urgent = np.isin(numbers, self.blocks.of_rows(first))
+            numbers = np.concatenate([numbers[urgent], numbers[~urgent]])
+        block_starts, block_stops = self.blocks.bounds(numbers)
+        rows = block_stops - block_starts
+        sizes = self._block_bytes(block_starts, block_stops).tolist()
+        if remote:
+            # A few large rows of each block, from a dataset too large to end up cached: fetch just those.
+            sparse = 4 * (stops - starts).sum() < rows.sum()
+            row_bytes = self.layout.row_bytes if self.shape.others else self.shape.stride
+            if large and sparse and self.layout.rows * row_bytes > cache.budget.block_limit:
+                return DirectHold(self.reader)
+        elif (self.reader.direct or first is None) and not cache.fits(
+            self._key, numbers.tolist(), sizes, owner
+        ):
+            return DirectHold(self.reader)  # a spill would only copy one local file to another
+        pool = self._loading.remote_pool if remote else self._loading.local_pool
+        blocks = cache.pin(self._key, numbers.tolist(), sizes, self, pool, owner)
+        return BlockHold(self, cache, dict(zip(numbers.tolist(), blocks, strict=True)))
+
+    def locate(self, row: int) -> str:
+        return self.reader.locate(row)
+
+    def verify(self) -> None:
+        """Cached blocks are never read again, so the files take turns at being looked at."""
+        if count := min(VERIFIED_PER_CHUNK, len(self._local)):
+            self._loading.storage.verify(
+                [self._local[next(self._turn) % len(self._local)] for _ in range(count)]
+            )
+
+    def scratch_bytes(self, number: int) -> int:
+        part_bytes = self._loading.cache.budget.part_bytes
+        section, start, stop = self._bounds(number)
+        block_bytes = int(self._block_bytes(np.array([start]), np.array([stop]))[0])
+        if not self.layout.sequential:
+            if block_bytes > part_bytes:  # and so may one row be
+                rows = np.arange(start, stop) if self.shape.others else np.array([start])
+                part_bytes = max(part_bytes, int(self._block_bytes(rows, rows + 1).max()))
+            return SCRATCH_PARTS * min(block_bytes, part_bytes)
+        if costs := self.reader.column_costs(section):
+            block_bytes = sum(cost.decoded_bytes for cost in costs.values())
+            pages = max(sum(costs[name].held_bytes for name in band) for band in self._bands(section))
+        else:
+            pages = min(block_bytes, PAGE_BYTES * len(self.columns))
+        return (
+            SCRATCH_PARTS * min(block_bytes, part_bytes)
+            + min(block_bytes, PARTS_FETCHED * part_bytes)
+            + pages
+        )
+
+    def parts(self, number: int, spill: Callable[[Part], Part]) -> Iterator[Part]:
+        began, storage_before = time.perf_counter(), counters.storage_seconds()
+        section, start, stop = self._bounds(number)
+        at, base, bands = start, int(self.layout.section_starts[section]), self._bands(section)
+        if len(bands) > 1:
+            decoded = self._read_in_bands(section, bands, spill)
+        else:
+            decoded = self.reader.read(
+                section, start - base, stop - base, self._loading.cache.budget.part_bytes
+            )
+        for rows in decoded:
+            part = Part.pack(self.shape, rows, at)
+            del rows
+            at += part.count
+            self.parts_loaded += 1
+            if part.count and at <= stop:
+                yield part
+        if at != stop:
+            raise DataError(
+                f"The block that starts at {self.locate(start)} holds {at - start:,} rows, but "
+                f"its header promised {stop - start:,}. The file is damaged: write it again."
+            )
+        self._storage_s += counters.storage_seconds() - storage_before
+        self._load_s += time.perf_counter() - began
+        self.storage_share = min(1.0, self._storage_s / self._load_s)
+
+    def _bounds(self, number: int) -> tuple[int, int, int]:
+        """A block's section, its first row, and the row after its last."""
+        starts, stops = self.blocks.bounds(np.array([number]))
+        return int(self.layout.section_of(starts)[0]), int(starts[0]), int(stops[0])
+
+    def _block_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        if not self.shape.others:
+            return (stops - starts) * self.shape.stride
+        if (sizes := self.reader.sizes(starts, stops)) is None:
+            return (stops - starts) * self.layout.row_bytes  # the cache corrects it as the block loads
+        return (stops - starts) * self.shape.stride + sizes
+
+    def _bands(self, section: int) -> list[list[str]]:
+        """The columns to decode together: all of them, unless their decoders would take too much memory."""
+        total_bytes, costs = self._loading.cache.budget.total_bytes, self.reader.column_costs(section)
+        names, held = list(costs), np.array([cost.held_bytes for cost in costs.values()])
+        if held.sum() - held.max(initial=0) <= max(total_bytes // 3, 2 * LEAST_BAND_BYTES):
+            return [names]
+        return [names[run] for run in runs(held, max(total_bytes // 8, LEAST_BAND_BYTES))]
+
+    def _read_in_bands(
+        self, section: int, bands: Sequence[Sequence[str]], spill: Callable[[Part], Part]
+    ) -> Iterator[Rows]:
+        """Decode each band of columns to disk in turn, and then read them back side by side."""
+        part_bytes, count = self._loading.cache.budget.part_bytes, int(self.layout.section_rows[section])
+        gatherers = []
+        for names in bands:
+            reader, parts, at = self.reader.narrowed(names), [], 0
+            shape = ColumnGroups(reader.columns)
+            for rows in reader.read(section, 0, count, part_bytes):
+                parts.append(spill(Part.pack(shape, rows, at)))
+                at += parts[-1].count
+                self.parts_loaded += 1
+            gatherers.append(Gatherer(shape, parts))
+        numbers = np.arange(count)
+        sizes = sum((each.sizes(numbers) for each in gatherers), np.full(count, self.shape.stride))
+        for run in runs(sizes, part_bytes):
+            yield {name: values for each in gatherers for name, values in each.take(numbers[run], {}).items()}
+
+
+class DirectHold(Hold):
+    """Keeps nothing: each row is read from its file into its place."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        if reader.layout.remote:
+            self.waits = frozenset(["S3"])
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray | int:
+        return 0 if (sizes := self._reader.sizes(rows, rows + 1)) is None else sizes
+
+    def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
+        return self._reader.take(rows, out)
+
+
+class BlockHold(Hold):
+    def __init__(self, source: FileSource, cache: BlockCache, blocks: dict[int, Block]) -> None:
+        self._source, self._cache, self._blocks = source, cache, blocks
+        self._pinned = list(blocks.values())
+        self._whole: Gatherer | None = None
+        self._awaited: list[Block] = []
+
+    def wait(self, rows: np.ndarray, progress: Progress) -> None:
+        if self._whole:
+            return
+        loaded = self._source.parts_loaded
+        self._awaited = [] if self._source.file_per_row else self._blocks_of(rows)
+        for block in self._awaited:
+            while not block.done.wait(POLL_S):
+                progress.check()
+                if loaded != (loaded := self._source.parts_loaded):
+                    progress.advance()
+        if all(block.parts is not None for block in self._blocks.values()):
+            self._whole = self._gatherer(list(self._blocks.values()))
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray | int:
+        if not self._source.shape.others:
+            return 0
+        if self._whole:
+            return self._whole.sizes(rows)
+        blocks = self._awaited
+        if not blocks or any(block.parts is None for block in blocks):
+            return DirectHold(self._source.reader).sizes(rows)
+        return self._gatherer(blocks).sizes(rows)
+
+    def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
+        self._source.verify()
+        if self._whole:
+            return self._whole.take(rows, out)
+        if self._source.file_per_row:
+            return self._source.reader.take(rows, out)
+        blocks = self._blocks_of(rows)
+        for error in (block.error for block in blocks if block.error):
+            if isinstance(error, DataError) and self._source.reader.direct:
+                return self._source.reader.take(rows, out)  # which can tell bad rows from their neighbours
+            raise error
+        return self._gatherer(blocks).take(rows, out)
+
+    def release(self) -> None:
+        pinned, self._pinned = self._pinned, []
+        self._cache.unpin(pinned)
+
+    def _blocks_of(self, rows: np.ndarray) -> list[Block]:
+        return [self._blocks[number] for number in np.unique(self._source.blocks.of_rows(rows)).tolist()]
+
+    def _gatherer(self, blocks: list[Block]) -> Gatherer:
+        return Gatherer(self._source.shape, [part for block in blocks for part in block.parts or ()])

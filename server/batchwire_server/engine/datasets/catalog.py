@@ -1,0 +1,83 @@
+"""The operator's named datasets, and what each caller may open."""
+
+import os
+from dataclasses import dataclass, field, replace
+
+from batchwire import Dataset, Denied, ops
+from batchwire._shared.dataset import ColumnSources, Filter
+from batchwire_server.python import CodeRegistry
+from batchwire_server.storage import Access
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What one caller may open. It is part of every snapshot's key, so no cache crosses grants."""
+
+    access: Access
+    datasets: frozenset[str] | None = None
+    """None: every named dataset."""
+    maps: frozenset[str] | None = None
+    """The Map functions that it may add to a dataset. None: all of them."""
+
+
+@dataclass
+class Catalog:
+    datasets: dict[str, Dataset] = field(default_factory=dict)
+    """A Python source's `obj` is its name in `code`."""
+    code: CodeRegistry = field(default_factory=CodeRegistry)
+
+    def names(self, grant: Grant) -> list[str]:
+        return sorted(name for name in self.datasets if grant.datasets is None or name in grant.datasets)
+
+    def resolve(self, asked: Dataset, grant: Grant) -> tuple[Dataset, Access]:
+        """The dataset that a request means, and the paths that it may touch."""
+        for op in asked.ops:
+            if isinstance(op, ops.Map) and grant.maps is not None and op.f not in grant.maps:
+                raise Denied(f"{op.f!r} is not a Map function that you may run on this server.")
+        source = asked.source
+        paths = (
+            [p for _, some in source.columns for p in some] if isinstance(source, ColumnSources) else source
+        )
+        names = self.names(grant)
+        if isinstance(source, tuple) and len(source) == 1 and source[0] in names:
+            return _refine(source[0], self.datasets[source[0]], asked), Access()
+        for path in paths:
+            if grant.access.prefixes is not None and not (os.path.isabs(path) or "://" in path):
+                raise Denied(
+                    f"{path!r} is not a dataset that you may open on this server, and paths there must be "
+                    f"absolute. You may open {', '.join(map(repr, names)) or 'no named dataset'}."
+                    + (" A name must stand alone: to combine datasets, use Mix." if path in names else "")
+                )
+        return asked, grant.access
+
+
+def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
+    """A caller may narrow a named dataset and add ops, but never see more than its operator chose."""
+    for option in "format", "pack":
+        ours, theirs = getattr(named, option), getattr(asked, option)
+        if ours and theirs and ours != theirs:
+            raise ValueError(
+                f"Dataset {name!r} has its {option} set by the server, to {ours!r}. Leave it out."
+            )
+    if asked.format and not named.format and (named.columns or named.filter or named.ops):
+        raise Denied(f"The server chooses what is read of dataset {name!r}, so its format cannot be changed.")
+    if named.columns:
+        filtered = [column for clause in asked.filter or () for column, _, _ in clause]
+        for column in *(asked.columns or ()), *filtered, *([asked.pack.column] if asked.pack else []):
+            if column not in named.columns:
+                raise Denied(
+                    f"Dataset {name!r} offers only the columns {list(named.columns)}, not {column!r}."
+                )
+    return replace(
+        named,
+        format=named.format or asked.format,
+        columns=asked.columns or named.columns,
+        filter=_both(named.filter, asked.filter),
+        pack=named.pack or asked.pack,
+        ops=(*named.ops, *asked.ops),
+        on_error="fill" if "fill" in (named.on_error, asked.on_error) else "raise",
+    )
+
+
+def _both(first: Filter | None, second: Filter | None) -> Filter | None:
+    return tuple(a + b for a in first for b in second) if first and second else first or second

@@ -1,0 +1,81 @@
+"""Tells a job's files from those added since, with a few hundred bytes and no paths.
+
+A job's reconnect may reach a replica that has never seen it, and whose listing has further files. Most are
+known by being newer than all of the job's. The rest, such as those copied in with their old mtimes, are found
+by an invertible Bloom filter: each file's key is XORed into three cells, so the difference between the job's
+cells and the listing's holds the further files alone, and these can be peeled out one by one.
+
+A census only proposes files. What it proposes is served only if it has the job's `Identity`.
+"""
+
+import base64
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from batchwire_server.discovery.discoverer import Listing
+
+_TABLES, _CELLS = 3, 16
+"""Enough to find about 20 further files that are not newer."""
+_PACKED = struct.Struct(f"<q{_TABLES * _CELLS * 4}s")
+
+
+@dataclass(frozen=True)
+class Census:
+    newest_ns: int
+    cells: bytes
+
+    @classmethod
+    def of(cls, listings: Sequence[Listing]) -> "Census":
+        times = (entry.file.modified_ns for listing in listings for _, entry in listing.places())
+        return cls(max(times, default=0), _tabulate(_keys(listings)).tobytes())
+
+    @classmethod
+    def parse(cls, text: str) -> "Census":
+        """Raises `ValueError` unless the text is from `str`."""
+        if len(packed := base64.urlsafe_b64decode(text)) != _PACKED.size:
+            raise ValueError("It has the wrong length.")
+        return cls(*_PACKED.unpack(packed))
+
+    def __str__(self) -> str:
+        return base64.urlsafe_b64encode(_PACKED.pack(self.newest_ns, self.cells)).decode()
+
+    def recognise(self, listings: Sequence[Listing]) -> list[Listing] | None:
+        """The listings without the files added since, or None if they cannot be told or some are missing."""
+        keys = _keys(listings)
+        times = [entry.file.modified_ns for listing in listings for _, entry in listing.places()]
+        kept = np.array(times, np.int64) <= self.newest_ns
+        ours = np.frombuffer(self.cells, "<u4").reshape(_TABLES, _CELLS)
+        while (difference := ours ^ _tabulate(keys[kept])).any():
+            alone_in_a_cell = (difference[_cells_of(keys)] == keys.astype(np.uint32)).any(axis=0)
+            if not (kept & alone_in_a_cell).any():
+                return None
+            kept &= ~alone_in_a_cell
+        flags = iter(kept.tolist())
+        return [listing.only(flags) for listing in listings]
+
+
+def _keys(listings: Sequence[Listing]) -> np.ndarray:
+    """A uint64 for each file, which a copy with the same name, size and version shares."""
+    texts = (
+        f"{number}/{label}/{entry.name}/{entry.file.size}/{entry.file.version}"
+        for number, listing in enumerate(listings)
+        for label, entry in listing.places()
+    )
+    return np.fromiter((xxhash.xxh3_64_intdigest(t.encode(errors="surrogatepass")) for t in texts), np.uint64)
+
+
+def _cells_of(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An index into the tables, of shape (tables, keys). A key's high bytes place it, and its low half goes
+    in."""
+    tables = np.arange(_TABLES, dtype=np.uint64)[:, None]
+    return tables, (keys >> (32 + 8 * tables)) % _CELLS
+
+
+def _tabulate(keys: np.ndarray) -> np.ndarray:
+    cells = np.zeros((_TABLES, _CELLS), "<u4")
+    np.bitwise_xor.at(cells, _cells_of(keys), keys.astype(np.uint32))
+    return cells

@@ -1,0 +1,126 @@
+"""One dataset, ready to give rows: its source, its ops, and what it does about bad rows."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from batchwire import DataError
+from batchwire._shared.columns import Rows
+from batchwire._shared.wire import Seconds
+from batchwire_server.base import counters
+from batchwire_server.base.hashing import scramble
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import BadRows, Destinations, RowContext
+from batchwire_server.base.source import Hold, RowSource
+from batchwire_server.ops import Pipeline
+
+SAMPLE_ROWS = 1000
+"""How far into a dataset to look for a row that can be decoded."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Transformed:
+    """Rows after their ops. Each bad row's place is in `bad`, and is missing from `rows`."""
+
+    rows: Rows | None
+    bad: list[int] = field(default_factory=list)
+    seconds: Seconds = field(default_factory=Seconds)
+
+
+def hold_first_rows(source: RowSource, progress: Progress) -> Iterator[tuple[Hold, np.ndarray, RowContext]]:
+    """The dataset's first rows, one at a time, each ready to take."""
+    for number in range(min(SAMPLE_ROWS, source.layout.rows)):
+        row = np.array([number])
+        hold = source.hold(row, row + 1, owner=progress, first=row)
+        try:
+            hold.wait(row, progress)
+            yield hold, row, RowContext(scramble(0, row), progress)
+        finally:
+            hold.release()
+
+
+def first_rows_of(source: RowSource, progress: Progress) -> Callable[[], Iterator[tuple[Rows, RowContext]]]:
+    """For ops that learn their output's types from a row."""
+
+    def sample() -> Iterator[tuple[Rows, RowContext]]:
+        for hold, row, context in hold_first_rows(source, progress):
+            try:
+                yield hold.take(row, context, {}), context
+            except BadRows:
+                continue
+
+    return sample
+
+
+class OpenDataset:
+    def __init__(self, source: RowSource, pipeline: Pipeline, *, fill: bool, cropped: bool = False) -> None:
+        """`cropped` says that the source has already done the first op, a Crop."""
+        self.source, self.pipeline, self.fill, self._cropped = source, pipeline, fill, cropped
+        self.columns = pipeline.columns
+        self.waits = source.waits | pipeline.waits
+        direct = {*pipeline.passthrough, *(pipeline.region.columns if cropped and pipeline.region else ())}
+        self.staged_bytes = sum(c.row_bytes for c in source.columns if c.fixed and c.name not in direct)
+        """Of a row's fixed columns that are taken whole for ops to work on, and not straight into a body."""
+        self._filler: Rows | None = None
+
+    def make(self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations) -> Transformed:
+        made, good = Transformed(None), np.arange(len(rows))
+        while len(good):
+            try:
+                made.rows = self._run(
+                    hold, rows[good], replace(context, keys=context.keys[good]), out, made.seconds
+                )
+                break
+            except BadRows as error:
+                self._report({int(rows[good[place]]): cause for place, cause in sorted(error.causes.items())})
+                made.bad += good[list(error.causes)].tolist()
+                good, out = np.delete(good, list(error.causes)), {}
+        return made
+
+    def filler(self, progress: Progress) -> Rows:
+        """What stands in for a bad row: always the first good one, so that every replica agrees."""
+        if self._filler is None:
+            for hold, row, context in hold_first_rows(self.source, progress):
+                try:
+                    self._filler = self._run(hold, row, context, {}, Seconds())
+                    break
+                except BadRows as error:
+                    cause = str(error)
+            else:
+                raise DataError(
+                    f"No row from {self.source.locate(0)} on can be decoded to serve as a filler. {cause}"
+                )
+        return self._filler
+
+    def over(self, source: RowSource) -> "OpenDataset":
+        """The same ops and filler, for an iterable's next rows."""
+        table = OpenDataset(source, self.pipeline, fill=self.fill)
+        table._filler = self._filler
+        return table
+
+    def _run(
+        self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations, seconds: Seconds
+    ) -> Rows:
+        began, storage_before = time.perf_counter(), counters.storage_seconds()
+        direct = {name: out[final] for name, final in self.pipeline.passthrough.items() if final in out}
+        taken = hold.take(rows, context, direct)
+        read, storage_s = time.perf_counter(), counters.storage_seconds() - storage_before
+        result = self.pipeline.apply(taken, context, out, cropped=self._cropped)
+        seconds.add(
+            {"storage": storage_s, "decode": read - began - storage_s, "ops": time.perf_counter() - read}
+        )
+        return result
+
+    def _report(self, causes: Mapping[int, str]) -> None:
+        for row, cause in itertools.islice(causes.items(), None if self.fill else 1):
+            where = self.source.locate(row)
+            if not self.fill:
+                raise DataError(f'Cannot use {where}: {cause}\nTo pass over such rows, set on_error="fill".')
+            log.warning("A filler stands in for %s: %r", where, cause)
+            counters.add("bad_rows")

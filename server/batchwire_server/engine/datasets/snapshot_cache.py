@@ -1,0 +1,88 @@
+"""Opens datasets, and finds a running job's snapshot again when it reconnects."""
+
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, wait
+
+from batchwire import DataError, NotFound
+from batchwire._shared.wire import data_from_message
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base.limits import MIB
+from batchwire_server.base.lru import LRU
+from batchwire_server.base.progress import Cancelled, Progress
+from batchwire_server.discovery.discoverer import Listing
+from batchwire_server.engine.datasets.catalog import Grant
+from batchwire_server.engine.datasets.identity import FILES_CHANGED, Identity
+from batchwire_server.engine.datasets.opener import SnapshotOpener
+from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
+
+SNAPSHOTS_KEPT = 32
+LISTINGS_BYTES, LISTED_FILE_BYTES = 128 * MIB, 600
+
+AnySnapshot = Snapshot | IterableSnapshot
+
+
+class SnapshotCache:
+    """The engine has one, which any thread may call.
+
+    A reconnect gets its snapshot from the first of these that has it: the latest snapshots; the many more
+    listings that are kept, from which it is opened again; or a new listing, less the files added since.
+    """
+
+    def __init__(self, opener: SnapshotOpener) -> None:
+        self._opener = opener
+        self._snapshots: LRU[AnySnapshot] = LRU(SNAPSHOTS_KEPT)
+        self._listings: LRU[list[Listing]] = LRU(LISTINGS_BYTES)
+        self._under_way: dict[Hashable, tuple[Future[AnySnapshot], Progress]] = {}
+        self._lock = threading.Lock()
+
+    def open(self, data: pb.Data, grant: Grant, progress: Progress, digest: str | None = None) -> AnySnapshot:
+        """The data as it is now or, given a plan's `digest`, as it was when any replica made that plan."""
+        request = data.SerializeToString(deterministic=True), grant
+        if digest is not None and (snapshot := self._snapshots.get((request, digest))):
+            return snapshot
+
+        def build() -> AnySnapshot:
+            asked, wanted = data_from_message(data), None if digest is None else Identity.parse(digest)
+            listings = self._listings.get((request, digest))
+            try:
+                if listings is None:
+                    listings = self._opener.find(asked, grant, progress, wanted.census if wanted else None)
+                snapshot = self._opener.open(asked, listings, grant, progress)
+            except NotFound as error:
+                if wanted:
+                    raise DataError(f"{error}\n{FILES_CHANGED}") from error
+                raise
+            if wanted:
+                wanted.require(snapshot.identity)
+            key = request, snapshot.identity.digest if digest is None else digest
+            files = sum(1 for listing in listings for _ in listing.places())
+            self._snapshots.put(key, snapshot, 1)
+            self._listings.put(key, listings, len(request[0]) + (files + 4) * LISTED_FILE_BYTES)
+            return snapshot
+
+        return self._once((request, digest), build, progress)
+
+    def _once(self, key: Hashable, build: Callable[[], AnySnapshot], progress: Progress) -> AnySnapshot:
+        """Callers who ask at the same time, as ranks do, share one scan, even if its leader leaves."""
+        while True:
+            with self._lock:
+                future, leader = self._under_way.setdefault(key, (Future(), progress))
+            if leader is progress:
+                break
+            while not wait([future], 0.1).done:
+                progress.follow(leader)
+            if not isinstance(future.exception(), Cancelled):
+                return future.result()
+        try:
+            try:
+                snapshot = build()
+            finally:
+                with self._lock:
+                    del self._under_way[key]
+        except Exception as error:
+            future.set_exception(error)
+            del future  # or the error and this frame would be a cycle, which keeps what was being opened
+            raise
+        future.set_result(snapshot)
+        return snapshot

@@ -1,0 +1,113 @@
+"""One chunk's body, laid out in its segment. Every byte that the chunk describes is written, or it fails."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire._shared.columns import Column, Kind, Rows, Values
+from batchwire._shared.columns.to_arrow import to_arrow
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import limits
+from batchwire_server.base.rows import Destinations
+from batchwire_server.engine.cache.parts import ColumnGroups
+from batchwire_server.engine.streaming.segments import Segments
+
+ALIGNMENT = 64
+
+Places = slice | np.ndarray
+PlacedRows = tuple[Places, Sequence[Column], Rows]
+"""Some of a chunk's rows: where they go, and their values as these columns describe them."""
+
+
+def body_bytes(shape: ColumnGroups, rows: int) -> int:
+    """Enough for the fixed columns, the row numbers and the sources."""
+    return rows * (shape.stride + 12) + ALIGNMENT * (len(shape.fixed) + 2)
+
+
+class Body:
+    def __init__(self, shape: ColumnGroups, rows: int, segments: Segments, *, working_bytes: int) -> None:
+        self._shape, self._rows, self._segments, self._end = shape, rows, segments, 0
+        self.segment = segments.acquire(body_bytes(shape, rows), working_bytes)
+        self._offsets = {column.name: self._reserve(rows * column.row_bytes) for column in shape.fixed}
+        self._whole = {c.name: self._array(self._offsets[c.name], c.dtype, c.shape) for c in shape.fixed}
+
+    def destinations(self, places: Places) -> Destinations:
+        if not isinstance(places, slice):
+            return {}
+        return (
+            self._whole if places == slice(0, self._rows) else {n: a[places] for n, a in self._whole.items()}
+        )
+
+    def finish(
+        self, shares: Sequence[PlacedRows], index: np.ndarray, source: np.ndarray | None, chunk: pb.Chunk
+    ) -> None:
+        """Write whatever the shares did not write in place, and describe it all in `chunk`."""
+        order = None
+        if len(shares) > 1:
+            order = np.concatenate([np.arange(self._rows)[places] for places, _, _ in shares])
+            if len(order) != self._rows or np.bincount(order).max() != 1:
+                raise IndexError("The shares of a chunk do not cover each row once.")
+        for column in self._shape.fixed:
+            self._fill(column, self._whole[column.name], shares)
+        shapes = {
+            column.name: self._append_padded(column, shares)
+            for column in self._shape.dense
+            if not column.fixed
+        }
+        for column in self._shape.dense:
+            chunk.tensors.add(offset=self._offsets[column.name], shape=shapes.get(column.name, column.shape))
+        if self._shape.others:
+            joined = {column.name: _join(column, shares, order) for column in self._shape.others}
+            self._append_arrow(self._shape.arrow(joined, self._rows), chunk.arrow)
+        for values, extent in (index, chunk.index), (source, chunk.source):
+            if values is not None:
+                extent.offset, extent.bytes = self._reserve(values.nbytes), values.nbytes
+                self._array(extent.offset, values.dtype, ())[:] = values
+        chunk.body_bytes = self._end
+
+    def _fill(self, column: Column, target: np.ndarray, shares: Sequence[PlacedRows]) -> None:
+        for places, _, rows in shares:
+            values = rows[column.name]
+            if values is target:
+                continue
+            count = len(range(self._rows)[places]) if isinstance(places, slice) else len(places)
+            self._shape.checked(column, values, count)
+            # numpy skips the copy where the values are already these very bytes.
+            target[(places, *map(slice, values.shape[1:]))] = values
+
+    def _append_padded(self, column: Column, shares: Sequence[PlacedRows]) -> tuple[int, ...]:
+        shape = tuple(np.max([rows[column.name].shape[1:] for _, _, rows in shares], axis=0).tolist())
+        self._offsets[column.name] = self._reserve(self._rows * column.dtype.itemsize * int(np.prod(shape)))
+        target = self._array(self._offsets[column.name], column.dtype, shape)
+        if len(shares) > 1:
+            target[...] = column.padding
+        self._fill(column, target, shares)
+        return shape
+
+    def _append_arrow(self, batch: pa.RecordBatch, extent: pb.Extent) -> None:
+        message = np.frombuffer(batch.serialize(), np.uint8)
+        extent.offset, extent.bytes = self._reserve(len(message)), len(message)
+        self.segment.array[extent.offset : extent.offset + extent.bytes] = message
+
+    def _reserve(self, nbytes: int) -> int:
+        offset = self._end + -self._end % ALIGNMENT
+        self._end = offset + nbytes
+        limits.enforce(self._end, limits.STEP_BYTES, "Bytes in one step", "Lower batch_size.")
+        if self._end > len(self.segment.array):
+            self._segments.fit(self.segment, self._end)
+        return offset
+
+    def _array(self, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        return np.ndarray((self._rows, *shape), dtype, self.segment.array, offset)
+
+
+def _join(column: Column, shares: Sequence[PlacedRows], order: np.ndarray | None) -> Values:
+    pieces = []
+    for _, columns, rows in shares:
+        own = next(theirs for theirs in columns if theirs.name == column.name)
+        pieces.append(rows[column.name] if own.kind is column.kind else to_arrow(own, rows[column.name]))
+    if order is None:
+        return pieces[0]
+    joined = pa.concat_arrays(pieces) if column.kind is Kind.ARROW else np.concatenate(pieces)
+    return joined if (np.diff(order) == 1).all() else joined.take(order.argsort())

@@ -1,0 +1,274 @@
+"""Decides what goes into each chunk of a stream, and sets it going."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwire._shared.columns import Column, Rows
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import limits
+from batchwire_server.base.hashing import derive, scramble
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.base.source import Hold, RowSource
+from batchwire_server.base.tracebacks import detached
+from batchwire_server.engine.cache.parts import ColumnGroups
+from batchwire_server.engine.datasets.catalog import Grant
+from batchwire_server.engine.datasets.identity import Identity
+from batchwire_server.engine.datasets.open_dataset import OpenDataset
+from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
+from batchwire_server.engine.streaming.body import body_bytes
+from batchwire_server.engine.streaming.chunk_build import RowTask
+from batchwire_server.engine.streaming.spans import Spans, SpanSteps, batching_of
+from batchwire_server.engine.streaming.stream import Cost, Stream
+from batchwire_server.engine.streaming.window_keeper import WindowKeeper
+from batchwire_server.order.v1.steps import Draw
+from batchwire_server.order.v1.windows import Window
+
+SLACK = 1.5
+"""How far a chunk may overshoot its aim before it is cut. Cutting means drawing its rows again."""
+COPIES = 3
+"""Rows of no fixed size are gathered, laid out for sending, and sent."""
+
+
+def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
+    """Runs on the stream's own thread, until the stream ends."""
+    batching_of(start)
+    snapshot = stream.engine.snapshots.open(start.data, grant, stream.progress, start.digest)
+    if isinstance(snapshot, IterableSnapshot):
+        IterableProducer(stream, start, snapshot).run()
+    else:
+        with stream.engine.ranks.reading(start, grant, snapshot, stream.warn):
+            RowProducer(stream, start, snapshot).run()
+
+
+class Producer:
+    def __init__(self, stream: Stream, start: pb.Start) -> None:
+        self._stream, self._seed, self._batching = stream, start.seed, batching_of(start)
+
+    def _context(self, epoch: int, source: int, occurrences: np.ndarray) -> RowContext:
+        keys = scramble(derive(self._seed, epoch, source, 0), occurrences)
+        stream, batching = self._stream, self._batching
+        return RowContext(
+            keys, stream.progress, epoch, batching.rank, batching.world_size, stream.engine.cache.op_scratch
+        )
+
+    def _step_cost(self, taken_bytes: int) -> Cost:
+        large = taken_bytes > SLACK * self._stream.chunk_bytes
+        return Cost(1, taken_bytes, COPIES * taken_bytes if large else 0)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    steps: SpanSteps
+    windows: dict[int, Sequence[Window]]
+    """Those of its first step, by dataset."""
+
+
+class RowProducer(Producer):
+    """For everything that has row numbers."""
+
+    def __init__(self, stream: Stream, start: pb.Start, snapshot: Snapshot) -> None:
+        super().__init__(stream, start)
+        self._snapshot, self._shape = snapshot, ColumnGroups(snapshot.columns)
+        self._spans = Spans(snapshot, self._batching, start.seed)
+        self._keepers = [WindowKeeper(table.source, stream.engine.cores, stream) for table in snapshot.tables]
+        # Users' code runs no further ahead than `prefetch` steps, and its rows' sizes are not known ahead.
+        self._singly = any(table.waits or table.pipeline.per_step for table in snapshot.tables)
+        self._padded = len(self._shape.dense) > len(self._shape.fixed)
+        self._next: Future[Prepared] | None = None
+        # A job that a 0.1 server opened brings no definition to check, so its client compares plans.
+        self._plan = snapshot.plan(None) if Identity.parse(start.digest).definition is None else None
+
+    def run(self) -> None:
+        try:
+            while True:
+                span = self._stream.next_span(self._release)
+                prepared, self._next = self._next and self._next.result(), None
+                steps = prepared.steps if prepared else self._spans.steps(span)
+                self._stream.engine.budget.reserve(self, self._spans.order_bytes)
+                self._serve(span, steps)
+        finally:
+            self._stream.engine.budget.release(self)
+            self._release()
+
+    def _release(self) -> None:
+        for keeper in self._keepers:
+            keeper.release()
+
+    def _serve(self, span: pb.Span, steps: SpanSteps) -> None:
+        stream, step_rows = self._stream, self._batching.step_rows
+        at, step_bytes = span.skip, body_bytes(self._shape, step_rows)
+        refused: Cost | None = None
+        while at < steps.count:
+            awaited = refused.working_bytes if refused else 0
+            stream.wait_for_credit(step_bytes + awaited, self._release)
+            if refused:
+                count = refused.steps
+            else:
+                count = 1 if self._singly else min(stream.steps_that_fit(step_rows), steps.count - at)
+            draw = steps.draw(at, count)
+            tasks = self._load(span.epoch, draw)
+            cost = self._cost(draw, tasks, count)
+            short = cost.working_bytes > awaited and not stream.has_room(step_bytes + cost.working_bytes)
+            refused = cost if short or cost.steps < count else None
+            if not refused:
+                last = at + count == steps.count
+                self._submit(pb.Chunk(epoch=span.epoch, step=span.step + at, last=last), draw, tasks, cost)
+                at += count
+            del tasks  # or their blocks could not give way during the next wait
+            if span.HasField("walk") and not self._snapshot.mix:  # whose passes run on into the next epoch
+                self._prepare_next()
+
+    def _load(self, epoch: int, draw: Draw) -> list[RowTask]:
+        """A task for each dataset drawn on. Returns once their rows are within reach."""
+        total = sum(draw.batch_rows)
+        nbytes = body_bytes(self._shape, total)
+        limits.enforce(nbytes, limits.STEP_BYTES, "Bytes in one step", "Lower batch_size.")  # before loading
+        ahead = (
+            self._next.result().windows
+            if self._next and self._next.done() and not self._next.exception()
+            else {}
+        )
+        tasks = []
+        for drawn in draw.by_dataset:
+            places = slice(0, total) if drawn.places is None else drawn.places
+            hold = self._keepers[drawn.source].hold(drawn, ahead.get(drawn.source, ()))
+            context = self._context(epoch, drawn.source, drawn.occurrences)
+            tasks.append(RowTask(self._snapshot.tables[drawn.source], hold, drawn.rows, context, places))
+        for task in tasks:
+            began = time.perf_counter()
+            task.hold.wait(task.rows, self._stream.progress)
+            waited, share = time.perf_counter() - began, task.table.source.storage_share
+            self._stream.count_seconds(storage=waited * share, decode=waited * (1 - share))
+        return tasks
+
+    def _cost(self, draw: Draw, tasks: Sequence[RowTask], steps: int) -> Cost:
+        """How many of these steps make a chunk, going by their rows' real sizes, and what that takes."""
+        sizes = [task.hold.sizes(task.rows) + task.table.staged_bytes for task in tasks]
+        total = sum(
+            size * len(task.rows) if isinstance(size, int) else int(size.sum())
+            for size, task in zip(sizes, tasks, strict=True)
+        )
+        if self._singly:
+            # Rows may all be padded to the largest. Of what users' code or an op makes, only past steps tell.
+            rows = sum(draw.batch_rows)
+            padded = rows * max(int(np.max(size)) for size in sizes) if self._padded else 0
+            total = max(total, padded, self._stream.segments.recent_bytes - body_bytes(self._shape, rows))
+        most_bytes = SLACK * self._stream.chunk_bytes
+        if steps == 1:
+            return self._step_cost(total)
+        if total <= most_bytes:
+            return Cost(steps, total)
+        by_place, each = np.empty(sum(draw.batch_rows), np.int64), self._batching.batches_per_step
+        for size, task in zip(sizes, tasks, strict=True):
+            by_place[task.places] = size
+        step_ends = by_place.cumsum()[np.cumsum(draw.batch_rows)[each - 1 :: each] - 1]
+        return Cost(max(1, int(step_ends.searchsorted(most_bytes, "right"))))
+
+    def _submit(self, chunk: pb.Chunk, draw: Draw, tasks: Sequence[RowTask], cost: Cost) -> None:
+        chunk.batch_rows.extend(draw.batch_rows)
+        if self._plan:
+            chunk.plan.CopyFrom(self._plan)
+            self._plan = None
+        index = np.empty(sum(draw.batch_rows), np.int64)
+        source = np.empty(len(index), np.int32) if self._snapshot.mix else None
+        for drawn, task in zip(draw.by_dataset, tasks, strict=True):
+            index[task.places] = drawn.rows
+            if source is not None:
+                source[task.places] = drawn.source
+        index[draw.fillers] = -1
+        self._stream.submit(chunk, self._shape, tasks, index, source, cost)
+
+    def _prepare_next(self) -> None:
+        """Work out the next epoch's order on another thread, so that no batch waits for it."""
+        if self._next or (span := self._stream.queued_span()) is None:
+            return
+        future = self._next = Future[Prepared]()
+
+        def prepare() -> None:
+            try:
+                steps = self._spans.steps(span)
+                first = steps.draw(span.skip, 1).by_dataset
+                future.set_result(Prepared(steps, {drawn.source: drawn.windows for drawn in first}))
+            except Exception as error:
+                future.set_exception(detached(error))
+
+        self._stream.engine.cores.submit(self._stream, prepare)
+
+
+class IterableProducer(Producer):
+    """Its row numbers only count what this rank has been given in the epoch."""
+
+    def __init__(self, stream: Stream, start: pb.Start, snapshot: IterableSnapshot) -> None:
+        super().__init__(stream, start)
+        self._snapshot = snapshot
+        self._table: OpenDataset | None = None
+
+    def run(self) -> None:
+        while True:
+            span = self._stream.next_span()
+            if span.skip or span.WhichOneof("rows"):
+                raise ValueError("An iterable source can only be read from its start, in its own order.")
+            context = self._context(span.epoch, self._batching.rank, np.array([-1]))
+            with contextlib.closing(self._snapshot.stream.epoch(context, self._batching.step_rows)) as epoch:
+                step = 0
+                while True:
+                    cost = self._step_cost(self._stream.segments.recent_bytes)
+                    self._stream.wait_for_credit(cost.working_bytes)
+                    began = time.perf_counter()
+                    taken = epoch.take()
+                    self._stream.count_seconds(decode=time.perf_counter() - began)
+                    if taken is None or not self._submit(pb.Chunk(epoch=span.epoch, step=step), *taken, cost):
+                        break
+                    step += 1
+            self._stream.submit_empty(pb.Chunk(epoch=span.epoch, step=step, last=True))
+
+    def _submit(self, chunk: pb.Chunk, columns: tuple[Column, ...], rows: Rows, cost: Cost) -> bool:
+        batching, progress = self._batching, self._stream.progress
+        taken = _Taken(columns, rows, first=chunk.step * batching.step_rows)
+        count = taken.layout.rows
+        if count < batching.step_rows and batching.drop_last:
+            return False
+        if self._table is None:
+            self._table = self._snapshot.bind(taken, progress)
+            progress.warnings.update(self._table.pipeline.warnings)
+            if self._table.fill:
+                self._table.filler(progress)
+        table = self._table.over(taken)
+        numbers = np.minimum(np.arange(batching.step_rows if batching.pad_last else count), count - 1)
+        index = taken.first + numbers
+        context = self._context(chunk.epoch, batching.rank, index)
+        index[count:] = -1
+        chunk.batch_rows.extend(batching.split(len(numbers)))
+        chunk.plan.CopyFrom(self._snapshot.plan(None, table.columns))
+        task = RowTask(table, taken, numbers, context, slice(0, len(numbers)))
+        self._stream.submit(chunk, ColumnGroups(table.columns), [task], index, None, cost)
+        return True
+
+
+class _Taken(RowSource, Hold):
+    """One step's rows from an iterable, as a source for its ops."""
+
+    def __init__(self, columns: tuple[Column, ...], rows: Rows, *, first: int) -> None:
+        self.columns, self._rows, self.first = columns, rows, first
+        self.layout = Layout(np.array([len(rows[columns[0].name])]), row_bytes=1)
+
+    def hold(
+        self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
+    ) -> Hold:
+        return self
+
+    def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
+        if np.array_equal(rows, np.arange(self.layout.rows)):
+            return dict(self._rows)
+        return {
+            name: v[rows] if isinstance(v, np.ndarray) else v.take(rows) for name, v in self._rows.items()
+        }
+
+    def locate(self, row: int) -> str:
+        return f"row {self.first + row} of the iterable"

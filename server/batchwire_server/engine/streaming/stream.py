@@ -1,0 +1,246 @@
+"""One Read: takes the client's spans and credits, and delivers chunks in order."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwire._shared.wire import Seconds
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import counters, limits
+from batchwire_server.base.progress import Cancelled, Progress
+from batchwire_server.base.tracebacks import detached
+from batchwire_server.engine.cache.parts import ColumnGroups
+from batchwire_server.engine.engine import Engine
+from batchwire_server.engine.streaming.body import Body, body_bytes
+from batchwire_server.engine.streaming.chunk_build import ChunkBuild, RowTask
+from batchwire_server.engine.streaming.segments import Segment, Segments
+
+MAX_SPANS = 4096
+MAX_CHUNK_STEPS = 256
+CHUNK_S = 0.02
+"""Steps that take longer than this are split between threads, and quicker ones are joined."""
+PATIENT_WAITS, GROWTH_BYTES, SOON_S = 16, 4 * limits.MIB, 0.004
+"""After so many waits, each further one enlarges a client's chunks. Coming back soon counts as a little
+of a wait: that client is keeping up, and would be stalled by the page faults of sudden growth."""
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    chunk: pb.Chunk
+    segment: Segment | None
+    """None for the empty chunk that ends an iterable's epoch."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The memory of a chunk, besides the fixed columns of its body."""
+
+    steps: int = 1
+    taken_bytes: int = 0
+    working_bytes: int = 0
+    """What the budget is charged while it is made. Only a step too large for a chunk is charged anything:
+    the rest are small, and few are made at once."""
+
+
+Delivery = Outgoing | Exception | None
+"""None: the client asked for no more, and has had it all."""
+
+
+class Stream:
+    """A producer (see `producers`) draws on it from a thread of its own. Any thread may call the rest."""
+
+    def __init__(self, engine: Engine, *, shared_memory: bool, deliver: Callable[[Delivery], None]) -> None:
+        engine.admit()
+        self.engine, self.progress, self._deliver = engine, Progress(), deliver
+        self.segments = Segments(engine.cache, shared=shared_memory)
+        self._spans: deque[pb.Span] = deque()
+        self._credits = self._window = 0
+        self._waits = self._credited_at = 0.0
+        self._patience_s = 0.0  # how long a wait for this client may be, and be nothing unusual
+        self._input_ended = False
+        self._queue: deque[ChunkBuild | Delivery] = deque()
+        self._seconds = Seconds()
+        self._warnings: dict[str, bool] = {}  # whether each has been sent
+        self._last: tuple[int, int, float] | None = None  # the latest chunk's rows, bytes and seconds
+        self._changed = threading.Condition()
+
+    def start(self, produce: Callable[[], None]) -> None:
+        threading.Thread(target=self._run, args=(produce,), name="stream", daemon=True).start()
+
+    def update(self, request: pb.ReadRequest) -> None:
+        for number in request.released:
+            self.segments.release(number)
+        for number in request.retired:
+            self.segments.retire(number)
+        if 0 < request.wait_s < float("inf"):
+            counters.add("client_wait_seconds", request.wait_s)
+        if request.credits:
+            before, self._credited_at = self._credited_at, time.monotonic()
+            self._waits += 1 if request.wait_s > 0 else (self._credited_at - before < SOON_S) / 8
+        with self._changed:
+            limits.enforce(
+                len(self._spans) + len(request.spans), MAX_SPANS, "Queued spans", "Lower prefetch."
+            )
+            self._spans += request.spans
+            self._credits += request.credits
+            self._window = max(self._window, self._credits)
+            self._changed.notify()
+
+    def end_input(self) -> None:
+        with self._changed:
+            self._input_ended = True
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            if not self.progress.cancelled:
+                self.engine.dismiss()
+            self.progress.cancelled = True
+            self._queue.clear()
+            self._changed.notify()
+        self.segments.close()
+        self.engine.waiting.withdraw(self)
+
+    def count_seconds(self, **stages: float) -> None:
+        with self._changed:
+            self._seconds.add(stages)
+        for stage, seconds in stages.items():
+            counters.add(f"{stage}_seconds", seconds)
+
+    def warn(self, message: str) -> None:
+        """Have the trainer warned, with the next chunk. A message that repeats is sent once."""
+        with self._changed:
+            self._warnings.setdefault(message, False)
+
+    # The rest is for the producer.
+
+    def next_span(self, release: Callable[[], None] = lambda: None) -> pb.Span:
+        """If the client stays idle and another stream needs the room, that one's thread calls `release`."""
+        with self._changed:
+            self._wait_for(lambda: bool(self._spans), release)
+            return self._spans.popleft()
+
+    def queued_span(self) -> pb.Span | None:
+        with self._changed:
+            return self._spans[0] if self._spans else None
+
+    def wait_for_credit(self, nbytes: int, release: Callable[[], None] = lambda: None) -> None:
+        """Wait until the client wants a chunk. Short of `nbytes`, wait until it has nothing else to read."""
+        with self._changed:
+            self._wait_for(lambda: self._credits > 0, release)
+            self._idle_until(lambda: self.progress.cancelled or self.has_room(nbytes), release)
+            self.progress.check()
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether a chunk that takes this much may be made now. One that the client waits for always may."""
+        starved = (self._credits == self._window or self._input_ended) and not self.segments.unsent
+        return starved or self.segments.affordable(nbytes, self)
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The size that chunks of several steps aim for."""
+        budget, growth = self.engine.budget, max(0, self._waits - PATIENT_WAITS) * GROWTH_BYTES
+        return min(budget.chunk_bytes + int(growth), budget.largest_chunk(self.engine.streams, self._window))
+
+    def steps_that_fit(self, step_rows: int) -> int:
+        """A first guess at the steps for the next chunk, going by the last. It changes no batch."""
+        if self._last is None:
+            return 1
+        rows, nbytes, seconds = self._last
+        fit = rows * min(4, self.chunk_bytes / nbytes, CHUNK_S / max(seconds, 1e-6))
+        return max(1, min(int(fit) // step_rows, MAX_CHUNK_STEPS))
+
+    def submit(
+        self,
+        chunk: pb.Chunk,
+        shape: ColumnGroups,
+        tasks: Sequence[RowTask],
+        index: np.ndarray,
+        source: np.ndarray | None,
+        cost: Cost,
+    ) -> None:
+        """Spends the credit that was waited for."""
+        limits.enforce(
+            body_bytes(shape, len(index)), limits.STEP_BYTES, "Bytes in one step", "Lower batch_size."
+        )
+        expected_s = self._last[2] * len(index) / self._last[0] if self._last else 0
+        ways = min(self.engine.cores.threads, int(expected_s / CHUNK_S))
+        build = ChunkBuild(
+            chunk, Body(shape, len(index), self.segments, working_bytes=cost.working_bytes), index, source
+        )
+        build.taken_bytes = cost.taken_bytes
+        self._enqueue(build)
+        shares = [share for task in tasks for share in task.split(ways)]
+        build.start(shares, self._flush, owner=self, cores=self.engine.cores, waiting=self.engine.waiting)
+
+    def submit_empty(self, chunk: pb.Chunk) -> None:
+        self._enqueue(Outgoing(chunk, None))
+
+    def _run(self, produce: Callable[[], None]) -> None:
+        try:
+            produce()
+        except Cancelled:
+            self._enqueue(None)
+        except Exception as error:
+            self._enqueue(detached(error))
+
+    def _wait_for(self, ready: Callable[[], bool], release: Callable[[], None]) -> None:
+        self._idle_until(lambda: self.progress.cancelled or self._input_ended or ready(), release)
+        if self.progress.cancelled or not ready():
+            raise Cancelled
+
+    def _idle_until(self, ready: Callable[[], bool], release: Callable[[], None]) -> None:
+        if ready():
+            return
+
+        def give_way() -> bool:
+            if self._queue:  # chunks are still being made from its blocks
+                return False
+            release()
+            self.segments.trim()
+            return True
+
+        began = time.monotonic()
+        with self.engine.cache.idlers.waiting(self, give_way, patience_s=self._patience_s):
+            self._changed.wait_for(ready)
+        # A slow trainer is not an idle one, and would have to load its window again for every chunk.
+        self._patience_s = max(self._patience_s, 2 * (time.monotonic() - began))
+
+    def _enqueue(self, item: ChunkBuild | Delivery) -> None:
+        with self._changed:
+            if isinstance(item, ChunkBuild | Outgoing):
+                self._credits -= 1
+                self._patience_s /= 2
+            if not self.progress.cancelled:
+                self._queue.append(item)
+        self._flush()
+
+    def _flush(self) -> None:
+        with self._changed:
+            while self._queue and not (
+                isinstance(self._queue[0], ChunkBuild) and not self._queue[0].finished
+            ):
+                item = self._queue.popleft()
+                self._deliver(self._outcome(item) if isinstance(item, ChunkBuild) else item)
+
+    def _outcome(self, build: ChunkBuild) -> Delivery:
+        if build.error:
+            return build.error
+        rows = sum(build.chunk.batch_rows)
+        self._last = rows, max(build.chunk.body_bytes, build.taken_bytes), sum(build.seconds.values())
+        self.count_seconds(**build.seconds)
+        build.chunk.stage_s.update(self._seconds)
+        for message in self.progress.warnings.copy():
+            self.warn(message)
+        if not all(self._warnings.values()):
+            build.chunk.warnings.extend(message for message, sent in self._warnings.items() if not sent)
+            self._warnings = dict.fromkeys(self._warnings, True)
+        counters.add("rows", rows)
+        counters.add("bytes", build.chunk.body_bytes)
+        counters.add("fillers", build.fillers)
+        self.segments.lend(build.body.segment, build.chunk.body_bytes)
+        return Outgoing(build.chunk, build.body.segment)

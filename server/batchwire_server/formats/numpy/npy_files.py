@@ -1,0 +1,291 @@
+"""The npy-files format: each file is one row. Opening reads only the first file's header."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire import DataError, Error, LimitExceeded
+from batchwire._shared.columns import Column, Kind, Rows, unknown_column
+from batchwire_server.base import limits
+from batchwire_server.base.kernel import as_bytes
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import BadRows, Destinations, destination
+from batchwire_server.formats.numpy.dtypes import common_dtype, convert, has_text, invalid_text, native_dtype
+from batchwire_server.formats.numpy.header import NpyHeader, load_npy
+from batchwire_server.formats.numpy.npy import read_header
+from batchwire_server.formats.numpy.regions import RegionReader, read_rows
+from batchwire_server.formats.reader import OpenContext, Reader, Shard, read_by_taking, runs
+from batchwire_server.storage import Entry, File
+
+_FILE_BYTES = limits.ROW_BYTES + limits.NPY_HEADER_BYTES
+_LOAD_BYTES = 64 * limits.MIB
+_PROOF_FILES, _PROOF_BYTES = 100_000, 128 * limits.KIB
+"""The most files, and the smallest, whose headers are all read on opening so that Crop can read regions."""
+_PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
+_PATH_BYTES = 64
+
+
+def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
+    return Shard(entry, {}, "")
+
+
+def reader(shards: Sequence[Shard], format: str, context: OpenContext) -> Reader:
+    return SampleReader({"data": shards}, context, with_paths=True)
+
+
+def problems(groups: Mapping[str, Sequence[Shard]], context: OpenContext) -> list[Error]:
+    """Read every header, and compare it with the first that can be read."""
+    found: list[Error] = []
+    for name, shards in groups.items():
+        for first in range(len(shards)):
+            try:
+                samples = Samples(name or "data", shards[first : first + 1], context)
+            except Error as error:
+                found.append(error)
+                continue
+            context.progress.begin("reading headers", len(shards) - first)
+            errors = context.storage.each(
+                samples.problem, shards[first:], context.progress, remote=samples.remote
+            )
+            found += filter(None, errors)
+            break
+    return found
+
+
+class Samples:
+    """One column's files. The first says what the others should hold."""
+
+    def __init__(self, name: str, shards: Sequence[Shard], context: OpenContext) -> None:
+        self._storage, self.shards = context.storage, shards
+        self.files = [shard.entry.file for shard in shards]
+        self.sizes = np.array([file.size for file in self.files], np.int64)
+        self._one_size = bool((self.sizes == self.sizes[0]).all())
+        self.remote = any(file.remote for file in self.files)
+        self.header, head = self._read_header(shards[0])
+        self._head = np.frombuffer(head[: self.header.start], np.uint8)
+        dtype, shape = native_dtype(self.header.dtype), self.header.shape
+        self.column = Column(name, Kind.DENSE, dtype, shape)
+        where = f"Bytes in sample {shards[0].entry.path!r}"
+        limits.enforce(self.column.row_bytes, limits.ROW_BYTES, where, 'If it is a shard, pass format="npy".')
+        covered = context.ragged is None or name in context.ragged
+        if covered and not (name in context.cropped and self._prove_alike(context.progress)):
+            self.column = Column(name, Kind.RAGGED, dtype, (-1,) * len(shape))
+        self._exact = dtype == self.header.dtype and not self.header.fortran
+
+    def _read_header(self, shard: Shard) -> tuple[NpyHeader, bytes]:
+        return read_header(self._storage, shard.entry.file, f"Sample {shard.entry.path!r}")
+
+    def _prove_alike(self, progress: Progress) -> bool:
+        """Whether every file has the first's header, where finding out costs little beside an epoch."""
+        count, size = len(self.files), self.sizes[0]
+        if self.remote or count > _PROOF_FILES or size < _PROOF_BYTES or not self._one_size:
+            return False
+        progress.begin("reading headers", count)
+        for start in range(0, count, 256):
+            rows = np.arange(start, min(count, start + 256))
+            if self._other_headers(*self._find(rows)).any():
+                return False
+            progress.advance(len(rows))
+        return True
+
+    def take(self, rows: np.ndarray, out: Destinations, causes: dict[int, str]) -> np.ndarray:
+        """What is wrong with a row is added to `causes`."""
+        dense = self.column.kind is Kind.DENSE
+        values = destination(out, self.column, len(rows)) if dense else np.empty(len(rows), object)
+        others = self._take_alike(rows, values) if dense else np.arange(len(rows))
+        for place, sample in zip(others.tolist(), self._load(rows[others]), strict=True):
+            if isinstance(sample, str):
+                causes[place] = sample
+            elif cause := self._mismatch(sample.dtype, sample.shape):
+                causes[place] = cause
+            elif dense:
+                convert(sample, values[place, ...])
+            else:
+                values[place] = sample
+        if has_text(self.column.dtype):
+            for place in set(range(len(rows))) - set(causes):
+                if invalid_text(values[place : place + 1] if dense else values[place][None]).any():
+                    causes[place] = f"column {self.column.name!r} holds a string that is not Unicode."
+        return values
+
+    def _take_alike(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Fill the rows whose files have the first's very header. Returns the places of the others."""
+        header, size = self.header, int(self.sizes[0])
+        alike = self.sizes[rows] == size
+        whole = alike.all()
+        files, numbers = self._find(rows if whole else rows[alike])
+        if whole and self._exact and values.nbytes and not self.remote:
+            heads = np.empty((len(files), len(self._head)), np.uint8)
+            self._storage.read_samples(files, heads, as_bytes(values))
+            return np.flatnonzero((heads != self._head).any(axis=1))
+        data = read_rows(self._storage, files, numbers, 0, np.empty((len(files), size), np.uint8))
+        if header.data_bytes and len(files):
+            strides = (size, *header.view(data[0, header.start :]).strides)
+            stored = np.ndarray((len(files), *header.shape), header.dtype, data, header.start, strides)
+            if whole:
+                convert(stored, values)
+            else:
+                values[alike] = convert(stored, destination({}, self.column, len(files)))
+        elif values.nbytes:  # strings of no width
+            return np.arange(len(rows))
+        alike[alike] = (data[:, : header.start] == self._head).all(axis=1)
+        return np.flatnonzero(~alike)
+
+    def _find(self, rows: np.ndarray) -> tuple[list[File], np.ndarray]:
+        return [self.files[row] for row in rows.tolist()], np.arange(len(rows))
+
+    def _other_headers(self, files: Sequence[File], numbers: np.ndarray) -> np.ndarray:
+        heads = read_rows(self._storage, files, numbers, 0, np.empty((len(files), len(self._head)), np.uint8))
+        return (heads != self._head).any(axis=1)
+
+    def _load(self, rows: np.ndarray) -> Iterator[np.ndarray | str]:
+        """Each file's array, or what is wrong with it."""
+        for run in runs(self.sizes[rows], _LOAD_BYTES):
+            files, numbers = self._find(rows[run])
+            sizes = self.sizes[rows[run]]
+            what = f"Bytes in sample {self.shards[rows[run][sizes.argmax()]].entry.path!r}"
+            limits.enforce(int(sizes.max()), _FILE_BYTES, what, "Save smaller samples.")
+            ends = sizes.cumsum()
+            data = np.empty(ends[-1], np.uint8)
+            self._storage.read_ranges(
+                files, np.stack([numbers, 0 * sizes, sizes, ends - sizes], axis=1), data
+            )
+            for row, size, end in zip(rows[run].tolist(), sizes.tolist(), ends.tolist(), strict=True):
+                where = f"column {self.column.name!r} (file {self.shards[row].entry.name!r})"
+                try:
+                    yield load_npy(data[end - size : end], where)
+                except (DataError, LimitExceeded) as error:
+                    yield str(error)
+
+    def _mismatch(self, dtype: np.dtype, shape: tuple[int, ...]) -> str | None:
+        column = self.column
+        dense, common = column.kind is Kind.DENSE, common_dtype(column.dtype, dtype)
+        expected: object
+        if common is None:
+            found, expected, advice = f"dtype {dtype}", column.dtype, "Save every sample with one dtype."
+        elif len(shape) != len(column.shape):
+            found, expected = f"shape {shape}", self.header.shape
+            advice = "Ragged, Pad and Crop take samples of different sizes, but with the same number of axes."
+        elif dense and shape != column.shape:
+            found, expected = f"shape {shape}", column.shape
+            advice = "For samples that differ in shape, add one of the ops Ragged, Pad and Crop."
+        elif dense and common != column.dtype:
+            found, expected, advice = f"dtype {dtype}", column.dtype, "For wider strings, add the op Ragged."
+        else:
+            return None
+        first = self.shards[0].entry.path
+        return (
+            f"column {column.name!r} has {found}, but the first sample, {first!r}, has {expected}. {advice}"
+        )
+
+    def problem(self, shard: Shard) -> Error | None:
+        """What `take` would find wrong with a file's header."""
+        try:
+            header, _ = self._read_header(shard)
+        except Error as error:
+            return error
+        cause = self._mismatch(native_dtype(header.dtype), header.shape)
+        return DataError(f"Sample {shard.entry.path!r}: {cause}") if cause else None
+
+    def region(self, shape: Sequence[int]) -> RegionReader | None:
+        header = self.header
+        if (
+            not (self.column.fixed and self._one_size)
+            or header.fortran
+            or not header.shape
+            or has_text(header.dtype)
+        ):
+            return None
+        return RegionReader(header.dtype, header.shape, shape, remote=self.remote)
+
+    def take_region(self, region: RegionReader, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        files, numbers = self._find(rows)
+        values = region.read(self._storage, files, numbers, np.full(len(rows), self.header.start), starts)
+        (others,) = np.nonzero(self._other_headers(files, numbers))
+        causes = {}
+        for place, sample in zip(others.tolist(), self._load(rows[others]), strict=True):
+            if isinstance(sample, str):
+                causes[place] = sample
+            elif cause := self._mismatch(sample.dtype, sample.shape):
+                causes[place] = cause
+            else:
+                values[place] = sample[tuple(map(slice, starts[place], starts[place] + values.shape[1:]))]
+        if causes:
+            raise BadRows(causes)
+        return values
+
+
+class SampleReader(Reader):
+    format = "npy-files"
+    direct = True
+
+    def __init__(
+        self, groups: Mapping[str, Sequence[Shard]], context: OpenContext, *, with_paths: bool
+    ) -> None:
+        """`groups` holds each column's files, already paired."""
+        self._samples = {name: Samples(name, shards, context) for name, shards in groups.items()}
+        self.shards = [shard for shards in groups.values() for shard in shards]
+        self._first = next(iter(groups.values()))
+        known = {name: samples.column for name, samples in self._samples.items()}
+        if with_paths:
+            known[_PATH.name] = _PATH
+        for name in context.columns or ():
+            if name not in known:
+                raise unknown_column(name, known, f"samples such as {self._first[0].entry.path!r}")
+        self.columns = tuple(known[name] for name in context.columns or known)
+        rows, every = len(self._first), self._samples.values()
+        self.layout = Layout(
+            np.array([rows], np.int64),
+            # Paths are left out, since a copy elsewhere must have the same order.
+            row_bytes=max(1, sum(int(samples.sizes.mean()) - samples.header.start for samples in every)),
+            remote=any(samples.remote for samples in every),
+        )
+
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        sizes = np.sum([samples.sizes[start:stop] for samples in self._samples.values()], axis=0)
+        return read_by_taking(self, np.arange(start, stop), sizes, part_bytes)
+
+    def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self._ragged_ends[stops] - self._ragged_ends[starts] + _PATH_BYTES * (stops - starts)
+
+    @cached_property
+    def _ragged_ends(self) -> np.ndarray:
+        ragged = (self._samples[column.name].sizes for column in self.columns if column.kind is Kind.RAGGED)
+        return np.append(0, sum(ragged, np.zeros(self.layout.rows, np.int64)).cumsum())
+
+    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+        if len(rows) and rows.min() < 0:
+            raise IndexError("A row number lies outside the dataset.")
+        taken: Rows = {}
+        causes: dict[int, str] = {}
+        for column in self.columns:
+            if column is _PATH:
+                paths = (self._first[row].entry.path for row in rows.tolist())
+                # A name on disk need not be UTF-8, but an Arrow string must.
+                taken[column.name] = pa.array(
+                    [path.encode(errors="backslashreplace") for path in paths], pa.string()
+                )
+            else:
+                taken[column.name] = self._samples[column.name].take(rows, out, causes)
+        if causes:
+            raise BadRows(dict(sorted(causes.items())))
+        return taken
+
+    def region_saves(self, column: str, shape: Sequence[int]) -> bool:
+        region = self._samples[column].region(shape) if column in self._samples else None
+        return region is not None and region.saves
+
+    def take_region(
+        self, column: str, rows: np.ndarray, starts: np.ndarray, shape: Sequence[int]
+    ) -> np.ndarray:
+        if column not in self._samples or (region := self._samples[column].region(shape)) is None:
+            return super().take_region(column, rows, starts, shape)
+        return self._samples[column].take_region(region, rows, starts)
+
+    def locate(self, row: int) -> str:
+        return "sample " + " and ".join(
+            repr(samples.shards[row].entry.path) for samples in self._samples.values()
+        )

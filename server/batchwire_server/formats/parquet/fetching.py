@@ -1,0 +1,73 @@
+"""The file that pyarrow reads: some column chunks, fetched ahead of it through `Storage`."""
+
+import bisect
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchwire_server.base.allocator import to_fill
+from batchwire_server.base.limits import KIB
+from batchwire_server.storage import File, Storage
+
+LEAST_WINDOW = 256 * KIB
+
+
+class FetchedColumns:
+    """Each chunk is read from start to end, through a window with its share of `budget_bytes`.
+
+    Where the chunks fit the budget, one call fetches them all and pyarrow takes each as a view.
+    """
+
+    closed = False
+
+    def __init__(
+        self, storage: Storage, file: File, ranges: Sequence[tuple[int, int]], budget_bytes: int
+    ) -> None:
+        self._storage, self._file, self._position = storage, file, 0
+        self._starts, self._stops = (list(ends) for ends in zip(*sorted(ranges), strict=True))
+        lengths = np.subtract(self._stops, self._starts)
+        share = min(1.0, budget_bytes / max(lengths.sum(), 1))
+        sizes = np.minimum(lengths, np.maximum(lengths * share, LEAST_WINDOW).astype(np.int64))
+        places = sizes.cumsum() - sizes
+        fetched = to_fill(int(sizes.sum()))
+        storage.read_ranges([file], _joined(np.array(self._starts), sizes, places), fetched)
+        self.whole = bool((sizes == lengths).all())
+        self._sizes = sizes.tolist()
+        self._windows = [
+            (start, fetched[place : place + size])
+            for start, place, size in zip(self._starts, places.tolist(), self._sizes, strict=True)
+        ]
+
+    def seek(self, position: int, whence: int = 0) -> int:
+        self._position = position + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        pass
+
+    def read(self, length: int) -> np.ndarray:
+        start = self._position
+        stop = self._position = min(start + length, self._file.size)
+        chunk = max(bisect.bisect_right(self._starts, start) - 1, 0)
+        first, window = self._windows[chunk]
+        if start < first or stop > first + len(window):
+            kept = window[start - first :] if start >= first else window[:0]
+            end = max(stop, min(start + len(kept) + self._sizes[chunk], self._stops[chunk]))
+            first, window = self._windows[chunk] = start, to_fill(end - start)
+            window[: len(kept)] = kept
+            rest = [0, start + len(kept), len(window) - len(kept), len(kept)]
+            self._storage.read_ranges([self._file], np.array([rest]), window)
+        return window[start - first : stop - first]
+
+    read_buffer = read  # pyarrow makes no copy of what a method of this name returns
+
+
+def _joined(starts: np.ndarray, sizes: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Ranges for `read_ranges`, with neighbours made one."""
+    firsts = np.flatnonzero(np.append(True, starts[1:] != (starts + sizes)[:-1]))
+    return np.stack(
+        [np.zeros_like(firsts), starts[firsts], np.add.reduceat(sizes, firsts), places[firsts]], 1
+    )

@@ -1,0 +1,163 @@
+"""Opening one .rec file: which records are its rows, and whether the file and its .idx agree.
+
+Only a few records are looked at here. Every other one is checked when it is read.
+"""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from batchwire import DataError
+from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.recordio import framing
+from batchwire_server.formats.recordio.framing import FRAME_BYTES, HEADER_BYTES, MAGIC_BYTES, RecordPlaces
+from batchwire_server.formats.recordio.header import INSIGHTFACE, RAW, RECORDIO, RecordHeader, rooms
+from batchwire_server.formats.recordio.index import NO_KEY, Index, find_index, read_index
+from batchwire_server.formats.recordio.insightface import find_images
+from batchwire_server.storage import Entry, File, Storage
+
+NOTES = {
+    "unlisted": "holds records that its .idx does not list, and they are left out. If the .idx was not "
+    "filtered on purpose, write it again, or remove it to read every record.",
+    "repeated keys": "has an .idx that gives one key to several records. All of them are read.",
+    "repeated records": "has an .idx that lists some records more than once. Each is read once.",
+    "unsure": "is read without an .idx: S3 refused the request for one, as it does for a missing key "
+    "when the caller lacks s3:ListBucket.",
+}
+
+_SAMPLES = 8  # the layout's row size rests on them, so saved states do too
+_DIGEST_BYTES = 4 * KIB
+
+
+class _Sample(NamedTuple):
+    offset: int
+    room: int
+    size: int
+    """In the file. For a record of several parts, its room stands in."""
+    labels: int | None
+    """None if it cannot start with an IRHeader."""
+    split: bool
+    fault: str
+
+
+def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
+    storage, file = context.storage, entry.file
+    start = storage.read(file, 0, min(file.size, _DIGEST_BYTES)).tobytes()
+    index_file, sure = find_index(entry, context)
+    index = read_index(index_file, context) if index_file else None
+    if index_file and index:
+        offsets = _listed(index, index_file, file, start)
+        notes = _repeats(index, len(offsets))
+    else:
+        offsets, notes = framing.scan(storage, file, context.progress), [] if sure else ["unsure"]
+
+    room = rooms(offsets, file.size)
+    samples = _sample(storage, file, offsets, room)
+    if index_file:
+        _check_agreement(storage, samples, index_file, file, start)
+    gaps = any(sample.size < sample.room for sample in samples if not sample.fault)
+    if gaps or (offsets[0] if len(offsets) else file.size):
+        notes.append("unlisted")
+
+    if format != RAW:
+        images = find_images(storage, file, offsets, room, index, told=format == INSIGHTFACE)
+        format = RECORDIO if images is None else INSIGHTFACE
+        if images is not None:
+            offsets, room = offsets[images], room[images]
+            samples = _sample(storage, file, offsets, room)
+    sound = [sample for sample in samples if not sample.fault]
+    record_bytes, reach = int(room.sum()), 2 * max((sample.size for sample in sound), default=0) + 4 * KIB
+    if gaps and sound:
+        record_bytes = min(record_bytes, sum(sample.size for sample in sound) * len(offsets) // len(sound))
+    labels = 0 if format == RAW else _first_labels(sound, file)
+    header = RecordHeader(
+        format, offsets, labels, record_bytes, reach if gaps else max(reach, 4 * MIB), notes
+    )
+
+    digest = xxhash.xxh3_128_hexdigest(start + offsets.astype("<i8").tobytes())
+    return Shard(entry, header.to_json(), digest, (index_file,) if index_file else ())
+
+
+def _listed(index: Index, index_file: File, file: File, start: bytes) -> np.ndarray:
+    """The offsets in file order, if records could start at all of them."""
+    offsets = _distinct(index.offsets)
+    if len(offsets) and offsets[-1] > file.size - FRAME_BYTES:
+        fault = f"lies past the end of the file's {file.size:,} bytes, which may be truncated"
+        raise _mismatch(index_file, file, start, offsets[-1], fault)
+    if len(wrong := offsets[(offsets % 4 != 0) | (rooms(offsets, file.size) < FRAME_BYTES)]):
+        raise _mismatch(index_file, file, start, wrong[0], "is not at a place where one can start")
+    return offsets
+
+
+def _repeats(index: Index, records: int) -> list[str]:
+    notes = ["repeated records"] if records < len(index.offsets) else []
+    counted = index.keys != NO_KEY
+    keyed = len(_distinct(index.offsets[counted])) if notes else counted.sum()
+    return [*notes, "repeated keys"] if len(_distinct(index.keys[counted])) < keyed else notes
+
+
+def _distinct(numbers: np.ndarray) -> np.ndarray:
+    numbers = np.sort(numbers)  # many times quicker than np.unique's hashing
+    return numbers[np.diff(numbers, prepend=-1) != 0]
+
+
+def _sample(storage: Storage, file: File, offsets: np.ndarray, room: np.ndarray) -> list[_Sample]:
+    """The first record, the last, and a few between them."""
+    count = min(len(offsets), _SAMPLES)
+    rows = np.arange(count) * (len(offsets) - 1) // max(count - 1, 1)
+    places = RecordPlaces([file], np.zeros_like(rows), offsets[rows], room[rows])
+    spans = np.minimum(places.rooms, FRAME_BYTES + 4)
+    buffer, starts = framing.fetch(storage, places, spans)
+    samples = []
+    for offset, space, at, span in np.stack([places.offsets, places.rooms, starts, spans], 1).tolist():
+        magic, word, labels = struct.unpack("<III", buffer[at : at + span].tobytes().ljust(12, b"\0"))
+        kind, length = word >> framing.KIND_SHIFT, word & framing.LENGTH_MASK
+        fault = framing.part_fault(magic, kind, inside=False)
+        if not fault and framing.framed(length) > space:
+            fault = "runs into the next record"
+        size = framing.framed(length)
+        if kind != framing.WHOLE:
+            size, length = space, min(space - FRAME_BYTES, framing.LENGTH_MASK) if length else 0
+        fits = HEADER_BYTES + 4 * labels <= length
+        samples.append(_Sample(offset, space, size, labels if fits else None, kind != framing.WHOLE, fault))
+    return samples
+
+
+def _check_agreement(
+    storage: Storage, samples: list[_Sample], index_file: File, file: File, start: bytes
+) -> None:
+    """A bad record or two is left to `on_error`. More than that is a stale index, or another file's."""
+    bad = [sample for sample in samples if sample.fault]
+    if len(bad) > min(2, len(samples) // 2):
+        raise _mismatch(index_file, file, start, bad[0].offset, bad[0].fault)
+    if samples and (samples[-1].split or samples[-1].size > samples[-1].room):
+        last = samples[-1]
+        try:
+            framing.read_record(storage, file, last.offset, last.room, np.empty(0, np.uint8))
+        except framing.Damaged as fault:
+            if str(fault) == framing.CUT_SHORT:
+                raise DataError(
+                    f"{file.uri!r} is truncated: the record at byte {last.offset:,} {fault}. Copy it again."
+                ) from None
+
+
+def _mismatch(index_file: File, file: File, start: bytes, offset: int, fault: str) -> DataError:
+    if not MAGIC_BYTES.startswith(start[:4]):
+        return DataError(f"{file.uri!r} is not RecordIO: it does not start with that format's magic number.")
+    return DataError(
+        f"{index_file.uri!r} does not fit {file.uri!r}: the record that it lists at byte {offset:,} {fault}. "
+        "If the .idx is stale, write it again, or remove it to read every record."
+    )
+
+
+def _first_labels(samples: list[_Sample], file: File) -> int:
+    counts = [sample.labels for sample in samples if sample.labels is not None]
+    if len(counts) * 2 < len(samples):
+        raise DataError(
+            f"The records of {file.uri!r} do not start with MXNet's header of label and id. "
+            f"To read them as they are, pass format={RAW!r}."
+        )
+    return counts[0] if counts else 0

@@ -1,0 +1,144 @@
+"""From the arrays that pyarrow decodes to the values that are served."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types as t
+
+from batchwire._shared.columns import Column
+from batchwire_server.formats.row_groups.types import is_extension, is_permuted
+
+
+def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
+    """The same values as `target`, which is the array's served type or a `common` one."""
+    kind = array.type
+    if kind == target:
+        return array
+    if array.null_count == len(array):
+        return pa.nulls(len(array), target)
+    if t.is_dictionary(kind):
+        return conform(array.dictionary, target).take(array.indices)
+    if is_extension(kind):
+        return conform(_unpermuted(array) if is_permuted(kind) else array.storage, target)
+    if is_extension(target):
+        return pa.ExtensionArray.from_storage(target, conform(array, target.storage_type))
+    if not kind.num_fields:
+        return array.cast(target)
+    if t.is_struct(kind):
+        return _nested(array, target, [conform(array.field(field.name), field.type) for field in target])
+    offsets, values = spans(array)
+    if t.is_map(kind):  # writers name the key and the value as they like
+        entries = target.field(0).type
+        pair = [conform(values.field(number), entries.field(number).type) for number in (0, 1)]
+        values = _nested(values, entries, pair)
+    else:
+        values = conform(values, target.value_type)
+    if t.is_fixed_size_list(target):
+        return _nested(array, target, [values])
+    offsets = pa.array(offsets, pa.int64() if t.is_large_list(target) else pa.int32())
+    return _nested(array, target, [values], offsets.buffers()[1])
+
+
+def _nested(like: pa.Array, kind: pa.DataType, children: list[pa.Array], *buffers: pa.Buffer) -> pa.Array:
+    """An array with the length and the nulls of `like`."""
+    validity = like.is_valid().buffers()[1] if like.null_count else None
+    return pa.Array.from_buffers(kind, len(like), [validity, *buffers], like.null_count, children=children)
+
+
+def _unpermuted(tensors: pa.Array) -> pa.Array:
+    """The storage of the logical view. pyarrow's own `to_numpy_ndarray` gets its values wrong."""
+    kind, storage = tensors.type, tensors.storage
+    size = math.prod(kind.shape)
+    within = np.arange(size).reshape(kind.shape).transpose(kind.permutation).reshape(-1)
+    places = np.add.outer(np.arange(len(storage)) * size, within).reshape(-1)
+    return _nested(storage, storage.type, [spans(storage)[1].take(places)])
+
+
+def spans(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Any kind of list or map, as offsets from zero and the values that they cover."""
+    kind = lists.type
+    if t.is_list_view(kind) or t.is_large_list_view(kind):
+        # By runs of adjoining views, since `flatten` and `take` each lack some types of value.
+        sizes = lists.value_lengths().fill_null(0).to_numpy()
+        starts = lists.offsets.to_numpy()[sizes > 0]
+        stops = starts + sizes[sizes > 0]
+        breaks = np.flatnonzero(starts[1:] != stops[:-1]) + 1
+        runs = zip(np.split(starts, breaks), np.split(stops, breaks), strict=True)
+        pieces = [lists.values[first[0] : last[-1]] for first, last in runs if len(first)]
+        return np.append(0, sizes.cumsum()), pa.concat_arrays(pieces) if pieces else lists.values[:0]
+    if t.is_fixed_size_list(kind):
+        offsets = np.arange(lists.offset, lists.offset + len(lists) + 1) * kind.list_size
+    else:
+        offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int64)
+    return offsets - offsets[0], lists.values.slice(offsets[0], offsets[-1] - offsets[0])
+
+
+def leaves(array: pa.Array) -> Iterator[pa.Array]:
+    if is_extension(array.type):
+        yield from leaves(array.storage)
+    elif t.is_struct(array.type):
+        for child in array.flatten():
+            yield from leaves(child)
+    elif array.type.num_fields:
+        yield from leaves(spans(array)[1])
+    else:
+        yield array
+
+
+def expanded_bytes(array: pa.Array) -> int:
+    """About the array's size once its dictionaries are replaced by their values."""
+    total = 0
+    for leaf in leaves(array):
+        if t.is_dictionary(leaf.type):
+            import pyarrow.compute as pc  # slow to import, and numbers never need it
+
+            lengths = pc.binary_length(leaf.dictionary).take(leaf.indices)
+            total += 4 * len(leaf) + (pc.sum(lengths).as_py() or 0)
+        elif t.is_string_view(leaf.type) or t.is_binary_view(leaf.type):
+            total += leaf.cast(pa.large_binary()).nbytes
+        else:
+            total += leaf.nbytes
+    return total
+
+
+def check_text(array: pa.Array) -> None:
+    """pyarrow hands over a string column's bytes without checking that they are UTF-8."""
+    for leaf in leaves(array):
+        if t.is_string(leaf.type) or t.is_large_string(leaf.type):
+            leaf.validate(full=True)
+
+
+def check_int96(in_ns: pa.Array, in_ms: pa.Array) -> None:
+    """Nanoseconds wrap silently, and milliseconds cannot, so the two readings agree only if all is well."""
+    for fine, coarse in zip(leaves(in_ns), leaves(in_ms), strict=True):
+        if t.is_timestamp(fine.type) and fine.type != coarse.type:
+            ns, ms = (leaf.view(pa.int64()).fill_null(0).to_numpy() for leaf in (fine, coarse))
+            if (ns // 1_000_000 != ms).any():
+                raise ValueError(
+                    "it holds an INT96 timestamp outside the years 1677 to 2262, which nanoseconds cannot "
+                    "represent. Rewrite it (in Spark, with spark.sql.parquet.outputTimestampType="
+                    "TIMESTAMP_MICROS), or leave it out of `columns`"
+                )
+
+
+def to_dense(array: pa.Array, column: Column) -> np.ndarray:
+    """A view of the array's memory, but for bools, which Arrow keeps as bits."""
+    rows = len(array)
+    while True:
+        if array.null_count:
+            raise ValueError("it holds a null, though its statistics show none")
+        if is_extension(array.type):
+            array = array.storage
+        elif t.is_fixed_size_list(array.type):
+            array = array.flatten()
+        else:
+            break
+    if column.dtype.kind == "b":
+        values = array.to_numpy(zero_copy_only=False)
+    else:
+        values = np.frombuffer(
+            array.buffers()[1], column.dtype, len(array), array.offset * column.dtype.itemsize
+        )
+    return values.reshape(rows, *column.shape)

@@ -1,0 +1,157 @@
+"""One set of columns for all of a dataset's shards, from their headers alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from batchwire import DataError
+from batchwire._shared.columns import Column, Kind, unknown_column
+from batchwire_server.base import limits
+from batchwire_server.formats.parquet.footer import PYARROW_ERRORS, check_nesting, schema_from_text
+from batchwire_server.formats.reader import Shard
+from batchwire_server.formats.row_groups import types
+from batchwire_server.formats.row_groups.partitions import Partitions
+
+
+class _Stored(NamedTuple):
+    """How some shards hold a column."""
+
+    type: pa.DataType
+    nulls: str
+    """A letter, as in a header's `nulls`, or [e]mpty for shards with no rows."""
+
+
+class _Variant:
+    """The shards that share a schema and a pattern of nulls. Thousands of shards make only a few."""
+
+    def __init__(self, schema: pa.Schema, nulls: str) -> None:
+        self.schema, self.nulls = schema, nulls
+        self.shards: list[int] = []
+
+    def find(self, name: str, path: str) -> _Stored | None:
+        places = self.schema.get_all_field_indices(name)
+        if not places:
+            return None
+        field = self.schema.field(places[0])
+        check_nesting(field, path)
+        if len(places) > 1 or types.repeats_a_name(field.type):
+            raise DataError(
+                f"{path!r} uses one name twice for column {name!r}, or for fields in it. "
+                f"Rewrite the shard with distinct names, or leave {name!r} out of `columns`."
+            )
+        return _Stored(types.served(field.type), self.nulls[places[0]])
+
+
+class UnifiedSchema:
+    def __init__(self, shards: Sequence[Shard], names: Sequence[str] | None) -> None:
+        self._shards = shards
+        self._variants = _variants(shards)
+        self._partitions = Partitions([shard.entry for shard in shards])
+        self.constants: list[dict[str, pa.Scalar]] = [{} for _ in shards]
+        """Each shard's partition values. Where the file stores a key too, the file counts."""
+        self.stored: list[pa.Schema] = [None] * len(shards)
+        for variant in self._variants:
+            for shard in variant.shards:
+                self.stored[shard] = variant.schema
+
+        in_files = [name for variant in self._variants for name in variant.schema.names]
+        known = dict.fromkeys([*in_files, *self._partitions.keys])
+        if names is None:
+            names = list(dict.fromkeys([*in_files, *self._partitions.default_keys]))
+        for name in names:
+            if name not in known:
+                raise unknown_column(name, known, repr(self._path(0)))
+        if not names:
+            raise DataError(f"{self._path(0)!r} has no columns.")
+        self.columns = tuple(map(self._column, names))
+
+    def _path(self, shard: int) -> str:
+        return self._shards[shard].entry.path
+
+    def _column(self, name: str) -> Column:
+        found = self._holders(name)
+        kind = self._unified(name, found)
+        nulls = {"a" if pa.types.is_null(s.type) and s.nulls != "e" else s.nulls for s in found}
+        dense = types.dense_form(kind)
+        if dense and nulls <= {"n", "e"}:
+            column = Column(name, Kind.DENSE, *dense, arrow_type=kind)
+            what = f"Bytes in a row of column {name!r} of {self._path(0)!r}"
+            limits.enforce(column.row_bytes, limits.ROW_BYTES, what, "Store smaller rows.")
+            return column
+        # Statistics count an empty list, or a struct's null field, as a null.
+        counted = bool(dense) or not types.children(kind)
+        return Column(name, Kind.ARROW, arrow_type=kind, has_nulls=counted and bool(nulls & {"s", "a"}))
+
+    def _holders(self, name: str) -> dict[_Stored, int]:
+        """Each way in which the column is held, with a shard that holds it so."""
+        found: dict[_Stored, int] = {}
+        lacking = []
+        values = self._partitions.values(name) if name in self._partitions.keys else {}
+        for variant in self._variants:
+            if stored := variant.find(name, self._path(variant.shards[0])):
+                found.setdefault(stored, variant.shards[0])
+                continue
+            for shard in variant.shards:
+                if shard in values:
+                    value = self.constants[shard][name] = values[shard]
+                    found.setdefault(_Stored(value.type, "n" if value.is_valid else "a"), shard)
+                else:
+                    lacking.append(shard)
+        if lacking:
+            raise DataError(
+                f"Shard {self._path(min(lacking))!r} has no column {name!r}, but "
+                f"{self._path(min(found.values()))!r} has. Add it, or leave {name!r} out of `columns`."
+            )
+        return found
+
+    def _unified(self, name: str, found: dict[_Stored, int]) -> pa.DataType:
+        # A writer has to guess the type of a column with no values, so that guess binds nobody.
+        binding = [s for s in found if s.nulls != "e" and (s.nulls != "a" or types.children(s.type))]
+        first, *waiting = binding or found
+        kind = first.type
+        while waiting:  # two types may fit only once a third has widened them
+            misfits = []
+            for stored in waiting:
+                if (wider := types.common(kind, stored.type)) is not None:
+                    kind = wider
+                elif binding:
+                    misfits.append(stored)
+            if len(misfits) == len(waiting):
+                odd = misfits[0]
+                other = next((s for s in binding if types.common(s.type, odd.type) is None), first)
+                raise DataError(
+                    f"Shard {self._path(found[odd])!r} stores column {name!r} as {odd.type}, but "
+                    f"{self._path(found[other])!r} stores it as {other.type}, and neither type holds the "
+                    f"other exactly. Rewrite one of them, or leave {name!r} out of `columns`."
+                )
+            waiting = misfits
+        return kind
+
+
+def _variants(shards: Sequence[Shard]) -> list[_Variant]:
+    schemas: dict[str, pa.Schema] = {}
+    variants: dict[tuple[str, str], _Variant] = {}
+    for number, shard in enumerate(shards):
+        try:
+            text, nulls, rows, size = (shard.header[key] for key in ("schema", "nulls", "rows", "bytes"))
+            if text not in schemas:
+                schemas[text] = schema_from_text(text)
+            counts_fit = all(type(count) is int and count >= 0 for count in [*rows, size])
+            if (
+                not counts_fit
+                or type(rows) is not list
+                or len(nulls) != len(schemas[text])
+                or nulls.strip("nsau")
+            ):
+                raise ValueError("its counts do not fit its schema")
+        except (*PYARROW_ERRORS, KeyError, TypeError, AttributeError) as error:
+            raise DataError(
+                f"The manifest's record of {shard.entry.path!r} is damaged ({error}). "
+                "Run `batchwire index` again."
+            ) from error
+        key = text, nulls if any(rows) else "e" * len(nulls)
+        if key not in variants:
+            variants[key] = _Variant(schemas[text], key[1])
+        variants[key].shards.append(number)
+    return list(variants.values())

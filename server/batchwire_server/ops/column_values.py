@@ -1,0 +1,131 @@
+"""Any kind of column, seen the way an op wants it: as cells, as one dense array, or as files' bytes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire._shared.columns import Column, Kind, object_array
+from batchwire_server.ops import arrow_values
+from batchwire_server.ops.stage import BadCell, OpInput, allocate, each, reject
+
+IS_NULL = "is null. Use Ragged to keep nulls, FillNull to replace them, or a filter to leave them out."
+
+
+def form(given: OpInput, column: Column) -> arrow_values.Form:
+    """The dtype and shape of a row, with -1 where a size varies."""
+    if column.kind is not Kind.ARROW:
+        return column.dtype, column.shape
+    if found := arrow_values.form(column.arrow_type):
+        return found
+    raise given.refuse(column, "it takes numbers, times, or lists or tensors of them.")
+
+
+def is_ragged(given: OpInput, column: Column) -> bool:
+    return column.kind is Kind.RAGGED or (column.kind is Kind.ARROW and -1 in form(given, column)[1])
+
+
+def require_unpadded(given: OpInput, column: Column) -> None:
+    if column.kind is Kind.DENSE and not column.fixed:
+        raise given.refuse(column, "its size depends on the batch. Give Pad a length, or put Pad last.")
+
+
+def cells(column: Column, values: Any) -> np.ndarray:
+    """An object array of each row's array, or None."""
+    if column.kind is Kind.ARROW:
+        return arrow_values.cells(column.name, values)
+    return (
+        values if column.kind is Kind.RAGGED else object_array(values[row, ...] for row in range(len(values)))
+    )
+
+
+def settle(given: OpInput, column: Column, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`shape`, with the first row's size on each axis that is -1."""
+    if -1 not in shape:
+        return shape
+    cell = given.first(column.name, lambda values: cells(column, values))
+    if cell is None or cell.ndim != len(shape):  # Any row that does turn up will be refused by its shape.
+        return tuple(max(size, 0) for size in shape)
+    return tuple(found if size < 0 else size for size, found in zip(shape, cell.shape, strict=True))
+
+
+def check_cell(cell: np.ndarray | None, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """`cell`, if it has this dtype and shape, in which -1 is any size. A scalar is also a list of one."""
+    if cell is None:
+        raise BadCell(IS_NULL)
+    if cell.dtype != dtype and not (
+        cell.dtype.kind == dtype.kind in "SU" and cell.itemsize <= dtype.itemsize
+    ):
+        raise BadCell(
+            f"is {cell.dtype} here, but {dtype} in the first row. Use Ragged, or Cast them to one type."
+        )
+    if cell.shape == shape:
+        return cell
+    if shape and not cell.ndim:
+        cell = cell.reshape(1)
+    if cell.ndim != len(shape) or any(size not in (-1, n) for size, n in zip(shape, cell.shape, strict=True)):
+        expected = str(shape).replace("-1", "?")
+        raise BadCell(
+            f"has shape {cell.shape}, where the first row leads to expect {expected}. "
+            "Use Ragged, Pad or Crop for the axes that vary."
+        )
+    return cell
+
+
+def dense(given: OpInput, column: Column) -> tuple[np.dtype, tuple[int, ...], Callable[[Any], np.ndarray]]:
+    """The dtype and shape of the first row, and a function that gives rows as one array of that form."""
+    require_unpadded(given, column)
+    dtype, shape = form(given, column)
+    if column.kind is Kind.DENSE:
+        return dtype, shape, lambda values: values
+    if not dtype.itemsize:
+        raise given.refuse(column, "it takes numbers or times.")
+    if not is_ragged(given, column):
+        return dtype, shape, lambda values: without_nulls(column.name, *arrow_values.tensor(values))
+    shape = settle(given, column, shape)
+
+    def join(values: Any) -> np.ndarray:
+        checked = each(column.name, cells(column, values), lambda cell: check_cell(cell, dtype, shape))
+        joined = allocate(column.name, (len(checked), *shape), dtype, None)
+        for row, cell in enumerate(checked):
+            joined[row] = cell
+        return joined
+
+    return dtype, shape, join
+
+
+def without_nulls(name: str, values: np.ndarray, nulls: np.ndarray | None) -> np.ndarray:
+    """Nulls as NaN or NaT. Where the type has neither, their rows are bad."""
+    if nulls is None:
+        return values
+    missing = arrow_values.missing_value(values.dtype)
+    if missing is None:
+        reject(name, nulls, lambda _: arrow_values.HOLDS_A_NULL)
+        return values
+    return np.where(nulls, missing, values)
+
+
+def files(given: OpInput, column: Column) -> Callable[[Any], list[memoryview | None]]:
+    """A function that gives each row's bytes, uncopied. Of a Hugging Face struct, `path` is never read."""
+    kind = column.arrow_type
+    if column.kind is Kind.ARROW and kind is not None:
+        kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        if arrow_values.is_bytes(kind):
+            return arrow_values.byte_views
+        if pa.types.is_null(kind):
+            return lambda values: [None] * len(values)
+        field = kind.get_field_index("bytes") if pa.types.is_struct(kind) else -1
+        if field >= 0 and arrow_values.is_bytes(kind[field].type):
+            return lambda values: arrow_values.byte_views(arrow_values.plain(values).flatten()[field])
+    dtype, shape = (arrow_values.form(kind) if column.kind is Kind.ARROW else None) or (
+        column.dtype,
+        column.shape,
+    )
+    if (dtype == np.uint8 and len(shape) == 1) or (dtype.kind in "SV" and dtype.itemsize and not shape):
+        return lambda values: [
+            None if cell is None else np.ascontiguousarray(cell).reshape(-1).view(np.uint8).data
+            for cell in cells(column, values)
+        ]
+    raise given.refuse(column, "it takes the bytes of an encoded file, or a struct with a 'bytes' field.")

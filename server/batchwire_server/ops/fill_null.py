@@ -1,0 +1,78 @@
+"""FillNull and Nullable."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire import ops
+from batchwire._shared.columns import Column, Kind, object_array
+from batchwire_server.ops import arrow_values
+from batchwire_server.ops.numbers import exactly
+from batchwire_server.ops.stage import ColumnStage, OpInput, allocate, retyped, zoned_type
+
+
+def fill_null(op: ops.FillNull, given: OpInput) -> ColumnStage | None:
+    column = given.column(op.column)
+    if column.kind is Kind.DENSE:
+        return None
+    if column.kind is Kind.RAGGED:
+        return _fill_cells(op.value, given, column)
+    form = arrow_values.form(column.arrow_type)
+    if form is None or -1 in form[1] or form[0].kind == "U":
+        return _fill_arrow(op.value, given, column)
+    dtype, shape = form
+    try:
+        value = np.broadcast_to(exactly(given, column, op.value, dtype), shape)
+    except ValueError:
+        raise given.refuse(column, f"the value {op.value!r} has another shape.") from None
+
+    def fill(array: pa.Array, out: np.ndarray | None) -> np.ndarray:
+        values, nulls = arrow_values.tensor(array)
+        result = allocate(column.name, values.shape, dtype, out)
+        result[...] = values
+        if nulls is not None:
+            np.copyto(result, value, where=nulls)
+        return result
+
+    return ColumnStage(given, retyped(column, Kind.DENSE, dtype, shape, arrow_type=zoned_type(column)), fill)
+
+
+def _fill_cells(value: Any, given: OpInput, column: Column) -> ColumnStage:
+    """A list takes a null row's place. One value fills its known axes, and leaves the others empty."""
+    dtype = np.array(value).dtype if column.dtype.kind in "SU" or not column.dtype.itemsize else column.dtype
+    filler = exactly(given, column, value, dtype)
+    if not filler.ndim:
+        filler = np.full([max(size, 0) for size in column.shape], filler)
+    return ColumnStage(
+        given, column, lambda cells, _: object_array(filler if c is None else c for c in cells)
+    )
+
+
+def _fill_arrow(value: Any, given: OpInput, column: Column) -> ColumnStage:
+    """For what is not a tensor. In lists, one value fills null items and makes null lists empty."""
+    empty = arrow_values.plain(pa.nulls(0, column.arrow_type))
+    items = arrow_values.is_list(empty.type) and not isinstance(value, tuple)
+    kind = empty.type
+    while items and arrow_values.is_list(kind):
+        kind = kind.value_type
+    if (form := arrow_values.form(kind)) and form[0].kind in "biu":
+        exactly(given, column, value, form[0])  # Arrow would cut 0.5 to 0
+
+    def fill(array: pa.Array, out: np.ndarray | None = None) -> pa.Array:
+        array = arrow_values.plain(array)
+        if items and arrow_values.is_list(array.type):
+            lengths = array.value_lengths().fill_null(0).to_numpy()
+            offsets = pa.array(np.concatenate([[0], lengths.cumsum()]), array.offsets.type)
+            return type(array).from_arrays(offsets, fill(array.flatten()))
+        return array.fill_null(scalar)
+
+    try:
+        scalar = pa.scalar(value, None if pa.types.is_null(kind) else kind)
+        kind = fill(pa.nulls(1, column.arrow_type)).type
+    except (pa.ArrowException, TypeError, OverflowError):
+        raise given.refuse(column, f"it cannot hold the value {value!r}.") from None
+    return ColumnStage(
+        given, dataclasses.replace(column, arrow_type=kind, has_nulls=False, masked=False), fill
+    )

@@ -1,0 +1,57 @@
+"""Ragged and Pad: the two ways to deliver rows of different lengths."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire import ops
+from batchwire._shared.columns import Column, Kind, Rows
+from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.ops import arrow_values, column_values
+from batchwire_server.ops.numbers import exactly
+from batchwire_server.ops.stage import BuiltIn, OpInput, allocate, check_row_bytes, each, retyped
+
+
+class PadStage(BuiltIn):
+    def __init__(self, op: ops.Pad, given: OpInput) -> None:
+        self._input = column = given.column(op.column)
+        column_values.require_unpadded(given, column)
+        dtype, shape = column_values.form(given, column)
+        if not dtype.itemsize:
+            raise given.refuse(column, "it takes numbers or times.")
+        self._value = exactly(given, column, op.value, dtype)
+        self._length = op.length
+        self._rest = column_values.settle(given, column, (0, *shape[1:]))[1:]
+        self.per_step = op.length is None
+        padding = self._value[()] if self.per_step else None
+        result = retyped(column, Kind.DENSE, dtype, (op.length or -1, *self._rest), padding=padding)
+        check_row_bytes(given, result)
+        lengths = Column(f"{op.column}_length", Kind.DENSE, np.dtype(np.int64))
+        given.require_unused(lengths.name)
+        self.columns, self.writes = (*given.replacing(result), lengths), (result.name, lengths.name)
+
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+        name, lengths_name = self.writes
+        cells = self._cells(rows[name])
+        lengths = allocate(lengths_name, (len(cells),), np.dtype(np.int64), out.get(lengths_name))
+        lengths[:] = [len(cell) for cell in cells]
+        length = self._length or int(lengths.max(initial=0))
+        np.minimum(lengths, length, out=lengths)
+        result = allocate(name, (len(cells), length, *self._rest), self._value.dtype, out.get(name))
+        result[...] = self._value
+        for row, cell in enumerate(cells):
+            result[row, : len(cell)] = cell[:length]
+        return {**rows, name: result, lengths_name: lengths}
+
+    def _cells(self, values: Any) -> list[np.ndarray]:
+        if isinstance(values, pa.Array) and arrow_values.is_list(values.type) and not self._rest:
+            items = arrow_values.plain(values.flatten())
+            if not (values.null_count or items.null_count):  # plain lists of tokens need no check by row
+                flat, offsets = arrow_values.tensor(items)[0], values.offsets.to_numpy()
+                edges = (offsets - offsets[0]).tolist()
+                return [flat[start:stop] for start, stop in pairwise(edges)]
+        dtype, shape = self._value.dtype, (-1, *self._rest)
+        cells = column_values.cells(self._input, values)
+        return each(self._input.name, cells, lambda cell: column_values.check_cell(cell, dtype, shape))

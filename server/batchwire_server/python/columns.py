@@ -1,0 +1,127 @@
+"""Columns as the engine knows them, from the parcels that workers make."""
+
+import marshal
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwire import DataError
+from batchwire._shared.columns import Column, Kind, Rows, unknown_column
+from batchwire_server.base import limits
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import BadRows, Destinations, RowContext, destination
+from batchwire_server.python.pool import Assignment, Requester, WorkerPool
+from batchwire_server.python.worker import nested, parcel
+from batchwire_server.python.worker.parcel import DENSE, KEPT, NESTED, RAGGED, Field
+
+PROBED_ROWS = 256
+"""How many rows may fail before one shows what the columns are."""
+_PARCEL_BYTES = 8 * limits.MIB
+_PARCEL_S = 0.002  # work that is worth the round trip to a worker
+
+MakeRequest = Callable[[int, int], tuple[tuple[str, tuple[Any, ...]], Sequence[Any]]]
+"""The request, and its bulk, for the rows from one place to another."""
+
+
+class WorkerColumns:
+    """The columns that a first row showed."""
+
+    def __init__(
+        self, pool: WorkerPool, found: tuple[list[Any], list[str]], selected: Sequence[str] | None
+    ) -> None:
+        """`found` is a worker's description of the row."""
+        self.plain, names = found
+        self.fields = [Field(*field) for field in self.plain]
+        self.row_bytes = sum(field.row_bytes for field in self.fields)
+        where = f"the rows of the {pool.title}"
+        for name in selected or ():
+            if all(field.name != name for field in self.fields):
+                raise unknown_column(name, names, where)
+        if not self.fields:
+            raise DataError(f"There are no columns in {where}.")
+        limits.enforce(len(self.fields), limits.COLUMNS, f"Columns in {where}", "Join them in arrays.")
+        limits.enforce(self.row_bytes, limits.ROW_BYTES, f"Bytes in one of {where}", "Return smaller rows.")
+        self.columns = {field.name: _column(field) for field in self.fields if field.kind != KEPT}
+        self._nested = {field.name for field in self.fields if field.kind == NESTED}
+        self._pool = pool
+        self._row_s = math.inf
+
+    def allocate(self, rows: int, out: Destinations) -> dict[str, np.ndarray]:
+        return {
+            name: destination(out, column, rows) if column.fixed else np.empty(rows, object)
+            for name, column in self.columns.items()
+        }
+
+    def finish(self, arrays: dict[str, np.ndarray]) -> Rows:
+        return {
+            name: _values(self.columns[name], array, marshalled=name in self._nested)
+            for name, array in arrays.items()
+        }
+
+    def gather(self, rows: int, make: MakeRequest, progress: Progress, out: Destinations) -> Rows:
+        """Spread rows over the workers. Each row has its own key, so the split changes no value."""
+        arrays, problems = self.allocate(rows, out), {}
+        size = max(-(-rows // self._pool.size), int(_PARCEL_S / self._row_s))
+        size = max(1, min(size, _PARCEL_BYTES // max(1, self.row_bytes)))
+
+        def assignment(start: int, stop: int) -> Assignment:
+            def deliver(result: Any, data: np.ndarray) -> int:
+                shapes, bad, seconds = result
+                count = stop - start
+                for name, values in parcel.read(data, self.fields, shapes, room=count, rows=count).items():
+                    arrays[name][start:stop] = values
+                problems.update({start + place: cause for place, cause in bad.items()})
+                self._row_s = max(seconds / count, 1e-6)
+                return count
+
+            request, parts = make(start, stop)
+            return self._pool.submit(Assignment(owner, request, deliver, parts))
+
+        owner = Requester(progress)
+        try:
+            for each in [assignment(start, min(start + size, rows)) for start in range(0, rows, size)]:
+                progress.advance(self._pool.wait(each))
+        finally:
+            owner.abandon()  # `out` is about to be someone else's
+        if problems:
+            raise BadRows(dict(sorted(problems.items())))
+        return self.finish(arrays)
+
+
+def asker(context: RowContext) -> tuple[int, int, int]:
+    """What a worker needs for `worker_info()`."""
+    return context.rank, context.world_size, context.epoch
+
+
+def ask(
+    pool: WorkerPool, progress: Progress, request: tuple[str, tuple[Any, ...]], parts: Sequence[Any] = ()
+) -> Any:
+    owner = Requester(progress)
+    try:
+        result = pool.wait(pool.submit(Assignment(owner, request, parts=parts)))
+    finally:
+        owner.abandon()
+    progress.advance(0)
+    return result
+
+
+def _column(field: Field) -> Column:
+    if field.kind == DENSE:
+        return Column(field.name, Kind.DENSE, field.dtype, field.shape)
+    if field.kind == RAGGED:
+        return Column(field.name, Kind.RAGGED, field.dtype, (-1,) * len(field.shape))
+    return Column(field.name, Kind.ARROW, arrow_type=nested.arrow_type(field.form or (field.kind,)))
+
+
+def _values(column: Column, array: np.ndarray, *, marshalled: bool) -> Any:
+    if column.kind is not Kind.ARROW:
+        return array
+    import pyarrow as pa
+
+    cells = [cell and marshal.loads(cell) for cell in array] if marshalled else array.tolist()
+    values = pa.array(cells, column.arrow_type)
+    if isinstance(values, pa.ChunkedArray):
+        limits.enforce(values.nbytes, 2**31 - 2, f"Bytes of text in column {column.name!r}", "Return bytes.")
+    return values

@@ -1,0 +1,62 @@
+"""An object with `__len__` and `__getitem__`, as a source of rows."""
+
+from typing import Any
+
+import numpy as np
+
+from batchwire import DataError
+from batchwire._shared.columns import Rows
+from batchwire_server.base import limits
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.base.source import Hold, RowSource
+from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, ask, asker
+from batchwire_server.python.pool import WorkerPool
+
+
+class IndexableSource(RowSource, Hold):
+    """Every row is always within reach, so it is its own hold."""
+
+    def __init__(
+        self,
+        pool: WorkerPool,
+        columns: tuple[str, ...] | None,
+        ragged: frozenset[str] | None,
+        progress: Progress,
+    ) -> None:
+        self._pool, self._selected = pool, columns is not None
+        self.waits = frozenset([pool])
+        rows = pool.length or 0
+        limits.enforce(rows, limits.DATASET_ROWS, f"Rows in the {pool.title}", "Use from_iterable.")
+        self.layout = Layout(np.array([rows], np.int64), row_bytes=1 << 15)  # which makes the shuffle global
+        self.columns = ()
+        first = None
+        for row in range(min(rows, PROBED_ROWS)):
+            found = ask(pool, progress, ("probe_row", (row, (columns, ragged))))
+            if not isinstance(found, str):
+                self._table = WorkerColumns(pool, found, columns)
+                self.columns = tuple(self._table.columns.values())
+                return
+            first = first or found
+        if first:
+            tried = min(rows, PROBED_ROWS)
+            raise DataError(f"No row of the {pool.title} loads ({tried} tried). Row 0: {first}")
+
+    def hold(
+        self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
+    ) -> Hold:
+        return self
+
+    def locate(self, row: int) -> str:
+        return f"row {row} of the {self._pool.title}"
+
+    def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
+        if not self.columns:
+            return {}
+        common = asker(context), self._table.plain, self._selected
+
+        def make(start: int, stop: int) -> tuple[Any, Any]:
+            return ("take", (*common, context.keys[start:stop].tolist(), rows[start:stop].tolist())), ()
+
+        return self._table.gather(len(rows), make, context.progress, out)

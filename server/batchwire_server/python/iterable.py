@@ -1,0 +1,157 @@
+"""An object with `__iter__`, as a stream of rows.
+
+Workers take turns to give one row each, and one that has run out loses its turn. So the order depends
+on neither timing nor the batch size, and an epoch has a single remainder.
+"""
+
+import itertools
+import threading
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from batchwire import DataError
+from batchwire._shared.columns import Column, Rows
+from batchwire_server.base import limits
+from batchwire_server.base.rows import RowContext
+from batchwire_server.python.columns import WorkerColumns, asker
+from batchwire_server.python.pool import Assignment, Requester, WorkerPool
+from batchwire_server.python.worker import parcel
+
+_PARCELS_AHEAD = 2
+_PARCEL_BYTES = 8 * limits.MIB
+_epoch_numbers = itertools.count()
+
+
+class IterableSource:
+    def __init__(
+        self, pool: WorkerPool, columns: tuple[str, ...] | None, ragged: frozenset[str] | None
+    ) -> None:
+        self.pool, self.length, self.wanted = pool, pool.length, (columns, ragged)
+        self.table: WorkerColumns | None = None
+        """Fixed by the first row ever seen."""
+        self._lock = threading.Lock()
+
+    def epoch(self, context: RowContext, rows_per_take: int) -> "IterableEpoch":
+        """Nothing is read until its first `take`. The caller must `close` it."""
+        return IterableEpoch(self, context, rows_per_take)
+
+    def learn(self, found: Any) -> WorkerColumns:
+        with self._lock:
+            self.table = self.table or WorkerColumns(self.pool, found, self.wanted[0])
+            return self.table
+
+
+class WorkerRows:
+    """One worker's rows in one epoch."""
+
+    def __init__(
+        self, pool: WorkerPool, owner: Requester, worker: int, table: WorkerColumns, request: Any
+    ) -> None:
+        self._pool, self._owner, self._worker, self._table = pool, owner, worker, table
+        self._request, self._room = request, request[1][-1]
+        self._assignments = deque(self._pull() for _ in range(_PARCELS_AHEAD))
+        self._arrays: dict[str, np.ndarray] = {}
+        self._at = self._rows = 0
+        self._problem: str | None = None
+
+    def ready(self) -> int:
+        """Wait for more rows if need be, and say how many are at hand. 0 is the end."""
+        if self._at == self._rows and self._assignments:
+            self._arrays, self._rows, self._problem = self._pool.wait(self._assignments.popleft())
+            self._at = 0
+            if self._rows == self._room:
+                self._assignments.append(self._pull())
+            else:
+                self._assignments.clear()
+            self._owner.progress.advance(self._rows)
+        if self._at == self._rows and self._problem:
+            raise DataError(f"In worker {self._worker} of the {self._pool.title}: {self._problem}")
+        return self._rows - self._at
+
+    def give(self, rows: int, into: dict[str, np.ndarray], places: slice) -> None:
+        for name, values in self._arrays.items():
+            into[name][places] = values[self._at : self._at + rows]
+        self._at += rows
+
+    def _pull(self) -> Assignment:
+        fields, room = self._table.fields, self._room
+
+        def deliver(result: Any, data: np.ndarray) -> Any:
+            rows, shapes, problem = result
+            arrays = parcel.read(data, fields, shapes, room=room, rows=rows)
+            return {name: values.copy() for name, values in arrays.items()}, rows, problem
+
+        return self._pool.submit(Assignment(self._owner, self._request, deliver), self._worker)
+
+
+class IterableEpoch:
+    """One thread at a time may `take`. Any may `close`."""
+
+    def __init__(self, stream: IterableSource, context: RowContext, rows_per_take: int) -> None:
+        self._stream, self._pool, self._context, self._size = stream, stream.pool, context, rows_per_take
+        self._number = next(_epoch_numbers)
+        self._owner = Requester(context.progress)
+        self._turns: deque[WorkerRows] | None = None
+
+    def take(self) -> tuple[tuple[Column, ...], Rows] | None:
+        """`rows_per_take` rows in arrays of their own, until the one short remainder, and then None."""
+        try:
+            if self._turns is None:
+                self._turns = self._begin()
+            taken = self._next(self._turns) if self._turns else None
+        except BaseException:
+            self.close()
+            raise
+        if not self._turns:
+            self.close()
+        return taken
+
+    def close(self) -> None:
+        if not self._owner.abandoned:
+            self._owner.abandon()
+            for worker in range(self._pool.size):
+                self._pool.submit(Assignment(self._owner, ("end", (self._number,))), worker)
+
+    def _begin(self) -> deque[WorkerRows]:
+        pool, context, stream = self._pool, self._context, self._stream
+        request = "begin", (self._number, asker(context), int(context.keys[0]), stream.wanted)
+        assignments = [pool.submit(Assignment(self._owner, request), worker) for worker in range(pool.size)]
+        table = stream.table
+        for worker, assignment in enumerate(assignments):
+            found = pool.wait(assignment)
+            context.progress.advance(0)
+            if table is None and isinstance(found, str):
+                raise DataError(f"In worker {worker} of the {pool.title}: {found}")
+            if table is None and found:
+                table = stream.learn(found)
+        if table is None:
+            return deque()
+        step_bytes = self._size * table.row_bytes
+        limits.enforce(step_bytes, limits.STEP_BYTES, "Bytes in one step", "Use a smaller batch size.")
+        room = max(1, min(-(-self._size // pool.size), _PARCEL_BYTES // max(1, table.row_bytes)))
+        pull = "pull", (self._number, table.plain, stream.wanted[0] is not None, room)
+        return deque(WorkerRows(pool, self._owner, worker, table, pull) for worker in range(pool.size))
+
+    def _next(self, turns: deque[WorkerRows]) -> tuple[tuple[Column, ...], Rows] | None:
+        table = self._stream.table
+        assert table
+        arrays, filled = table.allocate(self._size, {}), 0
+        while turns and filled < self._size:
+            rounds = (self._size - filled) // len(turns)
+            if rounds and (rounds := min(rounds, *(share.ready() for share in turns))):
+                stop = filled + rounds * len(turns)
+                for turn, share in enumerate(turns):
+                    share.give(rounds, arrays, slice(filled + turn, stop, len(turns)))
+                filled = stop
+            elif turns[0].ready():
+                turns[0].give(1, arrays, slice(filled, filled + 1))
+                turns.rotate(-1)
+                filled += 1
+            else:
+                turns.popleft()
+        if not filled:
+            return None
+        rows = table.finish({name: array[:filled] for name, array in arrays.items()})
+        return tuple(table.columns.values()), rows

@@ -1,0 +1,294 @@
+"""The workers of one name, and the assignments that wait for them.
+
+Each worker has a thread in the server, which spawns it, gives it one assignment at a time and replaces it.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwire import DataError, Error, Unavailable
+from batchwire._shared.dataset import DEFAULT_WORKERS
+from batchwire_server.base import counters, machine
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.tracebacks import detached
+from batchwire_server.python.process import Code, Died, WorkerProcess
+from batchwire_server.python.worker.channel import NO_MEMFD, POLL_S, new_memfd
+
+log = logging.getLogger(__name__)
+
+PATIENCE_S = 5.0
+"""How long a worker may stay on a row that nobody wants, before it is replaced."""
+LONG_PATIENCE_S = 60.0
+"""The same, while it is starting, or where replacing it would break other streams' epochs."""
+
+
+class Requester:
+    """Whoever some assignments are for. Once `abandon` returns, none of them is delivered."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.lock = threading.Lock()
+        self.abandoned = False
+
+    def abandon(self) -> None:
+        with self.lock:
+            self.abandoned = True
+
+    @property
+    def gone(self) -> bool:
+        return self.abandoned or self.progress.cancelled
+
+
+class Assignment:
+    def __init__(
+        self,
+        owner: Requester,
+        request: tuple[str, tuple[Any, ...]],
+        deliver: Callable[[Any, np.ndarray], Any] = lambda result, data: result,
+        parts: Sequence[Any] = (),
+    ) -> None:
+        """`deliver` gets the answer and its bulk, which it must copy. What it returns is the assignment's
+        result."""
+        self.owner, self.request, self.deliver, self.parts = owner, request, deliver, parts
+        self.method = request[0]
+        self.started = False
+        self.ticks = 0
+        self.done = threading.Event()
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+
+class Abandoned(Exception):
+    """A worker is stuck on an assignment that nobody wants."""
+
+
+class WorkerPool:
+    def __init__(self, name: str, code: Code) -> None:
+        self.code = code
+        self.title = f"Python {code.kind}" if code.target is None else f"Python {code.kind} {name!r}"
+        self.size = code.workers or min(machine.cpus(), DEFAULT_WORKERS)
+        self.length: int | None = None
+        self.source_hash: str | None = None
+        self.ticks = 0
+        self.closed = False
+        # Starting all at once on a few cores, none would show progress until the very end.
+        self.starting = threading.Semaphore(max(4, machine.cpus()))
+        self.pickle_fd = NO_MEMFD
+        self._loaded = False
+        self._lock = threading.Lock()
+        self._shared: deque[Assignment] = deque()
+        self._resting: list[WorkerThread] = []
+        self._drivers: list[WorkerThread] = []
+
+    def open(self, progress: Progress) -> None:
+        """Return once every worker has loaded the code."""
+        if self._loaded:
+            return
+        progress.begin("starting workers", self.size)
+        with self._lock:
+            if not self._drivers and not self.closed:
+                if self.code.pickled and (fd := new_memfd()) != NO_MEMFD:
+                    self.pickle_fd = fd
+                    with open(fd, "wb", closefd=False) as file:
+                        file.write(self.code.pickled)
+                self._drivers = [WorkerThread(self, number) for number in range(self.size)]
+        owner = Requester(progress)
+        try:
+            assignments = [
+                self.submit(Assignment(owner, ("loaded", ())), number) for number in range(self.size)
+            ]
+            lengths = []
+            for assignment in assignments:
+                length, source_hash = self.wait(assignment)
+                lengths.append(length)
+                progress.advance()
+        finally:
+            owner.abandon()
+        if self.code.kind == "indexable" and len(set(lengths)) > 1:
+            raise DataError(f"The {self.title} has different lengths in different workers: {lengths}.")
+        self.length, self.source_hash, self._loaded = lengths[0], source_hash, True
+
+    def submit(self, assignment: Assignment, worker: int | None = None) -> Assignment:
+        """Queue it for one worker, or for whichever is free first."""
+        with self._lock:
+            if self.closed:
+                return assignment
+            if worker is None:
+                self._shared.append(assignment)
+                driver = self._resting[-1] if self._resting else None
+            else:
+                driver = self._drivers[worker]
+                driver.assignments.append(assignment)
+            if driver in self._resting:
+                self._resting.remove(driver)
+                driver.wake.release()
+        return assignment
+
+    def wait(self, assignment: Assignment) -> Any:
+        """An assignment shows progress while its rows finish or, in the queue, while those ahead of it do."""
+        progress, seen = assignment.owner.progress, (self.ticks, assignment.ticks)
+        while not assignment.done.wait(POLL_S):
+            progress.check()
+            if self.closed or assignment.owner.abandoned:
+                break
+            now = self.ticks, assignment.ticks
+            if now[assignment.started] != seen[assignment.started]:
+                progress.advance(0)
+            seen = now
+        progress.check()
+        if self.closed or assignment.owner.abandoned:
+            raise Unavailable(f"The workers of the {self.title} were stopped.")
+        if assignment.error:
+            raise assignment.error
+        return assignment.result
+
+    def next_assignment(self, driver: "WorkerThread") -> Assignment | None:
+        """Blocks until there is one. None means that the pool has closed."""
+        while True:
+            with self._lock:
+                if self.closed:
+                    return None
+                if queue := driver.assignments or self._shared:
+                    return queue.popleft()
+                self._resting.append(driver)
+            driver.wake.acquire()
+
+    def stop(self) -> None:
+        with self._lock:
+            self.closed = True
+            while self._resting:
+                self._resting.pop().wake.release()
+
+    def join(self, deadline: float) -> None:
+        for driver in self._drivers:
+            driver.thread.join(max(0, deadline - time.monotonic()))
+        fd, self.pickle_fd = self.pickle_fd, NO_MEMFD
+        if fd != NO_MEMFD:
+            os.close(fd)
+
+
+class WorkerThread:
+    def __init__(self, pool: WorkerPool, number: int) -> None:
+        self.assignments: deque[Assignment] = deque()
+        self.wake = threading.Semaphore(0)
+        self._pool, self._number = pool, number
+        self._process: WorkerProcess | None = None
+        self._loading = False
+        self._epochs: set[Requester] = set()  # those whose iterators live in this process
+        self._fate = ""
+        self._unwanted_since: float | None = None
+        self.thread = threading.Thread(target=self._run, name=f"worker-{number}", daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        while assignment := self._pool.next_assignment(self):
+            self._assignment, self._unwanted_since = assignment, None
+            try:
+                self._do(assignment)
+            except Exception as error:
+                assignment.error = detached(error)
+            self._pool.ticks += 1
+            assignment.done.set()
+            del assignment, self._assignment  # it refers to a stream's buffers
+        self._end("was stopped", gently=True)
+
+    def _do(self, assignment: Assignment) -> None:
+        if assignment.method == "end":
+            if assignment.owner not in self._epochs:
+                return
+            self._epochs.remove(assignment.owner)
+        elif assignment.owner.gone:
+            return
+        # A "loaded" assignment counts as queued throughout, since it may be waiting for other workers to
+        # start.
+        assignment.started = assignment.method != "loaded"
+        result, data = self._ask(assignment)
+        with assignment.owner.lock:
+            if not assignment.owner.gone:
+                assignment.result = assignment.deliver(result, data)
+
+    def _ask(self, assignment: Assignment) -> tuple[Any, np.ndarray]:
+        who = f"Worker {self._number} of the {self._pool.title}"
+        if self._process and self._pool.code.kind == "iterable":
+            try:
+                self._process.check()
+            except Died as death:
+                self._bury(who, death)
+        if assignment.method == "pull" and assignment.owner not in self._epochs:
+            raise DataError(f"{who} {self._fate}, and a stream cannot be taken up where it stopped.")
+        tries = 1 if self._pool.code.kind == "iterable" else 2
+        while True:
+            try:
+                process = self._process or self._start()
+                if assignment.method == "begin":
+                    self._epochs.add(assignment.owner)
+                return process.ask(assignment.request, assignment.parts)
+            except Died as death:
+                self._bury(who, death)
+                if not (tries := tries - 1) or assignment.owner.gone:
+                    raise DataError(f"{who} {death}. Run the code on its own to find the cause.") from None
+            except Abandoned:
+                self._end("was stuck on the rows of a stream that had ended, and was replaced")
+                raise
+            except Exception as error:
+                self._end("failed")
+                if isinstance(error, Error):
+                    raise type(error)(f"{who} could not start. {error}") from None
+                raise DataError(f"{who} could not be run: {error!r}.") from error
+
+    def _start(self) -> WorkerProcess:
+        pool = self._pool
+        while not pool.starting.acquire(timeout=POLL_S):
+            if pool.closed or self._assignment.owner.gone:
+                raise Abandoned
+        self._loading = True
+        try:
+            if pool.closed:
+                raise Abandoned
+            self._process = WorkerProcess(self._number, pool.size, watch=self._watch)
+            length, source_hash = self._process.start(pool.code, pool.pickle_fd)
+        finally:
+            self._loading = False
+            pool.starting.release()
+        if pool.code.kind == "indexable" and pool.length not in (None, length):
+            raise DataError(f"It has {length} rows, where there were {pool.length}: the data has changed.")
+        if pool.source_hash not in (None, source_hash):
+            raise DataError(
+                f"The module of {pool.code.target!r} has been edited. Restore it, or restart the server."
+            )
+        return self._process
+
+    def _watch(self, alive: bool) -> None:
+        assignment, now = self._assignment, time.monotonic()
+        if self._pool.closed:
+            raise Abandoned
+        if alive:
+            assignment.ticks += 1
+            self._pool.ticks += 1
+        if assignment.owner.gone and self._process:
+            if self._unwanted_since is None:
+                self._unwanted_since = now
+            self._process.interrupt()
+            needed = self._loading or any(not owner.gone for owner in self._epochs)
+            if now - self._unwanted_since > (LONG_PATIENCE_S if needed else PATIENCE_S):
+                log.warning("Replacing worker %d of the %s, which is stuck.", self._number, self._pool.title)
+                raise Abandoned
+
+    def _bury(self, who: str, death: Died) -> None:
+        log.warning("%s %s.", who, death)
+        counters.add("worker_deaths")
+        self._end(str(death))
+
+    def _end(self, fate: str, *, gently: bool = False) -> None:
+        process, self._process = self._process, None
+        if process:
+            self._fate = fate
+            self._epochs.clear()
+            process.end(gently=gently)

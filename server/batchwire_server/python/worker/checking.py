@@ -1,0 +1,93 @@
+"""The columns that a first row founds, and how later rows are held to them."""
+
+import marshal
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwire._shared.columns import dtype_to_text
+from batchwire_server.python.worker import nested
+from batchwire_server.python.worker.parcel import BYTES, DENSE, KEPT, NESTED, RAGGED, TEXT, Field
+from batchwire_server.python.worker.values import BINARY, Misfit, as_array, as_bytes, convert, shows_no_type
+
+
+def named(row: Any) -> Mapping[Any, Any]:
+    if isinstance(row, dict | Mapping):
+        return row
+    if isinstance(row, tuple):
+        return {str(place): value for place, value in enumerate(row)}
+    return {"data": row}
+
+
+def copy_row(row: Mapping[Any, Any], columns: Collection[str] | None) -> dict[Any, Any]:
+    """A copy that the user's code cannot change. What cannot be stored is left for `RowCheck` to refuse."""
+    return {name: _copied(name, row[name]) for name in columns or row if name in row}
+
+
+def _copied(name: Any, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return copy_row(value, None)
+    if isinstance(value, list | tuple):
+        return [item if type(item) in (int, float, bool) else _copied(name, item) for item in value]
+    try:
+        return bytes(value) if isinstance(value, BINARY) else as_array(name, value).copy()
+    except Misfit:
+        return value
+
+
+def describe(name: Any, value: Any, ragged: Collection[str] | None) -> Field:
+    """The column that a first value founds. `ragged` names those that may vary in shape (None: arrays)."""
+    if not isinstance(name, str) or not name:
+        raise Misfit(f"A column's name must be a string that is not empty, not {name!r}.")
+    name = "".join(name)  # a plain str, whatever its subclass
+    if isinstance(value, (str, *BINARY)):
+        return Field(name, TEXT if isinstance(value, str) else BYTES, shape=(len(value),))
+    if value is None or (isinstance(value, list | tuple) and not value):
+        raise shows_no_type(name, value)
+    if nested.is_nested(value):
+        form = nested.form_of(name, value)
+        return Field(name, NESTED, shape=(len(marshal.dumps(nested.fitted(name, form, value))),), form=form)
+    array = as_array(name, value)
+    kind = RAGGED if (array.ndim if ragged is None else name in ragged) else DENSE
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    return Field(name, kind, dtype_to_text(dtype), array.shape)
+
+
+class RowCheck:
+    """Holds later rows to the columns of the first."""
+
+    def __init__(self, fields: Sequence[Field], *, selected: bool) -> None:
+        """If the fields were `selected`, a row may have others too."""
+        self.fields, self._selected = fields, selected
+        self._names = {field.name for field in fields}
+        self._dtypes = [field.dtype for field in fields]
+
+    def fit(self, row: Mapping[Any, Any]) -> list[Any]:
+        """For each field an array of its dtype, bytes or None. Arrays may be the user's own."""
+        if not (self._names <= row.keys() if self._selected else self._names == row.keys()):
+            raise Misfit(
+                f"The row has the columns {list(row)}, but the first row has "
+                f"{[field.name for field in self.fields]}. Return the same columns in every row."
+            )
+        return [
+            _fit(field, dtype, row[field.name])
+            for field, dtype in zip(self.fields, self._dtypes, strict=True)
+        ]
+
+
+def _fit(field: Field, dtype: np.dtype, value: Any) -> Any:
+    name, kind, _, shape, form = field
+    if kind == KEPT or (value is None and kind != DENSE):
+        return None
+    if kind in (TEXT, BYTES):
+        return as_bytes(name, value, text=kind == TEXT)
+    if kind == NESTED:
+        return marshal.dumps(nested.fitted(name, form, value))
+    array = as_array(name, value)
+    if kind == DENSE and array.shape != shape:
+        raise Misfit(
+            f"Column {name!r} has the shape {array.shape}, but {shape} in the first row. "
+            "Use the Ragged, Pad or Crop op for rows that differ in shape."
+        )
+    return convert(name, array, dtype)

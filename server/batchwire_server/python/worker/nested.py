@@ -1,0 +1,94 @@
+"""Dicts and lists inside a row, which become Arrow structs and lists of the first row's form.
+
+A worker holds each value to that form and makes it plain, since pyarrow would drop a key or cut a number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchwire_server.python.worker.parcel import BYTES, TEXT
+from batchwire_server.python.worker.values import BINARY, Misfit, as_array, as_bytes, convert, shows_no_type
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+NestedType = tuple[Any, ...]
+"""(TEXT,), (BYTES,), ("struct", forms by key), ("list", form), ("number", dtype name), or
+("array", dtype name, the shape after the first axis)."""
+
+
+def is_nested(value: Any) -> bool:
+    """Lists that hold only numbers are not: they are arrays."""
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, (str, *BINARY)) or is_nested(item) for item in value)
+    return isinstance(value, Mapping)
+
+
+def form_of(name: str, value: Any) -> NestedType:
+    """`name` is the column's, followed by the keys that lead to `value`."""
+    if isinstance(value, (str, *BINARY)):
+        return (TEXT if isinstance(value, str) else BYTES,)
+    if value is None or (isinstance(value, Mapping | list | tuple) and not value):
+        raise shows_no_type(name, value)
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise Misfit(f"Column {name!r} is a dict whose keys are not all strings: {list(value)}.")
+        return "struct", {"".join(key): form_of(f"{name}.{key}", item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not isinstance(value[0], int | float | np.number | np.bool_):
+        return "list", form_of(name, next((item for item in value if item is not None), None))
+    array = as_array(name, value)
+    if array.dtype.kind not in "biuf" or array.itemsize > 8 or array.dtype.isbuiltin == 2:
+        raise Misfit(f"Column {name!r} is {array.dtype}, which must be a column of its own, not nested.")
+    return ("array", array.dtype.name, array.shape[1:]) if array.ndim else ("number", array.dtype.name)
+
+
+def fitted(name: str, form: NestedType, value: Any) -> Any:
+    """`value` in Python's own types, with text as UTF-8."""
+    if value is None:
+        return None
+    match form:
+        case ("struct", forms):
+            if not (isinstance(value, Mapping) and value.keys() == forms.keys()):
+                found = f"a dict of {list(value)}" if isinstance(value, Mapping) else type(value).__name__
+                raise _differs(name, found, f"a dict of {list(forms)}")
+            return {key: fitted(f"{name}.{key}", its, value[key]) for key, its in forms.items()}
+        case ("list", its):
+            if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0):
+                raise _differs(name, type(value).__name__, "a list")
+            return [fitted(name, its, item) for item in value]
+        case ("number", dtype):
+            if (array := as_array(name, value)).ndim:
+                raise _differs(name, f"of shape {array.shape}", "one number")
+        case ("array", dtype, rest):
+            array = as_array(name, value)
+            if array.shape != (0,) and (not array.ndim or array.shape[1:] != rest):
+                raise _differs(name, f"of shape {array.shape}", str((-1, *rest)).replace("-1", "?"))
+        case _:
+            return as_bytes(name, value, text=form == (TEXT,))
+    return convert(name, array, np.dtype(dtype)).tolist()
+
+
+def arrow_type(form: NestedType) -> pa.DataType:
+    import pyarrow as pa
+
+    match form:
+        case ("struct", forms):
+            return pa.struct({key: arrow_type(its) for key, its in forms.items()})
+        case ("list", its):
+            return pa.list_(arrow_type(its))
+        case ("number", dtype):
+            return pa.from_numpy_dtype(np.dtype(dtype))
+        case ("array", dtype, rest):
+            kind = pa.from_numpy_dtype(np.dtype(dtype))
+            for size in reversed(rest):
+                kind = pa.list_(kind, size)
+            return pa.list_(kind)
+    return pa.string() if form == (TEXT,) else pa.large_binary()
+
+
+def _differs(name: str, found: str, first: str) -> Misfit:
+    return Misfit(f"Column {name!r} is {found}, but {first} in the first row. Return one form in every row.")

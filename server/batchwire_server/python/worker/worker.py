@@ -1,0 +1,306 @@
+"""What a worker process does: it loads one object, and answers the server's requests one at a time.
+
+A request is `(method of Worker, arguments)`. The answer is `("done", result)`, or `("failed", text)`,
+after which the process is ended. Before it may come any number of `("alive", None)`.
+"""
+
+import contextlib
+import copy
+import functools
+import hashlib
+import inspect
+import mmap
+import os
+import pickle
+import pkgutil
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchwire._shared import user_code
+from batchwire._shared.dataset import runs_once
+from batchwire._shared.user_code import WorkerInfo
+from batchwire_server.base.hashing import derive
+from batchwire_server.python.worker.channel import NO_MEMFD, POLL_S, Channel
+from batchwire_server.python.worker.checking import RowCheck, copy_row, describe, named
+from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain
+from batchwire_server.python.worker.surroundings import Surroundings
+from batchwire_server.python.worker.values import Misfit
+
+Asker = tuple[int, int, int]
+"""Rank, world size and epoch."""
+Wanted = tuple[tuple[str, ...] | None, frozenset[str] | None]
+"""The columns selected, and those that may be ragged."""
+
+_END = object()
+_TRACEBACK_CHARACTERS = 6000
+
+
+@dataclass
+class OpenEpoch:
+    """One open epoch of an iterable."""
+
+    rows: Iterator[Any]
+    info: WorkerInfo
+    key: int
+    first: Mapping[Any, Any] | None = None
+    problem: str | None = None
+    generators: tuple[Any, ...] = ()
+
+
+class Worker:
+    def __init__(self, channel: Channel, worker_id: int, workers: int) -> None:
+        self._channel, self._id, self._workers = channel, worker_id, workers
+        self._surroundings = Surroundings()
+        self._object: Any = None
+        self._length: int | None = None
+        self._source_hash = ""
+        self._worker_init: Callable[[int], None] | None = None
+        self._readings: dict[int, OpenEpoch] = {}
+        self._current: OpenEpoch | None = None
+        self._reported = time.monotonic()
+
+    def load(
+        self, kind: str, size: int, fd: int, target: str | None, arguments: bytes, init: str | None
+    ) -> Any:
+        """Returns as `loaded` does. `size` bytes of pickle are in `fd`, or else follow on the socket."""
+        data: Any = None
+        if size and fd == NO_MEMFD:
+            data = self._channel.read(bytearray(size))
+        elif size:
+            data = mmap.mmap(fd, size, access=mmap.ACCESS_COPY)  # shared with other workers until written
+            os.close(fd)
+
+        def make() -> Any:
+            if target is None:
+                found, self._worker_init = user_code.load_code(memoryview(data))
+                return found
+            found = pkgutil.resolve_name(target)
+            options = pickle.loads(arguments)
+            if kind == "map":
+                return found(**options) if isinstance(found, type) else functools.partial(found, **options)
+            is_source = hasattr(found, "__getitem__") or hasattr(found, "__iter__")
+            return found if is_source and not isinstance(found, type) else found(**options)
+
+        self._surroundings.seed(0)  # an object that draws as it is built must be the same in every worker
+        self._make, self._object = make, make()
+        if init is not None:
+            self._worker_init = pkgutil.resolve_name(init)
+        if kind == "indexable":
+            self._length = len(self._object)
+        elif kind == "iterable":
+            with contextlib.suppress(TypeError, NotImplementedError):  # how wrappers say that they have none
+                self._length = len(self._object)
+        self._source_hash = _hash_of_modules([name for name in (target, init) if name])
+        return self.loaded()
+
+    def loaded(self) -> tuple[int | None, str]:
+        """The object's length, and a hash of the source of the modules that the config names."""
+        return self._length, self._source_hash
+
+    def probe_row(self, row: int, wanted: Wanted) -> Any:
+        """Returns what `_describe` does, or what is wrong with the row."""
+        self._enter((0, 1, 0))
+        self._surroundings.seed(0)
+        try:
+            return _describe(named(self._object[row]), wanted)
+        except BaseException as error:
+            return _explain(error)
+
+    def take(self, asker: Asker, fields: list[Any], selected: bool, keys: list[int], rows: list[int]) -> Any:
+        schema = _schema(fields, selected)
+        return self._fill(asker, schema, keys, lambda place: named(self._object[rows[place]]))
+
+    def probe_map(
+        self, asker: Asker, key: int, inputs: list[Any], wanted: Wanted, kinds: dict[str, str]
+    ) -> Any:
+        """`kinds` says what becomes of a column of Python objects that the function hands on as it came."""
+        given = MapInputs(self._bulk, inputs).row(0)
+        self._enter(asker)
+        self._surroundings.seed(key)
+        try:
+            fields = []
+            for name, value in self._call(dict(given), key).items():
+                if name not in kinds or value is not given[name] or isinstance(value, str | bytes):
+                    fields.append(describe(name, value, wanted[1]))
+                elif type(value) is np.ndarray and not value.dtype.hasobject:
+                    fields.append(describe(name, value, {name}))  # a list column, so lengths vary
+                else:
+                    fields.append(Field(name, kinds[name]))
+            return plain(fields), []
+        except BaseException as error:
+            return _explain(error)
+
+    def map(self, asker: Asker, fields: list[Any], keys: list[int], inputs: list[Any]) -> Any:
+        given, schema = MapInputs(self._bulk, inputs), _schema(fields, False)
+        kept = [field.name for field in schema.fields if field.kind == KEPT]
+
+        def make(place: int) -> Mapping[Any, Any]:
+            row = given.row(place)
+            before = {name: pickle.dumps(row[name]) for name in kept}
+            result = self._call(row, keys[place])
+            for name in kept:
+                if name in result and pickle.dumps(result[name]) != before[name]:
+                    raise Misfit(
+                        f"Column {name!r} is of a type that Map can hand on or leave out, but not change. "
+                        "Return the new values under another name."
+                    )
+            return result
+
+        return self._fill(asker, schema, keys, make)
+
+    def begin(self, number: int, asker: Asker, key: int, wanted: Wanted) -> Any:
+        """Open an epoch. Returns as `probe_row` does for its first row, or None if it has none."""
+        self._switch(None)
+        source = self._object
+        if runs_once(source):
+            source, self._object = source, self._remake()  # a generator runs only once
+        elif any(reading.info.dataset is source for reading in self._readings.values()):
+            source = copy.copy(source)  # it may keep its place in its own attributes
+        info = self._enter(asker, source, key)
+        self._surroundings.seed(derive(key, self._id))
+        reading = self._current = self._readings[number] = OpenEpoch(iter(()), info, key)
+        try:
+            reading.rows = iter(source)
+            if (row := next(reading.rows, _END)) is _END:
+                reading.rows = iter(())
+                return None
+            reading.first = copy_row(named(row), wanted[0])
+        except BaseException as error:
+            reading.problem = _explain(error)
+            return reading.problem
+        try:
+            return _describe(named(row), wanted)
+        except BaseException as error:
+            return _explain(error)  # which matters only if this is the first row of all
+
+    def pull(self, number: int, fields: list[Any], selected: bool, room: int) -> Any:
+        """Up to `room` more rows: (how many, their shapes, why there are no more)."""
+        reading, schema = self._readings[number], _schema(fields, selected)
+        self._switch(reading)
+        writer = ParcelWriter(self._channel.outbox, schema.fields, room)
+        rows = 0
+        while rows < room and not reading.problem and self._wanted():
+            try:
+                row: Any = reading.first
+                reading.first = None
+                if row is None and (row := next(reading.rows, _END)) is _END:
+                    reading.rows = iter(())
+                    break
+                writer.put(rows, schema.fit(named(row)))
+                rows += 1
+            except BaseException as error:
+                reading.problem = _explain(error)
+        shapes, self._used = writer.finish()
+        return rows, shapes, reading.problem
+
+    def end(self, number: int) -> None:
+        if reading := self._readings.pop(number, None):
+            self._switch(reading)  # a generator's `finally` runs as the last reference goes
+            self._current = None
+
+    def serve(self) -> None:
+        while True:
+            (method, arguments), self._bulk = self._channel.receive()
+            if method == "stop":  # it came after the work that it was meant for
+                continue
+            self._used = 0
+            try:
+                answer = "done", getattr(self, method)(*arguments)
+            except BaseException as error:
+                answer = "failed", _explain(error)
+            self._channel.send(answer, self._used)
+
+    def _fill(self, asker: Asker, schema: RowCheck, keys: list[int], make: Callable[[int], Any]) -> Any:
+        """Returns the cells' shapes, what is wrong with each bad row, and the seconds spent."""
+        self._enter(asker)
+        started = time.perf_counter()
+        writer, problems = ParcelWriter(self._channel.outbox, schema.fields, len(keys)), {}
+        for place, key in enumerate(keys):
+            if not self._wanted():
+                break
+            self._surroundings.seed(key)
+            try:
+                writer.put(place, schema.fit(make(place)))
+            except BaseException as error:
+                problems[place] = _explain(error)
+        shapes, self._used = writer.finish()
+        return shapes, problems, time.perf_counter() - started
+
+    def _call(self, row: dict[str, Any], key: int) -> Mapping[Any, Any]:
+        result = self._object(row, np.random.default_rng(key))
+        if not isinstance(result, Mapping):
+            raise Misfit(f"Map's function must return a dict of columns, not {type(result).__name__}.")
+        return result
+
+    def _enter(self, asker: Asker, source: Any = None, key: int | None = None) -> WorkerInfo:
+        info = WorkerInfo(self._id, self._workers, *asker, self._object if source is None else source)
+        self._surroundings.enter(info, derive(info.epoch) if key is None else key)
+        if init := self._worker_init:  # only now is the rank known
+            self._worker_init = None
+            init(self._id)
+        return info
+
+    def _remake(self) -> Any:
+        init, found = self._worker_init, self._make()
+        self._worker_init = init
+        return found
+
+    def _switch(self, reading: OpenEpoch | None) -> None:
+        """Each epoch has the global generators to itself, however the requests of several interleave."""
+        if reading is not self._current:
+            if self._current:
+                self._current.generators = self._surroundings.save()
+            if reading:
+                self._surroundings.enter(reading.info, reading.key)
+                self._surroundings.restore(reading.generators)
+            self._current = reading
+
+    def _wanted(self) -> bool:
+        """Called between rows, to show life and to hear of a "stop"."""
+        if (now := time.monotonic()) - self._reported < POLL_S:
+            return True
+        self._reported = now
+        self._channel.send(("alive", None))
+        return not self._channel.has_message()
+
+
+def _hash_of_modules(targets: list[str]) -> str:
+    """Covers the module that each target names, and the one that defines it, but not what those import."""
+    found = hashlib.sha256()
+    for target in targets:
+        for module in sys.modules[target.partition(":")[0]], inspect.getmodule(pkgutil.resolve_name(target)):
+            with contextlib.suppress(OSError, TypeError):  # it is compiled, and has no source
+                found.update(inspect.getsource(module).encode())  # type: ignore[arg-type]
+    return found.hexdigest()
+
+
+def _schema(fields: list[Any], selected: bool) -> RowCheck:
+    return RowCheck([Field(*field) for field in fields], selected=selected)
+
+
+def _describe(row: Mapping[Any, Any], wanted: Wanted) -> tuple[list[Any], list[str]]:
+    """The fields of those selected columns that the row has, and the names of all that it has."""
+    columns, ragged = wanted
+    fields = [describe(name, row[name], ragged) for name in columns or row if name in row]
+    return plain(fields), ["".join(str(name)) for name in row]
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, Misfit):
+        text = str(error)
+    else:
+        report = traceback.TracebackException.from_exception(error)
+        while report.stack and os.path.dirname(report.stack[0].filename) == os.path.dirname(__file__):
+            del report.stack[0]
+        trace = "".join(report.format()).rstrip()
+        if len(trace) > _TRACEBACK_CHARACTERS:
+            half = _TRACEBACK_CHARACTERS // 2
+            trace = f"{trace[:half]}\n...\n{trace[-half:]}"
+        text = f"The worker's code raised {type(error).__name__}:\n{trace}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,145 @@
+"""Arrow Flight's DoGet: the rest of one epoch for one rank, as one record batch a step."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import grpc
+
+from batchwire._loader.schedule import WalkSchedule, steps_in
+from batchwire._shared.position import ORDER_VERSION, Position
+from batchwire._shared.wire import data_to_message
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base.tracebacks import detached
+from batchwire_server.service.auth.callers import Authority, Caller
+from batchwire_server.service.flight.encoding import FlightEncoder, ticket_in
+from batchwire_server.service.flight.tickets import Ticket, parse_ticket
+from batchwire_server.service.rpc.calls import HEARTBEAT, Calls
+from batchwire_server.service.rpc.failures import abort, failure_of
+from batchwire_server.service.rpc.servicer import RpcContext, write
+
+SERVICE = "arrow.flight.protocol.FlightService"
+
+T = TypeVar("T")
+
+
+class FlightService:
+    def __init__(self, calls: Calls, authority: Authority) -> None:
+        self._calls, self._authority = calls, authority
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        return grpc.method_handlers_generic_handler(
+            SERVICE, {"DoGet": grpc.unary_stream_rpc_method_handler(self._do_get)}
+        )
+
+    async def _do_get(self, request: bytes, context: RpcContext) -> None:
+        try:
+            caller = self._authority.caller(context)
+            ticket = await self._off_the_loop(context, lambda: parse_ticket(ticket_in(request)))
+            async with contextlib.aclosing(self._messages(ticket, caller)) as messages:
+                async for message in messages:
+                    await write(context, message)
+        except ConnectionError:
+            pass
+        except Exception as error:
+            failure = failure_of(error)
+            detached(error)  # `_off_the_loop`'s future holds it, and is in its traceback
+            await abort(context, failure)
+
+    async def _messages(self, ticket: Ticket, caller: Caller) -> AsyncGenerator[bytes, None]:
+        options, data = ticket.options, data_to_message(ticket.options.data, str)
+        plan = await self._plan(ticket, data, caller)
+        span, metadata = _span(ticket, plan)
+        encoder = None
+        if plan.kind != pb.PLAN_KIND_ITERABLE:  # whose columns come with its first chunk
+            encoder = FlightEncoder(options, plan, metadata)
+        if span is None:
+            assert encoder
+            yield encoder.schema()
+            return
+        with self._calls.stream(_start(ticket, data, plan), caller, shared_memory=False) as (stream, inbox):
+            stream.update(pb.ReadRequest(spans=[span], credits=options.prefetch))
+            if encoder:
+                yield encoder.schema()
+            while True:
+                if (item := await inbox.get()) is HEARTBEAT:
+                    continue
+                chunk, segment = item.chunk, item.segment
+                if encoder is None:
+                    encoder = FlightEncoder(options, chunk.plan if segment else plan, metadata)
+                    yield encoder.schema()
+                if segment:
+                    encode = functools.partial(encoder.batches, chunk, segment.array[: chunk.body_bytes])
+                    messages = await self._off_the_loop(stream, encode)
+                    stream.update(pb.ReadRequest(credits=1, released=[segment.number]))
+                    began = time.perf_counter()
+                    for message in messages:
+                        yield message
+                    stream.count_seconds(network=time.perf_counter() - began)
+                if chunk.last:
+                    return
+
+    async def _plan(self, ticket: Ticket, data: pb.Data, caller: Caller) -> pb.Plan:
+        request = pb.OpenRequest(data=data)
+        if shuffle := ticket.options.shuffle:
+            request.shuffle.CopyFrom(
+                pb.Shuffle(block_rows=shuffle.block_rows, window_rows=shuffle.window_rows)
+            )
+        async for response in self._calls.open(request, caller, ticket.digest):
+            plan = response.plan  # the last one has it
+        return plan
+
+    async def _off_the_loop(self, owner: object, work: Callable[[], T]) -> T:
+        future = Future[T]()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._calls.engine.cores.submit(owner, run)
+        return await asyncio.wrap_future(future)
+
+
+def _span(ticket: Ticket, plan: pb.Plan) -> tuple[pb.Span | None, dict[str, str]]:
+    """What to serve, which is None if no step is left, and the schema's metadata."""
+    options, ranks = ticket.options, ticket.options.world_size or 1
+    if plan.kind == pb.PLAN_KIND_ITERABLE:
+        options.check_suits_iterable()
+        if ticket.step:
+            raise ValueError("An iterable source can only be read from its start. Leave `step` out.")
+        return pb.Span(epoch=ticket.epoch), {}
+    steps = steps_in(plan.rows, options.step_rows * ranks, drop_last=options.drop_last)
+    if ticket.step > steps:
+        raise ValueError(f"The ticket's step is {ticket.step:,}, but the epoch has only {steps:,}.")
+    metadata = {
+        "batchwire.rows": str(plan.rows),
+        "batchwire.steps": str(steps),
+        "batchwire.digest": plan.digest,
+    }
+    if ticket.step == steps:
+        return None, metadata
+    walk = WalkSchedule(options, plan, ranks)
+    span = next(walk.spans(walk.fix(Position(ticket.epoch))))
+    span.skip = ticket.step
+    return span, metadata
+
+
+def _start(ticket: Ticket, data: pb.Data, plan: pb.Plan) -> pb.Start:
+    options = ticket.options
+    return pb.Start(
+        data=data,
+        digest=ticket.digest or plan.digest,
+        order_version=ORDER_VERSION,
+        seed=options.seed,
+        rank=options.rank or 0,
+        world_size=options.world_size or 1,
+        batch_size=options.batch_size,
+        last_step=pb.LAST_STEP_DROP if options.drop_last else pb.LAST_STEP_PAD if options.pad_last else None,
+    )

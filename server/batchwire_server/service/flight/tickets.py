@@ -1,0 +1,93 @@
+"""A Flight ticket: JSON that says what a `Loader`'s arguments would. The loader's own code checks it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from batchwire import Dataset, Mix, Server, Shuffle
+from batchwire._loader.options import Options
+from batchwire._shared import checks as check
+from batchwire_server.base import limits
+from batchwire_server.config import datasets
+from batchwire_server.config.tables import ConfigTable, at, decode
+
+_DATASET_KEYS = ("dataset", "source", *datasets.OPTIONS)
+_DEFAULTS: dict[str, Any] = {
+    "batch_size": 1,
+    "seed": 0,
+    "drop_last": False,
+    "pad_last": False,
+    "rank": None,
+    "world_size": None,
+    "lanes": None,
+    "meta_columns": False,
+}
+_KEYS = (*_DATASET_KEYS, "mix", "mix_rows", *_DEFAULTS, "shuffle", "epoch", "step", "digest")
+
+
+@dataclass(frozen=True)
+class Ticket:
+    options: Options
+    epoch: int
+    step: int
+    digest: str | None
+
+
+def parse_ticket(data: bytes) -> Ticket:
+    with at("The ticket"):
+        try:
+            top = ConfigTable(json.loads(decode(data), object_pairs_hook=_without_repeats), "", _KEYS)
+        except (json.JSONDecodeError, RecursionError) as error:
+            example = '{"dataset": "train", "batch_size": 256}'
+            raise ValueError(f"It must be JSON, such as {example}: {error}.") from None
+        options = Options.checked(
+            data=_data(top),
+            shuffle=_shuffle(top),
+            **{
+                key: top.get(key, bool if value is False else int, default=value)
+                for key, value in _DEFAULTS.items()
+            },
+            batch_sampler=None,
+            batches_per_step=1,
+            collate_fn=None,
+            output="arrow",
+            device=None,
+            prefetch=2,
+            server=Server(None),
+        )
+        epoch, step = (check.integer(key, top.get(key, int, default=0)) for key in ("epoch", "step"))
+        return Ticket(options, epoch, step, top.get("digest", str))
+
+
+def _data(top: ConfigTable) -> Dataset | Mix:
+    if top.one_of("dataset", "source", "mix") != "mix":
+        if "mix_rows" in top.values:
+            raise ValueError("mix_rows needs mix.")
+        return _dataset(top)
+    if misplaced := top.values.keys() & set(datasets.OPTIONS):
+        raise ValueError(f"{min(misplaced)} belongs in each entry of mix.")
+    entries = top.need("mix", list)
+    limits.enforce(len(entries), limits.MIX_SOURCES, "Datasets in a mix", "Join some of them.")
+    members = [ConfigTable(entry, f"mix[{n}]", (*_DATASET_KEYS, "weight")) for n, entry in enumerate(entries)]
+    return Mix([(_dataset(m), m.need("weight", int, float)) for m in members], rows=top.get("mix_rows", int))
+
+
+def _dataset(table: ConfigTable) -> Dataset:
+    named = table.one_of("dataset", "source") == "dataset"
+    return datasets.dataset_of(table, table.need("dataset", str) if named else datasets.source_of(table))
+
+
+def _shuffle(top: ConfigTable) -> Shuffle | bool:
+    given = top.get("shuffle", bool, dict, default=False)
+    if isinstance(given, bool):
+        return given
+    return Shuffle(**ConfigTable(given, "shuffle", ("window_rows", "block_rows")).values)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"The key {key!r} is given twice.")
+        found[key] = value
+    return found

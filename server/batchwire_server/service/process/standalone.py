@@ -1,0 +1,189 @@
+"""What `batchwire serve` adds to the embedded server: credentials, Flight, a health port and metrics."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health_pb2_grpc
+
+from batchwire_server.base import machine
+from batchwire_server.base.sizes import format_size
+from batchwire_server.config.loading import Config
+from batchwire_server.engine.datasets.catalog import Catalog, Grant
+from batchwire_server.engine.engine import Resources, default_memory_bytes
+from batchwire_server.service.auth import rotation
+from batchwire_server.service.auth.callers import Authority, OneGrant
+from batchwire_server.service.auth.tls import Certificates
+from batchwire_server.service.auth.tokens import Tokens
+from batchwire_server.service.flight.do_get import FlightService
+from batchwire_server.service.process import metrics, server, siblings
+from batchwire_server.service.process.listening import is_private, listening, reserved
+from batchwire_server.storage import Access
+
+log = logging.getLogger(__name__)
+
+
+def run(given: Config, announce: Callable[[Sequence[str]], None]) -> None:
+    """Serve until SIGTERM or SIGINT. `announce` is given a line for each address once calls are accepted."""
+    _check_exposure(given)
+    lines: list[str] = []
+    memory_bytes = default_memory_bytes() if given.memory is None else given.memory
+
+    @contextlib.asynccontextmanager
+    async def as_first(parts: server.ServerParts) -> AsyncIterator[None]:
+        _warn_of_mistakes(given)
+        async with contextlib.AsyncExitStack() as stack:
+            if config.health_listen:
+                address = await stack.enter_async_context(_health_port(parts, config.health_listen))
+                lines.append(f"health on {address}")
+            others = await stack.enter_async_context(siblings.started(config, parts.stop))
+            if config.metrics_listen:
+                address = metrics.export(
+                    parts.calls, lambda: [other.reading for other in others], config.metrics_listen
+                )
+                lines.append(f"metrics on {address}")
+            log.info(
+                "Starting with %s of memory, %d threads and the datasets %r.",
+                format_size(memory_bytes),
+                parts.calls.engine.cores.threads,
+                list(config.datasets),
+            )
+            yield
+
+    with reserved(given.listen) if given.processes > 1 else contextlib.nullcontext(given.listen) as listen:
+        config = dataclasses.replace(given, listen=listen, memory=memory_bytes // given.processes)
+        _serve(config, as_first, lambda address: announce([f"listening on {address}", *lines]))
+
+
+def run_sibling(config: Config, pipe: Connection) -> None:
+    """One of the further `--processes`. The first has the health and metrics ports for them all."""
+    serving = threading.Event()
+
+    def as_sibling(parts: server.ServerParts) -> contextlib.nullcontext[None]:
+        siblings.report(pipe, serving, lambda: metrics.read(parts.calls))
+        return contextlib.nullcontext()
+
+    _serve(config, as_sibling, lambda address: serving.set())
+
+
+def _serve(config: Config, role: server.Additions, announce: Callable[[str], None]) -> None:
+    everything = Grant(Access(tuple(config.allow)))
+    files = [*config.tokens, *([(config.token_file, everything)] if config.token_file else [])]
+    tokens = Tokens(files) if files else None
+    certificates = None
+    if config.tls_cert and config.tls_key:
+        certificates = Certificates(config.tls_cert, config.tls_key, config.tls_client_ca)
+    authority: Authority = tokens or OneGrant(everything)
+
+    def additions(parts: server.ServerParts) -> contextlib.AbstractAsyncContextManager[object]:
+        parts.server.add_generic_rpc_handlers([FlightService(parts.calls, authority).handler()])
+        if secrets := [each for each in (tokens, certificates) if each]:
+            _keep_fresh(secrets, parts.calls.recheck)
+        return role(parts)
+
+    settings = server.Settings(
+        config.listen,
+        _catalog(config),
+        authority,
+        _resources(config),
+        certificates.credentials if certificates else None,
+        additions,
+        shares_port=config.processes > 1,
+    )
+    server.run(settings, announce)
+
+
+def _catalog(config: Config) -> Catalog:
+    catalog = Catalog(config.datasets)
+    for name, code in config.code.items():
+        catalog.code.add(name, code)
+    if config.code and config.folder:
+        sys.path.append(config.folder)  # workers inherit it; last, so that it hides nothing installed
+    return catalog
+
+
+def _resources(config: Config) -> Resources:
+    return Resources(
+        memory_bytes=config.memory,
+        threads=config.threads,
+        cache_dir=Path(config.cache_dir) if config.cache_dir else None,
+        cache_bytes=Resources.cache_bytes if config.cache_size is None else config.cache_size,
+        max_streams=config.max_streams,
+        spill_bytes=None if config.spill_size is None else config.spill_size // config.processes,
+    )
+
+
+def _check_exposure(config: Config) -> None:
+    if is_private(config.listen):
+        return
+    if not (config.tokens or config.token_file or config.tls_client_ca):
+        if not config.allow_unauthenticated:
+            raise ValueError(
+                f"{config.listen!r} is beyond loopback, so anyone who can reach it could read the data. "
+                "Add --token-file or --tls-client-ca, or accept that with --allow-unauthenticated."
+            )
+        log.warning("Anyone who can reach %r can read the data.", config.listen)
+    elif not config.tls_cert:
+        log.warning("Tokens and data cross the network unencrypted. Add --tls-cert and --tls-key.")
+
+
+def _warn_of_mistakes(config: Config) -> None:
+    """Paths are only warned of, since a volume may be filled after the server starts."""
+    if not (config.datasets or config.allow or config.tokens):
+        log.warning("Nothing can be opened. Name a dataset with NAME=PATH, or add --allow PREFIX.")
+    if config.allow and config.tokens and not config.token_file:
+        log.warning("No token gets the --allow prefixes. Put `allow` in its [tokens.NAME] table.")
+    if config.memory and config.memory >= (available := machine.memory_bytes()):
+        log.warning(
+            "--memory leaves nothing of the %s that this process may use, so it may be killed. Lower it.",
+            format_size(available),
+        )
+    for name, path in config.local_paths():
+        if not (os.path.exists(path) or re.search(r"[*?[{]", path)):
+            log.warning("Dataset %r is at %r, which does not exist.", name, path)
+    grants = [Access(tuple(config.allow)), *(grant.access for _, grant in config.tokens)]
+    private = config.cache_dir, config.tls_key, config.token_file, *(file for file, _ in config.tokens)
+    for path in filter(None, private):
+        if any(access.allows(os.path.realpath(path)) for access in grants):
+            log.warning("%r is private, but lies under a prefix that clients may open. Move it.", path)
+
+
+@contextlib.asynccontextmanager
+async def _health_port(parts: server.ServerParts, address: str) -> AsyncIterator[str]:
+    port = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 4096)])
+    health_pb2_grpc.add_HealthServicer_to_server(parts.health, port)
+    server.add_reflection(port)
+    with listening(port, address, flag="--health-listen") as bound:
+        await port.start()
+        try:
+            yield bound
+        finally:
+            await port.stop(grace=None)
+
+
+def _keep_fresh(secrets: Sequence[Tokens | Certificates], recheck: Callable[[], None]) -> None:
+    """On a thread of its own, so that a slow volume holds up no call."""
+    loop = asyncio.get_running_loop()
+
+    def watch() -> None:
+        while True:
+            time.sleep(rotation.POLL_S)
+            for secret in secrets:
+                try:
+                    secret.refresh()
+                except Exception:
+                    log.exception("Reloading credentials failed unexpectedly.")
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                loop.call_soon_threadsafe(recheck)
+
+    threading.Thread(target=watch, name="rotation", daemon=True).start()

@@ -1,0 +1,56 @@
+"""The one place where exceptions become what a client is told."""
+
+import logging
+from typing import NoReturn
+
+import grpc
+from google.protobuf.message import DecodeError
+
+import batchwire
+from batchwire import Error, LimitExceeded
+from batchwire._shared.wire import FAILURES
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import counters
+
+MAX_MESSAGE_CHARS = 100_000
+MAX_DETAILS_CHARS = 500  # a status travels in metadata, which gRPC caps at 8 KB after escaping
+
+_CODES = {
+    pb.FAILURE_KIND_INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    pb.FAILURE_KIND_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    pb.FAILURE_KIND_DATA: grpc.StatusCode.DATA_LOSS,
+    pb.FAILURE_KIND_DENIED: grpc.StatusCode.PERMISSION_DENIED,
+    pb.FAILURE_KIND_LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.FAILURE_KIND_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.FAILURE_KIND_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+}
+
+log = logging.getLogger(__name__)
+
+
+def failure_of(error: Exception) -> pb.Failure:
+    if isinstance(error, MemoryError):
+        error = LimitExceeded("The server ran out of memory. Lower batch_size or --memory, or give it more.")
+    elif isinstance(error, DecodeError):
+        error = ValueError("The request is not a batchwire.v1 message.")
+    kind = next(
+        (kind for kind, cls in FAILURES.items() if isinstance(error, cls)), pb.FAILURE_KIND_UNSPECIFIED
+    )
+    reason = pb.FailureKind.Name(kind).removeprefix("FAILURE_KIND_").lower() if kind else "internal"
+    counters.add(f"failed_{reason}")
+    message = str(error)
+    if not isinstance(error, Error | ValueError):
+        log.error("A call failed unexpectedly.", exc_info=error)
+        message = f"The server failed unexpectedly, and its log has the traceback: {error!r}"
+    elif kind != pb.FAILURE_KIND_UNAVAILABLE:
+        log.info("A call failed: %s: %r", type(error).__name__, message[:MAX_DETAILS_CHARS])
+    if len(message) > MAX_MESSAGE_CHARS:
+        message = f"{message[: MAX_MESSAGE_CHARS // 2]} [...] {message[-MAX_MESSAGE_CHARS // 2 :]}"
+    message = message.encode(errors="backslashreplace").decode()
+    return pb.Failure(kind=kind, message=message, release=batchwire.__version__)
+
+
+async def abort(context: grpc.aio.ServicerContext, failure: pb.Failure) -> NoReturn:
+    await context.abort(
+        _CODES.get(failure.kind, grpc.StatusCode.INTERNAL), failure.message[:MAX_DETAILS_CHARS]
+    )

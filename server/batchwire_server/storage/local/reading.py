@@ -1,0 +1,117 @@
+"""Reading files on disk, and saying why it failed."""
+
+import errno
+import os
+import sys
+from collections.abc import Sequence
+from stat import S_ISREG
+
+import numpy as np
+
+from batchwire import DataError, Denied, Error, NotFound, Unavailable
+from batchwire_server.base import kernel
+from batchwire_server.storage.access import Access, denied
+from batchwire_server.storage.files import File, changed, check_ranges
+
+MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_REPLACED = (errno.EISDIR, errno.ESPIPE, errno.ENXIO, errno.ESTALE)  # by a folder, a pipe, a socket; on NFS
+_ENCODING = sys.getfilesystemencoding()
+
+
+def read_ranges(
+    files: Sequence[File], ranges: np.ndarray, out: np.ndarray, heads: np.ndarray | None = None
+) -> None:
+    paths = [file.uri.encode(_ENCODING, "surrogateescape") for file in files]
+    stamps = [(file.size, file.modified_ns, file.inode) for file in files]
+    try:
+        kernel.read_ranges(paths, stamps, ranges, out, heads)
+    except kernel.ReadFailed as error:
+        check_ranges(files, ranges)  # only now, as a read that succeeds was within its file
+        failed = files[error.file]
+        if error.errno is None and _renumbered(failed) != failed:
+            return read_ranges([_renumbered(file) for file in files], ranges, out, heads)
+        raise _read_failure(failed, error.errno) from None
+
+
+def _renumbered(file: File) -> File:
+    """The same file with its present inode, on mounts whose numbers do not last (FUSE, SMB, remounted NFS).
+
+    A file that was swapped in cannot pass: it is behind a link, or has another ctime, which nobody can set.
+    """
+    try:
+        now = pin(file.uri, os.lstat(file.uri))
+    except OSError:
+        return file
+    same = now._replace(inode=file.inode) == file and real_path(file.uri) == file.uri
+    return now if same else file
+
+
+def stat(path: str, access: Access) -> File | None:
+    real = resolve(path, access)
+    if (found := status(real, path)) is None and os.path.islink(path):
+        raise dangling(path)
+    return pin(real, found) if found and S_ISREG(found.st_mode) else None
+
+
+def resolve(path: str, access: Access) -> str:
+    """The path with no links or `..` left, if it is allowed."""
+    if not access.allows(real := real_path(path)):
+        raise denied(path)
+    return real
+
+
+def real_path(path: str) -> str:
+    """The path without links or `..`, whether or not it exists."""
+    # Past a loop of links, realpath follows no more of them, so one pass could leave a link in its answer.
+    seen = set()
+    while path not in seen:
+        seen.add(path)
+        path = os.path.realpath(path)
+    return path
+
+
+def status(real: str, path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(real)  # `real` has no links, so one found here has just been swapped in
+    except OSError as error:
+        if error.errno in MISSING:
+            return None
+        raise failure(path, error.errno) from None
+
+
+def pin(real: str, found: os.stat_result) -> File:
+    inode = kernel.fold_inode(found)
+    return File(real, found.st_size, str(found.st_mtime_ns), found.st_mtime_ns, inode, found.st_ctime_ns)
+
+
+def dangling(path: str) -> NotFound:
+    return NotFound(f"{path!r} is a link to something that does not exist. Restore that, or remove the link.")
+
+
+def failure(path: str, number: int | None) -> Error:
+    """The error for a fault that says nothing about the file's contents."""
+    reason = os.strerror(number or errno.EIO)
+    if number in (errno.EACCES, errno.EPERM):
+        return Denied(f"The server's user (uid {os.geteuid()}) may not read {path!r}: {reason}.")
+    advice = " Raise the server's limit on open files (ulimit -n)." if number == errno.EMFILE else ""
+    return Unavailable(f"The server could not read {path!r}: {reason}.{advice}")
+
+
+def _read_failure(file: File, number: int | None) -> Error:
+    if number in MISSING:
+        return changed(file, "been deleted or moved")
+    if number in _REPLACED:
+        return changed(file, "been replaced")
+    if number is not None:
+        return failure(file.uri, number)
+    try:
+        now = os.stat(file.uri)
+    except OSError:
+        return changed(file, "changed")
+    if now.st_size < file.size:
+        return changed(file, f"changed (truncated from {file.size:,} to {now.st_size:,} bytes)")
+    if kernel.fold_inode(now) != file.inode:
+        return changed(file, "changed (another file has taken its place)")
+    if (now.st_size, now.st_mtime_ns) == (file.size, file.modified_ns):
+        return DataError(f"{file.uri!r} gave fewer bytes than its size of {file.size:,} promises.")
+    return changed(file, "changed")

@@ -1,0 +1,88 @@
+"""Finding the objects of a key, folder or glob on S3."""
+
+from batchwire import NotFound
+from batchwire_server.base import limits
+from batchwire_server.base.progress import Progress
+from batchwire_server.storage.access import Access, denied
+from batchwire_server.storage.files import Entry
+from batchwire_server.storage.globs import Glob, first_wildcard
+from batchwire_server.storage.s3.faults import Forbidden
+from batchwire_server.storage.s3.names import is_directory_bucket, split
+from batchwire_server.storage.s3.requests import S3, UNKNOWN_SIZE
+
+_FOLDER_MARKERS = ("/", "_$folder$")  # the console's, and Hadoop's
+_FEW_FOLDERS = 8
+
+
+def find(s3: S3, source: str, access: Access, progress: Progress) -> list[Entry]:
+    """The entries come in no order."""
+    bucket, key = split(source)
+    parts = key.removesuffix("/").split("/") if key else []
+    plain = first_wildcard(parts)
+    roots = {
+        count: "/".join([f"s3://{bucket}", *parts[:count]]) for count in range(len(parts), plain - 1, -1)
+    }
+    if not access.allows(roots[len(parts)]):
+        raise denied(source)
+
+    lone = []
+    if parts and not source.endswith("/"):
+        try:
+            if file := s3.stat(source):
+                lone = [Entry(file, source, parts[-1], explicit=True)]
+        except Forbidden:
+            pass  # a missing key answers so too, and the listing will tell
+        if lone and lone[0].file.size:  # an empty object may only mark a folder
+            return lone
+
+    # A folder that exists is meant as it is spelled, whatever characters its name holds.
+    for count, root in roots.items():
+        if not access.allows(root):
+            raise denied(source)
+        try:
+            if count == plain or s3.holds_anything(root + "/"):
+                glob = Glob(parts[count:] + [""] * (count < len(parts) and source.endswith("/")))
+                return _list(s3, root + "/", glob, progress) or lone
+        except Forbidden:
+            if lone:
+                return lone
+            if count == plain:
+                raise
+    raise NotFound(f"{source!r} does not exist.")
+
+
+def _list(s3: S3, root: str, glob: Glob, progress: Progress) -> list[Entry]:
+    entries: list[Entry] = []
+
+    def gather(prefix: str, *, deep: bool) -> list[str]:
+        """Adds the matches under a prefix. Unless `deep`, returns the folders there that may hold more."""
+        wanted = []
+        for files, folders in s3.pages(prefix, deep=deep):
+            wanted += [folder for folder in folders if glob.step(glob.start, folder[len(root) : -1])]
+            for file in files:
+                name, states = file.uri[len(root) :], glob.start
+                for part in name.split("/"):
+                    states = glob.step(states, part)
+                if (wildcards := glob.matched(states)) is not None and not file.uri.endswith(_FOLDER_MARKERS):
+                    entries.append(Entry(file, file.uri, name, wildcards))
+            progress.advance(0)
+            limits.enforce(len(entries), limits.SHARDS, f"Objects in {root!r}", "Use larger shards.")
+        return wanted
+
+    # Looking at one level first keeps `*.npy` from listing the millions of keys in a folder beside them.
+    # A directory bucket takes only prefixes that end in a slash, so there the glob alone does the choosing.
+    start = root if is_directory_bucket(split(root)[0]) else root + glob.lead
+    folders = gather(start, deep=not glob.parts or glob.parts[0] == "**")
+    if len(folders) > _FEW_FOLDERS:
+        entries.clear()
+        folders = [start]
+    for folder in folders:
+        gather(folder, deep=True)
+    return [_sized(s3, entry, progress) if entry.file.size == UNKNOWN_SIZE else entry for entry in entries]
+
+
+def _sized(s3: S3, entry: Entry, progress: Progress) -> Entry:
+    if (file := s3.stat(entry.file.uri)) is None:
+        raise NotFound(f"{entry.file.uri!r} was listed, but does not exist. Open the dataset again.")
+    progress.advance(0)
+    return entry._replace(file=file._replace(modified_ns=entry.file.modified_ns))

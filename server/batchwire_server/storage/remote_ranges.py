@@ -1,0 +1,85 @@
+"""Turns ranges of objects into requests of a good size, and runs them side by side."""
+
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.storage.disk_cache import DiskCache
+from batchwire_server.storage.files import File, check_ranges
+from batchwire_server.storage.s3.requests import S3
+
+REQUEST_BYTES = 8 * MIB
+GAP_BYTES = 256 * KIB  # fetching this much costs less than another request
+IN_FLIGHT = 48
+
+
+@dataclass
+class _Fetch:
+    file: File
+    start: int
+    stop: int
+    pieces: list[tuple[int, int, int]]
+    """The offset, length and target of each range that it serves."""
+
+
+class RangeReader:
+    def __init__(self, s3: S3, cache: DiskCache | None) -> None:
+        self._s3, self._cache = s3, cache
+        # Its tasks never wait for other tasks, so any number of callers can share it without deadlock.
+        self._pool = ThreadPoolExecutor(IN_FLIGHT, "batchwire-s3")
+
+    def read(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
+        check_ranges(files, ranges)
+        if (ranges[:, 3] < 0).any() or (ranges[:, 3] + ranges[:, 2] > len(out)).any():
+            raise IndexError("A range lies outside its buffer.")
+        fetches = _plan(files, ranges)
+        if len(fetches) == 1:
+            self._run(fetches[0], out)
+            return
+        futures = [self._pool.submit(self._run, fetch, out) for fetch in fetches]
+        try:
+            done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+        finally:
+            # Nothing may write to `out` once the caller has it back.
+            wait([future for future in futures if not future.cancel()])
+
+    def _run(self, fetch: _Fetch, out: np.ndarray) -> None:
+        if len(fetch.pieces) == 1:
+            offset, length, target = fetch.pieces[0]
+            self._fill(fetch.file, offset, out[target : target + length].data)
+            return
+        whole = np.empty(fetch.stop - fetch.start, np.uint8)
+        self._fill(fetch.file, fetch.start, whole.data)
+        for offset, length, target in fetch.pieces:
+            out[target : target + length] = whole[offset - fetch.start :][:length]
+
+    def _fill(self, file: File, offset: int, out: memoryview) -> None:
+        if self._cache is None or not file.version:
+            self._s3.read_into(file, offset, out)
+            return
+        key = repr((self._s3.endpoint, file.uri, file.size, file.version, offset, len(out)))
+        if not self._cache.get(key, out):
+            self._s3.read_into(file, offset, out)
+            self._cache.put(key, out)
+
+
+def _plan(files: Sequence[File], ranges: np.ndarray) -> list[_Fetch]:
+    """Cuts long ranges evenly and joins near ones. Empty ones vanish: S3 answers them with everything."""
+    fetches: list[_Fetch] = []
+    for number, first, total, target in sorted(ranges[ranges[:, 2] > 0].tolist()):
+        step = -(-total // -(-total // REQUEST_BYTES))
+        for start in range(first, first + total, step):
+            stop = min(start + step, first + total)
+            piece = start, stop - start, target + start - first
+            last = fetches[-1] if fetches and fetches[-1].file is files[number] else None
+            if last and last.start <= start <= last.stop + GAP_BYTES and stop - last.start <= REQUEST_BYTES:
+                last.stop = max(last.stop, stop)
+                last.pieces.append(piece)
+            else:
+                fetches.append(_Fetch(files[number], start, stop, [piece]))
+    return fetches

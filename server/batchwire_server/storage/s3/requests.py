@@ -1,0 +1,297 @@
+"""Single requests to S3: retried, checked, and with failures put in our own terms.
+
+`s3_client` makes each try, `s3_faults` says what a failure means, and `s3_credentials` renews rejected keys.
+"""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from http.client import HTTPException
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
+
+from batchwire import DataError, Denied, Error, NotFound, Unavailable
+from batchwire._shared.errors import require
+from batchwire_server.base import counters
+from batchwire_server.storage.files import File, changed
+from batchwire_server.storage.s3.faults import (
+    NoCredentials,
+    Refused,
+    explain,
+    explain_unsent,
+    is_network_fault,
+)
+from batchwire_server.storage.s3.names import is_directory_bucket, split
+
+if TYPE_CHECKING:
+    from batchwire_server.storage.s3.client import Answer, S3Client
+
+T = TypeVar("T")
+
+ATTEMPTS = 10
+GIVE_UP_S = 40  # under the client's default patience, so that it hears the reason
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.05, 2.0
+FIRST_STALL_S, LONGEST_STALL_S = 2.0, 10.0
+RENEWALS, RENEWAL_PAUSE_S = 5, 0.3  # whoever rotates rejected credentials may be a moment late
+UNKNOWN_SIZE = -1
+
+_jitter = random.Random()
+
+
+@dataclass(slots=True)
+class _Request:
+    """One request, and how its tries have gone so far. It belongs to the thread that makes it."""
+
+    uri: str
+    client: "S3Client"
+    attempt: int = 0
+    sent_at: float = 0.0
+    renewals: int = 0
+    fresh: bool = False
+    """A connection has failed, so the idle ones are suspect too. An error answer casts no such doubt."""
+
+    def fetch(self, method: str, headers: dict[str, str]) -> AbstractContextManager["Answer"]:
+        return self.client.fetch(method, self.uri, headers, _stall_s(self.attempt), fresh=self.fresh)
+
+    def recover(self, error: Exception) -> Unavailable:
+        """Raises a fault that will not pass. Of any other, returns what to raise if no try is left."""
+        if isinstance(error, Refused) and not error.may_pass:
+            try:
+                self._renew(error)
+            except NoCredentials as failure:
+                error = failure
+        if isinstance(error, NoCredentials):
+            if error.lasting or (error.lasting is None and self.renewals >= RENEWALS):
+                raise Denied(error.message(self.uri)) from None
+            if error.lasting is None:
+                self._count_renewal()
+            return Unavailable(error.message(self.uri))
+        if isinstance(error, Refused):
+            fault = f"the answer {error}"
+        elif is_network_fault(error):
+            self.fresh, fault = True, type(error).__name__
+            if is_directory_bucket(split(self.uri)[0]):  # its host name exists in no other region
+                fault += ". A directory bucket needs the server's AWS region to be its own"
+        else:
+            raise explain_unsent(self.uri, error) or error from None
+        host = urlsplit(self.client.endpoint).netloc.rpartition("@")[2]
+        return Unavailable(
+            f"S3 at {host} failed {self.attempt + 1} times on {self.uri!r}. The last fault was: {fault}."
+        )
+
+    def _renew(self, answer: Refused) -> None:
+        """Gets other credentials where they may change this answer, and otherwise raises what it means."""
+        credentials, bucket = self.client.credentials, split(self.uri)[0]
+        if credentials and (answer.bad_credentials or answer.status == 403):
+            suspect_keys = answer.bad_credentials or credentials.outdated(self.sent_at)
+            # A directory bucket's session may have ended, or be older than a change of rights.
+            suspect_session = is_directory_bucket(bucket) and not self.renewals
+            if (suspect_keys or suspect_session) and self.renewals < RENEWALS:
+                self.client.sessions.renew(bucket, self.sent_at)
+                if suspect_keys:
+                    credentials.renew(self.sent_at)
+                self._count_renewal()
+                return
+            if answer.bad_credentials:
+                raise Denied(
+                    f"S3 refused the server's AWS credentials for {self.uri!r} ({answer}), and looking for "
+                    f"new ones did not help. {credentials.advice()}"
+                ) from None
+        raise explain(self.uri, answer, requester_pays=self.client.requester_pays) from None
+
+    def _count_renewal(self) -> None:
+        if self.renewals:  # the first one usually helps
+            time.sleep(RENEWAL_PAUSE_S)
+        self.renewals += 1
+
+
+class S3:
+    """The server's one way to S3. `Storage` owns it, and any number of threads may use it.
+
+    boto3 is imported by the first request.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._client: S3Client | None = None
+
+    @property
+    def endpoint(self) -> str:
+        return (self._client or self._connect("S3")).endpoint
+
+    def stat(self, uri: str) -> File | None:
+        if not split(uri)[1]:
+            return None
+        try:
+            return self._request(uri, _head) or self._request(uri, _measure)
+        except NotFound:
+            return None
+
+    def pages(self, prefix: str, *, deep: bool, size: int = 1000) -> Iterator[tuple[list[File], list[str]]]:
+        """The objects whose URIs start with `prefix`. Unless `deep`, folders stand for what they hold.
+
+        They come in no order. One that is listed without its size has `UNKNOWN_SIZE`.
+        """
+        bucket, key = split(prefix)
+        options = {"Prefix": key, "MaxKeys": size} | ({} if deep else {"Delimiter": "/"})
+
+        def page(request: _Request) -> dict[str, Any]:
+            found = request.client.list(bucket, options)
+            if "IsTruncated" not in found or (
+                found["IsTruncated"] and not found.get("NextContinuationToken")
+            ):
+                raise HTTPException  # taking it for the last page would lose shards
+            return found
+
+        while True:
+            found = self._request(prefix, page)
+            yield (
+                [
+                    File(
+                        f"s3://{bucket}/{item['Key']}",
+                        item.get("Size", UNKNOWN_SIZE),
+                        _bare(item.get("ETag")),
+                        _modified_ns(item),
+                    )
+                    for item in found.get("Contents", ())
+                ],
+                [f"s3://{bucket}/{item['Prefix']}" for item in found.get("CommonPrefixes", ())],
+            )
+            if not found["IsTruncated"]:
+                return
+            options["ContinuationToken"] = found["NextContinuationToken"]
+
+    def holds_anything(self, prefix: str) -> bool:
+        return any(files for files, _ in self.pages(prefix, deep=True, size=1))
+
+    def read_into(self, file: File, offset: int, out: memoryview) -> None:
+        """Fill `out`, which is not empty, with one request."""
+        headers = {"Range": f"bytes={offset}-{offset + len(out) - 1}"}
+        if file.version:
+            headers["If-Match"] = f'"{file.version}"'
+
+        def get(request: _Request) -> None:
+            with request.fetch("GET", headers) as answer:
+                _check_answer(file, offset, len(out), answer.status, answer.headers)
+                _fill(out, answer.body)
+
+        try:
+            self._request(file.uri, get)
+        except NotFound:
+            raise changed(file, "been deleted") from None
+        counters.add("s3_bytes", len(out))
+
+    def _request(self, uri: str, send: Callable[[_Request], T]) -> T:
+        request = _Request(uri, self._client or self._connect(uri))
+        deadline = time.monotonic() + GIVE_UP_S
+        while True:
+            counters.add("s3_requests")
+            request.sent_at = time.monotonic()
+            try:
+                return send(request)
+            except Error:
+                raise
+            except Exception as error:
+                failure = request.recover(error)
+            if request.attempt + 1 >= ATTEMPTS or time.monotonic() > deadline:
+                raise failure
+            counters.add("s3_retries")
+            time.sleep(_jitter.uniform(0, min(FIRST_PAUSE_S * 2**request.attempt, LONGEST_PAUSE_S)))
+            request.attempt += 1
+
+    def _connect(self, uri: str) -> "S3Client":
+        with self._lock:
+            if self._client is None:
+                require("boto3", extra="s3", purpose="Reading from S3")
+                from batchwire_server.storage.s3 import client as s3_client
+
+                try:
+                    self._client = s3_client.S3Client(LONGEST_STALL_S)
+                except Exception as error:
+                    raise explain_unsent(uri, error) or error from None
+            return self._client
+
+
+def _head(request: _Request) -> File | None:
+    """None if only a GET can tell: the answer has no length, or is a refusal with no reason given."""
+    try:
+        with request.fetch("HEAD", {}) as answer:
+            size = answer.headers.get("content-length", "")
+            return File(request.uri, int(size), _bare(answer.headers.get("etag"))) if size.isdigit() else None
+    except Refused as refusal:
+        if refusal.code or refusal.status == 404 or refusal.may_pass or refusal.wrong_region:
+            raise
+        return None
+
+
+def _measure(request: _Request) -> File:
+    """Learns what a HEAD would have told, by asking for the first byte."""
+    try:
+        return _measure_with(request, {"Range": "bytes=0-0"})
+    except Refused as refusal:
+        if refusal.status != 416:
+            raise
+    return _measure_with(request, {})  # it is empty, and so has no first byte
+
+
+def _measure_with(request: _Request, headers: dict[str, str]) -> File:
+    with request.fetch("GET", headers) as answer:
+        size, first_byte = _object_size(answer.status, answer.headers), answer.body.read(1)
+        if not size.isdigit() and (first_byte or answer.status == 206):
+            raise DataError(
+                f"The S3 server will not say how long {request.uri!r} is, and it cannot be read "
+                "without that. If a proxy or gateway drops Content-Length, set an endpoint that avoids it."
+            )
+        return File(request.uri, int(size) if size.isdigit() else 0, _bare(answer.headers.get("etag")))
+
+
+def _object_size(status: int, headers: Mapping[str, str] | Any) -> str:
+    """As a GET's answer gives it. It is not digits where the answer does not say."""
+    if status == 206:
+        return headers.get("content-range", "").rpartition("/")[2]
+    return headers.get("content-length", "")
+
+
+def _check_answer(
+    file: File, offset: int, length: int, status: int, headers: Mapping[str, str] | Any
+) -> None:
+    """Some servers ignore If-Match or Range, so the answer itself must say that it is the one wanted."""
+    tag, span = _bare(headers.get("etag")), headers.get("content-range", "")
+    size = _object_size(status, headers)
+    if (tag and file.version and tag != file.version) or (size.isdigit() and int(size) != file.size):
+        raise changed(file, "changed")
+    if status == 206:
+        right = span.startswith(f"bytes {offset}-{offset + length - 1}/")
+    else:
+        right = status == 200 and length == file.size
+    if not right or headers.get("content-length", str(length)) != str(length):
+        raise Unavailable(f"S3 answered with other bytes of {file.uri!r} than the range that was asked for.")
+
+
+def _fill(out: memoryview, body: Any) -> None:
+    while out:
+        if not (got := body.readinto(out) if hasattr(body, "readinto") else _read_into(body, out)):
+            raise ConnectionResetError
+        out = out[got:]
+
+
+def _read_into(body: Any, out: memoryview) -> int:
+    data = body.read(len(out))
+    out[: len(data)] = data
+    return len(data)
+
+
+def _modified_ns(item: dict[str, Any]) -> int:
+    return int(item["LastModified"].timestamp() * 1000) * 1_000_000 if item.get("LastModified") else 0
+
+
+def _bare(etag: str | None) -> str:
+    return (etag or "").removeprefix("W/").strip('"')
+
+
+def _stall_s(attempt: int) -> float:
+    """A stalled request is best sent again soon, but a store that is merely slow must get through."""
+    return min(FIRST_STALL_S * 2**attempt, LONGEST_STALL_S)

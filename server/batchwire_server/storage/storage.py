@@ -1,0 +1,165 @@
+"""The one door to stored bytes. A read returns exactly the pinned version's bytes, or raises."""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from batchwire import NotFound
+from batchwire_server.base import allocator, counters
+from batchwire_server.base.progress import Progress
+from batchwire_server.storage import remote_listing
+from batchwire_server.storage.access import Access
+from batchwire_server.storage.disk_cache import DiskCache
+from batchwire_server.storage.files import Entry, File, check_range
+from batchwire_server.storage.globs import natural_order
+from batchwire_server.storage.local import listing as local_listing
+from batchwire_server.storage.local import reading as local
+from batchwire_server.storage.remote_ranges import IN_FLIGHT, RangeReader
+from batchwire_server.storage.s3.requests import S3
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_LISTING = "listing files"
+_LOCAL_THREADS = 4  # enough to overlap a network disk's waits; more only fight over the GIL
+_HELPERS = 4 * IN_FLIGHT  # threads that all calls of `each` may have between them
+
+
+class Storage:
+    """Any number of threads may use one at once."""
+
+    def __init__(self, *, cache_dir: Path | None = None, cache_bytes: int = 0) -> None:
+        self._s3 = S3()
+        self._remote = RangeReader(self._s3, None if cache_dir is None else DiskCache(cache_dir, cache_bytes))
+        self._helpers = threading.Semaphore(_HELPERS)
+
+    def find(self, source: str, access: Access, progress: Progress) -> list[Entry]:
+        """Every file of a file, folder, glob or URI, in natural order. `NotFound` if there is none."""
+        path = access.spell(source)
+        if progress.task != _LISTING:  # else the caller is counting its sources
+            progress.begin(_LISTING)
+        with counters.waiting_for_storage():
+            if path.startswith("s3://"):
+                entries = remote_listing.find(self._s3, path, access, progress)
+            else:
+                entries = local_listing.find(path, access, progress)
+        if not entries:
+            raise NotFound(
+                f"There are no files at {path!r}. Folders and wildcards skip names starting with _ or a dot."
+            )
+        return [entries[number] for number in natural_order([entry.name for entry in entries])]
+
+    def stat(self, path: str, access: Access) -> File | None:
+        """One literal path or URI as it is now, or None if there is no such file."""
+        path = access.spell(path)
+        if not path.startswith("s3://"):
+            return local.stat(path, access)
+        access.check(path)
+        with counters.waiting_for_storage():
+            return self._s3.stat(path)
+
+    def read(self, file: File, offset: int, length: int) -> np.ndarray:
+        """A new uint8 array of exactly `length` bytes. A range past the end is a `DataError`."""
+        check_range(file, int(offset), int(length))
+        out = allocator.to_fill(length)
+        self.read_ranges([file], np.array([[0, offset, length, 0]], np.int64), out)
+        return out
+
+    def read_ranges(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
+        """Fill parts of the 1-D uint8 `out`. Each row of `ranges` is (file, offset, length, offset in out).
+
+        `files` should hold only those that the ranges use. They may mix local and S3.
+        """
+        if not len(ranges):
+            return
+        remote = [file.uri[0] != "/" for file in files]
+        with counters.waiting_for_storage():
+            if any(remote):
+                far = np.array(remote)[ranges[:, 0]]
+                self._remote.read(files, ranges[far], out)
+                if far.all():
+                    return
+                ranges = ranges[~far]
+                used, ranges[:, 0] = np.unique(ranges[:, 0], return_inverse=True)
+                files = [files[number] for number in used.tolist()]
+            local.read_ranges(files, ranges, out)
+        counters.add("local_bytes", int(ranges[:, 2].sum()))
+
+    def read_samples(self, files: Sequence[File], heads: np.ndarray, bodies: np.ndarray) -> None:
+        """Fill a row of `heads` and then one of `bodies`, both 2-D uint8, from each local file's start."""
+        numbers, width = np.arange(len(files)), bodies.shape[1]
+        ranges = np.empty((len(files), 4), np.int64)
+        ranges[:, 0], ranges[:, 1], ranges[:, 2], ranges[:, 3] = (
+            numbers,
+            heads.shape[1],
+            width,
+            numbers * width,
+        )
+        with counters.waiting_for_storage():
+            local.read_ranges(files, ranges, bodies.reshape(-1), heads)
+        counters.add("local_bytes", heads.nbytes + bodies.nbytes)
+
+    def verify(self, files: Sequence[File]) -> None:
+        """Raise `DataError` if a local file is no longer the pinned version, as any read of it would."""
+        nothing = np.empty((len(files), 0), np.uint8)
+        self.read_samples(files, nothing, nothing)
+
+    def each(
+        self, work: Callable[[T], R], items: Sequence[T], progress: Progress, *, remote: bool
+    ) -> list[R]:
+        """`work` over the items in parallel, on as many threads as suits where they lie. Keeps their order.
+
+        The caller's thread works through the items, and takes on helpers whenever the server has some to
+        spare. It never waits for one, so calls may nest, and a stuck call stops no other. Of several
+        failures, the first item's is raised.
+        """
+        results: list[Any] = [None] * len(items)
+        failures: dict[int, BaseException] = {}
+        numbers = itertools.count()
+        threads: list[threading.Thread] = []
+        most_threads = IN_FLIGHT if remote else _LOCAL_THREADS
+
+        def do(number: int) -> None:
+            try:
+                results[number] = work(items[number])
+                progress.advance()
+            except BaseException as error:
+                failures[number] = error
+
+        def assist() -> None:
+            while not failures and (number := next(numbers)) < len(items):
+                do(number)
+
+        while not failures and (number := next(numbers)) < len(items):
+            wanted = min(most_threads, len(items) - number) - 1
+            while len(threads) < wanted and (thread := self._start_helper(assist)):
+                threads.append(thread)
+            do(number)
+        for thread in threads:
+            thread.join()
+        if failures:
+            raise failures[min(failures)]
+        return results
+
+    def _start_helper(self, assist: Callable[[], None]) -> threading.Thread | None:
+        """None if the server, or the system, has no thread to spare."""
+
+        def run() -> None:
+            try:
+                assist()
+            finally:
+                self._helpers.release()
+
+        if not self._helpers.acquire(blocking=False):
+            return None
+        thread = threading.Thread(target=run, name="batchwire-open", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            self._helpers.release()
+            return None
+        return thread
