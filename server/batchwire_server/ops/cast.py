@@ -8,8 +8,11 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire._shared.columns import Column, Kind, Rows, dtype_named
+from batchwire._shared.columns.arrow_types import (
+    is_text,
+)
 from batchwire_server.base.rows import Destinations, RowContext
-from batchwire_server.ops import arrow_values, column_values
+from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import elementwise, exactly, is_number
 from batchwire_server.ops.stage import (
     BadCell,
@@ -75,7 +78,7 @@ def cast(op: ops.Cast, given: OpInput) -> BuiltIn | None:
 def _cast(op: ops.Cast, given: OpInput) -> ColumnStage | None:
     column, dtype = given.column(op.column), dtype_named(op.dtype)
     kind = column.arrow_type if column.kind is Kind.ARROW else None
-    if kind is not None and (pa.types.is_decimal(kind) or arrow_values.is_text(kind)) and is_number(dtype):
+    if kind is not None and (pa.types.is_decimal(kind) or is_text(kind)) and is_number(dtype):
         return _parse(op, given, column, dtype)
     source = column_values.form(given, column)[0]
     if column.kind is Kind.DENSE and source == dtype:

@@ -7,17 +7,39 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._shared.columns import Column, Kind, object_array
-from batchwire_server.ops import arrow_values
+from batchwire._shared.columns.arrow_types import (
+    Form,
+    is_bytes,
+    is_extension,
+    is_text,
+    numpy_form,
+    scalar_form,
+)
+from batchwire._shared.columns.from_arrow import list_elements, missing_value, null_mask, plain, to_tensor
 from batchwire_server.ops.stage import BadCell, OpInput, allocate, each, reject
 
 IS_NULL = "is null. Use Ragged to keep nulls, FillNull to replace them, or a filter to leave them out."
+HOLDS_A_NULL = "holds a null, which its type cannot stand for. Put FillNull, or a Cast to floats, first."
 
 
-def form(given: OpInput, column: Column) -> arrow_values.Form:
+def arrow_form(kind: pa.DataType) -> Form | None:
+    """As `numpy_form`, for the values that ops work on: text too, and no times of day."""
+
+    def scalar(kind: pa.DataType) -> Form | None:
+        if is_extension(kind):
+            return arrow_form(kind.storage_type)
+        if is_text(kind):
+            return np.dtype("U"), ()
+        return None if pa.types.is_time(kind) else scalar_form(kind)
+
+    return numpy_form(kind, scalar)
+
+
+def form(given: OpInput, column: Column) -> Form:
     """The dtype and shape of a row, with -1 where a size varies."""
     if column.kind is not Kind.ARROW:
         return column.dtype, column.shape
-    if found := arrow_values.form(column.arrow_type):
+    if found := arrow_form(column.arrow_type):
         return found
     raise given.refuse(column, "it takes numbers, times, or lists or tensors of them.")
 
@@ -34,7 +56,7 @@ def require_unpadded(given: OpInput, column: Column) -> None:
 def cells(column: Column, values: Any) -> np.ndarray:
     """An object array of each row's array, or None."""
     if column.kind is Kind.ARROW:
-        return arrow_values.cells(column.name, values)
+        return arrow_cells(column.name, values)
     return (
         values if column.kind is Kind.RAGGED else object_array(values[row, ...] for row in range(len(values)))
     )
@@ -82,7 +104,7 @@ def dense(given: OpInput, column: Column) -> tuple[np.dtype, tuple[int, ...], Ca
     if not dtype.itemsize:
         raise given.refuse(column, "it takes numbers or times.")
     if not is_ragged(given, column):
-        return dtype, shape, lambda values: without_nulls(column.name, *arrow_values.tensor(values))
+        return dtype, shape, lambda values: without_nulls(column.name, *to_tensor(values))
     shape = settle(given, column, shape)
 
     def join(values: Any) -> np.ndarray:
@@ -99,9 +121,9 @@ def without_nulls(name: str, values: np.ndarray, nulls: np.ndarray | None) -> np
     """Nulls as NaN or NaT. Where the type has neither, their rows are bad."""
     if nulls is None:
         return values
-    missing = arrow_values.missing_value(values.dtype)
+    missing = missing_value(values.dtype)
     if missing is None:
-        reject(name, nulls, lambda _: arrow_values.HOLDS_A_NULL)
+        reject(name, nulls, lambda _: HOLDS_A_NULL)
         return values
     return np.where(nulls, missing, values)
 
@@ -112,14 +134,14 @@ def files(given: OpInput, column: Column) -> Callable[[Any], list[memoryview | N
     if column.kind is Kind.ARROW and kind is not None:
         kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-        if arrow_values.is_bytes(kind):
-            return arrow_values.byte_views
+        if is_bytes(kind):
+            return byte_views
         if pa.types.is_null(kind):
             return lambda values: [None] * len(values)
         field = kind.get_field_index("bytes") if pa.types.is_struct(kind) else -1
-        if field >= 0 and arrow_values.is_bytes(kind[field].type):
-            return lambda values: arrow_values.byte_views(arrow_values.plain(values).flatten()[field])
-    dtype, shape = (arrow_values.form(kind) if column.kind is Kind.ARROW else None) or (
+        if field >= 0 and is_bytes(kind[field].type):
+            return lambda values: byte_views(plain(values).flatten()[field])
+    dtype, shape = (arrow_form(kind) if column.kind is Kind.ARROW else None) or (
         column.dtype,
         column.shape,
     )
@@ -129,3 +151,55 @@ def files(given: OpInput, column: Column) -> Callable[[Any], list[memoryview | N
             for cell in cells(column, values)
         ]
     raise given.refuse(column, "it takes the bytes of an encoded file, or a struct with a 'bytes' field.")
+
+
+def arrow_cells(name: str, array: pa.Array, dtype: np.dtype | None = None) -> np.ndarray:
+    """An object array of each row's array, or None. A null inside a row is the NaN of `dtype`, if given."""
+    array = plain(array)
+    absent = null_mask(array)
+    levels: list[tuple[list[int], np.ndarray | None]] = []
+    leaves = array
+    while (found := arrow_form(leaves.type)) and -1 in found[1]:
+        elements, bounds = list_elements(leaves)
+        levels.append((bounds.tolist(), null_mask(leaves)))
+        leaves = plain(elements)
+    values, nulls = to_tensor(leaves)
+    if nulls is not None:
+        values = values if dtype is None or missing_value(dtype) is None else values.astype(dtype)
+        if (missing := missing_value(values.dtype)) is not None:
+            values, nulls = np.where(nulls, missing, values), None
+
+    def cell(row: int) -> np.ndarray | None:
+        if absent is not None and absent[row]:
+            return None
+        start, stop, shape = row, row + 1, []
+        for offsets, null_lists in levels:
+            size = offsets[start + 1] - offsets[start] if stop > start else 0
+            if null_lists is not None and null_lists[start:stop].any():
+                raise BadCell("holds a null list inside a list, so it is not an array.")
+            if stop - start > 1 and (np.diff(offsets[start : stop + 1]) != size).any():
+                raise BadCell("holds lists of unequal lengths, so it is not an array.")
+            shape.append(size)
+            start, stop = offsets[start], offsets[stop]
+        if nulls is not None and nulls[start:stop].any():
+            raise BadCell(HOLDS_A_NULL)
+        return values[start:stop].reshape((*shape, *values.shape[1:]))
+
+    return object_array(each(name, range(len(array)), cell))
+
+
+def byte_views(array: pa.Array) -> list[memoryview | None]:
+    """Each value of a binary array, without copying it."""
+    array = plain(array)
+    if pa.types.is_fixed_size_binary(array.type) or pa.types.is_binary_view(array.type):
+        array = array.cast(pa.large_binary())
+    if not len(array):
+        return []
+    _, offset_bytes, data = array.buffers()
+    width = np.dtype(np.int64 if pa.types.is_large_binary(array.type) else np.int32)
+    offsets = np.frombuffer(offset_bytes, width, len(array) + 1, array.offset * width.itemsize).tolist()
+    whole, absent = memoryview(data or b"").cast("B"), null_mask(array)
+    return [
+        None if absent is not None and absent[row] else whole[offsets[row] : offsets[row + 1]]
+        for row in range(len(array))
+    ]

@@ -8,7 +8,11 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire._shared.columns import Column, Kind, object_array
-from batchwire_server.ops import arrow_values
+from batchwire._shared.columns.arrow_types import (
+    is_list,
+)
+from batchwire._shared.columns.from_arrow import plain, to_tensor
+from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import exactly
 from batchwire_server.ops.stage import ColumnStage, OpInput, allocate, retyped, zoned_type
 
@@ -19,7 +23,7 @@ def fill_null(op: ops.FillNull, given: OpInput) -> ColumnStage | None:
         return None
     if column.kind is Kind.RAGGED:
         return _fill_cells(op.value, given, column)
-    form = arrow_values.form(column.arrow_type)
+    form = column_values.arrow_form(column.arrow_type)
     if form is None or -1 in form[1] or form[0].kind == "U":
         return _fill_arrow(op.value, given, column)
     dtype, shape = form
@@ -29,7 +33,7 @@ def fill_null(op: ops.FillNull, given: OpInput) -> ColumnStage | None:
         raise given.refuse(column, f"the value {op.value!r} has another shape.") from None
 
     def fill(array: pa.Array, out: np.ndarray | None) -> np.ndarray:
-        values, nulls = arrow_values.tensor(array)
+        values, nulls = to_tensor(array)
         result = allocate(column.name, values.shape, dtype, out)
         result[...] = values
         if nulls is not None:
@@ -52,17 +56,17 @@ def _fill_cells(value: Any, given: OpInput, column: Column) -> ColumnStage:
 
 def _fill_arrow(value: Any, given: OpInput, column: Column) -> ColumnStage:
     """For what is not a tensor. In lists, one value fills null items and makes null lists empty."""
-    empty = arrow_values.plain(pa.nulls(0, column.arrow_type))
-    items = arrow_values.is_list(empty.type) and not isinstance(value, tuple)
+    empty = plain(pa.nulls(0, column.arrow_type))
+    items = is_list(empty.type) and not isinstance(value, tuple)
     kind = empty.type
-    while items and arrow_values.is_list(kind):
+    while items and is_list(kind):
         kind = kind.value_type
-    if (form := arrow_values.form(kind)) and form[0].kind in "biu":
+    if (form := column_values.arrow_form(kind)) and form[0].kind in "biu":
         exactly(given, column, value, form[0])  # Arrow would cut 0.5 to 0
 
     def fill(array: pa.Array, out: np.ndarray | None = None) -> pa.Array:
-        array = arrow_values.plain(array)
-        if items and arrow_values.is_list(array.type):
+        array = plain(array)
+        if items and is_list(array.type):
             lengths = array.value_lengths().fill_null(0).to_numpy()
             offsets = pa.array(np.concatenate([[0], lengths.cumsum()]), array.offsets.type)
             return type(array).from_arrays(offsets, fill(array.flatten()))

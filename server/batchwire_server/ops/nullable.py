@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire._shared.columns import Column, Kind, object_array
-from batchwire_server.ops import arrow_values, column_values
+from batchwire._shared.columns.to_arrow import from_tensor
+from batchwire_server.ops import column_values
 from batchwire_server.ops.stage import ColumnStage, OpInput, zoned_type
 
 
@@ -19,7 +20,7 @@ def nullable(op: ops.Nullable, given: OpInput) -> ColumnStage:
     zoned = zoned_type(column)
 
     def convert(values: np.ndarray) -> pa.Array:
-        array = arrow_values.from_tensor(values)
+        array = from_tensor(values)
         return array if zoned is None else array.cast(zoned)
 
     try:

@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._shared.columns import Column, Kind, object_array
-from batchwire_server.ops import arrow_values, column_values
+from batchwire._shared.columns.from_arrow import missing_value, to_tensor
+from batchwire._shared.columns.to_arrow import from_tensor
+from batchwire_server.ops import column_values
 from batchwire_server.ops.stage import (
     ColumnStage,
     OpInput,
@@ -55,28 +57,28 @@ def elementwise(
         return result
 
     def convert_cells(values: Any, out: np.ndarray | None) -> np.ndarray:
-        cells = arrow_values.cells(name, values, dtype) if column.kind is Kind.ARROW else values
+        cells = column_values.arrow_cells(name, values, dtype) if column.kind is Kind.ARROW else values
         return object_array(
             each(name, cells, lambda cell: None if cell is None else convert(cell[np.newaxis])[0, ...])
         )
 
     def convert_nullable(values: pa.Array, out: np.ndarray | None) -> Any:
-        present, nulls = arrow_values.tensor(values)
+        present, nulls = to_tensor(values)
         result = convert(present, out)
         if keeps_nulls:
-            return arrow_values.from_tensor(result, nulls)
+            return from_tensor(result, nulls)
         if nulls is not None:
-            result[nulls] = arrow_values.missing_value(dtype)
+            result[nulls] = missing_value(dtype)
         return result
 
     if column_values.is_ragged(given, column):
         return ColumnStage(given, retyped(column, Kind.RAGGED, dtype, shape), convert_cells)
     if column.kind is Kind.DENSE:
         return ColumnStage(given, retyped(column, Kind.DENSE, dtype, shape, padding=column.padding), convert)
-    keeps_nulls = arrow_values.missing_value(dtype) is None or (column.masked and dtype.kind == "f")
+    keeps_nulls = missing_value(dtype) is None or (column.masked and dtype.kind == "f")
     if keeps_nulls:
         if dtype.kind not in "biuf":
             raise given.refuse(column, f"{dtype} has nothing to stand for a null. Put FillNull first.")
-        kind = arrow_values.from_tensor(np.empty((0, *shape), dtype)).type
+        kind = from_tensor(np.empty((0, *shape), dtype)).type
         return ColumnStage(given, dataclasses.replace(column, arrow_type=kind), convert_nullable)
     return ColumnStage(given, retyped(column, Kind.DENSE, dtype, shape), convert_nullable)

@@ -8,8 +8,12 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire._shared.columns import Column, Kind, Rows
+from batchwire._shared.columns.arrow_types import (
+    is_list,
+)
+from batchwire._shared.columns.from_arrow import list_elements, plain, to_tensor
 from batchwire_server.base.rows import Destinations, RowContext
-from batchwire_server.ops import arrow_values, column_values
+from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import exactly
 from batchwire_server.ops.stage import BuiltIn, OpInput, allocate, check_row_bytes, each, retyped
 
@@ -46,12 +50,11 @@ class PadStage(BuiltIn):
         return {**rows, name: result, lengths_name: lengths}
 
     def _cells(self, values: Any) -> list[np.ndarray]:
-        if isinstance(values, pa.Array) and arrow_values.is_list(values.type) and not self._rest:
-            items = arrow_values.plain(values.flatten())
-            if not (values.null_count or items.null_count):  # plain lists of tokens need no check by row
-                flat, offsets = arrow_values.tensor(items)[0], values.offsets.to_numpy()
-                edges = (offsets - offsets[0]).tolist()
-                return [flat[start:stop] for start, stop in pairwise(edges)]
+        if isinstance(values, pa.Array) and is_list(values.type) and not self._rest:
+            elements, bounds = list_elements(values)
+            if not (values.null_count or plain(elements).null_count):  # plain tokens need no check by row
+                flat = to_tensor(elements)[0]
+                return [flat[start:stop] for start, stop in pairwise(bounds.tolist())]
         dtype, shape = self._value.dtype, (-1, *self._rest)
         cells = column_values.cells(self._input, values)
         return each(self._input.name, cells, lambda cell: column_values.check_cell(cell, dtype, shape))

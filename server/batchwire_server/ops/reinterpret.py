@@ -8,7 +8,10 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire._shared.columns import Kind, dtype_named, object_array
-from batchwire_server.ops import arrow_values, column_values
+from batchwire._shared.columns.arrow_types import (
+    is_bytes,
+)
+from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import is_number
 from batchwire_server.ops.stage import BadCell, ColumnStage, OpInput, each, retyped
 
@@ -17,12 +20,12 @@ def reinterpret(op: ops.Reinterpret, given: OpInput) -> ColumnStage:
     column, wanted = given.column(op.column), dtype_named(op.dtype)
     dtype, kind = wanted.newbyteorder("=") if not wanted.isnative else wanted, column.arrow_type
     column_values.require_unpadded(given, column)
-    if column.kind is Kind.ARROW and kind is not None and arrow_values.is_bytes(kind):
+    if column.kind is Kind.ARROW and kind is not None and is_bytes(kind):
         width = kind.byte_width if pa.types.is_fixed_size_binary(kind) else -1
         stored = retyped(column, Kind.RAGGED, np.dtype(np.uint8), (width,))
         read: Callable[[Any], np.ndarray] = lambda values: object_array(  # noqa: E731
             None if view is None else np.frombuffer(view, np.uint8)
-            for view in arrow_values.byte_views(values)
+            for view in column_values.byte_views(values)
         )
         ragged = width < 0
         if not ragged:

@@ -14,13 +14,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, Values
+from batchwire._shared.columns.arrow_types import is_any_list
 from batchwire._shared.dataset import Pack
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import KIB
 from batchwire_server.formats.parquet import ParquetReader
 from batchwire_server.formats.reader import ColumnCost, OpenContext, Reader
-from batchwire_server.formats.row_groups import types
 from batchwire_server.selection import scans
 from batchwire_server.selection.filtering import FilteredReader
 
@@ -32,7 +32,7 @@ def token_dtype(reader: Reader, pack: Pack) -> np.dtype:
     if isinstance(reader, ParquetReader):
         kind = column.arrow_type
         assert kind is not None
-        if types.is_list(kind) and pa.types.is_integer(kind.value_type):
+        if is_any_list(kind) and pa.types.is_integer(kind.value_type):
             dtype = pa.array([], kind.value_type).to_numpy().dtype
     elif reader.format in ("npy", "npz") and column.kind is Kind.DENSE and not column.shape:
         dtype = column.dtype

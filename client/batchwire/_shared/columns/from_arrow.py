@@ -1,5 +1,6 @@
 """Arrow arrays as numpy arrays and Python objects, without rounding and without pandas.
 
+This is the only such conversion: the formats, the ops and the client all come here.
 Any array here may be a slice. `.values` ignores a slice's offset, so children are cut by hand.
 """
 
@@ -12,13 +13,22 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._shared.columns import Column, object_array
+from batchwire._shared.columns.arrow_types import (
+    fixed_form,
+    is_any_list,
+    is_extension,
+    is_list_view,
+    is_tensor,
+    scalar_form,
+    tensor_axes,
+)
 from batchwire._shared.errors import DataError
 
 
 def from_arrow(column: Column, array: pa.Array) -> np.ndarray:
     """Always a copy, since Arrow's memory is read-only."""
     array = _decoded(array)
-    if dense_form(array.type) is None:
+    if fixed_form(array.type) is None:
         objects = object_array(_objects(array))
         if column.masked:
             return np.ma.MaskedArray(objects, np.array([cell is None for cell in objects], bool))
@@ -36,34 +46,58 @@ def from_arrow(column: Column, array: pa.Array) -> np.ndarray:
     return values
 
 
-def dense_form(kind: pa.DataType) -> tuple[np.dtype, tuple[int, ...]] | None:
-    """The dtype and row shape that an Arrow type has in numpy, or None if its rows are objects."""
-    if pa.types.is_dictionary(kind):
-        return dense_form(kind.value_type)
-    if isinstance(kind, pa.FixedShapeTensorType):
-        inner = dense_form(kind.value_type)
-        axes = kind.permutation or range(len(kind.shape))
-        return inner and (inner[0], (*(kind.shape[axis] for axis in axes), *inner[1]))
-    if pa.types.is_fixed_size_list(kind):
-        inner = dense_form(kind.value_type)
-        return inner and (inner[0], (kind.list_size, *inner[1]))
-    dtype = _scalar_dtype(kind)
-    return None if dtype is None else (dtype, ())
+def to_tensor(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
+    """The values of an array whose rows have one shape, and where its nulls are, if it has any.
+
+    A null's value is zero. With no nulls, the result may be a read-only view of the array.
+    """
+    values, nulls = _unpacked(array)
+    if nulls is None or not nulls.any():
+        return values, None
+    values = values.copy()
+    values[nulls] = np.zeros((), values.dtype)
+    return values, nulls
 
 
-def _scalar_dtype(kind: pa.DataType) -> np.dtype | None:
-    if pa.types.is_boolean(kind):
-        return np.dtype(bool)
-    if pa.types.is_integer(kind):
-        return np.dtype(str(kind))
-    if pa.types.is_floating(kind):
-        return np.dtype(f"f{kind.byte_width}")
-    if pa.types.is_timestamp(kind):
-        return np.dtype(f"M8[{kind.unit}]")
-    if pa.types.is_date(kind):
-        return np.dtype("M8[D]" if pa.types.is_date32(kind) else "M8[ms]")
-    if pa.types.is_duration(kind) or pa.types.is_time(kind):
-        return np.dtype(f"m8[{kind.unit}]")
+def list_elements(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The elements of these rows of any kind of list or map, and each row's bounds among them, from zero."""
+    if not len(lists):
+        return lists.values[:0], np.zeros(1, np.int64)
+    if is_list_view(lists.type):
+        # By runs of adjoining views, since `flatten` and `take` each lack some types of value.
+        sizes = to_tensor(lists.value_lengths())[0]
+        starts = _scalars(lists.offsets)[sizes > 0]
+        stops = starts + sizes[sizes > 0]
+        breaks = np.flatnonzero(starts[1:] != stops[:-1]) + 1
+        runs = zip(np.split(starts, breaks), np.split(stops, breaks), strict=True)
+        pieces = [lists.values[first[0] : last[-1]] for first, last in runs if len(first)]
+        return pa.concat_arrays(pieces) if pieces else lists.values[:0], np.append(0, sizes.cumsum())
+    if pa.types.is_fixed_size_list(lists.type):
+        bounds = (lists.offset + np.arange(len(lists) + 1)) * lists.type.list_size
+    else:
+        bounds = _scalars(lists.offsets)
+    return lists.values.slice(int(bounds[0]), int(bounds[-1] - bounds[0])), bounds - bounds[0]
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """Without dictionary encoding, or any extension type but a tensor's."""
+    array = _decoded(array)
+    return plain(array.storage) if is_extension(array.type) and not is_tensor(array.type) else array
+
+
+def null_mask(array: pa.Array) -> np.ndarray | None:
+    """Which rows are null. None if none is."""
+    if not array.null_count:
+        return None
+    return np.ones(len(array), bool) if pa.types.is_null(array.type) else ~_bits(array, 0)
+
+
+def missing_value(dtype: np.dtype) -> np.ndarray | None:
+    """NaN or NaT, where `dtype` has one."""
+    if dtype.kind in "Mm":
+        return np.array("NaT", dtype)
+    if dtype.kind in "fc" or dtype.name.startswith(("bfloat", "float8")):
+        return np.array(np.nan, dtype)
     return None
 
 
@@ -81,85 +115,71 @@ def _bits(array: pa.Array, buffer: int) -> np.ndarray:
     return np.unpackbits(packed, bitorder="little")[skip : skip + len(array)].view(bool)
 
 
-def _nulls(array: pa.Array) -> np.ndarray | None:
-    return ~_bits(array, 0) if array.null_count else None
-
-
 def _dense(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
-    """The values, with NaN, NaT or zero at each null, and where the nulls are, if there are any."""
-    values, nulls = _unpacked(array)
-    if nulls is None or not nulls.any():
-        return values, None
-    values[nulls] = np.array(0 if _lacks_nan(values) else None, values.dtype)
+    """As `to_tensor`, but a copy, and with NaN or NaT at the nulls where the dtype has one."""
+    values, nulls = to_tensor(array)
+    values = np.array(values, order="C")
+    if nulls is not None and not _lacks_nan(values):
+        values[nulls] = missing_value(values.dtype)
     return values, nulls
 
 
 def _unpacked(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
-    """As `_dense`, with whatever bytes lie under the nulls."""
-    array = _decoded(array)
+    """As `to_tensor`, with whatever bytes lie under the nulls."""
+    array = plain(array)
     kind, rows = array.type, len(array)
-    if isinstance(kind, pa.FixedShapeTensorType):
+    if is_tensor(kind):
         values, nulls = _unpacked(array.storage)
         return _logical(values, kind), None if nulls is None else _logical(nulls, kind)
     if not pa.types.is_fixed_size_list(kind):
-        return _scalars(array), _nulls(array)
-    values, nulls = _unpacked(_elements(array)[0])
+        return _scalars(array), null_mask(array)
+    values, nulls = _unpacked(array.values.slice(array.offset * kind.list_size, rows * kind.list_size))
     values = values.reshape(rows, kind.list_size, *values.shape[1:])
     nulls = None if nulls is None else nulls.reshape(values.shape)
     if array.null_count:
         nulls = np.zeros(values.shape, bool) if nulls is None else nulls
-        nulls[_nulls(array)] = True
+        nulls[null_mask(array)] = True
     return values, nulls
 
 
 def _logical(flat: np.ndarray, kind: pa.FixedShapeTensorType) -> np.ndarray:
     stored = flat.reshape(len(flat), *kind.shape, *flat.shape[2:])
-    order = [axis + 1 for axis in kind.permutation or ()]
-    return np.ascontiguousarray(np.moveaxis(stored, order, sorted(order)))
+    order = [axis + 1 for axis in tensor_axes(kind)]
+    return np.moveaxis(stored, order, sorted(order))
 
 
 def _scalars(array: pa.Array) -> np.ndarray:
-    dtype = _scalar_dtype(array.type)
-    assert dtype is not None
+    if (form := scalar_form(array.type)) is None:
+        return np.array([text or "" for text in array.to_pylist()], "U")
+    dtype = form[0]
     if not len(array):  # an empty array may have no buffers
         return np.empty(0, dtype)
     if dtype.kind == "b":
         return _bits(array, 1)
     width = array.type.byte_width
     stored = dtype if width == dtype.itemsize else np.dtype(np.int32)  # date32 and time32
-    return np.frombuffer(array.buffers()[1], stored, len(array), array.offset * width).astype(dtype)
-
-
-def _elements(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The elements of these rows alone, and the bounds of each row among them."""
-    if not len(lists):
-        return lists.values[:0], np.zeros(1, np.int64)
-    if pa.types.is_fixed_size_list(lists.type):
-        bounds = (lists.offset + np.arange(len(lists) + 1)) * lists.type.list_size
-    elif isinstance(lists, pa.ListViewArray | pa.LargeListViewArray):
-        return lists.flatten(), np.cumsum([0, *(size or 0 for size in lists.value_lengths().to_pylist())])
-    else:
-        bounds = _scalars(lists.offsets)
-    return lists.values.slice(int(bounds[0]), int(bounds[-1] - bounds[0])), bounds - bounds[0]
+    return np.frombuffer(array.buffers()[1], stored, len(array), array.offset * width).astype(
+        dtype, copy=False
+    )
 
 
 def _objects(array: pa.Array) -> list[Any]:
     """One Python object for each row, and None for a null."""
     array = _decoded(array)
-    kind, dtype = array.type, _scalar_dtype(array.type)
+    kind, scalar = array.type, scalar_form(array.type)
     cells: list[Any]
-    if isinstance(kind, pa.FixedShapeTensorType) and dense_form(kind):
+    if is_tensor(kind) and fixed_form(kind):
         values, nulls = _dense(array)
         cells = [_cell(values, nulls, row) for row in range(len(array))]
-    elif isinstance(kind, pa.BaseExtensionType):
+    elif is_extension(kind):
         return array.to_pylist() if isinstance(kind, pa.UuidType | pa.Bool8Type) else _objects(array.storage)
-    elif dtype is not None:
+    elif scalar:
         # Times stay numpy's own, since Python's have no nanoseconds and end in the year 9999.
-        cells = list(_scalars(array)) if dtype.kind in "Mm" else _scalars(array).tolist()
+        cells = list(_scalars(array)) if scalar[0].kind in "Mm" else _scalars(array).tolist()
     elif pa.types.is_struct(kind):
         fields = {field.name: _objects(array.field(place)) for place, field in enumerate(kind)}
         cells = [{name: items[row] for name, items in fields.items()} for row in range(len(array))]
-    elif isinstance(array, _LISTS):
+    elif is_any_list(kind) or is_list_view(kind) or pa.types.is_map(kind):
         cells = _lists(array)
     else:
         return array.to_pylist()
@@ -169,13 +189,10 @@ def _objects(array: pa.Array) -> list[Any]:
     return cells
 
 
-_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray, pa.LargeListViewArray)
-
-
 def _lists(lists: pa.Array) -> list[Any]:
-    elements, bounds = _elements(lists)
+    elements, bounds = list_elements(lists)
     spans = [slice(start, stop) for start, stop in pairwise(bounds.tolist())]
-    if dense_form(elements.type):
+    if fixed_form(elements.type):
         values, nulls = _dense(elements)
         return [_cell(values, nulls, span) for span in spans]
     if pa.types.is_map(lists.type):

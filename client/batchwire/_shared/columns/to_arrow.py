@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._shared.columns import Column, Kind, Values, dtype_to_text
-from batchwire._shared.columns.from_arrow import dense_form
+from batchwire._shared.columns.arrow_types import fixed_form
 from batchwire._shared.errors import DataError
 
 NUMPY_DTYPE = b"batchwire.numpy_dtype"
@@ -39,6 +39,15 @@ def to_arrow(column: Column, values: Values) -> pa.Array:
         ) from error
 
 
+def from_tensor(values: np.ndarray, nulls: np.ndarray | None = None) -> pa.Array:
+    """Nested fixed-size lists of these values. Raises `pa.ArrowException` where Arrow lacks the type."""
+    array = pa.array(values.reshape(-1), mask=None if nulls is None else nulls.reshape(-1))
+    for axis in range(values.ndim - 1, 0, -1):
+        kind = pa.list_(array.type, values.shape[axis])
+        array = pa.Array.from_buffers(kind, math.prod(values.shape[:axis]), [None], children=[array])
+    return array
+
+
 def _column_type(column: Column) -> pa.DataType:
     if column.kind is Kind.RAGGED:
         return _row_type(column.dtype, (-1,) * len(column.shape))
@@ -46,7 +55,7 @@ def _column_type(column: Column) -> pa.DataType:
 
 
 def _is_native(dtype: np.dtype) -> bool:
-    form = dense_form(_scalar_type(dtype))
+    form = fixed_form(_scalar_type(dtype))
     return form is not None and form == (dtype, ())
 
 
@@ -106,7 +115,7 @@ def _array(values: np.ndarray, kind: pa.DataType) -> pa.Array:
         return _times(values, kind)
     if pa.types.is_boolean(kind):
         return _from_buffer(kind, rows, np.packbits(values, bitorder="little"))
-    form = dense_form(kind)
+    form = fixed_form(kind)
     return _from_buffer(kind, rows, values if form is None else values.astype(form[0], copy=False))
 
 
@@ -129,7 +138,7 @@ def _lists(values: np.ndarray, kind: pa.DataType) -> pa.Array:
 
 def _times(values: np.ndarray, kind: pa.DataType) -> pa.Array:
     valid = ~np.isnat(values)
-    form = dense_form(kind)
+    form = fixed_form(kind)
     assert form is not None
     counts = values.view(np.int64)
     if form[0].kind in "Mm" and (form[0] != values.dtype or kind.byte_width != 8):

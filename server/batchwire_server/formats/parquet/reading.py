@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, Values
+from batchwire._shared.columns.from_arrow import to_tensor
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.formats.parquet import footer, statistics
@@ -141,6 +142,9 @@ def _served(array: pa.Array, column: Column, path: str) -> Values:
     with blaming(path, column.name):
         array = arrays.conform(array, column.arrow_type)
         if column.kind is Kind.DENSE:
-            return arrays.to_dense(array, column)
+            values, nulls = to_tensor(array)
+            if nulls is not None:
+                raise ValueError("it holds a null, though its statistics show none")
+            return values
         arrays.check_text(array)
         return array

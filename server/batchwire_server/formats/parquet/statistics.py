@@ -7,6 +7,7 @@ import pyarrow as pa
 from pyarrow import types as t
 
 from batchwire._shared.columns import Column
+from batchwire._shared.columns.arrow_types import is_any_list
 from batchwire_server.formats.parquet.footer import Footer, null_count
 from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.row_groups import arrays, types
@@ -72,6 +73,6 @@ def elements(footer: Footer, group: int, name: str) -> int | None:
     kind, leaf = types.served(footer.schema.field(name).type), footer.leaves[name][0]
     chunk = footer.groups[group].chunks[leaf.number]
     levels = chunk.levels  # ..., empty lists, null elements if there can be any, and real elements
-    if not types.is_list(kind) or len(levels) < 2 or sum(levels) != chunk.values:
+    if not is_any_list(kind) or len(levels) < 2 or sum(levels) != chunk.values:
         return None
     return None if kind.value_field.nullable and levels[-2] else levels[-1]

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types as t
 
-from batchwire._shared.columns import Column
-from batchwire_server.formats.row_groups.types import is_extension, is_permuted
+from batchwire._shared.columns.arrow_types import is_extension
+from batchwire._shared.columns.from_arrow import list_elements
+from batchwire_server.formats.row_groups.types import is_permuted
 
 
 def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
@@ -28,7 +29,7 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         return array.cast(target)
     if t.is_struct(kind):
         return _nested(array, target, [conform(array.field(field.name), field.type) for field in target])
-    offsets, values = spans(array)
+    values, offsets = list_elements(array)
     if t.is_map(kind):  # writers name the key and the value as they like
         entries = target.field(0).type
         pair = [conform(values.field(number), entries.field(number).type) for number in (0, 1)]
@@ -53,26 +54,7 @@ def _unpermuted(tensors: pa.Array) -> pa.Array:
     size = math.prod(kind.shape)
     within = np.arange(size).reshape(kind.shape).transpose(kind.permutation).reshape(-1)
     places = np.add.outer(np.arange(len(storage)) * size, within).reshape(-1)
-    return _nested(storage, storage.type, [spans(storage)[1].take(places)])
-
-
-def spans(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """Any kind of list or map, as offsets from zero and the values that they cover."""
-    kind = lists.type
-    if t.is_list_view(kind) or t.is_large_list_view(kind):
-        # By runs of adjoining views, since `flatten` and `take` each lack some types of value.
-        sizes = lists.value_lengths().fill_null(0).to_numpy()
-        starts = lists.offsets.to_numpy()[sizes > 0]
-        stops = starts + sizes[sizes > 0]
-        breaks = np.flatnonzero(starts[1:] != stops[:-1]) + 1
-        runs = zip(np.split(starts, breaks), np.split(stops, breaks), strict=True)
-        pieces = [lists.values[first[0] : last[-1]] for first, last in runs if len(first)]
-        return np.append(0, sizes.cumsum()), pa.concat_arrays(pieces) if pieces else lists.values[:0]
-    if t.is_fixed_size_list(kind):
-        offsets = np.arange(lists.offset, lists.offset + len(lists) + 1) * kind.list_size
-    else:
-        offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int64)
-    return offsets - offsets[0], lists.values.slice(offsets[0], offsets[-1] - offsets[0])
+    return _nested(storage, storage.type, [list_elements(storage)[0].take(places)])
 
 
 def leaves(array: pa.Array) -> Iterator[pa.Array]:
@@ -82,7 +64,7 @@ def leaves(array: pa.Array) -> Iterator[pa.Array]:
         for child in array.flatten():
             yield from leaves(child)
     elif array.type.num_fields:
-        yield from leaves(spans(array)[1])
+        yield from leaves(list_elements(array)[0])
     else:
         yield array
 
@@ -121,24 +103,3 @@ def check_int96(in_ns: pa.Array, in_ms: pa.Array) -> None:
                     "represent. Rewrite it (in Spark, with spark.sql.parquet.outputTimestampType="
                     "TIMESTAMP_MICROS), or leave it out of `columns`"
                 )
-
-
-def to_dense(array: pa.Array, column: Column) -> np.ndarray:
-    """A view of the array's memory, but for bools, which Arrow keeps as bits."""
-    rows = len(array)
-    while True:
-        if array.null_count:
-            raise ValueError("it holds a null, though its statistics show none")
-        if is_extension(array.type):
-            array = array.storage
-        elif t.is_fixed_size_list(array.type):
-            array = array.flatten()
-        else:
-            break
-    if column.dtype.kind == "b":
-        values = array.to_numpy(zero_copy_only=False)
-    else:
-        values = np.frombuffer(
-            array.buffers()[1], column.dtype, len(array), array.offset * column.dtype.itemsize
-        )
-    return values.reshape(rows, *column.shape)

@@ -1,28 +1,22 @@
 """Which Arrow type a stored column is served as, and which type holds the values of two shards."""
 
-import math
-
-import numpy as np
 import pyarrow as pa
 from pyarrow import types as t
+
+from batchwire._shared.columns.arrow_types import (
+    Form,
+    is_any_list,
+    is_extension,
+    is_tensor,
+    numpy_form,
+    scalar_form,
+)
 
 _UNITS = ("s", "ms", "us", "ns")
 
 
-def is_tensor(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.FixedShapeTensorType)
-
-
 def is_permuted(kind: pa.DataType) -> bool:
     return is_tensor(kind) and bool(kind.permutation) and kind.permutation != sorted(kind.permutation)
-
-
-def is_extension(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.BaseExtensionType)
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return t.is_list(kind) or t.is_large_list(kind) or t.is_fixed_size_list(kind)
 
 
 def children(kind: pa.DataType) -> list[pa.Field]:
@@ -80,18 +74,14 @@ def _rebuilt(kind: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
     )
 
 
-def dense_form(kind: pa.DataType) -> tuple[np.dtype, tuple[int, ...]] | None:
-    """The dtype and row shape of a served type, if numpy can hold it."""
-    if is_tensor(kind) or t.is_fixed_size_list(kind):
-        shape = tuple(kind.shape) if is_tensor(kind) else (kind.list_size,)
-        inner = dense_form(kind.value_type)
-        return (inner[0], shape + inner[1]) if inner and math.prod(shape) else None
-    if t.is_timestamp(kind) or t.is_duration(kind):
-        return np.dtype(f"{'M' if t.is_timestamp(kind) else 'm'}8[{kind.unit}]"), ()
-    if t.is_integer(kind) or t.is_floating(kind):
-        letter = "f" if t.is_floating(kind) else "i" if t.is_signed_integer(kind) else "u"
-        return np.dtype(f"{letter}{kind.byte_width}"), ()
-    return (np.dtype(bool), ()) if t.is_boolean(kind) else None
+def dense_form(kind: pa.DataType) -> Form | None:
+    """The form of a served type whose values can be cached and sent as plain bytes."""
+
+    def scalar(kind: pa.DataType) -> Form | None:
+        return None if t.is_date(kind) or t.is_time(kind) else scalar_form(kind)
+
+    form = numpy_form(kind, scalar)
+    return form if form and all(size > 0 for size in form[1]) else None
 
 
 def common(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
@@ -108,7 +98,7 @@ def common(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         outer, pairs = a, [(field, b.field(field.name)) for field in a]
     elif t.is_map(a) and t.is_map(b):
         outer, pairs = b if a.keys_sorted else a, list(zip(children(a), children(b), strict=True))
-    elif is_list(a) and is_list(b):
+    elif is_any_list(a) and is_any_list(b):
         if t.is_fixed_size_list(a) and t.is_fixed_size_list(b) and a.list_size != b.list_size:
             return None
         outer = b if t.is_fixed_size_list(a) or t.is_large_list(b) else a
