@@ -5,47 +5,34 @@ from collections.abc import Callable, Sequence
 
 from batchwire import DataError, Error, NotFound
 from batchwire_server.discovery.manifest import is_manifest
+from batchwire_server.formats import FORMATS, Format
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.storage import Entry
 
 MANIFEST = "manifest"
-FAMILIES = {"npy-files": "npy", "insightface": "recordio", "recordio-raw": "recordio"}
-"""Formats that read the same files as another."""
-
-_EXTENSIONS = {
-    "npy": "npy",
-    "npz": "npz",
-    "rec": "recordio",
-    "recordio": "recordio",
-    "parquet": "parquet",
-    "parq": "parquet",
-    "pq": "parquet",
-}
 _STRAYS = frozenset(
     "idx lst crc md5 sha1 sha256 json jsonl yaml yml toml xml ini cfg txt md rst html pdf csv tsv log lock "  # noqa: SIM905
     "py pyc ipynb sh jpg jpeg png gif bmp tif tiff webp wav mp3 flac mp4 pt pth pkl".split()
 )
 """Files with these extensions are passed over unread, as there may be one for every shard."""
-_LEFTOVER = re.compile(
-    rf"\.(?:{'|'.join(_EXTENSIONS)})"
-    r"(?:~|\.(?:bak|backup|old|orig|te?mp|part|partial|incomplete|inprogress|(?:cr)?download|_copying_))\Z",
-    re.IGNORECASE,
+_LEFTOVER = (
+    r"(?:~|\.(?:bak|backup|old|orig|te?mp|part|partial|incomplete|inprogress|(?:cr)?download|_copying_))\Z"
 )
-"""A shard's backup would repeat its rows, and its unfinished copy is not data yet."""
-_MAGIC = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"PARE": "parquet", b"\x0a\x23\xd7\xce": "recordio"}
-_HEAD_BYTES = 1024
+"""What follows a shard's extension in a backup, which would repeat its rows, or in an unfinished copy."""
+HEAD_BYTES = 1024
 _MOST_WARNINGS = 5
 _NUMBERS = re.compile(r"[0-9a-f]*[0-9][0-9a-f]*")
 
 
 def by_content(entry: Entry, context: OpenContext) -> str | None:
-    head = context.storage.read(entry.file, 0, min(entry.file.size, _HEAD_BYTES)).tobytes()
-    if head.startswith(b"PK\x03\x04"):
-        first_member = head[30 : 30 + int.from_bytes(head[26:28], "little")]
-        return "npz" if first_member.lower().endswith(b".npy") else None
+    head = context.storage.read(entry.file, 0, min(entry.file.size, HEAD_BYTES)).tobytes()
     if is_manifest(head):
         return MANIFEST
-    return next((format for magic, format in _MAGIC.items() if head.startswith(magic)), None)
+    return next((format.name for format in _detectable() if format.recognises(head)), None)
+
+
+def _detectable() -> list[Format]:
+    return [format for format in FORMATS.values() if not format.variant_of]
 
 
 def _extension(entry: Entry) -> str:
@@ -59,7 +46,12 @@ class Detector:
         self.format = format
         """As given, or else as found so far."""
         self.warnings: list[str] = []
-        self._given, self._context, self._report = format and FAMILIES.get(format, format), context, report
+        self._given = format and (FORMATS[format].variant_of or format)
+        self._context, self._report = context, report
+        self._by_extension = {extension: f.name for f in _detectable() for extension in f.extensions}
+        self._leftover = re.compile(rf"\.(?:{'|'.join(self._by_extension)}){_LEFTOVER}", re.IGNORECASE)
+        *titles, last = (format.title for format in _detectable())
+        self._known = f"{', '.join(titles)} or {last}"
         self._example = ""
 
     def shards(self, source: str, entries: Sequence[Entry]) -> list[Entry]:
@@ -85,7 +77,7 @@ class Detector:
             elif entry.explicit:
                 self._report(
                     DataError(
-                        f"File {entry.path!r} is not in npy, npz, parquet or RecordIO format, "
+                        f"File {entry.path!r} is not in {self._known} format, "
                         "going by its name and its first bytes. Check the file, or pass `format`."
                     )
                 )
@@ -97,16 +89,18 @@ class Detector:
             names = ", ".join(repr(entry.name) for entry in entries[:5]) + (
                 ", ..." if len(entries) > 5 else ""
             )
-            wanted = self._given or "npy, npz, parquet or RecordIO"
+            wanted = self._given or self._known
             raise NotFound(f"There are no {wanted} shards in {source!r}, only {names}.")
         return kept
 
     def _without_leftovers(self, entries: Sequence[Entry]) -> Sequence[Entry]:
         """If there is no other shard, these are the files that the user means."""
-        others = [entry for entry in entries if not _LEFTOVER.search(entry.name)]
-        if len(others) == len(entries) or not any(_extension(entry) in _EXTENSIONS for entry in others):
+        others = [entry for entry in entries if not self._leftover.search(entry.name)]
+        if len(others) == len(entries) or not any(
+            _extension(entry) in self._by_extension for entry in others
+        ):
             return entries
-        example = next(entry for entry in entries if _LEFTOVER.search(entry.name))
+        example = next(entry for entry in entries if self._leftover.search(entry.name))
         if len(self.warnings) < _MOST_WARNINGS:
             self.warnings.append(
                 f"Backups and unfinished copies, such as {example.path!r}, are skipped. "
@@ -115,7 +109,7 @@ class Detector:
         return others
 
     def _formats(self, entries: Sequence[Entry]) -> list[str | None]:
-        formats = [_EXTENSIONS.get(_extension(entry)) for entry in entries]
+        formats = [self._by_extension.get(_extension(entry)) for entry in entries]
         unknown = [
             number
             for number, format in enumerate(formats)
@@ -141,7 +135,11 @@ class Detector:
                     f"{entry.path!r} is taken for {format} by its content, though its neighbours are "
                     "named as shards and it is not. If it is a leftover, remove it, or use a glob."
                 )
-            elif not format and not entry.explicit and _EXTENSIONS.keys() & entry.name.lower().split(".")[1:]:
+            elif (
+                not format
+                and not entry.explicit
+                and self._by_extension.keys() & entry.name.lower().split(".")[1:]
+            ):
                 self.warnings.append(
                     f"{entry.path!r} is skipped: it is not a shard as it stands. Is it compressed?"
                 )

@@ -1,23 +1,22 @@
 """Manifests: inventorys written down, so that opening needs no listing and no header reads.
 
-A manifest is untrusted input. docs/formats/sources.md describes its JSON, which is public.
+A manifest is untrusted input. docs/reference/sources.md describes its JSON, which is public.
 """
 
+import codecs
 import dataclasses
 import functools
 import json
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import xxhash
 
 from batchwire import DataError
-from batchwire._shared.dataset import FORMATS
 from batchwire_server.base import limits
-from batchwire_server.discovery.inventory import WHOLE, Inventory
+from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
+from batchwire_server.formats import FORMATS
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.storage import Entry, File
 from batchwire_server.storage.access import denied
@@ -30,7 +29,7 @@ _AGAIN = "Run `batchwire index` again."
 
 def is_manifest(head: bytes) -> bool:
     """From a file's first bytes."""
-    return head.lstrip().startswith(b"{") and f'"{_KEY}"'.encode() in head
+    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") and f'"{_KEY}"'.encode() in head
 
 
 def write(inventory: Inventory) -> bytes:
@@ -58,7 +57,7 @@ def write(inventory: Inventory) -> bytes:
         {"column": name or None, "shards": list(map(item, shards))}
         for name, shards in inventory.groups.items()
     ]
-    body = json.loads(json.dumps({"format": inventory.format, "groups": groups, "values": values}))
+    body = json.loads(json.dumps({"format": inventory.format.name, "groups": groups, "values": values}))
     data = (
         json.dumps({_KEY: VERSION, "checksum": _checksum(body), **body}, separators=(",", ":")).encode()
         + b"\n"
@@ -69,25 +68,6 @@ def write(inventory: Inventory) -> bytes:
 
 def _checksum(body: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
-
-
-@contextmanager
-def distrusting(manifest: str | None) -> Iterator[None]:
-    """Blame the manifest, if there is one, where its values are not what the code that uses them expects."""
-    try:
-        yield
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-        OSError,
-    ) as error:
-        if manifest is None:
-            raise
-        raise DataError(f"Manifest {manifest!r} is damaged ({error!r:.200}). {_AGAIN}") from error
 
 
 def read(entry: Entry, context: OpenContext) -> Inventory:
@@ -107,7 +87,7 @@ def read(entry: Entry, context: OpenContext) -> Inventory:
             raise DataError(
                 f"Manifest {entry.path!r} is damaged or was edited: its checksum is wrong. {_AGAIN}"
             )
-        format, values = body["format"], _typed(body["values"], list)
+        format, values = FORMATS[body["format"]], _typed(body["values"], list)
         total = sum(len(group["shards"]) for group in body["groups"])
         limits.enforce(
             total, limits.SHARDS, f"Shards in manifest {entry.path!r}", "Use fewer, larger shards."
@@ -118,11 +98,7 @@ def read(entry: Entry, context: OpenContext) -> Inventory:
         }
         "".join(groups).encode()  # a lone surrogate could not be sent
         lengths = set(map(len, groups.values()))
-        fits = (
-            format in FORMATS
-            if list(groups) == [WHOLE]
-            else WHOLE not in groups and format in ("npy", "npy-files")
-        )
+        fits = list(groups) == [WHOLE] or (WHOLE not in groups and format.pairs)
         if not fits or len(lengths) != 1 or 0 in lengths or len(groups) != len(body["groups"]):
             raise ValueError("its format and shards do not make a dataset")
     return Inventory(format, groups, manifest=entry.path)

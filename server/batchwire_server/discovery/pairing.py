@@ -3,13 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from batchwire import DataError, Error
-from batchwire_server.formats.numpy import npy
-from batchwire_server.formats.numpy.reading import ArrayReader
-from batchwire_server.formats.numpy.schema import ArraySet
-from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.storage import Entry
-
-FORMATS = ("npy", "npy-files")
 
 
 def pair(
@@ -58,24 +52,3 @@ def _key(sources: Sequence[Sequence[Entry]]) -> Callable[[Entry], tuple[str, ...
             if all(len(set(map(key, entries))) == len(entries) for entries in sources):
                 return key
     return lambda entry: (entry.name,)
-
-
-def reader(groups: Mapping[str, Sequence[Shard]], format: str, context: OpenContext) -> Reader:
-    if format == "npy-files":
-        from batchwire_server.formats.numpy.npy_files import SampleReader
-
-        return SampleReader(groups, context, with_paths=False)
-    sections = []
-    for shards in zip(*groups.values(), strict=True):
-        arrays = {column: npy.array_of(shard) for column, shard in zip(groups, shards, strict=True)}
-        if len({array.rows for array in arrays.values()}) > 1:
-            listed = ", ".join(
-                f"{shard.entry.path!r} (column {column!r}) has {array.rows:,}"
-                for shard, (column, array) in zip(shards, arrays.items(), strict=True)
-            )
-            raise DataError(
-                f"Paired files differ in their number of rows: {listed}. Rewrite them with equal lengths, "
-                'or pass format="npy-files" if each file is one sample.'
-            )
-        sections.append(ArraySet(shards, arrays))
-    return ArrayReader(format, sections, npy.describe, context)

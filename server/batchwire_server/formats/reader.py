@@ -1,15 +1,20 @@
 """What the engine needs from a format."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns import Column, Rows
 from batchwire_server.base.layout import Layout
+from batchwire_server.base.limits import MIB
+from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations
 from batchwire_server.storage import Access, Entry, File, Storage
@@ -56,6 +61,19 @@ class OpenContext:
     cropped: frozenset[str] = frozenset()
     """Those of `ragged` that go straight to a Crop, which gives the same whether they are RAGGED or DENSE.
     Regions are read only of DENSE columns, so it may pay to prove that all their rows have one shape."""
+    memos: LRU[Any] = field(default_factory=lambda: LRU(64 * MIB))
+    """Keeps what is costly to learn again, such as parsed footers. A key must hold the pinned `File`."""
+
+
+class Bounds(NamedTuple):
+    """What is known of one column in one section, without decoding it."""
+
+    ends: pa.Array | None = None
+    """Two values, with every value but NaN between them. Of the column's type, but binary for strings."""
+    nulls: bool = True
+    """Whether there may be nulls."""
+    values: bool = True
+    """Whether there may be anything else."""
 
 
 class Reader(ABC):
@@ -69,6 +87,15 @@ class Reader(ABC):
     warnings: Sequence[str] = ()
     direct: bool = False
     """Whether `take` works: single rows can be read without their neighbours."""
+    file_per_row: bool = False
+    """Whether each row is a file, so that reading rows together saves nothing."""
+    flat: bool = False
+    """Whether a shard is one array, so that a column of scalars is a run of tokens that Pack can cut."""
+
+    @cached_property
+    def first_sections(self) -> np.ndarray:
+        """Each shard's first section, and then the number of sections. By default a shard is one section."""
+        return np.arange(len(self.layout.section_rows) + 1)
 
     @abstractmethod
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
@@ -110,9 +137,33 @@ class Reader(ABC):
         """
         raise TypeError(f"Regions of column {column!r} cannot be read.")
 
-    @abstractmethod
+    def statistics(self, section: int) -> Iterator[Mapping[str, Bounds]]:
+        """What is known of the columns, so that a filter need not scan. Each answer costs more than the
+        last."""
+        return iter(())
+
+    def element_count(self, section: int, column: str) -> int | None:
+        """The elements of a list column, if that is known without decoding it, and none is null."""
+        return None
+
+    def section_key(self, section: int) -> Hashable:
+        """Equal only for sections that give these columns the same values. Scans are cached by it."""
+        return self._shards_hash, section
+
+    @cached_property
+    def _shards_hash(self) -> bytes:
+        return hashlib.sha256(
+            repr([(shard.entry, shard.companions) for shard in self.shards]).encode()
+        ).digest()
+
     def locate(self, row: int) -> str:
         """Where a row number of the dataset lies, such as "row 7 of '/data/a.rec'"."""
+        shard = self.shard_of(int(self.layout.section_of(np.asarray(row))))
+        first = self.layout.section_starts[self.first_sections[shard]]
+        return f"row {row - first} of {self.shards[shard].entry.path!r}"
+
+    def shard_of(self, section: int) -> int:
+        return int(self.first_sections.searchsorted(section, "right")) - 1
 
 
 def runs(sizes: np.ndarray, most: int) -> Iterator[slice]:

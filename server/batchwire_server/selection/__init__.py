@@ -1,37 +1,46 @@
-"""`filter` and then `pack`, over a reader of any format."""
+"""Which rows a dataset has: `filter`, and then `pack`. Each wraps a `Reader`, and knows no format.
+
+Both must count their rows on opening, by the shards' statistics or else by `scans`. `filtering` keeps the
+rows that its `conditions` hold for, and `packing` cuts tokens into rows of one length.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from batchwire._shared.dataset import Filter, Pack
-from batchwire_server.formats.reader import OpenContext, Reader
+import numpy as np
+
+from batchwire import DataError, Dataset
+from batchwire_server.formats import OpenContext, Reader
 
 
 def select(
-    make: Callable[[OpenContext], Reader],
+    open_reader: Callable[[OpenContext], Reader],
     context: OpenContext,
-    filter: Filter | None,
-    pack: Pack | None,
-    pairing: Sequence[str] = (),
-) -> Reader:
-    """`make` builds the plain reader for a context.
+    dataset: Dataset,
+    pairing: Sequence[str],
+) -> tuple[Reader, Reader]:
+    """A reader of the rows as stored, and one of those that the dataset selects.
 
     `pairing` names the columns of parallel arrays in the order of their shards. Scans are cached by the
     shards, which alone do not say whose they are.
     """
-    if pack is not None:
+    if pack := dataset.pack:
         context = replace(context, columns=(pack.column,), ragged=frozenset())
-    plain = reader = make(context)
+    stored = reader = open_reader(context)
     # These are imported late because they load pyarrow's compute functions, which is slow.
-    if pack is not None:
+    if pack:
         from batchwire_server.selection import packing
 
-        packing.token_dtype(plain, pack)  # a mistake must not wait for the filter's scan
-    if filter is not None:
+        packing.token_dtype(stored, pack)  # a mistake must not wait for the filter's scan
+    if dataset.filter:
         from batchwire_server.selection.filtering import filtered
 
-        names = tuple(dict.fromkeys(name for clause in filter for name, _, _ in clause))
-        reader = filtered(
-            plain, make(replace(context, columns=names, ragged=frozenset())), filter, context, pairing
-        )
-    return reader if pack is None else packing.packed(reader, plain, pack, context)
+        names = tuple(dict.fromkeys(name for clause in dataset.filter for name, _, _ in clause))
+        probe = open_reader(replace(context, columns=names, ragged=frozenset()))
+        if not np.array_equal(probe.layout.section_rows, stored.layout.section_rows):
+            raise DataError(
+                f"In {stored.shards[0].entry.path!r} or its neighbours, the columns {names} "
+                "of the filter differ in length from those selected. Filter on columns of equal length."
+            )
+        reader = filtered(stored, probe, dataset.filter, context, pairing)
+    return stored, packing.packed(reader, pack, context) if pack else reader

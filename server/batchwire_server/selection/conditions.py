@@ -11,7 +11,7 @@ from pyarrow import types as t
 
 from batchwire._shared.columns import Column, Rows
 from batchwire._shared.dataset import Filter
-from batchwire_server.formats.parquet.statistics import Bounds
+from batchwire_server.formats.reader import Bounds
 from batchwire_server.selection.comparing import Comparison
 
 _KERNELS = {

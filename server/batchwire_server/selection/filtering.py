@@ -12,7 +12,6 @@ from batchwire._shared.columns import Rows
 from batchwire._shared.dataset import Filter
 from batchwire_server.base.limits import KIB
 from batchwire_server.base.rows import BadRows, Destinations
-from batchwire_server.formats.parquet import ParquetReader
 from batchwire_server.formats.reader import ColumnCost, OpenContext, Reader, runs
 from batchwire_server.selection import scans
 from batchwire_server.selection.conditions import Predicate, filter_warnings
@@ -57,19 +56,18 @@ def filtered(inner: Reader, probe: Reader, filter: Filter, context: OpenContext,
     predicate = Predicate(filter, probe.columns)
 
     def match(section: int) -> Matches | bool:
-        if isinstance(probe, ParquetReader):
-            for known in probe.partition_bounds, probe.bounds:
-                if (verdict := predicate.verdict(known(section))) is not None:
-                    return verdict
+        for known in probe.statistics(section):
+            if (verdict := predicate.verdict(known)) is not None:
+                return verdict
         found = Matches(map(predicate.mask, scans.parts(probe, section, context)))
         return found if 0 < found.count < probe.layout.section_rows[section] else found.count > 0
 
-    identity = scans.identities(probe, (filter, pairing))
+    keys = scans.section_keys(probe, (filter, pairing))
     try:
-        kept = scans.scan(probe.layout, context, "filtering rows", identity, match)
+        kept = scans.scan(probe.layout, context, "filtering rows", keys, match)
     except BadRows as error:  # no filler can stand in for a row that may or may not be in the dataset
         raise DataError(f"The filter cannot be applied to {probe.shards[0].entry.path!r}: {error}") from error
-    reader = FilteredReader(inner, kept, identity)
+    reader = FilteredReader(inner, kept, keys)
     reader.warnings = [
         *inner.warnings,
         *filter_warnings(filter, rows=inner.layout.rows, kept=reader.layout.rows),
@@ -81,14 +79,13 @@ class FilteredReader(Reader):
     """It has the inner reader's sections, each with fewer rows."""
 
     def __init__(
-        self, inner: Reader, kept: list[Matches | bool | None], identity: Callable[[int], Hashable]
+        self, inner: Reader, kept: list[Matches | bool | None], keys: Callable[[int], Hashable]
     ) -> None:
-        self._inner = inner
-        self.identity = identity
-        """Equal only for sections of which the same rows are kept."""
+        self._inner, self._keys = inner, keys
         self._matches = {section: found for section, found in enumerate(kept) if isinstance(found, Matches)}
         self.format, self.columns, self.shards = inner.format, inner.columns, inner.shards
-        self.direct, self.warnings = inner.direct, inner.warnings
+        self.direct, self.file_per_row, self.flat = inner.direct, inner.file_per_row, inner.flat
+        self.warnings, self.first_sections = inner.warnings, inner.first_sections
         counts = np.where([found is True for found in kept], inner.layout.section_rows, 0).astype(np.int64)
         for section, matches in self._matches.items():
             counts[section] = matches.count
@@ -157,6 +154,12 @@ class FilteredReader(Reader):
         self, column: str, rows: np.ndarray, starts: np.ndarray, shape: Sequence[int]
     ) -> np.ndarray:
         return self._inner.take_region(column, self._inner_rows(rows), starts, shape)
+
+    def element_count(self, section: int, column: str) -> int | None:
+        return None if section in self._matches else self._inner.element_count(section, column)
+
+    def section_key(self, section: int) -> Hashable:
+        return self._inner.section_key(section), self._keys(section)
 
     def locate(self, row: int) -> str:
         return self._inner.locate(int(self._inner_rows(np.array([row]))[0]))

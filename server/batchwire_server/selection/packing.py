@@ -19,22 +19,18 @@ from batchwire._shared.dataset import Pack
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import KIB
-from batchwire_server.formats.parquet import ParquetReader
 from batchwire_server.formats.reader import ColumnCost, OpenContext, Reader
 from batchwire_server.selection import scans
-from batchwire_server.selection.filtering import FilteredReader
 
 
 def token_dtype(reader: Reader, pack: Pack) -> np.dtype:
     """Check that the reader's one column can be packed so."""
     [column] = reader.columns
     dtype = None
-    if isinstance(reader, ParquetReader):
-        kind = column.arrow_type
-        assert kind is not None
+    if (kind := column.arrow_type) is not None:
         if is_any_list(kind) and pa.types.is_integer(kind.value_type):
-            dtype = pa.array([], kind.value_type).to_numpy().dtype
-    elif reader.format in ("npy", "npz") and column.kind is Kind.DENSE and not column.shape:
+            dtype = np.dtype(str(kind.value_type))
+    elif reader.flat and column.kind is Kind.DENSE and not column.shape:
         dtype = column.dtype
     if dtype is None or dtype.kind not in "iu":
         raise ValueError(
@@ -51,39 +47,27 @@ def token_dtype(reader: Reader, pack: Pack) -> np.dtype:
     return dtype
 
 
-def packed(inner: Reader, plain: Reader, pack: Pack, context: OpenContext) -> Reader:
-    """`inner` is `plain` after any filter."""
-    dtype = token_dtype(plain, pack)
+def packed(inner: Reader, pack: Pack, context: OpenContext) -> Reader:
+    dtype, rows = token_dtype(inner, pack), inner.layout.section_rows
     separators = int(pack.separator is not None)
-    if not isinstance(plain, ParquetReader):
-        sections = len(inner.layout.section_rows)
-        return _PackedArrays(
-            inner, pack, dtype, inner.layout.section_rows + separators, np.arange(sections + 1)
-        )
+    if inner.flat:
+        return _PackedArrays(inner, pack, dtype, rows + separators)
 
     def count(section: int) -> int:
-        whole = inner.layout.section_rows[section] == plain.layout.section_rows[section]
-        if whole and (known := plain.elements(section, pack.column)) is not None:
+        if (known := inner.element_count(section, pack.column)) is not None:
             return known
         parts = scans.parts(inner, section, context)
         return sum(len(_flat(part[pack.column], inner, section)) for part in parts)
 
-    keys = [
-        scans.identities(plain, "tokens"),
-        *([inner.identity] if isinstance(inner, FilteredReader) else []),
-    ]
-    counts = scans.scan(
-        inner.layout, context, "counting tokens", lambda n: tuple(key(n) for key in keys), count
-    )
-    tokens = np.array([count or 0 for count in counts], np.int64) + separators * inner.layout.section_rows
-    return _PackedLists(inner, pack, dtype, tokens, plain.first_sections)
+    counts = scans.scan(inner.layout, context, "counting tokens", scans.section_keys(inner, "tokens"), count)
+    tokens = np.array([count or 0 for count in counts], np.int64) + separators * rows
+    return _PackedLists(inner, pack, dtype, tokens)
 
 
 class _PackedReader(Reader):
-    def __init__(
-        self, inner: Reader, pack: Pack, dtype: np.dtype, tokens: np.ndarray, firsts: np.ndarray
-    ) -> None:
-        """`tokens` counts each section's. `firsts` has each shard's first section, and then their number."""
+    def __init__(self, inner: Reader, pack: Pack, dtype: np.dtype, tokens: np.ndarray) -> None:
+        """`tokens` counts each section's."""
+        firsts = self.first_sections = inner.first_sections
         self._inner, self._tokens, self._dtype, self._separator = inner, tokens, dtype, pack.separator
         self._length, self._stride = pack.length, pack.stride or pack.length
         self.format, self.shards, self.warnings = inner.format, inner.shards, inner.warnings

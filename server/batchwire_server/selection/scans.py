@@ -2,28 +2,23 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from batchwire._shared.columns import Rows
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import MIB
-from batchwire_server.base.lru import LRU
-from batchwire_server.formats.parquet import ParquetReader
 from batchwire_server.formats.reader import OpenContext, Reader
 
 T = TypeVar("T")
 
 _PART_BYTES = 1 * MIB  # small, as dozens of sections are scanned at once on S3
-_results: LRU[Any] = LRU(256 * MIB)
 
 
-def identities(reader: Reader, purpose: object) -> Callable[[int], Hashable]:
-    """Cache keys for a plain reader's sections: equal for the same pinned bytes, columns and `purpose`."""
-    question = _digest((reader.format, reader.columns, purpose))  # a repr, unlike a hash, tells 1 from True
-    if isinstance(reader, ParquetReader):
-        return lambda section: (question, reader.identity(section))
-    dataset = _digest([(shard.entry, shard.companions) for shard in reader.shards])
-    return lambda section: (question, dataset, section)
+def section_keys(reader: Reader, purpose: object) -> Callable[[int], Hashable]:
+    """Cache keys for a reader's sections: equal for the same pinned bytes, columns and `purpose`."""
+    # A repr, unlike a hash, tells 1 from True.
+    question = hashlib.sha256(repr((reader.format, reader.columns, purpose)).encode()).digest()
+    return lambda section: (question, reader.section_key(section))
 
 
 def scan(
@@ -34,9 +29,9 @@ def scan(
     def cached(section: int) -> T | None:
         if not layout.section_rows[section]:
             return None
-        if (result := _results.get(name := key(section))) is None:
+        if (result := context.memos.get(name := key(section))) is None:
             result = work(section)
-            _results.put(name, result, 512 + getattr(result, "nbytes", 0))
+            context.memos.put(name, result, 512 + getattr(result, "nbytes", 0))
         return result
 
     context.progress.begin(task, len(layout.section_rows))
@@ -50,7 +45,3 @@ def parts(reader: Reader, section: int, context: OpenContext) -> Iterator[Rows]:
     for part in reader.read(section, 0, int(reader.layout.section_rows[section]), _PART_BYTES):
         context.progress.advance(0)
         yield part
-
-
-def _digest(value: object) -> bytes:
-    return hashlib.sha256(repr(value).encode()).digest()

@@ -30,6 +30,10 @@ _TOKEN = re.compile(
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
+class BadArray(DataError):
+    """The bytes were read, and are not a sound array."""
+
+
 @dataclass(frozen=True)
 class NpyHeader:
     descr: Any
@@ -75,13 +79,13 @@ def header_bytes(buffer: Any, where: str) -> int:
     """How long the header is, from a file's first 12 bytes. `where` is the subject of any error."""
     prefix = bytes(buffer[:_PREFIX_BYTES])
     if not MAGIC.startswith(prefix[: len(MAGIC)]):
-        raise DataError(
+        raise BadArray(
             f"{where} is not in npy format: it starts with {prefix!r}. Check the file and `format`."
         )
     if len(prefix) < _PREFIX_BYTES:
-        raise DataError(f"{where} is truncated: it has only {len(prefix)} bytes. Write or copy it again.")
+        raise BadArray(f"{where} is truncated: it has only {len(prefix)} bytes. Write or copy it again.")
     if prefix[6] not in (1, 2, 3) or prefix[7]:
-        raise DataError(f"{where} has npy version {prefix[6]}.{prefix[7]}; only 1.0, 2.0 and 3.0 are known.")
+        raise BadArray(f"{where} has npy version {prefix[6]}.{prefix[7]}; only 1.0, 2.0 and 3.0 are known.")
     end = 10 if prefix[6] == 1 else 12
     length = int.from_bytes(prefix[8:end], "little")
     limits.enforce(length, limits.NPY_HEADER_BYTES, f"{where} has header bytes", "Is it damaged?")
@@ -92,30 +96,30 @@ def parse_header(buffer: Any, where: str) -> NpyHeader:
     """The header at the start of `buffer`, which is bytes, a memoryview or a uint8 array."""
     length = header_bytes(buffer, where)
     if len(buffer) < length:
-        raise DataError(f"{where} is truncated inside its header. Write or copy it again.")
+        raise BadArray(f"{where} is truncated inside its header. Write or copy it again.")
     try:
         return (_parse_common if length <= 4096 else _parse)(bytes(buffer[:length]))
     except Pickled:
-        raise DataError(
+        raise BadArray(
             f"{where} holds pickled Python objects (dtype object), which are never loaded. "
             "Save it again as numbers or fixed-width strings."
         ) from None
     except LimitExceeded as error:
         raise LimitExceeded(f"{where}: {error}") from None
     except (ValueError, TypeError) as error:
-        raise DataError(f"{where} has an npy header that cannot be read: {str(error)[:200]}.") from None
+        raise BadArray(f"{where} has an npy header that cannot be read: {str(error)[:200]}.") from None
 
 
 def check_size(header: NpyHeader, size: int, where: str) -> None:
     """The file must end where its array does."""
     expected = header.start + header.data_bytes
     if size < expected:
-        raise DataError(
+        raise BadArray(
             f"{where} is truncated: its header calls for {expected:,} bytes, but it has {size:,}. "
             "Write or copy it again."
         )
     if size > expected:
-        raise DataError(
+        raise BadArray(
             f"{where} has {size - expected:,} bytes of trailing data after its array, as when np.save "
             "appends several arrays to one file. Save each array to a file of its own."
         )

@@ -13,6 +13,7 @@ from batchwire_server.base.kernel import as_bytes
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, destination
+from batchwire_server.formats import Format, ShardsByColumn
 from batchwire_server.formats.numpy.dtypes import common_dtype, convert, has_text, invalid_text, native_dtype
 from batchwire_server.formats.numpy.header import NpyHeader, load_npy
 from batchwire_server.formats.numpy.npy import read_header
@@ -28,31 +29,39 @@ _PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
 _PATH_BYTES = 64
 
 
-def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
-    return Shard(entry, {}, "")
+class NpyFilesFormat(Format):
+    name, title, variant_of = "npy-files", "npy", "npy"
+    pairs, has_headers = True, False
+
+    def describe(self, entry: Entry, context: OpenContext) -> Shard:
+        return Shard(entry, {}, "")
+
+    def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
+        return SampleReader({"data": shards}, context, with_paths=True)
+
+    def open_paired(self, shards: ShardsByColumn, context: OpenContext) -> Reader:
+        return SampleReader(shards, context, with_paths=False)
+
+    def header_problems(self, shards: ShardsByColumn, context: OpenContext) -> list[Error]:
+        """Read every header, and compare it with the first that can be read."""
+        found: list[Error] = []
+        for name, files in shards.items():
+            for first in range(len(files)):
+                try:
+                    samples = Samples(name or "data", files[first : first + 1], context)
+                except Error as error:
+                    found.append(error)
+                    continue
+                context.progress.begin("reading headers", len(files) - first)
+                errors = context.storage.each(
+                    samples.problem, files[first:], context.progress, remote=samples.remote
+                )
+                found += filter(None, errors)
+                break
+        return found
 
 
-def reader(shards: Sequence[Shard], format: str, context: OpenContext) -> Reader:
-    return SampleReader({"data": shards}, context, with_paths=True)
-
-
-def problems(groups: Mapping[str, Sequence[Shard]], context: OpenContext) -> list[Error]:
-    """Read every header, and compare it with the first that can be read."""
-    found: list[Error] = []
-    for name, shards in groups.items():
-        for first in range(len(shards)):
-            try:
-                samples = Samples(name or "data", shards[first : first + 1], context)
-            except Error as error:
-                found.append(error)
-                continue
-            context.progress.begin("reading headers", len(shards) - first)
-            errors = context.storage.each(
-                samples.problem, shards[first:], context.progress, remote=samples.remote
-            )
-            found += filter(None, errors)
-            break
-    return found
+NPY_FILES = NpyFilesFormat()
 
 
 class Samples:
@@ -220,7 +229,7 @@ class Samples:
 
 class SampleReader(Reader):
     format = "npy-files"
-    direct = True
+    direct = file_per_row = True
 
     def __init__(
         self, groups: Mapping[str, Sequence[Shard]], context: OpenContext, *, with_paths: bool

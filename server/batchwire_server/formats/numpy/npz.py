@@ -11,8 +11,9 @@ import xxhash
 from batchwire import DataError, LimitExceeded
 from batchwire._shared.columns import unknown_column
 from batchwire_server.base import limits
+from batchwire_server.formats import Format
 from batchwire_server.formats.numpy.dtypes import sizes
-from batchwire_server.formats.numpy.header import NpyHeader, check_size, header_bytes, parse_header
+from batchwire_server.formats.numpy.header import BadArray, NpyHeader, check_size, header_bytes, parse_header
 from batchwire_server.formats.numpy.npy import DIGEST_BYTES
 from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import ArraySet, check_rows
@@ -61,7 +62,7 @@ class _Archive(io.RawIOBase):
         return self._at
 
 
-def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
+def _describe(entry: Entry, context: OpenContext) -> Shard:
     """A member that cannot be read is described by its problem, which is raised only if it is chosen."""
     archive = _Archive(context.storage, entry)
     tail = archive.fetch(max(0, entry.file.size - DIGEST_BYTES), DIGEST_BYTES)
@@ -134,9 +135,7 @@ def _member(archive: _Archive, info: zipfile.ZipInfo, offset: int) -> dict[str, 
     try:
         header = parse_header(head(header_bytes(head(12), "")), "")
         check_size(header, info.file_size, "")
-    except DataError as error:
-        if not str(error).startswith(" "):  # the storage's own
-            raise
+    except BadArray as error:
         raise _BadMember(str(error).lstrip()) from None
     except LimitExceeded as error:
         raise LimitExceeded(f"{_where(archive.path, info.filename)}{error}") from None
@@ -192,6 +191,22 @@ def _section(shard: Shard, wanted: Sequence[str] | None, *, first: bool) -> Arra
     )
 
 
-def reader(shards: Sequence[Shard], format: str, context: OpenContext) -> Reader:
-    sections = [_section(shard, context.columns, first=not number) for number, shard in enumerate(shards)]
-    return ArrayReader(format, sections, describe, context)
+class NpzFormat(Format):
+    name = title = "npz"
+    extensions = ("npz",)
+    columns_align = False
+    smaller_blocks = "write smaller files, or uncompressed ones in C order"
+
+    def recognises(self, head: bytes) -> bool:
+        first_member = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        return head.startswith(b"PK\x03\x04") and first_member.lower().endswith(b".npy")
+
+    def describe(self, entry: Entry, context: OpenContext) -> Shard:
+        return _describe(entry, context)
+
+    def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
+        sections = [_section(shard, context.columns, first=not number) for number, shard in enumerate(shards)]
+        return ArrayReader(self, sections, context)
+
+
+NPZ = NpzFormat()

@@ -1,7 +1,7 @@
 """Rows along the first axis of stored arrays: the reader of npy, npz and parallel arrays."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -11,12 +11,13 @@ from batchwire._shared.columns import Column, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations, destination
+from batchwire_server.formats import Format
 from batchwire_server.formats.numpy.dtypes import convert, has_text, invalid_text
 from batchwire_server.formats.numpy.regions import RegionReader, read_rows
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, shared_columns
 from batchwire_server.formats.numpy.stored_array import ChecksumError
-from batchwire_server.formats.reader import OpenContext, Reader, Shard
-from batchwire_server.storage import Entry, File
+from batchwire_server.formats.reader import OpenContext, Reader
+from batchwire_server.storage import File
 
 _FIELD_READ_BYTES = 4 * limits.KIB
 """Fields are read one by one, each to its own place, where a record has this much for each."""
@@ -56,15 +57,17 @@ class _Places:
 
 
 class ArrayReader(Reader):
-    def __init__(
-        self,
-        format: str,
-        sections: Sequence[ArraySet],
-        describe: Callable[[Entry, str, OpenContext], Shard],
-        context: OpenContext,
-    ) -> None:
-        """`describe` reads a shard's real header, for comparing with what a manifest said."""
-        self.format, self._sections, self._describe, self._context = format, sections, describe, context
+    """Each section is an `ArraySet`. Rows of C-ordered, uncompressed arrays are read at their offsets."""
+
+    flat = True
+
+    def __init__(self, format: Format, sections: Sequence[ArraySet], context: OpenContext) -> None:
+        self.format, self._sections, self._describe, self._context = (
+            format.name,
+            sections,
+            format.describe,
+            context,
+        )
         self._storage = context.storage
         self.shards = [shard for section in sections for shard in section.shards]
         self.columns = shared_columns(sections, context.columns)
@@ -195,7 +198,7 @@ class ArrayReader(Reader):
             if problem := self._doubts.get(section):
                 raise DataError(problem)
             for shard in self._sections[section].shards:
-                real = self._describe(shard.entry, self.format, self._context)
+                real = self._describe(shard.entry, self._context)
                 if (real.header, real.digest) != (shard.header, shard.digest):
                     raise DataError(
                         f"Shard {shard.entry.path!r} is not what its manifest says. "

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwire import DataError, LimitExceeded
 from batchwire_server.base import kernel, limits
-from batchwire_server.formats.numpy.header import NpyHeader
+from batchwire_server.formats.numpy.header import BadArray, NpyHeader
 from batchwire_server.storage import File, Storage
 
 _FETCH_BYTES = 8 * limits.MIB
@@ -188,5 +188,5 @@ class Inflater:
                 out.data[at : at + len(data)] = data
                 at += len(data)
         except zlib.error as error:
-            raise DataError(f"{self._where} is damaged: {error}. Write or copy it again.") from None
+            raise BadArray(f"{self._where} is damaged: {error}. Write or copy it again.") from None
         return out

@@ -11,6 +11,8 @@ from batchwire_server.formats.parquet.footer import PYARROW_ERRORS, Footer, Leaf
 from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, ColumnCost
 from batchwire_server.formats.row_groups import arrays
+from batchwire_server.formats.row_groups.arrays import Arrays
+from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, blaming
 from batchwire_server.storage import Entry, Storage
 
 _TRIAL_ROWS = 64
@@ -22,8 +24,6 @@ _RISKY_PARTS, _RISKY_BYTES = 16, 64 * MIB
 _SIPS, _LEAST_SIP_BYTES = 128, 32 * KIB
 _DELTA_LENGTH_BYTE_ARRAY, _DELTA_BYTE_ARRAY = 6, 7
 _PLAIN_DICTIONARY, _RLE_DICTIONARY = 2, 8
-
-Arrays = dict[str, pa.Array]
 
 
 def column_cost(footer: Footer, group: int, name: str) -> ColumnCost:
@@ -59,12 +59,12 @@ class RowGroupDecoder:
             yield from self._parts(self._names, part_bytes)
         except PYARROW_ERRORS:
             for name in self._names:  # pyarrow does not say which column is at fault
-                with blaming(self._entry.path, name):
+                with blaming("parquet", self._entry.path, name):
                     if len(self._names) == 1:
                         raise
                     for _ in self._parts([name], part_bytes):
                         pass
-            with blaming(self._entry.path):
+            with blaming("parquet", self._entry.path):
                 raise
 
     def _parts(self, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:

@@ -1,11 +1,6 @@
 """A file's footer, and the summary of it that stands in for it on opening."""
 
-import base64
-import functools
 import itertools
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,30 +9,18 @@ import xxhash
 
 from batchwire import DataError, LimitExceeded
 from batchwire_server.base import limits
-from batchwire_server.base.limits import KIB, MIB
-from batchwire_server.base.lru import LRU
+from batchwire_server.base.limits import KIB
 from batchwire_server.formats.parquet import thrift
 from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
-from batchwire_server.storage import Entry, Storage
+from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, blaming, group_header
+from batchwire_server.storage import Entry
 
 _TAIL_BYTES = 64 * KIB  # holds most footers, so that one read is enough
 _DIGEST_BYTES = 4 * KIB
 _LEAST_INT64 = (-(2**63)).to_bytes(8, "little", signed=True)
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
-
-PYARROW_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
-
-
-@contextmanager
-def blaming(path: str, column: str | None = None) -> Iterator[None]:
-    """Turn pyarrow's errors into ours."""
-    try:
-        yield
-    except PYARROW_ERRORS as error:
-        what = repr(path) if column is None else f"Column {column!r} of {path!r}"
-        raise DataError(f"{what} cannot be read as parquet: {str(error).strip().rstrip('.')}.") from error
 
 
 class Leaf(NamedTuple):
@@ -95,11 +78,9 @@ def null_count(leaf: Leaf, chunk: ColumnChunk) -> int | None:
     return chunk.nulls if leaf.optional else 0
 
 
-_footers: LRU[Footer] = LRU(128 * MIB)
-
-
-def load(entry: Entry, storage: Storage) -> Footer:
-    if footer := _footers.get(entry.file):
+def load(entry: Entry, context: OpenContext) -> Footer:
+    storage, key = context.storage, ("footer", entry.file)
+    if footer := context.memos.get(key):
         return footer
     size, path = entry.file.size, entry.path
     tail = storage.read(entry.file, max(size - _TAIL_BYTES, 0), min(size, _TAIL_BYTES)).tobytes()
@@ -114,7 +95,7 @@ def load(entry: Entry, storage: Storage) -> Footer:
     limits.enforce(length, limits.PARQUET_FOOTER_BYTES, f"Bytes in the footer of {path!r}", advice)
     if length > len(tail):
         tail = storage.read(entry.file, size - length, length - len(tail)).tobytes() + tail
-    with blaming(path):
+    with blaming("parquet", path):
         parser = pq.ParquetReader()
         try:
             parser.open(pa.BufferReader(tail), pre_buffer=False)
@@ -126,18 +107,17 @@ def load(entry: Entry, storage: Storage) -> Footer:
             raise
         digest = xxhash.xxh3_128_hexdigest(tail[-_DIGEST_BYTES:])
         footer = Footer(parser.metadata, tail[-length:], digest, entry)
-    _footers.put(entry.file, footer, 16 * KIB + 12 * length)  # parsed, it is many times larger
+    context.memos.put(key, footer, 16 * KIB + 12 * length)  # parsed, it is many times larger
     return footer
 
 
-def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
-    footer = load(entry, context.storage)
-    with blaming(entry.path):
+def describe(entry: Entry, context: OpenContext) -> Shard:
+    footer = load(entry, context)
+    with blaming("parquet", entry.path):
         return Shard(entry, _summary(footer), footer.digest)
 
 
 def _summary(footer: Footer) -> dict[str, Any]:
-    """`nulls` has a letter a column: its statistics show [n]one, [s]ome or [a]ll, or leave it [u]nknown."""
     groups = [group for group in footer.groups if group.rows]
     size, nulls = 0, {}
     for name, leaves in footer.leaves.items():
@@ -150,12 +130,8 @@ def _summary(footer: Footer) -> dict[str, Any]:
             nulls[name] = "s"
         else:
             nulls[name] = "u" if None in counts or _looks_null(footer, name, chunks) else "n"
-    return {
-        "schema": _schema_to_text(footer.schema.serialize().to_pybytes()),
-        "rows": footer.rows,
-        "bytes": size,
-        "nulls": "".join(nulls.get(name, "u") for name in footer.schema.names),
-    }
+    letters = "".join(nulls.get(name, "u") for name in footer.schema.names)
+    return group_header(footer.schema, footer.rows, size, letters)
 
 
 def _looks_null(footer: Footer, name: str, chunks: list[tuple[Leaf, ColumnChunk]]) -> bool:
@@ -164,23 +140,3 @@ def _looks_null(footer: Footer, name: str, chunks: list[tuple[Leaf, ColumnChunk]
         return False
     forms = (types.dense_form(field.type) for field in footer.schema if field.name == name)
     return any(form and form[0].kind in "Mm" for form in forms)
-
-
-@functools.lru_cache(16)
-def _schema_to_text(serialized: bytes) -> str:
-    return base64.b64encode(zlib.compress(serialized)).decode()
-
-
-def schema_from_text(text: str) -> pa.Schema:
-    try:
-        serialized = zlib.decompressobj().decompress(base64.b64decode(text), limits.PARQUET_FOOTER_BYTES)
-        return pa.ipc.read_schema(pa.py_buffer(serialized))
-    except (zlib.error, EOFError) as error:
-        raise ValueError(str(error)) from error
-
-
-def check_nesting(field: pa.Field, path: str) -> None:
-    what = f"Levels of nesting in column {field.name!r} of {path!r}"
-    limits.enforce(
-        types.depth(field.type), limits.NESTING_DEPTH, what, "Flatten it, or leave it out of `columns`."
-    )

@@ -1,7 +1,5 @@
 """What a row group's statistics prove about a column. When in doubt, they prove nothing."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pyarrow as pa
 from pyarrow import types as t
@@ -10,25 +8,11 @@ from batchwire._shared.columns import Column
 from batchwire._shared.columns.arrow_types import is_any_list
 from batchwire_server.formats.parquet.footer import Footer, null_count
 from batchwire_server.formats.parquet.thrift import ColumnChunk
+from batchwire_server.formats.reader import Bounds
 from batchwire_server.formats.row_groups import arrays, types
 
 _UNCUT_BYTES = 16  # no writer truncates its statistics to fewer
 _DTYPES = {"BOOLEAN": "?", "INT32": "<i4", "INT64": "<i8", "FLOAT": "<f4", "DOUBLE": "<f8"}
-
-
-class Bounds(NamedTuple):
-    ends: pa.Array | None = None
-    """Two values, with every value but NaN between them. Of the column's type, but binary for strings."""
-    nulls: bool = True
-    """Whether there may be nulls."""
-    values: bool = True
-    """Whether there may be anything else."""
-
-
-def of_constant(value: pa.Scalar, column: Column) -> Bounds:
-    if not value.is_valid:
-        return Bounds(values=False)
-    return Bounds(arrays.conform(pa.repeat(value, 2), column.arrow_type), nulls=False)
 
 
 def of_chunk(footer: Footer, group: int, column: Column) -> Bounds:

@@ -11,10 +11,11 @@ import xxhash
 
 from batchwire import DataError
 from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.formats.indexed import RecordPlaces, fetch, rooms
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.recordio import framing
-from batchwire_server.formats.recordio.framing import FRAME_BYTES, HEADER_BYTES, MAGIC_BYTES, RecordPlaces
-from batchwire_server.formats.recordio.header import INSIGHTFACE, RAW, RECORDIO, RecordHeader, rooms
+from batchwire_server.formats.recordio.framing import FRAME_BYTES, HEADER_BYTES, MAGIC_BYTES
+from batchwire_server.formats.recordio.header import INSIGHTFACE, RAW, RECORDIO, RecordHeader
 from batchwire_server.formats.recordio.index import NO_KEY, Index, find_index, read_index
 from batchwire_server.formats.recordio.insightface import find_images
 from batchwire_server.storage import Entry, File, Storage
@@ -110,7 +111,7 @@ def _sample(storage: Storage, file: File, offsets: np.ndarray, room: np.ndarray)
     rows = np.arange(count) * (len(offsets) - 1) // max(count - 1, 1)
     places = RecordPlaces([file], np.zeros_like(rows), offsets[rows], room[rows])
     spans = np.minimum(places.rooms, FRAME_BYTES + 4)
-    buffer, starts = framing.fetch(storage, places, spans)
+    buffer, starts = fetch(storage, places, spans)
     samples = []
     for offset, space, at, span in np.stack([places.offsets, places.rooms, starts, spans], 1).tolist():
         magic, word, labels = struct.unpack("<III", buffer[at : at + span].tobytes().ljust(12, b"\0"))
@@ -137,11 +138,12 @@ def _check_agreement(
         last = samples[-1]
         try:
             framing.read_record(storage, file, last.offset, last.room, np.empty(0, np.uint8))
-        except framing.Damaged as fault:
-            if str(fault) == framing.CUT_SHORT:
-                raise DataError(
-                    f"{file.uri!r} is truncated: the record at byte {last.offset:,} {fault}. Copy it again."
-                ) from None
+        except framing.CutShort as fault:
+            raise DataError(
+                f"{file.uri!r} is truncated: the record at byte {last.offset:,} {fault}. Copy it again."
+            ) from None
+        except framing.Damaged:
+            pass
 
 
 def _mismatch(index_file: File, file: File, start: bytes, offset: int, fault: str) -> DataError:

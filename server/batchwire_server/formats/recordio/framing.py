@@ -7,7 +7,7 @@ aligned offset, and leaves that number out. So an aligned magic number always st
 
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from batchwire import DataError
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
+from batchwire_server.formats.indexed import RecordPlaces, fetch
 from batchwire_server.storage import File, Storage
 
 N = TypeVar("N", int, np.ndarray)
@@ -28,7 +29,6 @@ WHOLE, FIRST, MIDDLE, LAST = range(4)
 HEADER_BYTES = 24
 """Of the IRHeader that starts a record: u32 label count, f32 label, u64 id, u64 id2. More labels follow."""
 
-CUT_SHORT = "runs past the end of the file"
 
 _SCAN_BYTES = 16 * limits.MIB
 _HOP_BYTES = 128 * limits.KIB  # on disk, records of this size are quicker to hop over than to read
@@ -38,13 +38,9 @@ class Damaged(Exception):
     """One record cannot be read. The text completes "the record at byte 40 ..."."""
 
 
-class RecordPlaces(NamedTuple):
-    """Where some records start, and how much room each has before the next known one or the file's end."""
-
-    files: Sequence[File]
-    numbers: np.ndarray
-    offsets: np.ndarray
-    rooms: np.ndarray
+class CutShort(Damaged):
+    def __init__(self) -> None:
+        super().__init__("runs past the end of the file")
 
 
 class FetchedRecords(NamedTuple):
@@ -59,20 +55,6 @@ class FetchedRecords(NamedTuple):
 def framed(length: N) -> N:
     """The bytes that a part of this length takes in the file."""
     return FRAME_BYTES + (length + 3 & ~3)
-
-
-def fetch(storage: Storage, places: RecordPlaces, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first `spans` bytes at each place, in one buffer, and where each starts in it."""
-    files, numbers, offsets, _ = places
-    stops = spans.cumsum()
-    starts = stops - spans
-    buffer = np.empty(spans.sum(), np.uint8)
-    apart = np.ones(len(spans), bool)  # neighbours are read together
-    apart[1:] = (offsets[1:] != offsets[:-1] + spans[:-1]) | (numbers[1:] != numbers[:-1])
-    targets = starts[apart]
-    lengths = np.append(targets[1:], stops[-1:]) - targets
-    storage.read_ranges(files, np.stack([numbers[apart], offsets[apart], lengths, targets], 1), buffer)
-    return buffer, starts
 
 
 def read_heads(storage: Storage, places: RecordPlaces, length: int) -> FetchedRecords | None:
@@ -122,7 +104,7 @@ def read_record(storage: Storage, file: File, offset: int, room: int, fetched: n
     def get(at: int, length: int) -> bytes:
         nonlocal window, window_at
         if at + length > room:
-            raise Damaged(CUT_SHORT if offset + room == file.size else "runs into the next record")
+            raise CutShort() if offset + room == file.size else Damaged("runs into the next record")
         if at + length > window_at + len(window):
             window, window_at = storage.read(file, offset + at, min(length + _HOP_BYTES, room - at)), at
         return window[at - window_at :][:length].tobytes()
@@ -202,5 +184,5 @@ def scan(storage: Storage, file: File, progress: Progress) -> np.ndarray:
     if inside or at != file.size:
         if at < file.size and not inside:
             offsets.append(at)
-        raise damaged(CUT_SHORT)
+        raise damaged(str(CutShort()))
     return np.array(offsets, np.int64)

@@ -1,7 +1,5 @@
 """What opening learned of a .rec file, in the form that manifests store."""
 
-import base64
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from batchwire import DataError
 from batchwire_server.base import limits
+from batchwire_server.formats.indexed import pack_offsets, rooms, unpack_offsets
 from batchwire_server.formats.reader import Shard
 from batchwire_server.formats.recordio.framing import FRAME_BYTES
 
@@ -30,10 +29,7 @@ class RecordHeader:
     """The kinds of oddity to warn of."""
 
     def to_json(self) -> dict[str, Any]:
-        # The steps between offsets, byte plane by byte plane, deflate to about two bytes a row.
-        planes = (np.diff(self.offsets, prepend=0) // 4).astype("<u8").view(np.uint8).reshape(-1, 8).T
-        packed = base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()
-        return vars(self) | {"rows": len(self.offsets), "offsets": packed}
+        return vars(self) | {"rows": len(self.offsets), "offsets": pack_offsets(self.offsets // 4)}
 
     @staticmethod
     def of(shard: Shard) -> "RecordHeader":
@@ -52,20 +48,12 @@ class RecordHeader:
                 and stored["format"] in (RECORDIO, INSIGHTFACE, RAW)
             ):
                 raise ValueError
-            inflater = zlib.decompressobj()
-            planes = inflater.decompress(base64.b64decode(stored["offsets"]), rows * 8 + 1)
-            steps = np.frombuffer(planes, np.uint8).reshape(8, rows).T.copy().view("<i8").ravel()
-            offsets = (steps * 4).cumsum()
-            if not inflater.eof or (offsets < 0).any() or (rooms(offsets, size) < FRAME_BYTES).any():
+            offsets = unpack_offsets(stored["offsets"], rows) * 4
+            if (offsets < 0).any() or (rooms(offsets, size) < FRAME_BYTES).any():
                 raise ValueError
             notes = [note for note in stored["notes"] if isinstance(note, str)]
-        except (KeyError, TypeError, ValueError, zlib.error):
+        except (KeyError, TypeError, ValueError):
             raise DataError(
                 f"The stored description of {shard.entry.path!r} is damaged. Write its manifest again."
             ) from None
         return RecordHeader(stored["format"], offsets, labels, record_bytes, reach & ~3, notes)
-
-
-def rooms(offsets: np.ndarray, size: int) -> np.ndarray:
-    """The bytes from each offset to the next, or to the end of the file."""
-    return np.diff(offsets, append=size)

@@ -31,11 +31,6 @@ class Index(NamedTuple):
     offsets: np.ndarray
 
 
-def companions(entry: Entry, context: OpenContext) -> tuple[File, ...]:
-    file, _ = find_index(entry, context)
-    return (file,) if file else ()
-
-
 def find_index(entry: Entry, context: OpenContext) -> tuple[File | None, bool]:
     """The .idx, and whether that answer is sure: S3 hides what is missing from those who may not list."""
     stem, sure = os.path.splitext(entry.path)[0], True

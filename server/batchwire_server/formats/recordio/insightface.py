@@ -7,14 +7,8 @@ what makes a record an image is its payload.
 
 import numpy as np
 
-from batchwire_server.formats.recordio.framing import (
-    FRAME_BYTES,
-    HEADER_BYTES,
-    LENGTH_MASK,
-    MAGIC,
-    RecordPlaces,
-    fetch,
-)
+from batchwire_server.formats.indexed import RecordPlaces, fetch
+from batchwire_server.formats.recordio.framing import FRAME_BYTES, HEADER_BYTES, LENGTH_MASK, MAGIC
 from batchwire_server.formats.recordio.index import Index
 from batchwire_server.storage import File, Storage
 

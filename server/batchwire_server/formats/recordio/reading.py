@@ -1,6 +1,6 @@
 """Records as rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,48 +8,40 @@ import pyarrow as pa
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, object_array, unknown_column
 from batchwire_server.base import limits
-from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations
-from batchwire_server.formats.reader import OpenContext, Reader, Shard, read_by_taking
+from batchwire_server.formats.indexed import IndexedReader, RecordPlaces, rooms
+from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.recordio.describing import NOTES
 from batchwire_server.formats.recordio.framing import (
     FRAME_BYTES,
     HEADER_BYTES,
     FetchedRecords,
-    RecordPlaces,
     read_heads,
     read_records,
 )
-from batchwire_server.formats.recordio.header import INSIGHTFACE, RAW, RecordHeader, rooms
+from batchwire_server.formats.recordio.header import INSIGHTFACE, RAW, RecordHeader
 
 _LABEL_WORD, _ID_WORD, _LABELS_WORD = 1, 2, HEADER_BYTES // 4
 _LARGE_BYTES = 16 * limits.KIB  # from here on, a second read of a local record costs less than a copy
 
 
-class RecordioReader(Reader):
-    direct = True
-
+class RecordioReader(IndexedReader):
     def __init__(self, shards: Sequence[Shard], format: str, context: OpenContext) -> None:
         headers = [RecordHeader.of(shard) for shard in shards]
         filled = [
             (shard, header) for shard, header in zip(shards, headers, strict=True) if len(header.offsets)
         ]
-        self.shards, self._storage = shards, context.storage
+        record_bytes = sum(header.record_bytes for header in headers)
+        super().__init__(shards, [header.offsets for header in headers], record_bytes, context)
         self.format = _common_format(filled) or format
         self._labels = filled[0][1].labels if filled else 0
-        self._files = [shard.entry.file for shard in shards]
         self._reaches = np.array([header.reach for header in headers], np.int64)
-        self._offsets = np.concatenate([header.offsets for header in headers])
-        each = [rooms(header.offsets, file.size) for header, file in zip(headers, self._files, strict=True)]
-        self._rooms = np.concatenate(each)
         # Where an .idx passes over records, the room up to the next says little of a record's size.
-        gaps = [header.record_bytes < room.sum() for header, room in zip(headers, each, strict=True)]
+        gaps = [
+            h.record_bytes < rooms(h.offsets, s.entry.file.size).sum()
+            for h, s in zip(headers, shards, strict=True)
+        ]
         self._largest = np.where(gaps, self._reaches, limits.RECORD_BYTES)
-        self.layout = Layout(
-            np.array([len(header.offsets) for header in headers], np.int64),
-            max(sum(header.record_bytes for header in headers) // max(len(self._offsets), 1), 1),
-            remote=any(file.remote for file in self._files),
-        )
         self.warnings = _warnings(shards, headers)
 
         known = {column.name: column for column in self._all_columns(context.ragged)}
@@ -70,29 +62,19 @@ class RecordioReader(Reader):
             label = Column("label", Kind.DENSE, np.dtype(np.float32), _shape(self._labels))
         return [data, label, Column("id", Kind.DENSE, np.dtype(np.uint64))]
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        rows = np.arange(start, stop) + self.layout.section_starts[section]
-        return read_by_taking(self, rows, self.sizes(rows, rows + 1), part_bytes)
-
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        stretch = self._offsets[stops - 1] + self._rooms[stops - 1] - self._offsets[starts]
-        return np.minimum(stretch, (stops - starts) * self._largest[self.layout.section_of(starts)])
+        largest = self._largest[self.layout.section_of(starts)]
+        return np.minimum(super().sizes(starts, stops), (stops - starts) * largest)
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        sections = self.layout.section_of(rows)
-        if len(self._files) == 1:
-            files, numbers = self._files, sections
-        else:
-            used, numbers = np.unique(sections, return_inverse=True)
-            files = [self._files[section] for section in used.tolist()]
-        places = RecordPlaces(files, numbers, self._offsets[rows], self._rooms[rows])
-        spans = np.minimum(places.rooms & ~3, self._reaches[sections])
+        places = self.places(rows)
+        spans = np.minimum(places.rooms & ~3, self._reaches[self.layout.section_of(rows)])
         spans[spans > limits.RECORD_BYTES] = FRAME_BYTES  # such a record is measured before it is read
         total = int(spans.sum())
         limits.enforce(total, limits.STEP_BYTES, "Bytes of records in a step", "Use smaller batches.")
-        large = total >= len(rows) * _LARGE_BYTES > 0 and not any(file.remote for file in files)
+        large = total >= len(rows) * _LARGE_BYTES > 0 and not any(file.remote for file in places.files)
         heads = self._read_heads(places) if large else None
-        records = heads or read_records(self._storage, places, spans)
+        records = heads or read_records(self.storage, places, spans)
         causes = {
             place: f"the record at byte {places.offsets[place]:,} {fault}, so no column can be read. "
             "The file is damaged, or its .idx is stale."
@@ -112,8 +94,8 @@ class RecordioReader(Reader):
     def _read_heads(self, places: RecordPlaces) -> FetchedRecords | None:
         """Knowing each payload's exact place first, we can read it straight into its column."""
         if self.format == RAW:
-            return read_heads(self._storage, places, 0)
-        heads = read_heads(self._storage, places, HEADER_BYTES + 4 * self._labels)
+            return read_heads(self.storage, places, 0)
+        heads = read_heads(self.storage, places, HEADER_BYTES + 4 * self._labels)
         return heads if heads and heads.buffer.view("<u4")[heads.starts // 4].max() <= self._labels else None
 
     def _read_payloads(
@@ -122,7 +104,7 @@ class RecordioReader(Reader):
         edges = _edges(lengths)
         payloads = pa.allocate_buffer(int(edges[-1]))  # Arrow's pool reuses pages that malloc would unmap
         ranges = np.stack([places.numbers, places.offsets + FRAME_BYTES + skipped, lengths, edges[:-1]], 1)
-        self._storage.read_ranges(places.files, ranges, np.frombuffer(payloads, np.uint8))
+        self.storage.read_ranges(places.files, ranges, np.frombuffer(payloads, np.uint8))
         return _binary(edges, payloads)
 
     def _decode_headers(self, records: FetchedRecords, causes: dict[int, str]) -> tuple[Rows, np.ndarray]:
@@ -177,10 +159,6 @@ class RecordioReader(Reader):
             return None
         places = firsts[:, None] + np.arange(self._labels) if self._labels else firsts
         return floats[places].astype(np.float32, copy=False)
-
-    def locate(self, row: int) -> str:
-        section = int(self.layout.section_of(np.array(row)))
-        return f"row {row - self.layout.section_starts[section]} of {self.shards[section].entry.path!r}"
 
 
 def _shape(labels: int) -> tuple[int, ...]:

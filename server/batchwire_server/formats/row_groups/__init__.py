@@ -1,0 +1,6 @@
+"""The base for formats whose files decode to groups of Arrow rows, as parquet's do.
+
+A format describes each file with `header.group_header`, and subclasses `reading.RowGroupReader` to decode
+one group. The base finds one schema for all the shards (`schema`, `types`), adds the columns that Hive
+folders name (`partitions`), and converts what is decoded to that schema (`arrays`).
+"""

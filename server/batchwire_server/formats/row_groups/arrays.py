@@ -11,6 +11,9 @@ from batchwire._shared.columns.arrow_types import is_extension
 from batchwire._shared.columns.from_arrow import list_elements
 from batchwire_server.formats.row_groups.types import is_permuted
 
+Arrays = dict[str, pa.Array]
+"""Some rows of a group, by column, in the types that the file stores."""
+
 
 def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     """The same values as `target`, which is the array's served type or a `common` one."""

@@ -8,9 +8,9 @@ import pyarrow as pa
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, unknown_column
 from batchwire_server.base import limits
-from batchwire_server.formats.parquet.footer import PYARROW_ERRORS, check_nesting, schema_from_text
 from batchwire_server.formats.reader import Shard
 from batchwire_server.formats.row_groups import types
+from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, check_nesting, schema_from_text
 from batchwire_server.formats.row_groups.partitions import Partitions
 
 

@@ -1,0 +1,128 @@
+"""Reading the headers of listed files, and finding all that is wrong with them."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+
+from batchwire import DataError, Dataset, Error
+from batchwire_server.base import limits
+from batchwire_server.base.progress import Progress
+from batchwire_server.discovery import manifest
+from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
+from batchwire_server.discovery.listing import Listing, Report, each_reporting, stop
+from batchwire_server.discovery.pairing import pair
+from batchwire_server.formats import Format
+from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.storage import Entry
+
+
+def take_inventory(
+    dataset: Dataset, listing: Listing, context: OpenContext, report: Report = stop
+) -> Inventory:
+    if listing.manifest:
+        return _admit(listing, dataset.format, context, report)
+    format, found = listing.format, listing.sources
+    if WHOLE in found:
+        groups = {WHOLE: [entry for entries in found[WHOLE] for entry in entries]}
+    elif format.pairs:
+        groups = pair(found, report)
+    else:
+        raise DataError(
+            f"Parallel arrays must be .npy files, but these are {format.name}. "
+            "To choose among the columns of other formats, use `columns`."
+        )
+    shards = _complete({name: _describe(group, format, context, report) for name, group in groups.items()})
+    warnings = [
+        *listing.warnings,
+        *_found_twice(chain.from_iterable(found.values())),
+        *format.warnings(shards, context, detected=not dataset.format),
+    ]
+    return Inventory(format, shards, warnings)
+
+
+def without_misfits(inventory: Inventory, context: OpenContext, report: Report) -> Inventory:
+    """For `inspect`: opens each shard beside the first that is sound and has rows, and reports those that
+    fail."""
+    fitting: dict[str, list[Shard]] = {name: [] for name in inventory.groups}
+    model: list[int] = []
+    count = len(next(iter(inventory.groups.values())))
+    context.progress.begin("comparing schemas", count)
+    quiet = dataclasses.replace(context, progress=Progress())
+    for number in range(count):
+        groups = {name: [shards[n] for n in (*model, number)] for name, shards in inventory.groups.items()}
+        try:
+            if dataclasses.replace(inventory, groups=groups).open(quiet).layout.rows:
+                model = model or [number]
+            for name, shards in groups.items():
+                fitting[name].append(shards[-1])
+        except Error as error:
+            report(error)
+        context.progress.advance()
+    return dataclasses.replace(inventory, groups=fitting)
+
+
+def _describe(
+    entries: Sequence[Entry], format: Format, context: OpenContext, report: Report
+) -> Sequence[Shard | None]:
+    if not format.has_headers:  # so threads and the memos would only cost time
+        return [format.describe(entry, context) for entry in entries]
+
+    def describe(entry: Entry) -> Shard:
+        key = "header", format.name, entry, format.companions(entry, context)
+        if (shard := context.memos.get(key)) is None:
+            shard = format.describe(entry, context)
+            context.memos.put(key, shard, len(json.dumps(shard.header)) + limits.KIB)
+        return shard
+
+    context.progress.begin("reading headers", len(entries))
+    return each_reporting(
+        describe, entries, context, report, remote=any(entry.file.remote for entry in entries)
+    )
+
+
+def _admit(listing: Listing, format: str | None, context: OpenContext, report: Report) -> Inventory:
+    """A manifest's inventory, once its files have been checked."""
+    inventory = listing.manifest
+    assert inventory and inventory.manifest
+    if format and format != inventory.format.name:
+        raise DataError(
+            f"Manifest {inventory.manifest!r} was written for format {inventory.format.name}, not {format}. "
+            "Leave `format` out, or index the files again with that format."
+        )
+    groups: dict[str, list[Shard | None]] = {name: [] for name in inventory.groups}
+    gate = manifest.Gate(inventory.manifest, context)
+    context.progress.begin("checking files", sum(map(len, inventory.groups.values())))
+    with distrusting(inventory.manifest):
+        for name, shards in inventory.groups.items():
+            wanted = set(listing.sources[name][0])
+            for shard in (shard for shard in shards if shard.entry in wanted):
+                try:
+                    groups[name].append(gate.admit(shard))
+                except DataError as error:
+                    report(error)
+                    groups[name].append(None)
+                context.progress.advance()
+    return dataclasses.replace(inventory, groups=_complete(groups))
+
+
+def _complete(groups: Mapping[str, Sequence[Shard | None]]) -> dict[str, list[Shard]]:
+    """Without the shards that were reported, nor their partners."""
+    gaps = {number for shards in groups.values() for number, shard in enumerate(shards) if shard is None}
+    return {
+        name: [shard for number, shard in enumerate(shards) if shard and number not in gaps]
+        for name, shards in groups.items()
+    }
+
+
+def _found_twice(listings: Iterable[Sequence[Entry]]) -> Iterator[str]:
+    """Each listing has the shards of one folder or glob. A list of sources may repeat a file on purpose."""
+    for entries in listings:
+        paths: dict[str, str] = {}
+        for entry in entries:
+            if (first := paths.setdefault(entry.file.uri, entry.path)) != entry.path:
+                yield (
+                    f"{first!r} and {entry.path!r} are one file, through a link, so its rows come twice. "
+                    "If that is not meant, remove the link, or use a glob that leaves it out."
+                )
+                return

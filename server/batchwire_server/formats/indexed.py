@@ -1,0 +1,101 @@
+"""The base for formats whose rows are records at offsets that a scan or an index has found.
+
+A format keeps each file's offsets in its header with `pack_offsets`, and subclasses `IndexedReader` to turn
+records' bytes into rows. In return it gets random access, and with that the finest shuffle.
+"""
+
+import base64
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire._shared.columns import Rows
+from batchwire_server.base.layout import Layout
+from batchwire_server.formats.reader import OpenContext, Reader, Shard, read_by_taking
+from batchwire_server.storage import File, Storage
+
+
+class RecordPlaces(NamedTuple):
+    """Where some records start, and how much room each has before the next known one or the file's end."""
+
+    files: Sequence[File]
+    numbers: np.ndarray
+    offsets: np.ndarray
+    rooms: np.ndarray
+
+
+class IndexedReader(Reader):
+    """Each shard is one section. A subclass sets `format` and `columns`, and builds `take` on `places`."""
+
+    direct = True
+
+    def __init__(
+        self, shards: Sequence[Shard], offsets: Sequence[np.ndarray], record_bytes: int, context: OpenContext
+    ) -> None:
+        """`offsets` has each shard's, ascending. `record_bytes` is of all records: saved states rest on
+        it."""
+        self.shards, self.storage = shards, context.storage
+        self._files = [shard.entry.file for shard in shards]
+        self._offsets = np.concatenate(offsets)
+        self._rooms = np.concatenate(
+            [rooms(own, file.size) for own, file in zip(offsets, self._files, strict=True)]
+        )
+        self.layout = Layout(
+            np.array([len(own) for own in offsets], np.int64),
+            max(record_bytes // max(len(self._offsets), 1), 1),
+            remote=any(file.remote for file in self._files),
+        )
+
+    def places(self, rows: np.ndarray) -> RecordPlaces:
+        files, numbers = self._files, self.layout.section_of(rows)
+        if len(files) > 1:
+            used, numbers = np.unique(numbers, return_inverse=True)
+            files = [files[section] for section in used.tolist()]
+        return RecordPlaces(files, numbers, self._offsets[rows], self._rooms[rows])
+
+    def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self._offsets[stops - 1] + self._rooms[stops - 1] - self._offsets[starts]
+
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        rows = np.arange(start, stop) + self.layout.section_starts[section]
+        return read_by_taking(self, rows, self.sizes(rows, rows + 1), part_bytes)
+
+
+def fetch(storage: Storage, places: RecordPlaces, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first `spans` bytes at each place, in one buffer, and where each starts in it."""
+    files, numbers, offsets, _ = places
+    stops = spans.cumsum()
+    starts = stops - spans
+    buffer = np.empty(spans.sum(), np.uint8)
+    apart = np.ones(len(spans), bool)  # neighbours are read together
+    apart[1:] = (offsets[1:] != offsets[:-1] + spans[:-1]) | (numbers[1:] != numbers[:-1])
+    targets = starts[apart]
+    lengths = np.append(targets[1:], stops[-1:]) - targets
+    storage.read_ranges(files, np.stack([numbers[apart], offsets[apart], lengths, targets], 1), buffer)
+    return buffer, starts
+
+
+def rooms(offsets: np.ndarray, size: int) -> np.ndarray:
+    """The bytes from each offset to the next, or to the end of the file."""
+    return np.diff(offsets, append=size)
+
+
+def pack_offsets(offsets: np.ndarray) -> str:
+    """The steps between offsets, byte plane by byte plane, deflate to about two bytes a row."""
+    planes = np.diff(offsets, prepend=0).astype("<u8").view(np.uint8).reshape(-1, 8).T
+    return base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()
+
+
+def unpack_offsets(text: str, rows: int) -> np.ndarray:
+    """Raises `ValueError` unless the text holds that many offsets, in order."""
+    inflater = zlib.decompressobj()
+    try:
+        planes = inflater.decompress(base64.b64decode(text), rows * 8 + 1)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+    steps = np.frombuffer(planes, np.uint8).reshape(8, rows).T.copy().view("<i8").ravel()
+    if not inflater.eof or (steps < 0).any():
+        raise ValueError("its offsets are not in order")
+    return steps.cumsum()

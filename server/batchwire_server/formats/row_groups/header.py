@@ -1,0 +1,57 @@
+"""What a shard of row groups stores in its header, so that a dataset's columns follow from headers alone."""
+
+import base64
+import functools
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from batchwire import DataError
+from batchwire_server.base import limits
+from batchwire_server.formats.row_groups import types
+
+PYARROW_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
+
+
+@contextmanager
+def blaming(format: str, path: str, column: str | None = None) -> Iterator[None]:
+    """Turn pyarrow's errors into ours."""
+    try:
+        yield
+    except PYARROW_ERRORS as error:
+        what = repr(path) if column is None else f"Column {column!r} of {path!r}"
+        raise DataError(f"{what} cannot be read as {format}: {str(error).strip().rstrip('.')}.") from error
+
+
+def group_header(
+    schema: pa.Schema, rows: Sequence[int], nbytes: int, nulls: str | None = None
+) -> dict[str, Any]:
+    """`rows` counts each group's. `nbytes` estimates them all, decoded: saved states rest on it.
+
+    `nulls` has a letter a column: it is known to have [n]one, [s]ome or [a]ll, or that is [u]nknown.
+    """
+    text = _schema_to_text(schema.serialize().to_pybytes())
+    return {"schema": text, "rows": list(rows), "bytes": nbytes, "nulls": nulls or "u" * len(schema)}
+
+
+@functools.lru_cache(16)
+def _schema_to_text(serialized: bytes) -> str:
+    return base64.b64encode(zlib.compress(serialized)).decode()
+
+
+def schema_from_text(text: str) -> pa.Schema:
+    try:
+        serialized = zlib.decompressobj().decompress(base64.b64decode(text), limits.PARQUET_FOOTER_BYTES)
+        return pa.ipc.read_schema(pa.py_buffer(serialized))
+    except (zlib.error, EOFError) as error:
+        raise ValueError(str(error)) from error
+
+
+def check_nesting(field: pa.Field, path: str) -> None:
+    what = f"Levels of nesting in column {field.name!r} of {path!r}"
+    limits.enforce(
+        types.depth(field.type), limits.NESTING_DEPTH, what, "Flatten it, or leave it out of `columns`."
+    )

@@ -1,0 +1,96 @@
+"""A dataset of row groups, with one section for each."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire._shared.columns import Column, Kind, Rows, Values
+from batchwire._shared.columns.from_arrow import to_tensor
+from batchwire_server.base import limits
+from batchwire_server.base.layout import Layout
+from batchwire_server.formats.reader import Bounds, OpenContext, Reader, Shard
+from batchwire_server.formats.row_groups import arrays
+from batchwire_server.formats.row_groups.arrays import Arrays
+from batchwire_server.formats.row_groups.header import blaming
+from batchwire_server.formats.row_groups.schema import UnifiedSchema
+
+
+class RowGroupReader(Reader):
+    """A subclass sets `format`, and says how to `decode` one group."""
+
+    def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        self.shards, self.context = shards, context
+        self.schema = UnifiedSchema(shards, context.columns)
+        self.columns = self.schema.columns
+        group_rows = [rows for shard in shards for rows in shard.header["rows"]]
+        total = sum(group_rows)
+        limits.enforce(
+            total, limits.DATASET_ROWS, f"Rows of {shards[0].entry.path!r} and the rest", "Split them."
+        )
+        self.layout = Layout(
+            np.array(group_rows, np.int64),
+            row_bytes=min(
+                max(sum(shard.header["bytes"] for shard in shards) // max(total, 1), 1), limits.ROW_BYTES
+            ),
+            sequential=True,
+            remote=any(shard.entry.file.remote for shard in shards),
+        )
+        self.first_sections = np.cumsum([0, *(len(shard.header["rows"]) for shard in shards)])
+
+    @abstractmethod
+    def decode(self, shard: int, group: int, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:
+        """These columns of one group, in parts of about `part_bytes`. With no names, it need give nothing."""
+
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        if (start, stop) != (0, self.layout.section_rows[section]):
+            raise ValueError("A row group can only be read whole.")
+        if not stop:
+            return
+        shard, group = self.group_of(section)
+        path, constants = self.shards[shard].entry.path, self.schema.constants[shard]
+        names = [column.name for column in self.columns if column.name not in constants]
+        # It is called even with only partition keys to serve, so that the file can vouch for the row count.
+        decoded = self.decode(shard, group, names, part_bytes)
+        for part in decoded if names else _blanks(stop, part_bytes):
+            rows = len(next(iter(part.values())))
+            part |= {name: pa.repeat(value, rows) for name, value in constants.items()}
+            yield {column.name: self._served(part[column.name], column, path) for column in self.columns}
+
+    def statistics(self, section: int) -> Iterator[Mapping[str, Bounds]]:
+        constants = self.schema.constants[self.shard_of(section)]
+        yield {c.name: _bounds_of(constants[c.name], c) for c in self.columns if c.name in constants}
+
+    def section_key(self, section: int) -> Hashable:
+        shard, group = self.group_of(section)
+        constants = tuple((name, value.as_py()) for name, value in self.schema.constants[shard].items())
+        return self.shards[shard].entry.file, group, int(self.layout.section_rows[section]), constants
+
+    def group_of(self, section: int) -> tuple[int, int]:
+        """A section's shard, and its number among that shard's groups."""
+        shard = self.shard_of(section)
+        return shard, int(section - self.first_sections[shard])
+
+    def _served(self, array: pa.Array, column: Column, path: str) -> Values:
+        with blaming(self.format, path, column.name):
+            array = arrays.conform(array, column.arrow_type)
+            if column.kind is Kind.DENSE:
+                values, nulls = to_tensor(array)
+                if nulls is not None:
+                    raise ValueError("it holds a null, though its statistics show none")
+                return values
+            arrays.check_text(array)
+            return array
+
+
+def _blanks(rows: int, part_bytes: int) -> Iterator[Arrays]:
+    """Parts that have a length and no more."""
+    step = max(part_bytes // 64, 1)
+    return ({"": pa.nulls(min(step, rows - start))} for start in range(0, rows, step))
+
+
+def _bounds_of(value: pa.Scalar, column: Column) -> Bounds:
+    if not value.is_valid:
+        return Bounds(values=False)
+    return Bounds(arrays.conform(pa.repeat(value, 2), column.arrow_type), nulls=False)
