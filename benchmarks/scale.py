@@ -11,9 +11,10 @@ import numpy as np
 from batchwire import Dataset, Loader
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Layout
+from batchwire_server.order import Batching
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
-from batchwire_server.order.v1.steps import Batching, WalkSteps
+from batchwire_server.order.v1.steps import WalkSteps
 from benchmarks.harness import child, made, median_of, report, result_of, run_chosen, s3_server, serve, timed
 from benchmarks.s3 import upload
 from benchmarks.workloads import WORKLOADS

@@ -15,9 +15,10 @@ import pytest
 from batchwire import Dataset, Loader, Mix, Pack, Shuffle, ops
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Layout
+from batchwire_server.order import Batching
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
-from batchwire_server.order.v1.steps import Batching, WalkSteps
+from batchwire_server.order.v1.steps import WalkSteps
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch.s last step")
 

@@ -233,7 +233,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings")
+    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +252,8 @@ class Plan(_message.Message):
     REMOTE_FIELD_NUMBER: _ClassVar[int]
     FILL_ON_ERROR_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ORDER_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     rows: int
     shards: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -263,7 +265,9 @@ class Plan(_message.Message):
     remote: bool
     fill_on_error: bool
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: _Optional[bool] = ..., fill_on_error: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    order_version: int
+    order_versions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: _Optional[bool] = ..., fill_on_error: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked")

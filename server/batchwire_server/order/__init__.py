@@ -1,5 +1,135 @@
-"""Counts in, row numbers out, with no I/O. docs/order.md gives the algorithm.
+"""Which rows each rank gets at each step. Counts go in and row numbers come out, with no I/O.
 
-Saved states rest on every detail here. A change to any order needs a new order version, with the
-old one kept; golden tests hold version 1 still.
+Saved states rest on every detail of an order, so none is ever changed. A new one is a new version, in a
+folder of its own beside `v1`, and a position says which version it belongs to. docs/guides/order.md draws
+version 1.
 """
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from batchwire import Dataset, Mix
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.registry import Registry
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How one stream cuts rows into steps. It stays the same for the whole stream."""
+
+    batch_size: int
+    batches_per_step: int = 1
+    rank: int = 0
+    world_size: int = 1
+    drop_last: bool = False
+    pad_last: bool = False
+
+    @property
+    def step_rows(self) -> int:
+        """On one rank."""
+        return self.batch_size * self.batches_per_step
+
+    def split(self, rows: int) -> list[int]:
+        """The sizes of the batches that these rows make."""
+        whole, rest = divmod(rows, self.batch_size)
+        return [self.batch_size] * whole + [rest] * bool(rest)
+
+
+class Window(ABC):
+    """Rows that are needed at about the same time, and so are worth keeping in the cache together."""
+
+    following: "Callable[[], Window | None]"
+    """The next window that this lane needs in this epoch."""
+    last: bool
+    """Whether nothing but the tail comes after it."""
+
+    @abstractmethod
+    def ranges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Starts and stops of ranges of row numbers that cover its rows."""
+
+    @abstractmethod
+    def rows(self, slots: np.ndarray) -> np.ndarray:
+        """The row numbers at these slots, which lie in this window."""
+
+    def prepare(self) -> None:  # noqa: B027 (most have nothing to compute)
+        """Compute ahead whatever `rows` will need."""
+
+
+@dataclass(frozen=True)
+class DrawnRows:
+    """The rows that a draw takes from one dataset."""
+
+    rows: np.ndarray
+    occurrences: np.ndarray
+    """A number for each that tells it from every other draw of this dataset in the epoch."""
+    windows: tuple[Window, ...] = ()
+    """Those that hold the rows. None are known for a sampler's."""
+    source: int = 0
+    """The dataset's number in its mix."""
+    places: np.ndarray | None = None
+    """Where the rows go among all those drawn. None: these are all of them."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The rows of some whole, consecutive steps."""
+
+    by_dataset: list[DrawnRows]
+    batch_rows: list[int]
+    fillers: list[int] = field(default_factory=list)
+    """The places of rows that only stand in, so that ranks stay level."""
+
+
+class SpanSteps(Protocol):
+    """One rank's steps through one span."""
+
+    count: int
+
+    def draw(self, first: int, count: int) -> Draw: ...
+
+
+class Order(ABC):
+    """One version of the order, for one snapshot. Each stream has its own, which one thread calls at a
+    time."""
+
+    table_bytes = 0
+    """About the most memory that the latest walk's permutations take."""
+
+    def __init__(self, layouts: Sequence[Layout], weights: Sequence[float] | None, rows: int) -> None:
+        """`weights` is None unless the datasets are a mix. `rows` make an epoch."""
+        self.layouts, self.weights, self.rows = layouts, weights, rows
+
+    @classmethod
+    @abstractmethod
+    def chosen_for(cls, data: Dataset | Mix) -> bool:
+        """Whether new jobs on this data get it. Data that a release has served must keep that release's
+        order."""
+
+    @abstractmethod
+    def resolve(self, shuffle: pb.Shuffle) -> tuple[pb.Shuffle, list[str]]:
+        """The shuffle with its defaults filled in, and warnings about it."""
+
+    @abstractmethod
+    def walk(self, span: pb.Span, batching: Batching, seed: int) -> SpanSteps:
+        """From the span's position to the end of its epoch."""
+
+    @abstractmethod
+    def picks(self, span: pb.Span, batching: Batching) -> SpanSteps:
+        """The rows that a sampler chose."""
+
+    @staticmethod
+    @abstractmethod
+    def keys(seed: int, epoch: int, source: int, occurrences: np.ndarray) -> np.ndarray:
+        """A uint64 for each row drawn, from which ops take all their random numbers."""
+
+
+ORDERS: Registry[int, type[Order]] = Registry({1: "order.v1.order:OrderV1"})
+
+
+def version_for(data: Dataset | Mix) -> int:
+    return max(version for version, order in ORDERS.items() if order.chosen_for(data))

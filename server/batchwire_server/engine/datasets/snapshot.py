@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from batchwire import DataError, Dataset, Mix
 from batchwire._shared.columns import Column, Kind
@@ -15,8 +14,8 @@ from batchwire_server.base.source import RowSource
 from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.identity import Identity, columns_hash, fingerprint, short_hash
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
-from batchwire_server.order.v1.grain import Grain, choose_grain, crowding, weakness
-from batchwire_server.order.v1.mixing import Shares, whole_weights
+from batchwire_server.order import ORDERS, Order, version_for
+from batchwire_server.order.v1.mixing import whole_weights
 from batchwire_server.python import IterableSource
 
 
@@ -56,7 +55,7 @@ class Snapshot:
         self.members, self.mix = members, mix
         self.tables = [member.table for member in members]
         self.layouts = [table.source.layout for table in self.tables]
-        self.weights = [weight for _, weight in mix.sources] if mix else [1.0]
+        self.weights = [weight for _, weight in mix.sources] if mix else None
         self.rows = (mix and mix.rows) or sum(layout.rows for layout in self.layouts)
         self.columns = self._common_columns()
         self.fingerprint = self._fingerprint()
@@ -66,28 +65,16 @@ class Snapshot:
         self.shards = sum(member.shards for member in members)
         limits.enforce(self.rows, limits.DATASET_ROWS, "Rows in an epoch", "Use fewer, and more epochs.")
 
-    @cached_property
-    def shares(self) -> Shares:
-        return Shares(self.weights)
-
-    def grains(self, shuffle: pb.Shuffle) -> list[Grain]:
-        weights = whole_weights(self.weights)
-        return [
-            choose_grain(
-                layout,
-                coarse=self._coarse(shuffle),
-                block_rows=min(shuffle.block_rows, limits.DATASET_ROWS),
-                window_rows=min(shuffle.window_rows, limits.DATASET_ROWS),
-                share=weight / sum(weights),
-            )
-            for layout, weight in zip(self.layouts, weights, strict=True)
-        ]
+    def order(self, version: int) -> Order:
+        return ORDERS[version](self.layouts, self.weights, self.rows)
 
     def plan(self, shuffle: pb.Shuffle | None) -> pb.Plan:
         kind = pb.PLAN_KIND_INDEXABLE if self.tables[0].source.waits else pb.PLAN_KIND_FILES
         plan = pb.Plan(
             kind=pb.PLAN_KIND_MIX if self.mix else kind,
             rows=self.rows,
+            order_version=version_for(self.mix or self.members[0].dataset),
+            order_versions=ORDERS,
             shards=self.shards,
             fingerprint=self.fingerprint,
             digest=self.identity.digest,
@@ -97,26 +84,16 @@ class Snapshot:
         )
         plan.warnings.extend(dict.fromkeys(text for table in self.tables for text in table.pipeline.warnings))
         if shuffle is not None:
-            grains = self.grains(shuffle)
-            plan.shuffle.CopyFrom(shuffle)
-            plan.shuffle.coarse = self._coarse(shuffle)
-            if not self.mix:  # whose datasets each have sizes of their own, which follow from `coarse`
-                plan.shuffle.block_rows, plan.shuffle.window_rows = (
-                    grains[0].block_rows,
-                    grains[0].window_rows,
-                )
-            found = [*map(weakness, self.layouts, grains), crowding(self.layouts, grains)]
-            plan.warnings.extend(dict.fromkeys(filter(None, found)))
+            resolved, warnings = self.order(plan.order_version).resolve(shuffle)
+            plan.shuffle.CopyFrom(resolved)
+            plan.warnings.extend(warnings)
         return describe_columns(plan, self.columns)
-
-    def _coarse(self, shuffle: pb.Shuffle) -> bool:
-        return shuffle.coarse if shuffle.HasField("coarse") else any(layout.remote for layout in self.layouts)
 
     def _fingerprint(self) -> dict[str, str]:
         found = fingerprint(
             [member.dataset for member in self.members],
             [member.fingerprint for member in self.members],
-            [whole_weights(self.weights), self.rows] if self.mix else None,
+            [whole_weights(self.weights), self.rows] if self.weights else None,
         )
         # All that a state can know of a Python object, besides its length.
         if objects := [table.source for table in self.tables if table.source.waits]:

@@ -11,7 +11,6 @@ import numpy as np
 from batchwire._shared.columns import Column, Rows
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
-from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.base.source import Hold, RowSource
@@ -23,11 +22,10 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.engine.streaming.body import body_bytes
 from batchwire_server.engine.streaming.chunk_build import RowTask
-from batchwire_server.engine.streaming.spans import Spans, SpanSteps, batching_of
+from batchwire_server.engine.streaming.spans import SpanSteps, batching_of, steps_of
 from batchwire_server.engine.streaming.stream import Cost, Stream
 from batchwire_server.engine.streaming.window_keeper import WindowKeeper
-from batchwire_server.order.v1.steps import Draw
-from batchwire_server.order.v1.windows import Window
+from batchwire_server.order import ORDERS, Draw, SpanSteps, Window
 
 SLACK = 1.5
 """How far a chunk may overshoot its aim before it is cut. Cutting means drawing its rows again."""
@@ -49,9 +47,10 @@ def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
 class Producer:
     def __init__(self, stream: Stream, start: pb.Start) -> None:
         self._stream, self._seed, self._batching = stream, start.seed, batching_of(start)
+        self._keys = ORDERS[start.order_version].keys
 
     def _context(self, epoch: int, source: int, occurrences: np.ndarray) -> RowContext:
-        keys = scramble(derive(self._seed, epoch, source, 0), occurrences)
+        keys = self._keys(self._seed, epoch, source, occurrences)
         stream, batching = self._stream, self._batching
         return RowContext(
             keys, stream.progress, epoch, batching.rank, batching.world_size, stream.engine.cache.op_scratch
@@ -75,7 +74,7 @@ class RowProducer(Producer):
     def __init__(self, stream: Stream, start: pb.Start, snapshot: Snapshot) -> None:
         super().__init__(stream, start)
         self._snapshot, self._shape = snapshot, ColumnGroups(snapshot.columns)
-        self._spans = Spans(snapshot, self._batching, start.seed)
+        self._order = snapshot.order(start.order_version)
         self._keepers = [WindowKeeper(table.source, stream.engine.cores, stream) for table in snapshot.tables]
         # Users' code runs no further ahead than `prefetch` steps, and its rows' sizes are not known ahead.
         self._singly = any(table.waits or table.pipeline.per_step for table in snapshot.tables)
@@ -89,8 +88,10 @@ class RowProducer(Producer):
             while True:
                 span = self._stream.next_span(self._release)
                 prepared, self._next = self._next and self._next.result(), None
-                steps = prepared.steps if prepared else self._spans.steps(span)
-                self._stream.engine.budget.reserve(self, self._spans.order_bytes)
+                steps = (
+                    prepared.steps if prepared else steps_of(span, self._order, self._batching, self._seed)
+                )
+                self._stream.engine.budget.reserve(self, self._order.table_bytes)
                 self._serve(span, steps)
         finally:
             self._stream.engine.budget.release(self)
@@ -192,7 +193,7 @@ class RowProducer(Producer):
 
         def prepare() -> None:
             try:
-                steps = self._spans.steps(span)
+                steps = steps_of(span, self._order, self._batching, self._seed)
                 first = steps.draw(span.skip, 1).by_dataset
                 future.set_result(Prepared(steps, {drawn.source: drawn.windows for drawn in first}))
             except Exception as error:

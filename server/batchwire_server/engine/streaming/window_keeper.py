@@ -6,8 +6,7 @@ import numpy as np
 
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.base.threads import FairPool
-from batchwire_server.order.v1.epoch import DrawnRows
-from batchwire_server.order.v1.windows import Window
+from batchwire_server.order import DrawnRows, Window
 
 LINGER_CHUNKS = 3
 """A window is kept this long after its last use, since a rank may draw on a lane only now and then."""

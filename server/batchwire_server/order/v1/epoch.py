@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -11,31 +10,19 @@ from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Blocks, Layout
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import groups
+from batchwire_server.order import DrawnRows, Window
 from batchwire_server.order.v1.block_sequence import BlockSequence
 from batchwire_server.order.v1.grain import Grain
 from batchwire_server.order.v1.permutation import TABLE_BITS, Permutation
-from batchwire_server.order.v1.windows import RangeWindow, ScatterWindow, ShuffledWindow, Window
+from batchwire_server.order.v1.windows import RangeWindow, ScatterWindow, ShuffledWindow
 
 # Where nothing is shuffled within windows they only pace the reading, and their size changes no order.
 PACING_BYTES, REMOTE_PACING_BYTES, SCATTER_ROWS = 64 * MIB, 256 * MIB, 1 << 16
 
 
-@dataclass(frozen=True)
-class DrawnRows:
-    """The rows that a draw takes from one dataset."""
-
-    rows: np.ndarray
-    occurrences: np.ndarray
-    """A number for each that tells it from every other draw of this dataset in the epoch."""
-    windows: tuple[Window, ...] = ()
-    """Those that hold the rows. None are known for a sampler's."""
-    source: int = 0
-    """The dataset's number in its mix."""
-    places: np.ndarray | None = None
-    """Where the rows go among all those drawn. None: these are all of them."""
-
-
 class Dealer(Protocol):
+    """An epoch of one dataset, or of a mix. A *slot* is a place in its sequence of rows."""
+
     def deal(self, position: int, *, batches: int, width: int, share: range) -> np.ndarray:
         """The slots of one rank's `share` of each of `batches` runs of `width` positions, sorted by lane."""
 

@@ -11,9 +11,9 @@ import numpy as np
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import groups
-from batchwire_server.order.v1.epoch import DrawnRows, EpochOrder, deal_by_lane
+from batchwire_server.order import DrawnRows, Window
+from batchwire_server.order.v1.epoch import EpochOrder, deal_by_lane
 from batchwire_server.order.v1.grain import Grain
-from batchwire_server.order.v1.windows import Window
 
 WEIGHT_UNITS = 1 << 32
 

@@ -1,47 +1,19 @@
-"""One rank's steps through an epoch, the last one included."""
+"""One rank's steps: through an epoch, the short last one included, or as a sampler chose them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from batchwire_server.order.v1.epoch import Dealer, DrawnRows
-
-
-@dataclass(frozen=True)
-class Batching:
-    batch_size: int
-    batches_per_step: int = 1
-    rank: int = 0
-    world_size: int = 1
-    drop_last: bool = False
-    pad_last: bool = False
-
-    @property
-    def step_rows(self) -> int:
-        """On one rank."""
-        return self.batch_size * self.batches_per_step
-
-    def split(self, rows: int) -> list[int]:
-        """The sizes of the batches that these rows make."""
-        whole, rest = divmod(rows, self.batch_size)
-        return [self.batch_size] * whole + [rest] * bool(rest)
-
-
-@dataclass(frozen=True)
-class Draw:
-    """The rows of some whole, consecutive steps."""
-
-    by_dataset: list[DrawnRows]
-    batch_rows: list[int]
-    fillers: list[int] = field(default_factory=list)
-    """The places of rows that only stand in, so that ranks stay level."""
+from batchwire_server.base.hashing import derive, scramble
+from batchwire_server.order import Batching, Draw, DrawnRows
+from batchwire_server.order.v1.epoch import Dealer
 
 
 class WalkSteps:
     """The steps from `position` to the end of an epoch of `rows`."""
 
-    def __init__(self, order: Dealer, batching: Batching, *, rows: int, position: int) -> None:
-        self._order, self._batching, self._rows, self._position = order, batching, rows, position
+    def __init__(self, dealer: Dealer, batching: Batching, *, rows: int, position: int) -> None:
+        self._dealer, self._batching, self._rows, self._position = dealer, batching, rows, position
         self._whole, rest = divmod(rows - position, batching.step_rows * batching.world_size)
         self.count = self._whole + bool(rest and not batching.drop_last)
 
@@ -53,15 +25,40 @@ class WalkSteps:
         slots, batch_rows, fillers = np.empty(0, np.int64), [size] * batches, 0
         if batches:
             share = range(rank * size, (rank + 1) * size)
-            slots = self._order.deal(start, batches=batches, width=size * ranks, share=share)
+            slots = self._dealer.deal(start, batches=batches, width=size * ranks, share=share)
         if rest:
             each, extra = divmod(rest, ranks)
             share = range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
             fillers = int(not share)
-            last = self._order.deal(self._rows - rest, batches=1, width=rest, share=share or range(1))
+            last = self._dealer.deal(self._rows - rest, batches=1, width=rest, share=share or range(1))
             slots = np.concatenate([slots, last])
             batch_rows.append(len(last))
         if self._batching.pad_last and (lacking := count * self._batching.step_rows - len(slots)):
             slots, fillers = np.concatenate([slots, np.full(lacking, slots[-1])]), fillers + lacking
             batch_rows = self._batching.split(len(slots))
-        return Draw(self._order.select(slots), batch_rows, list(range(len(slots) - fillers, len(slots))))
+        return Draw(self._dealer.select(slots), batch_rows, list(range(len(slots) - fillers, len(slots))))
+
+
+@dataclass
+class PickedSteps:
+    """The steps that a sampler chose."""
+
+    rows: np.ndarray
+    batch_rows: list[int]
+    batching: Batching
+    step: int
+
+    def __post_init__(self) -> None:
+        self.count = -(-len(self.batch_rows) // self.batching.batches_per_step)
+
+    def draw(self, first: int, count: int) -> Draw:
+        each = self.batching.batches_per_step
+        steps = [self.batch_rows[step * each : (step + 1) * each] for step in range(first, first + count)]
+        start, sizes = sum(self.batch_rows[: first * each]), list(map(sum, steps))
+        # A sampler may repeat a row, so an occurrence is a place in a step of a rank.
+        occurrences = [
+            scramble(derive(self.batching.rank, self.step + first + number), np.arange(size))
+            for number, size in enumerate(sizes)
+        ]
+        drawn = DrawnRows(self.rows[start : start + sum(sizes)], np.concatenate(occurrences))
+        return Draw([drawn], [size for step in steps for size in step])

@@ -1,30 +1,10 @@
 """Windows: the stretches of a lane whose rows are needed at the same time."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-
 import numpy as np
 
+from batchwire_server.order import Window
 from batchwire_server.order.v1.block_sequence import BlockSequence
 from batchwire_server.order.v1.permutation import TABLE_BITS, Permutation
-
-
-class Window(ABC):
-    following: "Callable[[], Window | None]"
-    """The next window that this lane needs in this epoch."""
-    last: bool
-    """Whether nothing but the tail comes after it."""
-
-    @abstractmethod
-    def ranges(self) -> tuple[np.ndarray, np.ndarray]:
-        """Starts and stops of ranges of row numbers that cover its rows."""
-
-    @abstractmethod
-    def rows(self, slots: np.ndarray) -> np.ndarray:
-        """The row numbers at these slots, which lie in this window."""
-
-    def prepare(self) -> None:  # noqa: B027 (most have nothing to compute)
-        """Compute ahead whatever `rows` will need."""
 
 
 class RangeWindow(Window):

@@ -1,0 +1,95 @@
+"""Version 1 as the engine sees it."""
+
+from functools import cached_property
+
+import numpy as np
+
+from batchwire import Dataset, Mix
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import limits
+from batchwire_server.base.hashing import derive, scramble
+from batchwire_server.order import Batching, Order, SpanSteps
+from batchwire_server.order.v1.epoch import Dealer, EpochOrder, table_rows
+from batchwire_server.order.v1.grain import Grain, choose_grain, crowding, weakness
+from batchwire_server.order.v1.mixing import MixOrder, Passes, Shares, whole_weights
+from batchwire_server.order.v1.steps import PickedSteps, WalkSteps
+
+MAX_DRAWS = 1 << 62
+TABLE_ROW_BYTES = 28  # the tables of three windows, and the hashes of the one being made
+
+
+class OrderV1(Order):
+    _passes: tuple[object, Passes] | None = None
+    """A mix's passes outlast epochs, and so must their windows. They are kept with the lanes and grains."""
+
+    @classmethod
+    def chosen_for(cls, data: Dataset | Mix) -> bool:
+        return True
+
+    def resolve(self, shuffle: pb.Shuffle) -> tuple[pb.Shuffle, list[str]]:
+        grains = self._grains(shuffle)
+        sizes = shuffle if self.weights else grains[0]  # a mix's datasets each have their own, from `coarse`
+        resolved = pb.Shuffle(
+            block_rows=sizes.block_rows, window_rows=sizes.window_rows, coarse=self._coarse(shuffle)
+        )
+        warnings = [*map(weakness, self.layouts, grains), crowding(self.layouts, grains)]
+        return resolved, list(dict.fromkeys(filter(None, warnings)))
+
+    def walk(self, span: pb.Span, batching: Batching, seed: int) -> SpanSteps:
+        walk = span.walk
+        grains = self._grains(walk.shuffle) if walk.HasField("shuffle") else [None] * len(self.layouts)
+        self.table_bytes = TABLE_ROW_BYTES * sum(
+            table_rows(layout, grain, lanes=walk.lanes, world_size=batching.world_size)
+            for layout, grain in zip(self.layouts, grains, strict=True)
+            if grain
+        )
+        dealer: Dealer
+        if self.weights:
+            limits.enforce(
+                (span.epoch + 1) * self.rows, MAX_DRAWS, "Rows drawn from a mix", "Lower the epoch."
+            )
+            if self._passes is None or self._passes[0] != (walk.lanes, grains):
+                self._passes = (walk.lanes, grains), Passes(self.layouts, grains, seed=seed, lanes=walk.lanes)
+            dealer = MixOrder(self._shares, self._passes[1], first_draw=span.epoch * self.rows)
+        else:
+            tail = self.rows - walk.lanes * walk.lane_rows
+            limits.enforce(
+                tail, limits.STEP_ROWS + limits.LANES, "Rows outside the lanes", "Raise lane_rows."
+            )
+            key = derive(seed, span.epoch)
+            dealer = EpochOrder(
+                self.layouts[0], grains[0], key=key, lanes=walk.lanes, lane_rows=walk.lane_rows
+            )
+        return WalkSteps(dealer, batching, rows=self.rows, position=walk.position)
+
+    def picks(self, span: pb.Span, batching: Batching) -> SpanSteps:
+        return PickedSteps(
+            np.array(span.picks.rows, np.int64), list(span.picks.batch_rows), batching, span.step
+        )
+
+    @staticmethod
+    def keys(seed: int, epoch: int, source: int, occurrences: np.ndarray) -> np.ndarray:
+        return scramble(derive(seed, epoch, source, 0), occurrences)
+
+    @cached_property
+    def _shares(self) -> Shares:
+        return Shares(self.weights or [1.0])
+
+    def _grains(self, shuffle: pb.Shuffle) -> list[Grain]:
+        weights, coarse = whole_weights(self.weights or [1.0]), self._coarse(shuffle)
+        block_rows, window_rows = (
+            min(n, limits.DATASET_ROWS) for n in (shuffle.block_rows, shuffle.window_rows)
+        )
+        return [
+            choose_grain(
+                layout,
+                coarse=coarse,
+                block_rows=block_rows,
+                window_rows=window_rows,
+                share=weight / sum(weights),
+            )
+            for layout, weight in zip(self.layouts, weights, strict=True)
+        ]
+
+    def _coarse(self, shuffle: pb.Shuffle) -> bool:
+        return shuffle.coarse if shuffle.HasField("coarse") else any(layout.remote for layout in self.layouts)
