@@ -27,6 +27,9 @@ class Registry(Mapping[K, T]):
             entry = self._entries[key] = pkgutil.resolve_name(entry)
         return entry
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
     def __iter__(self) -> Iterator[K]:
         return iter(self._entries)
 

@@ -13,7 +13,7 @@ from batchwire_server.cli.terminal import counted, say, showing_progress
 from batchwire_server.discovery.detection import _EXTENSIONS, _HEAD_BYTES
 from batchwire_server.discovery.discoverer import Discoverer
 from batchwire_server.discovery.manifest import is_manifest
-from batchwire_server.storage import Access, Storage
+from batchwire_server.storage import Access, Storage, is_uri
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _destination(name: str) -> Path:
     """Only a manifest is ever replaced, so no slip of the hand can cost a shard."""
-    if "://" in name:
+    if is_uri(name):
         raise ValueError(f"{name!r} is not a local path. Write the manifest here, then copy it there.")
     path = Path(os.path.realpath(os.path.expanduser(name)))
     if path.exists():

@@ -20,7 +20,7 @@ from batchwire_server.config.options import OPTIONS, absolute, location
 from batchwire_server.config.tables import ConfigTable, at, decode, suggest
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.python import Code
-from batchwire_server.storage import Access
+from batchwire_server.storage import Access, is_remote
 
 _NAME = re.compile(r"\w[\w.-]*")
 _TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
@@ -69,7 +69,7 @@ class Config:
             if isinstance(source, ColumnSources):
                 source = [path for _, paths in source.columns for path in paths]
             if not isinstance(source, PythonSource):
-                yield from ((name, Access().spell(path)) for path in source if not path.startswith("s3://"))
+                yield from ((name, Access().spell(path)) for path in source if not is_remote(path))
 
 
 def load(path: str | None, flags: Mapping[str, Any], named: Sequence[str]) -> Config:

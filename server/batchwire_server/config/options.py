@@ -9,6 +9,7 @@ from batchwire._shared import checks as check
 from batchwire._shared.addresses import is_unix, split_address
 from batchwire_server.base import limits
 from batchwire_server.base.sizes import parse_size
+from batchwire_server.storage.stores import check_scheme, is_uri
 
 Check = Callable[[Any, str], Any]
 """Takes a value and the folder that relative paths start from, and returns the value to use."""
@@ -35,11 +36,9 @@ def absolute(path: str, folder: str) -> str:
 
 
 def location(path: str, folder: str) -> str:
-    if path.startswith(("s3://", "file://")):
-        return path
-    if "://" in path:
-        raise ValueError(f"{path!r} cannot be read: give a path, or a file:// or s3:// URI.")
-    return absolute(path, folder)
+    if problem := check_scheme(path):
+        raise ValueError(problem)
+    return path if is_uri(path) else absolute(path, folder)
 
 
 def _locations(paths: list[str], folder: str) -> list[str]:

@@ -91,14 +91,14 @@ def _admit(listing: Listing, format: str | None, context: OpenContext, report: R
             "Leave `format` out, or index the files again with that format."
         )
     groups: dict[str, list[Shard | None]] = {name: [] for name in inventory.groups}
-    gate = manifest.Gate(inventory.manifest, context)
+    find = context.storage.finder(context.access)
     context.progress.begin("checking files", sum(map(len, inventory.groups.values())))
     with distrusting(inventory.manifest):
         for name, shards in inventory.groups.items():
             wanted = set(listing.sources[name][0])
             for shard in (shard for shard in shards if shard.entry in wanted):
                 try:
-                    groups[name].append(gate.admit(shard))
+                    groups[name].append(manifest.admitted(shard, find, inventory.manifest))
                 except DataError as error:
                     report(error)
                     groups[name].append(None)

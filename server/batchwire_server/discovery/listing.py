@@ -13,7 +13,7 @@ from batchwire_server.discovery.detection import MANIFEST, Detector, by_content
 from batchwire_server.discovery.inventory import WHOLE, Inventory
 from batchwire_server.formats import FORMATS, Format
 from batchwire_server.formats.reader import OpenContext
-from batchwire_server.storage import Entry
+from batchwire_server.storage import Entry, is_remote
 
 T = TypeVar("T")
 Report = Callable[[Error], None]
@@ -83,7 +83,7 @@ def _find(paths: Sequence[str], context: OpenContext, report: Report) -> list[li
     if len(paths) == 1:
         return [storage.find(paths[0], access, progress)]
     progress.begin("listing files", len(paths))
-    remote = any(path.startswith("s3://") for path in paths)
+    remote = any(map(is_remote, paths))
     found = each_reporting(
         lambda path: storage.find(path, access, progress), paths, context, report, remote=remote
     )

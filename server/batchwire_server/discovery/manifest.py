@@ -5,10 +5,8 @@ A manifest is untrusted input. docs/reference/sources.md describes its JSON, whi
 
 import codecs
 import dataclasses
-import functools
 import json
-import os
-import stat
+from collections.abc import Callable
 from typing import Any
 
 import xxhash
@@ -18,9 +16,7 @@ from batchwire_server.base import limits
 from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
 from batchwire_server.formats import FORMATS
 from batchwire_server.formats.reader import OpenContext, Shard
-from batchwire_server.storage import Entry, File
-from batchwire_server.storage.access import denied
-from batchwire_server.storage.local import reading as local
+from batchwire_server.storage import Entry, File, is_remote
 
 VERSION = 1
 _KEY = "batchwire_manifest"
@@ -71,7 +67,7 @@ def _checksum(body: dict[str, Any]) -> str:
 
 
 def read(entry: Entry, context: OpenContext) -> Inventory:
-    """The inventory as written. Its paths are not yet checked: see `Gate`."""
+    """The inventory as written. Its paths are not yet checked: see `admitted`."""
     limits.enforce(
         entry.file.size, limits.MANIFEST_BYTES, f"Bytes in manifest {entry.path!r}", "Is it damaged?"
     )
@@ -129,7 +125,7 @@ def _file(value: list[Any]) -> File:
 
 
 def _location(value: Any) -> str:
-    if not _typed(value, str).startswith(("/", "s3://")) or "\0" in value:
+    if not (_typed(value, str).startswith("/") or is_remote(value)) or "\0" in value:
         raise ValueError(f"{value!r} is not an absolute path or an S3 URI")
     value.encode(errors="surrogateescape" if value.startswith("/") else "strict")
     return str(value)
@@ -141,50 +137,17 @@ def _typed(value: Any, kind: type) -> Any:
     return value
 
 
-class Gate:
-    """Admits a manifest's shards: the caller may read all their paths, and local files are as they were.
+def admitted(shard: Shard, find: Callable[[File, str], File | None], manifest: str) -> Shard:
+    """The shard with its files pinned, if the caller may read them and they are as they were. See
+    `Storage.finder`."""
 
-    Objects on S3 are not asked for here, since every read checks their version.
-    """
-
-    def __init__(self, manifest: str, context: OpenContext) -> None:
-        self._manifest, self._storage, self._access = manifest, context.storage, context.access
-        self._real_folder = functools.cache(os.path.realpath)
-
-    def admit(self, shard: Shard) -> Shard:
-        entry = shard.entry
-        if entry.path != entry.file.uri and not self._access.allows(self._resolve(entry.path)):
-            raise denied(entry.path)
-        file, companions = self._pin(entry.file), tuple(map(self._pin, shard.companions))
-        return dataclasses.replace(shard, entry=entry._replace(file=file), companions=companions)
-
-    def _resolve(self, path: str) -> str:
-        if path.startswith("s3://"):
-            return path
-        folder, name = os.path.split(path)
-        real = os.path.join(self._real_folder(folder), name)
-        return os.path.realpath(real) if os.path.islink(real) else real
-
-    def _pin(self, file: File) -> File:
-        """With links resolved as they are now."""
-        if file.remote:
-            self._access.check(file.uri)
-            return file
-        now = self._without_links(file) or self._storage.stat(file.uri, self._access)
+    def pinned(file: File, path: str) -> File:
+        now = find(file, path)
         if now is None or (now.size, now.version) != (file.size, file.version):
             change = "has changed" if now else "has been removed"
-            raise DataError(
-                f"File {file.uri!r} {change} since manifest {self._manifest!r} was written. {_AGAIN}"
-            )
+            raise DataError(f"File {file.uri!r} {change} since manifest {manifest!r} was written. {_AGAIN}")
         return now
 
-    def _without_links(self, file: File) -> File | None:
-        """The usual case, at one system call a file. Resolving each whole path is far slower."""
-        folder = file.uri.rpartition("/")[0] or "/"
-        try:
-            if self._real_folder(folder, strict=True) != folder or not self._access.allows(file.uri):
-                return None
-            found = os.lstat(file.uri)
-        except OSError:
-            return None
-        return local.pin(file.uri, found) if stat.S_ISREG(found.st_mode) else None
+    entry = shard.entry._replace(file=pinned(shard.entry.file, shard.entry.path))
+    companions = tuple(pinned(file, file.uri) for file in shard.companions)
+    return dataclasses.replace(shard, entry=entry, companions=companions)

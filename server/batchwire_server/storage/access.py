@@ -7,10 +7,13 @@ from urllib.parse import unquote
 
 from batchwire import Denied, NotFound
 from batchwire_server.base import limits
+from batchwire_server.storage.stores import check_scheme, is_remote
 
 
 @dataclass(frozen=True)
 class Access:
+    """The paths that one caller may read. It never changes, and is checked when a dataset is opened."""
+
     prefixes: tuple[str, ...] | None = None
     """Folders and s3:// prefixes, matched by whole components once links and `..` are resolved.
     None allows everything, and relative paths too: the operator's own datasets, and local commands."""
@@ -25,13 +28,13 @@ class Access:
             return True
         # Some S3 servers and gateways resolve dots in a key, and some take a backslash for a slash.
         uri += "/"
-        steps = uri.replace("\\", "/") if uri.startswith("s3://") else uri
+        steps = uri.replace("\\", "/") if uri[0] != "/" else uri
         return uri.startswith(self._folders) and "/../" not in steps and "/./" not in steps
 
     def spell(self, source: str) -> str:
         """A source as an absolute path or an s3:// URI, with its links and `..` still unresolved."""
         limits.enforce(len(source), limits.PATH_CHARACTERS, "Characters in a path", "Check the source.")
-        if source.startswith("s3://"):
+        if is_remote(source):
             return source
         if source.startswith("file://"):
             source = _from_file_uri(source)
@@ -41,16 +44,20 @@ class Access:
             return source
         if self.prefixes is not None:
             raise Denied(f"A shared server takes absolute paths and s3:// URIs, and {source!r} is neither.")
-        if "://" in source and not os.path.lexists(source):
-            raise NotFound(f"{source!r} cannot be read: give a path, or a file:// or s3:// URI.")
+        if (problem := check_scheme(source)) and not os.path.lexists(source):
+            raise NotFound(problem)
         source = os.path.expanduser(source)
         return source if source.startswith("/") else os.path.join(os.getcwd(), source)
 
     @cached_property
     def _folders(self) -> tuple[str, ...]:
         spelled = (Access().spell(str(prefix)) for prefix in self.prefixes or ())
-        resolved = (path if path.startswith("s3://") else os.path.realpath(path) for path in spelled)
+        resolved = (path if is_remote(path) else os.path.realpath(path) for path in spelled)
         return tuple(path.removesuffix("/") + "/" for path in resolved)
+
+
+class Forbidden(Denied):
+    """A plain 403. The store answers so for a missing key too, to those who may not list."""
 
 
 def denied(path: str) -> Denied:

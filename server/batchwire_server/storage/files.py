@@ -22,7 +22,8 @@ class File(NamedTuple):
 
     @property
     def remote(self) -> bool:
-        return self.uri.startswith("s3://")
+        """Whether it lies in a store that is reached over a network."""
+        return self.uri[0] != "/"
 
 
 class Entry(NamedTuple):

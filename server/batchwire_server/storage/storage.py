@@ -1,5 +1,6 @@
 """The one door to stored bytes. A read returns exactly the pinned version's bytes, or raises."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -11,15 +12,14 @@ import numpy as np
 from batchwire import NotFound
 from batchwire_server.base import allocator, counters
 from batchwire_server.base.progress import Progress
-from batchwire_server.storage import remote_listing
-from batchwire_server.storage.access import Access
-from batchwire_server.storage.disk_cache import DiskCache
+from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import Entry, File, check_range
 from batchwire_server.storage.globs import natural_order
-from batchwire_server.storage.local import listing as local_listing
+from batchwire_server.storage.local import LocalStore
 from batchwire_server.storage.local import reading as local
-from batchwire_server.storage.remote_ranges import IN_FLIGHT, RangeReader
-from batchwire_server.storage.s3.requests import S3
+from batchwire_server.storage.remote.disk_cache import DiskCache
+from batchwire_server.storage.remote.ranges import IN_FLIGHT
+from batchwire_server.storage.stores import STORES, Store, scheme_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,11 +30,11 @@ _HELPERS = 4 * IN_FLIGHT  # threads that all calls of `each` may have between th
 
 
 class Storage:
-    """Any number of threads may use one at once."""
+    """Finds and reads files in any store. The engine has one, which any thread may call."""
 
     def __init__(self, *, cache_dir: Path | None = None, cache_bytes: int = 0) -> None:
-        self._s3 = S3()
-        self._remote = RangeReader(self._s3, None if cache_dir is None else DiskCache(cache_dir, cache_bytes))
+        self._disk_cache = None if cache_dir is None else DiskCache(cache_dir, cache_bytes)
+        self._stores: dict[str, Store] = {"": LocalStore()}
         self._helpers = threading.Semaphore(_HELPERS)
 
     def find(self, source: str, access: Access, progress: Progress) -> list[Entry]:
@@ -43,10 +43,7 @@ class Storage:
         if progress.task != _LISTING:  # else the caller is counting its sources
             progress.begin(_LISTING)
         with counters.waiting_for_storage():
-            if path.startswith("s3://"):
-                entries = remote_listing.find(self._s3, path, access, progress)
-            else:
-                entries = local_listing.find(path, access, progress)
+            entries = self._store(scheme_of(path)).find(path, access, progress)
         if not entries:
             raise NotFound(
                 f"There are no files at {path!r}. Folders and wildcards skip names starting with _ or a dot."
@@ -56,11 +53,25 @@ class Storage:
     def stat(self, path: str, access: Access) -> File | None:
         """One literal path or URI as it is now, or None if there is no such file."""
         path = access.spell(path)
-        if not path.startswith("s3://"):
-            return local.stat(path, access)
-        access.check(path)
         with counters.waiting_for_storage():
-            return self._s3.stat(path)
+            return self._store(scheme_of(path)).stat(path, access)
+
+    def finder(self, access: Access) -> Callable[[File, str], File | None]:
+        """For the files of a manifest. Given one and the path that it was listed by, finds it as it is now.
+
+        A remote one is only checked for access, since every read of it checks its version.
+        """
+        real_folder = functools.cache(local.real_path)
+
+        def find(file: File, path: str) -> File | None:
+            if path != file.uri and not access.allows(path if scheme_of(path) else local.real_path(path)):
+                raise denied(path)
+            if not file.remote:
+                return local.stat(file.uri, access, real_folder)
+            access.check(file.uri)
+            return file
+
+        return find
 
     def read(self, file: File, offset: int, length: int) -> np.ndarray:
         """A new uint8 array of exactly `length` bytes. A range past the end is a `DataError`."""
@@ -72,22 +83,18 @@ class Storage:
     def read_ranges(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
         """Fill parts of the 1-D uint8 `out`. Each row of `ranges` is (file, offset, length, offset in out).
 
-        `files` should hold only those that the ranges use. They may mix local and S3.
+        `files` should hold only those that the ranges use. They may lie in several stores.
         """
         if not len(ranges):
-            return
-        remote = [file.uri[0] != "/" for file in files]
+            return None
+        schemes = [scheme_of(file.uri) if file.remote else "" for file in files]
         with counters.waiting_for_storage():
-            if any(remote):
-                far = np.array(remote)[ranges[:, 0]]
-                self._remote.read(files, ranges[far], out)
-                if far.all():
-                    return
-                ranges = ranges[~far]
-                used, ranges[:, 0] = np.unique(ranges[:, 0], return_inverse=True)
-                files = [files[number] for number in used.tolist()]
-            local.read_ranges(files, ranges, out)
-        counters.add("local_bytes", int(ranges[:, 2].sum()))
+            if len(set(schemes)) == 1:
+                return self._store(schemes[0]).read_ranges(files, ranges, out)
+            for scheme in set(schemes):
+                own = ranges[np.array(schemes)[ranges[:, 0]] == scheme]
+                used, own[:, 0] = np.unique(own[:, 0], return_inverse=True)
+                self.read_ranges([files[number] for number in used.tolist()], own, out)
 
     def read_samples(self, files: Sequence[File], heads: np.ndarray, bodies: np.ndarray) -> None:
         """Fill a row of `heads` and then one of `bodies`, both 2-D uint8, from each local file's start."""
@@ -101,7 +108,9 @@ class Storage:
         )
         with counters.waiting_for_storage():
             local.read_ranges(files, ranges, bodies.reshape(-1), heads)
-        counters.add("local_bytes", heads.nbytes + bodies.nbytes)
+
+    def _store(self, scheme: str) -> Store:
+        return self._stores.get(scheme) or self._stores.setdefault(scheme, STORES[scheme](self._disk_cache))
 
     def verify(self, files: Sequence[File]) -> None:
         """Raise `DataError` if a local file is no longer the pinned version, as any read of it would."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from batchwire import Dataset, Denied, ops
 from batchwire._shared.dataset import ColumnSources, Filter
 from batchwire_server.python import CodeRegistry
-from batchwire_server.storage import Access
+from batchwire_server.storage import Access, is_uri
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Catalog:
         if isinstance(source, tuple) and len(source) == 1 and source[0] in names:
             return _refine(source[0], self.datasets[source[0]], asked), Access()
         for path in paths:
-            if grant.access.prefixes is not None and not (os.path.isabs(path) or "://" in path):
+            if grant.access.prefixes is not None and not (os.path.isabs(path) or is_uri(path)):
                 raise Denied(
                     f"{path!r} is not a dataset that you may open on this server, and paths there must be "
                     f"absolute. You may open {', '.join(map(repr, names)) or 'no named dataset'}."

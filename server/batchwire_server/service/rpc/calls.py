@@ -16,6 +16,7 @@ from batchwire_server.engine.engine import Engine
 from batchwire_server.engine.streaming.producers import produce
 from batchwire_server.engine.streaming.stream import Outgoing, Stream
 from batchwire_server.service.auth.callers import Caller
+from batchwire_server.storage.stores import top_folder
 
 HEARTBEAT = object()
 
@@ -194,7 +195,7 @@ def _waited_for(data: pb.Data) -> frozenset[str]:
     found = set()
     for dataset in data.mix.datasets[: limits.MIX_SOURCES] or [data.dataset]:
         sources = dataset.column_sources[0].sources if dataset.column_sources else dataset.sources
-        found |= {source.removeprefix("s3://").lstrip("/").partition("/")[0] for source in sources[:1]}
+        found |= {top_folder(source) for source in sources[:1]}
         maps = (op for op in dataset.ops[: limits.OPS] if op.name == "Map" and "f" in op.arguments)
         found |= {f"Map {op.arguments['f'].text}" for op in maps}
     return frozenset(found)

@@ -1,0 +1,10 @@
+"""The local disk, and network file systems mounted on it. Links are resolved before access is checked."""
+
+from batchwire_server.storage.local import listing, reading
+from batchwire_server.storage.stores import Store
+
+
+class LocalStore(Store):
+    find = staticmethod(listing.find)
+    stat = staticmethod(reading.stat)
+    read_ranges = staticmethod(reading.read_ranges)

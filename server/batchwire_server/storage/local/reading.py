@@ -3,13 +3,13 @@
 import errno
 import os
 import sys
-from collections.abc import Sequence
-from stat import S_ISREG
+from collections.abc import Callable, Sequence
+from stat import S_ISLNK, S_ISREG
 
 import numpy as np
 
 from batchwire import DataError, Denied, Error, NotFound, Unavailable
-from batchwire_server.base import kernel
+from batchwire_server.base import counters, kernel
 from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import File, changed, check_ranges
 
@@ -31,6 +31,7 @@ def read_ranges(
         if error.errno is None and _renumbered(failed) != failed:
             return read_ranges([_renumbered(file) for file in files], ranges, out, heads)
         raise _read_failure(failed, error.errno) from None
+    counters.add("local_bytes", int(ranges[:, 2].sum()) + (0 if heads is None else heads.nbytes))
 
 
 def _renumbered(file: File) -> File:
@@ -46,18 +47,17 @@ def _renumbered(file: File) -> File:
     return now if same else file
 
 
-def stat(path: str, access: Access) -> File | None:
-    real = resolve(path, access)
-    if (found := status(real, path)) is None and os.path.islink(path):
-        raise dangling(path)
+def stat(path: str, access: Access, real_folder: Callable[[str], str] | None = None) -> File | None:
+    """Resolving a whole path is slow, so a caller with many can give a `real_folder` that remembers."""
+    folder, name = os.path.split(path)
+    real = os.path.join((real_folder or real_path)(folder), name)
+    found = status(real, path) if access.allows(real) else None
+    if found is None or S_ISLNK(found.st_mode):
+        if not access.allows(real := real_path(path)):
+            raise denied(path)
+        if (found := status(real, path)) is None and os.path.islink(path):
+            raise dangling(path)
     return pin(real, found) if found and S_ISREG(found.st_mode) else None
-
-
-def resolve(path: str, access: Access) -> str:
-    """The path with no links or `..` left, if it is allowed."""
-    if not access.allows(real := real_path(path)):
-        raise denied(path)
-    return real
 
 
 def real_path(path: str) -> str:

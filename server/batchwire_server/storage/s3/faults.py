@@ -10,6 +10,7 @@ from http.client import HTTPException
 from typing import Any
 
 from batchwire import DataError, Denied, Error, NotFound
+from batchwire_server.storage.access import Forbidden
 from batchwire_server.storage.files import File, changed
 
 # Throttling and passing faults that come with a 4xx status. S3 hands on those of KMS with "KMS." before them.
@@ -50,10 +51,6 @@ _KMS_CURES = {
     "KMS.NotFoundException": "does not exist. Write the object again with another key",
 }
 _CODE = re.compile(r"[A-Za-z][A-Za-z.]{0,62}")
-
-
-class Forbidden(Denied):
-    """A plain 403. S3 answers so for a missing key too, to those who may not list."""
 
 
 class Refused(Exception):

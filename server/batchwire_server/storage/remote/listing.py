@@ -1,34 +1,35 @@
-"""Finding the objects of a key, folder or glob on S3."""
+"""Finding the objects of a key, folder or glob in a remote store."""
+
+from typing import TYPE_CHECKING
 
 from batchwire import NotFound
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.storage.access import Access, denied
+from batchwire_server.storage.access import Access, Forbidden, denied
 from batchwire_server.storage.files import Entry
 from batchwire_server.storage.globs import Glob, first_wildcard
-from batchwire_server.storage.s3.faults import Forbidden
-from batchwire_server.storage.s3.names import is_directory_bucket, split
-from batchwire_server.storage.s3.requests import S3, UNKNOWN_SIZE
 
+if TYPE_CHECKING:
+    from batchwire_server.storage.remote.store import RemoteStore
+
+UNKNOWN_SIZE = -1
 _FOLDER_MARKERS = ("/", "_$folder$")  # the console's, and Hadoop's
 _FEW_FOLDERS = 8
 
 
-def find(s3: S3, source: str, access: Access, progress: Progress) -> list[Entry]:
+def find(store: "RemoteStore", source: str, access: Access, progress: Progress) -> list[Entry]:
     """The entries come in no order."""
-    bucket, key = split(source)
+    bucket, key = store.split(source)
     parts = key.removesuffix("/").split("/") if key else []
     plain = first_wildcard(parts)
-    roots = {
-        count: "/".join([f"s3://{bucket}", *parts[:count]]) for count in range(len(parts), plain - 1, -1)
-    }
+    roots = {count: "/".join([bucket, *parts[:count]]) for count in range(len(parts), plain - 1, -1)}
     if not access.allows(roots[len(parts)]):
         raise denied(source)
 
     lone = []
     if parts and not source.endswith("/"):
         try:
-            if file := s3.stat(source):
+            if file := store.head(source):
                 lone = [Entry(file, source, parts[-1], explicit=True)]
         except Forbidden:
             pass  # a missing key answers so too, and the listing will tell
@@ -40,9 +41,9 @@ def find(s3: S3, source: str, access: Access, progress: Progress) -> list[Entry]
         if not access.allows(root):
             raise denied(source)
         try:
-            if count == plain or s3.holds_anything(root + "/"):
+            if count == plain or any(files for files, _ in store.pages(root + "/", deep=True, size=1)):
                 glob = Glob(parts[count:] + [""] * (count < len(parts) and source.endswith("/")))
-                return _list(s3, root + "/", glob, progress) or lone
+                return _list(store, root + "/", glob, progress) or lone
         except Forbidden:
             if lone:
                 return lone
@@ -51,13 +52,13 @@ def find(s3: S3, source: str, access: Access, progress: Progress) -> list[Entry]
     raise NotFound(f"{source!r} does not exist.")
 
 
-def _list(s3: S3, root: str, glob: Glob, progress: Progress) -> list[Entry]:
+def _list(store: "RemoteStore", root: str, glob: Glob, progress: Progress) -> list[Entry]:
     entries: list[Entry] = []
 
     def gather(prefix: str, *, deep: bool) -> list[str]:
         """Adds the matches under a prefix. Unless `deep`, returns the folders there that may hold more."""
         wanted = []
-        for files, folders in s3.pages(prefix, deep=deep):
+        for files, folders in store.pages(prefix, deep=deep):
             wanted += [folder for folder in folders if glob.step(glob.start, folder[len(root) : -1])]
             for file in files:
                 name, states = file.uri[len(root) :], glob.start
@@ -70,19 +71,18 @@ def _list(s3: S3, root: str, glob: Glob, progress: Progress) -> list[Entry]:
         return wanted
 
     # Looking at one level first keeps `*.npy` from listing the millions of keys in a folder beside them.
-    # A directory bucket takes only prefixes that end in a slash, so there the glob alone does the choosing.
-    start = root if is_directory_bucket(split(root)[0]) else root + glob.lead
+    start = root + glob.lead if store.lists_partial_names(root) else root
     folders = gather(start, deep=not glob.parts or glob.parts[0] == "**")
     if len(folders) > _FEW_FOLDERS:
         entries.clear()
         folders = [start]
     for folder in folders:
         gather(folder, deep=True)
-    return [_sized(s3, entry, progress) if entry.file.size == UNKNOWN_SIZE else entry for entry in entries]
+    return [_sized(store, entry, progress) if entry.file.size == UNKNOWN_SIZE else entry for entry in entries]
 
 
-def _sized(s3: S3, entry: Entry, progress: Progress) -> Entry:
-    if (file := s3.stat(entry.file.uri)) is None:
+def _sized(store: "RemoteStore", entry: Entry, progress: Progress) -> Entry:
+    if (file := store.head(entry.file.uri)) is None:
         raise NotFound(f"{entry.file.uri!r} was listed, but does not exist. Open the dataset again.")
     progress.advance(0)
     return entry._replace(file=file._replace(modified_ns=entry.file.modified_ns))

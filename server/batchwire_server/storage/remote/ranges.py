@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batchwire_server.base.limits import KIB, MIB
-from batchwire_server.storage.disk_cache import DiskCache
 from batchwire_server.storage.files import File, check_ranges
-from batchwire_server.storage.s3.requests import S3
+from batchwire_server.storage.remote.disk_cache import DiskCache
+
+if TYPE_CHECKING:
+    from batchwire_server.storage.remote.store import RemoteStore
 
 REQUEST_BYTES = 8 * MIB
 GAP_BYTES = 256 * KIB  # fetching this much costs less than another request
@@ -26,10 +29,12 @@ class _Fetch:
 
 
 class RangeReader:
-    def __init__(self, s3: S3, cache: DiskCache | None) -> None:
-        self._s3, self._cache = s3, cache
+    """Each remote store has one, which any thread may call. Every request goes by way of the disk cache."""
+
+    def __init__(self, store: "RemoteStore", cache: DiskCache | None) -> None:
+        self._store, self._cache = store, cache
         # Its tasks never wait for other tasks, so any number of callers can share it without deadlock.
-        self._pool = ThreadPoolExecutor(IN_FLIGHT, "batchwire-s3")
+        self._pool = ThreadPoolExecutor(IN_FLIGHT, "batchwire-fetch")
 
     def read(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
         check_ranges(files, ranges)
@@ -60,11 +65,11 @@ class RangeReader:
 
     def _fill(self, file: File, offset: int, out: memoryview) -> None:
         if self._cache is None or not file.version:
-            self._s3.read_into(file, offset, out)
+            self._store.read_into(file, offset, out)
             return
-        key = repr((self._s3.endpoint, file.uri, file.size, file.version, offset, len(out)))
+        key = repr((self._store.endpoint, file.uri, file.size, file.version, offset, len(out)))
         if not self._cache.get(key, out):
-            self._s3.read_into(file, offset, out)
+            self._store.read_into(file, offset, out)
             self._cache.put(key, out)
 
 

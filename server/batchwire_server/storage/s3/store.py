@@ -1,9 +1,5 @@
-"""Single requests to S3: retried, checked, and with failures put in our own terms.
+"""Single requests to S3: retried, checked, and with failures put in our own terms."""
 
-`s3_client` makes each try, `s3_faults` says what a failure means, and `s3_credentials` renews rejected keys.
-"""
-
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +13,9 @@ from batchwire import DataError, Denied, Error, NotFound, Unavailable
 from batchwire._shared.errors import require
 from batchwire_server.base import counters
 from batchwire_server.storage.files import File, changed
+from batchwire_server.storage.remote.disk_cache import DiskCache
+from batchwire_server.storage.remote.listing import UNKNOWN_SIZE
+from batchwire_server.storage.remote.store import PassingFault, RemoteStore, retrying
 from batchwire_server.storage.s3.faults import (
     NoCredentials,
     Refused,
@@ -31,14 +30,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-ATTEMPTS = 10
-GIVE_UP_S = 40  # under the client's default patience, so that it hears the reason
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.05, 2.0
 FIRST_STALL_S, LONGEST_STALL_S = 2.0, 10.0
 RENEWALS, RENEWAL_PAUSE_S = 5, 0.3  # whoever rotates rejected credentials may be a moment late
-UNKNOWN_SIZE = -1
-
-_jitter = random.Random()
 
 
 @dataclass(slots=True)
@@ -56,7 +49,7 @@ class _Request:
     def fetch(self, method: str, headers: dict[str, str]) -> AbstractContextManager["Answer"]:
         return self.client.fetch(method, self.uri, headers, _stall_s(self.attempt), fresh=self.fresh)
 
-    def recover(self, error: Exception) -> Unavailable:
+    def recover(self, error: Exception) -> PassingFault:
         """Raises a fault that will not pass. Of any other, returns what to raise if no try is left."""
         if isinstance(error, Refused) and not error.may_pass:
             try:
@@ -68,7 +61,7 @@ class _Request:
                 raise Denied(error.message(self.uri)) from None
             if error.lasting is None:
                 self._count_renewal()
-            return Unavailable(error.message(self.uri))
+            return PassingFault(error.message(self.uri))
         if isinstance(error, Refused):
             fault = f"the answer {error}"
         elif is_network_fault(error):
@@ -78,7 +71,7 @@ class _Request:
         else:
             raise explain_unsent(self.uri, error) or error from None
         host = urlsplit(self.client.endpoint).netloc.rpartition("@")[2]
-        return Unavailable(
+        return PassingFault(
             f"S3 at {host} failed {self.attempt + 1} times on {self.uri!r}. The last fault was: {fault}."
         )
 
@@ -108,13 +101,11 @@ class _Request:
         self.renewals += 1
 
 
-class S3:
-    """The server's one way to S3. `Storage` owns it, and any number of threads may use it.
+class S3Store(RemoteStore):
+    """boto3 is imported by the first request."""
 
-    boto3 is imported by the first request.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, cache: DiskCache | None) -> None:
+        super().__init__(cache)
         self._lock = threading.Lock()
         self._client: S3Client | None = None
 
@@ -122,7 +113,14 @@ class S3:
     def endpoint(self) -> str:
         return (self._client or self._connect("S3")).endpoint
 
-    def stat(self, uri: str) -> File | None:
+    def split(self, uri: str) -> tuple[str, str]:
+        bucket, key = split(uri)
+        return f"s3://{bucket}", key
+
+    def lists_partial_names(self, folder: str) -> bool:
+        return not is_directory_bucket(split(folder)[0])
+
+    def head(self, uri: str) -> File | None:
         if not split(uri)[1]:
             return None
         try:
@@ -131,10 +129,6 @@ class S3:
             return None
 
     def pages(self, prefix: str, *, deep: bool, size: int = 1000) -> Iterator[tuple[list[File], list[str]]]:
-        """The objects whose URIs start with `prefix`. Unless `deep`, folders stand for what they hold.
-
-        They come in no order. One that is listed without its size has `UNKNOWN_SIZE`.
-        """
         bucket, key = split(prefix)
         options = {"Prefix": key, "MaxKeys": size} | ({} if deep else {"Delimiter": "/"})
 
@@ -164,11 +158,7 @@ class S3:
                 return
             options["ContinuationToken"] = found["NextContinuationToken"]
 
-    def holds_anything(self, prefix: str) -> bool:
-        return any(files for files, _ in self.pages(prefix, deep=True, size=1))
-
     def read_into(self, file: File, offset: int, out: memoryview) -> None:
-        """Fill `out`, which is not empty, with one request."""
         headers = {"Range": f"bytes={offset}-{offset + len(out) - 1}"}
         if file.version:
             headers["If-Match"] = f'"{file.version}"'
@@ -186,21 +176,19 @@ class S3:
 
     def _request(self, uri: str, send: Callable[[_Request], T]) -> T:
         request = _Request(uri, self._client or self._connect(uri))
-        deadline = time.monotonic() + GIVE_UP_S
-        while True:
+
+        def try_once(attempt: int) -> T:
             counters.add("s3_requests")
-            request.sent_at = time.monotonic()
+            counters.add("s3_retries", attempt > 0)
+            request.attempt, request.sent_at = attempt, time.monotonic()
             try:
                 return send(request)
             except Error:
                 raise
             except Exception as error:
-                failure = request.recover(error)
-            if request.attempt + 1 >= ATTEMPTS or time.monotonic() > deadline:
-                raise failure
-            counters.add("s3_retries")
-            time.sleep(_jitter.uniform(0, min(FIRST_PAUSE_S * 2**request.attempt, LONGEST_PAUSE_S)))
-            request.attempt += 1
+                raise request.recover(error) from None
+
+        return retrying(try_once)
 
     def _connect(self, uri: str) -> "S3Client":
         with self._lock:

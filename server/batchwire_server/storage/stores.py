@@ -1,0 +1,63 @@
+"""What `Storage` needs of a place where files lie, and the schemes that name such places."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.registry import Registry
+from batchwire_server.storage.files import Entry, File
+
+if TYPE_CHECKING:
+    from batchwire_server.storage.access import Access
+    from batchwire_server.storage.remote.store import RemoteStore
+
+
+class Store(ABC):
+    """`Storage` owns one for the local disk and one for each scheme in use. Any thread may call it."""
+
+    @abstractmethod
+    def find(self, source: str, access: Access, progress: Progress) -> list[Entry]:
+        """The files of a path, folder or glob, in no order."""
+
+    @abstractmethod
+    def stat(self, path: str, access: Access) -> File | None:
+        """One literal path as it is now, or None if there is no such file."""
+
+    @abstractmethod
+    def read_ranges(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
+        """As `Storage.read_ranges`: exactly the pinned versions' bytes, or an error."""
+
+
+STORES: Registry[str, type[RemoteStore]] = Registry({"s3": "storage.s3.store:S3Store"})
+
+
+def scheme_of(path: str) -> str:
+    """Empty for a local path."""
+    scheme, marked, _ = path.partition("://")
+    return scheme if marked and scheme in STORES else ""
+
+
+def is_remote(path: str) -> bool:
+    return bool(scheme_of(path))
+
+
+def is_uri(source: str) -> bool:
+    """Whether it is spelt as one, of any scheme."""
+    return "://" in source
+
+
+def check_scheme(source: str) -> str | None:
+    """What is wrong with a URI whose scheme no store has."""
+    if is_uri(source) and not (is_remote(source) or source.startswith("file://")):
+        return f"{source!r} cannot be read: give a path, or a file:// or {' or '.join(f'{s}://' for s in STORES)} URI."
+    return None
+
+
+def top_folder(source: str) -> str:
+    """Its bucket, or the first part of its path."""
+    return source.split("://", 1)[-1].lstrip("/").partition("/")[0]
