@@ -9,7 +9,6 @@ for batch in Loader("data/*.parquet", 256, shuffle=True):
 from batchwire import ops
 from batchwire._loader.batch import Batch, as_tuple
 from batchwire._loader.loader import Loader
-from batchwire._loader.options import Shuffle
 from batchwire._shared.dataset import Dataset, Mix, Pack
 from batchwire._shared.errors import (
     DataError,
@@ -20,6 +19,7 @@ from batchwire._shared.errors import (
     StateMismatch,
     Unavailable,
 )
+from batchwire._shared.spec import Shuffle
 from batchwire._shared.user_code import WorkerInfo, worker_info
 from batchwire._transport.server import TLS, Server
 
@@ -46,3 +46,8 @@ __all__ = [
     "ops",
     "worker_info",
 ]
+
+# Tracebacks and pickles then use the public names, wherever the code lies.
+for _name in __all__:
+    if _name != "ops":
+        globals()[_name].__module__ = __name__

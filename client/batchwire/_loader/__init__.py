@@ -1,0 +1,10 @@
+"""The trainer's side: which step comes next, and turning what arrives into batches.
+
+A `Loader` is a thin front on a `Tracker`, which holds its position (`cursor`) and, in each process, a
+`Session`. The session asks its `Schedule` for spans, and submits them to a feed from `_transport`. The feed's
+thread has `unpack` cut each chunk into batches, and the `iterator` hands them over one at a time.
+"""
+
+from batchwire._loader.loader import Loader
+
+__all__ = ["Loader"]  # release 0.1's pickles look for it here

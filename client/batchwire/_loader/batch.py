@@ -73,9 +73,22 @@ class Batch(Mapping[str, np.ndarray]):
         columns = ", ".join(f"{name!r}: {column.describe()}" for name, column in self._form.columns.items())
         return f"Batch(epoch={self.epoch}, step={self.step}, num_rows={self.num_rows}, columns={{{columns}}})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        values = {name: copy_of(values) for name, values in self._values.items()}
-        return Batch, (self._form, values, self._index, self._source, self._batch_rows, self.epoch, self.step)
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, which name no private class. Pickles from release 0.1 call the constructor
+        instead."""
+        return {
+            "version": 2,
+            "columns": [vars(column) | {"kind": int(column.kind)} for column in self._form.columns.values()],
+            "form": (self._form.single, self._form.marks_fillers),
+            "values": {name: copy_of(values) for name, values in self._values.items()},
+            "rows": (self._index, self._source, self._batch_rows, self.epoch, self.step),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        columns = {
+            fields["name"]: Column(**fields | {"kind": Kind(fields["kind"])}) for fields in state["columns"]
+        }
+        Batch.__init__(self, BatchForm(columns, *state["form"]), state["values"], *state["rows"])
 
     @property
     def num_rows(self) -> int:

@@ -6,16 +6,18 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Literal
 
+from batchwire._loader import pickles
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.iterator import StepIterator
-from batchwire._loader.options import Options, Shuffle
+from batchwire._loader.options import Options
 from batchwire._loader.ranks import refuse_dataloader_workers
 from batchwire._loader.state import MAX_EPOCH, NO_STATE, decode_state, encode_state
 from batchwire._loader.tracker import Tracker
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import PythonSource, is_iterable
+from batchwire._shared.dataset import Mix, PythonSource, as_dataset, is_iterable
 from batchwire._shared.position import steps_in
-from batchwire._transport.server import Server
+from batchwire._shared.spec import Shuffle, as_shuffle
+from batchwire._transport.server import Server, choose_server
 
 
 class Loader:
@@ -45,10 +47,10 @@ class Loader:
         prefetch: int = 4,
         server: Server | str | Sequence[str] | None = None,
     ) -> None:
-        options = Options.checked(
-            data=data,
+        options = Options(
+            data=data if isinstance(data, Mix) else as_dataset(data),
             batch_size=batch_size,
-            shuffle=shuffle,
+            shuffle=as_shuffle(shuffle),
             seed=seed,
             drop_last=drop_last,
             pad_last=pad_last,
@@ -62,7 +64,7 @@ class Loader:
             device=device,
             meta_columns=meta_columns,
             prefetch=prefetch,
-            server=server,
+            server=choose_server(server),
         )
         self._tracker = Tracker(options, os.getcwd(), Cursor(), None)
 
@@ -155,12 +157,13 @@ class Loader:
     def __getstate__(self) -> bytes:
         import cloudpickle  # which takes lambdas, and classes from a notebook
 
-        return cloudpickle.dumps(self._tracker)
+        return cloudpickle.dumps(pickles.loader_to_plain(self._tracker))
 
     def __setstate__(self, state: bytes) -> None:
         import pickle
 
-        self._tracker = pickle.loads(state)  # part of the caller's own unpickling of this loader
+        # This is part of the caller's own unpickling of the loader.
+        self._tracker = pickles.loader_from_plain(pickle.loads(state))
 
     def _rows(self) -> tuple[int, bool]:
         """The rows in an epoch, and whether they are an iterable's."""

@@ -13,17 +13,30 @@ import numpy as np
 
 from batchwire._loader.options import Options
 from batchwire._shared.dataset import runs_once
-from batchwire._shared.position import Lanes, Position, ShuffleSizes, steps_in
+from batchwire._shared.errors import StateMismatch
+from batchwire._shared.position import Lanes, Position, steps_in
+from batchwire._shared.wire import grain_of, walk_span
 from batchwire.v1 import batchwire_pb2 as pb
 
 
 class Schedule(ABC):
+    """A session has one, of the kind that suits its data. Only the trainer's thread calls it."""
+
+    def __init__(self, plan: pb.Plan) -> None:
+        self.order_version, self._known_versions = plan.order_version or 1, list(plan.order_versions) or [1]
+
     def fix(self, position: Position) -> Position:
         """The position with all that governs its epoch filled in."""
-        return position
+        return replace(position, order_version=position.order_version or self.order_version)
 
     def adopt(self, position: Position) -> Position:
-        """A saved position, made fit for this loader's ranks and batch size."""
+        """A saved position, made fit for this loader's ranks and batch size. Later epochs keep its order."""
+        if position.order_version not in (0, *self._known_versions):
+            raise StateMismatch(
+                f"The state has order_version {position.order_version}, and the server knows only "
+                f"{', '.join(map(str, self._known_versions))}. Upgrade Batchwire there."
+            )
+        self.order_version = position.order_version or self.order_version
         return position
 
     @abstractmethod
@@ -38,22 +51,20 @@ class WalkSchedule(Schedule):
     """The order that the server computes."""
 
     def __init__(self, options: Options, plan: pb.Plan, world_size: int) -> None:
+        super().__init__(plan)
         self._options, self._rows, self._mix = options, plan.rows, plan.kind == pb.PLAN_KIND_MIX
         self._global_batch = (options.batch_size or 1) * world_size
         self._step_positions = options.step_rows * world_size
-        self._lanes = options.lanes or world_size
-        shuffle = plan.shuffle
-        self._grain = (
-            ShuffleSizes(shuffle.block_rows, shuffle.window_rows, shuffle.coarse) if options.shuffle else None
-        )
+        self._lanes, self._grain = options.lanes or world_size, grain_of(plan)
 
     def fix(self, position: Position) -> Position:
-        if position.lanes:
-            return position
-        lane_rows = self._rows // self._global_batch * self._global_batch // self._lanes
-        return replace(position, lanes=Lanes(self._lanes, lane_rows, self._global_batch), grain=self._grain)
+        if position.lanes is None:
+            lanes = Lanes.cut(self._rows, count=self._lanes, global_batch=self._global_batch)
+            position = replace(position, lanes=lanes, grain=self._grain)
+        return super().fix(position)
 
     def adopt(self, position: Position) -> Position:
+        super().adopt(position)
         if position.lanes is None:
             return position
         if self._mix:  # whose passes run on into later epochs, and must keep their order there
@@ -72,13 +83,7 @@ class WalkSchedule(Schedule):
 
     def spans(self, position: Position) -> Iterator[pb.Span]:
         if self._left(position) and not position.finished:
-            assert position.lanes
-            walk = pb.Walk(
-                position=position.consumed, lanes=position.lanes.count, lane_rows=position.lanes.rows
-            )
-            if grain := position.grain:
-                walk.shuffle.CopyFrom(pb.Shuffle(**vars(grain)))
-            yield pb.Span(epoch=position.epoch, step=position.step, walk=walk)
+            yield walk_span(position)
 
     def after(self, position: Position, steps: int) -> Position:
         consumed = min(self._rows, position.consumed + steps * self._step_positions)
@@ -93,8 +98,9 @@ class WalkSchedule(Schedule):
 class SamplerSchedule(Schedule):
     """The rows that a batch_sampler chooses. It is only ever run on the trainer's own thread."""
 
-    def __init__(self, options: Options, sampler: Iterable[Any], rows: int) -> None:
-        self._options, self._sampler, self._rows = options, sampler, rows
+    def __init__(self, options: Options, sampler: Iterable[Any], plan: pb.Plan) -> None:
+        super().__init__(plan)
+        self._options, self._sampler, self._rows = options, sampler, plan.rows
         self._spent = False
 
     def spans(self, position: Position) -> Iterator[pb.Span]:

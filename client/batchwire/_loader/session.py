@@ -18,10 +18,10 @@ from batchwire._loader.state import NO_STATE
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
 from batchwire._shared.dataset import DEFAULT_WORKERS, PythonSource
-from batchwire._shared.position import ORDER_VERSION, Position
+from batchwire._shared.position import Position
 from batchwire._shared.progress_bar import ProgressBar
 from batchwire._shared.user_code import dump_code
-from batchwire._shared.wire import data_to_message
+from batchwire._shared.wire import data_to_message, open_request, start_message
 from batchwire._transport.calls import OpenCall
 from batchwire._transport.embedded import Code, Embedded
 from batchwire._transport.feed import Feed
@@ -89,11 +89,12 @@ class Session:
         else:
             self._endpoints = Embedded(self._code, cwd=cwd)
         self._feed: Feed[Step] | None = None
+        self._feed_version = 0  # of the order, which a stream cannot change
         self._current: Run | None = None
         self._upcoming: Run | None = None
         self._opening: OpenCall | None = None
         self.plan = pb.Plan()
-        self.schedule: Schedule = IterableSchedule()
+        self.schedule: Schedule = IterableSchedule(self.plan)
         self.receive: Callable[[Any], Any] | None = None
         """What is left to do to a step on the trainer's thread."""
         self.compared = False
@@ -104,12 +105,12 @@ class Session:
         options = self.options
         self.plan = plan = previous.plan if previous else self._ask_for_plan()
         if self.streamed:
-            options.check_suits_iterable()
+            options.check_suits_iterable(sampled=options.batch_sampler is not None)
         elif options.batch_sampler is None:
             self.schedule = WalkSchedule(options, plan, self._world_size)
         else:  # the previous one knows whether a generator has been drawn from
             self.schedule = (
-                previous.schedule if previous else SamplerSchedule(options, options.batch_sampler, plan.rows)
+                previous.schedule if previous else SamplerSchedule(options, options.batch_sampler, plan)
             )
 
     @property
@@ -146,9 +147,9 @@ class Session:
         idle = self._current is None or self._current.finished
         if idle and self._upcoming and self._upcoming.origin == position:
             return self._upcoming
-        if self._upcoming or not idle:
+        if self._upcoming or not idle or (self._feed and self._feed_version != position.order_version):
             self.drop_feed()
-        feed = self._feed or self._new_feed()
+        feed = self._feed or self._new_feed(position.order_version)
         try:
             self._upcoming = Run(self, feed, position)
         except BaseException:
@@ -196,11 +197,7 @@ class Session:
         return self.plan.kind == pb.PLAN_KIND_INDEXABLE or any(code.kind != "map" for code in self._code)
 
     def _ask_for_plan(self) -> pb.Plan:
-        request = pb.OpenRequest(data=self._data)
-        if shuffle := self.options.shuffle:
-            request.shuffle.CopyFrom(
-                pb.Shuffle(block_rows=shuffle.block_rows, window_rows=shuffle.window_rows)
-            )
+        request = open_request(self.options, self._data)
         self._opening = OpenCall(self._endpoints, self.options.server.timeout_s, request)
         with contextlib.closing(self._opening) as opening, contextlib.closing(ProgressBar()) as bar:
             opening.start()
@@ -209,20 +206,9 @@ class Session:
             warnings.warn(warning, stacklevel=2)
         return plan
 
-    def _new_feed(self) -> Feed[Step]:
-        options, server = self.options, self.options.server
-        last_step = pb.LAST_STEP_DROP if options.drop_last else pb.LAST_STEP_PAD if options.pad_last else None
-        start = pb.Start(
-            data=self._data,
-            digest=self.plan.digest,
-            order_version=ORDER_VERSION,
-            seed=options.seed,
-            rank=self._rank,
-            world_size=self._world_size,
-            batch_size=options.batch_size or 1,
-            batches_per_step=options.batches_per_step,
-            last_step=last_step,
-        )
+    def _new_feed(self, order_version: int) -> Feed[Step]:
+        options, server, self._feed_version = self.options, self.options.server, order_version
+        start = start_message(options, self._data, self.plan.digest, order_version, ranks=self.ranks)
         self._feed = Feed(
             self._endpoints,
             start,

@@ -1,7 +1,7 @@
 """A position as JSON, with what it is a position in. Every release must go on reading every version.
 
 Version 2 only adds keys. A state that needs none of them is still written as version 1, which every release
-can load. Pickles name `StateBasis` by this module, so it must stay importable from here.
+can load.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 from batchwire._loader.basis import HASHED_PARTS, Sampling, StateBasis
 from batchwire._shared import checks as check
 from batchwire._shared.errors import StateMismatch
-from batchwire._shared.position import ORDER_VERSION, Lanes, Position, ShuffleSizes
+from batchwire._shared.position import Grain, Lanes, Position
 
 STATE_VERSION = 2
 MAX_EPOCH = 1 << 48
@@ -21,10 +21,10 @@ NO_STATE = "An iterable source has no position to save or load. For exact resume
 
 
 def encode_state(basis: StateBasis, position: Position) -> dict[str, Any]:
-    lanes, grain = position.lanes or Lanes(0, 0, 0), position.grain or ShuffleSizes(0, 0, False)
+    lanes, grain = position.lanes or Lanes(0, 0, 0), position.grain or Grain(0, 0, False)
     state = {
         "version": 1,
-        "order_version": ORDER_VERSION,
+        "order_version": position.order_version,
         "fingerprint": {name: basis.fingerprint[name] for name in HASHED_PARTS},
         "rows": basis.rows,
         "seed": basis.seed,
@@ -59,12 +59,11 @@ def decode_state(state: Any) -> tuple[StateBasis, Position]:
     if not isinstance(state, Mapping):
         raise TypeError(f"A state is the dict that state_dict() gave, not {type(state).__name__}.")
     try:
-        for key, known in ("version", STATE_VERSION), ("order_version", ORDER_VERSION):
-            if check.integer(key, state[key], least=1) > known:
-                raise StateMismatch(
-                    f"The state has {key} {state[key]}, and this release knows up to {known}. "
-                    "Upgrade Batchwire."
-                )
+        if (version := check.integer("version", state["version"], least=1)) > STATE_VERSION:
+            raise StateMismatch(
+                f"The state has version {version}, and this release knows up to {STATE_VERSION}. Upgrade "
+                "Batchwire."
+            )
         return _decode(state)
     except (KeyError, TypeError, ValueError) as error:
         problem = f"it lacks {error}." if isinstance(error, KeyError) else str(error)
@@ -90,9 +89,15 @@ def _decode(state: Mapping[str, Any]) -> tuple[StateBasis, Position]:
         number("position", most=basis.rows)
         lanes = Lanes(count, number("lane_rows", most=basis.rows // count), number("global_batch"))
     if basis.shuffle:
-        grain = ShuffleSizes(number("block_rows"), number("window_rows"), flag("coarse"))
+        grain = Grain(number("block_rows"), number("window_rows"), flag("coarse"))
     position = Position(
-        number("epoch", most=MAX_EPOCH), number("position"), number("step"), flag("finished"), lanes, grain
+        number("epoch", most=MAX_EPOCH),
+        number("position"),
+        number("step"),
+        flag("finished"),
+        lanes,
+        grain,
+        number("order_version", least=1),
     )
     return basis, position
 

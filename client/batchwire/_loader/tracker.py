@@ -35,7 +35,7 @@ class Tracker:
         cwd: str,
         cursor: Cursor,
         pinned: tuple[StateBasis, Position] | None,
-        sampler_epoch: SamplerEpoch | None = None,  # older pickles give none
+        sampler_epoch: SamplerEpoch | None = None,
     ) -> None:
         self.options, self.cursor, self._cwd = options, cursor, cwd
         self._pinned = pinned
@@ -53,8 +53,8 @@ class Tracker:
         self._close_session: Callable[[], object] = lambda: None
         """Set before the session has opened, so that another thread can end the wait for it."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy resumes where this one stands, as if it had loaded its state."""
+    def copy_arguments(self) -> tuple[Any, ...]:
+        """Those of a tracker that resumes where this one stands, as if it had loaded its state."""
         session, position, pinned = self.session, self.position(), self._pinned
         if session and session.streamed:
             position = Position(position.epoch, finished=True) if position.step else position
@@ -62,7 +62,7 @@ class Tracker:
             pinned = session.basis, session.schedule.fix(Position(position.epoch))
         elif session and not pinned:  # the copy may find other ranks, so it is bound to the data alone
             pinned = session.basis, Position(position.epoch)
-        return Tracker, (self.options, self._cwd, self.cursor.copy_at(position), pinned, self._sampler_epoch)
+        return (self.options, self._cwd, self.cursor.copy_at(position), pinned, self._sampler_epoch)
 
     @property
     def served(self) -> bool:

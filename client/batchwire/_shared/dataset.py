@@ -1,7 +1,5 @@
 """What to read: frozen descriptions that do no I/O."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os
@@ -103,7 +101,7 @@ class Dataset:
     @classmethod
     def from_indexable(
         cls, obj: Any, *, workers: int | None = None, fingerprint: str | None = None, **options: Any
-    ) -> Dataset:
+    ) -> "Dataset":
         """Serve an object with `__len__` and `__getitem__`. `options` are `columns`, `ops` and `on_error`.
 
         `fingerprint` names the object's contents, such as by a version, and a saved state must match it.
@@ -118,7 +116,7 @@ class Dataset:
     @classmethod
     def from_iterable(
         cls, obj: Any, *, workers: int = 1, worker_init: Callable[[int], None] | None = None, **options: Any
-    ) -> Dataset:
+    ) -> "Dataset":
         """Serve a stream, which splits itself by `worker_info()`. `options` are as for `from_indexable`."""
         if not isinstance(obj, Iterable):
             raise TypeError(f"{type(obj).__name__} needs __iter__, since it is iterated anew each epoch.")

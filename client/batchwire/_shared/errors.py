@@ -36,10 +36,6 @@ class ServerFull(LimitExceeded):
     """One replica has all the streams it takes; another may have room."""
 
 
-for _public in Error, NotFound, DataError, StateMismatch, Denied, LimitExceeded, Unavailable:
-    _public.__module__ = "batchwire"
-
-
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

@@ -1,10 +1,8 @@
-"""Where a loader stands, and the rules by which it moves from epoch to epoch."""
+"""Where a job stands in an epoch: all that a server needs, besides the data, to give the next rows."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-
-ORDER_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -15,9 +13,15 @@ class Lanes:
     rows: int
     global_batch: int
 
+    @classmethod
+    def cut(cls, epoch_rows: int, *, count: int, global_batch: int) -> Lanes:
+        """The whole global batches are shared among the lanes. Every order version is asked for in these
+        terms."""
+        return cls(count, epoch_rows // global_batch * global_batch // count, global_batch)
+
 
 @dataclass(frozen=True)
-class ShuffleSizes:
+class Grain:
     """The shuffle's sizes, with defaults resolved. In a mix, a default stays 0 and follows from `coarse`."""
 
     block_rows: int
@@ -34,7 +38,9 @@ class Position:
     finished: bool = False
     lanes: Lanes | None = None
     """None until a state or a first step fixes them."""
-    grain: ShuffleSizes | None = None
+    grain: Grain | None = None
+    order_version: int = 0
+    """0 until a state or a first step fixes it."""
 
 
 def steps_in(total: int, each: int, *, drop_last: bool) -> int:

@@ -24,6 +24,8 @@ from batchwire._shared.errors import (
     ServerFull,
     Unavailable,
 )
+from batchwire._shared.position import Grain, Position
+from batchwire._shared.spec import ReadSpec
 from batchwire.v1 import batchwire_pb2 as pb
 
 SERVICE = "batchwire.v1.LoaderService"
@@ -64,6 +66,43 @@ def data_from_message(message: pb.Data) -> Dataset | Mix:
         return Mix(list(zip(datasets, message.mix.weights, strict=True)), rows=message.mix.rows or None)
     except (TypeError, ArithmeticError) as error:
         raise ValueError(f"The request is malformed: {error}") from error
+
+
+def open_request(spec: ReadSpec, data: pb.Data) -> pb.OpenRequest:
+    return pb.OpenRequest(data=data, shuffle=spec.shuffle and pb.Shuffle(**vars(spec.shuffle)))
+
+
+def start_message(
+    spec: ReadSpec, data: pb.Data, digest: str, order_version: int, *, ranks: tuple[int, int]
+) -> pb.Start:
+    return pb.Start(
+        data=data,
+        digest=digest,
+        order_version=order_version,
+        seed=spec.seed,
+        rank=ranks[0],
+        world_size=ranks[1],
+        batch_size=spec.batch_size or 1,
+        batches_per_step=spec.batches_per_step,
+        last_step=pb.LAST_STEP_DROP if spec.drop_last else pb.LAST_STEP_PAD if spec.pad_last else None,
+    )
+
+
+def grain_of(plan: pb.Plan) -> Grain | None:
+    shuffle = plan.shuffle
+    return (
+        Grain(shuffle.block_rows, shuffle.window_rows, shuffle.coarse) if plan.HasField("shuffle") else None
+    )
+
+
+def walk_span(position: Position) -> pb.Span:
+    """Asks for the rest of the epoch, from a position whose lanes are fixed."""
+    assert position.lanes
+    shuffle = position.grain and pb.Shuffle(**vars(position.grain))
+    walk = pb.Walk(
+        position=position.consumed, lanes=position.lanes.count, lane_rows=position.lanes.rows, shuffle=shuffle
+    )
+    return pb.Span(epoch=position.epoch, step=position.step, walk=walk)
 
 
 def op_named(name: str, arguments: dict[str, Any]) -> ops.Op:

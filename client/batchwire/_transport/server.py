@@ -1,7 +1,5 @@
 """Which server to read from."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os

@@ -1,0 +1,82 @@
+"""Pickled loaders, and the old names that stored pickles still need. Every release must go on loading them
+all.
+
+A pickle names classes by their modules. So version 2 holds only public classes and plain values, and code is
+free to move. Release 0.1 pickled its private objects whole; `_STORED_NAMES` says where those are now, and
+their attributes can be added to, with defaults on the class, but not renamed.
+"""
+
+import sys
+import types
+from dataclasses import asdict
+from typing import Any
+
+from batchwire._loader.basis import Sampling, StateBasis
+from batchwire._loader.batch import Batch, BatchForm, as_tuple
+from batchwire._loader.cursor import Cursor
+from batchwire._loader.options import Options
+from batchwire._loader.sampler import SamplerEpoch
+from batchwire._loader.tracker import Tracker
+from batchwire._shared.columns import Column, Kind
+from batchwire._shared.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
+from batchwire._shared.errors import Error
+from batchwire._shared.position import Grain, Lanes, Position
+from batchwire._shared.spec import Shuffle
+from batchwire._shared.user_code import WorkerInfo, worker_info
+from batchwire._transport.server import TLS, Server
+
+VERSION = 2
+_POSITIONS = ("position", "loaded", "saved")  # a cursor's attributes that hold one
+
+_STORED_NAMES: dict[str, dict[str, Any]] = {
+    "_batch": {"Batch": Batch, "Form": BatchForm, "as_tuple": as_tuple},
+    "_columns": {"Column": Column, "Kind": Kind},
+    "_core": {"Core": Tracker},
+    "_dataset": {cls.__name__: cls for cls in (ColumnSources, Dataset, Mix, Pack, PythonSource)},
+    "_options": {"Options": Options, "Shuffle": Shuffle},
+    "_position": {cls.__name__: cls for cls in (Cursor, Grain, Lanes, Position)},
+    "_server": {"Server": Server, "TLS": TLS},
+    "_state": {"Identity": StateBasis},
+    "_worker_info": {"WorkerInfo": WorkerInfo, "worker_info": worker_info},
+}
+for _name, _members in _STORED_NAMES.items():
+    _module = sys.modules[f"batchwire.{_name}"] = types.ModuleType(f"batchwire.{_name}")
+    vars(_module).update(_members)
+# A Dataset holds these two, so they go on being stored under their first names.
+ColumnSources.__module__ = PythonSource.__module__ = "batchwire._dataset"
+
+
+def loader_to_plain(tracker: Tracker) -> dict[str, Any]:
+    options, cwd, cursor, pinned, sampler_epoch = tracker.copy_arguments()
+    return {
+        "version": VERSION,
+        "options": vars(options),
+        "cwd": cwd,
+        "cursor": {name: asdict(v) if name in _POSITIONS and v else v for name, v in vars(cursor).items()},
+        "pinned": pinned and [asdict(part) for part in pinned],
+        "sampler_epoch": asdict(sampler_epoch),
+    }
+
+
+def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
+    if isinstance(plain, Tracker):  # from release 0.1
+        return plain
+    if plain["version"] > VERSION:
+        raise Error(
+            f"This loader was pickled in format {plain['version']}, by a newer Batchwire. Upgrade it here."
+        )
+    cursor, pinned = Cursor(), None
+    for name, value in plain["cursor"].items():
+        setattr(cursor, name, _position(value) if name in _POSITIONS and value else value)
+    if plain["pinned"]:
+        basis, position = plain["pinned"]
+        sampling = basis["sampling"] and Sampling(**basis["sampling"])
+        pinned = StateBasis(**basis | {"sampling": sampling}), _position(position)
+    return Tracker(
+        Options(**plain["options"]), plain["cwd"], cursor, pinned, SamplerEpoch(**plain["sampler_epoch"])
+    )
+
+
+def _position(fields: dict[str, Any]) -> Position:
+    lanes, grain = fields["lanes"], fields["grain"]
+    return Position(**fields | {"lanes": lanes and Lanes(**lanes), "grain": grain and Grain(**grain)})

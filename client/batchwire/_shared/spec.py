@@ -1,0 +1,77 @@
+"""Which rows to read, in what order and for whom: what a loader and a Flight ticket both say."""
+
+from dataclasses import dataclass
+
+from batchwire._shared import checks as check
+from batchwire._shared.dataset import Dataset, Mix
+
+MAX_RANKS = 1 << 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shuffle:
+    """The grain of a shuffle: blocks of `block_rows` are permuted, then rows within each `window_rows`."""
+
+    window_rows: int | None = None
+    block_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in "window_rows", "block_rows":
+            check.freeze(self, **{name: check.optional_integer(name, getattr(self, name), least=1)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSpec:
+    """The fields are `Loader`'s arguments of the same names, and are checked as it is made."""
+
+    data: Dataset | Mix
+    batch_size: int | None = 1
+    shuffle: Shuffle | None = None
+    seed: int = 0
+    drop_last: bool = False
+    pad_last: bool = False
+    rank: int | None = None
+    world_size: int | None = None
+    lanes: int | None = None
+    batches_per_step: int = 1
+    meta_columns: bool = False
+
+    def __post_init__(self) -> None:
+        check.freeze(
+            self,
+            batch_size=check.optional_integer("batch_size", self.batch_size, least=1),
+            seed=check.integer("seed", self.seed, most=2**64 - 1),
+            drop_last=check.flag("drop_last", self.drop_last),
+            pad_last=check.flag("pad_last", self.pad_last),
+            rank=check.optional_integer("rank", self.rank),
+            world_size=check.optional_integer("world_size", self.world_size, least=1, most=MAX_RANKS),
+            lanes=check.optional_integer("lanes", self.lanes, least=1, most=MAX_RANKS),
+            batches_per_step=check.integer("batches_per_step", self.batches_per_step, least=1, most=1 << 24),
+            meta_columns=check.flag("meta_columns", self.meta_columns),
+        )
+        if self.drop_last and self.pad_last:
+            raise ValueError("drop_last drops the last step and pad_last fills it: choose one.")
+        if (self.rank is None) != (self.world_size is None):
+            raise ValueError("Give both rank and world_size, or neither.")
+        if (self.rank or 0) >= (self.world_size or 1):
+            raise ValueError(
+                f"rank must be below world_size, but {self.rank} is not below {self.world_size}."
+            )
+
+    @property
+    def step_rows(self) -> int:
+        """On one rank."""
+        return (self.batch_size or 1) * self.batches_per_step
+
+    def check_suits_iterable(self, *, sampled: bool = False) -> None:
+        if self.shuffle or self.lanes or sampled:
+            raise ValueError(
+                "An iterable source has no row numbers, so it takes no shuffle, lanes or batch_sampler. "
+                "Shuffle inside it, or use from_indexable."
+            )
+
+
+def as_shuffle(given: Shuffle | bool | None) -> Shuffle | None:
+    if isinstance(given, Shuffle):
+        return given
+    return Shuffle() if given is not None and check.flag("shuffle", given) else None
