@@ -27,6 +27,11 @@ def destination(out: Destinations, column: Column, rows: int) -> np.ndarray:
     return np.empty((rows, *column.shape), column.dtype) if found is None else found
 
 
+@dataclass(frozen=True)
+class RoundedLabel(Column):
+    """Marks labels that their format stores as float32, whatever the writer meant, so that Cast can warn."""
+
+
 class BadRows(DataError):
     """Some rows cannot be decoded, and the rest could be.
 

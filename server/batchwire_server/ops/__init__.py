@@ -1,6 +1,10 @@
-"""Rows to rows: the ops that a dataset lists."""
+"""Rows to rows: the ops that a dataset lists, with a file for each.
 
-from batchwire_server.ops.crop import CropRegion
-from batchwire_server.ops.pipeline import Pipeline, ragged_columns
+An op is a description in `batchwire.ops`. On opening, its `Binder` makes it a `Stage`, which knows its input's
+columns, and a `Pipeline` runs a dataset's stages in order. Random numbers come only from the rows' keys
+(`draws`), so no result depends on how a step was split between threads.
+"""
 
-__all__ = ["CropRegion", "Pipeline", "ragged_columns"]
+from batchwire_server.ops.pipeline import OPS, Pipeline, cropped_columns, ragged_columns
+
+__all__ = ["OPS", "Pipeline", "cropped_columns", "ragged_columns"]

@@ -13,7 +13,15 @@ from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows
 from batchwire_server.formats.numpy.header import load_npy
 from batchwire_server.ops import column_values
-from batchwire_server.ops.stage import BadCell, ColumnStage, OpInput, allocate, each, retyped
+from batchwire_server.ops.stage import (
+    BadCell,
+    Binder,
+    ColumnStage,
+    OpInput,
+    allocate,
+    each,
+    retyped,
+)
 
 _ZIP = b"PK\3\4"
 
@@ -92,3 +100,6 @@ def _only_member(data: memoryview, name: str) -> bytes:
         ValueError,
     ) as error:
         raise BadCell(f"holds a damaged .npz: {error}") from None
+
+
+BINDER = Binder(array, varying=lambda op, after: after - {op.column})

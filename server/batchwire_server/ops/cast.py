@@ -11,15 +11,15 @@ from batchwire._shared.columns import Column, Kind, Rows, dtype_named
 from batchwire._shared.columns.arrow_types import (
     is_text,
 )
-from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.base.rows import Destinations, RoundedLabel, RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import elementwise, exactly, is_number
 from batchwire_server.ops.stage import (
     BadCell,
-    BuiltIn,
+    Binder,
     ColumnStage,
     OpInput,
-    RecordLabel,
+    Stage,
     each,
     reject,
 )
@@ -49,7 +49,7 @@ def misfits(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     return bad if bad.any() else None
 
 
-class _LabelCast(BuiltIn):
+class _LabelCast(Stage):
     """A cast of RecordIO labels to integers, which warns on meeting one that float32 may have rounded."""
 
     def __init__(self, inner: ColumnStage) -> None:
@@ -69,9 +69,9 @@ class _LabelCast(BuiltIn):
         return rows
 
 
-def cast(op: ops.Cast, given: OpInput) -> BuiltIn | None:
+def cast(op: ops.Cast, given: OpInput) -> Stage | None:
     stage, column, dtype = _cast(op, given), given.column(op.column), dtype_named(op.dtype)
-    from_floats = isinstance(column, RecordLabel) and column_values.form(given, column)[0].kind == "f"
+    from_floats = isinstance(column, RoundedLabel) and column_values.form(given, column)[0].kind == "f"
     return _LabelCast(stage) if stage and from_floats and dtype.kind in "iu" else stage
 
 
@@ -102,7 +102,9 @@ def _cast(op: ops.Cast, given: OpInput) -> ColumnStage | None:
 
     if column.padding is not None:
         column = dataclasses.replace(column, padding=exactly(given, column, column.padding, dtype)[()])
-    return elementwise(given, column, dtype, write)
+    stage = elementwise(given, column, dtype, write)
+    stage.lossy = dtype.kind in "bMm"  # a bool, or a coarser time
+    return stage
 
 
 def _parse(op: ops.Cast, given: OpInput, column: Column, dtype: np.dtype) -> ColumnStage | None:
@@ -129,3 +131,6 @@ def _parse(op: ops.Cast, given: OpInput, column: Column, dtype: np.dtype) -> Col
 
     stage.convert = convert
     return stage
+
+
+BINDER = Binder(cast)

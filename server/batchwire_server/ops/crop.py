@@ -11,9 +11,10 @@ from batchwire_server.base.hashing import scramble
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops import column_values, draws
 from batchwire_server.ops.stage import (
-    BuiltIn,
+    Binder,
     ChannelsFirst,
     OpInput,
+    Stage,
     allocate,
     check_row_bytes,
     each,
@@ -71,14 +72,13 @@ class _Target:
         return each(self.name, column_values.cells(self.input, values), check)
 
 
-class CropStage(BuiltIn):
-    random = True
+class CropStage(Stage):
+    random = lossy = True
 
     def __init__(self, op: ops.Crop, given: OpInput) -> None:
         self._op, self._shape = op, np.array(op.shape, np.int64)
         self.targets = {name: _Target(op, given, given.column(name)) for name in op.columns}
-        self.is_plain_slice = all(target.input.fixed for target in self.targets.values())
-        """Whether the columns are fixed, and every region lies inside its row."""
+        plain_slices = all(target.input.fixed for target in self.targets.values())
         fixed = [target for target in self.targets.values() if not target.ragged]
         for target in fixed:
             if problem := self._problem(target.sizes, fixed[0].name, fixed[0].sizes):
@@ -86,7 +86,7 @@ class CropStage(BuiltIn):
             sizes = np.array([target.sizes])
             start = self.starts(np.zeros(1, np.uint64), sizes)
             inside = np.clip(start + self._shape, 0, sizes) - np.clip(start, 0, sizes)
-            self.is_plain_slice &= bool((inside == self._shape).all())
+            plain_slices &= bool((inside == self._shape).all())
             if op.out_of_bounds == "trim":  # The part inside has the same size wherever a draw puts it.
                 shape = target.spread(inside[0].tolist(), target.result.shape)
                 target.result = retyped(target.input, target.result.kind, target.result.dtype, shape)
@@ -94,6 +94,7 @@ class CropStage(BuiltIn):
         for result in results:
             check_row_bytes(given, result)
         self.columns, self.writes = given.replacing(*results), tuple(op.columns)
+        self.region = CropRegion(self) if plain_slices else None
 
     def _problem(self, sizes: tuple[int, ...], first: str, first_sizes: tuple[int, ...]) -> str | None:
         op = self._op
@@ -166,19 +167,24 @@ class CropStage(BuiltIn):
 
 
 class CropRegion:
-    """What a first Crop will take of its columns, so that the engine need read no more."""
+    """The `Region` of a Crop whose columns are fixed, and whose region lies inside every row."""
 
     def __init__(self, crop: CropStage) -> None:
         self._crop = crop
         self.columns = tuple(crop.targets)
 
     def shape(self, column: str) -> tuple[int, ...]:
-        """The region's size on every axis of a row."""
         return self._crop.targets[column].result.shape
 
     def starts(self, column: str, context: RowContext) -> np.ndarray:
-        """Where it begins, as int64 (rows, axes), given the context that `Pipeline.apply` will get."""
         target = self._crop.targets[column]
         starts = np.zeros((len(context.keys), len(target.result.shape)), np.int64)
         starts[:, target.axes] = self._crop.starts(scramble(context.keys, 0), np.array(target.sizes))
         return starts
+
+
+BINDER = Binder(
+    CropStage,
+    varying=lambda op, after: after | set(op.columns),
+    cropped=lambda op: () if op.out_of_bounds == "trim" else op.columns,
+)

@@ -1,4 +1,4 @@
-"""FillNull and Nullable."""
+"""FillNull: a value in place of each null."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,14 @@ from batchwire._shared.columns.arrow_types import (
 from batchwire._shared.columns.from_arrow import plain, to_tensor
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import exactly
-from batchwire_server.ops.stage import ColumnStage, OpInput, allocate, retyped, zoned_type
+from batchwire_server.ops.stage import (
+    Binder,
+    ColumnStage,
+    OpInput,
+    allocate,
+    retyped,
+    zoned_type,
+)
 
 
 def fill_null(op: ops.FillNull, given: OpInput) -> ColumnStage | None:
@@ -80,3 +87,6 @@ def _fill_arrow(value: Any, given: OpInput, column: Column) -> ColumnStage:
     return ColumnStage(
         given, dataclasses.replace(column, arrow_type=kind, has_nulls=False, masked=False), fill
     )
+
+
+BINDER = Binder(fill_null)

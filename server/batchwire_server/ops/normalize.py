@@ -8,7 +8,7 @@ from batchwire import ops
 from batchwire._shared.columns import Column
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import elementwise, is_number
-from batchwire_server.ops.stage import BadCell, ChannelsFirst, ColumnStage, OpInput
+from batchwire_server.ops.stage import BadCell, Binder, ChannelsFirst, ColumnStage, OpInput
 
 
 def normalize(op: ops.Normalize, given: OpInput) -> ColumnStage:
@@ -64,3 +64,6 @@ def _channels_come_first(column: Column, shape: tuple[int, ...], channels: int) 
 def _spreads_over(small: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     pairs = zip(reversed(small), reversed(shape), strict=False)
     return len(small) <= len(shape) and all(size == 1 or whole in (size, -1) for size, whole in pairs)
+
+
+BINDER = Binder(normalize)

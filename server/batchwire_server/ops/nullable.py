@@ -9,7 +9,7 @@ from batchwire import ops
 from batchwire._shared.columns import Column, Kind, object_array
 from batchwire._shared.columns.to_arrow import from_tensor
 from batchwire_server.ops import column_values
-from batchwire_server.ops.stage import ColumnStage, OpInput, zoned_type
+from batchwire_server.ops.stage import Binder, ColumnStage, OpInput, zoned_type
 
 
 def nullable(op: ops.Nullable, given: OpInput) -> ColumnStage:
@@ -39,3 +39,6 @@ def nullable(op: ops.Nullable, given: OpInput) -> ColumnStage:
         return convert(values).take(pa.array(np.arange(len(cells)), mask=absent))
 
     return ColumnStage(given, result, mask_cells)
+
+
+BINDER = Binder(nullable)

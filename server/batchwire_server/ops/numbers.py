@@ -1,4 +1,4 @@
-"""Cast and Normalize: arithmetic on each value."""
+"""What the ops that do arithmetic on each value share."""
 
 import dataclasses
 from collections.abc import Callable

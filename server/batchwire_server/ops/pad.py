@@ -1,4 +1,4 @@
-"""Ragged and Pad: the two ways to deliver rows of different lengths."""
+"""Pad: rows of different lengths as one array, with a column of their lengths."""
 
 from itertools import pairwise
 from typing import Any
@@ -15,10 +15,18 @@ from batchwire._shared.columns.from_arrow import list_elements, plain, to_tensor
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import exactly
-from batchwire_server.ops.stage import BuiltIn, OpInput, allocate, check_row_bytes, each, retyped
+from batchwire_server.ops.stage import (
+    Binder,
+    OpInput,
+    Stage,
+    allocate,
+    check_row_bytes,
+    each,
+    retyped,
+)
 
 
-class PadStage(BuiltIn):
+class PadStage(Stage):
     def __init__(self, op: ops.Pad, given: OpInput) -> None:
         self._input = column = given.column(op.column)
         column_values.require_unpadded(given, column)
@@ -28,7 +36,7 @@ class PadStage(BuiltIn):
         self._value = exactly(given, column, op.value, dtype)
         self._length = op.length
         self._rest = column_values.settle(given, column, (0, *shape[1:]))[1:]
-        self.per_step = op.length is None
+        self.per_step, self.lossy = op.length is None, op.length is not None
         padding = self._value[()] if self.per_step else None
         result = retyped(column, Kind.DENSE, dtype, (op.length or -1, *self._rest), padding=padding)
         check_row_bytes(given, result)
@@ -58,3 +66,6 @@ class PadStage(BuiltIn):
         dtype, shape = self._value.dtype, (-1, *self._rest)
         cells = column_values.cells(self._input, values)
         return each(self._input.name, cells, lambda cell: column_values.check_cell(cell, dtype, shape))
+
+
+BINDER = Binder(PadStage, varying=lambda op, after: after | {op.column})

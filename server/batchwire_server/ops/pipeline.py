@@ -1,71 +1,53 @@
 """A dataset's ops, bound to its columns and run in order."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from batchwire import ops
 from batchwire._shared.columns import Column, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import scramble
+from batchwire_server.base.registry import Registry
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
-from batchwire_server.ops import (
-    array,
-    cast,
-    column_values,
-    crop,
-    fill_null,
-    normalize,
-    nullable,
-    pad,
-    ragged,
-    reinterpret,
-    rename,
-    stack,
+from batchwire_server.ops.stage import Binder, FirstRows, OpInput, Stage, Varying, unmarked
+
+OPS: Registry[str, Binder] = Registry(
+    {
+        "Array": "ops.array:BINDER",
+        "Cast": "ops.cast:BINDER",
+        "Crop": "ops.crop:BINDER",
+        "FillNull": "ops.fill_null:BINDER",
+        "Image": "ops.image.stage:BINDER",
+        "Map": "ops.map:BINDER",
+        "Normalize": "ops.normalize:BINDER",
+        "Nullable": "ops.nullable:BINDER",
+        "Pad": "ops.pad:BINDER",
+        "Ragged": "ops.ragged:BINDER",
+        "Reinterpret": "ops.reinterpret:BINDER",
+        "Rename": "ops.rename:BINDER",
+        "Stack": "ops.stack:BINDER",
+    }
 )
-from batchwire_server.ops.image import stage as image
-from batchwire_server.ops.stage import BuiltIn, FirstRows, OpInput, Stage
-
-BindMap: TypeAlias = Callable[[ops.Map, tuple[Column, ...], FirstRows], Stage]
-
-# Each gives None where its op would change nothing.
-_BINDERS: dict[type[ops.Op], Callable[[Any, OpInput], Stage | None]] = {
-    ops.Array: array.array,
-    ops.Cast: cast.cast,
-    ops.Crop: crop.CropStage,
-    ops.FillNull: fill_null.fill_null,
-    ops.Image: image.ImageStage,
-    ops.Normalize: normalize.normalize,
-    ops.Nullable: nullable.nullable,
-    ops.Pad: pad.PadStage,
-    ops.Ragged: ragged.ragged,
-    ops.Reinterpret: reinterpret.reinterpret,
-    ops.Rename: rename.RenameStage,
-    ops.Stack: stack.StackStage,
-}
 
 
-def ragged_columns(listed: Sequence[ops.Op]) -> frozenset[str] | None:
-    """The columns whose rows may differ in shape, because one of these ops will see to it. None: all."""
-    covered: set[str] = set()
+def ragged_columns(listed: Sequence[ops.Op]) -> Varying:
+    """The columns whose rows may differ in shape, because one of these ops will see to it."""
+    varying: Varying = frozenset()
     for op in reversed(listed):
-        match op:
-            case ops.Map():
-                return None
-            case ops.Ragged() | ops.Pad():
-                covered.add(op.column)
-            case ops.Crop():
-                covered.update(op.columns)
-            case ops.Rename():
-                covered = covered - {op.old, op.new} | ({op.old} if op.new in covered else set())
-            case ops.Image() | ops.Array():
-                covered.discard(op.column)
-            case ops.Stack():
-                covered -= {op.into, *op.columns}
-    return frozenset(covered)
+        if varying is not None:
+            varying = OPS[type(op).__name__].varying(op, varying)
+    return varying
 
 
-class _Step(NamedTuple):
+def cropped_columns(listed: Sequence[ops.Op]) -> frozenset[str]:
+    """Those of which the first op may keep only a region."""
+    return frozenset(name for op in listed[:1] for name in OPS[type(op).__name__].cropped(op))
+
+
+class _Link(NamedTuple):
+    """A stage in its pipeline."""
+
     place: int
     """Among the ops, which picks its keys."""
     stage: Stage
@@ -73,7 +55,7 @@ class _Step(NamedTuple):
     """The columns that it is the last to write, and what they are called in the end."""
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
-        if not isinstance(self.stage, BuiltIn) or self.stage.random:
+        if self.stage.random:
             context = dataclasses.replace(context, keys=scramble(context.keys, self.place))
         return self.stage.apply(
             rows, context, {name: out[end] for name, end in self.finals.items() if end in out}
@@ -81,79 +63,69 @@ class _Step(NamedTuple):
 
 
 class Pipeline:
-    """Types are fixed here, on opening. Threads may then call `apply` at once."""
-
-    columns: tuple[Column, ...]
-    passthrough: Mapping[str, str]
-    """The source's fixed columns that reach the output untouched, and what they are called there."""
-    region: crop.CropRegion | None = None
-    """Set where the first op is a Crop of fixed columns that stays in bounds."""
+    """One dataset's stages. Types are fixed here, on opening. Threads may then call `apply` at once."""
 
     def __init__(
-        self, ops: Sequence[ops.Op], columns: tuple[Column, ...], sample: FirstRows, bind_map: BindMap
+        self,
+        listed: Sequence[ops.Op],
+        columns: tuple[Column, ...],
+        sample: FirstRows,
+        bind_map: Callable[..., Stage] | None = None,
     ) -> None:
         """`sample` is called only if an op must see a row to know its types."""
-        limits.enforce(len(ops), limits.OPS, "Ops in one dataset", "Join some of them in a Map.")
-        self._steps: list[_Step] = []
+        limits.enforce(len(listed), limits.OPS, "Ops on one dataset", "Join some of them in a Map.")
+        self._links: list[_Link] = []
         current = columns
-        for place, op in enumerate(ops):
-            given = OpInput(
-                type(op).__name__, current, self._sampler(sample), ragged_columns(ops[place + 1 :])
-            )
-            if stage := _bind(op, given, bind_map):
-                self._steps.append(_Step(place, stage, {}))
+        for place, op in enumerate(listed):
+            name, covered = type(op).__name__, ragged_columns(listed[place + 1 :])
+            given = OpInput(name, current, _through(self._links[:], sample), covered, bind_map)
+            if stage := OPS[name].bind(op, given):
+                self._links.append(_Link(place, stage, {}))
                 current = stage.columns
-        self.columns = _plain(current)
-        built_in = [step.stage for step in self._steps if isinstance(step.stage, BuiltIn)]
-        self.warnings = [warning for stage in built_in for warning in stage.warnings]
-        self.per_step = any(step.stage.per_step for step in self._steps)
-        self.waits = frozenset(pool for step in self._steps for pool in step.stage.waits)
+        self.columns = unmarked(current)
+        self.warnings = [warning for link in self._links for warning in link.stage.warnings]
+        self.per_step = any(link.stage.per_step for link in self._links)
+        self.waits = frozenset(pool for link in self._links for pool in link.stage.waits)
         untouched = self._share_out_destinations()
         self.passthrough = {c.name: untouched[c.name] for c in columns if c.name in untouched}
-        first = self._steps[0].stage if self._steps and self._steps[0].place == 0 else None
-        if isinstance(first, crop.CropStage) and first.is_plain_slice:
-            self.region = crop.CropRegion(first)
+        """The source's fixed columns that reach the output untouched, and what they are called there."""
+        self.region = next((link.stage.region for link in self._links if link.place == 0), None)
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations, *, cropped: bool = False) -> Rows:
         """`out` is by final name. `cropped` says that `rows` already hold just the `region`."""
-        for step in self._steps[1:] if cropped else self._steps:
-            rows = step.apply(rows, context, out)
+        for link in self._links[1:] if cropped else self._links:
+            rows = link.apply(rows, context, out)
         return rows
 
-    def _sampler(self, sample: FirstRows) -> FirstRows:
-        """The source's first rows as the stages bound so far leave them."""
-        steps = list(self._steps)
-
-        def through() -> Iterator[tuple[Rows, RowContext]]:
-            for rows, context in sample():
-                try:
-                    for step in steps:
-                        rows = step.apply(rows, context, {})
-                except BadRows:
-                    continue
-                yield rows, context
-
-        return through
+    def hides(self, name: str, sample: FirstRows) -> bool:
+        """Whether the output shows less of this column of the source than there is."""
+        for number, link in enumerate(self._links):
+            if (shown := link.stage.shows(name, _through(self._links[:number], sample))) is None:
+                return True
+            name = shown
+        return False
 
     def _share_out_destinations(self) -> dict[str, str]:
         """Trace each fixed column back to the stage that last writes it. Returns those that none does."""
         finals = {column.name: column.name for column in self.columns if column.fixed}
-        for _, stage, its_finals in reversed(self._steps):
-            if isinstance(stage, rename.RenameStage) and stage.new in finals:
-                finals[stage.old] = finals.pop(stage.new)
-            written = stage.writes if isinstance(stage, BuiltIn) else list(finals)
-            its_finals.update({name: finals.pop(name) for name in written if name in finals})
+        for _, stage, its_finals in reversed(self._links):
+            for old, new in stage.renames.items():
+                if new in finals:
+                    finals[old] = finals.pop(new)
+            its_finals.update({name: finals.pop(name) for name in stage.writes if name in finals})
         return finals
 
 
-def _bind(op: ops.Op, given: OpInput, bind_map: BindMap) -> Stage | None:
-    if isinstance(op, ops.Map):
-        for column in given.columns:  # it would see a width that depends on how the step was split
-            column_values.require_unpadded(given, column)
-        return bind_map(op, _plain(given.columns), given.sample)
-    return _BINDERS[type(op)](op, given)
+def _through(links: Sequence[_Link], sample: FirstRows) -> FirstRows:
+    """The source's first rows as these stages leave them."""
 
+    def first_rows() -> Iterator[tuple[Rows, RowContext]]:
+        for rows, context in sample():
+            try:
+                for link in links:
+                    rows = link.apply(rows, context, {})
+            except BadRows:
+                continue
+            yield rows, context
 
-def _plain(columns: tuple[Column, ...]) -> tuple[Column, ...]:
-    """Without the marks that only ops know of."""
-    return tuple(column if type(column) is Column else Column(**vars(column)) for column in columns)
+    return first_rows

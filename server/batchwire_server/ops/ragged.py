@@ -7,7 +7,7 @@ import numpy as np
 from batchwire import ops
 from batchwire._shared.columns import Kind, object_array
 from batchwire_server.ops import column_values
-from batchwire_server.ops.stage import ColumnStage, OpInput, retyped
+from batchwire_server.ops.stage import Binder, ColumnStage, OpInput, retyped
 
 
 def ragged(op: ops.Ragged, given: OpInput) -> ColumnStage:
@@ -20,3 +20,6 @@ def ragged(op: ops.Ragged, given: OpInput) -> ColumnStage:
         return object_array(cell if cell is None or cell.ndim else cell.reshape(1) for cell in cells)
 
     return ColumnStage(given, retyped(column, Kind.RAGGED, dtype, shape or (-1,)), convert)
+
+
+BINDER = Binder(ragged, varying=lambda op, after: after | {op.column})

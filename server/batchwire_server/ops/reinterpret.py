@@ -13,7 +13,7 @@ from batchwire._shared.columns.arrow_types import (
 )
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import is_number
-from batchwire_server.ops.stage import BadCell, ColumnStage, OpInput, each, retyped
+from batchwire_server.ops.stage import BadCell, Binder, ColumnStage, OpInput, each, retyped
 
 
 def reinterpret(op: ops.Reinterpret, given: OpInput) -> ColumnStage:
@@ -78,3 +78,6 @@ def _viewed(source: np.dtype, shape: tuple[int, ...], dtype: np.dtype) -> tuple[
         return shape
     count, spare = divmod(shape[-1] * source.itemsize, dtype.itemsize)
     return None if spare else (*shape[:-1], count)
+
+
+BINDER = Binder(reinterpret)

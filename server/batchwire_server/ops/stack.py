@@ -1,4 +1,4 @@
-"""Rename and Stack: ops that change which columns there are."""
+"""Stack: several columns of one shape as one."""
 
 import numpy as np
 
@@ -7,10 +7,10 @@ from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import is_number
-from batchwire_server.ops.stage import BuiltIn, OpInput, allocate, check_row_bytes, reject
+from batchwire_server.ops.stage import Binder, FirstRows, OpInput, Stage, allocate, check_row_bytes, reject
 
 
-class StackStage(BuiltIn):
+class StackStage(Stage):
     """The result takes the place of the first column stacked."""
 
     def __init__(self, op: ops.Stack, given: OpInput) -> None:
@@ -47,8 +47,14 @@ class StackStage(BuiltIn):
         np.stack(parts, axis=1, out=result, casting="unsafe")
         return {c.name: result if c is self._result else rows[c.name] for c in self.columns}
 
+    def shows(self, name: str, sample: FirstRows) -> str | None:
+        return self._result.name if name in self._readers else name
+
 
 def _refuse_rounding(column: str, values: np.ndarray, into: str) -> None:
     if values.size and max(int(values.max()), -int(values.min())) > 2**53:
         advice = f"holds an integer beyond 2**53, which the floats of {into!r} would round. Cast it first."
         reject(column, (values > 2**53) | (values < -(2**53)), lambda _: advice)
+
+
+BINDER = Binder(StackStage, varying=lambda op, after: after - {op.into, *op.columns})

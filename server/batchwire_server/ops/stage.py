@@ -1,10 +1,11 @@
-"""What an op is to the pipeline."""
+"""What an op is to the pipeline, and what the ops share: their input on opening, and reporting bad rows."""
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from types import MappingProxyType
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,12 +14,42 @@ from batchwire._shared.columns import Column, Kind, Rows, unknown_column
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 
+FirstRows: TypeAlias = Callable[[], Iterator[tuple[Rows, RowContext]]]
+"""Yields the first rows, one at a time: a bounded number, perhaps none."""
+
+Varying: TypeAlias = frozenset[str] | None
+"""The columns whose rows may differ in shape, because an op will see to it. None: all of them."""
+
+
+class Region(Protocol):
+    """The part of each row that a first op keeps, so that the engine need read no more."""
+
+    columns: tuple[str, ...]
+
+    def shape(self, column: str) -> tuple[int, ...]:
+        """Its size on every axis of a row."""
+
+    def starts(self, column: str, context: RowContext) -> np.ndarray:
+        """Where it begins, as int64 (rows, axes), given the context that `Pipeline.apply` will get."""
+
 
 class Stage(ABC):
     """An op, bound to its input's columns. Threads may call it at once."""
 
     columns: tuple[Column, ...]
     """All the columns after it."""
+    writes: tuple[str, ...] = ()
+    """The columns that it makes or changes. It hands on the others as they are."""
+    renames: Mapping[str, str] = MappingProxyType({})
+    """Old name to new, of columns that it hands on."""
+    random: bool = False
+    """Whether it reads the context's keys."""
+    lossy: bool = False
+    """Whether what it writes may show less than it was given, as a crop does."""
+    warnings: tuple[str, ...] = ()
+    """Likely mistakes in its arguments, for the plan."""
+    region: Region | None = None
+    """What can be pushed down to the reader, if it is the first op."""
     per_step: bool = False
     """Whether steps must come one at a time, because a row's result depends on the others in its step, or
     its size cannot be told from its input's."""
@@ -29,9 +60,10 @@ class Stage(ABC):
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         """Raises `BadRows`, with all that it found, for rows that cannot be decoded. Never alters `rows`."""
 
+    def shows(self, name: str, sample: FirstRows) -> str | None:
+        """The column in which one of its input's can still be seen whole, or None if it hides that one."""
+        return None if self.lossy and name in self.writes else self.renames.get(name, name)
 
-FirstRows: TypeAlias = Callable[[], Iterator[tuple[Rows, RowContext]]]
-"""Yields the first rows, one at a time: a bounded number, perhaps none."""
 
 T = TypeVar("T")
 
@@ -42,26 +74,16 @@ class ChannelsFirst(Column):
 
 
 @dataclass(frozen=True)
-class RecordLabel(Column):
-    """RecordIO's label, which the format stores as float32 whatever the writer meant."""
-
-
-def marked(columns: tuple[Column, ...], format: str | None) -> tuple[Column, ...]:
-    """A source's columns, with what ops should know of how this format stores them."""
-    if format != "recordio":
-        return columns
-    return tuple(RecordLabel(**vars(column)) if column.name == "label" else column for column in columns)
-
-
-@dataclass(frozen=True)
 class OpInput:
     """What reaches an op."""
 
     op: str
     columns: tuple[Column, ...]
     sample: FirstRows
-    covered: frozenset[str] | None
-    """Columns whose rows a later op lets differ in shape. None: all of them."""
+    covered: Varying
+    """What the ops after this one let differ in shape."""
+    bind_map: Callable[..., Stage] | None = None
+    """How Map reaches the server's Python code, where there is any."""
 
     def column(self, name: str) -> Column:
         for column in self.columns:
@@ -98,16 +120,19 @@ class OpInput:
         return None
 
 
-class BuiltIn(Stage):
-    writes: tuple[str, ...] = ()
-    """The columns that it makes or changes. It hands on the others as they are."""
-    random: bool = False
-    """Whether it reads the context's keys."""
-    warnings: tuple[str, ...] = ()
-    """Likely mistakes in its arguments, for the plan."""
+@dataclass(frozen=True)
+class Binder:
+    """How one op becomes a stage. Each op's file ends with one, which `OPS` finds by the op's name."""
+
+    bind: Callable[[Any, OpInput], Stage | None]
+    """None where the op would change nothing."""
+    varying: Callable[[Any, frozenset[str]], Varying] = lambda op, after: after
+    """What may differ in shape before the op, given what may after it. Readers ask before there are columns."""
+    cropped: Callable[[Any], Sequence[str]] = lambda op: ()
+    """The columns of which it may keep only a `Region`."""
 
 
-class ColumnStage(BuiltIn):
+class ColumnStage(Stage):
     """Changes one column by `convert(values, out)`, where `out` is its destination or None."""
 
     def __init__(
@@ -125,6 +150,11 @@ def retyped(column: Column, kind: Kind, dtype: np.dtype, shape: Iterable[int], *
     """`column` as numpy values, forgetting how it was stored."""
     fields = {"arrow_type": None, "has_nulls": False, "masked": False, "padding": None, **fields}
     return dataclasses.replace(column, kind=kind, dtype=dtype, shape=tuple(shape), **fields)
+
+
+def unmarked(columns: tuple[Column, ...]) -> tuple[Column, ...]:
+    """Without the marks that only ops know of, such as `ChannelsFirst`."""
+    return tuple(column if type(column) is Column else Column(**vars(column)) for column in columns)
 
 
 def zoned_type(column: Column) -> Any:

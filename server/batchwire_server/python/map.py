@@ -1,5 +1,6 @@
 """The Map op."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire._shared.columns.to_numpy import to_numpy
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops.stage import FirstRows, Stage, zoned_type
 from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, ask, asker
 from batchwire_server.python.pool import WorkerPool
@@ -19,6 +20,10 @@ from batchwire_server.python.worker.parcel import BYTES, KEPT, TEXT, pack_inputs
 
 
 class MapStage(Stage):
+    """Sends each row to a worker. Its columns are those of the first row that the function returns."""
+
+    random = True
+
     def __init__(
         self,
         pool: WorkerPool,
@@ -45,7 +50,8 @@ class MapStage(Stage):
                     name: _keeping_zone(column, self._inputs.get(name))
                     for name, column in self._table.columns.items()
                 }
-                self.columns = tuple(known[field.name] for field in self._table.fields)
+                self.writes = tuple(field.name for field in self._table.fields)
+                self.columns = tuple(known[name] for name in self.writes)
                 return
             first = first or found
         if first:
@@ -66,6 +72,18 @@ class MapStage(Stage):
         known = rows | table.gather(len(context.keys), make, context.progress, out)
         return {column.name: known[column.name] for column in self.columns}
 
+    def shows(self, name: str, sample: FirstRows) -> str | None:
+        """Only running a function tells what it does, so the first rows decide."""
+        alike = list(self.columns)
+        for rows, context in itertools.islice(sample(), PROBED_ROWS):
+            with contextlib.suppress(BadRows):
+                made, given = self.apply(rows, context, {}), _comparable(self._inputs[name], rows)
+                alike = [column for column in alike if _comparable(column, made) == given]
+            if not alike:
+                return None
+        names = [column.name for column in alike]
+        return name if name in names else names[0]
+
     def _to_numpy(self, rows: Rows) -> dict[str, np.ndarray]:
         return {name: to_numpy(column, rows[name]) for name, column in self._inputs.items()}
 
@@ -74,6 +92,16 @@ class MapStage(Stage):
             arrays = self._to_numpy(rows)
             for place in range(len(context.keys)):
                 yield arrays, context, place
+
+
+def _comparable(column: Column, rows: Rows) -> Any:
+    """Python's own values, so that 1 equals 1.0 and NaN equals NaN."""
+
+    def plain(value: Any) -> Any:
+        value = value.tolist() if isinstance(value, np.ndarray) else value
+        return list(map(plain, value)) if isinstance(value, list) else None if value != value else value
+
+    return plain(to_numpy(dataclasses.replace(column, masked=True), rows[column.name]))
 
 
 def _keeping_zone(made: Column, given: Column | None) -> Column:

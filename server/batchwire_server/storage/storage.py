@@ -86,11 +86,12 @@ class Storage:
         `files` should hold only those that the ranges use. They may lie in several stores.
         """
         if not len(ranges):
-            return None
+            return
         schemes = [scheme_of(file.uri) if file.remote else "" for file in files]
         with counters.waiting_for_storage():
             if len(set(schemes)) == 1:
-                return self._store(schemes[0]).read_ranges(files, ranges, out)
+                self._store(schemes[0]).read_ranges(files, ranges, out)
+                return
             for scheme in set(schemes):
                 own = ranges[np.array(schemes)[ranges[:, 0]] == scheme]
                 used, own[:, 0] = np.unique(own[:, 0], return_inverse=True)

@@ -54,7 +54,8 @@ def is_uri(source: str) -> bool:
 def check_scheme(source: str) -> str | None:
     """What is wrong with a URI whose scheme no store has."""
     if is_uri(source) and not (is_remote(source) or source.startswith("file://")):
-        return f"{source!r} cannot be read: give a path, or a file:// or {' or '.join(f'{s}://' for s in STORES)} URI."
+        known = " or ".join(f"{scheme}://" for scheme in ("file", *STORES))
+        return f"{source!r} cannot be read: give a path, or a {known} URI."
     return None
 
 

@@ -7,10 +7,10 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.engine.cache.file_source import FileSource
-from batchwire_server.ops import CropRegion
+from batchwire_server.ops.stage import Region
 
 
-def saves_reading(source: FileSource, region: CropRegion | None) -> bool:
+def saves_reading(source: FileSource, region: Region | None) -> bool:
     """S3 is left out: a request for each span would cost more than the bytes that it saves."""
     if region is None or source.layout.remote:
         return False
@@ -18,7 +18,7 @@ def saves_reading(source: FileSource, region: CropRegion | None) -> bool:
 
 
 class CroppedSource(RowSource):
-    def __init__(self, whole: FileSource, region: CropRegion, rest: RowSource | None) -> None:
+    def __init__(self, whole: FileSource, region: Region, rest: RowSource | None) -> None:
         """`rest` has the columns that are not cropped, if there are any."""
         self.whole, self.region, self._rest = whole, region, rest
         self.columns, self.layout = whole.columns, whole.layout

@@ -8,7 +8,7 @@ import pyarrow as pa
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, object_array, unknown_column
 from batchwire_server.base import limits
-from batchwire_server.base.rows import BadRows, Destinations
+from batchwire_server.base.rows import BadRows, Destinations, RoundedLabel
 from batchwire_server.formats.indexed import IndexedReader, RecordPlaces, rooms
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.recordio.describing import NOTES
@@ -57,9 +57,9 @@ class RecordioReader(IndexedReader):
         if self.format == INSIGHTFACE:
             label = Column("label", Kind.DENSE, np.dtype(np.int64))
         elif ragged is None or "label" in ragged:
-            label = Column("label", Kind.RAGGED, np.dtype(np.float32), (-1,) if self._labels else ())
+            label = RoundedLabel("label", Kind.RAGGED, np.dtype(np.float32), (-1,) if self._labels else ())
         else:
-            label = Column("label", Kind.DENSE, np.dtype(np.float32), _shape(self._labels))
+            label = RoundedLabel("label", Kind.DENSE, np.dtype(np.float32), _shape(self._labels))
         return [data, label, Column("id", Kind.DENSE, np.dtype(np.uint64))]
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

@@ -14,9 +14,10 @@ from batchwire_server.ops.image import geometry
 from batchwire_server.ops.image.decoding import CHANNELS, ImageDecoder, ImageHeader
 from batchwire_server.ops.stage import (
     BadCell,
-    BuiltIn,
+    Binder,
     ChannelsFirst,
     OpInput,
+    Stage,
     allocate,
     check_row_bytes,
     each,
@@ -26,8 +27,8 @@ _UNREADABLE = ImageHeader(1, 1, None)
 _PIXEL_BYTES = 12  # while it is decoded, converted and resized, at worst
 
 
-class ImageStage(BuiltIn):
-    random = True
+class ImageStage(Stage):
+    random = lossy = True
 
     def __init__(self, op: ops.Image, given: OpInput) -> None:
         self._op, self._files = op, column_values.files(given, given.column(op.column))
@@ -145,3 +146,6 @@ class ImageStage(BuiltIn):
         else:
             resized = self._cv2.resize(pixels, (width, height), out, interpolation=self._cv2.INTER_LINEAR)
         return resized.reshape(height, width, channels)
+
+
+BINDER = Binder(ImageStage, varying=lambda op, after: after - {op.column})

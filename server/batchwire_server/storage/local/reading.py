@@ -29,7 +29,8 @@ def read_ranges(
         check_ranges(files, ranges)  # only now, as a read that succeeds was within its file
         failed = files[error.file]
         if error.errno is None and _renumbered(failed) != failed:
-            return read_ranges([_renumbered(file) for file in files], ranges, out, heads)
+            read_ranges([_renumbered(file) for file in files], ranges, out, heads)
+            return
         raise _read_failure(failed, error.errno) from None
     counters.add("local_bytes", int(ranges[:, 2].sum()) + (0 if heads is None else heads.nbytes))
 
