@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from batchwire._loader.options import Options
 from batchwire._loader.sampler import replicas_of
 from batchwire._shared.dataset import Dataset, Mix, PythonSource, datasets_of
 from batchwire._shared.errors import StateMismatch
+from batchwire._shared.position import short_hash
 
 if TYPE_CHECKING:
     from batchwire.v1 import batchwire_pb2 as pb
@@ -66,11 +65,6 @@ def basis_of(options: Options, plan: pb.Plan, world_size: int) -> StateBasis:
         given=short_hash(given) if any(given) else "",
         sampling=None if sampler is None else Sampling(world_size, replicas_of(sampler)),
     )
-
-
-def short_hash(value: object) -> str:
-    """States hold these, so the spelling of what is hashed can never change."""
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def check_basis(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from dataclasses import dataclass
 
 
@@ -45,3 +47,8 @@ class Position:
 
 def steps_in(total: int, each: int, *, drop_last: bool) -> int:
     return total // each if drop_last else -(-total // each)
+
+
+def short_hash(value: object) -> str:
+    """States hold these, so the spelling of what is hashed can never change."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

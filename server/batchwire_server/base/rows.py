@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from batchwire import DataError
-from batchwire._shared.columns import Column
+from batchwire._shared.columns import Column, Rows
 from batchwire_server.base.progress import Progress
 
 Destinations: TypeAlias = Mapping[str, np.ndarray]
@@ -69,3 +69,26 @@ def groups(labels: np.ndarray) -> list[tuple[int, np.ndarray | slice]]:
     by_label = labels.argsort(kind="stable")
     distinct, firsts = np.unique(labels[by_label], return_index=True)
     return list(zip(distinct.tolist(), np.split(by_label, firsts[1:]), strict=True))
+
+
+def take_rows(rows: Rows, places: np.ndarray) -> Rows:
+    return {name: v[places] if isinstance(v, np.ndarray) else v.take(places) for name, v in rows.items()}
+
+
+def without_bad_rows(
+    count: int, make: Callable[[np.ndarray], Rows], report: Callable[[int, str], None]
+) -> tuple[Rows | None, np.ndarray]:
+    """Calls `make` with places below `count`, and again without each bad one that it names, which is
+    reported.
+
+    Returns the rows, or None if all are bad, and their places.
+    """
+    places = np.arange(count)
+    while len(places):
+        try:
+            return make(places), places
+        except BadRows as error:
+            for among, cause in sorted(error.causes.items()):
+                report(int(places[among]), cause)
+            places = np.delete(places, list(error.causes))
+    return None, places

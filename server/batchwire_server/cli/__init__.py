@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import batchwire
-from batchwire_server.cli.terminal import flags_for, say
+from batchwire_server.cli.terminal import AS_FLAGS, say
 
 COMMANDS = {
     "serve": "serve datasets to loaders",
@@ -39,8 +39,8 @@ def main(words: Sequence[str] | None = None) -> int:
         return 141
     except (batchwire.Error, ValueError, OSError) as error:
         say(f"batchwire {arguments.command}: {error}", sys.stderr)
-        if "sources" in arguments and (hint := flags_for([str(error)])):
-            say(hint, sys.stderr)
+        if "sources" in arguments and isinstance(error, batchwire.DataError):
+            say(AS_FLAGS, sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -5,14 +5,21 @@ import json
 import os
 import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+from batchwire import Dataset
+from batchwire_server.base.progress import Progress
 from batchwire_server.base.sizes import format_size
 from batchwire_server.cli.dataset_options import add_dataset_options, dataset_of
 from batchwire_server.cli.terminal import counted, say, showing_progress
-from batchwire_server.discovery.detection import _EXTENSIONS, _HEAD_BYTES
-from batchwire_server.discovery.discoverer import Discoverer
+from batchwire_server.discovery import manifest
+from batchwire_server.discovery.describing import take_inventory
+from batchwire_server.discovery.detection import HEAD_BYTES
+from batchwire_server.discovery.listing import list_files
 from batchwire_server.discovery.manifest import is_manifest
+from batchwire_server.engine.datasets.opener import context_for
+from batchwire_server.formats import FORMATS
 from batchwire_server.storage import Access, Storage, is_uri
 
 
@@ -25,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     dataset, name = dataset_of(arguments), arguments.output
     path = _destination(name)  # before the scan, which may be long
     with showing_progress() as progress:
-        data = Discoverer(Storage()).manifest(dataset, Access(), progress)
+        data = manifest_of(dataset, progress)
     partial = path.with_name(f".batchwire-{secrets.token_hex(8)}")  # listings skip a name with a dot
     try:
         with partial.open("xb") as file:
@@ -46,6 +53,15 @@ def run(arguments: argparse.Namespace) -> None:
         say("A manifest lists files only: give the filter, pack and ops again when you read it.", sys.stderr)
 
 
+def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
+    """It lists files only, so it holds for any columns, filter or pack."""
+    context = replace(context_for(dataset, Storage(), Access(), progress), ragged=None)
+    inventory = take_inventory(dataset, list_files(dataset, context), context)
+    if inventory.format.columns_align or dataset.columns:
+        inventory.open(context)  # shards that disagree must not be written down
+    return manifest.write(inventory)
+
+
 def _destination(name: str) -> Path:
     """Only a manifest is ever replaced, so no slip of the hand can cost a shard."""
     if is_uri(name):
@@ -58,11 +74,13 @@ def _destination(name: str) -> Path:
             )
     elif not path.parent.is_dir():
         raise ValueError(f"Cannot write {name!r}: there is no folder {str(path.parent)!r}.")
-    if path.suffix[1:].lower() in (*_EXTENSIONS, "idx"):
+    if path.suffix[1:].lower() in {
+        e for f in FORMATS.values() for e in (*f.extensions, *f.companion_extensions)
+    }:
         raise ValueError(f"{name!r} would be taken for part of a dataset. Choose a name that ends in .json.")
     return path
 
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
+        return file.read(HEAD_BYTES)

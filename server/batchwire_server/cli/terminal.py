@@ -1,23 +1,22 @@
 """What the commands put on a screen. Names and values come from files, so none is trusted."""
 
 import contextlib
-import re
 import shutil
 import sys
 import textwrap
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from batchwire._shared.progress_bar import ProgressBar
 from batchwire_server.base.progress import Progress
 
 _REDRAW_S = 0.1
-_FLAGS = {
-    r"\bformat=['\"]|`format`": "`format` is --format NAME",
-    r"`columns`": "`columns` is --columns A,B",
-    r"\bops\.[A-Z]": "an op is --op 'Name(\"column\")'",
-}
+AS_FLAGS = (
+    "On the command line, `format` is --format NAME; `columns` is --columns A,B; "
+    "an op is --op 'Name(\"column\")'."
+)
+"""Errors give their advice in Python, and this translates it."""
 
 
 def printable(text: str) -> str:
@@ -59,13 +58,6 @@ def wrapped(text: str, lead: str = "") -> list[str]:
 
 def screen_width() -> int:
     return max(60, min(shutil.get_terminal_size((120, 0)).columns, 160))
-
-
-def flags_for(messages: Iterable[str]) -> str:
-    """Errors give their advice in Python. This translates it, or is empty."""
-    text = "\n".join(messages)
-    flags = [flag for pattern, flag in _FLAGS.items() if re.search(pattern, text)]
-    return f"On the command line, {'; '.join(flags)}." if flags else ""
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from batchwire._shared.errors import ServerFull
 from batchwire_server.base import limits, machine
+from batchwire_server.base.lru import LRU
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.blocks import BlockCache
 from batchwire_server.engine.cache.budget import Budget
@@ -20,6 +22,8 @@ from batchwire_server.storage import Storage
 REMOTE_THREADS = 48
 WAITING_THREADS = 256
 OPENING_THREADS = 512  # of which one dataset's ranks may have half
+LEAST_MEMO_BYTES, MOST_MEMO_BYTES = 32 * limits.MIB, 512 * limits.MIB
+"""For headers, parsed footers and the results of scans, which get a sixteenth as much as the budget."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,8 @@ class Engine:
         self.opening = FairPool(OPENING_THREADS, "open")
         storage = Storage(cache_dir=resources.cache_dir, cache_bytes=resources.cache_bytes)
         loading = Loading(storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch"))
-        self.opener = SnapshotOpener(catalog, loading)
-        self.snapshots, self.ranks = SnapshotCache(self.opener), LiveRanks()
+        memos = LRU[Any](min(max(memory_bytes // 16, LEAST_MEMO_BYTES), MOST_MEMO_BYTES))
+        self.snapshots, self.ranks = SnapshotCache(SnapshotOpener(catalog, loading, memos)), LiveRanks()
         self._lock = threading.Lock()
 
     def admit(self) -> None:

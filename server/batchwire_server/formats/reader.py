@@ -166,6 +166,24 @@ class Reader(ABC):
         return int(self.first_sections.searchsorted(section, "right")) - 1
 
 
+def read_counted(
+    reader: Reader, section: int, start: int, stop: int, part_bytes: int
+) -> Iterator[tuple[int, Rows]]:
+    """`Reader.read` by row numbers of the dataset, with each part's first. It gives exactly these rows, or
+    raises."""
+    at, base = start, int(reader.layout.section_starts[section])
+    for rows in reader.read(section, start - base, stop - base, part_bytes):
+        first, at = at, at + len(rows[reader.columns[0].name])
+        if first < at <= stop:
+            yield first, rows
+        del rows  # before the next part is decoded
+    if at != stop:
+        raise DataError(
+            f"The block that starts at {reader.locate(start)} holds {at - start:,} rows, but its header "
+            f"promised {stop - start:,}. The file is damaged: write it again."
+        )
+
+
 def runs(sizes: np.ndarray, most: int) -> Iterator[slice]:
     """Consecutive runs that each add up to at most `most`, or are a single item."""
     ends, start = sizes.cumsum(), 0

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from batchwire._shared.columns import Rows
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, RowContext
+from batchwire_server.base.rows import RowContext, take_rows, without_bad_rows
 from batchwire_server.cli.inspect.problems import Problems
 from batchwire_server.engine.datasets.open_dataset import SAMPLE_ROWS
 from batchwire_server.formats import Reader
+from batchwire_server.formats.reader import read_counted
 from batchwire_server.ops import Pipeline
-from batchwire_server.ops.stage import marked
 from batchwire_server.storage import Storage
 
 VERIFY_BYTES, SAMPLE_BYTES = 16 * MIB, MIB
@@ -30,17 +30,18 @@ class NumberedRows(NamedTuple):
     rows: Rows
 
     def only(self, places: np.ndarray) -> "NumberedRows":
-        return NumberedRows(
-            self.numbers[places], {name: _take(values, places) for name, values in self.rows.items()}
-        )
+        return NumberedRows(self.numbers[places], take_rows(self.rows, places))
 
 
 class Examination:
+    """The engine's reader and pipeline, without its cache. What would end a job is noted as a problem
+    instead."""
+
     def __init__(
         self, reader: Reader, listed: Sequence[ops.Op], progress: Progress, problems: Problems
     ) -> None:
         self.reader, self.ops, self._progress, self._problems = reader, listed, progress, problems
-        self._pipeline = Pipeline(listed, marked(reader.columns, reader.format), self._sample, _refuse_map)
+        self._pipeline = Pipeline(listed, reader.columns, self._sample)
         self.columns, self.warnings = self._pipeline.columns, self._pipeline.warnings
         fixed = sum(column.row_bytes for column in self.columns if column.fixed)
         self._rows_at_once = max(1, VERIFY_BYTES // max(1, fixed))
@@ -106,16 +107,10 @@ class Examination:
         start, stop = reader.layout.section_starts[section : section + 2].tolist()
         at = start
         try:
-            for rows in reader.read(section, 0, stop - start, part_bytes):
-                count = len(rows[reader.columns[0].name])
-                at += count
-                if count and at <= stop:
-                    yield NumberedRows(np.arange(at - count, at), rows)
-            if at != stop:
-                raise DataError(
-                    f"The block that starts at {reader.locate(start)} holds {at - start:,} rows, but its "
-                    f"header promised {stop - start:,}. The file is damaged: write it again."
-                )
+            for at, rows in read_counted(reader, section, start, stop, part_bytes):
+                numbers = at + np.arange(len(rows[reader.columns[0].name]))
+                at += len(numbers)
+                yield NumberedRows(numbers, rows)
         except Error as error:
             separable = reader.direct and isinstance(error, DataError)
             if not (separable and (yield from self._one_by_one(at, stop, part_bytes))):
@@ -139,22 +134,8 @@ class Examination:
         return self.reader.take(numbers[places], {})
 
     def _sound(self, numbers: np.ndarray, make: Callable[[np.ndarray], Rows]) -> NumberedRows | None:
-        """`make` takes places among `numbers`, and is tried again without each bad row that it names."""
-        places = np.arange(len(numbers))
-        while len(places):
-            try:
-                return NumberedRows(numbers[places], make(places))
-            except BadRows as error:
-                for place, cause in sorted(error.causes.items()):
-                    where = self.reader.locate(int(numbers[places[place]]))
-                    self._problems.add(DataError(f"Cannot use {where}: {cause}"))
-                places = np.delete(places, list(error.causes))
-        return None
+        def report(place: int, cause: str) -> None:
+            self._problems.add(DataError(f"Cannot use {self.reader.locate(int(numbers[place]))}: {cause}"))
 
-
-def _take(values: Any, places: np.ndarray) -> Any:
-    return values[places] if isinstance(values, np.ndarray) else values.take(places)
-
-
-def _refuse_map(op: ops.Map, *_: object) -> NoReturn:
-    raise ValueError(f"Map({op.f!r}) names a server's code, and inspect runs none. Leave it out.")
+        rows, places = without_bad_rows(len(numbers), make, report)
+        return NumberedRows(numbers[places], rows) if rows else None

@@ -14,8 +14,11 @@ from batchwire_server.cli.inspect.problems import Problems
 from batchwire_server.cli.inspect.reading import Examination
 from batchwire_server.cli.inspect.shuffle import rate_shuffle
 from batchwire_server.cli.terminal import clipped
-from batchwire_server.discovery.discoverer import Discoverer, Opened
-from batchwire_server.ops import ragged_columns
+from batchwire_server.discovery.describing import take_inventory, without_misfits
+from batchwire_server.discovery.listing import list_files
+from batchwire_server.engine.datasets.open_dataset import OpenFiles
+from batchwire_server.engine.datasets.opener import context_for, open_files
+from batchwire_server.formats import OpenContext
 from batchwire_server.storage import Access, Storage
 
 SHOWN_ROWS, SHOWN_ITEMS, SHOWN_CHARACTERS = 3, 12, 80
@@ -29,7 +32,8 @@ def examine(
     storage, problems = Storage(), Problems()
     found: dict[str, Any] = dict.fromkeys(_KEYS)
     warnings: list[str] = []
-    opened, opens = _open(Discoverer(storage), dataset, progress, problems, verify=verify)
+    context = context_for(dataset, storage, Access(), progress)
+    opened, opens = open_despite_problems(dataset, context, problems, verify=verify)
     if opened:
         reader, layout = opened.reader, opened.reader.layout
         warnings += reader.warnings
@@ -37,7 +41,7 @@ def examine(
             format=reader.format, rows=layout.rows, row_bytes=layout.row_bytes, shards=_shards(opened)
         )
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
-        passed = Problems() if verify or (reader.format == "npy-files" and problems.count) else problems
+        passed = Problems() if verify or (reader.file_per_row and problems.count) else problems
         reading = Examination(reader, (), progress, passed)
         with problems.noting():  # if the ops do not suit, the columns as stored show why
             reading = Examination(reader, dataset.ops, progress, passed)
@@ -49,7 +53,7 @@ def examine(
             warnings.append("The dataset has no rows.")
         else:
             with problems.noting():
-                found["shuffle"] = rate_shuffle(layout, reader.format, batch_size)
+                found["shuffle"] = rate_shuffle(layout, opened.inventory.format, batch_size)
         if preview:
             with problems.noting():
                 found["preview"] = draw_preview(reading, preview)
@@ -66,27 +70,32 @@ def examine(
     }
 
 
-def _open(
-    opener: Discoverer, dataset: Dataset, progress: Progress, problems: Problems, *, verify: bool
-) -> tuple[Opened | None, bool]:
+def open_despite_problems(
+    dataset: Dataset, context: OpenContext, problems: Problems, *, verify: bool = False
+) -> tuple[OpenFiles | None, bool]:
     """The dataset and True; or else its sound shards, if it has any, and False."""
-    asked = dataset, Access(), progress, ragged_columns(dataset.ops)
-    opened, failure = None, None
-    try:
-        opened = opener.open(*asked)
-    except (Error, ValueError) as error:
-        failure = error
-    # Opening reads only one header of npy-files.
-    if not opened or (opened.reader.format == "npy-files" and not verify):
-        with problems.noting():
-            for problem in opener.problems(*asked):
+    with problems.noting():
+        listing = list_files(dataset, context, problems.add)
+        inventory, files = take_inventory(dataset, listing, context, problems.add), None
+        if not all(inventory.groups.values()):
+            return None, False
+        opens, failure = not problems.count, None
+        try:
+            files = open_files(dataset, inventory, context)
+        except (Error, ValueError) as error:
+            opens, failure = False, error
+        if failure or not verify:  # which would read each header anyway
+            for problem in inventory.format.header_problems(inventory.groups, context):
                 problems.add(problem)
-    if failure:
-        if not problems.count:
-            problems.add(failure)
-        with contextlib.suppress(Error, ValueError):
-            opened = opener.salvage(*asked)
-    return opened, not failure
+        if failure:
+            report = problems.add if inventory.format.has_headers else lambda error: None
+            inventory = without_misfits(inventory, context, report)
+            if not problems.count:
+                raise failure
+            with contextlib.suppress(Error, ValueError):
+                files = open_files(dataset, inventory, context) if all(inventory.groups.values()) else None
+        return files, opens
+    return None, False
 
 
 def _class(error: Exception) -> str:
@@ -94,12 +103,12 @@ def _class(error: Exception) -> str:
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ in ("batchwire", "builtins"))
 
 
-def _shards(opened: Opened) -> dict[str, Any]:
+def _shards(opened: OpenFiles) -> dict[str, Any]:
     shards = opened.reader.shards
     smallest, largest = (pick(shards, key=lambda shard: shard.entry.file.size).entry for pick in (min, max))
     return {
         "count": len(shards),
-        "bytes": sum(file.size for file in opened.files),
+        "bytes": sum(file.size for file in opened.inventory.files()),
         "smallest": {"path": smallest.path, "bytes": smallest.file.size},
         "largest": {"path": largest.path, "bytes": largest.file.size},
     }

@@ -6,18 +6,14 @@ import numpy as np
 
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Blocks, Layout
+from batchwire_server.formats import Format
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import Grain, choose_grain, weakness
 
 DRAWN_BATCHES = 8
-_REWRITES = {
-    "parquet": "write smaller row groups",
-    "npz": "write smaller files, or uncompressed ones in C order",
-    "npy": "save the arrays in C order",
-}
 
 
-def rate_shuffle(layout: Layout, format: str, batch_size: int) -> dict[str, Any]:
+def rate_shuffle(layout: Layout, format: Format, batch_size: int) -> dict[str, Any]:
     limits.enforce(batch_size, limits.STEP_ROWS, "Rows in one step", "Lower --batch-size.")
     return {
         "batch_size": batch_size,
@@ -27,7 +23,7 @@ def rate_shuffle(layout: Layout, format: str, batch_size: int) -> dict[str, Any]
     }
 
 
-def _rate(layout: Layout, format: str, grain: Grain, batch_size: int) -> dict[str, Any]:
+def _rate(layout: Layout, format: Format, grain: Grain, batch_size: int) -> dict[str, Any]:
     blocks, size = Blocks(layout, grain.block_rows), min(batch_size, layout.rows)
     full = grain.block_rows == 1 or layout.rows <= grain.window_rows
     windows = 1 if full else -(-layout.rows // grain.window_rows)  # the order makes them equal
@@ -66,12 +62,12 @@ def _ideal(layout: Layout, blocks: Blocks, size: int) -> float:
     )
 
 
-def _advice(quality: str, layout: Layout, format: str, grain: Grain) -> str:
+def _advice(quality: str, layout: Layout, format: Format, grain: Grain) -> str:
     if quality == "full":
         return "Any row can land in any batch. Nothing to change."
     wider = f"Shuffle(window_rows={4 * grain.window_rows:_})"
     if layout.sequential:
-        remedy = f"{_REWRITES.get(format, 'write smaller shards')}, or give the server the memory for {wider}"
+        remedy = f"{format.smaller_blocks}, or give the server the memory for {wider}"
     else:
         finer = f"Shuffle(block_rows={max(1, grain.block_rows // 8):_})"
         remedy = f"use {finer}, which makes smaller reads, or {wider}, which takes more memory"

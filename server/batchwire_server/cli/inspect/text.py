@@ -5,7 +5,7 @@ from typing import Any
 
 from batchwire_server.base.sizes import format_size
 from batchwire_server.cli.inspect.problems import PROBLEMS_KEPT
-from batchwire_server.cli.terminal import clipped, counted, flags_for, printable, screen_width, table, wrapped
+from batchwire_server.cli.terminal import AS_FLAGS, clipped, counted, printable, screen_width, table, wrapped
 
 SHOWN_COLUMNS, SHOWN_PROBLEMS, NAME_WIDTH = 60, 100, 32
 _PLACES = {"local": "on disk", "s3": "on S3"}
@@ -20,7 +20,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
         _shuffle(report["shuffle"]),
         _listed("Warnings", warnings, len(warnings)),
         _listed("Problems", problems, report["problem_count"]),
-        wrapped(flags_for(warnings + problems)),
+        wrapped(AS_FLAGS) if warnings or problems else [],
     ]
     for section in filter(None, sections):
         yield from (*section, "")

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from batchwire import Dataset, Denied, ops
 from batchwire._shared.dataset import ColumnSources, Filter
@@ -20,8 +21,19 @@ class Grant:
     """The Map functions that it may add to a dataset. None: all of them."""
 
 
+class Resolved(NamedTuple):
+    """What a request means."""
+
+    spec: Dataset
+    access: Access
+    named: Dataset | None = None
+    """As its operator defined it, before the caller narrowed it."""
+
+
 @dataclass
 class Catalog:
+    """The engine has one, made from the config at start-up. Any thread may read it."""
+
     datasets: dict[str, Dataset] = field(default_factory=dict)
     """A Python source's `obj` is its name in `code`."""
     code: CodeRegistry = field(default_factory=CodeRegistry)
@@ -29,7 +41,7 @@ class Catalog:
     def names(self, grant: Grant) -> list[str]:
         return sorted(name for name in self.datasets if grant.datasets is None or name in grant.datasets)
 
-    def resolve(self, asked: Dataset, grant: Grant) -> tuple[Dataset, Access]:
+    def resolve(self, asked: Dataset, grant: Grant) -> Resolved:
         """The dataset that a request means, and the paths that it may touch."""
         for op in asked.ops:
             if isinstance(op, ops.Map) and grant.maps is not None and op.f not in grant.maps:
@@ -40,7 +52,8 @@ class Catalog:
         )
         names = self.names(grant)
         if isinstance(source, tuple) and len(source) == 1 and source[0] in names:
-            return _refine(source[0], self.datasets[source[0]], asked), Access()
+            named = self.datasets[source[0]]
+            return Resolved(_refine(source[0], named, asked), Access(), named)
         for path in paths:
             if grant.access.prefixes is not None and not (os.path.isabs(path) or is_uri(path)):
                 raise Denied(
@@ -48,7 +61,13 @@ class Catalog:
                     f"absolute. You may open {', '.join(map(repr, names)) or 'no named dataset'}."
                     + (" A name must stand alone: to combine datasets, use Mix." if path in names else "")
                 )
-        return asked, grant.access
+        return Resolved(asked, grant.access)
+
+
+def selecting_columns(spec: Dataset) -> list[str]:
+    """Those that its filter and pack read, which they do before any op."""
+    filtered = [column for clause in spec.filter or () for column, _, _ in clause]
+    return [*filtered, spec.pack.column] if spec.pack else filtered
 
 
 def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
@@ -62,8 +81,7 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
     if asked.format and not named.format and (named.columns or named.filter or named.ops):
         raise Denied(f"The server chooses what is read of dataset {name!r}, so its format cannot be changed.")
     if named.columns:
-        filtered = [column for clause in asked.filter or () for column, _, _ in clause]
-        for column in *(asked.columns or ()), *filtered, *([asked.pack.column] if asked.pack else []):
+        for column in *(asked.columns or ()), *selecting_columns(asked):
             if column not in named.columns:
                 raise Denied(
                     f"Dataset {name!r} offers only the columns {list(named.columns)}, not {column!r}."

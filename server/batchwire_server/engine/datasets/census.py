@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from batchwire_server.discovery.discoverer import Listing
+from batchwire_server.discovery.listing import Listing
 
 _TABLES, _CELLS = 3, 16
 """Enough to find about 20 further files that are not newer."""

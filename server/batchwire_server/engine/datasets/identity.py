@@ -6,13 +6,19 @@ Saved states and running jobs hold these hashes, so the spelling of what goes in
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from batchwire import DataError, Dataset, ops
 from batchwire._shared.columns import Column
+from batchwire._shared.dataset import Condition
+from batchwire._shared.position import short_hash
+from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.census import Census
+from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles
+from batchwire_server.formats import Reader
+from batchwire_server.order.v1.mixing import whole_weights
 
 FILES_CHANGED = (
     "The dataset's files have changed or been removed since it was opened, or this replica sees other copies "
@@ -58,34 +64,80 @@ class Identity:
             raise DataError(DEFINITION_CHANGED)
 
 
-def short_hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
-
-
-def fingerprint(datasets: Sequence[Dataset], data: Sequence[str], weights: Any) -> dict[str, str]:
-    """What a saved state must match. `data` has each dataset's own hash of its shards."""
-    filters = [
-        sorted(
-            sorted([column, op, _spelt(value)] for column, op, value in clause) for clause in d.filter or ()
-        )
-        for d in datasets
-    ]
-    packs = [
-        d.pack and [d.pack.column, d.pack.length, d.pack.stride or d.pack.length, d.pack.separator]
-        for d in datasets
-    ]
-    parts = {"data": list(data), "filter": filters, "pack": packs, "weights": weights}
+def fingerprint(
+    datasets: Sequence[OpenDataset], weights: Sequence[float] | None, rows: int
+) -> dict[str, str]:
+    """What a saved state must match. Copies of the data share it, whatever is done to the rows by ops."""
+    specs = [dataset.spec for dataset in datasets]
+    parts = {
+        "data": [d.files.fingerprint if d.files else _length_hash(d) for d in datasets],
+        "filter": [sorted(map(_spelt_clause, spec.filter or ())) for spec in specs],
+        "pack": [
+            p and [p.column, p.length, p.stride or p.length, p.separator] for p in (s.pack for s in specs)
+        ],
+        "weights": weights and [whole_weights(weights), rows],
+    }
+    # All that a state can know of a Python object, besides its length.
+    if objects := [_columns_hash(dataset.source.columns) for dataset in datasets if not dataset.files]:
+        parts["columns"] = objects
     return {name: short_hash(part) for name, part in parts.items()}
 
 
-def definition(dataset: Dataset, columns: Sequence[Column], code: Sequence[str]) -> str:
-    """A hash of what becomes of a dataset's rows. `code` identifies each piece of Python that it runs."""
-    spelt_ops = [_spelt_op(op) for op in dataset.ops]
-    return short_hash([dataset.columns, spelt_ops, dataset.on_error, columns_hash(columns), list(code)])
+def identify(
+    datasets: Sequence[OpenDataset], fingerprint: Mapping[str, str], code: Sequence[str], census: Census
+) -> Identity:
+    """`code` identifies each piece of Python that the datasets run."""
+    versions = [_versions_hash(d.files.inventory) if d.files else _length_hash(d) for d in datasets]
+    definitions = [_spelt_definition(dataset.spec, dataset.columns) for dataset in datasets]
+    return Identity(short_hash(versions), short_hash([fingerprint, definitions, code]), census)
 
 
-def columns_hash(columns: Sequence[Column]) -> str:
+def identify_iterable(spec: Dataset, code: Sequence[str], census: Census) -> Identity:
+    return Identity("", short_hash([_spelt_definition(spec, ()), code]), census)
+
+
+def files_fingerprint(inventory: Inventory, stored: Reader) -> str:
+    """`stored` has no filter or pack."""
+    groups = {
+        name: [(shard.entry.name, shard.entry.file.size, shard.digest) for shard in shards]
+        for name, shards in inventory.groups.items()
+    }
+    return _compact_hash([stored.format, groups, stored.layout.section_rows.tolist()])
+
+
+def rows_key(spec: Dataset, files: OpenFiles) -> bytes:
+    """Equal for requests that come to the same rows of the same files, however spelt. They share cached
+    blocks."""
+    pins = [(file.uri, file.version, file.inode) for file in files.inventory.files()]
+    paths = [shard.entry.path for shard in files.reader.shards]
+    described = pins, paths, files.fingerprint, files.reader.columns, spec.filter, spec.pack
+    return hashlib.sha256(repr(described).encode()).digest()
+
+
+def _versions_hash(inventory: Inventory) -> str:
+    """Paths are left out, since replicas may see copies that keep their mtimes."""
+    return _compact_hash([(file.size, file.version) for file in inventory.files()])
+
+
+def _compact_hash(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), check_circular=False)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _length_hash(indexable: OpenDataset) -> str:
+    return short_hash(["indexable", indexable.source.layout.rows])
+
+
+def _columns_hash(columns: Sequence[Column]) -> str:
     return short_hash([[column.name, column.describe()] for column in columns])
+
+
+def _spelt_definition(spec: Dataset, columns: Sequence[Column]) -> list[Any]:
+    return [spec.columns, list(map(_spelt_op, spec.ops)), spec.on_error, _columns_hash(columns)]
+
+
+def _spelt_clause(clause: Sequence[Condition]) -> list[list[str]]:
+    return sorted([column, operator, _spelt(value)] for column, operator, value in clause)
 
 
 def _spelt_op(op: ops.Op) -> list[Any]:

@@ -1,21 +1,22 @@
 """One dataset, ready to give rows: its source, its ops, and what it does about bad rows."""
 
-import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batchwire import DataError
+from batchwire import DataError, Dataset
 from batchwire._shared.columns import Rows
 from batchwire._shared.wire import Seconds
 from batchwire_server.base import counters
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, Destinations, RowContext
+from batchwire_server.base.rows import BadRows, Destinations, RowContext, without_bad_rows
 from batchwire_server.base.source import Hold, RowSource
+from batchwire_server.discovery.inventory import Inventory
+from batchwire_server.formats import Reader
 from batchwire_server.ops import Pipeline
 
 SAMPLE_ROWS = 1000
@@ -29,8 +30,8 @@ class Transformed:
     """Rows after their ops. Each bad row's place is in `bad`, and is missing from `rows`."""
 
     rows: Rows | None
-    bad: list[int] = field(default_factory=list)
-    seconds: Seconds = field(default_factory=Seconds)
+    bad: list[int]
+    seconds: Seconds
 
 
 def hold_first_rows(source: RowSource, progress: Progress) -> Iterator[tuple[Hold, np.ndarray, RowContext]]:
@@ -58,10 +59,38 @@ def first_rows_of(source: RowSource, progress: Progress) -> Callable[[], Iterato
     return sample
 
 
+@dataclass(frozen=True)
+class OpenFiles:
+    """A dataset's shards, and the reader of the rows that it selects from them."""
+
+    inventory: Inventory
+    reader: Reader
+    fingerprint: str
+    """Of the data. It is the same for a copy elsewhere, and whatever `columns`, `filter` and `pack` are."""
+
+
 class OpenDataset:
-    def __init__(self, source: RowSource, pipeline: Pipeline, *, fill: bool, cropped: bool = False) -> None:
-        """`cropped` says that the source has already done the first op, a Crop."""
-        self.source, self.pipeline, self.fill, self._cropped = source, pipeline, fill, cropped
+    """One dataset of a snapshot. All the streams that read it share it, and their threads call it at once."""
+
+    def __init__(
+        self,
+        spec: Dataset,
+        source: RowSource,
+        pipeline: Pipeline,
+        files: OpenFiles | None = None,
+        *,
+        cropped: bool = False,
+    ) -> None:
+        """`files` is None for a Python source. `cropped` says that the source has already done the first
+        op."""
+        self.spec, self.source, self.pipeline, self.files, self._cropped = (
+            spec,
+            source,
+            pipeline,
+            files,
+            cropped,
+        )
+        self.fill = spec.on_error == "fill"
         self.columns = pipeline.columns
         self.waits = source.waits | pipeline.waits
         direct = {*pipeline.passthrough, *(pipeline.region.columns if cropped and pipeline.region else ())}
@@ -70,18 +99,18 @@ class OpenDataset:
         self._filler: Rows | None = None
 
     def make(self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations) -> Transformed:
-        made, good = Transformed(None), np.arange(len(rows))
-        while len(good):
-            try:
-                made.rows = self._run(
-                    hold, rows[good], replace(context, keys=context.keys[good]), out, made.seconds
-                )
-                break
-            except BadRows as error:
-                self._report({int(rows[good[place]]): cause for place, cause in sorted(error.causes.items())})
-                made.bad += good[list(error.causes)].tolist()
-                good, out = np.delete(good, list(error.causes)), {}
-        return made
+        seconds = Seconds()
+
+        def attempt(places: np.ndarray) -> Rows:
+            if len(places) == len(rows):
+                return self._run(hold, rows, context, out, seconds)
+            return self._run(hold, rows[places], replace(context, keys=context.keys[places]), {}, seconds)
+
+        made, good = without_bad_rows(
+            len(rows), attempt, lambda at, cause: self._report(int(rows[at]), cause)
+        )
+        bad = [] if len(good) == len(rows) else np.setdiff1d(np.arange(len(rows)), good).tolist()
+        return Transformed(made, bad, seconds)
 
     def filler(self, progress: Progress) -> Rows:
         """What stands in for a bad row: always the first good one, so that every replica agrees."""
@@ -100,9 +129,9 @@ class OpenDataset:
 
     def over(self, source: RowSource) -> "OpenDataset":
         """The same ops and filler, for an iterable's next rows."""
-        table = OpenDataset(source, self.pipeline, fill=self.fill)
-        table._filler = self._filler
-        return table
+        dataset = OpenDataset(self.spec, source, self.pipeline)
+        dataset._filler = self._filler
+        return dataset
 
     def _run(
         self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations, seconds: Seconds
@@ -117,10 +146,9 @@ class OpenDataset:
         )
         return result
 
-    def _report(self, causes: Mapping[int, str]) -> None:
-        for row, cause in itertools.islice(causes.items(), None if self.fill else 1):
-            where = self.source.locate(row)
-            if not self.fill:
-                raise DataError(f'Cannot use {where}: {cause}\nTo pass over such rows, set on_error="fill".')
-            log.warning("A filler stands in for %s: %r", where, cause)
-            counters.add("bad_rows")
+    def _report(self, row: int, cause: str) -> None:
+        where = self.source.locate(row)
+        if not self.fill:
+            raise DataError(f'Cannot use {where}: {cause}\nTo pass over such rows, set on_error="fill".')
+        log.warning("A filler stands in for %s: %r", where, cause)
+        counters.add("bad_rows")

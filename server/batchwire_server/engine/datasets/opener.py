@@ -1,126 +1,148 @@
 """From a request's description to a snapshot."""
 
 import functools
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from batchwire import DataError, Dataset, Mix, ops
-from batchwire._shared.columns import Column, Rows
+from batchwire import DataError, Dataset, Denied, Mix, ops
 from batchwire._shared.dataset import PythonSource, datasets_of
 from batchwire_server.base import limits
+from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import RowContext
 from batchwire_server.base.source import RowSource
-from batchwire_server.discovery.discoverer import Discoverer, Listing, Opened
+from batchwire_server.discovery.describing import take_inventory
+from batchwire_server.discovery.inventory import Inventory
+from batchwire_server.discovery.listing import Listing, list_files
 from batchwire_server.engine.cache.cropped_source import CroppedSource, saves_reading
 from batchwire_server.engine.cache.file_source import FileSource, Loading
-from batchwire_server.engine.datasets.catalog import Catalog, Grant
+from batchwire_server.engine.datasets import identity
+from batchwire_server.engine.datasets.catalog import Catalog, Grant, Resolved, selecting_columns
 from batchwire_server.engine.datasets.census import Census
-from batchwire_server.engine.datasets.identity import FILES_CHANGED, Identity, definition, short_hash
-from batchwire_server.engine.datasets.open_dataset import OpenDataset, first_rows_of
-from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Member, Snapshot
-from batchwire_server.ops import Pipeline, ragged_columns
-from batchwire_server.ops.stage import Stage, marked
-from batchwire_server.storage import Access
+from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles, first_rows_of
+from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
+from batchwire_server.formats import OpenContext
+from batchwire_server.ops import Pipeline, cropped_columns, ragged_columns
+from batchwire_server.selection import select
+from batchwire_server.storage import Access, Storage
+
+
+def context_for(spec: Dataset, storage: Storage, access: Access, progress: Progress) -> OpenContext:
+    columns = None if spec.columns is None else tuple(spec.columns)
+    return OpenContext(
+        storage, access, progress, columns, ragged_columns(spec.ops), cropped_columns(spec.ops)
+    )
+
+
+def open_files(spec: Dataset, inventory: Inventory, context: OpenContext) -> OpenFiles:
+    stored, reader = select(inventory.open, context, spec, tuple(inventory.groups))
+    limits.enforce(stored.layout.rows, limits.DATASET_ROWS, "Rows in the dataset", "Use fewer shards.")
+    limits.enforce(len(reader.columns), limits.COLUMNS, "Columns in the dataset", "Select fewer `columns`.")
+    return OpenFiles(inventory, reader, identity.files_fingerprint(inventory, stored))
 
 
 class SnapshotOpener:
-    def __init__(self, catalog: Catalog, loading: Loading) -> None:
-        self._catalog, self._loading, self.formats = catalog, loading, Discoverer(loading.storage)
+    """Opens data in two steps, so that a job's files can be listed once and opened again later.
+
+    The engine has one. It keeps nothing but `memos`, and any thread may call it.
+    """
+
+    def __init__(self, catalog: Catalog, loading: Loading, memos: LRU[Any]) -> None:
+        self._catalog, self._loading, self._memos = catalog, loading, memos
 
     def find(
         self, data: Dataset | Mix, grant: Grant, progress: Progress, census: Census | None
     ) -> list[Listing]:
         """The files of each dataset that has any: as they are now, or those of an earlier `census`."""
-        until_ns = census.newest_ns if census else None
-        listings = [
-            self.formats.find(dataset, access, progress, until_ns)
-            for dataset, access in self._resolve(data, grant)
-            if not isinstance(dataset.source, PythonSource)
+        wanted = [
+            (spec, self._context(spec, access, progress))
+            for spec, access, _ in self._resolve(data, grant)
+            if not isinstance(spec.source, PythonSource)
         ]
-        if (kept := census.recognise(listings) if census else listings) is None:
-            raise DataError(FILES_CHANGED)
+        if census is None:
+            return [list_files(spec, context) for spec, context in wanted]
+        # What is wrong with a file is passed over: it is either a later one, or will be found missing.
+        listings = [
+            list_files(spec, context, lambda error: None, census.newest_ns) for spec, context in wanted
+        ]
+        if (kept := census.recognise(listings)) is None:
+            raise DataError(identity.FILES_CHANGED)
         return kept
 
     def open(
         self, data: Dataset | Mix, listings: Sequence[Listing], grant: Grant, progress: Progress
     ) -> Snapshot | IterableSnapshot:
-        members, census, unused = [], Census.of(listings), iter(listings)
-        for dataset, access in self._resolve(data, grant):
-            limits.enforce(len(dataset.ops), limits.OPS, "Ops on one dataset", "Use Map, or Stack first.")
-            source, ragged = dataset.source, ragged_columns(dataset.ops)
-            columns = tuple(dataset.columns) if dataset.columns else None
+        datasets, code, census, unused = [], [], Census.of(listings), iter(listings)
+        for asked, (spec, access, named) in zip(datasets_of(data), self._resolve(data, grant), strict=True):
+            context, source = self._context(spec, access, progress), spec.source
+            code += self._code_of(spec, progress)
             if not isinstance(source, PythonSource):
-                members.append(self._files(dataset, next(unused), access, progress))
+                inventory = take_inventory(spec, next(unused), context)
+                if named and named.ops and (probed := selecting_columns(asked)):
+                    self._refuse_hidden(probed, named, inventory, progress)
+                datasets.append(self._open_files(spec, inventory, context))
             elif source.kind == "indexable":
-                indexable = self._catalog.code.indexable(source.obj, columns, ragged, progress)
-                table, length = (
-                    self._table(dataset, indexable, progress),
-                    short_hash(["indexable", indexable.layout.rows]),
+                indexable = self._catalog.code.indexable(
+                    source.obj, context.columns, context.ragged, progress
                 )
-                members.append(
-                    Member(dataset, table, length, length, self._definition(dataset, table.columns, progress))
-                )
+                datasets.append(self._bind(spec, indexable, progress))
             elif isinstance(data, Mix):
                 raise ValueError(f"{source.obj!r} is an iterable source, which has no row numbers to mix by.")
             else:
-                stream = self._catalog.code.iterable(source.obj, columns, ragged, progress)
-                identity = Identity("", self._definition(dataset, (), progress), census)
-                return IterableSnapshot(stream, dataset, functools.partial(self._table, dataset), identity)
-        return Snapshot(members, census, data if isinstance(data, Mix) else None)
+                iterable = self._catalog.code.iterable(source.obj, context.columns, context.ragged, progress)
+                bind = functools.partial(self._bind, spec)
+                return IterableSnapshot(iterable, spec, bind, identity.identify_iterable(spec, code, census))
+        return Snapshot(datasets, data if isinstance(data, Mix) else None, code, census)
 
-    def _resolve(self, data: Dataset | Mix, grant: Grant) -> list[tuple[Dataset, Access]]:
+    def _resolve(self, data: Dataset | Mix, grant: Grant) -> list[Resolved]:
         limits.enforce(len(datasets_of(data)), limits.MIX_SOURCES, "Datasets in a mix", "Join some of them.")
         return [self._catalog.resolve(asked, grant) for asked in datasets_of(data)]
 
-    def _definition(self, dataset: Dataset, columns: Sequence[Column], progress: Progress) -> str:
-        used = [(str(op.f), "map") for op in dataset.ops if isinstance(op, ops.Map)]
-        if isinstance(dataset.source, PythonSource):
-            used.append((dataset.source.obj, dataset.source.kind))
-        return definition(dataset, columns, [self._catalog.code.identify(*each, progress) for each in used])
+    def _context(self, spec: Dataset, access: Access, progress: Progress) -> OpenContext:
+        return replace(context_for(spec, self._loading.storage, access, progress), memos=self._memos)
 
-    def _files(self, dataset: Dataset, listing: Listing, access: Access, progress: Progress) -> Member:
-        ragged = ragged_columns(dataset.ops)
-        opened = self.formats.open(dataset, access, progress, ragged, listing)
-        source = self._source(dataset, opened)
-        table = self._table(dataset, source, progress, opened.reader.format)
-        if (region := table.pipeline.region) and saves_reading(source, region):
-            rest = None
-            if others := [column.name for column in source.columns if column.name not in region.columns]:
-                narrowed = replace(dataset, columns=others)
-                rest = self._source(dataset, self.formats.open(narrowed, access, progress, ragged, listing))
-            table = OpenDataset(
-                CroppedSource(source, region, rest), table.pipeline, fill=table.fill, cropped=True
-            )
-        reader, defined = opened.reader, self._definition(dataset, table.columns, progress)
-        return Member(
-            dataset, table, opened.fingerprint, opened.digest, defined, len(reader.shards), reader.warnings
+    def _code_of(self, spec: Dataset, progress: Progress) -> list[str]:
+        used = [(str(op.f), "map") for op in spec.ops if isinstance(op, ops.Map)]
+        if isinstance(spec.source, PythonSource):
+            used.insert(0, (spec.source.obj, spec.source.kind))
+        return [self._catalog.code.identify(name, kind, progress) for name, kind in used]
+
+    def _open_files(self, spec: Dataset, inventory: Inventory, context: OpenContext) -> OpenDataset:
+        files = open_files(spec, inventory, context)
+        whole = self._source(spec, files)
+        pipeline = self._bind(spec, whole, context.progress).pipeline
+        if not (pipeline.region and saves_reading(whole, pipeline.region)):
+            return OpenDataset(spec, whole, pipeline, files)
+        rest = None
+        if others := tuple(
+            column.name for column in whole.columns if column.name not in pipeline.region.columns
+        ):
+            rest = self._source(spec, open_files(spec, inventory, replace(context, columns=others)))
+        return OpenDataset(spec, CroppedSource(whole, pipeline.region, rest), pipeline, files, cropped=True)
+
+    def _source(self, spec: Dataset, files: OpenFiles) -> FileSource:
+        return FileSource(
+            files.reader, files.inventory.files(), identity.rows_key(spec, files), self._loading
         )
 
-    def _source(self, dataset: Dataset, opened: Opened) -> FileSource:
-        """Requests that come to the same rows of the same files share blocks, however they spelt them."""
-        reader = opened.reader
-        paths = "\0".join(
-            [f"{file.uri} {file.inode}" for file in opened.files]
-            + [shard.entry.path for shard in reader.shards]
+    def _bind(self, spec: Dataset, source: RowSource, progress: Progress) -> OpenDataset:
+        bind_map = functools.partial(self._catalog.code.bind_map, progress=progress)
+        return OpenDataset(
+            spec, source, Pipeline(spec.ops, source.columns, first_rows_of(source, progress), bind_map)
         )
-        rest = repr((opened.fingerprint, opened.digest, reader.columns, dataset.filter, dataset.pack))
-        key = hashlib.sha256((paths + rest).encode(errors="surrogatepass")).digest()
-        return FileSource(reader, opened.files, key, self._loading)
 
-    def _table(
-        self, dataset: Dataset, source: RowSource, progress: Progress, format: str | None = None
-    ) -> OpenDataset:
-        maps = (place for place, op in enumerate(dataset.ops) if isinstance(op, ops.Map))
-
-        def bind_map(
-            op: ops.Map, columns: tuple[Column, ...], sample: Callable[[], Iterator[tuple[Rows, RowContext]]]
-        ) -> Stage:
-            ragged = ragged_columns(dataset.ops[next(maps) + 1 :])
-            return self._catalog.code.bind_map(op, columns, sample, progress, ragged=ragged)
-
-        pipeline = Pipeline(
-            dataset.ops, marked(source.columns, format), first_rows_of(source, progress), bind_map
+    def _refuse_hidden(
+        self, probed: Sequence[str], named: Dataset, inventory: Inventory, progress: Progress
+    ) -> None:
+        """A filter or pack sees rows before the ops, so it could reveal what the operator's ops take away."""
+        source = self._source(named, open_files(named, inventory, self._context(named, Access(), progress)))
+        pipeline, stored = (
+            self._bind(named, source, progress).pipeline,
+            {column.name for column in source.columns},
         )
-        return OpenDataset(source, pipeline, fill=dataset.on_error == "fill")
+        for name in dict.fromkeys(probed):
+            if name in stored and pipeline.hides(name, first_rows_of(source, progress)):
+                raise Denied(
+                    f"The server's ops for this dataset hide or change column {name!r}, so a filter or pack "
+                    "cannot read it. Use a column that its batches hold unchanged, or ask its operator."
+                )

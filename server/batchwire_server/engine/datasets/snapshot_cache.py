@@ -10,7 +10,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Cancelled, Progress
-from batchwire_server.discovery.discoverer import Listing
+from batchwire_server.discovery.listing import Listing
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.identity import FILES_CHANGED, Identity
 from batchwire_server.engine.datasets.opener import SnapshotOpener

@@ -12,7 +12,7 @@ from batchwire._shared.columns import Column, Rows
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
-from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.base.rows import Destinations, RowContext, take_rows
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.engine.cache.parts import ColumnGroups
@@ -75,9 +75,11 @@ class RowProducer(Producer):
         super().__init__(stream, start)
         self._snapshot, self._shape = snapshot, ColumnGroups(snapshot.columns)
         self._order = snapshot.order(start.order_version)
-        self._keepers = [WindowKeeper(table.source, stream.engine.cores, stream) for table in snapshot.tables]
+        self._keepers = [
+            WindowKeeper(table.source, stream.engine.cores, stream) for table in snapshot.datasets
+        ]
         # Users' code runs no further ahead than `prefetch` steps, and its rows' sizes are not known ahead.
-        self._singly = any(table.waits or table.pipeline.per_step for table in snapshot.tables)
+        self._singly = any(table.waits or table.pipeline.per_step for table in snapshot.datasets)
         self._padded = len(self._shape.dense) > len(self._shape.fixed)
         self._next: Future[Prepared] | None = None
         # A job that a 0.1 server opened brings no definition to check, so its client compares plans.
@@ -140,7 +142,7 @@ class RowProducer(Producer):
             places = slice(0, total) if drawn.places is None else drawn.places
             hold = self._keepers[drawn.source].hold(drawn, ahead.get(drawn.source, ()))
             context = self._context(epoch, drawn.source, drawn.occurrences)
-            tasks.append(RowTask(self._snapshot.tables[drawn.source], hold, drawn.rows, context, places))
+            tasks.append(RowTask(self._snapshot.datasets[drawn.source], hold, drawn.rows, context, places))
         for task in tasks:
             began = time.perf_counter()
             task.hold.wait(task.rows, self._stream.progress)
@@ -216,7 +218,7 @@ class IterableProducer(Producer):
             if span.skip or span.WhichOneof("rows"):
                 raise ValueError("An iterable source can only be read from its start, in its own order.")
             context = self._context(span.epoch, self._batching.rank, np.array([-1]))
-            with contextlib.closing(self._snapshot.stream.epoch(context, self._batching.step_rows)) as epoch:
+            with contextlib.closing(self._snapshot.source.epoch(context, self._batching.step_rows)) as epoch:
                 step = 0
                 while True:
                     cost = self._step_cost(self._stream.segments.recent_bytes)
@@ -267,9 +269,7 @@ class _Taken(RowSource, Hold):
     def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
         if np.array_equal(rows, np.arange(self.layout.rows)):
             return dict(self._rows)
-        return {
-            name: v[rows] if isinstance(v, np.ndarray) else v.take(rows) for name, v in self._rows.items()
-        }
+        return take_rows(self._rows, rows)
 
     def locate(self, row: int) -> str:
         return f"row {self.first + row} of the iterable"
