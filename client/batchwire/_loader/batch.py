@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchwire._shared.columns import Column, Kind, Rows
+from batchwire._shared.columns import VALID, Column, Kind, Rows
 from batchwire._shared.columns.to_numpy import to_numpy
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-VALID = Column("_valid", Kind.DENSE, np.dtype(bool))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ their attributes can be added to, with defaults on the class, but not renamed.
 
 import sys
 import types
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from batchwire._loader.basis import Sampling, StateBasis
@@ -79,4 +79,4 @@ def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
 
 def _position(fields: dict[str, Any]) -> Position:
     lanes, grain = fields["lanes"], fields["grain"]
-    return Position(**fields | {"lanes": lanes and Lanes(**lanes), "grain": grain and Grain(**grain)})
+    return replace(Position(**fields), lanes=lanes and Lanes(**lanes), grain=grain and Grain(**grain))

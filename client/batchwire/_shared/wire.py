@@ -69,7 +69,7 @@ def data_from_message(message: pb.Data) -> Dataset | Mix:
 
 
 def open_request(spec: ReadSpec, data: pb.Data) -> pb.OpenRequest:
-    return pb.OpenRequest(data=data, shuffle=spec.shuffle and pb.Shuffle(**vars(spec.shuffle)))
+    return pb.OpenRequest(data=data, shuffle=vars(spec.shuffle) if spec.shuffle else None)
 
 
 def start_message(
@@ -98,7 +98,7 @@ def grain_of(plan: pb.Plan) -> Grain | None:
 def walk_span(position: Position) -> pb.Span:
     """Asks for the rest of the epoch, from a position whose lanes are fixed."""
     assert position.lanes
-    shuffle = position.grain and pb.Shuffle(**vars(position.grain))
+    shuffle = vars(position.grain) if position.grain else None
     walk = pb.Walk(
         position=position.consumed, lanes=position.lanes.count, lane_rows=position.lanes.rows, shuffle=shuffle
     )
@@ -234,7 +234,7 @@ FRAME = struct.Struct("<I")
 SOCKET_PREFIX = "batchwire-"
 KEY_BYTES = 32
 
-_PIECE_TAG = 0x0A  # ReadResponse.piece: field 1, length-delimited
+_PIECE_FIELD, _PIECE_TAG = 1, 0x0A  # ReadResponse.piece, and the first byte of its header
 
 
 def checksum(piece: memoryview, sequence: int) -> int:
@@ -246,12 +246,18 @@ def encode_response(response: pb.ReadResponse, piece: memoryview | None = None) 
     if not piece:
         return response.SerializeToString()
     response.checksum = checksum(piece, response.sequence)
-    head, length = bytearray([_PIECE_TAG]), len(piece)
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    head.append(length)
-    return b"".join((head, piece, response.SerializeToString()))
+    return b"".join((field_header(_PIECE_FIELD, len(piece)), piece, response.SerializeToString()))
+
+
+def field_header(field: int, length: int) -> bytes:
+    """What protobuf writes before the bytes of a field: two varints."""
+    digits = bytearray()
+    for number in field << 3 | 2, length:
+        while number > 0x7F:
+            digits.append(number & 0x7F | 0x80)
+            number >>= 7
+        digits.append(number)
+    return bytes(digits)
 
 
 def decode_response(message: bytes) -> tuple[pb.ReadResponse, memoryview]:

@@ -67,6 +67,11 @@ class Column:
         return f"{self.dtype}[{axes}]" if axes else str(self.dtype)
 
 
+INDEX = Column("_index", Kind.DENSE, np.dtype(np.int64))
+SOURCE = Column("_source", Kind.DENSE, np.dtype(np.int32))
+VALID = Column("_valid", Kind.DENSE, np.dtype(bool))
+
+
 def unknown_column(name: str, known: Iterable[str], where: str) -> NotFound:
     known = list(known)
     close = difflib.get_close_matches(name, known, n=1)

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchwire import DataError
 from batchwire._shared.columns import Rows
+from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire_server.base import counters
 from batchwire_server.base.layout import Blocks
 from batchwire_server.base.limits import MIB

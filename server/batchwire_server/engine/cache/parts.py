@@ -7,49 +7,15 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from batchwire._shared.columns import Column, Kind, Rows
-from batchwire._shared.columns.ragged import RAGGED_TYPE, decode_ragged, encode_ragged
+from batchwire._shared.columns import Kind, Rows
+from batchwire._shared.columns.chunks import ColumnGroups
+from batchwire._shared.columns.ragged import decode_ragged
 from batchwire_server.base import counters, kernel
 from batchwire_server.base.rows import Destinations, destination, groups
 from batchwire_server.engine.cache.row_sizes import outline
 from batchwire_server.engine.cache.spill import Spill, SpillExtent
 
 ARRAY_BYTES = 512  # of the objects behind one Arrow array, which add up in a wide table
-
-
-class ColumnGroups:
-    """How columns are laid out, in a part or a body: the dense ones raw, and the others in Arrow."""
-
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self.columns = columns
-        self.dense = [column for column in columns if column.kind is Kind.DENSE]
-        self.others = [column for column in columns if column.kind is not Kind.DENSE]
-        self.fixed = [column for column in self.dense if column.fixed]
-        self.stride = sum(column.row_bytes for column in self.fixed)
-        self.schema = pa.schema(
-            [
-                (column.name, column.arrow_type if column.kind is Kind.ARROW else RAGGED_TYPE)
-                for column in self.others
-            ]
-        )
-
-    def checked(self, column: Column, values: np.ndarray, count: int) -> np.ndarray:
-        """Dense values are about to be treated as bytes, so nothing about them is taken on trust."""
-        sizes = zip((count, *column.shape), values.shape, strict=False)
-        if (
-            values.dtype != column.dtype
-            or values.ndim != 1 + len(column.shape)
-            or any(wanted not in (-1, found) for wanted, found in sizes)
-        ):
-            raise TypeError(f"{count} rows of {column} came as {values.dtype}{list(values.shape)}.")
-        return values
-
-    def arrow(self, rows: Rows, count: int) -> pa.RecordBatch:
-        arrays = [rows[c.name] if c.kind is Kind.ARROW else encode_ragged(rows[c.name]) for c in self.others]
-        for array, field in zip(arrays, self.schema, strict=True):
-            if len(array) != count or array.type != field.type:
-                raise TypeError(f"{count} rows of {field} came as {len(array)} of {array.type}.")
-        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
 
 @dataclass(frozen=True)

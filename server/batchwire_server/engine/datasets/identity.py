@@ -69,13 +69,13 @@ def fingerprint(
 ) -> dict[str, str]:
     """What a saved state must match. Copies of the data share it, whatever is done to the rows by ops."""
     specs = [dataset.spec for dataset in datasets]
-    parts = {
+    parts: dict[str, object] = {
         "data": [d.files.fingerprint if d.files else _length_hash(d) for d in datasets],
         "filter": [sorted(map(_spelt_clause, spec.filter or ())) for spec in specs],
         "pack": [
             p and [p.column, p.length, p.stride or p.length, p.separator] for p in (s.pack for s in specs)
         ],
-        "weights": weights and [whole_weights(weights), rows],
+        "weights": [whole_weights(weights), rows] if weights else None,
     }
     # All that a state can know of a Python object, besides its length.
     if objects := [_columns_hash(dataset.source.columns) for dataset in datasets if not dataset.files]:

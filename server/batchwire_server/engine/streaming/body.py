@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._shared.columns import Column, Kind, Rows, Values
+from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.columns.to_arrow import to_arrow
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.rows import Destinations
-from batchwire_server.engine.cache.parts import ColumnGroups
 from batchwire_server.engine.streaming.segments import Segments
 
 ALIGNMENT = 64

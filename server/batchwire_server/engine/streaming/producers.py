@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchwire._shared.columns import Column, Rows
+from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import Destinations, RowContext, take_rows
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.base.tracebacks import detached
-from batchwire_server.engine.cache.parts import ColumnGroups
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.identity import Identity
 from batchwire_server.engine.datasets.open_dataset import OpenDataset

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.wire import Seconds
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import counters, limits
 from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.base.tracebacks import detached
-from batchwire_server.engine.cache.parts import ColumnGroups
 from batchwire_server.engine.engine import Engine
 from batchwire_server.engine.streaming.body import Body, body_bytes
 from batchwire_server.engine.streaming.chunk_build import ChunkBuild, RowTask

@@ -10,9 +10,8 @@ from typing import TypeVar
 
 import grpc
 
-from batchwire._loader.schedule import WalkSchedule, steps_in
-from batchwire._shared.position import ORDER_VERSION, Position
-from batchwire._shared.wire import data_to_message
+from batchwire._shared.position import Lanes, Position, steps_in
+from batchwire._shared.wire import data_to_message, grain_of, open_request, start_message, walk_span
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.service.auth.callers import Authority, Caller
@@ -23,6 +22,7 @@ from batchwire_server.service.rpc.failures import abort, failure_of
 from batchwire_server.service.rpc.servicer import RpcContext, write
 
 SERVICE = "arrow.flight.protocol.FlightService"
+PREFETCH = 2
 
 T = TypeVar("T")
 
@@ -51,18 +51,20 @@ class FlightService:
             await abort(context, failure)
 
     async def _messages(self, ticket: Ticket, caller: Caller) -> AsyncGenerator[bytes, None]:
-        options, data = ticket.options, data_to_message(ticket.options.data, str)
+        spec, data = ticket.spec, data_to_message(ticket.spec.data, str)
         plan = await self._plan(ticket, data, caller)
         span, metadata = _span(ticket, plan)
         encoder = None
         if plan.kind != pb.PLAN_KIND_ITERABLE:  # whose columns come with its first chunk
-            encoder = FlightEncoder(options, plan, metadata)
+            encoder = FlightEncoder(spec, plan, metadata)
         if span is None:
             assert encoder
             yield encoder.schema()
             return
-        with self._calls.stream(_start(ticket, data, plan), caller, shared_memory=False) as (stream, inbox):
-            stream.update(pb.ReadRequest(spans=[span], credits=options.prefetch))
+        ranks = spec.rank or 0, spec.world_size or 1
+        start = start_message(spec, data, ticket.digest or plan.digest, plan.order_version or 1, ranks=ranks)
+        with self._calls.stream(start, caller, shared_memory=False) as (stream, inbox):
+            stream.update(pb.ReadRequest(spans=[span], credits=PREFETCH))
             if encoder:
                 yield encoder.schema()
             while True:
@@ -70,7 +72,7 @@ class FlightService:
                     continue
                 chunk, segment = item.chunk, item.segment
                 if encoder is None:
-                    encoder = FlightEncoder(options, chunk.plan if segment else plan, metadata)
+                    encoder = FlightEncoder(spec, chunk.plan if segment else plan, metadata)
                     yield encoder.schema()
                 if segment:
                     encode = functools.partial(encoder.batches, chunk, segment.array[: chunk.body_bytes])
@@ -84,12 +86,7 @@ class FlightService:
                     return
 
     async def _plan(self, ticket: Ticket, data: pb.Data, caller: Caller) -> pb.Plan:
-        request = pb.OpenRequest(data=data)
-        if shuffle := ticket.options.shuffle:
-            request.shuffle.CopyFrom(
-                pb.Shuffle(block_rows=shuffle.block_rows, window_rows=shuffle.window_rows)
-            )
-        async for response in self._calls.open(request, caller, ticket.digest):
+        async for response in self._calls.open(open_request(ticket.spec, data), caller, ticket.digest):
             plan = response.plan  # the last one has it
         return plan
 
@@ -109,13 +106,13 @@ class FlightService:
 
 def _span(ticket: Ticket, plan: pb.Plan) -> tuple[pb.Span | None, dict[str, str]]:
     """What to serve, which is None if no step is left, and the schema's metadata."""
-    options, ranks = ticket.options, ticket.options.world_size or 1
+    spec, ranks = ticket.spec, ticket.spec.world_size or 1
     if plan.kind == pb.PLAN_KIND_ITERABLE:
-        options.check_suits_iterable()
+        spec.check_suits_iterable()
         if ticket.step:
             raise ValueError("An iterable source can only be read from its start. Leave `step` out.")
         return pb.Span(epoch=ticket.epoch), {}
-    steps = steps_in(plan.rows, options.step_rows * ranks, drop_last=options.drop_last)
+    steps = steps_in(plan.rows, spec.step_rows * ranks, drop_last=spec.drop_last)
     if ticket.step > steps:
         raise ValueError(f"The ticket's step is {ticket.step:,}, but the epoch has only {steps:,}.")
     metadata = {
@@ -125,21 +122,7 @@ def _span(ticket: Ticket, plan: pb.Plan) -> tuple[pb.Span | None, dict[str, str]
     }
     if ticket.step == steps:
         return None, metadata
-    walk = WalkSchedule(options, plan, ranks)
-    span = next(walk.spans(walk.fix(Position(ticket.epoch))))
+    lanes = Lanes.cut(plan.rows, count=spec.lanes or ranks, global_batch=spec.step_rows * ranks)
+    span = walk_span(Position(ticket.epoch, lanes=lanes, grain=grain_of(plan)))
     span.skip = ticket.step
     return span, metadata
-
-
-def _start(ticket: Ticket, data: pb.Data, plan: pb.Plan) -> pb.Start:
-    options = ticket.options
-    return pb.Start(
-        data=data,
-        digest=ticket.digest or plan.digest,
-        order_version=ORDER_VERSION,
-        seed=options.seed,
-        rank=options.rank or 0,
-        world_size=options.world_size or 1,
-        batch_size=options.batch_size,
-        last_step=pb.LAST_STEP_DROP if options.drop_last else pb.LAST_STEP_PAD if options.pad_last else None,
-    )

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from batchwire import Dataset, Mix, Server, Shuffle
-from batchwire._loader.options import Options
+from batchwire import Dataset, Mix, Shuffle
 from batchwire._shared import checks as check
+from batchwire._shared.spec import ReadSpec, as_shuffle
 from batchwire_server.base import limits
 from batchwire_server.config import datasets
 from batchwire_server.config.tables import ConfigTable, at, decode
@@ -27,7 +27,7 @@ _KEYS = (*_DATASET_KEYS, "mix", "mix_rows", *_DEFAULTS, "shuffle", "epoch", "ste
 
 @dataclass(frozen=True)
 class Ticket:
-    options: Options
+    spec: ReadSpec
     epoch: int
     step: int
     digest: str | None
@@ -40,23 +40,16 @@ def parse_ticket(data: bytes) -> Ticket:
         except (json.JSONDecodeError, RecursionError) as error:
             example = '{"dataset": "train", "batch_size": 256}'
             raise ValueError(f"It must be JSON, such as {example}: {error}.") from None
-        options = Options.checked(
+        spec = ReadSpec(
             data=_data(top),
-            shuffle=_shuffle(top),
+            shuffle=as_shuffle(_shuffle(top)),
             **{
                 key: top.get(key, bool if value is False else int, default=value)
                 for key, value in _DEFAULTS.items()
             },
-            batch_sampler=None,
-            batches_per_step=1,
-            collate_fn=None,
-            output="arrow",
-            device=None,
-            prefetch=2,
-            server=Server(None),
         )
         epoch, step = (check.integer(key, top.get(key, int, default=0)) for key in ("epoch", "step"))
-        return Ticket(options, epoch, step, top.get("digest", str))
+        return Ticket(spec, epoch, step, top.get("digest", str))
 
 
 def _data(top: ConfigTable) -> Dataset | Mix:

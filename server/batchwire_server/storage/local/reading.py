@@ -53,7 +53,7 @@ def stat(path: str, access: Access, real_folder: Callable[[str], str] | None = N
     folder, name = os.path.split(path)
     real = os.path.join((real_folder or real_path)(folder), name)
     found = status(real, path) if access.allows(real) else None
-    if found is None or S_ISLNK(found.st_mode):
+    if found is None:
         if not access.allows(real := real_path(path)):
             raise denied(path)
         if (found := status(real, path)) is None and os.path.islink(path):
@@ -73,7 +73,8 @@ def real_path(path: str) -> str:
 
 def status(real: str, path: str) -> os.stat_result | None:
     try:
-        return os.lstat(real)  # `real` has no links, so one found here has just been swapped in
+        found = os.lstat(real)
+        return None if S_ISLNK(found.st_mode) else found  # a loop of links, or one just swapped in
     except OSError as error:
         if error.errno in MISSING:
             return None
