@@ -11,9 +11,7 @@ import pytest
 
 from batchwire import DataError, Dataset, NotFound, Pack
 from batchwire_server.base import counters
-from batchwire_server.base.progress import Progress
-from batchwire_server.discovery.discoverer import Discoverer
-from batchwire_server.storage import Access, Storage
+from batchwire_server.base.lru import LRU
 from tests.support.opening import manifest_of, opened, problems_of
 from tests.support.reading import read_all
 
@@ -139,11 +137,11 @@ def test_problems_lists_every_unpaired_or_unequal_file(tmp_path):
 
 
 def test_opening_again_sees_new_files_but_rereads_no_header(tmp_path):
-    opener, arguments = Discoverer(Storage()), (Dataset(tmp_path), Access(), Progress())
+    memos = LRU(1 << 20)
     save(tmp_path / "0.npy", 1)
-    assert opener.open(*arguments).reader.layout.rows == 1
+    assert opened(tmp_path, memos=memos).reader.layout.rows == 1
     added, before = save(tmp_path / "1.npy", 2, 3), counters.totals()["local_bytes"]
-    assert opener.open(*arguments).reader.layout.rows == 3
+    assert opened(tmp_path, memos=memos).reader.layout.rows == 3
     assert counters.totals()["local_bytes"] - before == added.stat().st_size
 
 

@@ -13,7 +13,7 @@ from batchwire import DataError, Dataset, Error, Loader, Shuffle
 from batchwire_server.base.progress import Progress
 from batchwire_server.discovery import manifest
 from batchwire_server.discovery.inventory import WHOLE, Inventory
-from batchwire_server.formats import parquet
+from batchwire_server.formats import FORMATS
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.storage import Access, Storage
 from tests.support.opening import manifest_of
@@ -195,7 +195,7 @@ def test_random_damage_gives_only_our_own_errors(tmp_path, server):
 def described(path):
     request = OpenContext(Storage(), Access(), Progress())
     [entry] = request.storage.find(str(path), request.access, request.progress)
-    return parquet.describe(entry, "parquet", request)
+    return FORMATS["parquet"].describe(entry, request)
 
 
 @pytest.mark.parametrize("key", ["rows", "schema", "nulls"])
@@ -203,7 +203,7 @@ def test_a_manifest_that_is_wrong_about_a_shard_gives_no_wrong_rows(key, tmp_pat
     shard = described(write(tmp_path / "a.parquet", {"x": [1, None, 3]}))
     other = described(write(tmp_path / "b.parquet", {"x": [1.5, 2.5]}))
     for name, header in {"right": shard.header, "wrong": shard.header | {key: other.header[key]}}.items():
-        snapshot = Inventory("parquet", {WHOLE: [dataclasses.replace(shard, header=header)]})
+        snapshot = Inventory(FORMATS["parquet"], {WHOLE: [dataclasses.replace(shard, header=header)]})
         (tmp_path / f"{name}.json").write_bytes(manifest.write(snapshot))
     assert read_table(tmp_path / "right.json", server=server)["x"].to_pylist() == [1, None, 3]
     with pytest.raises(DataError, match=r"a\.parquet"):

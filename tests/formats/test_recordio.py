@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 
 from batchwire import DataError, Dataset, Loader, NotFound, Shuffle, ops
-from batchwire_server.base.progress import Progress
-from batchwire_server.discovery.discoverer import Discoverer
-from batchwire_server.storage import Access, Storage
 from tests.support import corpus
+from tests.support.opening import manifest_of
 from tests.support.reading import read_all
 from tests.support.recordio import MAGIC, frame, pack, write_records
 
@@ -322,7 +320,7 @@ def test_insightface_without_its_key_zero_is_read_on_request(tmp_path, server):
 def test_a_manifest_and_a_copy_on_s3_give_the_same_order(tmp_path, bucket, server):
     numbered(tmp_path / "data/1.rec", 50)
     numbered(tmp_path / "data/2.rec", 50, index=False)
-    manifest = Discoverer(Storage()).manifest(Dataset(tmp_path / "data"), Access(), Progress())
+    manifest = manifest_of(tmp_path / "data")
     (tmp_path / "manifest.json").write_bytes(manifest)
     shutil.copytree(tmp_path / "data", tmp_path / "copy")
     runs = []

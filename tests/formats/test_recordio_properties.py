@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from batchwire import DataError
 from batchwire_server.base.progress import Progress
-from batchwire_server.formats import recordio
+from batchwire_server.formats import FORMATS
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.formats.recordio import framing, reading
 from batchwire_server.storage import Access, Storage
@@ -42,12 +42,12 @@ def paths(tmp_path_factory):
 
 def describe(path, format):
     (entry,) = REQUEST.storage.find(str(path), REQUEST.access, REQUEST.progress)
-    shard = recordio.describe(entry, format, REQUEST)
+    shard = FORMATS[format].describe(entry, REQUEST)
     return dataclasses.replace(shard, header=json.loads(json.dumps(shard.header)))
 
 
 def open_reader(path, format):
-    return recordio.reader([describe(path, format)], format, REQUEST)
+    return FORMATS[format].open([describe(path, format)], REQUEST)
 
 
 def as_tuples(columns):
@@ -118,7 +118,7 @@ def test_a_damaged_file_gives_rows_or_a_data_error(paths, rows, index, changes, 
 def test_a_damaged_description_is_a_data_error(paths, key, value):
     shard = describe(write_records(next(paths), [pack(0, 0, b"x")] * 3), "recordio")
     with pytest.raises(DataError, match="manifest"):
-        recordio.reader([dataclasses.replace(shard, header=shard.header | {key: value})], "recordio", REQUEST)
+        FORMATS["recordio"].open([dataclasses.replace(shard, header=shard.header | {key: value})], REQUEST)
 
 
 def test_the_digest_tells_apart_two_indexes_of_equal_length(paths):

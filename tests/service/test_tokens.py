@@ -3,6 +3,7 @@ import socket
 import pytest
 
 from batchwire import Dataset, Denied, Error, Loader, Mix, Server, ops
+from tests.support.opening import manifest_of
 from tests.support.operating import batchwire, channel_to, do_get, numbers, statuses, swap, unary
 from tests.support.reading import read_all
 from tests.support.servers import ServerProcess, eventually
@@ -115,12 +116,9 @@ def test_no_spelling_reaches_the_files_of_another_grant(guarded, root):
 
 
 def test_a_manifest_grants_nothing_that_it_lists(guarded, root):
-    from batchwire_server.base.progress import Progress
-    from batchwire_server.discovery.discoverer import Discoverer
-    from batchwire_server.storage import Access, Storage
 
     manifest = root / "red/_manifest.json"
-    manifest.write_bytes(Discoverer(Storage()).manifest(Dataset(root / "blue"), Access(), Progress()))
+    manifest.write_bytes(manifest_of(root / "blue"))
     assert read(guarded, manifest, ADMIN)[0] == 1000
     with pytest.raises(Denied):
         read(guarded, manifest, RED)

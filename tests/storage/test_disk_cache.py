@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from batchwire import Shuffle
-from batchwire_server.storage import Access, Storage, disk_cache
-from batchwire_server.storage.disk_cache import DiskCache
+from batchwire_server.storage import Access, Storage
+from batchwire_server.storage.remote import disk_cache
+from batchwire_server.storage.remote.disk_cache import DiskCache
 from tests.support.proxy import Proxy
 from tests.support.reading import read_all
 

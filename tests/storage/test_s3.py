@@ -19,7 +19,8 @@ import pytest
 from batchwire import DataError, Denied, Error, Loader, Shuffle, Unavailable
 from batchwire_server.base.progress import Progress
 from batchwire_server.storage import Access, File, Storage
-from batchwire_server.storage.s3 import requests
+from batchwire_server.storage.remote import store as retries
+from batchwire_server.storage.s3 import store as requests
 from tests.support.proxy import FAULTS, Proxy, ProxyProcess
 from tests.support.reading import read_all
 from tests.support.recordio import pack, write_records
@@ -35,7 +36,7 @@ def proxy(s3, bucket, monkeypatch):
     """What this process, and any that it starts, reads S3 through."""
     with Proxy(s3.endpoint, stall_s=0.05) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        monkeypatch.setattr(requests, "FIRST_PAUSE_S", 0.0001)
+        monkeypatch.setattr(retries, "FIRST_PAUSE_S", 0.0001)
         yield proxy
 
 
@@ -70,7 +71,7 @@ def test_each_fault_is_retried_and_in_the_end_is_unavailable(bucket, proxy, faul
     proxy.reset()
     with pytest.raises(Unavailable, match=uri) as failure:
         storage.read(file, 0, 100)
-    assert proxy.stats()["requests"] == requests.ATTEMPTS
+    assert proxy.stats()["requests"] == retries.ATTEMPTS
     assert not any(secret in str(failure.value) for secret in ("testkey", "testsecret", "Signature"))
 
 
@@ -245,7 +246,7 @@ def test_tls_trusts_the_configured_bundle_and_nothing_else(tmp_path, monkeypatch
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certify(tmp_path / "trusted"))
     monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "trusted"))
-    monkeypatch.setattr(requests, "ATTEMPTS", 2)
+    monkeypatch.setattr(retries, "ATTEMPTS", 2)
     with other_region(monkeypatch, tls) as (server, file):
         storage = Storage()
         assert [storage.read(file, 0, file.size).tobytes() for _ in range(2)] == [BODY] * 2
@@ -256,7 +257,7 @@ def test_tls_trusts_the_configured_bundle_and_nothing_else(tmp_path, monkeypatch
 
 
 def test_a_dead_endpoint_is_unavailable(monkeypatch):
-    monkeypatch.setattr(requests, "FIRST_PAUSE_S", 0.0001)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_S", 0.0001)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"

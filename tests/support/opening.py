@@ -1,26 +1,39 @@
 """The format layer in this process, for tests with too many cases to send each to a server."""
 
+import dataclasses
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import xxhash
 
 from batchwire import Dataset
 from batchwire_server.base.progress import Progress
-from batchwire_server.discovery.discoverer import Discoverer
+from batchwire_server.cli import index
+from batchwire_server.cli.inspect.problems import Problems
+from batchwire_server.cli.inspect.report import open_despite_problems
+from batchwire_server.discovery.describing import take_inventory
+from batchwire_server.discovery.listing import list_files
+from batchwire_server.engine.datasets import identity
+from batchwire_server.engine.datasets.opener import context_for, open_files
 from batchwire_server.storage import Access, Storage
 
 
-def _arguments(source, allow, options):
-    return Dataset(source, **options), Access(allow and tuple(map(str, allow))), Progress()
+def _context(dataset, allow=None, **fields):
+    access = Access(allow and tuple(map(str, allow)))
+    return dataclasses.replace(context_for(dataset, Storage(), access, Progress()), **fields)
 
 
-def opened(source, *, ragged=frozenset(), allow=None, **options):
-    return Discoverer(Storage()).open(*_arguments(source, allow, options), ragged)
+def opened(source, *, ragged=frozenset(), allow=None, memos=None, **options):
+    dataset = Dataset(source, **options)
+    context = _context(dataset, allow, ragged=ragged, **({"memos": memos} if memos else {}))
+    inventory = take_inventory(dataset, list_files(dataset, context), context)
+    files = open_files(dataset, inventory, context)
+    return SimpleNamespace(**vars(files), digest=identity._versions_hash(inventory), files=inventory.files())
 
 
 def manifest_of(source, **options):
-    return Discoverer(Storage()).manifest(*_arguments(source, None, options))
+    return index.manifest_of(Dataset(source, **options), Progress())
 
 
 def signed(manifest):
@@ -31,7 +44,9 @@ def signed(manifest):
 
 
 def problems_of(source, **options):
-    return Discoverer(Storage()).problems(*_arguments(source, None, options))
+    dataset, problems = Dataset(source, **options), Problems()
+    open_despite_problems(dataset, _context(dataset), problems)
+    return list(problems.kept.values())
 
 
 def parts_of(reader, part_bytes=1 << 20):

@@ -1,6 +1,6 @@
 """Manifests: inventorys written down, so that opening needs no listing and no header reads.
 
-A manifest is untrusted input. docs/reference/sources.md describes its JSON, which is public.
+A manifest is untrusted input. docs/storage.md describes its JSON, which is public.
 """
 
 import codecs

@@ -2,7 +2,7 @@
 
 A `Format` recognises its files, describes each as a `Shard`, and opens shards as a `Reader`, which gives
 their rows. Two bases do most of a new format's work: `row_groups` for files that decode to groups of Arrow
-rows, and `indexed` for records at scanned offsets. docs/internals/extending.md adds one step by step.
+rows, and `indexed` for records at scanned offsets. docs/extending.md adds one step by step.
 """
 
 from abc import ABC, abstractmethod

@@ -1,7 +1,7 @@
 """Which rows each rank gets at each step. Counts go in and row numbers come out, with no I/O.
 
 Saved states rest on every detail of an order, so none is ever changed. A new one is a new version, in a
-folder of its own beside `v1`, and a position says which version it belongs to. docs/guides/order.md draws
+folder of its own beside `v1`, and a position says which version it belongs to. docs/order.md draws
 version 1.
 """
 

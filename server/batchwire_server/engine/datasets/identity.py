@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwire import DataError, Dataset, ops
-from batchwire._shared.columns import Column
+from batchwire._shared.columns import Column, Kind
 from batchwire._shared.dataset import Condition
 from batchwire._shared.position import short_hash
 from batchwire_server.discovery.inventory import Inventory
@@ -129,7 +129,15 @@ def _length_hash(indexable: OpenDataset) -> str:
 
 
 def _columns_hash(columns: Sequence[Column]) -> str:
-    return short_hash([[column.name, column.describe()] for column in columns])
+    return short_hash([[column.name, _spelt_type(column)] for column in columns])
+
+
+def _spelt_type(column: Column) -> str:
+    """Not `Column.describe`, whose wording is free to change."""
+    if column.kind is Kind.ARROW:
+        return str(column.arrow_type)
+    axes = ", ".join("?" if size < 0 else str(size) for size in column.shape)
+    return f"{column.dtype}[{axes}]" if axes else str(column.dtype)
 
 
 def _spelt_definition(spec: Dataset, columns: Sequence[Column]) -> list[Any]:
