@@ -11,7 +11,7 @@ from batchwire import DataError, NotFound, ops
 from batchwire._shared.user_code import dump_code
 from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.base.rows import RowContext
-from batchwire_server.python import Code, CodeRegistry, pool, process
+from batchwire_server.python import Code, CodeRegistry
 from tests.python.sources import Rows, hang, with_pid
 from tests.support.servers import eventually
 
@@ -66,9 +66,8 @@ def test_epochs_that_are_open_at_once_keep_their_own_place_and_draws(registry):
     assert [i for i, _ in alone[0]] == list(range(20)) and alone[0] != alone[1]
 
 
-def test_rows_travel_through_the_socket_where_there_is_no_memfd(registry, monkeypatch):
-    for module in pool, process:
-        monkeypatch.setattr(module, "new_memfd", lambda: -1)
+def test_rows_travel_through_files_where_there_is_no_memfd(registry, monkeypatch):
+    monkeypatch.delattr("os.memfd_create")
     big = np.arange(2_000_000).reshape(10, -1)
     source = open_rows(registry, Rows(10, lambda i: {"x": big[i], "blob": bytes([i]) * 300_000}))
     rows = source.take(np.arange(10), context(10), {})

@@ -218,10 +218,11 @@ def test_a_token_put_in_the_file_is_refused_and_not_quoted(tmp_path, text):
     assert "hunter2" not in str(caught.value)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
+def test_a_file_saved_on_windows_means_the_same(tmp_path):
     text = CONFIG.partition("[datasets.squares]")[0]
-    assert loaded(tmp_path, text.replace("\n", "\r\n").encode(encoding)) == loaded(tmp_path, text)
+    assert loaded(tmp_path, text.replace("\n", "\r\n").encode("utf-8-sig")) == loaded(tmp_path, text)
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        loaded(tmp_path, text.encode("utf-16"))
 
 
 def test_the_page_lists_every_option_and_its_examples_load(tmp_path):

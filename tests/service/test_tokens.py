@@ -198,7 +198,7 @@ def test_a_spoilt_token_file_shuts_the_server_until_it_is_mended(serve, tmp_path
         eventually(lambda: not accepts(server, RED))
         for header in None, "Bearer ":
             assert set(statuses(server.address, "train", header).values()) == {"PERMISSION_DENIED"}
-        file.write_text(RED, "utf-16")
+        file.write_text(RED, "utf-8-sig")
         eventually(lambda: accepts(server, RED))
     assert server.log().count("it grants nothing") == 3
     assert RED not in server.log()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from sys import is_finalizing
 from typing import TYPE_CHECKING, Any
 
 from batchwire._loader.batch import as_tuple
@@ -64,7 +65,7 @@ class StepIterator:
 
     def __del__(self) -> None:
         """A `break` ends its stream."""
-        if self._turn == self._tracker.turn and not self._exhausted:
+        if self._turn == self._tracker.turn and not self._exhausted and not is_finalizing():
             self._tracker.leave_run()
 
     def _step(self) -> Any:

@@ -105,13 +105,19 @@ def walk_span(position: Position) -> pb.Span:
     return pb.Span(epoch=position.epoch, step=position.step, walk=walk)
 
 
+OP_CLASSES = {
+    name: kind
+    for name, kind in vars(ops).items()
+    if isinstance(kind, type) and issubclass(kind, ops.Op) and kind is not ops.Op and not name.startswith("_")
+}
+
+
 def op_named(name: str, arguments: dict[str, Any]) -> ops.Op:
-    kind = getattr(ops, name, None)
-    if not (isinstance(kind, type) and issubclass(kind, ops.Op)) or kind is ops.Op or name.startswith("_"):
+    if name not in OP_CLASSES:
         raise ValueError(
             f"There is no op {name!r}. If the client is newer than the server, upgrade the server."
         )
-    return kind(**arguments)
+    return OP_CLASSES[name](**arguments)
 
 
 def describe_columns(plan: pb.Plan, columns: Sequence[Column]) -> pb.Plan:

@@ -36,7 +36,8 @@ class Leases:
         """Its contents are stale. Fresh memory would cost a page fault for every 4 KiB."""
         self.collect()
         number = self._free.pop() if self._free else next(self._own_numbers)
-        if len(self._own.get(number, b"")) < nbytes:
+        # A buffer that one outsized step left far too large is given back.
+        if not nbytes <= len(self._own.get(number, b"")) <= 16 * max(nbytes, 8 << 20):
             raw = np.empty(2 * nbytes + ALIGNMENT, np.uint8)  # room to grow, which is free until written
             self._own[number] = raw.data[-raw.ctypes.data % ALIGNMENT :]
         return self._lease(number, self._own[number], nbytes)

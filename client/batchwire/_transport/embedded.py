@@ -6,19 +6,18 @@ import os
 import secrets
 import socket
 import subprocess
-import sys
 import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+from batchwire._shared.children import start_child
 from batchwire._shared.errors import Unavailable
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.forks import held_off, keep_from_children
 from batchwire._transport.neighbours import ranks_on_host
 
 EXIT_WAIT_S = 1.2
-_START = "import sys; sys.path[:] = sys.argv[2:]; from batchwire_server.service.process.embedded import main; main()"
 
 
 @dataclass(frozen=True)
@@ -77,12 +76,12 @@ class Embedded:
                 raise Unavailable("it has been closed")
             pipe, theirs = map(keep_from_children, socket.socketpair())
             with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
-                    stdin=subprocess.DEVNULL,
+                process = start_child(
+                    "batchwire_server.service.process.embedded",
+                    "main",
+                    [theirs.fileno()],
                     pass_fds=[theirs.fileno()],
                     cwd=self._cwd if os.path.isdir(self._cwd) else None,
-                    start_new_session=True,  # so that Ctrl-C reaches only the trainer
                 )
             self._child = process, pipe
             _running.append(weakref.ref(self))

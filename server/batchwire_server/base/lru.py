@@ -1,4 +1,4 @@
-"""A bounded cache for what opening learns: parsed footers and the results of scans."""
+"""The one class behind the small caches: of listings, footers, scans and opened Python sources."""
 
 import threading
 from collections import OrderedDict
@@ -9,10 +9,11 @@ T = TypeVar("T")
 
 
 class LRU(Generic[T]):
-    """Keeps the values used last, up to a total size. Threads may share one."""
+    """Keeps the values used last, while their sizes add up to no more than `capacity`. Threads may share
+    one."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._room = most_bytes
+    def __init__(self, capacity: int) -> None:
+        self._room = capacity
         self._items: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._lock = threading.Lock()
 

@@ -40,9 +40,9 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     _serve(load(arguments.config, vars(arguments), arguments.datasets), None)
 
 
-def sibling() -> NoReturn:
+def sibling(pipe_fd: int) -> NoReturn:
     """The entry point of each further process of `--processes`, which the first sets up over a pipe."""
-    pipe = Connection(int(sys.argv[1]))
+    pipe = Connection(pipe_fd)
     os.set_inheritable(pipe.fileno(), False)
     _serve(pipe.recv(), pipe)
 

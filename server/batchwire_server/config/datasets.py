@@ -5,15 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from batchwire import Dataset, Pack, ops
+from batchwire._shared.wire import OP_CLASSES
 from batchwire_server.config.tables import ConfigTable, at, suggest
 
 OPTIONS = ("format", "columns", "filter", "pack", "ops", "on_error")
-
-_OPS = {
-    name: kind
-    for name, kind in vars(ops).items()
-    if isinstance(kind, type) and issubclass(kind, ops.Op) and kind is not ops.Op and name[0] != "_"
-}
 
 
 def dataset_of(table: ConfigTable, source: Any) -> Dataset:
@@ -51,9 +46,9 @@ def source_of(table: ConfigTable, place: Callable[[str], str] = str) -> Any:
 
 def _op(values: Any, where: str) -> ops.Op:
     name = ConfigTable(values, where, values).need("op", str)
-    if name not in _OPS:
-        raise ValueError(f"{where}: There is no op {name!r}. {suggest(name, _OPS)}")
-    return _built(_OPS[name], {key: value for key, value in values.items() if key != "op"}, where)
+    if name not in OP_CLASSES:
+        raise ValueError(f"{where}: There is no op {name!r}. {suggest(name, OP_CLASSES)}")
+    return _built(OP_CLASSES[name], {key: value for key, value in values.items() if key != "op"}, where)
 
 
 def _built(kind: Any, values: dict[str, Any], where: str) -> Any:

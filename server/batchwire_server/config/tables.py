@@ -1,6 +1,5 @@
 """Reading a TOML table or a JSON object, so that every complaint says where."""
 
-import codecs
 import contextlib
 import difflib
 from collections.abc import Collection, Iterator
@@ -77,10 +76,9 @@ def suggest(word: str, choices: Collection[str]) -> str:
 
 
 def decode(data: bytes) -> str:
-    """Text as editors and shells save it: UTF-8, or UTF-16 with its mark, and any line ending."""
+    """UTF-8, with or without a byte order mark, and with any line ending."""
     try:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeError:
         raise ValueError("It is not UTF-8 text. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

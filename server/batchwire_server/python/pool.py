@@ -19,7 +19,7 @@ from batchwire_server.base import counters, machine
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.python.process import Code, Died, WorkerProcess
-from batchwire_server.python.worker.channel import NO_MEMFD, POLL_S, new_memfd
+from batchwire_server.python.worker.channel import POLL_S, new_shared_file
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class WorkerPool:
         self.closed = False
         # Starting all at once on a few cores, none would show progress until the very end.
         self.starting = threading.Semaphore(max(4, machine.cpus()))
-        self.pickle_fd = NO_MEMFD
+        self.pickle_fd: int | None = None
         self._loaded = False
         self._lock = threading.Lock()
         self._shared: deque[Assignment] = deque()
@@ -94,9 +94,9 @@ class WorkerPool:
         progress.begin("starting workers", self.size)
         with self._lock:
             if not self._drivers and not self.closed:
-                if self.code.pickled and (fd := new_memfd()) != NO_MEMFD:
-                    self.pickle_fd = fd
-                    with open(fd, "wb", closefd=False) as file:
+                if self.code.pickled:
+                    self.pickle_fd = new_shared_file()
+                    with open(self.pickle_fd, "wb", closefd=False) as file:
                         file.write(self.code.pickled)
                 self._drivers = [WorkerThread(self, number) for number in range(self.size)]
         owner = Requester(progress)
@@ -169,8 +169,8 @@ class WorkerPool:
     def join(self, deadline: float) -> None:
         for driver in self._drivers:
             driver.thread.join(max(0, deadline - time.monotonic()))
-        fd, self.pickle_fd = self.pickle_fd, NO_MEMFD
-        if fd != NO_MEMFD:
+        fd, self.pickle_fd = self.pickle_fd, None
+        if fd is not None:
             os.close(fd)
 
 

@@ -6,7 +6,6 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,14 +13,10 @@ from typing import Any, Literal
 import numpy as np
 
 from batchwire import DataError
+from batchwire._shared.children import start_child
 from batchwire_server.python.worker import parcel
-from batchwire_server.python.worker.channel import NO_MEMFD, Channel, Mailbox, new_memfd
+from batchwire_server.python.worker.channel import Channel, Mailbox, new_shared_file
 
-_START = (
-    "import os, sys; numbers = map(int, sys.argv[2:]); del sys.argv[1:]; "
-    "sys.path[:] = os.environ.pop('_BATCHWIRE_PATH').split('\\n'); "
-    "from batchwire_server.python.worker.main import main; main(*numbers)"
-)
 _THREAD_COUNTS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"
 _EXIT_S = 0.3
 
@@ -32,7 +27,7 @@ class Code:
 
     kind: Literal["indexable", "iterable", "map"]
     pickled: bytes | None = field(default=None, repr=False)
-    """From `batchwire._pickling.dump`. It only ever comes over the embedded server's private pipe."""
+    """From `user_code.dump_code`. It only ever comes over the embedded server's private pipe."""
     target: str | None = None
     """As in "package.module:attr". For a source, a class or factory is called with `arguments`, and an
     instance is used as it is. For Map, a class is called with them, and a function gets them too."""
@@ -53,40 +48,38 @@ class WorkerProcess:
         """`watch` is called all through a wait, with whether the worker just showed life. It may raise."""
         self._watch = watch
         ours, theirs = socket.socketpair()
-        requests, answers = Mailbox(new_memfd()), Mailbox(new_memfd())
+        requests, answers = Mailbox(new_shared_file()), Mailbox(new_shared_file())
         self._channel = Channel(ours, outbox=requests, inbox=answers, idle=self._idle)
-        self._arguments = [os.getpid(), theirs.fileno(), requests.fd, answers.fd, worker_id, workers]
+        self._fds = [theirs.fileno(), requests.fd, answers.fd]
+        self._worker_id, self._workers = worker_id, workers
         self._theirs = theirs
         self._interruptible = False
         self._child: subprocess.Popen[bytes] | None = None
 
-    def start(self, code: Code, pickle_fd: int) -> tuple[int | None, str]:
-        """Spawn it, load the code, and return as `Worker.loaded`. `pickle_fd` may hold `code.pickled`."""
+    def start(self, code: Code, pickle_fd: int | None) -> tuple[int | None, str]:
+        """Spawn it, load the code, and return as `Worker.loaded`. `pickle_fd` holds `code.pickled`."""
         environment = {
             "PYTHONHASHSEED": "0",  # workers must agree on the order of a set, as forked ones would
             **os.environ,
             **dict.fromkeys(_THREAD_COUNTS, "1"),
-            "_BATCHWIRE_PATH": "\n".join(sys.path),
         }
         with self._theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-c", _START, "batchwire-worker", *map(str, self._arguments)],
-                stdin=subprocess.DEVNULL,
-                env=environment,
-                pass_fds=[fd for fd in (*self._arguments[1:4], pickle_fd) if fd != NO_MEMFD],
-                start_new_session=True,  # out of reach of Ctrl-C, and in one group with its own children
+            self._child = start_child(
+                "batchwire_server.python.worker.main",
+                "main",
+                [os.getpid(), *self._fds, self._worker_id, self._workers],
+                pass_fds=self._fds if pickle_fd is None else [*self._fds, pickle_fd],
+                environment=environment,
             )
-        pickled, arguments = code.pickled or b"", pickle.dumps(dict(code.arguments))
-        request = "load", (code.kind, len(pickled), pickle_fd, code.target, arguments, code.worker_init)
-        return self.ask(request, then=pickled if pickle_fd == NO_MEMFD else b"")[0]
+        arguments = pickle.dumps(dict(code.arguments))
+        return self.ask(("load", (code.kind, pickle_fd, code.target, arguments, code.worker_init)))[0]
 
-    def ask(self, request: Any, parts: Sequence[Any] = (), *, then: bytes = b"") -> tuple[Any, np.ndarray]:
+    def ask(self, request: Any, parts: Sequence[Any] = ()) -> tuple[Any, np.ndarray]:
         """The result, and its bulk, which is good until the next call. After an exception, `end` it."""
         self._interruptible = False  # a word must not land in the middle of the request
         bulk = parcel.append(self._channel.outbox, 0, parts) if parts else 0
         try:
             self._channel.send(request, bulk)
-            self._channel.write(then)
             self._interruptible = True
             while True:
                 (status, result), data = self._channel.receive()
@@ -96,7 +89,7 @@ class WorkerProcess:
                     return result, data
                 self._watch(True)
         except (EOFError, OSError):
-            raise Died(self._epitaph()) from None
+            raise Died(self._how_it_ended()) from None
 
     def interrupt(self) -> None:
         """Ask it to answer as soon as the row in hand is done."""
@@ -106,7 +99,7 @@ class WorkerProcess:
 
     def check(self) -> None:
         if self._child and self._child.poll() is not None:
-            raise Died(self._epitaph())
+            raise Died(self._how_it_ended())
 
     def end(self, *, gently: bool = False) -> None:
         """`gently` leaves an idle worker a moment to run its exit handlers."""
@@ -129,7 +122,7 @@ class WorkerProcess:
             self._child.wait(_EXIT_S)
         return self._child.returncode
 
-    def _epitaph(self) -> str:
+    def _how_it_ended(self) -> str:
         status = self._linger()
         if status is None:
             return "closed its link to the server"

@@ -8,18 +8,17 @@ from typing import Any
 
 from batchwire import NotFound, Unavailable, ops
 from batchwire._shared.columns import Column
+from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Progress
 from batchwire_server.ops.stage import FirstRows
 from batchwire_server.python.indexable import IndexableSource
-from batchwire_server.python.iterable import IterableEpoch, IterableSource
+from batchwire_server.python.iterable import IterableSource
 from batchwire_server.python.map import MapStage
 from batchwire_server.python.pool import WorkerPool
 from batchwire_server.python.process import Code
 
-__all__ = ["Code", "CodeRegistry", "IterableEpoch", "IterableSource"]
-
 _CLOSE_S = 1.0
-_OPENED = 256
+_MOST_OPENED = 256
 
 
 class CodeRegistry:
@@ -27,7 +26,7 @@ class CodeRegistry:
 
     def __init__(self) -> None:
         self._pools: dict[str, WorkerPool] = {}
-        self._opened: dict[Any, Any] = {}
+        self._opened: LRU[Any] = LRU(_MOST_OPENED)
         self._lock = threading.Lock()
         self._closed = False
 
@@ -96,12 +95,11 @@ class CodeRegistry:
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         """Remember what was opened, so that its columns stay as they were first seen."""
-        found = self._opened.get(key) or make()
+        made = self._opened.get(key) or make()
         with self._lock:
-            found = self._opened.setdefault(key, found)
-            if len(self._opened) > _OPENED:
-                del self._opened[next(iter(self._opened))]
-        return found
+            first = self._opened.get(key) or made  # Another thread may have been quicker.
+            self._opened.put(key, first, size=1)
+        return first
 
 
 def _close(pools: Iterable[WorkerPool]) -> None:

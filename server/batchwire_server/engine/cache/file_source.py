@@ -18,7 +18,7 @@ from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.blocks import Block, BlockCache
-from batchwire_server.engine.cache.parts import ColumnGroups, Gatherer, Part
+from batchwire_server.engine.cache.parts import Gatherer, Part
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, Reader, runs
 from batchwire_server.order.v1.grain import LARGE_ROW_BYTES, run_rows
 from batchwire_server.storage import File, Storage

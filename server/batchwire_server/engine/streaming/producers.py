@@ -22,7 +22,7 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.engine.streaming.body import body_bytes
 from batchwire_server.engine.streaming.chunk_build import RowTask
-from batchwire_server.engine.streaming.spans import SpanSteps, batching_of, steps_of
+from batchwire_server.engine.streaming.spans import batching_of, steps_of
 from batchwire_server.engine.streaming.stream import Cost, Stream
 from batchwire_server.engine.streaming.window_keeper import WindowKeeper
 from batchwire_server.order import ORDERS, Draw, SpanSteps, Window

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.formats.parquet.fetching import LEAST_WINDOW, FetchedColumns
-from batchwire_server.formats.parquet.footer import PYARROW_ERRORS, Footer, Leaf, blaming, decoded_bytes
+from batchwire_server.formats.parquet.footer import Footer, Leaf, decoded_bytes
 from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, ColumnCost
 from batchwire_server.formats.row_groups import arrays

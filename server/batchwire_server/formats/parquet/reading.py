@@ -8,9 +8,8 @@ import pyarrow as pa
 from batchwire import DataError
 from batchwire._shared.columns import Kind
 from batchwire_server.formats.parquet import footer, statistics
-from batchwire_server.formats.parquet.decoding import Arrays, RowGroupDecoder, column_cost
-from batchwire_server.formats.parquet.footer import Footer, blaming
-from batchwire_server.formats.parquet.statistics import Bounds
+from batchwire_server.formats.parquet.decoding import RowGroupDecoder, column_cost
+from batchwire_server.formats.parquet.footer import Footer
 from batchwire_server.formats.reader import Bounds, ColumnCost, OpenContext, Reader, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.arrays import Arrays

@@ -10,46 +10,44 @@ import os
 import select
 import socket
 import struct
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 POLL_S = 0.05
-NO_MEMFD = -1
 _HEADER = struct.Struct("<QQ")  # the sizes of the message and of its bulk
 
 
-def new_memfd() -> int:
+def new_shared_file() -> int:
+    """A file with no name, for two processes to map. It lies in memory where the system has memfds."""
     try:
         return os.memfd_create("batchwire-worker")
     except (AttributeError, OSError):
-        return NO_MEMFD
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
 
 
 class Mailbox:
-    """Bytes that both processes see or, with no memfd, that travel after the message."""
+    """Bytes that both processes see."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self.shared = fd != NO_MEMFD
         self._bytes = np.empty(0, np.uint8)
 
     def view(self, size: int) -> np.ndarray:
         """The first `size` bytes. Growing keeps what was written."""
         if size > len(self._bytes):
-            room = max(size, 2 * len(self._bytes), 1 << 16)
-            if self.shared:
-                if (found := os.fstat(self.fd).st_size) < size:
-                    os.ftruncate(self.fd, found := room)
-                self._bytes = np.frombuffer(mmap.mmap(self.fd, found), np.uint8)
-            else:
-                self._bytes = np.concatenate([self._bytes, np.empty(room - len(self._bytes), np.uint8)])
+            file_bytes = os.fstat(self.fd).st_size
+            if file_bytes < size:
+                file_bytes = max(size, 2 * len(self._bytes), 1 << 16)
+                os.ftruncate(self.fd, file_bytes)
+            self._bytes = np.frombuffer(mmap.mmap(self.fd, file_bytes), np.uint8)
         return self._bytes[:size]
 
     def close(self) -> None:
-        if self.shared:
-            os.close(self.fd)
+        os.close(self.fd)
 
 
 class Channel:
@@ -65,35 +63,27 @@ class Channel:
     def send(self, message: Any, bulk: int = 0) -> None:
         """The first `bulk` bytes of `outbox` go with it."""
         body = marshal.dumps(message)
-        self.write(_HEADER.pack(len(body), bulk) + body)
-        if bulk and not self.outbox.shared:
-            self.write(self.outbox.view(bulk).data)
+        self._move(self.link.send, memoryview(_HEADER.pack(len(body), bulk) + body))
 
     def receive(self) -> tuple[Any, np.ndarray]:
         """A message and its bulk, which is good until the next `send`."""
-        size, bulk = _HEADER.unpack(self.read(bytearray(_HEADER.size)))
-        message = marshal.loads(self.read(bytearray(size)))
-        data = self.inbox.view(bulk)
-        if not self.inbox.shared:
-            self.read(data.data)
-        return message, data
+        size, bulk = _HEADER.unpack(self._read(_HEADER.size))
+        return marshal.loads(self._read(size)), self.inbox.view(bulk)
 
     def has_message(self) -> bool:
         poll = select.poll()
         poll.register(self.link, select.POLLIN)
         return bool(poll.poll(0))
 
-    def write(self, data: bytes | memoryview) -> None:
-        self._move(self.link.send, memoryview(data))
-
-    def read(self, into: bytearray | memoryview) -> bytearray | memoryview:
-        self._move(self.link.recv_into, memoryview(into))
-        return into
-
     def close(self) -> None:
         self.link.close()
         self.outbox.close()
         self.inbox.close()
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self._move(self.link.recv_into, memoryview(data))
+        return data
 
     def _move(self, call: Callable[[memoryview], int], rest: memoryview) -> None:
         while rest:

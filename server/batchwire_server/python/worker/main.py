@@ -19,8 +19,7 @@ def main(server: int, link_fd: int, inbox_fd: int, outbox_fd: int, worker_id: in
     from batchwire_server.python.worker.worker import Worker
 
     for fd in link_fd, inbox_fd, outbox_fd:
-        if fd >= 0:
-            os.set_inheritable(fd, False)
+        os.set_inheritable(fd, False)
     for stream in sys.stdout, sys.stderr:
         if stream:  # a worker may be killed at any moment, with no chance to flush
             stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -26,7 +26,7 @@ from batchwire._shared import user_code
 from batchwire._shared.dataset import runs_once
 from batchwire._shared.user_code import WorkerInfo
 from batchwire_server.base.hashing import derive
-from batchwire_server.python.worker.channel import NO_MEMFD, POLL_S, Channel
+from batchwire_server.python.worker.channel import POLL_S, Channel
 from batchwire_server.python.worker.checking import RowCheck, copy_row, describe, named
 from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain
 from batchwire_server.python.worker.surroundings import Surroundings
@@ -66,15 +66,13 @@ class Worker:
         self._reported = time.monotonic()
 
     def load(
-        self, kind: str, size: int, fd: int, target: str | None, arguments: bytes, init: str | None
+        self, kind: str, pickle_fd: int | None, target: str | None, arguments: bytes, init: str | None
     ) -> Any:
-        """Returns as `loaded` does. `size` bytes of pickle are in `fd`, or else follow on the socket."""
+        """Returns as `loaded` does. The code is named by `target`, or else pickled in `pickle_fd`."""
         data: Any = None
-        if size and fd == NO_MEMFD:
-            data = self._channel.read(bytearray(size))
-        elif size:
-            data = mmap.mmap(fd, size, access=mmap.ACCESS_COPY)  # shared with other workers until written
-            os.close(fd)
+        if pickle_fd is not None:
+            data = mmap.mmap(pickle_fd, 0, access=mmap.ACCESS_COPY)  # shared with other workers until written
+            os.close(pickle_fd)
 
         def make() -> Any:
             if target is None:

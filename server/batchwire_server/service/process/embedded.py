@@ -26,8 +26,8 @@ LEAST_BYTES = 64 * limits.MIB
 """However many loaders a rank has, each gets this much, if the rank's whole share is as large."""
 
 
-def main() -> None:
-    pipe = socket.socket(fileno=int(sys.argv[1]))
+def main(pipe_fd: int) -> None:
+    pipe = socket.socket(fileno=pipe_fd)
     pipe.set_inheritable(False)
     catalog = Catalog()
     with pipe.makefile("rb") as requests:

@@ -8,20 +8,18 @@ import contextlib
 import logging
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from multiprocessing.connection import Connection, Pipe
 
 from batchwire import Unavailable
+from batchwire._shared.children import start_child
 from batchwire_server.config.loading import Config
 from batchwire_server.service.process.metrics import Figures
 
 REPORT_S = 0.5
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from batchwire_server.cli.serve import sibling; sibling()"
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +30,8 @@ class Sibling:
     def __init__(self, config: Config) -> None:
         self._pipe, theirs = Pipe()
         with theirs:
-            command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
-            # In a session of its own, so that Ctrl-C reaches the first process alone.
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-            )
+            fds = [theirs.fileno()]
+            self.process = start_child("batchwire_server.cli.serve", "sibling", fds, pass_fds=fds)
         self._pipe.send(config)
         self.reading: Figures = {}
 
