@@ -62,6 +62,12 @@ def test_a_manifest_keeps_its_snapshot_while_files_arrive(tmp_path, request, ser
     assert {k: v.tolist() for k, v in found.items()} == {k: v.tolist() for k, v in expected.items()}
 
 
+def test_a_manifest_saved_again_on_windows_opens(folder, tmp_path, server):
+    path = index(folder, tmp_path / "train.json")
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), "utf-8-sig", newline="\r\n")
+    np.testing.assert_array_equal(read_all(path, server=server)["data"], DATA)
+
+
 def test_opening_a_manifest_reads_nothing_else(folder, tmp_path, bucket):
     path = index([folder, uri := bucket.put(folder)], tmp_path / "m")
     for name in "0.npy", "1.npy":

@@ -1,6 +1,8 @@
 """The errors that users catch. The server raises the same classes, and they cross the wire intact."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from types import ModuleType
 
 
@@ -34,6 +36,22 @@ class Unavailable(Error):
 
 class ServerFull(LimitExceeded):
     """One replica has all the streams it takes; another may have room."""
+
+
+class InvalidRequest(ValueError):
+    """The server's name for a request that makes no sense. The client raises it as a plain `ValueError`.
+
+    Any other `ValueError` in the server is a fault of ours.
+    """
+
+
+@contextlib.contextmanager
+def checking_request() -> Iterator[None]:
+    """Put this around code that only checks a caller's arguments, so that what it raises is the caller's."""
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from error
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:

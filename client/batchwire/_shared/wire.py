@@ -23,6 +23,7 @@ from batchwire._shared.errors import (
     NotFound,
     ServerFull,
     Unavailable,
+    checking_request,
 )
 from batchwire._shared.position import Grain, Position
 from batchwire._shared.spec import ReadSpec
@@ -57,8 +58,9 @@ def data_to_message(data: Dataset | Mix, name_code: NameCode) -> pb.Data:
     return pb.Data(mix=pb.Mix(datasets=datasets, weights=[w for _, w in data.sources], rows=data.rows or 0))
 
 
+@checking_request()
 def data_from_message(message: pb.Data) -> Dataset | Mix:
-    """The same constructors check a request as check the user's arguments. A bad one is a ValueError."""
+    """The same constructors check a request as check the user's arguments."""
     try:
         if not message.HasField("mix"):
             return _dataset_from_message(message.dataset)

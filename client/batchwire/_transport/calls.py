@@ -85,9 +85,9 @@ class Call(ABC, Generic[T]):
             cancel()
 
     def _heard(self, progress: pb.Progress) -> None:
-        self._progress, self._problem = progress, None
+        self._progress = progress
         if progress.ticks > self._ticks and self._fruitless <= FRUITLESS_ATTEMPTS:
-            self._moved_at = time.monotonic()
+            self._moved_at, self._problem = time.monotonic(), None
         self._ticks = progress.ticks
 
     def _data_arrives(self) -> None:

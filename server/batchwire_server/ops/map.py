@@ -1,13 +1,14 @@
 """Map: a user's function of each row. Its stage is in `python.map`, since it runs in worker processes."""
 
 from batchwire import ops
+from batchwire._shared.errors import InvalidRequest
 from batchwire_server.ops import column_values
 from batchwire_server.ops.stage import Binder, OpInput, Stage, unmarked
 
 
 def map_rows(op: ops.Map, given: OpInput) -> Stage:
     if given.bind_map is None:
-        raise ValueError(f"Map({op.f!r}) names a server's code, and inspect runs none. Leave it out.")
+        raise InvalidRequest(f"Map({op.f!r}) names a server's code, and inspect runs none. Leave it out.")
     for column in given.columns:  # it would see a width that depends on how the step was split
         column_values.require_unpadded(given, column)
     return given.bind_map(op, unmarked(given.columns), given.sample, ragged=given.covered)

@@ -15,6 +15,7 @@ import pyarrow as pa
 from pyarrow import types as t
 
 from batchwire._shared.columns import Column, Kind, Values
+from batchwire._shared.errors import InvalidRequest
 
 _SECONDS: dict[str, Fraction | int] = {"W": 604_800, "D": 86_400, "h": 3600, "m": 60, "s": 1}
 _SECONDS |= {f"{prefix}s": Fraction(1, 1000**power) for power, prefix in enumerate("munpfa", 1)}
@@ -35,7 +36,7 @@ class Comparison:
         while isinstance(kind, pa.BaseExtensionType):
             kind = kind.storage_type
         if kind is None or kind.num_fields or t.is_interval(kind):
-            raise ValueError(
+            raise InvalidRequest(
                 f"The filter cannot compare column {column.name!r}, which is {column.describe()}. "
                 "It needs one number, string, bool or time a row."
             )
@@ -105,7 +106,7 @@ class Comparison:
             seconds = Fraction(span // dt.timedelta(microseconds=1), 10**6)
             return _integers_around(seconds / self.seconds, -(2**63), 2**63 - 1)
         hint = " Give a datetime with a time zone." if self.zoned else ""
-        raise ValueError(
+        raise InvalidRequest(
             f"The filter compares column {self.column.name!r}, which is {self.column.describe()}, "
             f"with the {type(value).__name__} {value!r}.{hint or ' Give a value of the same kind.'}"
         )

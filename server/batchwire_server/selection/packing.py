@@ -16,6 +16,7 @@ from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, Values
 from batchwire._shared.columns.arrow_types import is_any_list
 from batchwire._shared.dataset import Pack
+from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import KIB
@@ -33,12 +34,12 @@ def token_dtype(reader: Reader, pack: Pack) -> np.dtype:
     elif reader.flat and column.kind is Kind.DENSE and not column.shape:
         dtype = column.dtype
     if dtype is None or dtype.kind not in "iu":
-        raise ValueError(
+        raise InvalidRequest(
             "Pack needs a 1-D numpy array of integers or a parquet list of integers, but column "
             f"{column.name!r} of {reader.shards[0].entry.path!r} holds {column.describe()}."
         )
     if pack.separator is not None and not np.iinfo(dtype).min <= pack.separator <= np.iinfo(dtype).max:
-        raise ValueError(
+        raise InvalidRequest(
             f"Pack's separator, {pack.separator}, does not fit the {dtype} of column {column.name!r}."
         )
     limits.enforce(

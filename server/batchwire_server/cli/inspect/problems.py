@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from batchwire import Error
+from batchwire._shared.errors import InvalidRequest
 
 PROBLEMS_KEPT = 1000
 
@@ -26,8 +27,8 @@ class Problems:
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        """Go on after a failure. A ValueError is an op or a filter that does not suit the data."""
+        """Go on after a failure. An `InvalidRequest` is an op or a filter that does not suit the data."""
         try:
             yield
-        except (Error, ValueError) as error:
+        except (Error, InvalidRequest) as error:
             self.add(error)

@@ -8,6 +8,7 @@ import numpy as np
 from batchwire import DataError, Dataset, Error
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.to_numpy import to_numpy
+from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.progress import Progress
 from batchwire_server.cli.inspect.preview import draw_preview
 from batchwire_server.cli.inspect.problems import Problems
@@ -82,7 +83,7 @@ def open_despite_problems(
         opens, failure = not problems.count, None
         try:
             files = open_files(dataset, inventory, context)
-        except (Error, ValueError) as error:
+        except (Error, InvalidRequest) as error:
             opens, failure = False, error
         if failure or not verify:  # which would read each header anyway
             for problem in inventory.format.header_problems(inventory.groups, context):

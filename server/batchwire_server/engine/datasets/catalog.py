@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from batchwire import Dataset, Denied, ops
 from batchwire._shared.dataset import ColumnSources, Filter
+from batchwire._shared.errors import InvalidRequest
 from batchwire_server.python import CodeRegistry
 from batchwire_server.storage import Access, is_uri
 
@@ -75,7 +76,7 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
     for option in "format", "pack":
         ours, theirs = getattr(named, option), getattr(asked, option)
         if ours and theirs and ours != theirs:
-            raise ValueError(
+            raise InvalidRequest(
                 f"Dataset {name!r} has its {option} set by the server, to {ours!r}. Leave it out."
             )
     if asked.format and not named.format and (named.columns or named.filter or named.ops):

@@ -7,6 +7,7 @@ from typing import Any
 
 from batchwire import DataError, Dataset, Denied, Mix, ops
 from batchwire._shared.dataset import PythonSource, datasets_of
+from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Progress
@@ -87,7 +88,9 @@ class SnapshotOpener:
                 )
                 datasets.append(self._bind(spec, indexable, progress))
             elif isinstance(data, Mix):
-                raise ValueError(f"{source.obj!r} is an iterable source, which has no row numbers to mix by.")
+                raise InvalidRequest(
+                    f"{source.obj!r} is an iterable source, which has no row numbers to mix by."
+                )
             else:
                 iterable = self._catalog.code.iterable(source.obj, context.columns, context.ragged, progress)
                 bind = functools.partial(self._bind, spec)

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchwire._shared.columns import Column, Rows
 from batchwire._shared.columns.chunks import ColumnGroups
+from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
@@ -216,7 +217,7 @@ class IterableProducer(Producer):
         while True:
             span = self._stream.next_span()
             if span.skip or span.WhichOneof("rows"):
-                raise ValueError("An iterable source can only be read from its start, in its own order.")
+                raise InvalidRequest("An iterable source can only be read from its start, in its own order.")
             context = self._context(span.epoch, self._batching.rank, np.array([-1]))
             with contextlib.closing(self._snapshot.source.epoch(context, self._batching.step_rows)) as epoch:
                 step = 0

@@ -1,5 +1,6 @@
 """What a Read asks for, checked and put in the order's terms."""
 
+from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.order import ORDERS, Batching, Order, SpanSteps
@@ -7,12 +8,12 @@ from batchwire_server.order import ORDERS, Batching, Order, SpanSteps
 
 def batching_of(start: pb.Start) -> Batching:
     if start.order_version not in ORDERS:
-        raise ValueError(
+        raise InvalidRequest(
             f"The client asks for order version {start.order_version}, and this server has "
             f"{', '.join(map(str, ORDERS))}. Upgrade the server."
         )
     if not start.batch_size or start.rank >= start.world_size:
-        raise ValueError("A Read needs a batch_size of at least 1, and a rank below its world_size.")
+        raise InvalidRequest("A Read needs a batch_size of at least 1, and a rank below its world_size.")
     batching = Batching(
         batch_size=start.batch_size,
         batches_per_step=start.batches_per_step or 1,
@@ -38,10 +39,12 @@ def steps_of(span: pb.Span, order: Order, batching: Batching, seed: int) -> Span
         walk = span.walk
         limits.enforce(walk.lanes, limits.LANES, "Lanes", "Set lanes to fewer.")
         if not walk.lanes or max(walk.lanes * walk.lane_rows, walk.position) > order.rows:
-            raise ValueError(f"A span needs a walk whose lanes and position lie within {order.rows:,} rows.")
+            raise InvalidRequest(
+                f"A span needs a walk whose lanes and position lie within {order.rows:,} rows."
+            )
         steps = order.walk(span, batching, seed)
     if span.skip >= steps.count:
-        raise ValueError(f"A span must have a step to serve, but it skips {span.skip} of {steps.count}.")
+        raise InvalidRequest(f"A span must have a step to serve, but it skips {span.skip} of {steps.count}.")
     return steps
 
 
@@ -51,6 +54,6 @@ def _check_picks(picks: pb.Picks, order: Order) -> None:
         len(rows), limits.STEP_ROWS, "Rows that a sampler chose for one step", "Use smaller batches."
     )
     if order.weights:
-        raise ValueError("A mix has no row numbers of its own, so it cannot take a batch_sampler.")
+        raise InvalidRequest("A mix has no row numbers of its own, so it cannot take a batch_sampler.")
     if sum(batch_rows) != len(rows) or 0 in batch_rows or max(rows, default=0) >= order.rows:
-        raise ValueError(f"A sampler's batches must each have a row, with numbers below {order.rows:,}.")
+        raise InvalidRequest(f"A sampler's batches must each have a row, with numbers below {order.rows:,}.")

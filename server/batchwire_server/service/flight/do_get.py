@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import grpc
 
+from batchwire._shared.errors import InvalidRequest, checking_request
 from batchwire._shared.position import Lanes, Position, steps_in
 from batchwire._shared.wire import data_to_message, grain_of, open_request, start_message, walk_span
 from batchwire.v1 import batchwire_pb2 as pb
@@ -108,13 +109,14 @@ def _span(ticket: Ticket, plan: pb.Plan) -> tuple[pb.Span | None, dict[str, str]
     """What to serve, which is None if no step is left, and the schema's metadata."""
     spec, ranks = ticket.spec, ticket.spec.world_size or 1
     if plan.kind == pb.PLAN_KIND_ITERABLE:
-        spec.check_suits_iterable()
+        with checking_request():
+            spec.check_suits_iterable()
         if ticket.step:
-            raise ValueError("An iterable source can only be read from its start. Leave `step` out.")
+            raise InvalidRequest("An iterable source can only be read from its start. Leave `step` out.")
         return pb.Span(epoch=ticket.epoch), {}
     steps = steps_in(plan.rows, spec.step_rows * ranks, drop_last=spec.drop_last)
     if ticket.step > steps:
-        raise ValueError(f"The ticket's step is {ticket.step:,}, but the epoch has only {steps:,}.")
+        raise InvalidRequest(f"The ticket's step is {ticket.step:,}, but the epoch has only {steps:,}.")
     metadata = {
         "batchwire.rows": str(plan.rows),
         "batchwire.steps": str(steps),

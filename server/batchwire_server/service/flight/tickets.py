@@ -6,6 +6,7 @@ from typing import Any
 
 from batchwire import Dataset, Mix, Shuffle
 from batchwire._shared import checks as check
+from batchwire._shared.errors import checking_request
 from batchwire._shared.spec import ReadSpec, as_shuffle
 from batchwire_server.base import limits
 from batchwire_server.config import datasets
@@ -34,7 +35,7 @@ class Ticket:
 
 
 def parse_ticket(data: bytes) -> Ticket:
-    with at("The ticket"):
+    with checking_request(), at("The ticket"):
         try:
             top = ConfigTable(json.loads(decode(data), object_pairs_hook=_without_repeats), "", _KEYS)
         except (json.JSONDecodeError, RecursionError) as error:

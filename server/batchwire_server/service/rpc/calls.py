@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any, Protocol
 
 from batchwire import Unavailable
+from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.wire import HEARTBEAT_S, PIECE_BYTES, encode_response
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
@@ -126,7 +127,7 @@ class Calls:
     async def read(self, link: Link, caller: Caller) -> None:
         first = await link.receive()
         if first is None or not first.HasField("start"):
-            raise ValueError("The first request of a Read must have `start`.")
+            raise InvalidRequest("The first request of a Read must have `start`.")
         with self.stream(first.start, caller, shared_memory=link.shared_memory) as (stream, inbox):
             listener = asyncio.create_task(_listen(link, first, stream, inbox.put))
             try:

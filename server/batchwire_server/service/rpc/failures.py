@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 import batchwire
 from batchwire import Error, LimitExceeded
+from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.wire import FAILURES
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import counters
@@ -29,17 +30,18 @@ log = logging.getLogger(__name__)
 
 
 def failure_of(error: Exception) -> pb.Failure:
+    """Count and log an error. One that we did not raise on purpose is internal, whatever its class."""
     if isinstance(error, MemoryError):
         error = LimitExceeded("The server ran out of memory. Lower batch_size or --memory, or give it more.")
     elif isinstance(error, DecodeError):
-        error = ValueError("The request is not a batchwire.v1 message.")
-    kind = next(
-        (kind for kind, cls in FAILURES.items() if isinstance(error, cls)), pb.FAILURE_KIND_UNSPECIFIED
-    )
+        error = InvalidRequest("The request is not a batchwire.v1 message.")
+    expected = isinstance(error, Error | InvalidRequest)
+    kinds = (kind for kind, cls in FAILURES.items() if expected and isinstance(error, cls))
+    kind = next(kinds, pb.FAILURE_KIND_UNSPECIFIED)
     reason = pb.FailureKind.Name(kind).removeprefix("FAILURE_KIND_").lower() if kind else "internal"
     counters.add(f"failed_{reason}")
     message = str(error)
-    if not isinstance(error, Error | ValueError):
+    if not expected:
         log.error("A call failed unexpectedly.", exc_info=error)
         message = f"The server failed unexpectedly, and its log has the traceback: {error!r}"
     elif kind != pb.FAILURE_KIND_UNAVAILABLE:
