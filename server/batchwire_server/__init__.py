@@ -1,4 +1,7 @@
-"""Batchwire's server. It is run through the `batchwire` command; nothing here is a public API."""
+"""Batchwire's server. It is run through the `batchwire` command; nothing here is a public API.
+
+docs/architecture.md has the packages in order, and follows a batch through them.
+"""
 
 import os
 

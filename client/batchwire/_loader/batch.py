@@ -72,8 +72,7 @@ class Batch(Mapping[str, np.ndarray]):
         return f"Batch(epoch={self.epoch}, step={self.step}, num_rows={self.num_rows}, columns={{{columns}}})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values, which name no private class. Pickles from release 0.1 call the constructor
-        instead."""
+        """Plain values, which name no private class."""
         return {
             "version": 2,
             "columns": [vars(column) | {"kind": int(column.kind)} for column in self._form.columns.values()],

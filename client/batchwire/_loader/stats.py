@@ -38,6 +38,8 @@ def slowest_stage(stage_s: Mapping[str, float], *, wait_s: float, elapsed_s: flo
 
 @dataclass
 class Stats:
+    """The figures behind `Loader.stats`. The trainer's thread keeps them."""
+
     transport: str = "grpc"
     rows: int = 0
     steps: int = 0

@@ -1,4 +1,4 @@
-"""numpy arrays as torch tensors. torch is imported at first use."""
+"""Batches as torch tensors, on the CPU or copied ahead to a device. torch is imported at first use."""
 
 from __future__ import annotations
 

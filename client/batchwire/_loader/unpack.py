@@ -23,6 +23,8 @@ class Step(NamedTuple):
 
 
 class Unpacker:
+    """Cuts chunks into batches, as views where it can. Each feed has one, and calls it on its own thread."""
+
     def __init__(self, options: Options, plan: pb.Plan, convert: Callable[[Batch], Any] | None) -> None:
         self._options, self._plan, self._convert = options, plan, convert
         self._form: BatchForm | None = None

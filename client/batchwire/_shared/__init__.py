@@ -1,0 +1,6 @@
+"""What the client and the server must agree on. It is the only private package that the server imports.
+
+`dataset`, `spec` and `position` describe what to read, `wire` turns that into messages, and `errors` cross
+the wire in the other direction. `columns` holds the one conversion between Arrow and numpy. Nothing here
+imports `_loader` or `_transport`, and pyarrow is imported only where a column needs it.
+"""

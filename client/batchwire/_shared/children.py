@@ -6,13 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 
 _PATH_VARIABLE = "_BATCHWIRE_PATH"
-_PROGRAM = f"""
-import importlib, os, sys
-sys.path[:] = os.environ.pop("{_PATH_VARIABLE}").split("\\n")
-module, function, *numbers = sys.argv[1:]
-del sys.argv[1:]
-getattr(importlib.import_module(module), function)(*map(int, numbers))
-"""
+_PROGRAM = (
+    f"import importlib, os, sys; sys.path[:] = os.environ.pop('{_PATH_VARIABLE}').split('\\n'); "
+    "module, function, *numbers = sys.argv[1:]; del sys.argv[1:]; "
+    "getattr(importlib.import_module(module), function)(*map(int, numbers))"
+)
 
 
 def start_child(

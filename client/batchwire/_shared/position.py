@@ -17,8 +17,7 @@ class Lanes:
 
     @classmethod
     def cut(cls, epoch_rows: int, *, count: int, global_batch: int) -> Lanes:
-        """The whole global batches are shared among the lanes. Every order version is asked for in these
-        terms."""
+        """Share the whole global batches among the lanes. All order versions are asked in these terms."""
         return cls(count, epoch_rows // global_batch * global_batch // count, global_batch)
 
 
@@ -33,6 +32,8 @@ class Grain:
 
 @dataclass(frozen=True)
 class Position:
+    """A place in an epoch, which holds for any world size."""
+
     epoch: int = 0
     consumed: int = 0
     """Rows, by all ranks together. Under a batch_sampler, batches."""

@@ -1,4 +1,4 @@
-"""How code in a worker process learns which share of a stream is its own."""
+"""Users' Python objects: how they are pickled for worker processes, and what they can learn there."""
 
 import contextlib
 import io

@@ -1,1 +1,6 @@
-"""Getting chunks from some server, whatever happens to it. Knows nothing of epochs or batches."""
+"""Getting chunks from some server, whatever happens to it. It knows nothing of epochs or batches.
+
+A `Call` (`calls`) runs on a thread of its own, and is made again until it succeeds or times out. A `Feed` is
+the call that reads. It asks `replicas`, or the `embedded` server, where to connect, receives over one of the
+`links`, and lends the trainer `buffers`. `forks` closes it all around `os.fork`.
+"""

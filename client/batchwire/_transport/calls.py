@@ -154,6 +154,8 @@ class Call(ABC, Generic[T]):
 
 
 class OpenCall(Call[pb.Plan]):
+    """Asks for the plan of a dataset."""
+
     def __init__(self, endpoints: Endpoints, timeout_s: float, request: pb.OpenRequest) -> None:
         super().__init__(endpoints, timeout_s)
         self._request = request.SerializeToString()

@@ -32,6 +32,8 @@ _CERTIFICATE_REFUSED = ("certificate_verify_failed", "peer name", "hostname veri
 
 @dataclass(frozen=True)
 class Endpoint:
+    """One replica's address, and the credentials to call it with."""
+
     target: str
     authority: str | None = None
     """The name that `target` was resolved from, which a certificate must bear."""

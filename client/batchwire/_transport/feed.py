@@ -35,6 +35,13 @@ class Delivered(NamedTuple, Generic[T]):
 
 
 class Feed(Call[Delivered[T]]):
+    """The client's side of one Read. A `Session` owns it.
+
+    The trainer's thread submits spans and takes chunks, each of which frees a credit. The feed's own thread
+    receives, checks and unpacks them. After a fault it connects again, and asks for what it has yet to
+    receive.
+    """
+
     def __init__(
         self,
         endpoints: Endpoints,

@@ -26,6 +26,8 @@ CancelWith = Callable[[Callable[[], Any]], None]
 
 
 class Link(Protocol):
+    """One connection of a Read. The feed's thread receives on it, and sends happen under the feed's lock."""
+
     transport: str
 
     def send(self, request: pb.ReadRequest) -> None:

@@ -14,6 +14,8 @@ SHUN_S = 30.0
 
 
 class Endpoints(Protocol):
+    """Where a call may connect: some `Replicas`, or the `Embedded` server."""
+
     name: str
 
     def choose(self) -> Endpoint: ...

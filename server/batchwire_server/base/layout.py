@@ -1,4 +1,4 @@
-"""All that the order knows of a dataset."""
+"""How a dataset's rows lie in sections, which is all that an order knows of it, and the blocks in them."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -27,6 +27,10 @@ REQUEST_BYTES = 64 * MIB
 STREAMS = 256  # by default; `serve --max-streams`
 
 
+def enforce_step_bytes(nbytes: int) -> None:
+    enforce(nbytes, STEP_BYTES, "Bytes in one step", "Lower batch_size.")
+
+
 def enforce(amount: int, limit: int, what: str, advice: str) -> None:
     """`what` names the place and the unit, as in "Bytes in the header of 'a.npy'"."""
     if amount > limit:

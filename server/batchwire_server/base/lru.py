@@ -9,8 +9,7 @@ T = TypeVar("T")
 
 
 class LRU(Generic[T]):
-    """Keeps the values used last, while their sizes add up to no more than `capacity`. Threads may share
-    one."""
+    """Keeps the values used last, up to a total size of `capacity`. Threads may share one."""
 
     def __init__(self, capacity: int) -> None:
         self._room = capacity

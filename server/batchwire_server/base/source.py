@@ -32,6 +32,8 @@ class Hold(ABC):
 
 
 class RowSource(ABC):
+    """Where one dataset's rows come from. All the streams that read it share it, and call it at once."""
+
     columns: tuple[Column, ...]
     layout: Layout
     waits: frozenset[object] = frozenset()

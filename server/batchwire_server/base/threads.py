@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 class FairPool:
     """Owners take turns, and each owner's tasks run in order. Threads start on demand and end when idle.
 
-    A task may name what it waits for, such as one Map's workers. Jobs that wait for the same thing never
+    A task may name what it waits for, such as one Map's workers. Tasks that wait for the same thing never
     have more threads than they leave free, so if that thing hangs, there are threads for everyone else.
     """
 

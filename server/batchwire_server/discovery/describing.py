@@ -42,8 +42,7 @@ def take_inventory(
 
 
 def without_misfits(inventory: Inventory, context: OpenContext, report: Report) -> Inventory:
-    """For `inspect`: opens each shard beside the first that is sound and has rows, and reports those that
-    fail."""
+    """For `inspect`: opens each shard beside the first sound one with rows, and reports those that fail."""
     fitting: dict[str, list[Shard]] = {name: [] for name in inventory.groups}
     model: list[int] = []
     count = len(next(iter(inventory.groups.values())))

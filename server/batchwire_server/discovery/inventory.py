@@ -14,6 +14,8 @@ WHOLE = ""
 
 @dataclass(frozen=True)
 class Inventory:
+    """A format, and the shards found in it. It never changes."""
+
     format: Format
     groups: dict[str, list[Shard]]
     """For parallel arrays, each column's shards, paired."""

@@ -1,4 +1,4 @@
-"""Manifests: inventorys written down, so that opening needs no listing and no header reads.
+"""Manifests: inventories written down, so that opening needs no listing and no header reads.
 
 A manifest is untrusted input. docs/storage.md describes its JSON, which is public.
 """
@@ -138,8 +138,7 @@ def _typed(value: Any, kind: type) -> Any:
 
 
 def admitted(shard: Shard, find: Callable[[File, str], File | None], manifest: str) -> Shard:
-    """The shard with its files pinned, if the caller may read them and they are as they were. See
-    `Storage.finder`."""
+    """The shard with its files pinned, if the caller may read them and they are as they were."""
 
     def pinned(file: File, path: str) -> File:
         now = find(file, path)

@@ -44,6 +44,13 @@ def default_memory_bytes() -> int:
 
 
 class Engine:
+    """What all the streams of a server process share. The service owns one, and any thread may use it.
+
+    It has five pools. `opening` opens datasets. `cores` gathers rows and runs ops, and `waiting` does the
+    same where that means waiting for workers or a network. Two more load the cache's blocks, from disk and
+    from remote stores.
+    """
+
     def __init__(self, catalog: Catalog, resources: Resources) -> None:
         self.catalog, self.max_streams, self.streams = catalog, resources.max_streams, 0
         memory_bytes = default_memory_bytes() if resources.memory_bytes is None else resources.memory_bytes
@@ -55,7 +62,7 @@ class Engine:
         self.cache = BlockCache(self.budget, self.spill)
         self.cores = FairPool(threads, "gather")
         self.waiting = FairPool(WAITING_THREADS, "wait")
-        """For jobs that mostly wait, on workers or the network."""
+        """For tasks that mostly wait, on workers or the network."""
         self.opening = FairPool(OPENING_THREADS, "open")
         storage = Storage(cache_dir=resources.cache_dir, cache_bytes=resources.cache_bytes)
         loading = Loading(storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch"))

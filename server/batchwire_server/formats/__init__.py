@@ -41,8 +41,7 @@ class Format(ABC):
     """Advice for a weak shuffle, where a section can only be read whole."""
 
     def recognises(self, head: bytes) -> bool:
-        """Whether a file that starts with this KiB is of this format. Asked only where its name says
-        nothing."""
+        """Whether a file that starts with this KiB is of this format. Asked only if its name is no help."""
         return False
 
     def companions(self, entry: Entry, context: OpenContext) -> tuple[File, ...]:

@@ -34,8 +34,7 @@ class IndexedReader(Reader):
     def __init__(
         self, shards: Sequence[Shard], offsets: Sequence[np.ndarray], record_bytes: int, context: OpenContext
     ) -> None:
-        """`offsets` has each shard's, ascending. `record_bytes` is of all records: saved states rest on
-        it."""
+        """`offsets` has each shard's, ascending. `record_bytes` is the total: saved states rest on it."""
         self.shards, self.storage = shards, context.storage
         self._files = [shard.entry.file for shard in shards]
         self._offsets = np.concatenate(offsets)

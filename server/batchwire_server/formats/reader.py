@@ -138,8 +138,7 @@ class Reader(ABC):
         raise TypeError(f"Regions of column {column!r} cannot be read.")
 
     def statistics(self, section: int) -> Iterator[Mapping[str, Bounds]]:
-        """What is known of the columns, so that a filter need not scan. Each answer costs more than the
-        last."""
+        """What is known of the columns, so that a filter need not scan. The cheapest answer comes first."""
         return iter(())
 
     def element_count(self, section: int, column: str) -> int | None:
@@ -169,10 +168,15 @@ class Reader(ABC):
 def read_counted(
     reader: Reader, section: int, start: int, stop: int, part_bytes: int
 ) -> Iterator[tuple[int, Rows]]:
-    """`Reader.read` by row numbers of the dataset, with each part's first. It gives exactly these rows, or
-    raises."""
-    at, base = start, int(reader.layout.section_starts[section])
-    for rows in reader.read(section, start - base, stop - base, part_bytes):
+    """`Reader.read` by row numbers of the dataset, as `counted` gives it."""
+    base = int(reader.layout.section_starts[section])
+    return counted(reader, reader.read(section, start - base, stop - base, part_bytes), start, stop)
+
+
+def counted(reader: Reader, parts: Iterator[Rows], start: int, stop: int) -> Iterator[tuple[int, Rows]]:
+    """Each part, with the number of its first row. Raises unless they hold exactly `start` to `stop`."""
+    at = start
+    for rows in parts:
         first, at = at, at + len(rows[reader.columns[0].name])
         if first < at <= stop:
             yield first, rows

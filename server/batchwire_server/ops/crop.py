@@ -73,6 +73,8 @@ class _Target:
 
 
 class CropStage(Stage):
+    """Cuts the same box from each of its columns. It is its own `Region`, so a reader may cut instead."""
+
     random = lossy = True
 
     def __init__(self, op: ops.Crop, given: OpInput) -> None:

@@ -127,8 +127,7 @@ class Binder:
     bind: Callable[[Any, OpInput], Stage | None]
     """None where the op would change nothing."""
     varying: Callable[[Any, frozenset[str]], Varying] = lambda op, after: after
-    """What may differ in shape before the op, given what may after it. Readers ask before there are
-    columns."""
+    """What may differ in shape before the op, given what may after it. Asked before columns are known."""
     cropped: Callable[[Any], Sequence[str]] = lambda op: ()
     """The columns of which it may keep only a `Region`."""
 

@@ -94,8 +94,7 @@ class SpanSteps(Protocol):
 
 
 class Order(ABC):
-    """One version of the order, for one snapshot. Each stream has its own, which one thread calls at a
-    time."""
+    """One version of the order, for one snapshot. Each stream has its own; one thread calls it at a time."""
 
     table_bytes = 0
     """About the most memory that the latest walk's permutations take."""
@@ -107,8 +106,7 @@ class Order(ABC):
     @classmethod
     @abstractmethod
     def chosen_for(cls, data: Dataset | Mix) -> bool:
-        """Whether new jobs on this data get it. Data that a release has served must keep that release's
-        order."""
+        """Whether new jobs on this data get it. Data that a release has served must keep its order."""
 
     @abstractmethod
     def resolve(self, shuffle: pb.Shuffle) -> tuple[pb.Shuffle, list[str]]:

@@ -1,8 +1,7 @@
-"""Users' Python, run in spawned and persistent processes. The server itself never loads it.
+"""Users' Python, run in long-lived worker processes. The server itself never loads it.
 
-In the server, `registry` gives each name a `pool` of `process`es, which `indexable`, `iterable` and
-`mapping` put to work. In a worker, `main` starts `worker`, which answers them with `schema`, `values` and
-`surroundings`. Both sides use `channel`, `parcel` and `nested`.
+The `registry` gives each name a `pool` of workers, each of which is a `process`. `indexable`, `iterable` and
+`map` put them to work, and `columns` turns their answers into rows. `worker` is what runs in those processes.
 """
 
 from typing import TYPE_CHECKING, Any

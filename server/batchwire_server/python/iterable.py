@@ -25,6 +25,8 @@ _epoch_numbers = itertools.count()
 
 
 class IterableSource:
+    """An iterable's workers. Each stream reads its own `epoch` from them."""
+
     def __init__(
         self, pool: WorkerPool, columns: tuple[str, ...] | None, ragged: frozenset[str] | None
     ) -> None:
@@ -129,7 +131,7 @@ class IterableEpoch:
         if table is None:
             return deque()
         step_bytes = self._size * table.row_bytes
-        limits.enforce(step_bytes, limits.STEP_BYTES, "Bytes in one step", "Use a smaller batch size.")
+        limits.enforce_step_bytes(step_bytes)
         room = max(1, min(-(-self._size // pool.size), _PARCEL_BYTES // max(1, table.row_bytes)))
         pull = "pull", (self._number, table.plain, stream.wanted[0] is not None, room)
         return deque(WorkerRows(pool, self._owner, worker, table, pull) for worker in range(pool.size))

@@ -47,6 +47,8 @@ class Requester:
 
 
 class Assignment:
+    """One request for a worker. A `WorkerThread` carries it out, and sets `done`."""
+
     def __init__(
         self,
         owner: Requester,
@@ -54,8 +56,7 @@ class Assignment:
         deliver: Callable[[Any, np.ndarray], Any] = lambda result, data: result,
         parts: Sequence[Any] = (),
     ) -> None:
-        """`deliver` gets the answer and its bulk, which it must copy. What it returns is the assignment's
-        result."""
+        """`deliver` gets the answer and its bulk, which it must copy. What it returns becomes `result`."""
         self.owner, self.request, self.deliver, self.parts = owner, request, deliver, parts
         self.method = request[0]
         self.started = False
@@ -70,6 +71,9 @@ class Abandoned(Exception):
 
 
 class WorkerPool:
+    """The worker processes of one name. The `CodeRegistry` owns it, and any thread may give it
+    assignments."""
+
     def __init__(self, name: str, code: Code) -> None:
         self.code = code
         self.title = f"Python {code.kind}" if code.target is None else f"Python {code.kind} {name!r}"
@@ -85,7 +89,7 @@ class WorkerPool:
         self._lock = threading.Lock()
         self._shared: deque[Assignment] = deque()
         self._resting: list[WorkerThread] = []
-        self._drivers: list[WorkerThread] = []
+        self._worker_threads: list[WorkerThread] = []
 
     def open(self, progress: Progress) -> None:
         """Return once every worker has loaded the code."""
@@ -93,12 +97,12 @@ class WorkerPool:
             return
         progress.begin("starting workers", self.size)
         with self._lock:
-            if not self._drivers and not self.closed:
+            if not self._worker_threads and not self.closed:
                 if self.code.pickled:
                     self.pickle_fd = new_shared_file()
                     with open(self.pickle_fd, "wb", closefd=False) as file:
                         file.write(self.code.pickled)
-                self._drivers = [WorkerThread(self, number) for number in range(self.size)]
+                self._worker_threads = [WorkerThread(self, number) for number in range(self.size)]
         owner = Requester(progress)
         try:
             assignments = [
@@ -122,13 +126,13 @@ class WorkerPool:
                 return assignment
             if worker is None:
                 self._shared.append(assignment)
-                driver = self._resting[-1] if self._resting else None
+                worker_thread = self._resting[-1] if self._resting else None
             else:
-                driver = self._drivers[worker]
-                driver.assignments.append(assignment)
-            if driver in self._resting:
-                self._resting.remove(driver)
-                driver.wake.release()
+                worker_thread = self._worker_threads[worker]
+                worker_thread.assignments.append(assignment)
+            if worker_thread in self._resting:
+                self._resting.remove(worker_thread)
+                worker_thread.wake.release()
         return assignment
 
     def wait(self, assignment: Assignment) -> Any:
@@ -149,16 +153,16 @@ class WorkerPool:
             raise assignment.error
         return assignment.result
 
-    def next_assignment(self, driver: "WorkerThread") -> Assignment | None:
+    def next_assignment(self, worker_thread: "WorkerThread") -> Assignment | None:
         """Blocks until there is one. None means that the pool has closed."""
         while True:
             with self._lock:
                 if self.closed:
                     return None
-                if queue := driver.assignments or self._shared:
+                if queue := worker_thread.assignments or self._shared:
                     return queue.popleft()
-                self._resting.append(driver)
-            driver.wake.acquire()
+                self._resting.append(worker_thread)
+            worker_thread.wake.acquire()
 
     def stop(self) -> None:
         with self._lock:
@@ -167,14 +171,16 @@ class WorkerPool:
                 self._resting.pop().wake.release()
 
     def join(self, deadline: float) -> None:
-        for driver in self._drivers:
-            driver.thread.join(max(0, deadline - time.monotonic()))
+        for worker_thread in self._worker_threads:
+            worker_thread.thread.join(max(0, deadline - time.monotonic()))
         fd, self.pickle_fd = self.pickle_fd, None
         if fd is not None:
             os.close(fd)
 
 
 class WorkerThread:
+    """The server's thread for one worker. It starts the process, feeds it, and replaces it if it dies."""
+
     def __init__(self, pool: WorkerPool, number: int) -> None:
         self.assignments: deque[Assignment] = deque()
         self.wake = threading.Semaphore(0)

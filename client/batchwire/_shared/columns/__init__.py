@@ -35,6 +35,8 @@ class Kind(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Column:
+    """One column's name and type. Its `kind` says what holds its values."""
+
     name: str
     kind: Kind
     dtype: np.dtype = np.dtype("V0")  # noqa: RUF009 (dtypes are immutable)

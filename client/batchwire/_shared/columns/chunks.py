@@ -50,8 +50,7 @@ class ColumnGroups:
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
     def read(self, chunk: pb.Chunk, body: np.ndarray) -> tuple[Rows, np.ndarray, np.ndarray | None]:
-        """A chunk's values, its row numbers and, in a mix, its rows' sources. Large columns are views of
-        `body`."""
+        """A chunk's values, row numbers and, in a mix, sources. Large columns are views of `body`."""
         rows, found = sum(chunk.batch_rows), {}
         for column, tensor in zip(self.dense, chunk.tensors, strict=True):
             found[column.name] = np.ndarray((rows, *tensor.shape), column.dtype, body, tensor.offset)

@@ -34,8 +34,7 @@ class NumberedRows(NamedTuple):
 
 
 class Examination:
-    """The engine's reader and pipeline, without its cache. What would end a job is noted as a problem
-    instead."""
+    """The engine's reader and pipeline, without its cache. What would end a job is noted as a problem."""
 
     def __init__(
         self, reader: Reader, listed: Sequence[ops.Op], progress: Progress, problems: Problems

@@ -38,6 +38,8 @@ class Load(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Block:
+    """One entry of the `BlockCache`, which changes it only under its lock. Holds wait for `done`."""
+
     key: tuple[Hashable, int]
     expected_bytes: int
     """A guess until it is loaded, and then its real size."""

@@ -7,17 +7,18 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.engine.cache.file_source import FileSource
+from batchwire_server.engine.cache.read_policy import ReadPath
 from batchwire_server.ops.stage import Region
 
 
-def saves_reading(source: FileSource, region: Region | None) -> bool:
-    """S3 is left out: a request for each span would cost more than the bytes that it saves."""
-    if region is None or source.layout.remote:
-        return False
-    return all(source.reader.region_saves(name, region.shape(name)) for name in region.columns)
+def saves_reading(source: FileSource, region: Region) -> bool:
+    saves = all(source.reader.region_saves(name, region.shape(name)) for name in region.columns)
+    return source.read_path(region_saves=saves) is ReadPath.REGIONS
 
 
 class CroppedSource(RowSource):
+    """Stands in for a `FileSource` whose first op is a Crop, and gives rows that are cropped already."""
+
     def __init__(self, whole: FileSource, region: Region, rest: RowSource | None) -> None:
         """`rest` has the columns that are not cropped, if there are any."""
         self.whole, self.region, self._rest = whole, region, rest

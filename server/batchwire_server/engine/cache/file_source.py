@@ -1,4 +1,4 @@
-"""A reader behind the block cache. The one place that decides how rows are read."""
+"""A dataset's files as a source of rows: read directly, or through the block cache."""
 
 import itertools
 import time
@@ -19,8 +19,8 @@ from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.blocks import Block, BlockCache
 from batchwire_server.engine.cache.parts import Gatherer, Part
-from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, Reader, runs
-from batchwire_server.order.v1.grain import LARGE_ROW_BYTES, run_rows
+from batchwire_server.engine.cache.read_policy import ReadPath, cache_block_rows, choose_read_path
+from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, Reader, counted, runs
 from batchwire_server.storage import File, Storage
 
 VERIFIED_PER_CHUNK = 8
@@ -40,16 +40,19 @@ class Loading:
 
 
 class FileSource(RowSource):
+    """One dataset's files, as the engine reads them. Its `OpenDataset` owns it, and all its streams share it.
+
+    Streams' threads call `hold`. The loading pools call `scratch_bytes` and `parts`, for the block cache.
+    """
+
     def __init__(self, reader: Reader, files: Sequence[File], key: Hashable, loading: Loading) -> None:
         """Sources with equal `key`s have the same rows, and share blocks."""
         self.reader, self._key, self._loading = reader, key, loading
         self.columns, self.layout = reader.columns, reader.layout
-        self.shape = ColumnGroups(reader.columns)
-        self.blocks = Blocks(self.layout, run_rows(self.layout, coarse=self.layout.remote))
+        self.groups = ColumnGroups(reader.columns)
+        self.blocks = Blocks(self.layout, cache_block_rows(self.layout))
         budget = loading.cache.budget
         self.scratch = budget.remote_scratch if self.layout.remote else budget.local_scratch
-        self.file_per_row = reader.format == "npy-files" and reader.direct and not self.layout.remote
-        """Then a block is no quicker to read than its rows, and no step waits for one."""
         self._local = [file for file in files if not file.remote]
         self._turn = itertools.count()
         self._storage_s = self._load_s = 1e-9
@@ -58,30 +61,36 @@ class FileSource(RowSource):
     def hold(
         self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
     ) -> Hold:
-        cache, remote = self._loading.cache, self.layout.remote
-        large = self.reader.direct and self.layout.row_bytes >= LARGE_ROW_BYTES
-        if large and not remote:
-            return DirectHold(self.reader)  # the kernel's page cache is all the cache they need
+        path = self.read_path(read_ahead=first is None, wanted_share=self._wanted_share(starts, stops))
+        if path is ReadPath.DIRECT:
+            return DirectHold(self.reader)
         numbers = self.blocks.of_ranges(starts, stops)
         if first is not None:
             urgent = np.isin(numbers, self.blocks.of_rows(first))
             numbers = np.concatenate([numbers[urgent], numbers[~urgent]])
-        block_starts, block_stops = self.blocks.bounds(numbers)
-        rows = block_stops - block_starts
-        sizes = self._block_bytes(block_starts, block_stops).tolist()
-        if remote:
-            # A few large rows of each block, from a dataset too large to end up cached: fetch just those.
-            sparse = 4 * (stops - starts).sum() < rows.sum()
-            row_bytes = self.layout.row_bytes if self.shape.others else self.shape.stride
-            if large and sparse and self.layout.rows * row_bytes > cache.budget.block_limit:
-                return DirectHold(self.reader)
-        elif (self.reader.direct or first is None) and not cache.fits(
-            self._key, numbers.tolist(), sizes, owner
-        ):
-            return DirectHold(self.reader)  # a spill would only copy one local file to another
-        pool = self._loading.remote_pool if remote else self._loading.local_pool
+        cache, sizes = self._loading.cache, self._block_bytes(*self.blocks.bounds(numbers)).tolist()
+        if path is not ReadPath.BLOCKS and not cache.fits(self._key, numbers.tolist(), sizes, owner):
+            return DirectHold(self.reader)
+        pool = self._loading.remote_pool if self.layout.remote else self._loading.local_pool
         blocks = cache.pin(self._key, numbers.tolist(), sizes, self, pool, owner)
-        return BlockHold(self, cache, dict(zip(numbers.tolist(), blocks, strict=True)))
+        by_number = dict(zip(numbers.tolist(), blocks, strict=True))
+        return BlockHold(self, cache, by_number, background=path is ReadPath.BLOCKS_IN_BACKGROUND)
+
+    def read_path(
+        self, *, region_saves: bool = False, read_ahead: bool = False, wanted_share: float = 1.0
+    ) -> ReadPath:
+        layout = self.layout
+        cached_row_bytes = layout.row_bytes if self.groups.others else self.groups.stride
+        return choose_read_path(
+            random_access=self.reader.direct,
+            remote=layout.remote,
+            row_bytes=layout.row_bytes,
+            file_per_row=self.reader.file_per_row,
+            region_saves=region_saves,
+            read_ahead=read_ahead,
+            wanted_share=wanted_share,
+            outgrows_cache=layout.rows * cached_row_bytes > self._loading.cache.budget.block_limit,
+        )
 
     def locate(self, row: int) -> str:
         return self.reader.locate(row)
@@ -99,7 +108,7 @@ class FileSource(RowSource):
         block_bytes = int(self._block_bytes(np.array([start]), np.array([stop]))[0])
         if not self.layout.sequential:
             if block_bytes > part_bytes:  # and so may one row be
-                rows = np.arange(start, stop) if self.shape.others else np.array([start])
+                rows = np.arange(start, stop) if self.groups.others else np.array([start])
                 part_bytes = max(part_bytes, int(self._block_bytes(rows, rows + 1).max()))
             return SCRATCH_PARTS * min(block_bytes, part_bytes)
         if costs := self.reader.column_costs(section):
@@ -116,28 +125,27 @@ class FileSource(RowSource):
     def parts(self, number: int, spill: Callable[[Part], Part]) -> Iterator[Part]:
         began, storage_before = time.perf_counter(), counters.storage_seconds()
         section, start, stop = self._bounds(number)
-        at, base, bands = start, int(self.layout.section_starts[section]), self._bands(section)
+        part_bytes, bands = self._loading.cache.budget.part_bytes, self._bands(section)
         if len(bands) > 1:
             decoded = self._read_in_bands(section, bands, spill)
         else:
-            decoded = self.reader.read(
-                section, start - base, stop - base, self._loading.cache.budget.part_bytes
-            )
-        for rows in decoded:
-            part = Part.pack(self.shape, rows, at)
+            base = int(self.layout.section_starts[section])
+            decoded = self.reader.read(section, start - base, stop - base, part_bytes)
+        for first, rows in counted(self.reader, decoded, start, stop):
+            part = Part.pack(self.groups, rows, first)
             del rows
-            at += part.count
             self.parts_loaded += 1
-            if part.count and at <= stop:
-                yield part
-        if at != stop:
-            raise DataError(
-                f"The block that starts at {self.locate(start)} holds {at - start:,} rows, but "
-                f"its header promised {stop - start:,}. The file is damaged: write it again."
-            )
+            yield part
         self._storage_s += counters.storage_seconds() - storage_before
         self._load_s += time.perf_counter() - began
         self.storage_share = min(1.0, self._storage_s / self._load_s)
+
+    def _wanted_share(self, starts: np.ndarray, stops: np.ndarray) -> float:
+        """How much of the blocks that these ranges touch lies in them. It matters only over a network."""
+        if not self.layout.remote:
+            return 1.0
+        block_starts, block_stops = self.blocks.bounds(self.blocks.of_ranges(starts, stops))
+        return int((stops - starts).sum()) / max(1, int((block_stops - block_starts).sum()))
 
     def _bounds(self, number: int) -> tuple[int, int, int]:
         """A block's section, its first row, and the row after its last."""
@@ -145,11 +153,11 @@ class FileSource(RowSource):
         return int(self.layout.section_of(starts)[0]), int(starts[0]), int(stops[0])
 
     def _block_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        if not self.shape.others:
-            return (stops - starts) * self.shape.stride
+        if not self.groups.others:
+            return (stops - starts) * self.groups.stride
         if (sizes := self.reader.sizes(starts, stops)) is None:
             return (stops - starts) * self.layout.row_bytes  # the cache corrects it as the block loads
-        return (stops - starts) * self.shape.stride + sizes
+        return (stops - starts) * self.groups.stride + sizes
 
     def _bands(self, section: int) -> list[list[str]]:
         """The columns to decode together: all of them, unless their decoders would take too much memory."""
@@ -167,14 +175,14 @@ class FileSource(RowSource):
         gatherers = []
         for names in bands:
             reader, parts, at = self.reader.narrowed(names), [], 0
-            shape = ColumnGroups(reader.columns)
+            groups = ColumnGroups(reader.columns)
             for rows in reader.read(section, 0, count, part_bytes):
-                parts.append(spill(Part.pack(shape, rows, at)))
+                parts.append(spill(Part.pack(groups, rows, at)))
                 at += parts[-1].count
                 self.parts_loaded += 1
-            gatherers.append(Gatherer(shape, parts))
+            gatherers.append(Gatherer(groups, parts))
         numbers = np.arange(count)
-        sizes = sum((each.sizes(numbers) for each in gatherers), np.full(count, self.shape.stride))
+        sizes = sum((each.sizes(numbers) for each in gatherers), np.full(count, self.groups.stride))
         for run in runs(sizes, part_bytes):
             yield {name: values for each in gatherers for name, values in each.take(numbers[run], {}).items()}
 
@@ -195,8 +203,12 @@ class DirectHold(Hold):
 
 
 class BlockHold(Hold):
-    def __init__(self, source: FileSource, cache: BlockCache, blocks: dict[int, Block]) -> None:
-        self._source, self._cache, self._blocks = source, cache, blocks
+    """Keeps some blocks pinned in the cache. A stream's thread waits on it, and pool threads take from it."""
+
+    def __init__(
+        self, source: FileSource, cache: BlockCache, blocks: dict[int, Block], *, background: bool
+    ) -> None:
+        self._source, self._cache, self._blocks, self._background = source, cache, blocks, background
         self._pinned = list(blocks.values())
         self._whole: Gatherer | None = None
         self._awaited: list[Block] = []
@@ -205,17 +217,18 @@ class BlockHold(Hold):
         if self._whole:
             return
         loaded = self._source.parts_loaded
-        self._awaited = [] if self._source.file_per_row else self._blocks_of(rows)
+        self._awaited = [] if self._background else self._blocks_of(rows)
         for block in self._awaited:
             while not block.done.wait(POLL_S):
                 progress.check()
-                if loaded != (loaded := self._source.parts_loaded):
+                if loaded != self._source.parts_loaded:
+                    loaded = self._source.parts_loaded
                     progress.advance()
         if all(block.parts is not None for block in self._blocks.values()):
             self._whole = self._gatherer(list(self._blocks.values()))
 
     def sizes(self, rows: np.ndarray) -> np.ndarray | int:
-        if not self._source.shape.others:
+        if not self._source.groups.others:
             return 0
         if self._whole:
             return self._whole.sizes(rows)
@@ -228,7 +241,7 @@ class BlockHold(Hold):
         self._source.verify()
         if self._whole:
             return self._whole.take(rows, out)
-        if self._source.file_per_row:
+        if self._background:
             return self._source.reader.take(rows, out)
         blocks = self._blocks_of(rows)
         for error in (block.error for block in blocks if block.error):
@@ -245,4 +258,4 @@ class BlockHold(Hold):
         return [self._blocks[number] for number in np.unique(self._source.blocks.of_rows(rows)).tolist()]
 
     def _gatherer(self, blocks: list[Block]) -> Gatherer:
-        return Gatherer(self._source.shape, [part for block in blocks for part in block.parts or ()])
+        return Gatherer(self._source.groups, [part for block in blocks for part in block.parts or ()])

@@ -30,14 +30,14 @@ class Part:
     """The `outline` of its rows in `others`."""
 
     @classmethod
-    def pack(cls, shape: ColumnGroups, rows: Rows, start: int) -> "Part":
-        count = len(rows[shape.columns[0].name])
+    def pack(cls, groups: ColumnGroups, rows: Rows, start: int) -> "Part":
+        count = len(rows[groups.columns[0].name])
         dense = [
-            kernel.as_bytes(np.ascontiguousarray(shape.checked(column, rows[column.name], count)))
-            for column in shape.dense
+            kernel.as_bytes(np.ascontiguousarray(groups.checked(column, rows[column.name], count)))
+            for column in groups.dense
         ]
-        others = shape.arrow(rows, count) if shape.others else None
-        sizes = outline(others, start) if shape.others and count else None
+        others = groups.arrow(rows, count) if groups.others else None
+        sizes = outline(others, start) if groups.others and count else None
         return cls(start, count, kernel.interleave(dense, count), others, sizes)
 
     @property
@@ -59,12 +59,12 @@ class Part:
 class Gatherer:
     """Takes any rows from a set of parts. A row that none of them holds is an error, never a gap."""
 
-    def __init__(self, shape: ColumnGroups, parts: Sequence[Part]) -> None:
-        self._shape, self._parts = shape, sorted(parts, key=lambda part: part.start)
+    def __init__(self, groups: ColumnGroups, parts: Sequence[Part]) -> None:
+        self._groups, self._parts = groups, sorted(parts, key=lambda part: part.start)
         self._starts = np.array([part.start for part in self._parts], np.int64)
         self._counts = np.array([part.count for part in self._parts], np.int64)
         held = {part.start: part.records for part in self._parts if isinstance(part.records, np.ndarray)}
-        self._memory = kernel.InterleavedRows(list(held), list(held.values()), shape.stride)
+        self._memory = kernel.InterleavedRows(list(held), list(held.values()), groups.stride)
         self._files: list[int] = []
         # For each part, its spill file's place in `_files` (-1 if it is in memory) and its offset there.
         self._extents = np.full((len(parts), 2), -1, np.int64)
@@ -75,24 +75,24 @@ class Gatherer:
                 self._extents[number] = self._files.index(part.records.file.fd), part.records.offset
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        found: Rows = {column.name: destination(out, column, len(rows)) for column in self._shape.dense}
+        found: Rows = {column.name: destination(out, column, len(rows)) for column in self._groups.dense}
         fields, offset = [], 0
-        for column in self._shape.dense:
+        for column in self._groups.dense:
             fields.append((offset, kernel.as_bytes(found[column.name])))
             offset += column.row_bytes
         if self._files:
-            records = kernel.InterleavedRows([0], [self._read_records(rows)], self._shape.stride)
+            records = kernel.InterleavedRows([0], [self._read_records(rows)], self._groups.stride)
             records.gather(np.arange(len(rows)), fields)
         elif fields:
             self._memory.gather(rows, fields)
-        if self._shape.others:
-            for column, array in zip(self._shape.others, self._take_others(rows).columns, strict=True):
+        if self._groups.others:
+            for column, array in zip(self._groups.others, self._take_others(rows).columns, strict=True):
                 found[column.name] = array if column.kind is Kind.ARROW else decode_ragged(array)
         return found
 
     def sizes(self, rows: np.ndarray) -> np.ndarray:
         """About the bytes of each row's columns that are not dense."""
-        if not self._shape.others:
+        if not self._groups.others:
             return np.zeros_like(rows)
         starts, sizes = self._outline
         return sizes[starts.searchsorted(rows, "right") - 1]
@@ -109,7 +109,7 @@ class Gatherer:
         return part, local
 
     def _read_records(self, rows: np.ndarray) -> np.ndarray:
-        stride = self._shape.stride
+        stride = self._groups.stride
         records = np.empty((len(rows), stride), np.uint8)
         part, local = self._locate(rows)
         file, offset = self._extents[part].T
@@ -130,7 +130,7 @@ class Gatherer:
         for number, places in groups(part):
             others, wanted = self._parts[number].others, local[places]
             if isinstance(others, SpillExtent):
-                others = pa.ipc.read_record_batch(others.view(), self._shape.schema)
+                others = pa.ipc.read_record_batch(others.view(), self._groups.schema)
             assert others is not None
             # A slice is far cheaper than a take, but would keep a spilled part mapped.
             lone = len(wanted) == 1 and others is self._parts[number].others

@@ -25,6 +25,8 @@ _PACKED = struct.Struct(f"<q{_TABLES * _CELLS * 4}s")
 
 @dataclass(frozen=True)
 class Census:
+    """A summary of a set of files, of fixed size, from which a few added to that set can be picked out."""
+
     newest_ns: int
     cells: bytes
 
@@ -69,8 +71,7 @@ def _keys(listings: Sequence[Listing]) -> np.ndarray:
 
 
 def _cells_of(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An index into the tables, of shape (tables, keys). A key's high bytes place it, and its low half goes
-    in."""
+    """The cell of each key in each table, of shape (tables, keys). A key's high bytes choose it."""
     tables = np.arange(_TABLES, dtype=np.uint64)[:, None]
     return tables, (keys >> (32 + 8 * tables)) % _CELLS
 

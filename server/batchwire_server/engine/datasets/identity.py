@@ -106,8 +106,7 @@ def files_fingerprint(inventory: Inventory, stored: Reader) -> str:
 
 
 def rows_key(spec: Dataset, files: OpenFiles) -> bytes:
-    """Equal for requests that come to the same rows of the same files, however spelt. They share cached
-    blocks."""
+    """Equal for requests for the same rows of the same files, however spelt. Those share cached blocks."""
     pins = [(file.uri, file.version, file.inode) for file in files.inventory.files()]
     paths = [shard.entry.path for shard in files.reader.shards]
     described = pins, paths, files.fingerprint, files.reader.columns, spec.filter, spec.pack

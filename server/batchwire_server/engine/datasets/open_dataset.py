@@ -81,8 +81,7 @@ class OpenDataset:
         *,
         cropped: bool = False,
     ) -> None:
-        """`files` is None for a Python source. `cropped` says that the source has already done the first
-        op."""
+        """`files` is None for a Python source. With `cropped`, the source has done the first op already."""
         self.spec, self.source, self.pipeline, self.files, self._cropped = (
             spec,
             source,

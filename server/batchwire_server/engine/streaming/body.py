@@ -20,17 +20,23 @@ PlacedRows = tuple[Places, Sequence[Column], Rows]
 """Some of a chunk's rows: where they go, and their values as these columns describe them."""
 
 
-def body_bytes(shape: ColumnGroups, rows: int) -> int:
+def body_bytes(groups: ColumnGroups, rows: int) -> int:
     """Enough for the fixed columns, the row numbers and the sources."""
-    return rows * (shape.stride + 12) + ALIGNMENT * (len(shape.fixed) + 2)
+    return rows * (groups.stride + 12) + ALIGNMENT * (len(groups.fixed) + 2)
 
 
 class Body:
-    def __init__(self, shape: ColumnGroups, rows: int, segments: Segments, *, working_bytes: int) -> None:
-        self._shape, self._rows, self._segments, self._end = shape, rows, segments, 0
-        self.segment = segments.acquire(body_bytes(shape, rows), working_bytes)
-        self._offsets = {column.name: self._reserve(rows * column.row_bytes) for column in shape.fixed}
-        self._whole = {c.name: self._array(self._offsets[c.name], c.dtype, c.shape) for c in shape.fixed}
+    """The bytes of one chunk, in a segment that it borrows from the stream. Its `ChunkBuild` owns it.
+
+    Pool threads write columns of fixed size straight into their own `destinations`. The last to end calls
+    `finish`.
+    """
+
+    def __init__(self, groups: ColumnGroups, rows: int, segments: Segments, *, working_bytes: int) -> None:
+        self._groups, self._rows, self._segments, self._end = groups, rows, segments, 0
+        self.segment = segments.acquire(body_bytes(groups, rows), working_bytes)
+        self._offsets = {column.name: self._reserve(rows * column.row_bytes) for column in groups.fixed}
+        self._whole = {c.name: self._array(self._offsets[c.name], c.dtype, c.shape) for c in groups.fixed}
 
     def destinations(self, places: Places) -> Destinations:
         if not isinstance(places, slice):
@@ -48,18 +54,18 @@ class Body:
             order = np.concatenate([np.arange(self._rows)[places] for places, _, _ in shares])
             if len(order) != self._rows or np.bincount(order).max() != 1:
                 raise IndexError("The shares of a chunk do not cover each row once.")
-        for column in self._shape.fixed:
+        for column in self._groups.fixed:
             self._fill(column, self._whole[column.name], shares)
         shapes = {
             column.name: self._append_padded(column, shares)
-            for column in self._shape.dense
+            for column in self._groups.dense
             if not column.fixed
         }
-        for column in self._shape.dense:
+        for column in self._groups.dense:
             chunk.tensors.add(offset=self._offsets[column.name], shape=shapes.get(column.name, column.shape))
-        if self._shape.others:
-            joined = {column.name: _join(column, shares, order) for column in self._shape.others}
-            self._append_arrow(self._shape.arrow(joined, self._rows), chunk.arrow)
+        if self._groups.others:
+            joined = {column.name: _join(column, shares, order) for column in self._groups.others}
+            self._append_arrow(self._groups.arrow(joined, self._rows), chunk.arrow)
         for values, extent in (index, chunk.index), (source, chunk.source):
             if values is not None:
                 extent.offset, extent.bytes = self._reserve(values.nbytes), values.nbytes
@@ -72,7 +78,7 @@ class Body:
             if values is target:
                 continue
             count = len(range(self._rows)[places]) if isinstance(places, slice) else len(places)
-            self._shape.checked(column, values, count)
+            self._groups.checked(column, values, count)
             # numpy skips the copy where the values are already these very bytes.
             target[(places, *map(slice, values.shape[1:]))] = values
 
@@ -93,7 +99,7 @@ class Body:
     def _reserve(self, nbytes: int) -> int:
         offset = self._end + -self._end % ALIGNMENT
         self._end = offset + nbytes
-        limits.enforce(self._end, limits.STEP_BYTES, "Bytes in one step", "Lower batch_size.")
+        limits.enforce_step_bytes(self._end)
         if self._end > len(self.segment.array):
             self._segments.fit(self.segment, self._end)
         return offset

@@ -25,7 +25,7 @@ RAGGED_COPIES = 3  # as bytes, as Arrow, and serialized
 class RowTask:
     """Some rows of one dataset."""
 
-    table: OpenDataset
+    dataset: OpenDataset
     hold: Hold
     rows: np.ndarray
     context: RowContext
@@ -46,7 +46,10 @@ class RowTask:
 
 
 class ChunkBuild:
-    """Calls `done` once its chunk is whole, or has failed with `error`."""
+    """One chunk in the making. The stream's thread starts it, and each of its tasks runs on a pool thread.
+
+    The thread that ends last finishes the body and calls `done`. By then the chunk is whole, or has `error`.
+    """
 
     def __init__(self, chunk: pb.Chunk, body: Body, index: np.ndarray, source: np.ndarray | None) -> None:
         self.chunk, self.body, self._index, self._source = chunk, body, index, source
@@ -74,7 +77,7 @@ class ChunkBuild:
         self._left, self._done = len(tasks), done
         for task in tasks:
             run = functools.partial(self._run, task)
-            if waits_for := task.table.waits | task.hold.waits:
+            if waits_for := task.dataset.waits | task.hold.waits:
                 waiting.submit(owner, run, waits_for=waits_for)
             else:
                 cores.submit(owner, run)
@@ -98,15 +101,15 @@ class ChunkBuild:
             self.error = self.error or error
 
     def _make(self, task: RowTask) -> None:
-        progress, table = task.context.progress, task.table
+        progress, dataset = task.context.progress, task.dataset
         progress.check()
-        made = table.make(task.hold, task.rows, task.context, self.body.destinations(task.places))
-        shares: list[PlacedRows] = [(task.places, table.columns, made.rows or {})]
+        made = dataset.make(task.hold, task.rows, task.context, self.body.destinations(task.places))
+        shares: list[PlacedRows] = [(task.places, dataset.columns, made.rows or {})]
         if made.bad:
             places = np.arange(len(self._index))[task.places]
-            shares = [(np.delete(places, made.bad), table.columns, made.rows)] if made.rows else []
-            filler = table.filler(progress)
-            shares += [(np.array([place]), table.columns, filler) for place in places[made.bad]]
+            shares = [(np.delete(places, made.bad), dataset.columns, made.rows)] if made.rows else []
+            filler = dataset.filler(progress)
+            shares += [(np.array([place]), dataset.columns, filler) for place in places[made.bad]]
         with self._lock:
             self._shares += shares
             self.seconds.add(made.seconds)

@@ -46,6 +46,8 @@ def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
 
 
 class Producer:
+    """Runs on a stream's own thread. For each credit it chooses the next steps, and submits a chunk."""
+
     def __init__(self, stream: Stream, start: pb.Start) -> None:
         self._stream, self._seed, self._batching = stream, start.seed, batching_of(start)
         self._keys = ORDERS[start.order_version].keys
@@ -74,14 +76,16 @@ class RowProducer(Producer):
 
     def __init__(self, stream: Stream, start: pb.Start, snapshot: Snapshot) -> None:
         super().__init__(stream, start)
-        self._snapshot, self._shape = snapshot, ColumnGroups(snapshot.columns)
+        self._snapshot, self._groups = snapshot, ColumnGroups(snapshot.columns)
         self._order = snapshot.order(start.order_version)
         self._keepers = [
-            WindowKeeper(table.source, stream.engine.cores, stream) for table in snapshot.datasets
+            WindowKeeper(dataset.source, stream.engine.cores, stream) for dataset in snapshot.datasets
         ]
         # Users' code runs no further ahead than `prefetch` steps, and its rows' sizes are not known ahead.
-        self._singly = any(table.waits or table.pipeline.per_step for table in snapshot.datasets)
-        self._padded = len(self._shape.dense) > len(self._shape.fixed)
+        self._one_step_at_a_time = any(
+            dataset.waits or dataset.pipeline.per_step for dataset in snapshot.datasets
+        )
+        self._padded = len(self._groups.dense) > len(self._groups.fixed)
         self._next: Future[Prepared] | None = None
         # A job that a 0.1 server opened brings no definition to check, so its client compares plans.
         self._plan = snapshot.plan(None) if Identity.parse(start.digest).definition is None else None
@@ -90,7 +94,8 @@ class RowProducer(Producer):
         try:
             while True:
                 span = self._stream.next_span(self._release)
-                prepared, self._next = self._next and self._next.result(), None
+                prepared = self._next.result() if self._next else None
+                self._next = None
                 steps = (
                     prepared.steps if prepared else steps_of(span, self._order, self._batching, self._seed)
                 )
@@ -106,21 +111,23 @@ class RowProducer(Producer):
 
     def _serve(self, span: pb.Span, steps: SpanSteps) -> None:
         stream, step_rows = self._stream, self._batching.step_rows
-        at, step_bytes = span.skip, body_bytes(self._shape, step_rows)
-        refused: Cost | None = None
+        at, step_bytes = span.skip, body_bytes(self._groups, step_rows)
+        retry: Cost | None = None  # set where the steps last drawn were too large, or must wait for room
         while at < steps.count:
-            awaited = refused.working_bytes if refused else 0
+            awaited = retry.working_bytes if retry else 0
             stream.wait_for_credit(step_bytes + awaited, self._release)
-            if refused:
-                count = refused.steps
+            if retry:
+                count = retry.steps
             else:
-                count = 1 if self._singly else min(stream.steps_that_fit(step_rows), steps.count - at)
+                count = (
+                    1 if self._one_step_at_a_time else min(stream.steps_that_fit(step_rows), steps.count - at)
+                )
             draw = steps.draw(at, count)
             tasks = self._load(span.epoch, draw)
             cost = self._cost(draw, tasks, count)
             short = cost.working_bytes > awaited and not stream.has_room(step_bytes + cost.working_bytes)
-            refused = cost if short or cost.steps < count else None
-            if not refused:
+            retry = cost if short or cost.steps < count else None
+            if not retry:
                 last = at + count == steps.count
                 self._submit(pb.Chunk(epoch=span.epoch, step=span.step + at, last=last), draw, tasks, cost)
                 at += count
@@ -131,8 +138,8 @@ class RowProducer(Producer):
     def _load(self, epoch: int, draw: Draw) -> list[RowTask]:
         """A task for each dataset drawn on. Returns once their rows are within reach."""
         total = sum(draw.batch_rows)
-        nbytes = body_bytes(self._shape, total)
-        limits.enforce(nbytes, limits.STEP_BYTES, "Bytes in one step", "Lower batch_size.")  # before loading
+        nbytes = body_bytes(self._groups, total)
+        limits.enforce_step_bytes(nbytes)  # before loading
         ahead = (
             self._next.result().windows
             if self._next and self._next.done() and not self._next.exception()
@@ -147,22 +154,22 @@ class RowProducer(Producer):
         for task in tasks:
             began = time.perf_counter()
             task.hold.wait(task.rows, self._stream.progress)
-            waited, share = time.perf_counter() - began, task.table.source.storage_share
+            waited, share = time.perf_counter() - began, task.dataset.source.storage_share
             self._stream.count_seconds(storage=waited * share, decode=waited * (1 - share))
         return tasks
 
     def _cost(self, draw: Draw, tasks: Sequence[RowTask], steps: int) -> Cost:
         """How many of these steps make a chunk, going by their rows' real sizes, and what that takes."""
-        sizes = [task.hold.sizes(task.rows) + task.table.staged_bytes for task in tasks]
+        sizes = [task.hold.sizes(task.rows) + task.dataset.staged_bytes for task in tasks]
         total = sum(
             size * len(task.rows) if isinstance(size, int) else int(size.sum())
             for size, task in zip(sizes, tasks, strict=True)
         )
-        if self._singly:
+        if self._one_step_at_a_time:
             # Rows may all be padded to the largest. Of what users' code or an op makes, only past steps tell.
             rows = sum(draw.batch_rows)
             padded = rows * max(int(np.max(size)) for size in sizes) if self._padded else 0
-            total = max(total, padded, self._stream.segments.recent_bytes - body_bytes(self._shape, rows))
+            total = max(total, padded, self._stream.segments.recent_bytes - body_bytes(self._groups, rows))
         most_bytes = SLACK * self._stream.chunk_bytes
         if steps == 1:
             return self._step_cost(total)
@@ -186,7 +193,7 @@ class RowProducer(Producer):
             if source is not None:
                 source[task.places] = drawn.source
         index[draw.fillers] = -1
-        self._stream.submit(chunk, self._shape, tasks, index, source, cost)
+        self._stream.submit(chunk, self._groups, tasks, index, source, cost)
 
     def _prepare_next(self) -> None:
         """Work out the next epoch's order on another thread, so that no batch waits for it."""
@@ -211,7 +218,7 @@ class IterableProducer(Producer):
     def __init__(self, stream: Stream, start: pb.Start, snapshot: IterableSnapshot) -> None:
         super().__init__(stream, start)
         self._snapshot = snapshot
-        self._table: OpenDataset | None = None
+        self._dataset: OpenDataset | None = None
 
     def run(self) -> None:
         while True:
@@ -234,28 +241,28 @@ class IterableProducer(Producer):
 
     def _submit(self, chunk: pb.Chunk, columns: tuple[Column, ...], rows: Rows, cost: Cost) -> bool:
         batching, progress = self._batching, self._stream.progress
-        taken = _Taken(columns, rows, first=chunk.step * batching.step_rows)
-        count = taken.layout.rows
+        step_source = IterableStep(columns, rows, first=chunk.step * batching.step_rows)
+        count = step_source.layout.rows
         if count < batching.step_rows and batching.drop_last:
             return False
-        if self._table is None:
-            self._table = self._snapshot.bind(taken, progress)
-            progress.warnings.update(self._table.pipeline.warnings)
-            if self._table.fill:
-                self._table.filler(progress)
-        table = self._table.over(taken)
+        if self._dataset is None:
+            self._dataset = self._snapshot.bind(step_source, progress)
+            progress.warnings.update(self._dataset.pipeline.warnings)
+            if self._dataset.fill:
+                self._dataset.filler(progress)
+        dataset = self._dataset.over(step_source)
         numbers = np.minimum(np.arange(batching.step_rows if batching.pad_last else count), count - 1)
-        index = taken.first + numbers
+        index = step_source.first + numbers
         context = self._context(chunk.epoch, batching.rank, index)
         index[count:] = -1
         chunk.batch_rows.extend(batching.split(len(numbers)))
-        chunk.plan.CopyFrom(self._snapshot.plan(None, table.columns))
-        task = RowTask(table, taken, numbers, context, slice(0, len(numbers)))
-        self._stream.submit(chunk, ColumnGroups(table.columns), [task], index, None, cost)
+        chunk.plan.CopyFrom(self._snapshot.plan(None, dataset.columns))
+        task = RowTask(dataset, step_source, numbers, context, slice(0, len(numbers)))
+        self._stream.submit(chunk, ColumnGroups(dataset.columns), [task], index, None, cost)
         return True
 
 
-class _Taken(RowSource, Hold):
+class IterableStep(RowSource, Hold):
     """One step's rows from an iterable, as a source for its ops."""
 
     def __init__(self, columns: tuple[Column, ...], rows: Rows, *, first: int) -> None:

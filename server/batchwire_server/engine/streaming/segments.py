@@ -18,6 +18,8 @@ OVERSIZE = 4
 
 
 class Segment:
+    """One outgoing buffer, which holds one chunk's body at a time. The stream's `Segments` owns it."""
+
     def __init__(self, number: int, room: int, *, shared: bool) -> None:
         """It can grow to `room` bytes in place. Pages cost nothing until they are written."""
         self.number, self.fd = number, -1

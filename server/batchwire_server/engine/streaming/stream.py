@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,26 +47,39 @@ class Cost:
     the rest are small, and few are made at once."""
 
 
+class ChunkFigures(NamedTuple):
+    """What a chunk took, from which the next one's size is guessed."""
+
+    rows: int
+    nbytes: int
+    seconds: float
+
+
 Delivery = Outgoing | Exception | None
 """None: the client asked for no more, and has had it all."""
 
 
 class Stream:
-    """A producer (see `producers`) draws on it from a thread of its own. Any thread may call the rest."""
+    """The server's side of one Read: the spans and credits received, and the chunks under way.
+
+    The call that opened it owns it, and passes on the client's requests from the event loop. A producer (see
+    `producers`) draws on it from a thread of its own. Pool threads finish chunks in any order, and `deliver`
+    gets them in the order submitted.
+    """
 
     def __init__(self, engine: Engine, *, shared_memory: bool, deliver: Callable[[Delivery], None]) -> None:
         engine.admit()
         self.engine, self.progress, self._deliver = engine, Progress(), deliver
         self.segments = Segments(engine.cache, shared=shared_memory)
         self._spans: deque[pb.Span] = deque()
-        self._credits = self._window = 0
+        self._credits = self._most_credits = 0
         self._waits = self._credited_at = 0.0
         self._patience_s = 0.0  # how long a wait for this client may be, and be nothing unusual
         self._input_ended = False
         self._queue: deque[ChunkBuild | Delivery] = deque()
         self._seconds = Seconds()
         self._warnings: dict[str, bool] = {}  # whether each has been sent
-        self._last: tuple[int, int, float] | None = None  # the latest chunk's rows, bytes and seconds
+        self._last: ChunkFigures | None = None
         self._changed = threading.Condition()
 
     def start(self, produce: Callable[[], None]) -> None:
@@ -80,14 +94,17 @@ class Stream:
             counters.add("client_wait_seconds", request.wait_s)
         if request.credits:
             before, self._credited_at = self._credited_at, time.monotonic()
-            self._waits += 1 if request.wait_s > 0 else (self._credited_at - before < SOON_S) / 8
+            if request.wait_s > 0:
+                self._waits += 1
+            elif self._credited_at - before < SOON_S:
+                self._waits += 1 / 8
         with self._changed:
             limits.enforce(
                 len(self._spans) + len(request.spans), MAX_SPANS, "Queued spans", "Lower prefetch."
             )
             self._spans += request.spans
             self._credits += request.credits
-            self._window = max(self._window, self._credits)
+            self._most_credits = max(self._most_credits, self._credits)
             self._changed.notify()
 
     def end_input(self) -> None:
@@ -137,14 +154,16 @@ class Stream:
 
     def has_room(self, nbytes: int) -> bool:
         """Whether a chunk that takes this much may be made now. One that the client waits for always may."""
-        starved = (self._credits == self._window or self._input_ended) and not self.segments.unsent
+        starved = (self._credits == self._most_credits or self._input_ended) and not self.segments.unsent
         return starved or self.segments.affordable(nbytes, self)
 
     @property
     def chunk_bytes(self) -> int:
         """The size that chunks of several steps aim for."""
         budget, growth = self.engine.budget, max(0, self._waits - PATIENT_WAITS) * GROWTH_BYTES
-        return min(budget.chunk_bytes + int(growth), budget.largest_chunk(self.engine.streams, self._window))
+        return min(
+            budget.chunk_bytes + int(growth), budget.largest_chunk(self.engine.streams, self._most_credits)
+        )
 
     def steps_that_fit(self, step_rows: int) -> int:
         """A first guess at the steps for the next chunk, going by the last. It changes no batch."""
@@ -157,20 +176,18 @@ class Stream:
     def submit(
         self,
         chunk: pb.Chunk,
-        shape: ColumnGroups,
+        groups: ColumnGroups,
         tasks: Sequence[RowTask],
         index: np.ndarray,
         source: np.ndarray | None,
         cost: Cost,
     ) -> None:
         """Spends the credit that was waited for."""
-        limits.enforce(
-            body_bytes(shape, len(index)), limits.STEP_BYTES, "Bytes in one step", "Lower batch_size."
-        )
-        expected_s = self._last[2] * len(index) / self._last[0] if self._last else 0
+        limits.enforce_step_bytes(body_bytes(groups, len(index)))
+        expected_s = self._last.seconds * len(index) / self._last.rows if self._last else 0
         ways = min(self.engine.cores.threads, int(expected_s / CHUNK_S))
         build = ChunkBuild(
-            chunk, Body(shape, len(index), self.segments, working_bytes=cost.working_bytes), index, source
+            chunk, Body(groups, len(index), self.segments, working_bytes=cost.working_bytes), index, source
         )
         build.taken_bytes = cost.taken_bytes
         self._enqueue(build)
@@ -231,7 +248,8 @@ class Stream:
         if build.error:
             return build.error
         rows = sum(build.chunk.batch_rows)
-        self._last = rows, max(build.chunk.body_bytes, build.taken_bytes), sum(build.seconds.values())
+        nbytes = max(build.chunk.body_bytes, build.taken_bytes)
+        self._last = ChunkFigures(rows, nbytes, sum(build.seconds.values()))
         self.count_seconds(**build.seconds)
         build.chunk.stage_s.update(self._seconds)
         for message in self.progress.warnings.copy():

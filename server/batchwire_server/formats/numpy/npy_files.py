@@ -228,6 +228,8 @@ class Samples:
 
 
 class SampleReader(Reader):
+    """Reads one file for each row, and checks its header then."""
+
     format = "npy-files"
     direct = file_per_row = True
 

@@ -28,6 +28,8 @@ class ChecksumError(DataError):
 
 @dataclass(frozen=True)
 class StoredArray:
+    """Where one array lies, and what its header says."""
+
     file: File
     where: str
     """Starts a sentence, as in "Shard 'a.npy'"."""

@@ -26,6 +26,8 @@ _LARGE_BYTES = 16 * limits.KIB  # from here on, a second read of a local record 
 
 
 class RecordioReader(IndexedReader):
+    """Splits each record into the columns of its variant of the format."""
+
     def __init__(self, shards: Sequence[Shard], format: str, context: OpenContext) -> None:
         headers = [RecordHeader.of(shard) for shard in shards]
         filled = [

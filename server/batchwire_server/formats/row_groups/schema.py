@@ -44,6 +44,8 @@ class _Variant:
 
 
 class UnifiedSchema:
+    """The columns of a dataset, each with a type that holds every shard's values."""
+
     def __init__(self, shards: Sequence[Shard], names: Sequence[str] | None) -> None:
         self._shards = shards
         self._variants = _variants(shards)

@@ -28,6 +28,8 @@ _PIXEL_BYTES = 12  # while it is decoded, converted and resized, at worst
 
 
 class ImageStage(Stage):
+    """Decodes a column of images, one row after another, on the thread that calls it."""
+
     random = lossy = True
 
     def __init__(self, op: ops.Image, given: OpInput) -> None:

@@ -19,6 +19,8 @@ TABLE_ROW_BYTES = 28  # the tables of three windows, and the hashes of the one b
 
 
 class OrderV1(Order):
+    """Blocks in a shuffled sequence, cut into lanes, and rows shuffled within each lane's windows."""
+
     _passes: tuple[object, Passes] | None = None
     """A mix's passes outlast epochs, and so must their windows. They are kept with the lanes and grains."""
 

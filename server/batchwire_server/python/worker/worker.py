@@ -54,6 +54,8 @@ class OpenEpoch:
 
 
 class Worker:
+    """The user's object, and the requests that can be made of it. Its process's main thread runs it."""
+
     def __init__(self, channel: Channel, worker_id: int, workers: int) -> None:
         self._channel, self._id, self._workers = channel, worker_id, workers
         self._surroundings = Surroundings()

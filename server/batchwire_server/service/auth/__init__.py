@@ -1,0 +1,1 @@
+"""Who may call: the grant behind a token or a connection (`callers`), from files that may rotate."""

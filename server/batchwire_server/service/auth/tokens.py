@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Tokens:
+    """Which grant each token gives, as the token files stood when they were last read."""
+
     def __init__(self, files: Sequence[tuple[str, Grant]]) -> None:
         self._files, self._watched = files, Watched([path for path, _ in files])
         self._grants, problems = self._load()

@@ -29,6 +29,9 @@ T = TypeVar("T")
 
 
 class FlightService:
+    """Plays a loader's part for a Flight client, on the event loop: it opens, asks for a span, gives
+    credits."""
+
     def __init__(self, calls: Calls, authority: Authority) -> None:
         self._calls, self._authority = calls, authority
 

@@ -24,8 +24,7 @@ def ticket_in(request: bytes) -> bytes:
 
 
 class FlightEncoder:
-    """One for each call. It reads chunks as a loader does, so its batches are the ones that a loader
-    gives."""
+    """One for each call. It reads chunks as a loader does, and so gives the same batches."""
 
     def __init__(self, spec: ReadSpec, plan: pb.Plan, metadata: dict[str, str]) -> None:
         # A rank left with no row in the last step gets a filler. A Flight client has only `_valid` to go by.

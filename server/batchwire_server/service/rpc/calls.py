@@ -68,6 +68,11 @@ class Inbox:
 
 
 class Calls:
+    """The Opens and Reads in progress. The server owns one, and only the event loop calls it.
+
+    The engine's threads answer through each call's `Inbox`. Draining and revoking end calls the same way.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self.engine, self.draining = engine, False
         self._inboxes: dict[Inbox, Caller] = {}

@@ -19,6 +19,8 @@ _turn = asyncio.Lock()
 
 
 class GrpcLink:
+    """A `Link` over one gRPC call."""
+
     shared_memory = False
 
     def __init__(self, context: RpcContext) -> None:

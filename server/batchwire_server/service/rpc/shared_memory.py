@@ -22,6 +22,8 @@ KEY_LIFE_S = 10.0
 
 
 class SocketLink:
+    """A `Link` over the Unix socket. It sends a segment's descriptor in place of its bytes."""
+
     shared_memory = True
 
     def __init__(self, sock: socket.socket) -> None:
@@ -55,6 +57,8 @@ class SocketLink:
 
 
 class SharedMemory:
+    """Listens for loaders on this host, and serves their Reads on the event loop."""
+
     def __init__(self, calls: Calls) -> None:
         self._calls, self._name = calls, SOCKET_PREFIX + secrets.token_hex(16)
         self._offers: dict[bytes, tuple[Caller, bytes]] = {}

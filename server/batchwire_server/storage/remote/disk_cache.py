@@ -29,6 +29,8 @@ _REST_S = 10.0
 
 
 class DiskCache:
+    """The folder of cached ranges. `Storage` owns it, and the threads that fetch call it at once."""
+
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder, self._limit = Path(folder).absolute() / "ranges-v1", limit_bytes
         self._incoming = self._folder / "incoming"

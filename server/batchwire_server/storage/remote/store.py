@@ -79,8 +79,7 @@ class PassingFault(Unavailable):
 
 
 def retrying(request: Callable[[int], T]) -> T:
-    """Calls `request` with the number of its try, after a growing pause, for as long as its faults are
-    passing."""
+    """Calls `request` with the number of its try, after growing pauses, for as long as its faults pass."""
     deadline = time.monotonic() + GIVE_UP_S
     attempt = 0
     while True:

@@ -1,0 +1,61 @@
+"""The one place that decides how a file's rows are read. It changes only the speed, and never a batch."""
+
+import enum
+
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.limits import KIB, MIB
+
+LARGE_ROW_BYTES = 32 * KIB
+"""From this size, reading rows one by one costs no more than reading them in blocks."""
+SPARSE_SHARE = 0.25
+"""A hold that wants less than this of its blocks' rows would waste most of what it fetched."""
+
+
+class ReadPath(enum.Enum):
+    DIRECT = enum.auto()
+    """Each row is read from its file into its place in the batch, and nothing is kept."""
+    BLOCKS = enum.auto()
+    """Whole blocks are loaded into the cache, which spills them to disk if it must."""
+    BLOCKS_IF_THEY_FIT = enum.auto()
+    """As BLOCKS where memory has room for them, and else DIRECT."""
+    BLOCKS_IN_BACKGROUND = enum.auto()
+    """As BLOCKS_IF_THEY_FIT, but steps read DIRECT until all the blocks have loaded."""
+    REGIONS = enum.auto()
+    """As DIRECT, but only the part of each row that a Crop keeps."""
+
+
+def choose_read_path(
+    *,
+    random_access: bool,
+    remote: bool,
+    row_bytes: int,
+    file_per_row: bool = False,
+    region_saves: bool = False,
+    read_ahead: bool = False,
+    wanted_share: float = 1.0,
+    outgrows_cache: bool = False,
+) -> ReadPath:
+    """`wanted_share` is of the rows in the blocks that a hold touches. `outgrows_cache` is of the dataset."""
+    large = random_access and row_bytes >= LARGE_ROW_BYTES
+    if remote:
+        # Each request costs a round trip, so single rows pay only where their blocks would be of no use
+        # later.
+        wasteful = wanted_share < SPARSE_SHARE and outgrows_cache
+        return ReadPath.DIRECT if large and wasteful else ReadPath.BLOCKS
+    if region_saves:
+        return ReadPath.REGIONS
+    if large:
+        return ReadPath.DIRECT  # The kernel's page cache is all the cache that they need.
+    if random_access and file_per_row:
+        return ReadPath.BLOCKS_IN_BACKGROUND  # A block is no quicker to read than its rows.
+    if random_access or read_ahead:
+        return ReadPath.BLOCKS_IF_THEY_FIT  # A spill would only copy one local file to another.
+    return ReadPath.BLOCKS
+
+
+def cache_block_rows(layout: Layout) -> int:
+    """The rows that the cache loads together. It is quickest where a shuffle's blocks are the same."""
+    longest = max(1, int(layout.section_rows.max(initial=0)))
+    if layout.sequential:
+        return longest
+    return max(1, min(longest, (4 * MIB if layout.remote else MIB) // layout.row_bytes))

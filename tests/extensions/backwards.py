@@ -1,0 +1,28 @@
+"""An order: version 2 reads each epoch from its last row to its first, for sources named `backwards`."""
+
+import numpy as np
+
+from batchwire import Dataset
+from batchwire_server.order import ORDERS, DrawnRows
+from batchwire_server.order.v1.order import OrderV1
+from batchwire_server.order.v1.steps import WalkSteps
+
+
+class Backwards(OrderV1):
+    @classmethod
+    def chosen_for(cls, data):
+        return isinstance(data, Dataset) and "backwards" in str(data.source)
+
+    def walk(self, span, batching, seed):
+        return WalkSteps(self, batching, rows=self.rows, position=span.walk.position)
+
+    def deal(self, position, *, batches, width, share):
+        """This rank's share of the places in each of the next global batches."""
+        return (position + width * np.arange(batches)[:, None] + np.array(share)).ravel()
+
+    def select(self, slots):
+        rows = self.rows - 1 - slots
+        return [DrawnRows(rows, occurrences=rows)]
+
+
+ORDERS.register(2, Backwards)
