@@ -19,6 +19,7 @@ lint: .venv/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 proto: .venv/extra-lint
 	scripts/generate_proto.sh

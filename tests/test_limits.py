@@ -13,8 +13,7 @@ import pytest
 from PIL import Image
 
 from batchwire import Dataset, LimitExceeded, Loader, Mix, Pack, Server, ops
-from batchwire_server.base import limits
-from batchwire_server.base.sizes import parse_size
+from tests.support.internals import limits, parse_size
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess, eventually
 

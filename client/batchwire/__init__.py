@@ -19,9 +19,9 @@ from batchwire._shared.errors import (
     StateMismatch,
     Unavailable,
 )
+from batchwire._shared.server import TLS, Server
 from batchwire._shared.spec import Shuffle
 from batchwire._shared.user_code import WorkerInfo, worker_info
-from batchwire._transport.server import TLS, Server
 
 __version__ = "0.1.0"
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from batchwire_server.cli.inspect.preview import ACROSS, CAPTION, CELL, GAP
 from tests.cli.commands import json_of, messages, output_of, png
+from tests.support.internals import ACROSS, CAPTION, CELL, GAP
 from tests.support.recordio import pack, write_records
 from tests.support.tables import write
 

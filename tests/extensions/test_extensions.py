@@ -82,7 +82,7 @@ def test_a_bug_that_raises_value_error_is_logged_and_not_blamed_on_the_caller(ro
     bug = "from tests.extensions.lines import LinesReader\nLinesReader.take = lambda *_: int('a bug')\n"
     (tmp_path / "buggy.py").write_text(bug)
     env = {"PYTHONPATH": os.pathsep.join([PATH, str(tmp_path)])}
-    arguments = "--allow", root, "--metrics", "127.0.0.1:0"
+    arguments = "--allow", root, "--metrics-listen", "127.0.0.1:0"
     with ServerProcess(*arguments, command=serving_with("buggy"), env=env) as server:
         metrics = next_address(server, "metrics")
         with pytest.raises(Error, match="failed unexpectedly") as caught:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchwire import DataError, Dataset, Denied
-from batchwire_server.base import counters
+from tests.support.internals import counters
 from tests.support.opening import columns_of, manifest_of, opened, problems_of, signed
 from tests.support.reading import read_all
 

@@ -12,7 +12,7 @@ import pytest
 
 import batchwire
 from batchwire import DataError, LimitExceeded
-from batchwire_server.formats.numpy.header import load_npy
+from tests.support.internals import load_npy
 from tests.support.opening import columns_of, manifest_of, opened, parts_of, problems_of, signed
 
 CASES = int(os.environ.get("BATCHWIRE_FUZZ_CASES", "250"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from batchwire import DataError, Dataset, Loader, ops
-from batchwire_server.base import counters
+from tests.support.internals import counters
 from tests.support.opening import opened, problems_of
 from tests.support.reading import read_all
 

@@ -9,10 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from batchwire import DataError
-from batchwire_server.base import counters
-from batchwire_server.base.rows import BadRows
-from batchwire_server.formats.numpy import stored_array
-from batchwire_server.formats.numpy.header import load_npy
+from tests.support.internals import BadRows, counters, load_npy, stored_array
 from tests.support.opening import columns_of, opened, parts_of
 
 SCALARS = st.one_of(

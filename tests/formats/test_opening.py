@@ -10,8 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchwire import DataError, Dataset, NotFound, Pack
-from batchwire_server.base import counters
-from batchwire_server.base.lru import LRU
+from tests.support.internals import LRU, counters
 from tests.support.opening import manifest_of, opened, problems_of
 from tests.support.reading import read_all
 

@@ -10,12 +10,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchwire import DataError, Dataset, Error, Loader, Shuffle
-from batchwire_server.base.progress import Progress
-from batchwire_server.discovery import manifest
-from batchwire_server.discovery.inventory import WHOLE, Inventory
-from batchwire_server.formats import FORMATS
-from batchwire_server.formats.reader import OpenContext
-from batchwire_server.storage import Access, Storage
+from tests.support.internals import (
+    FORMATS,
+    WHOLE,
+    Access,
+    Inventory,
+    OpenContext,
+    Progress,
+    Storage,
+    manifest,
+)
 from tests.support.opening import manifest_of
 from tests.support.proxy import Proxy
 from tests.support.reading import read_all

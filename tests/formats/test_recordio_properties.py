@@ -11,11 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire import DataError
-from batchwire_server.base.progress import Progress
-from batchwire_server.formats import FORMATS
-from batchwire_server.formats.reader import OpenContext
-from batchwire_server.formats.recordio import framing, reading
-from batchwire_server.storage import Access, Storage
+from tests.support.internals import FORMATS, Access, OpenContext, Progress, Storage, framing, reading
 from tests.support.recordio import MAGIC, pack, write_records
 
 REQUEST = OpenContext(Storage(), Access(), Progress(), ragged=None)

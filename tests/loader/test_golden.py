@@ -13,12 +13,7 @@ import numpy as np
 import pytest
 
 from batchwire import Dataset, Loader, Mix, Pack, Shuffle, ops
-from batchwire_server.base.hashing import derive
-from batchwire_server.base.layout import Layout
-from batchwire_server.order import Batching
-from batchwire_server.order.v1.epoch import EpochOrder
-from batchwire_server.order.v1.grain import choose_grain
-from batchwire_server.order.v1.steps import WalkSteps
+from tests.support.internals import Batching, EpochOrder, Layout, WalkSteps, choose_grain, derive
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch.s last step")
 

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from batchwire import Dataset, Loader, Mix, Pack, Server, Shuffle, ops
+from tests.extensions import EXTENDED
 from tests.support.numbered import ranks
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess
@@ -56,6 +57,10 @@ def folder(tmp_path_factory):
 
     write_records(folder / "images.rec", [pack(n, n, jpeg()) for n in range(ROWS)])
     write_records(folder / "damaged.rec", [pack(n, n, b"?" if n % 20 == 0 else jpeg()) for n in range(ROWS)])
+    (folder / "toys").mkdir()
+    (folder / "toys/text.lines").write_text("".join(f"line {n}\n" for n in range(ROWS)))
+    np.save(folder / "toys/backwards.npy", grid)
+    np.save(folder / "toys/boxed.npy", grid)
     (folder / "config.toml").write_text(CONFIG)
     return folder
 
@@ -79,15 +84,18 @@ def features(folder):
         "mix": (Mix([(x, 0.7), (Dataset(x, ops=[ops.Normalize("data", 0, 2)]), 0.3)], rows=ROWS), {}),
         "indexable": ("squares", {}),
         "map": (Dataset(x, ops=[ops.Map("jitter")]), {}),
+        "toy format": (folder / "toys/text.lines", {}),
+        "toy store": ("box://toys/boxed.npy", {}),
+        "toy order": (folder / "toys/backwards.npy", {}),
         "joined and padded": (x, {"batches_per_step": 2, "pad_last": True, "meta_columns": True}),
     }
 
 
 def start(folder, **options):
     path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    return ServerProcess(
-        "--allow", folder, "--config", folder / "config.toml", env={"PYTHONPATH": path}, **options
-    )
+    arguments = "--allow", folder, "--allow", "box://toys", "--config", folder / "config.toml"
+    env = {"PYTHONPATH": path, "BOX_ROOT": str(folder)}
+    return ServerProcess(*arguments, command=EXTENDED, env=env, **options)
 
 
 @pytest.fixture(scope="module")

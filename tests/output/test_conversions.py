@@ -17,9 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from batchwire import DataError
-from batchwire._shared.columns import Column, Kind, object_array
-from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
-from batchwire._shared.columns.to_numpy import to_numpy
+from tests.support.internals import Column, Kind, arrow_field, object_array, to_arrow, to_numpy
 
 
 def from_arrow(array, **options):

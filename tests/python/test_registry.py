@@ -8,11 +8,8 @@ import numpy as np
 import pytest
 
 from batchwire import DataError, NotFound, ops
-from batchwire._shared.user_code import dump_code
-from batchwire_server.base.progress import Cancelled, Progress
-from batchwire_server.base.rows import RowContext
-from batchwire_server.python import Code, CodeRegistry
 from tests.python.sources import Rows, hang, with_pid
+from tests.support.internals import Cancelled, Code, CodeRegistry, Progress, RowContext, dump_code
 from tests.support.servers import eventually
 
 SOURCES = "tests.python.sources"

@@ -14,9 +14,8 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 from batchwire import DataError, Dataset, Loader, ops, worker_info
-from batchwire_server.python.worker.checking import RowCheck, describe
-from batchwire_server.python.worker.values import Misfit
 from tests.python.sources import Generated, Rows, column
+from tests.support.internals import Misfit, RowCheck, describe
 from tests.support.reading import read_all
 
 

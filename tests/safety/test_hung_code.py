@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from batchwire import Dataset, Loader, Server, ops
-from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire.v1 import batchwire_pb2 as pb
 from tests.safety.neighbours import watched
 from tests.safety.processes import threads
 from tests.safety.shards import read, upload, write
+from tests.support.internals import SERVICE, data_to_message
 from tests.support.operating import channel_to, numbers
 from tests.support.servers import eventually
 

@@ -6,11 +6,10 @@ import time
 import pytest
 
 from batchwire import Loader
-from batchwire_server.engine.cache.budget import Scratch
-from batchwire_server.engine.cache.idlers import IDLE_S
 from tests.safety.neighbours import MIB, parquet_of, watched
 from tests.safety.processes import on
 from tests.safety.shards import read
+from tests.support.internals import IDLE_S, Scratch
 from tests.support.servers import eventually
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwire_server.base import kernel
+from tests.support.internals import kernel
 
 
 @pytest.fixture(params=["compiled", "numpy"], autouse=True)

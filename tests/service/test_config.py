@@ -9,9 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchwire import TLS, Dataset, Denied, Loader, NotFound, Server, ops
-from batchwire_server.config.loading import load
-from batchwire_server.config.options import OPTIONS
 from tests.support.certificates import CertificateAuthority
+from tests.support.internals import OPTIONS, load
 from tests.support.operating import batchwire, next_address, numbers, samples, scrape
 from tests.support.reading import read_all
 from tests.support.servers import ServerProcess

@@ -7,8 +7,7 @@ import pyarrow as pa
 import pytest
 
 from batchwire import LimitExceeded, Loader, Shuffle
-from batchwire._transport.neighbours import ranks_on_host
-from batchwire_server.base import machine
+from tests.support.internals import machine, ranks_on_host
 from tests.support.tables import write
 
 MIB = 1 << 20

@@ -9,8 +9,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwire import Loader, Server
-from batchwire._shared.wire import SERVICE
 from batchwire.v1 import batchwire_pb2 as pb
+from tests.support.internals import SERVICE
 from tests.support.numbered import checked, flat, numbered
 from tests.support.operating import batchwire, channel_to, numbers, start_of, unary
 from tests.support.proxy import Proxy

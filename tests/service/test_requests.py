@@ -16,8 +16,8 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from PIL import Image
 
 from batchwire import Dataset, Loader, Mix, Pack, ops
-from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire.v1 import batchwire_pb2 as pb
+from tests.support.internals import SERVICE, data_to_message
 from tests.support.servers import ServerProcess, eventually
 
 ROUNDS = int(os.environ.get("BATCHWIRE_FUZZ_ROUNDS", "60"))

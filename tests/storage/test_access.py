@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from batchwire import Denied, NotFound, Server
-from batchwire_server.base.progress import Progress
-from batchwire_server.storage import Access, Storage
+from tests.support.internals import Access, Progress, Storage
 from tests.support.reading import read_all
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess

@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 
 from batchwire import Shuffle
-from batchwire_server.storage import Access, Storage
-from batchwire_server.storage.remote import disk_cache
-from batchwire_server.storage.remote.disk_cache import DiskCache
+from tests.support.internals import Access, DiskCache, Storage, disk_cache
 from tests.support.proxy import Proxy
 from tests.support.reading import read_all
 

@@ -12,9 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwire import DataError, LimitExceeded, Loader, NotFound
-from batchwire_server.base.progress import Progress
-from batchwire_server.storage import Access, Storage
-from batchwire_server.storage.globs import Glob, natural_order
+from tests.support.internals import Access, Glob, Progress, Storage, natural_order
 from tests.support.reading import read_all
 
 NAMES = [

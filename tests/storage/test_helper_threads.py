@@ -2,8 +2,7 @@
 
 import threading
 
-from batchwire_server.base.progress import Progress
-from batchwire_server.storage import Storage
+from tests.support.internals import Progress, Storage
 from tests.support.servers import eventually
 
 HELPERS = 192  # as docs/limits.md states

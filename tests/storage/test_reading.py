@@ -10,10 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire import DataError, Denied, Loader, Shuffle, Unavailable
-from batchwire_server.base import kernel
-from batchwire_server.base.progress import Cancelled, Progress
-from batchwire_server.storage import Access, Storage
-from batchwire_server.storage.remote import ranges as remote_ranges
+from tests.support.internals import Access, Cancelled, Progress, Storage, kernel, remote_ranges
 from tests.support.reading import read_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")

@@ -17,10 +17,7 @@ import numpy as np
 import pytest
 
 from batchwire import DataError, Denied, Error, Loader, Shuffle, Unavailable
-from batchwire_server.base.progress import Progress
-from batchwire_server.storage import Access, File, Storage
-from batchwire_server.storage.remote import store as retries
-from batchwire_server.storage.s3 import store as requests
+from tests.support.internals import Access, File, Progress, Storage, requests, retries
 from tests.support.proxy import FAULTS, Proxy, ProxyProcess
 from tests.support.reading import read_all
 from tests.support.recordio import pack, write_records

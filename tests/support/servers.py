@@ -28,11 +28,11 @@ def eventually(condition, seconds=20):
 
 
 class ServerProcess:
-    def __init__(self, *arguments, listen="127.0.0.1:0", env=None, prefix=()):
+    def __init__(self, *arguments, listen="127.0.0.1:0", env=None, prefix=(), command=(BATCHWIRE,)):
         """`env` adds variables, and `prefix` is a command to run it under, such as prlimit."""
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (it lives as long as this object)
         self.process = subprocess.Popen(
-            [*prefix, BATCHWIRE, "serve", *(["--listen", listen] if listen else []), *map(str, arguments)],
+            [*prefix, *command, "serve", *(["--listen", listen] if listen else []), *map(str, arguments)],
             env={**os.environ, **(env or {})},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from batchwire._loader.batch import as_tuple
 from batchwire._loader.options import Options
-from batchwire._loader.ranks import (
+from batchwire._loader.sampler import replicas_of
+from batchwire._loader.tracker import Tracker
+from batchwire._shared.dataset import Mix
+from batchwire._shared.position import Position
+from batchwire._shared.ranks import (
     framework_ranks,
     in_dataloader_worker,
     launched_tasks,
@@ -16,10 +20,6 @@ from batchwire._loader.ranks import (
     refuse_dataloader_workers,
     unknown_rank,
 )
-from batchwire._loader.sampler import replicas_of
-from batchwire._loader.tracker import Tracker
-from batchwire._shared.dataset import Mix
-from batchwire._shared.position import Position
 
 if TYPE_CHECKING:
     from batchwire._loader.session import Run, Session

@@ -10,14 +10,14 @@ from batchwire._loader import pickles
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.iterator import StepIterator
 from batchwire._loader.options import Options
-from batchwire._loader.ranks import refuse_dataloader_workers
 from batchwire._loader.state import MAX_EPOCH, NO_STATE, decode_state, encode_state
 from batchwire._loader.tracker import Tracker
 from batchwire._shared import checks as check
 from batchwire._shared.dataset import Mix, PythonSource, as_dataset, is_iterable
 from batchwire._shared.position import steps_in
+from batchwire._shared.ranks import refuse_dataloader_workers
+from batchwire._shared.server import Server, choose_server
 from batchwire._shared.spec import Shuffle, as_shuffle
-from batchwire._transport.server import Server, choose_server
 
 
 class Loader:

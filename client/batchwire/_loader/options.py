@@ -6,8 +6,8 @@ from typing import Any
 
 from batchwire._shared import checks as check
 from batchwire._shared.dataset import Mix, PythonSource, datasets_of, is_iterable
+from batchwire._shared.server import Server
 from batchwire._shared.spec import ReadSpec
-from batchwire._transport.server import Server
 from batchwire.ops import Map
 
 MAX_PREFETCH = 1024

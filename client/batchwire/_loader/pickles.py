@@ -11,19 +11,19 @@ import types
 from dataclasses import asdict, replace
 from typing import Any
 
-from batchwire._loader.basis import Sampling, StateBasis
 from batchwire._loader.batch import Batch, BatchForm, as_tuple
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import SamplerEpoch
+from batchwire._loader.state import Sampling, StateBasis
 from batchwire._loader.tracker import Tracker
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
 from batchwire._shared.errors import Error
 from batchwire._shared.position import Grain, Lanes, Position
+from batchwire._shared.server import TLS, Server
 from batchwire._shared.spec import Shuffle
 from batchwire._shared.user_code import WorkerInfo, worker_info
-from batchwire._transport.server import TLS, Server
 
 VERSION = 2
 _POSITIONS = ("position", "loaded", "saved")  # a cursor's attributes that hold one

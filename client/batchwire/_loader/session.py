@@ -10,11 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from batchwire._loader.basis import StateBasis, basis_of
 from batchwire._loader.batch import Batch
 from batchwire._loader.options import Options
 from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
-from batchwire._loader.state import NO_STATE
+from batchwire._loader.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
 from batchwire._shared.dataset import DEFAULT_WORKERS, PythonSource
@@ -76,7 +75,11 @@ class Run:
 
 
 class Session:
-    """Holds no reference to its loader's tracker, whose collection is what closes it."""
+    """One loader's plan, schedule and feed, for one rank in one process. The trainer's thread uses it.
+
+    The loader's `Tracker` owns it. It holds no reference back, since the tracker's collection is what closes
+    it.
+    """
 
     def __init__(self, options: Options, stats: Stats, *, rank: int, world_size: int, cwd: str) -> None:
         self.options, self.stats, self.pid = options, stats, os.getpid()

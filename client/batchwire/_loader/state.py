@@ -6,18 +6,165 @@ can load.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from batchwire._loader.basis import HASHED_PARTS, Sampling, StateBasis
+from batchwire._loader.options import Options
+from batchwire._loader.sampler import replicas_of
 from batchwire._shared import checks as check
+from batchwire._shared.dataset import Dataset, Mix, PythonSource, datasets_of
 from batchwire._shared.errors import StateMismatch
-from batchwire._shared.position import Grain, Lanes, Position
+from batchwire._shared.position import Grain, Lanes, Position, short_hash
 
+if TYPE_CHECKING:
+    from batchwire.v1 import batchwire_pb2 as pb
+
+HASHED_PARTS = ("data", "filter", "pack", "weights")
+_AFRESH = "leave the state out and call set_epoch to begin an epoch afresh."
 STATE_VERSION = 2
 MAX_EPOCH = 1 << 48
 NO_STATE = "An iterable source has no position to save or load. For exact resumes, use from_indexable."
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a batch_sampler's rows were shared out. A position counts one rank's batches, and needs this."""
+
+    world_size: int
+    replicas: int | None
+    """The sampler's own `num_replicas`, by which it may share the rows while the loader sees one rank."""
+    batches: int | None = None
+    """Its length, which only a state records, since some samplers are slow to count."""
+
+
+@dataclass(frozen=True)
+class StateBasis:
+    """All that must be the same for a position to mean the same rows.
+
+    None means unknown, and is not compared. Version 1 states and older pickles lack every such field.
+    """
+
+    fingerprint: Mapping[str, str]
+    rows: int
+    seed: int
+    shuffle: bool
+    batch_sampler: bool
+    shards: int | None = None
+    columns: str | None = None
+    """A hash of the indexable sources' own columns."""
+    given: str | None = None
+    """A hash of what was given as `fingerprint=`, and empty if nothing was."""
+    sampling: Sampling | None = None
+
+
+def basis_of(options: Options, plan: pb.Plan, world_size: int) -> StateBasis:
+    sampler = options.batch_sampler
+    given = [getattr(dataset.source, "fingerprint", None) for dataset in datasets_of(options.data)]
+    return StateBasis(
+        {part: plan.fingerprint[part] for part in HASHED_PARTS},
+        plan.rows,
+        options.seed,
+        bool(options.shuffle),
+        sampler is not None,
+        shards=plan.shards,
+        columns=plan.fingerprint.get("columns"),
+        given=short_hash(given) if any(given) else "",
+        sampling=None if sampler is None else Sampling(world_size, replicas_of(sampler)),
+    )
+
+
+def check_basis(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> None:
+    """Raises a StateMismatch that names every change. `data` is what the loader reads now."""
+    changes = _content_changes(saved, now, data) + _object_changes(saved, now, data)
+    for name in "seed", "shuffle", "batch_sampler":
+        if getattr(saved, name) != getattr(now, name):
+            changes.append(f"{name}={getattr(saved, name)}, not {getattr(now, name)}")
+    if changes:
+        raise StateMismatch(
+            f"The state was saved with {'; and with '.join(changes)}. "
+            f"Resume with the same data and options, or {_AFRESH}"
+        )
+
+
+def check_sampling(saved: Sampling | None, now: Sampling | None) -> None:
+    if not (saved and now):
+        return
+    if saved.replicas and now.replicas and saved.replicas != now.replicas:
+        change = f"by a batch_sampler with num_replicas={saved.replicas}, and this one has {now.replicas}"
+    elif saved.world_size != now.world_size:
+        change = f"under a batch_sampler on world size {saved.world_size}, and this is {now.world_size}"
+    else:
+        return
+    raise StateMismatch(
+        f"The state was saved {change}. It counts one rank's batches, so rows would be lost or repeated. "
+        f"Load it on as many ranks as saved it, once they have joined, or {_AFRESH}"
+    )
+
+
+def warn_of_other_length(saved: int | None, now: int | None) -> None:
+    """Only a warning, since one rank's state serves all, and their samplers need not be equally long."""
+    if saved is not None and now is not None and abs(saved - now) > 1:
+        warnings.warn(
+            f"The state was saved with a batch_sampler of {saved:,} batches, and this one has {now:,}. "
+            "Resuming skips batches by their count, so if the batch size or the sharing among ranks has "
+            f"changed, rows will be lost or repeated. Resume with the same sampler, or {_AFRESH}",
+            stacklevel=7,
+        )
+
+
+def _content_changes(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> list[str]:
+    changed = {part for part in HASHED_PARTS if saved.fingerprint[part] != now.fingerprint[part]}
+    rows = f"{saved.rows:,} rows, not {now.rows:,}" if saved.rows != now.rows else ""
+    if len(changed) == len(HASHED_PARTS):  # each is hashed over a list with one entry for each dataset
+        changes = ["another number of datasets, or other data, filter, pack and mix weights"]
+    else:
+        texts = {"filter": "another filter", "pack": "another pack", "weights": "other mix weights or rows"}
+        changes = [text for part, text in texts.items() if part in changed]
+        if "data" in changed or (rows and not changed):
+            fixed_rows = isinstance(data, Mix) and data.rows is not None
+            rows_tell = not (fixed_rows or changed & {"filter", "pack"})
+            return [_other_data(saved, now, data, rows_tell=rows_tell), *changes]
+    if rows:
+        changes[-1] += f" ({rows})"
+    return changes
+
+
+def _other_data(saved: StateBasis, now: StateBasis, data: Dataset | Mix, *, rows_tell: bool) -> str:
+    """`rows_tell` is whether only the files can have changed the number of rows."""
+    rows = f"{saved.rows:,} rows, " + ("as now" if saved.rows == now.rows else f"not {now.rows:,}")
+    if not now.shards:
+        return f"other data: {rows}"
+    shards = f"there {'is 1 shard' if now.shards == 1 else f'are {now.shards:,} shards'} now"
+    growth = now.rows - saved.rows if rows_tell else None
+    if saved.shards is not None:
+        shards += f", and there {'was' if saved.shards == 1 else 'were'} {saved.shards:,}"
+        growth = now.shards - saved.shards
+    if growth is None or any(isinstance(dataset.source, PythonSource) for dataset in datasets_of(data)):
+        guess = "A source's shards or length may have changed"
+    elif growth:
+        guess = f"It looks as if shards were {'added' if growth > 0 else 'removed'}"
+    else:
+        guess = "It looks as if shards were renamed or rewritten"
+    return f"other data: {rows} ({shards}. {guess}; a manifest from `batchwire index` keeps one snapshot)"
+
+
+def _object_changes(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> list[str]:
+    """What differs in the indexable sources, beyond their length."""
+    changes = []
+    if saved.given is not None and saved.given != now.given:
+        if saved.given and now.given:
+            changes.append("another fingerprint= in from_indexable")
+        elif saved.given:
+            changes.append("a fingerprint= in from_indexable, and this dataset has none")
+        else:
+            changes.append("no fingerprint= in from_indexable, and this dataset has one")
+    objects = [dataset.source for dataset in datasets_of(data) if isinstance(dataset.source, PythonSource)]
+    vouched_for = saved.given and saved.given == now.given and all(each.fingerprint for each in objects)
+    if saved.columns and now.columns and saved.columns != now.columns and not vouched_for:
+        changes.append("an indexable source whose columns had other names, dtypes or shapes")
+    return changes
 
 
 def encode_state(basis: StateBasis, position: Position) -> dict[str, Any]:

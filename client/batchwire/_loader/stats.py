@@ -1,39 +1,11 @@
-"""What a loader has delivered, and which stage is holding the trainer up."""
+"""What a loader has delivered, and how long the trainer has waited for it."""
 
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchwire._shared.wire import Seconds
-
-STAGES = ("storage", "decode", "ops", "network")
-NOTICEABLE_WAIT = 0.05
-NEGLIGIBLE_WORK = 0.1
-
-ADVICE = {
-    "trainer": "Batches are ready before they are wanted. Nothing to change.",
-    "storage": "Reading is the limit. Raise --memory so that the data stays cached, give S3 data a "
-    "--cache-dir on a local disk, or select fewer columns. The embedded server takes these as "
-    "$BATCHWIRE_MEMORY and $BATCHWIRE_CACHE_DIR.",
-    "decode": "Decoding and gathering are the limit. Give the server more cores, add replicas, select "
-    "fewer columns, or raise --memory ($BATCHWIRE_MEMORY, if embedded) so that blocks stay cached. Give a "
-    "Python source more workers.",
-    "ops": "The ops are the limit. Give the server more cores or add replicas; store images nearer to the "
-    "size used; replace Map with built-in ops.",
-    "network": "Sending is the limit. Run the server beside the trainer, where it uses shared memory, or "
-    "send fewer bytes: keep images as uint8 and normalise them on the GPU. If the link is fast, the server "
-    "is crowded with other loaders: add replicas.",
-}
-
-
-def slowest_stage(stage_s: Mapping[str, float], *, wait_s: float, elapsed_s: float, transport: str) -> str:
-    if wait_s < NOTICEABLE_WAIT * elapsed_s:
-        return "trainer"
-    # Prefetched batches that fit the sockets' buffers cost the server no time to send, however slow the link.
-    if transport == "grpc" and sum(stage_s.values()) < NEGLIGIBLE_WORK * wait_s:
-        return "network"
-    return max(STAGES, key=stage_s.__getitem__)
+from batchwire._shared.stages import ADVICE, STAGES, Seconds, slowest_stage
 
 
 @dataclass

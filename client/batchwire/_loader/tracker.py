@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from batchwire._loader.basis import StateBasis, check_basis, check_sampling, warn_of_other_length
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.options import Options
-from batchwire._loader.ranks import detect_ranks
 from batchwire._loader.sampler import SamplerEpoch, epoch_of, length_of
+from batchwire._loader.state import StateBasis, check_basis, check_sampling, warn_of_other_length
 from batchwire._loader.stats import Stats
 from batchwire._shared.position import Position
+from batchwire._shared.ranks import detect_ranks
 
 if TYPE_CHECKING:
     from batchwire._loader.session import Run, Session

@@ -1,4 +1,4 @@
-"""What the client and the server must agree on. It is the only private package that the server imports.
+"""The client's lowest layer, and the only private package of it that the server imports.
 
 `dataset`, `spec` and `position` describe what to read, `wire` turns that into messages, and `errors` cross
 the wire in the other direction. `columns` holds the one conversion between Arrow and numpy. Nothing here

@@ -6,7 +6,7 @@ import dataclasses
 import datetime as dt
 import decimal
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -279,11 +279,3 @@ def decode_response(message: bytes) -> tuple[pb.ReadResponse, memoryview]:
         if byte < 0x80:
             break
     return pb.ReadResponse.FromString(message[at + length :]), memoryview(message)[at : at + length]
-
-
-class Seconds(dict[str, float]):
-    """Time spent, by stage."""
-
-    def add(self, more: Mapping[str, float]) -> None:
-        for stage, seconds in more.items():
-            self[stage] = self.get(stage, 0.0) + seconds

@@ -11,8 +11,8 @@ import grpc
 
 from batchwire._shared.addresses import is_unix
 from batchwire._shared.errors import Denied, LimitExceeded, Unavailable
+from batchwire._shared.server import TLS, PathLike, clean_token
 from batchwire._transport.forks import guarded
-from batchwire._transport.server import TLS, PathLike, clean_token
 from batchwire._transport.watch import SILENCE_S, Watch
 
 CONNECT_S = 3.0

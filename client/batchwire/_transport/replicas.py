@@ -7,8 +7,8 @@ from typing import Protocol
 
 from batchwire._shared.addresses import is_unix, split_address
 from batchwire._shared.errors import Unavailable
+from batchwire._shared.server import TLS, Server
 from batchwire._transport.channels import Endpoint
-from batchwire._transport.server import TLS, Server
 
 SHUN_S = 30.0
 

@@ -8,7 +8,7 @@ class Cancelled(Exception):
 
 
 class Progress:
-    """Shared between the threads that do a job and whoever reports on it.
+    """Shared between the threads that do some work and whoever reports on it.
 
     A client gives up when `ticks` stands still for its `timeout_s`, so long loops call `advance`.
     """

@@ -10,8 +10,8 @@ import warnings
 from typing import Any
 
 from batchwire import DataError, Loader
-from batchwire._loader.stats import ADVICE, slowest_stage
-from batchwire._transport.server import choose_server
+from batchwire._shared.server import choose_server
+from batchwire._shared.stages import ADVICE, slowest_stage
 from batchwire_server.cli.dataset_options import add_dataset_options, at_least, dataset_of
 from batchwire_server.cli.terminal import counted, say, table, wrapped
 

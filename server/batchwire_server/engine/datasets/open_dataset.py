@@ -9,7 +9,7 @@ import numpy as np
 
 from batchwire import DataError, Dataset
 from batchwire._shared.columns import Rows
-from batchwire._shared.wire import Seconds
+from batchwire._shared.stages import Seconds
 from batchwire_server.base import counters
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.progress import Progress

@@ -39,7 +39,10 @@ class IterableSnapshot:
 
 
 class Snapshot:
-    """It never changes. The streams that read it share it, and `SnapshotCache` keeps it between them."""
+    """A dataset or mix as it stood when it was opened. It never changes.
+
+    The streams that read it share it, and `SnapshotCache` keeps it between them.
+    """
 
     def __init__(
         self, datasets: Sequence[OpenDataset], mix: Mix | None, code: Sequence[str], census: Census

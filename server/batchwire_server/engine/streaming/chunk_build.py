@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from batchwire._shared.columns import Kind
-from batchwire._shared.wire import Seconds
+from batchwire._shared.stages import Seconds
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.rows import RowContext
 from batchwire_server.base.source import Hold

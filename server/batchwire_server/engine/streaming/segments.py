@@ -68,7 +68,10 @@ class Segment:
 
 
 class Segments:
-    """A segment is written only between `acquire` and its sending, and never again until it is released."""
+    """One stream's segments. The stream's thread acquires them, and the event loop releases them.
+
+    A segment is written only between `acquire` and its sending, and never again until it is released.
+    """
 
     def __init__(self, cache: BlockCache, *, shared: bool) -> None:
         self._cache, self._shared = cache, shared

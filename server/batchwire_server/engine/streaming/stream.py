@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchwire._shared.columns.chunks import ColumnGroups
-from batchwire._shared.wire import Seconds
+from batchwire._shared.stages import Seconds
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import counters, limits
 from batchwire_server.base.progress import Cancelled, Progress

@@ -54,9 +54,9 @@ def detect_ranks() -> tuple[int, int] | None:
     rank, world_size = _variable("RANK"), _variable("WORLD_SIZE")
     if rank in ("", "0") and world_size in ("", "1"):
         return 0, 1
-    if not rank and _count("WORLD_SIZE") > 1:
+    if not rank and count_in("WORLD_SIZE") > 1:
         return None
-    if not (rank.isdecimal() and int(rank) < _count("WORLD_SIZE")):
+    if not (rank.isdecimal() and int(rank) < count_in("WORLD_SIZE")):
         raise unknown_rank()
     return int(rank), int(world_size)
 
@@ -73,10 +73,12 @@ def launched_tasks() -> str | None:
     """The variable, if any, by which SLURM or MPI says that this process is one of several tasks."""
     names = list(_TASK_COUNTS)
     # An sbatch script's own shell is task 0 of the whole allocation, though nothing runs beside it.
-    batch_shell = _variable("SLURM_JOB_ID") and not _variable("SLURM_STEP_ID") and not _count("SLURM_PROCID")
+    batch_shell = (
+        _variable("SLURM_JOB_ID") and not _variable("SLURM_STEP_ID") and not count_in("SLURM_PROCID")
+    )
     if _variable("SLURM_PROCID") and not batch_shell and not _variable("SLURM_STEP_NUM_TASKS"):
         names.append("SLURM_NTASKS")
-    return next((f"${name} is {_count(name)}" for name in names if _count(name) > 1), None)
+    return next((f"${name} is {count_in(name)}" for name in names if count_in(name) > 1), None)
 
 
 def in_dataloader_worker() -> bool:
@@ -101,6 +103,6 @@ def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def _count(name: str) -> int:
-    """0 unless the variable holds a number."""
+def count_in(name: str) -> int:
+    """0 unless this environment variable holds a number."""
     return int(text) if (text := _variable(name)).isdecimal() else 0

@@ -1,0 +1,43 @@
+"""The private names that tests use. They import them from here, so that moving code changes one file."""
+
+# ruff: noqa: F401
+from batchwire._shared.columns import Column, Kind, object_array
+from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
+from batchwire._shared.columns.to_numpy import to_numpy
+from batchwire._shared.user_code import dump_code
+from batchwire._shared.wire import SERVICE, data_to_message
+from batchwire._transport.neighbours import ranks_on_host
+from batchwire_server.base import counters, kernel, limits, machine
+from batchwire_server.base.hashing import derive
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.lru import LRU
+from batchwire_server.base.progress import Cancelled, Progress
+from batchwire_server.base.rows import BadRows, RowContext
+from batchwire_server.base.sizes import parse_size
+from batchwire_server.cli.inspect.preview import ACROSS, CAPTION, CELL, GAP
+from batchwire_server.config.loading import load
+from batchwire_server.config.options import OPTIONS
+from batchwire_server.discovery import manifest
+from batchwire_server.discovery.inventory import WHOLE, Inventory
+from batchwire_server.engine.cache.budget import Scratch
+from batchwire_server.engine.cache.idlers import IDLE_S
+from batchwire_server.engine.cache.read_policy import ReadPath, choose_read_path
+from batchwire_server.formats import FORMATS
+from batchwire_server.formats.numpy import stored_array
+from batchwire_server.formats.numpy.header import load_npy
+from batchwire_server.formats.reader import OpenContext
+from batchwire_server.formats.recordio import framing, reading
+from batchwire_server.order import Batching
+from batchwire_server.order.v1.epoch import EpochOrder
+from batchwire_server.order.v1.grain import choose_grain
+from batchwire_server.order.v1.steps import WalkSteps
+from batchwire_server.python import Code, CodeRegistry
+from batchwire_server.python.worker.checking import RowCheck, describe
+from batchwire_server.python.worker.values import Misfit
+from batchwire_server.storage import Access, File, Storage
+from batchwire_server.storage.globs import Glob, natural_order
+from batchwire_server.storage.remote import disk_cache
+from batchwire_server.storage.remote import ranges as remote_ranges
+from batchwire_server.storage.remote import store as retries
+from batchwire_server.storage.remote.disk_cache import DiskCache
+from batchwire_server.storage.s3 import store as requests
