@@ -156,7 +156,9 @@ def test_a_request_that_is_too_large_is_refused(capped, tmp_path, transport):
 
 def test_too_many_shards_are_refused(serve, tmp_path):
     """Ten million files take too long to make, so this server's limit is lowered."""
-    (tmp_path / "sitecustomize.py").write_text("from batchwire_server import limits\nlimits.SHARDS = 5\n")
+    (tmp_path / "sitecustomize.py").write_text(
+        "from batchwire_server.base import limits\nlimits.SHARDS = 5\n"
+    )
     address, folder = serve(env={"PYTHONPATH": str(tmp_path)}).address, tmp_path / "shards"
     folder.mkdir()
     for number in range(6):

@@ -14,7 +14,7 @@ from tests.support.internals import kernel
 def either_kernel(request, monkeypatch):
     if request.param == "numpy":
         monkeypatch.setattr(kernel.files, "native", None)
-        monkeypatch.setattr(kernel.records, "native", None)
+        monkeypatch.setattr(kernel.interleaved, "native", None)
     elif not kernel.native:
         pytest.skip("the kernel was not compiled")
 

@@ -24,6 +24,7 @@ allow = ["open"]
 memory = "64MiB"
 cache_dir = "cache"
 cache_size = 1_000_000
+spill_size = "1GiB"
 processes = 1
 threads = 3
 max_streams = 7
