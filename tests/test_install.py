@@ -28,7 +28,7 @@ for source in "s3://bucket/key.npy", batchwire.Dataset("data", ops=[batchwire.op
     except batchwire.Error as error:
         print(error)
 
-from batchwire_server import kernel
+from batchwire_server.base import kernel
 print("compiled" if kernel.native else "portable", batchwire.__file__)
 """
 
