@@ -9,6 +9,7 @@ from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire._transport.neighbours import ranks_on_host
 from batchwire_server.base import counters, kernel, limits, machine
 from batchwire_server.base.hashing import derive
+from batchwire_server.base.kernel import varying
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Cancelled, Progress

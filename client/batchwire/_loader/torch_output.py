@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     import torch
 
 Move = Callable[["torch.Tensor"], "torch.Tensor"]
+
+_LEFT_ALONE = {str, bytes, type(None)}
+_TORCH_TYPES = {np.dtype(letter).type for letter in "?bBhHiIlLefdFD"}
 
 
 def to_torch(arrays: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
@@ -74,11 +78,28 @@ def _convert(name: str, value: Any, move: Move | None) -> Any:
             return {field: _convert(name, value[field].copy(), move) for field in value.dtype.names}
         tensor = _tensor(name, value)
         return tensor if move is None else move(tensor)
+    if type(value) is list and (cells := _plain_cells(value, move)) is not None:
+        return cells
     if type(value) in (list, tuple):
         return type(value)([_convert(name, item, move) for item in value])
     if type(value) is dict:
         return {key: _convert(name, item, move) for key, item in value.items()}
     return value
+
+
+def _plain_cells(cells: list[Any], move: Move | None) -> list[Any] | None:
+    """Converts a list of text, or of arrays that torch takes as they are, without a Python call for each."""
+    import torch
+
+    kinds = set(map(type, cells))
+    if kinds <= _LEFT_ALONE:
+        return list(cells)
+    if kinds != {np.ndarray} or not set(map(attrgetter("dtype.type"), cells)) <= _TORCH_TYPES:
+        return None
+    if not all(map(attrgetter("flags.carray"), cells)):  # writable, contiguous and aligned
+        return None
+    tensors = map(torch.from_numpy, cells)
+    return list(tensors if move is None else map(move, tensors))
 
 
 def _tensor(name: str, array: np.ndarray) -> torch.Tensor:

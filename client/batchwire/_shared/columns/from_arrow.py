@@ -191,15 +191,17 @@ def _objects(array: pa.Array) -> list[Any]:
 
 def _lists(lists: pa.Array) -> list[Any]:
     elements, bounds = list_elements(lists)
-    spans = [slice(start, stop) for start, stop in pairwise(bounds.tolist())]
+    spans = pairwise(bounds.tolist())
     if fixed_form(elements.type):
         values, nulls = _dense(elements)
-        return [_cell(values, nulls, span) for span in spans]
+        if nulls is None:
+            return [values[start:stop] for start, stop in spans]
+        return [_cell(values, nulls, slice(*span)) for span in spans]
     if pa.types.is_map(lists.type):
         items = list(zip(_objects(elements.field(0)), _objects(elements.field(1)), strict=True))
     else:
         items = _objects(elements)
-    return [items[span] for span in spans]
+    return [items[start:stop] for start, stop in spans]
 
 
 def _cell(values: np.ndarray, nulls: np.ndarray | None, where: int | slice) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Decoded rows as the cache keeps them, and gathering from many such parts at once."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,11 +12,22 @@ from batchwire._shared.columns import Kind, Rows
 from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.columns.ragged import decode_ragged
 from batchwire_server.base import counters, kernel
+from batchwire_server.base.kernel.varying import PLACE, RowCodec, codec_for
 from batchwire_server.base.rows import Destinations, destination, groups
 from batchwire_server.engine.cache.row_sizes import outline
-from batchwire_server.engine.cache.spill import Spill, SpillExtent
+from batchwire_server.engine.cache.spill import Spill, SpillExtent, in_page_cache
 
 ARRAY_BYTES = 512  # of the objects behind one Arrow array, which add up in a wide table
+SAMPLED_ROWS = 64  # of a take, to tell whether spilled rows are still in the page cache
+
+_codecs: weakref.WeakKeyDictionary[ColumnGroups, RowCodec | None] = weakref.WeakKeyDictionary()
+
+
+def _codec(groups: ColumnGroups) -> RowCodec | None:
+    """What packs the columns that are not dense. With none, they stay in Arrow."""
+    if groups not in _codecs:
+        _codecs[groups] = codec_for(groups.schema)
+    return _codecs[groups]
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,9 @@ class Part:
     start: int
     count: int
     records: np.ndarray | SpillExtent
-    others: pa.RecordBatch | SpillExtent | None
+    """Each row's dense columns, and then its `PLACE` in `others` if those are packed."""
+    others: np.ndarray | pa.RecordBatch | SpillExtent | None
+    """The columns that are not dense: packed row by row where they have a codec, and else in Arrow."""
     sizes: np.ndarray | None = None
     """The `outline` of its rows in `others`."""
 
@@ -38,14 +52,17 @@ class Part:
         ]
         others = groups.arrow(rows, count) if groups.others else None
         sizes = outline(others, start) if groups.others and count else None
+        if codec := _codec(groups):
+            others, places = codec.pack(others)
+            dense.append(kernel.as_bytes(places))
         return cls(start, count, kernel.interleave(dense, count), others, sizes)
 
     @property
     def memory_bytes(self) -> int:
-        records = self.records.nbytes if isinstance(self.records, np.ndarray) else 0
+        arrays = sum(held.nbytes for held in (self.records, self.others) if isinstance(held, np.ndarray))
         if not isinstance(self.others, pa.RecordBatch):
-            return records
-        return records + self.others.get_total_buffer_size() + ARRAY_BYTES * self.others.num_columns
+            return arrays
+        return arrays + self.others.get_total_buffer_size() + ARRAY_BYTES * self.others.num_columns
 
     def spilled(self, spill: Spill) -> "Part":
         part = self
@@ -53,7 +70,42 @@ class Part:
             part = replace(part, records=spill.write(self.records.reshape(-1).data))
         if isinstance(self.others, pa.RecordBatch):
             part = replace(part, others=spill.write(memoryview(self.others.serialize())))
+        elif isinstance(self.others, np.ndarray) and self.others.nbytes:
+            part = replace(part, others=spill.write(self.others.data))
         return part
+
+
+class Whereabouts:
+    """Where one array of each part lies: in memory, or in a spill file. The parts keep them there."""
+
+    def __init__(self, arrays: Sequence[np.ndarray | SpillExtent]) -> None:
+        files: dict[int, int] = {}
+        table = []
+        for array in arrays:
+            if isinstance(array, SpillExtent):
+                file = array.file
+                address = file.address and file.address + array.offset
+                table.append((address, array.nbytes, files.setdefault(file.fd, len(files)), array.offset))
+            else:
+                table.append((array.ctypes.data, array.nbytes, -1, 0))
+        self.files = list(files)
+        self.addresses, self.nbytes, self._file, self._offset = np.array(table, np.int64).reshape(-1, 4).T
+        self.mapped = bool(self.addresses[self._file >= 0].all())
+
+    def at_hand(self, part: np.ndarray, starts: np.ndarray) -> bool:
+        """Whether these bytes can be used where they lie. Through a map, a disk would read one at a time."""
+        return self.mapped and in_page_cache((self.addresses[part] + starts)[self._file[part] >= 0])
+
+    def spilled(self, part: np.ndarray) -> np.ndarray:
+        return self._file[part] >= 0
+
+    def read(self, part: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """These stretches of spilled arrays, one after another."""
+        out = np.empty(lengths.sum(), np.uint8)
+        ranges = [self._file[part], self._offset[part] + starts, lengths, lengths.cumsum() - lengths]
+        with counters.waiting_for_storage():
+            kernel.read_ranges(self.files, [(0, 0)] * len(self.files), np.stack(ranges, 1), out)
+        return out
 
 
 class Gatherer:
@@ -63,16 +115,8 @@ class Gatherer:
         self._groups, self._parts = groups, sorted(parts, key=lambda part: part.start)
         self._starts = np.array([part.start for part in self._parts], np.int64)
         self._counts = np.array([part.count for part in self._parts], np.int64)
-        held = {part.start: part.records for part in self._parts if isinstance(part.records, np.ndarray)}
-        self._memory = kernel.InterleavedRows(list(held), list(held.values()), groups.stride)
-        self._files: list[int] = []
-        # For each part, its spill file's place in `_files` (-1 if it is in memory) and its offset there.
-        self._extents = np.full((len(parts), 2), -1, np.int64)
-        for number, part in enumerate(self._parts):
-            if isinstance(part.records, SpillExtent):
-                if part.records.file.fd not in self._files:
-                    self._files.append(part.records.file.fd)
-                self._extents[number] = self._files.index(part.records.file.fd), part.records.offset
+        self._codec = _codec(groups)
+        self._stride = groups.stride + (PLACE.itemsize if self._codec else 0)
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         found: Rows = {column.name: destination(out, column, len(rows)) for column in self._groups.dense}
@@ -80,13 +124,14 @@ class Gatherer:
         for column in self._groups.dense:
             fields.append((offset, kernel.as_bytes(found[column.name])))
             offset += column.row_bytes
-        if self._files:
-            records = kernel.InterleavedRows([0], [self._read_records(rows)], self._groups.stride)
-            records.gather(np.arange(len(rows)), fields)
-        elif fields:
-            self._memory.gather(rows, fields)
+        if self._codec:
+            places = np.empty(len(rows), PLACE)
+            fields.append((offset, kernel.as_bytes(places)))
+        if fields:
+            self._gather(rows, fields)
         if self._groups.others:
-            for column, array in zip(self._groups.others, self._take_others(rows).columns, strict=True):
+            arrays = self._unpack(rows, places) if self._codec else self._take_arrow(rows).columns
+            for column, array in zip(self._groups.others, arrays, strict=True):
                 found[column.name] = array if column.kind is Kind.ARROW else decode_ragged(array)
         return found
 
@@ -101,6 +146,25 @@ class Gatherer:
     def _outline(self) -> np.ndarray:
         return np.concatenate([part.sizes for part in self._parts if part.sizes is not None], axis=1)
 
+    @cached_property
+    def _records(self) -> Whereabouts:
+        return Whereabouts([part.records for part in self._parts])
+
+    @cached_property
+    def _packed(self) -> Whereabouts:
+        return Whereabouts([part.others for part in self._parts if part.others is not None])
+
+    @cached_property
+    def _memory(self) -> kernel.InterleavedRows:
+        """The records that are in memory or mapped."""
+        held = {}
+        for part in self._parts:
+            if isinstance(part.records, np.ndarray):
+                held[part.start] = part.records
+            elif part.records.file.address:
+                held[part.start] = np.ndarray((part.count, self._stride), np.uint8, part.records.view())
+        return kernel.InterleavedRows(list(held), list(held.values()), self._stride)
+
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         part = self._starts.searchsorted(rows, "right") - 1
         local = rows - self._starts[part]
@@ -108,31 +172,47 @@ class Gatherer:
             raise IndexError("A row is not among the parts.")
         return part, local
 
+    def _gather(self, rows: np.ndarray, fields: Sequence[tuple[int, np.ndarray]]) -> None:
+        if self._records.files:
+            part, local = self._locate(rows[_sample(len(rows))])
+            if not self._records.at_hand(part, local * self._stride):
+                records = kernel.InterleavedRows([0], [self._read_records(rows)], self._stride)
+                records.gather(np.arange(len(rows)), fields)
+                return
+        self._memory.gather(rows, fields)
+
     def _read_records(self, rows: np.ndarray) -> np.ndarray:
-        stride = self._groups.stride
-        records = np.empty((len(rows), stride), np.uint8)
-        part, local = self._locate(rows)
-        file, offset = self._extents[part].T
-        spilled = file >= 0
+        stride, (part, local) = self._stride, self._locate(rows)
+        records, spilled = np.empty((len(rows), stride), np.uint8), self._records.spilled(part)
         held = np.empty((len(rows) - spilled.sum(), stride), np.uint8)
         self._memory.gather(rows[~spilled], [(0, held)])
         records[~spilled] = held
-        ranges = np.stack(
-            [file, offset + local * stride, np.full_like(file, stride), np.arange(len(rows)) * stride], 1
-        )
-        with counters.waiting_for_storage():
-            kernel.read_ranges(self._files, [(0, 0)] * len(self._files), ranges[spilled], records.reshape(-1))
+        read = self._records.read(part[spilled], local[spilled] * stride, np.full(spilled.sum(), stride))
+        records[spilled] = read.reshape(-1, stride)
         return records
 
-    def _take_others(self, rows: np.ndarray) -> pa.RecordBatch:
+    def _unpack(self, rows: np.ndarray, places: np.ndarray) -> list[pa.Array]:
+        assert self._codec
+        packed, (part, _) = self._packed, self._locate(rows)
+        starts, lengths = places["start"].astype(np.int64), places["length"].astype(np.int64)
+        if (starts + lengths > packed.nbytes[part]).any():
+            raise IndexError("A row lies outside its part.")
+        addresses, sample = packed.addresses[part] + starts, _sample(len(rows))
+        if packed.files and not packed.at_hand(part[sample], starts[sample]):
+            spilled = packed.spilled(part)
+            read = packed.read(part[spilled], starts[spilled], lengths[spilled])
+            addresses[spilled] = read.ctypes.data + lengths[spilled].cumsum() - lengths[spilled]
+        return self._codec.unpack(addresses, lengths)
+
+    def _take_arrow(self, rows: np.ndarray) -> pa.RecordBatch:
         part, local = self._locate(rows)
         pieces, order, numbers = [], [], np.arange(len(rows))
         for number, places in groups(part):
             others, wanted = self._parts[number].others, local[places]
             if isinstance(others, SpillExtent):
                 others = pa.ipc.read_record_batch(others.view(), self._groups.schema)
-            assert others is not None
-            # A slice is far cheaper than a take, but would keep a spilled part mapped.
+            assert isinstance(others, pa.RecordBatch)
+            # A slice is far cheaper than a take, but would keep a spilled part on disk.
             lone = len(wanted) == 1 and others is self._parts[number].others
             pieces.append(others.slice(wanted[0], 1) if lone else others.take(wanted))
             order.append(numbers[places])
@@ -140,3 +220,7 @@ class Gatherer:
             return pieces[0]
         pieces = [pa.concat_batches(pieces)]  # so that there are never three copies
         return pieces[0].take(np.concatenate(order).argsort())
+
+
+def _sample(count: int) -> slice:
+    return slice(0, count, max(1, count // SAMPLED_ROWS))

@@ -23,15 +23,32 @@ FILES = 64  # that a limit is cut into, for file systems that have no holes
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 _libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_mincore = ctypes.PyDLL(None).mincore  # too quick to be worth giving up the GIL for
+_mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+
+
+def in_page_cache(addresses: np.ndarray) -> bool:
+    """Whether reading at each of these mapped addresses would wait for no disk."""
+    found = ctypes.create_string_buffer(1)
+    pages = (addresses - addresses % mmap.PAGESIZE).tolist()
+    return all(not _mincore(page, 1, found) and found.raw[0] & 1 for page in pages)
 
 
 class SpillFile:
     """Has no name, so even a killed server leaves nothing. It closes with the last extent in it."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, capacity: int) -> None:
         with tempfile.TemporaryFile(dir=folder) as file:
             self.fd, self.size = os.dup(file.fileno()), 0
         weakref.finalize(self, os.close, self.fd)
+        self.capacity = capacity
+        self.address = max(_libc.mmap(None, capacity, mmap.PROT_READ, mmap.MAP_SHARED, self.fd, 0), 0)
+        """Where it is mapped, or 0 if it could not be. That is safe, as no one else can truncate it."""
+        if self.address:
+            weakref.finalize(self, _libc.munmap, self.address, capacity).atexit = False
         self.freed: list[int] = []
         """The sizes of its holes. Any thread appends to it, with no lock, as it drops an extent."""
 
@@ -51,17 +68,13 @@ class SpillExtent:
     nbytes: int
 
     def view(self) -> pa.Buffer:
-        """Its bytes. Mapping is safe here, as no one else can truncate the file."""
-        try:
-            mapped = pa.py_buffer(
-                mmap.mmap(self.file.fd, self.nbytes, offset=self.offset, access=mmap.ACCESS_READ)
-            )
-        except OSError:
-            out = np.empty(self.nbytes, np.uint8)
-            kernel.read_ranges([self.file.fd], [(0, 0)], np.array([[0, self.offset, self.nbytes, 0]]), out)
-            return pa.py_buffer(out)
-        # It keeps this extent, or an array that shares its bytes could come to read a hole.
-        return pa.foreign_buffer(mapped.address, self.nbytes, base=(mapped, self))
+        """Its bytes, which are a copy only if the file is not mapped."""
+        if self.file.address:
+            # It keeps this extent, or an array that shares its bytes could come to read a hole.
+            return pa.foreign_buffer(self.file.address + self.offset, self.nbytes, base=self)
+        out = np.empty(self.nbytes, np.uint8)
+        kernel.read_ranges([self.file.fd], [(0, 0)], np.array([[0, self.offset, self.nbytes, 0]]), out)
+        return pa.py_buffer(out)
 
 
 class Spill:
@@ -103,8 +116,8 @@ class Spill:
         with self._lock:
             self._check_room(padded)
             file = self._current() if self._current else None
-            if file is None or file.size >= self._file_bytes:
-                file = SpillFile(self._folder)
+            if file is None or file.size + padded > file.capacity:
+                file = SpillFile(self._folder, max(self._file_bytes, padded))
                 self._files.add(file)
                 self._current = weakref.ref(file)
             extent = SpillExtent(file, file.size, nbytes)
