@@ -15,14 +15,18 @@ from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.base.rows import BadRows, RowContext
 from batchwire_server.base.sizes import parse_size
+from batchwire_server.base.threads import FairPool
 from batchwire_server.cli.inspect.preview import ACROSS, CAPTION, CELL, GAP
 from batchwire_server.config.loading import load
 from batchwire_server.config.options import OPTIONS
 from batchwire_server.discovery import manifest
 from batchwire_server.discovery.inventory import WHOLE, Inventory
-from batchwire_server.engine.cache.budget import Scratch
+from batchwire_server.engine.cache import shelves
+from batchwire_server.engine.cache.blocks import BlockCache
+from batchwire_server.engine.cache.budget import Budget, Scratch
 from batchwire_server.engine.cache.idlers import IDLE_S
 from batchwire_server.engine.cache.read_policy import ReadPath, choose_read_path
+from batchwire_server.engine.cache.spill import Spill
 from batchwire_server.formats import FORMATS
 from batchwire_server.formats.numpy import stored_array
 from batchwire_server.formats.numpy.header import load_npy

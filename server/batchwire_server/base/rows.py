@@ -1,6 +1,7 @@
 """What passes between readers, ops and the engine besides the rows themselves."""
 
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -44,6 +45,21 @@ class BadRows(DataError):
         self.causes = causes
 
 
+class Kept(ABC):
+    """What one stage has kept of a run of rows in earlier epochs, by place among them. See `Stage.keeps`."""
+
+    found: Sequence[np.ndarray | None]
+    """Read-only. None for a row of which nothing is kept."""
+
+    @abstractmethod
+    def has_room(self, nbytes: int) -> bool:
+        """Whether it is worth any extra work to offer a value of this size."""
+
+    @abstractmethod
+    def keep(self, place: int, value: np.ndarray) -> None:
+        """Offer a value, which is copied if there is room."""
+
+
 @dataclass(frozen=True)
 class RowContext:
     """Who a run of rows is for."""
@@ -58,6 +74,8 @@ class RowContext:
     scratch: Callable[[int], AbstractContextManager[object]] = nullcontext
     """Waits until the budget has so many bytes to work in. What it yields is true if that was
     enough to be counted, and then none of it may be kept. Calls must not nest."""
+    kept: Kept | None = None
+    """Given only to a stage that `keeps` something, and only where its rows are the same in every epoch."""
 
 
 def groups(labels: np.ndarray) -> list[tuple[int, np.ndarray | slice]]:

@@ -1,7 +1,7 @@
 """A dataset's ops, bound to its columns and run in order."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from batchwire import ops
@@ -9,7 +9,7 @@ from batchwire._shared.columns import Column, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.registry import Registry
-from batchwire_server.base.rows import BadRows, Destinations, RowContext
+from batchwire_server.base.rows import BadRows, Destinations, Kept, RowContext
 from batchwire_server.ops.stage import Binder, FirstRows, OpInput, Stage, Varying, unmarked
 
 OPS: Registry[str, Binder] = Registry(
@@ -54,9 +54,11 @@ class _Link(NamedTuple):
     finals: dict[str, str]
     """The columns that it is the last to write, and what they are called in the end."""
 
-    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+    def apply(self, rows: Rows, context: RowContext, out: Destinations, kept: Kept | None = None) -> Rows:
         if self.stage.random:
             context = dataclasses.replace(context, keys=scramble(context.keys, self.place))
+        if kept:
+            context = dataclasses.replace(context, kept=kept)
         return self.stage.apply(
             rows, context, {name: out[end] for name, end in self.finals.items() if end in out}
         )
@@ -90,11 +92,21 @@ class Pipeline:
         self.passthrough = {c.name: untouched[c.name] for c in columns if c.name in untouched}
         """The source's fixed columns that reach the output untouched, and what they are called there."""
         self.region = next((link.stage.region for link in self._links if link.place == 0), None)
+        self.keeps = self._keeping_stages()
+        """By the op's place: the column that it `keeps` something of, where no earlier op changes that."""
 
-    def apply(self, rows: Rows, context: RowContext, out: Destinations, *, cropped: bool = False) -> Rows:
-        """`out` is by final name. `cropped` says that `rows` already hold just the `region`."""
+    def apply(
+        self,
+        rows: Rows,
+        context: RowContext,
+        out: Destinations,
+        *,
+        cropped: bool = False,
+        kept: Mapping[int, Kept] | None = None,
+    ) -> Rows:
+        """`out` is by final name, and `kept` by place. With `cropped`, `rows` hold just the `region`."""
         for link in self._links[1:] if cropped else self._links:
-            rows = link.apply(rows, context, out)
+            rows = link.apply(rows, context, out, kept.get(link.place) if kept else None)
         return rows
 
     def hides(self, name: str, sample: FirstRows) -> bool:
@@ -104,6 +116,15 @@ class Pipeline:
                 return True
             name = shown
         return False
+
+    def _keeping_stages(self) -> dict[int, str]:
+        keeps: dict[int, str] = {}
+        written: set[str] = set()
+        for place, stage, _ in self._links:
+            if stage.keeps is not None and stage.keeps not in written:
+                keeps[place] = stage.keeps
+            written = {stage.renames.get(name, name) for name in written} | set(stage.writes)
+        return keeps
 
     def _share_out_destinations(self) -> dict[str, str]:
         """Trace each fixed column back to the stage that last writes it. Returns those that none does."""

@@ -50,6 +50,10 @@ class Stage(ABC):
     """Likely mistakes in its arguments, for the plan."""
     region: Region | None = None
     """What can be pushed down to the reader, if it is the first op."""
+    keeps: str | None = None
+    """A column that it replaces, if it first makes of each cell an array that draws nothing and is worth
+    keeping. It offers those to `context.kept`, if there is one, and finds them there in later epochs. Where
+    it finds every row's, it must not look at the column, which may not have been read."""
     per_step: bool = False
     """Whether steps must come one at a time, because a row's result depends on the others in its step, or
     its size cannot be told from its input's."""

@@ -3,11 +3,15 @@
 A block that a window needs is *pinned*: it stays, in memory if there is room and on disk if not.
 Any other block stays in memory until the room is wanted, least recently used first. When that
 is not enough, idle streams unpin theirs.
+
+What ops keep, on `shelves`, has the memory that blocks leave. It gives way to every block that a job may
+still want, and outlasts only *spare* ones: those of jobs that have ended, and local ones that it replaces.
 """
 
 import contextlib
 import functools
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +24,7 @@ from batchwire_server.base.tracebacks import detached
 from batchwire_server.engine.cache.budget import Budget, Scratch
 from batchwire_server.engine.cache.idlers import Idlers
 from batchwire_server.engine.cache.parts import Part
+from batchwire_server.engine.cache.shelves import IDLE_S, Shelves
 from batchwire_server.engine.cache.spill import Spill
 
 OVERHEAD_BYTES = 2048  # of a block's Python objects, so that tiny blocks cannot pile up uncounted
@@ -59,10 +64,17 @@ class BlockCache:
     def __init__(self, budget: Budget, spill: Spill) -> None:
         self.budget, self._spill = budget, spill
         self._blocks: dict[tuple[Hashable, int], Block] = {}
-        self._unpinned: OrderedDict[Block, None] = OrderedDict()
-        self.memory_bytes = self._pinned_bytes = 0
+        self._unpinned: OrderedDict[Block, float] = OrderedDict()  # and since when
+        self._block_bytes = self._pinned_bytes = 0
         self.idlers = Idlers()
         self._lock = threading.Lock()
+        self.shelves = Shelves(budget, self._lock, self._evict_spare_to)
+
+    @property
+    def memory_bytes(self) -> int:
+        """Of blocks and shelves."""
+        with self._lock:
+            return self._block_bytes + self.shelves.memory_bytes
 
     def fits(self, dataset: Hashable, numbers: Sequence[int], sizes: Sequence[int], owner: object) -> bool:
         """Whether memory could hold these blocks beside all that must stay pinned."""
@@ -198,7 +210,7 @@ class BlockCache:
         if not self._evict_to(self.budget.block_limit - nbytes):
             return False
         block.memory_bytes += nbytes
-        self.memory_bytes += nbytes
+        self._block_bytes += nbytes
         return True
 
     def _settle(self, block: Block) -> None:
@@ -208,15 +220,32 @@ class BlockCache:
         if block.parts is None or (block.spilled and not block.pins):
             self._forget(block)  # so the next to want a failed block tries again
         elif not block.pins:
-            self._unpinned[block] = None
+            self._unpinned[block] = time.monotonic()
 
     def _evict_to(self, limit: int) -> bool:
-        while self.memory_bytes > limit and self._unpinned:
+        if (shelved := self.shelves.memory_bytes) and self._block_bytes + shelved > limit:
+            shelved = self.shelves.shrink_to(limit - self._block_bytes, idle_s=IDLE_S)
+            self.shelves.shrink_to(limit - self._evict_spare_to(limit - shelved))
+        while self._block_bytes > limit and self._unpinned:
             self._forget(self._unpinned.popitem(last=False)[0])
-        return self.memory_bytes <= limit
+        return self._block_bytes <= limit
+
+    def _evict_spare_to(self, limit: int) -> int:
+        """Returns what blocks hold then."""
+        if self._block_bytes > limit and self._unpinned:
+            since = time.monotonic() - IDLE_S
+            wanted = {block.key[0] for block in self._blocks.values() if block.pins}
+            wanted |= {block.key[0] for block, unpinned_at in self._unpinned.items() if unpinned_at > since}
+            wanted -= self.shelves.replaced()
+            for block in [block for block in self._unpinned if block.key[0] not in wanted]:
+                if self._block_bytes <= limit:
+                    break
+                del self._unpinned[block]
+                self._forget(block)
+        return self._block_bytes
 
     def _forget(self, block: Block) -> None:
         if self._blocks.get(block.key) is block:
             del self._blocks[block.key]
-        self.memory_bytes -= block.memory_bytes
+        self._block_bytes -= block.memory_bytes
         block.memory_bytes = 0

@@ -45,7 +45,7 @@ class Scratch:
 class Budget:
     """The engine's account of its memory. Any thread may call it.
 
-    A fifth is kept for decoding, and up to half once decoding has needed that. Blocks, buffers and
+    A fifth is kept for decoding, and up to half once decoding has needed that. Blocks, shelves, buffers and
     permutations share the rest.
     """
 
@@ -81,6 +81,11 @@ class Budget:
     def block_limit(self) -> int:
         """Blocks always leave room for the buffers of a stream that has yet to start."""
         return max(0, self.shared_bytes - max(self.buffer_bytes, self.total_bytes // 10))
+
+    @property
+    def shelf_limit(self) -> int:
+        """Shelves grow until they and the blocks hold this much, so small changes do not push them back."""
+        return max(0, self.block_limit - self.total_bytes // 32)
 
     def largest_chunk(self, streams: int = 1, prefetch: int = 1) -> int:
         """For a client that takes all it can get: a chunk costs as much Python as copying several MiB."""

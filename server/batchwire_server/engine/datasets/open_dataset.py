@@ -16,6 +16,7 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, without_bad_rows
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.discovery.inventory import Inventory
+from batchwire_server.engine.datasets.keeping import Keeping
 from batchwire_server.formats import Reader
 from batchwire_server.ops import Pipeline
 
@@ -80,6 +81,7 @@ class OpenDataset:
         files: OpenFiles | None = None,
         *,
         cropped: bool = False,
+        keeping: Keeping | None = None,
     ) -> None:
         """`files` is None for a Python source. With `cropped`, the source has done the first op already."""
         self.spec, self.source, self.pipeline, self.files, self._cropped = (
@@ -89,6 +91,7 @@ class OpenDataset:
             files,
             cropped,
         )
+        self._keeping = keeping
         self.fill = spec.on_error == "fill"
         self.columns = pipeline.columns
         self.waits = source.waits | pipeline.waits
@@ -137,9 +140,12 @@ class OpenDataset:
     ) -> Rows:
         began, storage_before = time.perf_counter(), counters.storage_seconds()
         direct = {name: out[final] for name, final in self.pipeline.passthrough.items() if final in out}
-        taken = hold.take(rows, context, direct)
+        if self._keeping:
+            taken, kept = self._keeping.take(rows, lambda: hold.take(rows, context, direct))
+        else:
+            taken, kept = hold.take(rows, context, direct), None
         read, storage_s = time.perf_counter(), counters.storage_seconds() - storage_before
-        result = self.pipeline.apply(taken, context, out, cropped=self._cropped)
+        result = self.pipeline.apply(taken, context, out, cropped=self._cropped, kept=kept)
         seconds.add(
             {"storage": storage_s, "decode": read - began - storage_s, "ops": time.perf_counter() - read}
         )

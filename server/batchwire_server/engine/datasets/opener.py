@@ -20,6 +20,7 @@ from batchwire_server.engine.cache.file_source import FileSource, Loading
 from batchwire_server.engine.datasets import identity
 from batchwire_server.engine.datasets.catalog import Catalog, Grant, Resolved, selecting_columns
 from batchwire_server.engine.datasets.census import Census
+from batchwire_server.engine.datasets.keeping import Keeping
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles, first_rows_of
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.formats import OpenContext
@@ -81,7 +82,7 @@ class SnapshotOpener:
                 inventory = take_inventory(spec, next(unused), context)
                 if named and named.ops and (probed := selecting_columns(asked)):
                     self._refuse_hidden(probed, named, inventory, progress)
-                datasets.append(self._open_files(spec, inventory, context))
+                datasets.append(self._open_files(spec, inventory, context, grant))
             elif source.kind == "indexable":
                 indexable = self._catalog.code.indexable(
                     source.obj, context.columns, context.ragged, progress
@@ -110,18 +111,36 @@ class SnapshotOpener:
             used.insert(0, (spec.source.obj, spec.source.kind))
         return [self._catalog.code.identify(name, kind, progress) for name, kind in used]
 
-    def _open_files(self, spec: Dataset, inventory: Inventory, context: OpenContext) -> OpenDataset:
+    def _open_files(
+        self, spec: Dataset, inventory: Inventory, context: OpenContext, grant: Grant
+    ) -> OpenDataset:
         files = open_files(spec, inventory, context)
         whole = self._source(spec, files)
         pipeline = self._bind(spec, whole, context.progress).pipeline
         if not (pipeline.region and saves_reading(whole, pipeline.region)):
-            return OpenDataset(spec, whole, pipeline, files)
+            keeping = self._keeping(spec, files, whole, pipeline, grant) if pipeline.keeps else None
+            return OpenDataset(spec, whole, pipeline, files, keeping=keeping)
         rest = None
         if others := tuple(
             column.name for column in whole.columns if column.name not in pipeline.region.columns
         ):
             rest = self._source(spec, open_files(spec, inventory, replace(context, columns=others)))
         return OpenDataset(spec, CroppedSource(whole, pipeline.region, rest), pipeline, files, cropped=True)
+
+    def _keeping(
+        self, spec: Dataset, files: OpenFiles, source: FileSource, pipeline: Pipeline, grant: Grant
+    ) -> Keeping:
+        """A job's ranks, and loaders that are made again, have snapshots of their own but share shelves."""
+        rows = identity.rows_key(spec, files)
+        pins = hash(tuple(files.inventory.files()))  # with ctimes, which show a rewrite that kept its mtime
+        replaces = None if source.layout.remote else rows
+        shelves = {
+            place: self._loading.cache.shelves.shelf(
+                (rows, pins, grant, repr(spec.ops[: place + 1])), replaces
+            )
+            for place in pipeline.keeps
+        }
+        return Keeping(shelves, source.columns, pipeline.keeps.get(0), source.verify)
 
     def _source(self, spec: Dataset, files: OpenFiles) -> FileSource:
         return FileSource(

@@ -48,6 +48,9 @@ class ImageStage(Stage):
         check_row_bytes(given, self._result)
         self.per_step = not op.size
         self.columns, self.writes = given.replacing(self._result), (op.column,)
+        self._draws_box = op.crop in ("random", "random_resized")
+        if op.resize or (op.size and not self._draws_box):  # Images at their stored size are too large.
+            self.keeps = op.column
 
     def _shape(self, height: int, width: int) -> tuple[int, ...]:
         channels = CHANNELS[self._op.mode]
@@ -55,32 +58,46 @@ class ImageStage(Stage):
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         op, name = self._op, self._op.column
-        files = self._files(rows[name])
-        headers = [self._header(data) for data in files]
+        found = context.kept.found if context.kept else [None] * len(context.keys)
+        files = self._files(rows[name]) if any(pixels is None for pixels in found) else [None] * len(found)
+        headers = [
+            self._header(data) if pixels is None else ImageHeader(pixels.shape[0], pixels.shape[1], None)
+            for data, pixels in zip(files, found, strict=True)
+        ]
         sizes = np.array([header[:2] for header in headers], np.int64).reshape(-1, 2)
         if op.resize:
             sizes = geometry.shorter_side_to(op.resize, sizes)
-        kept = geometry.boxes(op.crop, self._size, sizes, context.keys).tolist()
+        boxes = geometry.boxes(op.crop, self._size, sizes, context.keys).tolist()
         flips = geometry.flips(context.keys).tolist() if op.flip else [False] * len(files)
         scaled = sizes.tolist()
         result = np.empty(len(files), object)
         if op.size:
             result = allocate(name, (len(files), *self._result.shape), self._result.dtype, out.get(name))
-
         else:
             size = int(sizes.prod(axis=1, dtype=float).sum()) * CHANNELS[op.mode]
             limits.enforce(size, limits.STEP_BYTES, f"Bytes of {name!r} in one step", "Give Image a size.")
 
+        def cropped(row: int) -> np.ndarray:
+            data, header, box, pixels = files[row], headers[row], boxes[row], found[row]
+            if pixels is None:
+                assert data is not None
+                if not (context.kept and self._worth_keeping(header, scaled[row], box, context)):
+                    return self._region(data, header, scaled[row], box)
+                pixels = self._undrawn(data, header, scaled[row], box)
+                context.kept.keep(row, pixels)
+            top, left, height, width = box
+            return pixels[top : top + height, left : left + width] if self._draws_box else pixels
+
         def render(row: int) -> None:
             context.progress.check()
-            data, header = files[row], headers[row]
-            if data is None or header is _UNREADABLE:
-                self._decoder.header(data)  # raises again, in its turn among the bad rows
+            header = headers[row]
+            if header is _UNREADABLE:
+                self._decoder.header(files[row])  # raises again, in its turn among the bad rows
                 return
             largest = max(header.height * header.width, scaled[row][0] * scaled[row][1])
             with context.scratch(_PIXEL_BYTES * largest) as counted:
                 try:
-                    pixels = self._region(data, header, scaled[row], kept[row])
+                    pixels = cropped(row)
                     if not op.size:
                         result[row] = np.empty(self._shape(*pixels.shape[:2]), np.uint8)
                     self._write(pixels, flips[row], result[row])
@@ -91,6 +108,28 @@ class ImageStage(Stage):
 
         each(name, range(len(files)), render)
         return {**rows, name: result}
+
+    def _worth_keeping(
+        self, header: ImageHeader, scaled: list[int], box: list[int], context: RowContext
+    ) -> bool:
+        if not self._draws_box:
+            return True
+        if box[2] > scaled[0] or box[3] > scaled[1]:  # a bad row
+            return False
+        if scaled != [header.height, header.width]:
+            return True
+        # It has that size already, so only its crop need be decoded. A job of one pass must not pay for more.
+        nbytes = scaled[0] * scaled[1] * CHANNELS[self._op.mode]
+        return context.epoch > 0 and context.kept is not None and context.kept.has_room(nbytes)
+
+    def _undrawn(
+        self, data: memoryview, header: ImageHeader, scaled: list[int], box: list[int]
+    ) -> np.ndarray:
+        """The image as it is just before the first random choice, which is the crop or else the flip."""
+        if self._draws_box:
+            return self._region(data, header, scaled, [0, 0, *scaled])
+        pixels = self._region(data, header, scaled, box)
+        return self._resize(pixels, *self._size) if self._size and self._size != pixels.shape[:2] else pixels
 
     def _header(self, data: memoryview | None) -> ImageHeader:
         try:
