@@ -219,6 +219,7 @@ class Session:
             prefetch=self.prefetch,
             timeout_s=server.timeout_s,
             shared_memory=server.shared_memory,
+            direct=server.direct and bool(server.address),  # the embedded server has no port
             resumable=not self.streamed,
         )
         self._feed.start()

@@ -37,7 +37,8 @@ class Server:
     """An address or a list of replicas, and how to talk to them. None means the embedded server.
 
     `token` is a bearer token, or a `Path` to read it from at each connection. `tls` is True, the path
-    of a CA file, or a `TLS`. `timeout_s` bounds time without progress.
+    of a CA file, or a `TLS`. `timeout_s` bounds time without progress. `shared_memory=False` and
+    `direct=False` each decline that transport; gRPC is used when neither is to be had.
     """
 
     address: str | Sequence[str] | None
@@ -46,6 +47,7 @@ class Server:
     tls: TLS | PathLike | bool | None = None
     timeout_s: float = 60
     shared_memory: bool = True
+    direct: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.timeout_s, bool) or not isinstance(self.timeout_s, numbers.Real):
@@ -61,6 +63,7 @@ class Server:
             address=None if self.address is None else _addresses(self.address),
             tls=_tls(self.tls),
             shared_memory=check.flag("shared_memory", self.shared_memory),
+            direct=check.flag("direct", self.direct),
         )
 
 

@@ -239,14 +239,37 @@ def _from_value(value: pb.Value) -> Any:
 
 FRAME = struct.Struct("<I")
 """On the Unix socket, each message follows its length."""
+CHECKED_FRAME = struct.Struct("<IIQ")
+"""On the direct port, each message follows its length, the length's complement and its own XXH3-64."""
 SOCKET_PREFIX = "batchwire-"
 KEY_BYTES = 32
 
+_ONES = 0xFFFF_FFFF
+_DAMAGED = "a message arrived damaged"
 _PIECE_FIELD, _PIECE_TAG = 1, 0x0A  # ReadResponse.piece, and the first byte of its header
 
 
 def checksum(piece: memoryview, sequence: int) -> int:
     return xxhash.xxh3_64_intdigest(piece, sequence)
+
+
+def checked_frame(message: bytes) -> bytes:
+    head = CHECKED_FRAME.pack(len(message), len(message) ^ _ONES, xxhash.xxh3_64_intdigest(message))
+    return head + message
+
+
+def open_frame(head: bytes) -> tuple[int, int]:
+    """The length of the message that follows, and its hash. A wrong length would be waited for in vain."""
+    nbytes, complement, expected = CHECKED_FRAME.unpack(head)
+    if nbytes ^ complement != _ONES:
+        raise Unavailable(_DAMAGED)
+    return nbytes, expected
+
+
+def check_message(message: bytes, expected: int) -> bytes:
+    if xxhash.xxh3_64_intdigest(message) != expected:
+        raise Unavailable(_DAMAGED)
+    return message
 
 
 def encode_response(response: pb.ReadResponse, piece: memoryview | None = None) -> bytes:

@@ -2,5 +2,6 @@
 
 A `Call` (`calls`) runs on a thread of its own, and is made again until it succeeds or times out. A `Feed` is
 the call that reads. It asks `replicas`, or the `embedded` server, where to connect, receives over one of the
-`links`, and lends the trainer `buffers`. `forks` closes it all around `os.fork`.
+`links`, and lends the trainer `buffers`. `direct` finds the port for one of those links. `forks` closes it
+all around `os.fork`.
 """

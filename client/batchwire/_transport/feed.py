@@ -11,11 +11,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from batchwire._shared.errors import Unavailable
-from batchwire._shared.wire import checksum, decode_response, error_from_failure
+from batchwire._shared.wire import checksum, error_from_failure
 from batchwire._transport.buffers import Leases
 from batchwire._transport.calls import Call
 from batchwire._transport.channels import Endpoint
-from batchwire._transport.links import Link, open_link
+from batchwire._transport.links import DAMAGED_PIECE, Link, open_link
 from batchwire._transport.replicas import Endpoints
 from batchwire._transport.watch import Watch
 from batchwire.v1 import batchwire_pb2 as pb
@@ -51,12 +51,13 @@ class Feed(Call[Delivered[T]]):
         prefetch: int,
         timeout_s: float,
         shared_memory: bool,
+        direct: bool,
         resumable: bool,
     ) -> None:
         super().__init__(endpoints, timeout_s)
         endpoints.note_world_size(start.world_size)
         self._start, self._unpack, self._prefetch = start, unpack, prefetch
-        self._shared_memory, self._resumable = shared_memory, resumable
+        self._shared_memory, self._direct, self._resumable = shared_memory, direct, resumable
         self._spans: deque[pb.Span] = deque()  # each one's `skip` counts the steps received
         self._queued = 0
         self._connection: tuple[Link, Leases] | None = None
@@ -92,7 +93,9 @@ class Feed(Call[Delivered[T]]):
                 )
             )
             return
-        with open_link(endpoint, watch, self._cancel_with, shared_memory=self._shared_memory) as link:
+        with open_link(
+            endpoint, watch, self._cancel_with, shared_memory=self._shared_memory, direct=self._direct
+        ) as link:
             leases = Leases()
             try:
                 with self._lock:
@@ -110,9 +113,8 @@ class Feed(Call[Delivered[T]]):
         """A body reaches the trainer only once every byte of it has arrived, in sequence and checked."""
         sequence, filled, chunk, body = 0, 0, pb.Chunk(), None
         while True:
-            message, fds = link.receive()
+            response, fds = link.receive()
             watch.heard_message()
-            response, piece = decode_response(message)
             kind = response.WhichOneof("kind")
             if kind == "failure":
                 raise self._error_from(response.failure)
@@ -125,11 +127,10 @@ class Feed(Call[Delivered[T]]):
                 chunk = response.chunk
                 body = self._lease(chunk, leases, fds)
                 filled = len(body) if chunk.segment else 0
-            if piece:
-                if checksum(piece, sequence) != response.checksum or filled + len(piece) > len(body):
-                    raise Unavailable("a piece arrived damaged")
-                body[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
-                filled += len(piece)
+            if nbytes := link.take_piece(body[filled:]):
+                if checksum(body.data[filled : filled + nbytes], sequence) != response.checksum:
+                    raise Unavailable(DAMAGED_PIECE)
+                filled += nbytes
                 self._data_arrives()
             sequence += 1
             if filled == len(body):

@@ -1,76 +1,122 @@
-"""The two ways that one Read can travel. Both carry the same messages."""
+"""The three ways that one Read can travel. All carry the same messages."""
 
 import contextlib
 import hmac
 import os
 import queue
 import socket
+import struct
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 import numpy as np
 
 from batchwire._shared.errors import Unavailable
-from batchwire._shared.wire import FRAME, KEY_BYTES, SERVICE, SOCKET_PREFIX
+from batchwire._shared.wire import (
+    CHECKED_FRAME,
+    FRAME,
+    KEY_BYTES,
+    SERVICE,
+    SOCKET_PREFIX,
+    check_message,
+    checked_frame,
+    decode_response,
+    open_frame,
+)
 from batchwire._transport.channels import CONNECT_S, Endpoint
+from batchwire._transport.direct import DIAL_S, Place, WrongReplica, first_to_answer, places
 from batchwire._transport.forks import keep_from_children
-from batchwire._transport.watch import SILENCE_S, Watch
+from batchwire._transport.watch import LOOK_S, SILENCE_S, Watch
 from batchwire.v1 import batchwire_pb2 as pb
 
 _ENDED = "it closed the stream"
+DAMAGED_PIECE = "a piece arrived damaged"
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_TIMEVAL = struct.Struct("ll")
 
 CancelWith = Callable[[Callable[[], Any]], None]
 """Is told, before each wait on the server, how another thread can end it."""
 
 
-class Link(Protocol):
+class Link(ABC):
     """One connection of a Read. The feed's thread receives on it, and sends happen under the feed's lock."""
 
     transport: str
+    _piece = memoryview(b"")
 
+    @abstractmethod
     def send(self, request: pb.ReadRequest) -> None:
         """Never raises: a broken link shows itself in `receive`."""
 
-    def receive(self) -> tuple[bytes, list[int]]:
-        """A ReadResponse, and the descriptors that came with it."""
+    @abstractmethod
+    def receive(self) -> tuple[pb.ReadResponse, list[int]]:
+        """A response, and the descriptors that came with it."""
 
+    def take_piece(self, room: np.ndarray) -> int:
+        """Put the last response's piece, unchecked, at the start of `room`. Returns its size."""
+        if (nbytes := len(self._piece)) > len(room):
+            raise Unavailable(DAMAGED_PIECE)
+        if nbytes:
+            room[:nbytes] = np.frombuffer(self._piece, np.uint8)
+        return nbytes
+
+    @abstractmethod
     def cancel(self) -> None:
         """From any thread."""
+
+    def _decode(self, message: bytes) -> pb.ReadResponse:
+        response, self._piece = decode_response(message)
+        return response
 
 
 @contextlib.contextmanager
 def open_link(
-    endpoint: Endpoint, watch: Watch, cancel_with: CancelWith, *, shared_memory: bool
+    endpoint: Endpoint, watch: Watch, cancel_with: CancelWith, *, shared_memory: bool, direct: bool
 ) -> Iterator[Link]:
-    link: Link | None = None
+    """The first that works of shared memory, the direct transport and gRPC."""
+    shared_memory = shared_memory and sys.platform == "linux"
+    direct = direct and not endpoint.tls  # a proxy may end the TLS for a server that offers it
+    link: SocketLink | None = None
     with endpoint.channel(watch) as channel:
-        if shared_memory and sys.platform == "linux":
+        offer = pb.AttachResponse()
+        if shared_memory or direct:
             attach: Any = channel.unary_unary(
                 f"/{SERVICE}/Attach", response_deserializer=pb.AttachResponse.FromString
             )
-            offer = attach.future(b"", timeout=SILENCE_S, metadata=endpoint.metadata())
-            cancel_with(offer.cancel)
-            link = SocketLink.connect(offer.result(), cancel_with)
-        if link is None:
-            link = GrpcLink(channel, endpoint)
-            try:
-                cancel_with(link.cancel)
-                yield link
-            finally:
-                link.cancel()
+            request = pb.AttachRequest(direct=direct).SerializeToString()
+            call = attach.future(request, timeout=SILENCE_S, metadata=endpoint.metadata())
+            cancel_with(call.cancel)
+            offer = call.result()
+        if shared_memory:
+            link = SharedMemoryLink.connect(offer, cancel_with)
+        candidates = places(offer.direct, endpoint.target) if direct else []
+        if not (link or candidates):
+            yield from _until_done(GrpcLink(channel, endpoint), cancel_with)
             return
-    # The channel is closed by now, so a fork need not disturb this stream.
-    assert isinstance(link, SocketLink)
-    with link.socket:
-        try:
-            yield link
-        finally:
-            link.cancel()
+    # The channel is closed by now, so a fork need not disturb this stream, nor wait for the dialling.
+    link = link or first_to_answer(
+        candidates, lambda at: DirectLink.dial(at, offer.direct, watch, cancel_with)
+    )
+    if link:
+        with link.socket:
+            yield from _until_done(link, cancel_with)
+    else:
+        with endpoint.channel(watch) as channel:
+            yield from _until_done(GrpcLink(channel, endpoint), cancel_with)
 
 
-class GrpcLink:
+def _until_done(link: Link, cancel_with: CancelWith) -> Iterator[Link]:
+    try:
+        cancel_with(link.cancel)
+        yield link
+    finally:
+        link.cancel()
+
+
+class GrpcLink(Link):
     transport = "grpc"
 
     def __init__(self, channel: grpc.Channel, endpoint: Endpoint) -> None:
@@ -84,60 +130,79 @@ class GrpcLink:
     def send(self, request: pb.ReadRequest) -> None:
         self._requests.put(request.SerializeToString())
 
-    def receive(self) -> tuple[bytes, list[int]]:
+    def receive(self) -> tuple[pb.ReadResponse, list[int]]:
         if (message := next(self._call, None)) is None:
             raise Unavailable(_ENDED)
-        return message, []
+        return self._decode(message), []
 
     def cancel(self) -> None:
         self._call.cancel()
         self._requests.put(None)
 
 
-class SocketLink:
-    transport = "shared_memory"
+class SocketLink(Link):
+    """A link outside gRPC, which a key from Attach opens. Subclasses say how messages are framed."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.socket = sock
-
-    @classmethod
-    def connect(cls, offer: pb.AttachResponse, cancel_with: CancelWith) -> "SocketLink | None":
-        """None if the server is on another host, or in another network namespace."""
-        if not offer.socket.startswith(SOCKET_PREFIX):
-            return None
-        link = cls(keep_from_children(socket.socket(socket.AF_UNIX)))
-        with contextlib.suppress(OSError, Unavailable):
-            link.socket.settimeout(CONNECT_S)
-            link.socket.connect(f"\0{offer.socket}")
-            cancel_with(link.cancel)
-            link.socket.sendall(offer.key)
-            if hmac.compare_digest(link._read(KEY_BYTES, []), offer.proof):
-                link.socket.settimeout(SILENCE_S)
-                return link
-        link.socket.close()
-        return None
+    def __init__(self, family: socket.AddressFamily) -> None:
+        self.socket, self._cancelled = keep_from_children(socket.socket(family)), False
 
     def send(self, request: pb.ReadRequest) -> None:
-        message = request.SerializeToString()
         try:
-            self.socket.sendall(FRAME.pack(len(message)) + message, socket.MSG_NOSIGNAL)
+            self.socket.sendall(self._framed(request.SerializeToString()), _NO_SIGNAL)
         except OSError:
             # What the server has already sent, such as its reason for ending, can still be read.
             with contextlib.suppress(OSError):
                 self.socket.shutdown(socket.SHUT_WR)
 
-    def receive(self) -> tuple[bytes, list[int]]:
+    def cancel(self) -> None:
+        self._cancelled = True
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    @abstractmethod
+    def _framed(self, message: bytes) -> bytes: ...
+
+    def _present(self, key: bytes, proof: bytes, cancel_with: CancelWith) -> bool:
+        """Whether what this has connected to is the process that gave out the key."""
+        cancel_with(self.cancel)
+        self.socket.settimeout(CONNECT_S)
+        answer = b""
+        with contextlib.suppress(ConnectionError):
+            self.socket.sendall(key, _NO_SIGNAL)
+            while len(answer) < KEY_BYTES and (more := self.socket.recv(KEY_BYTES - len(answer))):
+                answer += more
+        return len(answer) == KEY_BYTES and hmac.compare_digest(answer, proof)
+
+
+class SharedMemoryLink(SocketLink):
+    transport = "shared_memory"
+
+    @classmethod
+    def connect(cls, offer: pb.AttachResponse, cancel_with: CancelWith) -> "SharedMemoryLink | None":
+        """None if the server is on another host, or in another network namespace."""
+        if not offer.socket.startswith(SOCKET_PREFIX):
+            return None
+        link = cls(socket.AF_UNIX)
+        with contextlib.suppress(OSError):
+            link.socket.settimeout(CONNECT_S)
+            link.socket.connect(f"\0{offer.socket}")
+            if link._present(offer.key, offer.proof, cancel_with):
+                link.socket.settimeout(SILENCE_S)
+                return link
+        link.socket.close()
+        return None
+
+    def receive(self) -> tuple[pb.ReadResponse, list[int]]:
         fds: list[int] = []
         try:
-            return self._read(FRAME.unpack(self._read(FRAME.size, fds))[0], fds), fds
+            return self._decode(self._read(FRAME.unpack(self._read(FRAME.size, fds))[0], fds)), fds
         except BaseException:
             for fd in fds:
                 os.close(fd)
             raise
 
-    def cancel(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+    def _framed(self, message: bytes) -> bytes:
+        return FRAME.pack(len(message)) + message
 
     def _read(self, nbytes: int, fds: list[int]) -> bytes:
         pieces = []
@@ -151,3 +216,76 @@ class SocketLink:
             pieces.append(piece)
             nbytes -= len(piece)
         return b"".join(pieces)
+
+
+class DirectLink(SocketLink):
+    """Each piece follows its message, and the kernel copies it straight into the batch's buffer."""
+
+    transport = "direct"
+
+    def __init__(self, family: socket.AddressFamily, watch: Watch) -> None:
+        super().__init__(family)
+        self._watch, self._piece_bytes = watch, 0
+
+    @classmethod
+    def dial(cls, place: Place, offer: pb.DirectOffer, watch: Watch, cancel_with: CancelWith) -> "DirectLink":
+        link = cls(socket.AF_INET6 if ":" in place[0] else socket.AF_INET, watch)
+        try:
+            cancel_with(link.cancel)
+            link.socket.settimeout(DIAL_S)
+            link.socket.connect(place)
+            if not link._present(offer.key, offer.proof, cancel_with):
+                raise WrongReplica
+            link._tune()
+        except BaseException:
+            link.socket.close()
+            if link._cancelled:  # which says nothing of the place
+                raise Unavailable(_ENDED) from None
+            raise
+        return link
+
+    def receive(self) -> tuple[pb.ReadResponse, list[int]]:
+        nbytes, expected = open_frame(self._read(CHECKED_FRAME.size))
+        response = pb.ReadResponse.FromString(check_message(self._read(nbytes), expected))
+        self._piece_bytes = response.piece_bytes
+        return response, []
+
+    def take_piece(self, room: np.ndarray) -> int:
+        if self._piece_bytes > len(room):
+            raise Unavailable(DAMAGED_PIECE)
+        self._fill(room.data[: self._piece_bytes])
+        nbytes, self._piece_bytes = self._piece_bytes, 0
+        return nbytes
+
+    def _framed(self, message: bytes) -> bytes:
+        return checked_frame(message)
+
+    def _tune(self) -> None:
+        """The kernel keeps the time. With Python's timeouts, each packet would need the trainer's GIL."""
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket.settimeout(None)
+        for option, seconds in (socket.SO_RCVTIMEO, LOOK_S), (socket.SO_SNDTIMEO, SILENCE_S):
+            self.socket.setsockopt(
+                socket.SOL_SOCKET, option, _TIMEVAL.pack(*divmod(int(seconds * 1e6), 10**6))
+            )
+
+    def _read(self, nbytes: int) -> bytes:
+        self._fill(memoryview(found := bytearray(nbytes)))
+        return bytes(found)
+
+    def _fill(self, room: memoryview) -> None:
+        """Silence is counted in looks, not by the clock, so time spent suspended is not the server's."""
+        quiet_looks = 0
+        while room:
+            try:
+                nbytes = self.socket.recv_into(room, 0, socket.MSG_WAITALL)
+            except BlockingIOError:
+                quiet_looks += 1
+                if quiet_looks * LOOK_S >= SILENCE_S:
+                    raise TimeoutError(f"it does not answer (nothing came for {SILENCE_S:g} s)") from None
+                continue
+            if not nbytes:
+                raise Unavailable(_ENDED)
+            room, quiet_looks = room[nbytes:], 0
+            if room and self._piece_bytes:  # the link is slow, and this is no heartbeat
+                self._watch.on_data()

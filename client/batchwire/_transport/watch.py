@@ -36,7 +36,7 @@ class Watch:
 
     def __init__(self, on_data: Callable[[], None]) -> None:
         """`on_data` is called while more than chatter is arriving."""
-        self._on_data = on_data
+        self.on_data = on_data
         self.mark_ms = _HOUR_MS + next(_serials) % _HOUR_MS
         self.silent = False
         """Whether the channel was hung up on, for its silence."""
@@ -64,7 +64,7 @@ class Watch:
             new_bytes, new_messages = self._bytes_received() - nbytes, self._messages - messages
             nbytes, messages = nbytes + new_bytes, messages + new_messages
             if new_bytes > CHATTER_BYTES:
-                self._on_data()
+                self.on_data()
             quiet_looks = 0 if new_bytes or new_messages else quiet_looks + 1
             if quiet_looks * LOOK_S >= SILENCE_S:
                 self.silent = True

@@ -368,20 +368,22 @@ class Picks(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[int]] = ..., batch_rows: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadResponse(_message.Message):
-    __slots__ = ("piece", "checksum", "sequence", "chunk", "progress", "failure")
+    __slots__ = ("piece", "checksum", "sequence", "chunk", "progress", "failure", "piece_bytes")
     PIECE_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     piece: bytes
     checksum: int
     sequence: int
     chunk: Chunk
     progress: Progress
     failure: Failure
-    def __init__(self, piece: _Optional[bytes] = ..., checksum: _Optional[int] = ..., sequence: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    piece_bytes: int
+    def __init__(self, piece: _Optional[bytes] = ..., checksum: _Optional[int] = ..., sequence: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("epoch", "step", "batch_rows", "last", "body_bytes", "tensors", "arrow", "index", "source", "bad_rows", "segment", "stage_s", "plan", "warnings")
@@ -439,15 +441,31 @@ class Extent(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("direct",)
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
+    direct: bool
+    def __init__(self, direct: _Optional[bool] = ...) -> None: ...
 
 class AttachResponse(_message.Message):
-    __slots__ = ("socket", "key", "proof")
+    __slots__ = ("socket", "key", "proof", "direct")
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
     socket: str
     key: bytes
     proof: bytes
-    def __init__(self, socket: _Optional[str] = ..., key: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    direct: DirectOffer
+    def __init__(self, socket: _Optional[str] = ..., key: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., direct: _Optional[_Union[DirectOffer, _Mapping]] = ...) -> None: ...
+
+class DirectOffer(_message.Message):
+    __slots__ = ("ip", "port", "key", "proof")
+    IP_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    ip: str
+    port: int
+    key: bytes
+    proof: bytes
+    def __init__(self, ip: _Optional[str] = ..., port: _Optional[int] = ..., key: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...

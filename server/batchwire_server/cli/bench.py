@@ -16,6 +16,7 @@ from batchwire_server.cli.dataset_options import add_dataset_options, at_least, 
 from batchwire_server.cli.terminal import counted, say, table, wrapped
 
 FEW_STEPS = 4
+TRANSPORTS = {"grpc": "gRPC", "shared_memory": "shared memory", "direct": "the direct transport"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-shuffle", action="store_true", help="read in the stored order")
     add("--server", metavar="ADDR", help="default: $BATCHWIRE_SERVER, else a private server")
-    add("--no-shared-memory", action="store_true", help="use gRPC, even on one host")
+    add("--no-shared-memory", action="store_true", help="use the network, even on one host")
+    add("--no-direct", action="store_true", help="use gRPC, even if the server has a direct port")
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -36,7 +38,9 @@ def run(arguments: argparse.Namespace) -> None:
     dataset = dataset_of(arguments)
     if arguments.server:  # by way of the environment, so that its token and TLS files apply
         os.environ["BATCHWIRE_SERVER"] = arguments.server
-    server = dataclasses.replace(choose_server(None), shared_memory=not arguments.no_shared_memory)
+    server = dataclasses.replace(
+        choose_server(None), shared_memory=not arguments.no_shared_memory, direct=not arguments.no_direct
+    )
     shuffle = not arguments.no_shuffle
     with (
         Loader(dataset, arguments.batch_size, shuffle=shuffle, rank=0, world_size=1, server=server) as loader,
@@ -95,7 +99,7 @@ def _lines(result: dict[str, Any], step_ms: float) -> list[str]:
         (
             "Read",
             f"{counted(result['rows'], 'row')} ({result['epochs']:,.2f} epochs) in {elapsed:.1f} s, "
-            f"over {'gRPC' if result['transport'] == 'grpc' else 'shared memory'}",
+            f"over {TRANSPORTS[result['transport']]}",
         ),
         ("Waiting", f"{result['wait_s'] / elapsed:.0%} of the time"),
         ("Server's time", shares),

@@ -49,6 +49,7 @@ class Config:
     allow_unauthenticated: bool = False
     health_listen: str | None = None
     metrics_listen: str | None = None
+    direct_listen: str | None = None
     log_format: str = "text"
     log_level: str = "info"
     processes: int = 1
@@ -206,6 +207,10 @@ def _check_together(config: Config) -> None:
         raise ValueError("--processes needs Linux, and a TCP port to share, as in --listen 127.0.0.1:7420.")
     if bool(config.tls_cert) != bool(config.tls_key):
         raise ValueError("Give both --tls-cert and --tls-key, or neither.")
+    if config.tls_cert and config.direct_listen:
+        raise ValueError(
+            "--direct-listen sends data unencrypted, so it cannot be used with TLS. Leave one of them out."
+        )
     if config.tls_client_ca and not config.tls_cert:
         raise ValueError("--tls-client-ca needs the server's own --tls-cert and --tls-key.")
     for name, path in config.local_paths():

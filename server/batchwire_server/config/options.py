@@ -106,6 +106,9 @@ OPTIONS = {
     ),
     "health_listen": Option((str,), _address, "ADDR", "a plaintext port with gRPC health alone, for probes"),
     "metrics_listen": Option((str,), _tcp_address, "ADDR", "a plain HTTP port with Prometheus metrics"),
+    "direct_listen": Option(
+        (str,), _tcp_address, "ADDR", "a plain TCP port that carries batches faster than gRPC; not with TLS"
+    ),
     "log_format": Option((str,), _choice("text", "json"), "text|json", "for standard error (default: text)"),
     "log_level": Option(
         (str,),

@@ -43,6 +43,18 @@ def reserved(address: str) -> Iterator[str]:
         yield f"{address.rpartition(':')[0]}:{port}"
 
 
+def bind_direct(address: str) -> socket.socket:
+    """As with gRPC's port, either wildcard takes IPv4 and IPv6 both, since clients dial the same host."""
+    host, port = split_address(address)
+    try:
+        family, _, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if both := ipaddress.ip_address(place[0]).is_unspecified and socket.has_dualstack_ipv6():
+            family, place = socket.AF_INET6, ("::", port)
+        return socket.create_server(place, family=family, backlog=1024, dualstack_ipv6=both)
+    except (OSError, UnicodeError):
+        raise _taken(address, "--direct-listen") from None
+
+
 @contextlib.contextmanager
 def listening(
     server: grpc.aio.Server,

@@ -22,6 +22,7 @@ from batchwire_server.engine.engine import Engine, Resources
 from batchwire_server.service.auth.callers import Authority
 from batchwire_server.service.process.listening import listening
 from batchwire_server.service.rpc.calls import Calls
+from batchwire_server.service.rpc.direct import Direct, DirectPort
 from batchwire_server.service.rpc.servicer import LoaderService
 from batchwire_server.service.rpc.shared_memory import SharedMemory
 
@@ -65,6 +66,7 @@ class Settings:
     credentials: grpc.ServerCredentials | None = None
     additions: Additions = contextlib.nullcontext
     shares_port: bool = False
+    direct_port: DirectPort | None = None
 
 
 def run(settings: Settings, announce: Callable[[str], None]) -> None:
@@ -85,9 +87,11 @@ async def _serve(settings: Settings, engine: Engine, announce: Callable[[str], N
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     calls, health_service = Calls(engine), health.aio.HealthServicer()
-    shared_memory = SharedMemory(calls)
+    shared_memory, direct = SharedMemory(calls), Direct(calls, settings.direct_port)
     server = grpc.aio.server(options=[*OPTIONS, ("grpc.so_reuseport", int(settings.shares_port))])
-    server.add_generic_rpc_handlers([LoaderService(calls, settings.authority, shared_memory).handler()])
+    server.add_generic_rpc_handlers(
+        [LoaderService(calls, settings.authority, shared_memory, direct).handler()]
+    )
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     add_reflection(server, SERVICE)
 
@@ -99,6 +103,7 @@ async def _serve(settings: Settings, engine: Engine, announce: Callable[[str], N
     async with settings.additions(ServerParts(server, calls, health_service, stop)):
         with listening(server, settings.listen, settings.credentials) as address:
             shared_memory.start()
+            direct.start(among_others=settings.shares_port)
             await server.start()
             await report(health_pb2.HealthCheckResponse.SERVING)
             announce(address)
@@ -113,6 +118,7 @@ async def _serve(settings: Settings, engine: Engine, announce: Callable[[str], N
                 await asyncio.sleep(0.01)
             await server.stop(grace=0.5)
             await shared_memory.stop()
+            await direct.stop()
 
 
 def _exit_within(seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""What `batchwire serve` adds to the embedded server: credentials, Flight, a health port and metrics."""
+"""What `batchwire serve` adds to the embedded server: credentials, Flight, and its further ports."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,7 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health_pb2_grpc
 
+from batchwire._shared.addresses import split_address
 from batchwire_server.base import machine
 from batchwire_server.base.sizes import format_size
 from batchwire_server.config.loading import Config
@@ -27,7 +28,8 @@ from batchwire_server.service.auth.tls import Certificates
 from batchwire_server.service.auth.tokens import Tokens
 from batchwire_server.service.flight.do_get import FlightService
 from batchwire_server.service.process import metrics, server, siblings
-from batchwire_server.service.process.listening import is_private, listening, reserved
+from batchwire_server.service.process.listening import bind_direct, is_private, listening, reserved
+from batchwire_server.service.rpc.direct import DirectPort
 from batchwire_server.storage import Access
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,8 @@ def run(given: Config, announce: Callable[[Sequence[str]], None]) -> None:
                     parts.calls, lambda: [other.reading for other in others], config.metrics_listen
                 )
                 lines.append(f"metrics on {address}")
+            if given.direct_listen and direct:
+                lines.append(f"direct on {given.direct_listen.rpartition(':')[0]}:{direct.port}")
             log.info(
                 "Starting with %s of memory, %d threads and the datasets %r.",
                 format_size(memory_bytes),
@@ -60,23 +64,33 @@ def run(given: Config, announce: Callable[[Sequence[str]], None]) -> None:
             )
             yield
 
+    direct = None
+    if given.direct_listen:
+        listener = bind_direct(given.direct_listen)
+        ip, port = listener.getsockname()[:2]
+        direct = DirectPort(ip, port, listener)
     with reserved(given.listen) if given.processes > 1 else contextlib.nullcontext(given.listen) as listen:
         config = dataclasses.replace(given, listen=listen, memory=memory_bytes // given.processes)
-        _serve(config, as_first, lambda address: announce([f"listening on {address}", *lines]))
+        if direct:  # the other processes offer it too
+            config.direct_listen = f"[{direct.ip}]:{direct.port}"
+        _serve(config, as_first, direct, lambda address: announce([f"listening on {address}", *lines]))
 
 
 def run_sibling(config: Config, pipe: Connection) -> None:
-    """One of the further `--processes`. The first has the health and metrics ports for them all."""
+    """One of the further `--processes`. The first has the health, metrics and direct ports for them all."""
     serving = threading.Event()
 
     def as_sibling(parts: server.ServerParts) -> contextlib.nullcontext[None]:
         siblings.report(pipe, serving, lambda: metrics.read(parts.calls))
         return contextlib.nullcontext()
 
-    _serve(config, as_sibling, lambda address: serving.set())
+    direct = DirectPort(*split_address(config.direct_listen)) if config.direct_listen else None
+    _serve(config, as_sibling, direct, lambda address: serving.set())
 
 
-def _serve(config: Config, role: server.Additions, announce: Callable[[str], None]) -> None:
+def _serve(
+    config: Config, role: server.Additions, direct: DirectPort | None, announce: Callable[[str], None]
+) -> None:
     everything = Grant(Access(tuple(config.allow)))
     files = [*config.tokens, *([(config.token_file, everything)] if config.token_file else [])]
     tokens = Tokens(files) if files else None
@@ -99,6 +113,7 @@ def _serve(config: Config, role: server.Additions, announce: Callable[[str], Non
         certificates.credentials if certificates else None,
         additions,
         shares_port=config.processes > 1,
+        direct_port=direct,
     )
     server.run(settings, announce)
 

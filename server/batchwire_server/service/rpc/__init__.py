@@ -1,1 +1,4 @@
-"""Open and Read. `calls` does the work, for gRPC (`servicer`) and for the `shared_memory` socket alike."""
+"""Open and Read. `calls` does the work for every transport.
+
+`servicer` is gRPC's side of it. `shared_memory` and `direct` serve Reads on `sockets` of their own.
+"""

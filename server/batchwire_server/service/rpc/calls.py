@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from typing import Any
 
 from batchwire import Unavailable
 from batchwire._shared.errors import InvalidRequest
@@ -21,14 +22,26 @@ from batchwire_server.storage.stores import top_folder
 
 HEARTBEAT = object()
 
+Piece = tuple[pb.ReadResponse, memoryview]
+"""Part of a body, and the message that it goes with."""
 
-class Link(Protocol):
-    shared_memory: bool
 
+class Link(ABC):
+    """The server's end of one Read's connection. One task sends on it, while another receives."""
+
+    shared_memory = False
+
+    @abstractmethod
     async def receive(self) -> pb.ReadRequest | None:
         """None once the client will send no more, but is still listening."""
 
+    @abstractmethod
     async def send(self, message: bytes, fd: int | None = None) -> None: ...
+
+    async def send_pieces(self, pieces: Sequence[Piece]) -> None:
+        """One whole body, whose segment may be written again once this returns."""
+        for response, piece in pieces:
+            await self.send(encode_response(response, piece))
 
 
 class Inbox:
@@ -187,10 +200,12 @@ async def _send(link: Link, stream: Stream, outgoing: Outgoing, sequence: int) -
         return sequence + 1
     body = segment.array.data[: outgoing.chunk.body_bytes]
     piece_bytes = -(-len(body) // -(-len(body) // PIECE_BYTES))  # equal pieces, as a small one costs as much
+    pieces = []
     for at in range(0, len(body), piece_bytes):
-        await link.send(encode_response(response, body[at : at + piece_bytes]))
+        pieces.append((response, body[at : at + piece_bytes]))
         sequence += 1
         response = pb.ReadResponse(sequence=sequence)
+    await link.send_pieces(pieces)
     stream.update(pb.ReadRequest(released=[segment.number]))  # which wakes a producer short of memory
     stream.count_seconds(network=time.perf_counter() - began)
     return sequence

@@ -8,7 +8,8 @@ import grpc
 from batchwire._shared.wire import SERVICE, encode_response
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.service.auth.callers import Authority
-from batchwire_server.service.rpc.calls import Calls
+from batchwire_server.service.rpc.calls import Calls, Link
+from batchwire_server.service.rpc.direct import Direct
 from batchwire_server.service.rpc.failures import abort, failure_of
 from batchwire_server.service.rpc.shared_memory import SharedMemory
 
@@ -18,10 +19,8 @@ _LARGE_BYTES = 64 << 10
 _turn = asyncio.Lock()
 
 
-class GrpcLink:
+class GrpcLink(Link):
     """A `Link` over one gRPC call."""
-
-    shared_memory = False
 
     def __init__(self, context: RpcContext) -> None:
         self._context = context
@@ -37,8 +36,11 @@ class GrpcLink:
 class LoaderService:
     """Messages are parsed here, after the caller is known, so that a malformed one gets our own error."""
 
-    def __init__(self, calls: Calls, authority: Authority, shared_memory: SharedMemory) -> None:
-        self._calls, self._authority, self._shared_memory = calls, authority, shared_memory
+    def __init__(
+        self, calls: Calls, authority: Authority, shared_memory: SharedMemory, direct: Direct
+    ) -> None:
+        self._calls, self._authority = calls, authority
+        self._shared_memory, self._direct = shared_memory, direct
 
     def handler(self) -> grpc.GenericRpcHandler:
         return grpc.method_handlers_generic_handler(
@@ -60,7 +62,10 @@ class LoaderService:
 
     async def _attach(self, request: bytes, context: RpcContext) -> bytes:
         try:
-            offer = self._shared_memory.offer(self._authority.caller(context))
+            caller = self._authority.caller(context)
+            offer = self._shared_memory.offer(caller)
+            if pb.AttachRequest.FromString(request).direct and (direct := self._direct.offer(caller)):
+                offer.direct.CopyFrom(direct)
         except Exception as error:
             await abort(context, failure_of(error))
         return offer.SerializeToString()
