@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from batchwire import Server
 from tests.support.s3 import CREDENTIALS, S3
 from tests.support.servers import ServerProcess
+from tests.support.transports import DIRECT
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -37,18 +38,39 @@ def bucket(s3):
 
 
 @pytest.fixture(scope="session")
-def shared_server(s3, tmp_path_factory):
-    """One server process for all the tests that do it no harm. It may read any tmp_path, and the corpus."""
+def allow_everything(s3, tmp_path_factory):
+    """The arguments that let a server read any tmp_path, S3 and the corpus."""
     from tests.support.corpus import ROOT
 
     allowed = [tmp_path_factory.getbasetemp(), f"s3://{S3.BUCKET}", *([ROOT] if ROOT.exists() else [])]
-    with ServerProcess(*(word for prefix in allowed for word in ("--allow", prefix))) as process:
+    return [word for prefix in allowed for word in ("--allow", prefix)]
+
+
+@pytest.fixture(scope="session")
+def shared_server(allow_everything):
+    """One server process for all the tests that do it no harm."""
+    with ServerProcess(*allow_everything) as process:
+        yield process
+
+
+@pytest.fixture(scope="session")
+def direct_server(allow_everything):
+    """Another, which offers the direct transport at its `direct_address`."""
+    with ServerProcess(*allow_everything, *DIRECT) as process:
+        process.direct_address = process.process.stdout.readline().split()[-1]
         yield process
 
 
 @pytest.fixture(params=["shared_memory", "grpc"])
 def transport(request):
+    """See tests/support/transports.py for the third."""
     return request.param
+
+
+@pytest.fixture
+def transport_server(request, transport):
+    """The shared server process that has this transport."""
+    return request.getfixturevalue("direct_server" if transport == "direct" else "shared_server")
 
 
 @pytest.fixture
@@ -58,19 +80,20 @@ def server(shared_server):
 
 
 @pytest.fixture
-def either_server(shared_server, transport):
+def either_server(transport_server, transport):
     """The same, once on each transport."""
-    return Server(shared_server.address, timeout_s=30, shared_memory=transport == "shared_memory")
+    return Server(transport_server.address, timeout_s=30, shared_memory=transport == "shared_memory")
 
 
 @pytest.fixture
-def serve(tmp_path):
+def serve(request, tmp_path):
     """Starts servers of the test's own, which may read its tmp_path and S3: `serve("--memory", "1M")`."""
     started = []
+    direct = "transport" in request.fixturenames and request.getfixturevalue("transport") == "direct"
 
     def start(*arguments, **options):
         allowed = ["--allow", tmp_path, "--allow", f"s3://{S3.BUCKET}"]
-        started.append(ServerProcess(*allowed, *arguments, **options))
+        started.append(ServerProcess(*allowed, *(DIRECT if direct else ()), *arguments, **options))
         return started[-1]
 
     yield start

@@ -28,6 +28,11 @@ tls:
   # A Secret with ca.crt. Clients must then show a certificate that it signed.
   clientCASecret: ""
 
+# Offers the direct transport on port 7423, which costs trainers and replicas far less CPU than gRPC.
+# It is not encrypted, so it cannot go with tls.secret.
+direct:
+  enabled: false
+
 s3:
   region: ""
   # For an S3 server other than AWS.
@@ -44,7 +49,7 @@ serviceAccount:
 
 # Each replica's own disk, for ranges from S3 and for shuffle windows that do not fit memory.
 cache:
-  # What ranges from S3 may take. Windows get the rest of the volume.
+  # What ranges from S3 may take. Windows get nine tenths of the rest of the volume.
   size: 8Gi
   volumeSize: 12Gi
   # Default: the node's disk. With a class, each pod claims a volume that ends with it.
@@ -71,7 +76,7 @@ disruptionBudget:
 # Who may connect, as NetworkPolicy peers. An empty list means no one.
 networkPolicy:
   enabled: true
-  # To the data port. Default: this namespace.
+  # To the data ports. Default: this namespace.
   clients:
     - podSelector: {}
   # To the metrics port.

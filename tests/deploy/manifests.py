@@ -26,6 +26,7 @@ datasets = ["train"]
 
 VALUES = {
     "token": {"allow": ["/data"], "auth": {"tokenSecret": "tokens"}},
+    "direct": {"allow": ["/data"], "auth": {"tokenSecret": "tokens"}, "direct": {"enabled": True}},
     "certificates": {"allow": ["/data"], "tls": {"secret": "tls", "clientCASecret": "authority"}},
     "bare": {
         "allow": ["/data"],

@@ -40,7 +40,7 @@ def test_probes_ports_and_volumes_agree_with_the_arguments(name):
     server = server_of(objects)
     flags = flags_of(server["args"])
 
-    listeners = {"grpc": "--listen", "health": "--health-listen", "metrics": "--metrics-listen"}
+    listeners = {"grpc": "--listen"} | {name: f"--{name}-listen" for name in ("health", "metrics", "direct")}
     for port in server["ports"]:
         assert flags[listeners[port["name"]]] == f"0.0.0.0:{port['containerPort']}"
     probes = [probe for key, probe in server.items() if key.endswith("Probe")]
@@ -92,6 +92,19 @@ def test_every_object_points_at_the_replicas_and_their_ports():
     assert pod["spec"]["serviceAccountName"] == objects["ServiceAccount"]["metadata"]["name"]
 
 
+def test_the_direct_port_is_open_to_clients_only_when_it_is_enabled():
+    objects = objects_of("direct")
+    assert {"name": "direct", "port": 7423, "targetPort": "direct"} in objects["Service"]["spec"]["ports"]
+    assert objects["NetworkPolicy"]["spec"]["ingress"][0]["ports"] == [{"port": 7420}, {"port": 7423}]
+    assert "7423" not in str(objects_of("token"))
+
+
+def test_the_cache_and_spill_files_fit_their_volume():
+    cache = {"size": "1000Mi", "volumeSize": "2000Mi"}
+    flags = flags_of(server_of(render({**VALUES["token"], "cache": cache}))["args"])
+    assert (flags["--cache-size"], flags["--spill-size"]) == ("1000Mi", "900Mi")
+
+
 def test_a_network_policy_with_no_peers_admits_no_one():
     policy = objects_of("bare")["NetworkPolicy"]["spec"]
     assert policy["policyTypes"] == ["Ingress"] and not policy["ingress"]
@@ -123,6 +136,7 @@ def test_prefixes_and_config_reach_the_server_as_written():
         ({"auth": {}}, "Set auth.tokenSecret"),
         ({"auth": {"tokenSecret": "tokens", "tokenKey": ""}}, "auth.tokenKey"),
         ({"tls": {"clientCASecret": "authority"}}, "needs tls.secret"),
+        ({"direct": {"enabled": True}, "tls": {"secret": "tls"}}, "cannot go with tls.secret"),
         ({"cache": {"size": "1Ti", "volumeSize": "1000Gi"}}, "cache.volumeSize must be more"),
         ({"cache": {"size": "lots"}}, "size"),
         ({"config": {"threads": 2}}, "config"),

@@ -131,6 +131,14 @@ def test_the_chart_serves_those_with_its_token(container):
         container.rows()
 
 
+def test_the_chart_offers_the_direct_transport(container):
+    container.start_pod(objects_of("direct"), {"tokens": TOKENS})
+    server = Server(container.address(7420), token=TOKENS["token"], shared_memory=False)
+    with Loader(container.data, 16, server=server) as loader:
+        assert flat(checked(loader)) == list(range(ROWS))
+        assert loader.stats()["transport"] == "direct"
+
+
 def test_the_chart_serves_those_with_a_certificate(container, identity):
     authority = {"ca.crt": identity["tls.crt"], "ca.key": identity["tls.key"]}
     container.start_pod(objects_of("certificates"), {"tls": identity, "authority": authority})

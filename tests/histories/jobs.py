@@ -55,7 +55,7 @@ class Job:
                 rank=rank,
                 world_size=world_size,
                 prefetch=self._dice.choice([1, 2, 4]),
-                server=Server(addresses or self._addresses, shared_memory=self._dice.random() < 0.5),
+                server=self._on_any_transport(addresses or self._addresses),
                 **(self.options | changes),
             )
             for rank in range(world_size)
@@ -115,6 +115,10 @@ class Job:
             loader.close()
         for batches, expected in self._held:
             self._compare(batches, expected)
+
+    def _on_any_transport(self, addresses):
+        draw = self._dice.random()
+        return Server(addresses, shared_memory=draw < 1 / 3, direct=draw < 2 / 3)
 
     def _joined(self, datasets):
         return Mix(list(zip(datasets, (0.7, 0.3), strict=True)), rows=130) if self.mixed else datasets[0]

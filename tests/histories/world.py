@@ -7,6 +7,7 @@ from tests.histories.datasets import KINDS
 from tests.histories.jobs import Job
 from tests.support.proxy import Proxy
 from tests.support.servers import ServerProcess
+from tests.support.transports import DIRECT
 
 REPLICAS = 2
 JOBS_AT_ONCE = 3
@@ -81,7 +82,7 @@ class World:
         flags = (
             ["--memory", "1M"] if number == 0 else ["--memory", "256M", "--cache-dir", self._root / "cache"]
         )
-        flags += ["--config", config, "--allow", self._root, "--allow", self._bucket.uri]
+        flags += ["--config", config, "--allow", self._root, "--allow", self._bucket.uri, *DIRECT]
         return ServerProcess(*flags, listen=address, env={"AWS_ENDPOINT_URL": self.proxy.endpoint})
 
     def _retire(self, number):

@@ -16,6 +16,7 @@ from tests.extensions import EXTENDED
 from tests.support.numbered import ranks
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess
+from tests.support.transports import DIRECT, every_transport
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
 
@@ -91,11 +92,11 @@ def features(folder):
     }
 
 
-def start(folder, **options):
+def start(folder, *flags, **options):
     path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
     arguments = "--allow", folder, "--allow", "box://toys", "--config", folder / "config.toml"
     env = {"PYTHONPATH": path, "BOX_ROOT": str(folder)}
-    return ServerProcess(*arguments, command=EXTENDED, env=env, **options)
+    return ServerProcess(*arguments, *flags, command=EXTENDED, env=env, **options)
 
 
 @pytest.fixture(scope="module")
@@ -141,19 +142,21 @@ def test_a_resumed_run_has_the_same_values(standing, feature):
 
 
 @pytest.mark.slow
+@every_transport
 def test_held_batches_are_unchanged_by_losing_one_server_and_then_the_other(
     folder, standing, feature, transport
 ):
     _, data, options = feature
     with Loader(data, 2, server=standing.address, **options) as undisturbed:
         expected = frozen(undisturbed.repeat(4))
-    with start(folder) as first:
+    flags = DIRECT if transport == "direct" else ()
+    with start(folder, *flags) as first:
         server = Server(first.address, shared_memory=transport == "shared_memory")
         with Loader(data, 2, prefetch=1, server=server, **options) as loader:
             batches = loader.repeat(4)
             held = list(itertools.islice(batches, 3))
             first.kill()
-            with start(folder, listen=first.address):
+            with start(folder, *flags, listen=first.address):
                 held += batches
             assert loader.stats()["transport"] == transport
             assert loader.stats()["reconnects"] > 0

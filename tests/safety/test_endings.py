@@ -13,6 +13,7 @@ from batchwire import Loader
 from tests.safety.processes import Trainer, alive, children, descriptors, on, run, segments
 from tests.safety.shards import check, read, write
 from tests.support.servers import eventually
+from tests.support.transports import every_transport, slowly_on_direct
 
 MID_EPOCH = """
 loader = Loader(images, 32, shuffle=True, server=server)
@@ -33,6 +34,7 @@ def named_sockets():
     return [(fields[6], fields[7]) for fields in lines if len(fields) > 7]
 
 
+@every_transport
 def test_break_ends_its_own_stream_only(serve, images, transport):
     server = on(serve("--allow", images, "--max-streams", 2).address, transport)
     with Loader(images, 32, server=server) as loader, Loader(images, 32, server=server) as other:
@@ -71,6 +73,7 @@ def test_ending_a_loader_ends_its_threads_and_its_server(images, transport, endi
 
 
 @pytest.mark.parametrize("opened", [False, True])
+@slowly_on_direct
 def test_closing_ends_a_wait_on_a_frozen_server(serve, images, transport, opened):
     server, threads = serve("--allow", images), set(threading.enumerate())
     loader = Loader(images, 32, server=on(server.address, transport))
@@ -152,6 +155,7 @@ def test_ctrl_c_ends_a_wait(serve, images, state):
             assert not any(map(alive, embedded))
 
 
+@slowly_on_direct
 def test_a_killed_trainer_frees_its_stream_and_a_killed_server_leaves_no_file(
     serve, images, tmp_path, transport
 ):

@@ -3,14 +3,24 @@
 import pytest
 
 from tests.safety.processes import on, run
+from tests.support.transports import every_transport, slowly_on_direct
+
+on_any_server = pytest.mark.parametrize(
+    ("embedded", "transport"),
+    [
+        *((embedded, transport) for embedded in (False, True) for transport in ("shared_memory", "grpc")),
+        pytest.param(False, "direct", marks=pytest.mark.slow),
+    ],
+)
 
 
-@pytest.fixture(params=["shared", "embedded"])
-def any_server(request, shared_server, transport):
-    return on(shared_server.address if request.param == "shared" else None, transport, timeout_s=20)
+@pytest.fixture
+def any_server(embedded, transport_server, transport):
+    return on(None if embedded else transport_server.address, transport, timeout_s=20)
 
 
 @pytest.mark.parametrize("forks", [20, pytest.param(300, marks=pytest.mark.slow)])
+@every_transport
 def test_forks_in_a_busy_stream_change_nothing(images, either_server, transport, forks):
     code = """
         from itertools import islice
@@ -30,6 +40,7 @@ def test_forks_in_a_busy_stream_change_nothing(images, either_server, transport,
     assert run(code, either_server, images=images, forks=forks) == f"{transport} 0"
 
 
+@every_transport
 def test_a_child_keeps_its_batch_while_the_parent_reads_on(images, either_server, transport):
     code = """
         loader = Loader(images, 32, shuffle=True, server=server)
@@ -47,6 +58,7 @@ def test_a_child_keeps_its_batch_while_the_parent_reads_on(images, either_server
     assert run(code, either_server, images=images) == f"0 {transport}"
 
 
+@on_any_server
 def test_another_thread_may_fork_from_before_the_loader_opens(images, any_server, transport):
     code = """
         import threading, warnings
@@ -73,6 +85,7 @@ def test_another_thread_may_fork_from_before_the_loader_opens(images, any_server
     assert run(code, any_server, images=images) == f"{{0}} {transport}"
 
 
+@slowly_on_direct
 def test_subprocesses_and_pools_leave_a_stream_alone(images, either_server, transport):
     code = """
         import multiprocessing, subprocess
@@ -105,6 +118,7 @@ def test_a_child_may_close_every_descriptor(images, server):
     assert run(code, server, images=images) == "done"
 
 
+@on_any_server
 def test_a_childs_loader_works_and_its_end_does_not_harm_the_parent(images, any_server, transport):
     code = """
         loader = Loader(images, 32, shuffle=True, server=server)

@@ -9,6 +9,7 @@ from batchwire import Dataset, Loader, ops
 from tests.safety.processes import on, segments
 from tests.safety.shards import check, read, text, values, write
 from tests.support.servers import eventually
+from tests.support.transports import every_transport
 
 SIZES = {
     "large": ({"rows": 320, "width": 4096}, 32),
@@ -27,6 +28,7 @@ KEEPERS = {
 }
 
 
+@every_transport
 def test_held_views_outlive_later_epochs_the_loader_and_the_server(tmp_path, serve, transport):
     server, held = serve("--memory", "16M"), []
     for size, (options, batch_size) in SIZES.items():
@@ -64,6 +66,7 @@ def test_holding_every_batch_takes_only_a_few_segments(tmp_path, either_server, 
 
 
 @pytest.mark.parametrize("size", SIZES)
+@every_transport
 def test_writing_into_a_batch_harms_no_other(tmp_path, either_server, size):
     options, batch_size = SIZES[size]
     with Loader(write(tmp_path, "npz", **options), batch_size, shuffle=True, server=either_server) as loader:

@@ -15,6 +15,7 @@ from batchwire import DataError, Loader, Server, Unavailable
 from tests.safety.processes import Trainer, alive, children, on, segments
 from tests.safety.shards import check, read, write
 from tests.support.servers import eventually, free_port
+from tests.support.transports import every_transport, slowly_on_direct
 
 slow = pytest.mark.slow
 
@@ -60,9 +61,11 @@ def test_ranks_spread_evenly_over_a_list_a_name_and_the_survivors(serve, images,
 
 
 @pytest.mark.parametrize("harm", ["kill", "terminate", pytest.param("freeze", marks=slow)])
-def test_a_stream_moves_to_another_replica(serve, shared_server, images, transport, harm):
-    expected, victim = rows_of(images, shared_server.address), serve("--allow", images)
-    for addresses in [victim.address, shared_server.address], [shared_server.address, victim.address]:
+@every_transport
+def test_a_stream_moves_to_another_replica(serve, transport_server, images, transport, harm):
+    survivor, victim = transport_server, serve("--allow", images)
+    expected = rows_of(images, survivor.address)
+    for addresses in [victim.address, survivor.address], [survivor.address, victim.address]:
         with Loader(images, 32, server=addresses) as probe:
             batches = iter(probe)
             next(batches)
@@ -92,6 +95,7 @@ def test_a_stream_follows_a_name_to_a_new_address(serve, images, monkeypatch, se
         assert rows + read(batches) == rows_of(images, server)
 
 
+@slowly_on_direct
 def test_with_no_server_left_it_is_unavailable_until_one_returns(serve, images, transport, server):
     only = serve("--allow", images)
     with Loader(images, 32, shuffle=True, server=on(only.address, transport, timeout_s=1.5)) as loader:
@@ -106,6 +110,7 @@ def test_with_no_server_left_it_is_unavailable_until_one_returns(serve, images, 
         assert loader.stats()["transport"] == transport
 
 
+@slowly_on_direct
 def test_a_server_is_waited_for_while_it_starts_and_restarts(serve, images, transport, server):
     address = f"127.0.0.1:{free_port()}"
     started, rows = [], []
@@ -147,6 +152,7 @@ def test_a_dead_address_is_named(images, tmp_path, kind):
             next(iter(Loader(images, 32, server=Server(address, timeout_s=0.3))))
 
 
+@slowly_on_direct
 def test_files_that_changed_between_replicas_are_a_data_error(serve, tmp_path, transport):
     paths, first = write(tmp_path, rows=256, width=8192), serve()
     with Loader(paths, 8, prefetch=1, server=on(first.address, transport)) as loader:
@@ -160,6 +166,7 @@ def test_files_that_changed_between_replicas_are_a_data_error(serve, tmp_path, t
 
 
 @slow
+@every_transport
 def test_four_ranks_in_step_are_undisturbed_by_kills_and_freezes(serve, images, transport, server):
     code = """
         loader = Loader(images, 8, shuffle=True, rank=rank, world_size=4, prefetch=2, server=server)

@@ -30,7 +30,8 @@ def test_a_token_or_the_flag_permits_it_with_a_warning(no_network, serve, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "flag", ["--listen", *(pytest.param(f"--{port}-listen", marks=slow) for port in ("health", "metrics"))]
+    "flag",
+    ["--listen", *(pytest.param(f"--{port}-listen", marks=slow) for port in ("health", "metrics", "direct"))],
 )
 def test_a_port_in_use_is_not_shared(shared_server, flag):
     result = batchwire("serve", "--listen", "127.0.0.1:0", flag, shared_server.address)

@@ -1,55 +1,12 @@
 """Bytes that keep arriving are progress, however slowly they come."""
 
 import contextlib
-import socket
-import threading
-import time
 
 import numpy as np
 import pytest
 
 from batchwire import Dataset, Loader, Server, Unavailable, ops
-
-
-class Relay:
-    """A loopback link to a server, whose answers flow at `rate` bytes a second."""
-
-    def __init__(self, address, rate, cut_after=None):
-        self.rate, self.cut_after, self.stalled, self._sockets = rate, cut_after, set(), []
-        self._server = ("127.0.0.1", int(address.rpartition(":")[2]))
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def stall_newest(self):
-        """The connection stays open, and carries no more answers."""
-        self.stalled.add(self._sockets[-1])
-
-    def close(self):
-        for sock in self._listener, *self._sockets:
-            with sock, contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                client, server = self._listener.accept()[0], socket.create_connection(self._server)
-                self._sockets += client, server
-                for arguments in (client, server, 1e12), (server, client, self.rate):
-                    threading.Thread(target=self._pump, args=arguments, daemon=True).start()
-
-    def _pump(self, source, target, rate):
-        carried = 0
-        with contextlib.suppress(OSError):
-            while data := source.recv(8192):
-                if source in self.stalled:
-                    return
-                target.sendall(data)
-                time.sleep(len(data) / rate)
-                carried += len(data)
-                if self.cut_after and carried > self.cut_after:
-                    break
-            target.shutdown(socket.SHUT_RDWR)
+from tests.support.relay import Relay
 
 
 @pytest.fixture
@@ -58,7 +15,9 @@ def link(shared_server):
     with contextlib.ExitStack() as stack:
 
         def make(rate, timeout_s, **options):
-            relay = stack.enter_context(contextlib.closing(Relay(shared_server.address, rate, **options)))
+            relay = stack.enter_context(
+                contextlib.closing(Relay(shared_server.address, rate=rate, **options))
+            )
             return Server(relay.address, shared_memory=False, timeout_s=timeout_s), relay
 
         yield make

@@ -41,9 +41,18 @@ labels:
 {{- if and .Values.tls.clientCASecret (not .Values.tls.secret) }}
 {{- fail "tls.clientCASecret needs tls.secret too." }}
 {{- end }}
+{{- if and .Values.direct.enabled .Values.tls.secret }}
+{{- fail "The direct transport is not encrypted, so direct.enabled cannot go with tls.secret. Leave one of them out." }}
+{{- end }}
 {{- if ge (include "batchwire.mebibytes" .Values.cache.size | int64) (include "batchwire.mebibytes" .Values.cache.volumeSize | int64) }}
 {{- fail "cache.volumeSize must be more than cache.size, to leave room for shuffle windows." }}
 {{- end }}
+{{- end }}
+
+{{/* A pod that overfills its volume is evicted. A tenth of what the cache leaves is kept for the filesystem. */}}
+{{- define "batchwire.spillSize" -}}
+{{- $rest := sub (include "batchwire.mebibytes" .Values.cache.volumeSize | int64) (include "batchwire.mebibytes" .Values.cache.size | int64) -}}
+{{- sub $rest (div $rest 10) }}Mi
 {{- end }}
 
 {{- define "batchwire.mebibytes" -}}

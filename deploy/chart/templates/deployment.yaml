@@ -62,8 +62,12 @@ spec:
             - --listen=0.0.0.0:7420
             - --health-listen=0.0.0.0:7421
             - --metrics-listen=0.0.0.0:7422
+            {{- if .Values.direct.enabled }}
+            - --direct-listen=0.0.0.0:7423
+            {{- end }}
             - --cache-dir=/var/cache/batchwire
             - --cache-size={{ .Values.cache.size }}
+            - --spill-size={{ include "batchwire.spillSize" . }}
             - --log-format={{ .Values.logFormat }}
             {{- range .Values.allow }}
             - {{ printf "--allow=%s" . | quote }}
@@ -104,6 +108,9 @@ spec:
             - {name: grpc, containerPort: 7420}
             - {name: health, containerPort: 7421}
             - {name: metrics, containerPort: 7422}
+            {{- if .Values.direct.enabled }}
+            - {name: direct, containerPort: 7423}
+            {{- end }}
           startupProbe:
             grpc: {port: 7421}
             periodSeconds: 1

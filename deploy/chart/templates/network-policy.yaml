@@ -11,7 +11,7 @@ spec:
   {{- /* A rule with no peers admits everyone, so it is left out. Probes come from the node, and need none. */}}
   ingress:
     {{- with .Values.networkPolicy.clients }}
-    - ports: [{port: 7420}]
+    - ports: [{port: 7420}{{ if $.Values.direct.enabled }}, {port: 7423}{{ end }}]
       from:
         {{- toYaml . | nindent 8 }}
     {{- end }}

@@ -10,3 +10,6 @@ spec:
   ports:
     - {name: grpc, port: 7420, targetPort: grpc}
     - {name: metrics, port: 7422, targetPort: metrics}
+    {{- if .Values.direct.enabled }}
+    - {name: direct, port: 7423, targetPort: direct}
+    {{- end }}
