@@ -8,6 +8,8 @@ TOKENS = {"random_access": True, "remote": False, "row_bytes": 8192}
 TENSORS = {**TOKENS, "row_bytes": 150_000}
 ROW_GROUPS = {**TENSORS, "random_access": False}
 SAMPLED = {"remote": True, "wanted_share": 0.01, "outgrows_cache": True}
+MAPS = {"mappable": True}
+OUTGROWN = {"mappable": True, "outgrows_maps": True}
 
 
 @pytest.mark.parametrize(
@@ -20,6 +22,17 @@ SAMPLED = {"remote": True, "wanted_share": 0.01, "outgrows_cache": True}
         (TOKENS | {"row_bytes": 32_767}, "BLOCKS_IF_THEY_FIT"),
         (TOKENS | {"row_bytes": 32_768}, "DIRECT"),
         (TOKENS | {"file_per_row": True}, "BLOCKS_IN_BACKGROUND"),
+        (TOKENS | MAPS, "MAPPED"),
+        (TOKENS | MAPS | {"read_ahead": True}, "MAPPED"),
+        (TOKENS | MAPS | {"wanted_share": 0.01}, "MAPPED"),
+        (TOKENS | MAPS | {"cold": True}, "MAPPED_ONCE_WARM"),
+        (TOKENS | MAPS | {"remote": True}, "BLOCKS"),
+        (TOKENS | OUTGROWN, "MAPPED"),
+        (TOKENS | OUTGROWN | {"wanted_share": 0.01}, "BLOCKS_IF_THEY_FIT"),
+        (TENSORS | MAPS, "MAPPED"),
+        (TENSORS | MAPS | {"cold": True}, "DIRECT"),
+        (TENSORS | MAPS | {"region_saves": True}, "REGIONS"),
+        (TENSORS | OUTGROWN, "DIRECT"),
         (ROW_GROUPS, "BLOCKS"),
         (ROW_GROUPS | {"read_ahead": True}, "BLOCKS_IF_THEY_FIT"),
         (ROW_GROUPS | {"read_ahead": True, "remote": True}, "BLOCKS"),

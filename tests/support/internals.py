@@ -7,6 +7,7 @@ from batchwire._shared.columns.to_numpy import to_numpy
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire._transport.neighbours import ranks_on_host
+from batchwire_server import cli
 from batchwire_server.base import counters, kernel, limits, machine
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.kernel import varying
@@ -41,6 +42,7 @@ from batchwire_server.python.worker.checking import RowCheck, describe
 from batchwire_server.python.worker.values import Misfit
 from batchwire_server.storage import Access, File, Storage
 from batchwire_server.storage.globs import Glob, natural_order
+from batchwire_server.storage.local import maps
 from batchwire_server.storage.remote import disk_cache
 from batchwire_server.storage.remote import ranges as remote_ranges
 from batchwire_server.storage.remote import store as retries

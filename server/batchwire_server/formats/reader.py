@@ -17,7 +17,7 @@ from batchwire_server.base.limits import MIB
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations
-from batchwire_server.storage import Access, Entry, File, Storage
+from batchwire_server.storage import Access, Entry, File, FileMaps, Storage
 
 PARTS_FETCHED = 8
 """A reader that streams holds at most this many times `part_bytes` of stored bytes."""
@@ -91,6 +91,8 @@ class Reader(ABC):
     """Whether each row is a file, so that reading rows together saves nothing."""
     flat: bool = False
     """Whether a shard is one array, so that a column of scalars is a run of tokens that Pack can cut."""
+    maps: FileMaps | None = None
+    """Its files, if rows can be copied from maps just as they lie. Then `extents` and `take_mapped` work."""
 
     @cached_property
     def first_sections(self) -> np.ndarray:
@@ -108,6 +110,17 @@ class Reader(ABC):
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         """These row numbers of the dataset, in this order, straight from storage. They may repeat."""
         raise TypeError(f"Single rows of {self.format} cannot be read.")
+
+    def take_mapped(self, rows: np.ndarray, out: Destinations) -> Rows:
+        """As `take`, but through `maps` wherever that works."""
+        return self.take(rows, out)
+
+    def extents(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Where these ranges of row numbers lie, as (ranges, columns, 3): file of `maps`, offset, length.
+
+        No range is empty or crosses a section's end.
+        """
+        raise TypeError(f"The files of {self.format} cannot be mapped.")
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
         """The bytes of the columns that are not DENSE, in each of these ranges of row numbers.

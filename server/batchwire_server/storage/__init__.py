@@ -6,7 +6,8 @@ version seen, and every read checks that version. `Access` says which paths a ca
 
 from batchwire_server.storage.access import Access
 from batchwire_server.storage.files import Entry, File
+from batchwire_server.storage.local.maps import FileMaps
 from batchwire_server.storage.storage import Storage
 from batchwire_server.storage.stores import is_remote, is_uri
 
-__all__ = ["Access", "Entry", "File", "Storage", "is_remote", "is_uri"]
+__all__ = ["Access", "Entry", "File", "FileMaps", "Storage", "is_remote", "is_uri"]

@@ -11,12 +11,14 @@ import numpy as np
 
 from batchwire import NotFound
 from batchwire_server.base import allocator, counters
+from batchwire_server.base.kernel.maps import CAN_MAP
 from batchwire_server.base.progress import Progress
 from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import Entry, File, check_range
 from batchwire_server.storage.globs import natural_order
 from batchwire_server.storage.local import LocalStore
 from batchwire_server.storage.local import reading as local
+from batchwire_server.storage.local.maps import FileMaps, MapKeeper
 from batchwire_server.storage.remote.disk_cache import DiskCache
 from batchwire_server.storage.remote.ranges import IN_FLIGHT
 from batchwire_server.storage.stores import STORES, Store, scheme_of
@@ -36,6 +38,7 @@ class Storage:
         self._disk_cache = None if cache_dir is None else DiskCache(cache_dir, cache_bytes)
         self._stores: dict[str, Store] = {"": LocalStore()}
         self._helpers = threading.Semaphore(_HELPERS)
+        self._map_keeper = MapKeeper()
 
     def find(self, source: str, access: Access, progress: Progress) -> list[Entry]:
         """Every file of a file, folder, glob or URI, in natural order. `NotFound` if there is none."""
@@ -109,6 +112,12 @@ class Storage:
         )
         with counters.waiting_for_storage():
             local.read_ranges(files, ranges, bodies.reshape(-1), heads)
+
+    def maps(self, files: Sequence[File]) -> FileMaps | None:
+        """A way to copy rows from these files without a system call for each. Nothing is mapped yet."""
+        if not CAN_MAP or any(file.remote for file in files):
+            return None
+        return FileMaps(files, self._map_keeper)
 
     def _store(self, scheme: str) -> Store:
         return self._stores.get(scheme) or self._stores.setdefault(scheme, STORES[scheme](self._disk_cache))

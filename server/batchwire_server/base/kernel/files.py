@@ -1,4 +1,4 @@
-"""The one place where local files are read. They are never mapped, and never kept open."""
+"""Reads ranges of local files with `pread`. The files are never kept open."""
 
 import itertools
 import os

@@ -1,5 +1,6 @@
-"""A dataset's files as a source of rows: read directly, or through the block cache."""
+"""A dataset's files as a source of rows: read directly, from maps, or through the block cache."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -18,6 +19,7 @@ from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.blocks import Block, BlockCache
+from batchwire_server.engine.cache.mapped_hold import MappedHold, WarmingHold
 from batchwire_server.engine.cache.parts import Gatherer, Part
 from batchwire_server.engine.cache.read_policy import ReadPath, cache_block_rows, choose_read_path
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, Reader, counted, runs
@@ -25,6 +27,8 @@ from batchwire_server.storage import File, Storage
 
 VERIFIED_PER_CHUNK = 8
 POLL_S = 0.1
+WARM_S = 5.0
+"""How long a dataset that is all mapped is taken to be in the page cache, once it was found there."""
 SCRATCH_PARTS = 3  # stored bytes, decoded columns and packed records
 LEAST_BAND_BYTES = 16 * MIB  # however small the budget
 
@@ -56,11 +60,14 @@ class FileSource(RowSource):
         self._local = [file for file in files if not file.remote]
         self._turn = itertools.count()
         self._storage_s = self._load_s = 1e-9
+        self._warm_until = 0.0
         self.parts_loaded = 0
 
     def hold(
         self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
     ) -> Hold:
+        if mapped := self._hold_mapped(starts, stops, owner, read_ahead=first is None):
+            return mapped
         path = self.read_path(read_ahead=first is None, wanted_share=self._wanted_share(starts, stops))
         if path is ReadPath.DIRECT:
             return DirectHold(self.reader)
@@ -76,10 +83,50 @@ class FileSource(RowSource):
         by_number = dict(zip(numbers.tolist(), blocks, strict=True))
         return BlockHold(self, cache, by_number, background=path is ReadPath.BLOCKS_IN_BACKGROUND)
 
+    def _hold_mapped(
+        self, starts: np.ndarray, stops: np.ndarray, owner: object, *, read_ahead: bool
+    ) -> Hold | None:
+        """None unless the read policy wants maps for these rows, and they can be had."""
+        if (maps := self.reader.maps) is None or self.read_path(mappable=True) is not ReadPath.MAPPED:
+            return None
+        if len(maps.blocks) == self.blocks.count and time.monotonic() < self._warm_until:
+            return MappedHold(self.reader)  # there is nothing more to map, or to count
+        numbers = self.blocks.of_ranges(starts, stops)
+        block_starts, block_stops = self.blocks.bounds(numbers)
+        by_block = self.reader.extents(block_starts, block_stops)
+        extents, sizes = by_block.swapaxes(0, 1).reshape(-1, 3), by_block[:, :, 2].sum(axis=1)
+        most_bytes = self._loading.cache.budget.total_bytes
+        path_if = functools.partial(
+            self.read_path,
+            read_ahead=read_ahead,
+            wanted_share=int((stops - starts).sum()) / max(1, int((block_stops - block_starts).sum())),
+            mappable=int(sizes.sum()) <= most_bytes,
+        )
+        if path_if(cold=False) is not ReadPath.MAPPED:
+            return None
+        # Files are mapped before they are probed, since that is what tells a network file system.
+        blocks = {} if read_ahead else dict(zip(numbers.tolist(), sizes.tolist(), strict=True))
+        if not maps.admit(np.unique(extents[:, 0]).tolist(), blocks, most_bytes):
+            return None
+        cold = maps.is_cold(extents)
+        self._warm_until = 0.0 if cold else time.monotonic() + WARM_S
+        match path_if(cold=cold):
+            case ReadPath.MAPPED:
+                return MappedHold(self.reader)
+            case ReadPath.MAPPED_ONCE_WARM:
+                return WarmingHold(self.reader, maps, extents, self._loading.local_pool, owner)
+        return None
+
     def read_path(
-        self, *, region_saves: bool = False, read_ahead: bool = False, wanted_share: float = 1.0
+        self,
+        *,
+        region_saves: bool = False,
+        read_ahead: bool = False,
+        wanted_share: float = 1.0,
+        mappable: bool = False,
+        cold: bool = False,
     ) -> ReadPath:
-        layout = self.layout
+        layout, maps, budget = self.layout, self.reader.maps, self._loading.cache.budget
         cached_row_bytes = layout.row_bytes if self.groups.others else self.groups.stride
         return choose_read_path(
             random_access=self.reader.direct,
@@ -89,7 +136,10 @@ class FileSource(RowSource):
             region_saves=region_saves,
             read_ahead=read_ahead,
             wanted_share=wanted_share,
-            outgrows_cache=layout.rows * cached_row_bytes > self._loading.cache.budget.block_limit,
+            outgrows_cache=layout.rows * cached_row_bytes > budget.block_limit,
+            mappable=mappable,
+            outgrows_maps=layout.rows * layout.row_bytes > budget.total_bytes or bool(maps and maps.too_many),
+            cold=cold,
         )
 
     def locate(self, row: int) -> str:

@@ -14,6 +14,10 @@ SPARSE_SHARE = 0.25
 class ReadPath(enum.Enum):
     DIRECT = enum.auto()
     """Each row is read from its file into its place in the batch, and nothing is kept."""
+    MAPPED = enum.auto()
+    """As DIRECT, but copied from a map of the file, which takes no system call for each row."""
+    MAPPED_ONCE_WARM = enum.auto()
+    """As MAPPED, but steps read DIRECT while the blocks are read into the page cache."""
     BLOCKS = enum.auto()
     """Whole blocks are loaded into the cache, which spills them to disk if it must."""
     BLOCKS_IF_THEY_FIT = enum.auto()
@@ -34,8 +38,15 @@ def choose_read_path(
     read_ahead: bool = False,
     wanted_share: float = 1.0,
     outgrows_cache: bool = False,
+    mappable: bool = False,
+    outgrows_maps: bool = False,
+    cold: bool = False,
 ) -> ReadPath:
-    """`wanted_share` is of the rows in the blocks that a hold touches. `outgrows_cache` is of the dataset."""
+    """`wanted_share` is of the rows in the blocks that a hold touches, and `cold` is of those blocks.
+
+    `mappable` says that rows lie as they are delivered, in files on a local disk, and that there are the
+    kernel and the room to map those of the hold. `outgrows_cache` and `outgrows_maps` are of the dataset.
+    """
     large = random_access and row_bytes >= LARGE_ROW_BYTES
     if remote:
         # Each request costs a round trip, so single rows pay only where their blocks would be of no use
@@ -44,6 +55,10 @@ def choose_read_path(
         return ReadPath.DIRECT if large and wasteful else ReadPath.BLOCKS
     if region_saves:
         return ReadPath.REGIONS
+    # A page costs more to map than to read, which only many rows of it or a later epoch can repay.
+    mapped_in_vain = outgrows_maps and (large or wanted_share < SPARSE_SHARE)
+    if mappable and not mapped_in_vain and not (large and cold):
+        return ReadPath.MAPPED_ONCE_WARM if cold else ReadPath.MAPPED
     if large:
         return ReadPath.DIRECT  # The kernel's page cache is all the cache that they need.
     if random_access and file_per_row:

@@ -9,6 +9,7 @@ import numpy as np
 from batchwire import DataError
 from batchwire._shared.columns import Column, Rows
 from batchwire_server.base import limits
+from batchwire_server.base.kernel import as_bytes
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations, destination
 from batchwire_server.formats import Format
@@ -21,6 +22,8 @@ from batchwire_server.storage import File
 
 _FIELD_READ_BYTES = 4 * limits.KIB
 """Fields are read one by one, each to its own place, where a record has this much for each."""
+_CHECKED_BYTES = limits.MIB
+"""An array of up to this size is one block of the cache, and loading it whole checks its CRC."""
 
 
 class _Places:
@@ -88,6 +91,9 @@ class ArrayReader(Reader):
         }
         """Segments whose headers are still to be compared with the manifest, or what is wrong with them."""
         self._places = self._plan() if self.direct and rows else {}
+        self._mapped_sections: dict[str, np.ndarray] = {}
+        if self._lies_as_delivered():
+            self._plan_maps()
 
     def _plan(self) -> dict[str, _Places]:
         sources = [section.source(self.columns[0].name) for section in self._sections if section.rows]
@@ -96,6 +102,25 @@ class ArrayReader(Reader):
         if any(field is not None and (array.row_shape or array.stride < least) for array, field in sources):
             return {FIELDS: _Places(self._sections, self.columns, whole=True)}
         return {column.name: _Places(self._sections, [column], whole=False) for column in self.columns}
+
+    def _lies_as_delivered(self) -> bool:
+        """Whether rows need only be copied. Converting and checking are better done once, into the cache."""
+        checked = any(
+            array.crc is not None and 0 < section.rows * self.layout.row_bytes <= _CHECKED_BYTES
+            for section in self._sections
+            for array in section.arrays.values()
+        )
+        exact = bool(self._places) and all(places.exact for places in self._places.values())
+        return exact and not (checked or self._text) and all(column.row_bytes for column in self.columns)
+
+    def _plan_maps(self) -> None:
+        numbers: dict[File, int] = {}
+        edges = self.layout.section_starts
+        for name, places in self._places.items():
+            files = [numbers.setdefault(file, len(numbers)) for file in places.files]
+            fields = [edges[:-1], edges[1:], np.array(files, np.int64), places.starts, places.strides]
+            self._mapped_sections[name] = np.stack(fields, axis=1)
+        self.maps = self._storage.maps(list(numbers))
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start >= stop:
@@ -137,6 +162,27 @@ class ArrayReader(Reader):
         if self._text and (causes := self._bad_text(taken)):
             raise BadRows(causes)
         return taken
+
+    def take_mapped(self, rows: np.ndarray, out: Destinations) -> Rows:
+        if self.maps is None or not len(rows):
+            return self.take(rows, out)
+        if self._doubts:
+            self._split(rows)  # which confirms their sections
+        taken = {column.name: destination(out, column, len(rows)) for column in self.columns}
+        for name, values in taken.items():
+            if not self.maps.copy_rows(self._mapped_sections[name], rows, as_bytes(values)):
+                read_rows(self._storage, *self._places[name].find(*self._split(rows)), values)
+        return taken
+
+    def extents(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        sections = self.layout.section_of(starts)
+        extents = np.empty((len(starts), len(self.columns), 3), np.int64)
+        for place, column in enumerate(self.columns):
+            firsts, _, files, offsets, strides = self._mapped_sections[column.name][sections].T
+            extents[:, place, 0] = files
+            extents[:, place, 1] = offsets + (starts - firsts) * strides
+            extents[:, place, 2] = (stops - starts - 1) * strides + column.row_bytes
+        return extents
 
     def _take_converting(
         self, places: _Places, sections: np.ndarray, within: np.ndarray, taken: Rows
