@@ -76,6 +76,8 @@ def test_promtool_accepts_the_metrics(watched):
 
 def test_the_counts_agree_with_what_was_read(watched, transport):
     data = numbered(watched.root / transport, [600, 400], width=8)
+    for path in (watched.root / transport).glob("*.npy"):
+        np.save(path, np.load(path).astype(">i8"))  # rows that need converting go through the block cache
     server = Server(watched.address, shared_memory=transport == "shared_memory")
     with (
         growth(watched.metrics) as grown,
