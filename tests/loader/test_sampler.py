@@ -252,3 +252,40 @@ def test_a_state_loaded_before_the_ranks_join_is_checked_when_they_have(make, mo
     else:
         with pytest.raises(StateMismatch, match="world size 2, and this is 3"):
             next(iter(loader))
+
+
+def test_a_resume_in_another_epoch_of_the_sampler_is_refused(server, tmp_path):
+    """A peek uses up the loader's epoch 0, and a set_epoch(0) after it cannot be told from the loader's
+    own."""
+    folder, sampler = numbered(tmp_path, [20]), ByEpoch()
+    with Loader(folder, batch_sampler=sampler, server=server) as loader:
+        next(iter(loader))
+        sampler.set_epoch(0)
+        seen = checked(itertools.islice(loader, 2))
+        state = loader.state_dict()
+    sampler = ByEpoch()
+    with Loader(folder, batch_sampler=sampler, server=server) as loader:
+        loader.load_state_dict(state)
+        sampler.set_epoch(0)
+        with pytest.raises(StateMismatch, match=r"set_epoch\(1\)"):
+            next(iter(loader))
+        sampler.set_epoch(1)
+        assert sorted(flat(seen + checked(loader))) == list(range(20))
+
+
+@pytest.mark.parametrize("through", ["state", "copy"])
+def test_a_sampler_in_an_epoch_of_its_own_resumes_in_that_one(server, tmp_path, through):
+    folder, sampler = numbered(tmp_path, [20]), ByEpoch()
+    sampler.set_epoch(7)
+    with Loader(folder, batch_sampler=sampler, server=server) as loader:
+        seen = checked(itertools.islice(loader, 2))
+        state, resumed = loader.state_dict(), copy.deepcopy(loader)
+    if through == "state":
+        resumed = Loader(folder, batch_sampler=(sampler := ByEpoch()), server=server)
+        resumed.load_state_dict(state)
+        with pytest.raises(StateMismatch, match="epoch 7"):
+            next(iter(resumed))
+        sampler.set_epoch(7)
+    with resumed:
+        assert resumed.state_dict()["sampler_epoch"] == 7
+        assert sorted(flat(seen + checked(resumed))) == list(range(20))

@@ -85,6 +85,15 @@ def test_a_restart_with_edited_datasets_ends_their_jobs_and_no_others(serve, tmp
             next(iter(loader))
 
 
+def test_a_new_job_gets_a_file_that_was_rewritten_with_its_old_size_and_mtime(server, tmp_path):
+    for version in 1, 2:
+        values = np.repeat(np.array([0, version], np.int32), 2000)
+        np.save(tmp_path / "a.npy", values)
+        os.utime(tmp_path / "a.npy", ns=LONG_AGO)
+        with Loader(tmp_path / "a.npy", 4000, server=server) as loader:
+            np.testing.assert_array_equal(next(iter(loader))["data"], values)
+
+
 def add_shards(folder, count, *, old):
     for number in range(count):
         np.save(path := folder / f"0-part-{number}.npy", np.full((10, 2), -1))

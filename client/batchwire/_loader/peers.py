@@ -20,7 +20,8 @@ from types import ModuleType
 from typing import Any
 
 from batchwire._loader.options import Options
-from batchwire._loader.state import StateBasis, short_hash
+from batchwire._loader.state import StateBasis
+from batchwire._shared.position import short_hash
 
 PATIENCE_S = 0.5
 """How long a first step lets the store take. A slower store's warning comes later, from another thread."""

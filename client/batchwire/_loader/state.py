@@ -37,6 +37,8 @@ class Sampling:
     """The sampler's own `num_replicas`, by which it may share the rows while the loader sees one rank."""
     batches: int | None = None
     """Its length, which only a state records, since some samplers are slow to count."""
+    epoch: int | None = None
+    """Its `.epoch` when the position's epoch began, if that was another number than the position's."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,17 @@ def check_sampling(saved: Sampling | None, now: Sampling | None) -> None:
         f"The state was saved {change}. It counts one rank's batches, so rows would be lost or repeated. "
         f"Load it on as many ranks as saved it, once they have joined, or {_AFRESH}"
     )
+
+
+def check_sampler_epoch(saved: Sampling, position: Position, now: int | None) -> None:
+    """Skipping the batches consumed is right only if the sampler gives them in the same order again."""
+    then = position.epoch if saved.epoch is None else saved.epoch
+    if now not in (None, then):
+        raise StateMismatch(
+            f"The state was saved in the middle of the batch_sampler's epoch {then}, and the sampler is now "
+            f"in epoch {now}, so rows would be lost or repeated. Call its set_epoch({then}) before resuming, "
+            f"or {_AFRESH} To keep the two in step, call the loader's set_epoch rather than the sampler's."
+        )
 
 
 def warn_of_other_length(saved: int | None, now: int | None) -> None:
@@ -191,6 +204,8 @@ def encode_state(basis: StateBasis, position: Position) -> dict[str, Any]:
     sampling = basis.sampling
     if not (sampling or basis.columns or basis.given):
         return state
+    if sampling and sampling.epoch is not None:
+        state["sampler_epoch"] = sampling.epoch
     return state | {
         "version": 2,
         "shards": basis.shards,
@@ -259,6 +274,7 @@ def _with_version_2(basis: StateBasis, state: Mapping[str, Any]) -> StateBasis:
     sampling = None
     if basis.batch_sampler:
         world_size = check.integer("world_size", state["world_size"], least=1)
-        sampling = Sampling(world_size, number("sampler_replicas"), number("sampler_batches"))
+        epoch = check.optional_integer("sampler_epoch", state.get("sampler_epoch"), least=-(2**63))
+        sampling = Sampling(world_size, number("sampler_replicas"), number("sampler_batches"), epoch)
     given = text("given_fingerprint") or ""
     return replace(basis, shards=number("shards"), columns=text("columns"), given=given, sampling=sampling)

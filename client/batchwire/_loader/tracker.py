@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import SamplerEpoch, epoch_of, length_of
-from batchwire._loader.state import StateBasis, check_basis, check_sampling, warn_of_other_length
+from batchwire._loader.state import (
+    StateBasis,
+    check_basis,
+    check_sampler_epoch,
+    check_sampling,
+    warn_of_other_length,
+)
 from batchwire._loader.stats import Stats
 from batchwire._shared.position import Position
 from batchwire._shared.ranks import detect_ranks
@@ -34,11 +40,11 @@ class Tracker:
         options: Options,
         cwd: str,
         cursor: Cursor,
-        pinned: tuple[StateBasis, Position] | None,
+        loaded: tuple[StateBasis, Position] | None,
         sampler_epoch: SamplerEpoch | None = None,
     ) -> None:
         self.options, self.cursor, self._cwd = options, cursor, cwd
-        self._pinned = pinned
+        self._loaded = loaded
         """The latest state loaded. Its shuffle sizes outlast its epoch, so each new session needs it."""
         self.stats = Stats()
         self.session: Session | None = None
@@ -49,20 +55,22 @@ class Tracker:
         self._sampler_epoch = sampler_epoch or SamplerEpoch()
         self._prefetched_for: int | None = None
         """The sampler's `.epoch` when `start` last drew from it."""
+        self._began_in: int | None = None
+        """The sampler's `.epoch` when the latest run began."""
         self._closed = False
         self._close_session: Callable[[], object] = lambda: None
         """Set before the session has opened, so that another thread can end the wait for it."""
 
     def copy_arguments(self) -> tuple[Any, ...]:
         """Those of a tracker that resumes where this one stands, as if it had loaded its state."""
-        session, position, pinned = self.session, self.position(), self._pinned
+        session, position, loaded = self.session, self.position(), self._loaded
         if session and session.streamed:
             position = Position(position.epoch, finished=True) if position.step else position
         elif session and self._served_pid and not self.cursor.saved:
-            pinned = session.basis, session.schedule.fix(Position(position.epoch))
-        elif session and not pinned:  # the copy may find other ranks, so it is bound to the data alone
-            pinned = session.basis, Position(position.epoch)
-        return (self.options, self._cwd, self.cursor.copy_at(position), pinned, self._sampler_epoch)
+            loaded = self._basis(session), session.schedule.fix(Position(position.epoch))
+        elif session and not loaded:  # the copy may find other ranks, so it is bound to the data alone
+            loaded = session.basis, Position(position.epoch)
+        return (self.options, self._cwd, self.cursor.copy_at(position), loaded, self._sampler_epoch)
 
     @property
     def served(self) -> bool:
@@ -104,9 +112,9 @@ class Tracker:
         close_previous, self._close_session = self._close_session, weakref.finalize(self, session.close)
         try:
             session.open(previous)
-            if self._pinned:
-                check_basis(self._pinned[0], session.basis, self.options.data)
-                session.schedule.adopt(self._pinned[1])
+            if self._loaded:
+                check_basis(self._loaded[0], session.basis, self.options.data)
+                session.schedule.adopt(self._loaded[1])
         except BaseException:
             self._close_session()
             self._close_session = close_previous
@@ -150,9 +158,9 @@ class Tracker:
 
     def state(self) -> tuple[StateBasis, Position]:
         session = self.current()
-        basis, position = session.basis, self.position()
+        basis, position = self._basis(session), self.position()
         if sampling := basis.sampling:
-            saved = self._pinned[0].sampling if self._pinned and self._resumes_at(position) else None
+            saved = self._loaded[0].sampling if self._loaded and self._resumes_at(position) else None
             sampling = saved or replace(sampling, batches=length_of(self.options.batch_sampler))
         return replace(basis, sampling=sampling), session.schedule.fix(position)
 
@@ -164,7 +172,7 @@ class Tracker:
             if self._may_grow_to(saved.world_size, sampling.replicas):
                 sampling = replace(sampling, world_size=saved.world_size)  # `check_resume` has the last word
             check_sampling(saved, sampling)
-        self._pinned = basis, position
+        self._loaded = basis, position
         self.supersede()
         self.cursor.load(position)
         self.cursor.fit(session.schedule.adopt)
@@ -172,8 +180,10 @@ class Tracker:
 
     def check_resume(self, session: Session, position: Position) -> None:
         """Before a sampler's batches are skipped, now that the ranks and the sampler's epoch are final."""
-        if self._pinned and (saved := self._pinned[0].sampling) and self._resumes_at(position):
+        self._began_in = epoch_of(self.options.batch_sampler)
+        if self._loaded and (saved := self._loaded[0].sampling) and self._resumes_at(position):
             check_sampling(saved, session.basis.sampling)
+            check_sampler_epoch(saved, position, self._began_in)
             warn_of_other_length(saved.batches, length_of(self.options.batch_sampler))
 
     def start(self) -> None:
@@ -192,6 +202,18 @@ class Tracker:
     def tell_sampler(self, epoch: int) -> None:
         """Tell it whoever is in charge, since the user has asked for this epoch. Only between runs."""
         self._move_sampler(self._sampler_epoch.tell, epoch)
+
+    def _basis(self, session: Session) -> StateBasis:
+        """The session's, with the sampler's epoch if a resume from here would need it."""
+        basis, position = session.basis, self.position()
+        if (
+            basis.sampling
+            and position.consumed
+            and not position.finished
+            and self._began_in != position.epoch
+        ):
+            return replace(basis, sampling=replace(basis.sampling, epoch=self._began_in))
+        return basis
 
     def _move_sampler(self, move: Callable[[Any, int], None], epoch: int) -> None:
         if (sampler := self.options.batch_sampler) is None:

@@ -84,6 +84,8 @@ def literal(value: Any, depth: int = 0) -> Any:
         return tuple(literal(item, depth + 1) for item in value)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise ValueError(f"{value} does not fit in 64 bits.")
+    if isinstance(value, Decimal) and value.is_snan():
+        raise ValueError("A signalling NaN cannot be compared or stored. Use float('nan').")
     if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):  # pandas
         raise ValueError(f"{value!r} cannot be sent: times are limited to whole microseconds.")
     if value is None or isinstance(

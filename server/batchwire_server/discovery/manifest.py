@@ -6,6 +6,7 @@ A manifest is untrusted input. docs/storage.md describes its JSON, which is publ
 import codecs
 import dataclasses
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -120,14 +121,14 @@ def _file(value: list[Any]) -> File:
     uri = _location(uri)
     if not version.strip('"* '):  # S3 would take these for any version
         raise ValueError(f"{uri!r} has no version")
-    modified_ns = int(version) if uri.startswith("/") and version.isdigit() else 0
+    modified_ns = int(version) if not is_remote(uri) and version.isdigit() else 0
     return File(uri, size, version, modified_ns)
 
 
 def _location(value: Any) -> str:
-    if not (_typed(value, str).startswith("/") or is_remote(value)) or "\0" in value:
-        raise ValueError(f"{value!r} is not an absolute path or an S3 URI")
-    value.encode(errors="surrogateescape" if value.startswith("/") else "strict")
+    if not (os.path.isabs(_typed(value, str)) or is_remote(value)) or "\0" in value:
+        raise ValueError(f"{value!r} is not an absolute path or the URI of a store")
+    value.encode(errors="strict" if is_remote(value) else "surrogateescape")
     return str(value)
 
 

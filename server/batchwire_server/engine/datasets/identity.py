@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from batchwire import DataError, Dataset, ops
+from batchwire import DataError, Dataset, Pack, ops
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.dataset import Condition
 from batchwire._shared.position import short_hash
@@ -72,9 +72,7 @@ def fingerprint(
     parts: dict[str, object] = {
         "data": [d.files.fingerprint if d.files else _length_hash(d) for d in datasets],
         "filter": [sorted(map(_spelt_clause, spec.filter or ())) for spec in specs],
-        "pack": [
-            p and [p.column, p.length, p.stride or p.length, p.separator] for p in (s.pack for s in specs)
-        ],
+        "pack": [spec.pack and _spelt_pack(spec.pack) for spec in specs],
         "weights": [whole_weights(weights), rows] if weights else None,
     }
     # All that a state can know of a Python object, besides its length.
@@ -107,7 +105,8 @@ def files_fingerprint(inventory: Inventory, stored: Reader) -> str:
 
 def rows_key(spec: Dataset, files: OpenFiles) -> bytes:
     """Equal for requests for the same rows of the same files, however spelt. Those share cached blocks."""
-    pins = [(file.uri, file.version, file.inode) for file in files.inventory.files()]
+    # The ctime shows a rewrite that kept its size and mtime, so that a new job gets none of the old blocks.
+    pins = [(file.uri, file.version, file.inode, file.ctime_ns) for file in files.inventory.files()]
     paths = [shard.entry.path for shard in files.reader.shards]
     described = pins, paths, files.fingerprint, files.reader.columns, spec.filter, spec.pack
     return hashlib.sha256(repr(described).encode()).digest()
@@ -147,10 +146,14 @@ def _spelt_clause(clause: Sequence[Condition]) -> list[list[str]]:
     return sorted([column, operator, _spelt(value)] for column, operator, value in clause)
 
 
+def _spelt_pack(pack: Pack) -> list[Any]:
+    return [pack.column, pack.length, pack.stride or pack.length, pack.separator]
+
+
 def _spelt_op(op: ops.Op) -> list[Any]:
     """Defaults are left out, so that a release which adds an argument still recognises running jobs."""
-    given = {field: getattr(op, field.name) for field in dataclasses.fields(op)}
-    return [type(op).__name__, {f.name: repr(value) for f, value in given.items() if value != f.default}]
+    given = {field: repr(getattr(op, field.name)) for field in dataclasses.fields(op)}
+    return [type(op).__name__, {f.name: text for f, text in given.items() if text != repr(f.default)}]
 
 
 def _spelt(value: Any) -> str:
