@@ -7,7 +7,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.proxy import ProxyProcess
@@ -18,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("BATCHWIRE_BENCH_DATA") or ROOT / ".bench").resolve()
 PEER_PYTHON = os.environ.get("BATCHWIRE_PEER_PYTHON") or sys.executable
 """An interpreter that has the peers, if they are installed apart from Batchwire."""
+SAMPLE_S = 0.002
 
 
 def serve(*arguments, **options):
@@ -35,12 +38,54 @@ def made(name, write):
     return folder
 
 
+def distinct_files(folder):
+    """One name for each file, however many hard links it has."""
+    return {path.stat().st_ino: path for path in folder.iterdir()}.values()
+
+
 def warm(folder):
     """Bring a folder into the page cache."""
-    for path in filter(Path.is_file, folder.rglob("*")):
+    for path in distinct_files(folder):
         with path.open("rb", buffering=0) as file:
             while file.read(1 << 22):
                 pass
+
+
+def evict(folder):
+    """Drop a folder from the page cache, but for pages that some process has mapped."""
+    for path in distinct_files(folder):
+        with path.open("rb") as file:
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def status_bytes(pid, *fields):
+    """The sum of some of the sizes that the kernel reports for a process."""
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return sum(int(status[field].split()[0]) * 1024 for field in fields)
+
+
+def own_bytes(pid):
+    """Anonymous and shared memory. Pages of mapped files are left out, since they are the page cache's."""
+    return status_bytes(pid, "RssAnon", "RssShmem")
+
+
+@contextlib.contextmanager
+def sampled_memory(pid):
+    """Gives a growing list of `own_bytes`. The kernel's own high-water mark would count mapped files."""
+    samples, done = [own_bytes(pid)], threading.Event()
+
+    def sample():
+        while not done.wait(SAMPLE_S):
+            samples.append(own_bytes(pid))
+
+    with ThreadPoolExecutor(1) as pool:
+        sampling = pool.submit(sample)
+        try:
+            yield samples
+        finally:
+            done.set()
+        sampling.result()
 
 
 @contextlib.contextmanager
@@ -63,6 +108,23 @@ def behind_proxy(s3, latency_s=0.0):
         os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
         yield proxy
     os.environ["AWS_ENDPOINT_URL"] = s3.endpoint
+
+
+def upload(s3, w):
+    """Gives the workload's URI."""
+    prefix = s3.prefix(w.data)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(prefix.put, w.paths))
+    return prefix.uri
+
+
+@contextlib.contextmanager
+def on_s3(w):
+    """Within it, trials find the workload on S3, 30 ms away."""
+    with s3_server() as s3:
+        upload(s3, w)
+        with behind_proxy(s3, 0.03):
+            yield
 
 
 def child(module, *words, python=sys.executable, prefix=()):

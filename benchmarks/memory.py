@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwire import DataError, Dataset, Loader, ops
-from benchmarks.harness import made, report, run_chosen, serve
-from benchmarks.scale import resident_bytes
+from benchmarks.harness import made, report, run_chosen, sampled_memory, serve
 from tests.support.recordio import pack, write_records
 
 MIB = 1 << 20
@@ -22,11 +21,10 @@ JOBS, JOB_ROWS, JOB_ROW_BYTES = 8, 40_960, 4096  # 160 MiB each: one window fits
 
 @contextlib.contextmanager
 def measured(what, step_bytes):
-    """Gives a server's address, and then reports the kernel's high-water mark of its memory."""
-    with serve("--memory", BUDGET) as server:
-        idle = resident_bytes(server.pid, "VmRSS")
+    """Gives a server's address, and then reports the peak of its anonymous and shared memory."""
+    with serve("--memory", BUDGET) as server, sampled_memory(server.pid) as samples:
         yield server.address
-        times = (resident_bytes(server.pid, "VmHWM") - idle) / BUDGET
+    times = (max(samples) - samples[0]) / BUDGET
     most = 1.5 + step_bytes / BUDGET
     figure = f"{times:.2f}x of {BUDGET // MIB} MiB" + (", over" if times > most else "")
     report(f"Peak over idle: {what}", figure, f"{most:.2f}x (1.5x and one step)")

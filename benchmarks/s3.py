@@ -3,53 +3,33 @@
 import contextlib
 import io
 import os
-import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import boto3
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from botocore.config import Config
 
 from batchwire import Loader, Shuffle
-from benchmarks.harness import DATA, behind_proxy, median_of, report, run_chosen, s3_server, serve, timed
+from benchmarks.harness import (
+    DATA,
+    behind_proxy,
+    median_of,
+    on_s3,
+    report,
+    run_chosen,
+    s3_server,
+    serve,
+    timed,
+    upload,
+)
+from benchmarks.trial import trial
 from benchmarks.workloads import WORKLOADS
-from tests.support.s3 import S3
 from tests.support.servers import BATCHWIRE
 
-RANGE_BYTES, THREADS = 8 << 20, 32
 
-
-def upload(s3, w):
-    prefix = s3.prefix(w.name)
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(prefix.put, w.paths))
-    return prefix.uri, sum(map(os.path.getsize, w.paths))
-
-
-def download(w):
-    """A plain parallel download with boto3, which keeps nothing."""
-    client = boto3.client("s3", config=Config(max_pool_connections=THREADS))
-
-    def get(key, start):
-        client.get_object(Bucket=S3.BUCKET, Key=key, Range=f"bytes={start}-{start + RANGE_BYTES - 1}")[
-            "Body"
-        ].read()
-
-    def everything():
-        pages = client.get_paginator("list_objects_v2").paginate(Bucket=S3.BUCKET, Prefix=f"{w.name}/")
-        ranges = [
-            (o["Key"], at)
-            for page in pages
-            for o in page["Contents"]
-            for at in range(0, o["Size"], RANGE_BYTES)
-        ]
-        with ThreadPoolExecutor(THREADS) as pool:
-            list(pool.map(get, *zip(*ranges, strict=True)))
-
-    return timed(everything)
+def stored_bytes(w):
+    return sum(map(os.path.getsize, w.paths))
 
 
 def read_epoch(data, batch_size, address, **options):
@@ -58,29 +38,22 @@ def read_epoch(data, batch_size, address, **options):
 
 
 def cold_epoch():
-    for w in map(WORKLOADS.get, ("tensors", "files", "tabular")):
-        with s3_server() as s3:
-            uri, nbytes = upload(s3, w)
-
-            other = s3.prefix("other").put(WORKLOADS["files"].paths[0])
-
-            def ours(w=w, uri=uri, other=other):
-                with serve() as server:
-                    with Loader(other, server=server.address) as loader:
-                        len(loader)  # boto3 is loaded before the clock starts, as it is for the download
-                    return timed(lambda: read_epoch(w.dataset(uri), w.batch, server.address))
-
-            with behind_proxy(s3, 0.03):
-                pairs = [(download(w), ours()) for _ in range(5 if w.name == "tensors" else 1)]
-        plain, epoch = (nbytes / 1e6 / statistics.median(seconds) for seconds in zip(*pairs, strict=True))
+    """`make bench` has the same for `tensors`."""
+    for name in "files", "tabular":
+        w = WORKLOADS[name]
+        with on_s3(w):
+            plain, epoch = (
+                trial(loader, name, later_s=0)["first"] / w.rows * stored_bytes(w) / 1e6
+                for loader in ("download", "batchwire_s3")
+            )
         figure = f"{epoch:.0f} MB/s against {plain:.0f}: {epoch / plain:.0%}"
-        report(f"Cold epoch of `{w.name}` against a download, 30 ms", figure, "70%" * (w.name == "tensors"))
+        report(f"Cold epoch of `{name}` against a download, 30 ms", figure)
 
 
 def fetches():
     w = WORKLOADS["tokens"]
     with s3_server() as s3:
-        uri, nbytes = upload(s3, w)
+        uri, nbytes = upload(s3, w), stored_bytes(w)
         with behind_proxy(s3) as proxy, ThreadPoolExecutor(8) as pool, contextlib.ExitStack() as stack:
 
             def fetched(*jobs):

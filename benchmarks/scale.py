@@ -4,7 +4,6 @@ import io
 import json
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -15,17 +14,21 @@ from batchwire_server.order import Batching
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.order.v1.steps import WalkSteps
-from benchmarks.harness import child, made, median_of, report, result_of, run_chosen, s3_server, serve, timed
-from benchmarks.s3 import upload
+from benchmarks.harness import (
+    child,
+    made,
+    median_of,
+    report,
+    result_of,
+    run_chosen,
+    s3_server,
+    sampled_memory,
+    serve,
+    status_bytes,
+    timed,
+    upload,
+)
 from benchmarks.workloads import WORKLOADS
-
-
-def resident_bytes(pid, field):
-    """VmRSS is now, and VmHWM the peak. Both count shared memory and mapped files."""
-    (line,) = (
-        line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith(field)
-    )
-    return int(line.split()[1]) * 1024
 
 
 def memory():
@@ -38,16 +41,17 @@ def memory():
             Loader(source, w.batch, shuffle=True, server=server.address) as loader,
         ):
             len(loader)
-            idle, began = resident_bytes(server.pid, "VmRSS"), time.perf_counter()
-            rate = sum(batch.num_rows for batch in loader.repeat(3)) / (time.perf_counter() - began)
-            growth = resident_bytes(server.pid, "VmHWM") - idle
-        what = f"Peak over idle, `{w.name}` {where}, three epochs in {budget >> 20} MiB"
+            with sampled_memory(server.pid) as samples:
+                began = time.perf_counter()
+                rate = sum(batch.num_rows for batch in loader.repeat(3)) / (time.perf_counter() - began)
+        growth = max(samples) - samples[0]
+        what = f"Peak over idle, `{w.data}` {where}, three epochs in {budget >> 20} MiB"
         report(what, f"{growth / budget:.2f}x the budget ({rate:,.0f} rows/s)", "1.25x")
 
     for w in map(WORKLOADS.get, ("tensors", "tokens", "tabular")):
         measure(w, w.folder, "on disk")
         with s3_server() as s3:
-            measure(w, upload(s3, w)[0], "on S3")
+            measure(w, upload(s3, w), "on S3")
 
 
 def steps_of(layout, batch_size, *, world_size=1):
@@ -63,7 +67,7 @@ def be_seeker(shards):
         steps = steps_of(Layout(counts, 8192), 32, world_size=64)
         steps.draw(steps.count * 9 // 10, 1)
 
-    return timed(seek), resident_bytes("self", "VmHWM")
+    return timed(seek), status_bytes("self", "VmHWM")
 
 
 def seek():

@@ -15,13 +15,16 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwire import Dataset, Loader, Server
-from benchmarks.harness import child, median_of, report, result_of, run_chosen, serve, timed, warm
-from benchmarks.scale import resident_bytes
+from benchmarks.harness import child, median_of, own_bytes, report, result_of, run_chosen, serve, timed, warm
 from benchmarks.workloads import WORKLOADS
 
 BUSY_S = 15.0
 SOAK_S = float(os.environ.get("BATCHWIRE_SOAK_S", 600))
 TRANSPORTS = {"shared memory": True, "gRPC": False}
+
+
+def cpu_s(server):
+    return sum(psutil.Process(server.pid).cpu_times()[:2])
 
 
 def failover():
@@ -32,9 +35,9 @@ def failover():
         with serve() as a, serve() as b:
             server = Server([a.address, b.address], shared_memory=shared_memory)
             with Loader(w.dataset(), w.batch, shuffle=True, server=server) as loader:
-                batches = loader.repeat()
+                batches, idle_s = loader.repeat(), {replica: cpu_s(replica) for replica in (a, b)}
                 sum(1 for _ in itertools.islice(batches, 100))
-                busy = max(a, b, key=lambda replica: psutil.Process(replica.pid).io_counters().read_chars)
+                busy = max(a, b, key=lambda replica: cpu_s(replica) - idle_s[replica])
                 getattr(busy, harm)()
                 longest = max(timed(lambda: next(batches)) for _ in range(30))
                 assert loader.stats()["reconnects"]
@@ -128,7 +131,7 @@ def soak():
         stack.callback(stop.set)
         for _ in range(500):
             time.sleep(SOAK_S / 500)
-            samples.append([resident_bytes(pid, "VmRSS") >> 20 for pid in (server.pid, "self")])
+            samples.append([own_bytes(pid) >> 20 for pid in (server.pid, "self")])
     for side, fifths in zip(
         ("server", "clients"), np.median(np.reshape(samples, (5, -1, 2)), axis=1).T, strict=True
     ):

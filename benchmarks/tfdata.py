@@ -31,7 +31,7 @@ def arrays(w):
     def whole(path):
         return tf.strings.substr(tf.io.read_file(path), by_hand.NPY_HEADER_BYTES, w.row_bytes)
 
-    if w.name == "files":
+    if w.data == "files":
         rows = shuffled(w.paths).map(whole, **PARALLEL)
     else:  # it has no random access, so a buffer holds an eighth of the rows
         rows = shuffled(w.paths).interleave(records, cycle_length=w.shards).shuffle(w.rows // 8)
@@ -91,8 +91,8 @@ def images(w):
 
 def service(w):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this under `unshare -rn`"
-    dataset = {"tabular": tables, "images": images}.get(w.name, arrays)(w)
-    servers = child("tfdata", 2 if w.name == "tensors" else 1)  # a second worker helps only there
+    dataset = {"tabular": tables, "images": images}.get(w.data, arrays)(w)
+    servers = child("tfdata", 2 if w.data == "tensors" else 1)  # a second worker helps only there
     try:
         target = servers.stdout.readline().strip()
         yield

@@ -16,8 +16,8 @@ import psutil
 
 from batchwire import Loader
 from benchmarks.harness import child, median_of, report, result_of, run_chosen, serve, timed, warm
-from benchmarks.trial import available, epoch, trial
-from benchmarks.workloads import WORKLOADS
+from benchmarks.trial import available, read_epoch, trial
+from benchmarks.workloads import BASIC, WORKLOADS
 
 RANK_S, WARM_S, PACED_S = 3.0, 2.0, 4.0
 
@@ -27,11 +27,15 @@ def median_trial(key, *arguments):
 
 
 def cpu():
-    for loader, how, target in ("batchwire", "shared memory", "0.1"), ("batchwire_grpc", "gRPC", "1.0"):
+    for loader, how, target in (
+        ("batchwire", "shared memory", "0.1"),
+        ("batchwire_direct", "direct", "0.35"),
+        ("batchwire_grpc", "gRPC", "1.0"),
+    ):
         seconds = median_trial("trainer_cpu_s_per_gb", loader, "tensors")
         report(f"Trainer's CPU-s per GB of `tensors`, {how}", f"{seconds:.3f}", target)
     w = WORKLOADS["tokens"]
-    seconds = median_trial("trainer_cpu_s_per_gb", "batchwire", w.name) * w.batch * w.row_bytes / 1e9
+    seconds = median_trial("trainer_cpu_s_per_gb", "batchwire", w.data) * w.batch * w.row_bytes / 1e9
     report("Trainer's CPU time a batch of `tokens`, all threads", f"{seconds * 1e6:.0f} µs", "40 µs")
 
 
@@ -39,24 +43,23 @@ def paced(w, step_s):
     """The shares of a trainer's time that it spends with no batch ready, and in `next` at all."""
     with serve() as server, Loader(w.dataset(), w.batch, shuffle=True, server=server.address) as loader:
         batches = ([*batch.values()] for _ in itertools.count() for batch in loader)
-        epoch(w, batches, step_s)
+        read_epoch(w, batches, step_s=step_s)
         began, waited, in_next = time.perf_counter(), loader.stats()["wait_s"], 0.0
         while (seconds := time.perf_counter() - began) < PACED_S:
-            in_next += epoch(w, batches, step_s)
+            in_next += read_epoch(w, batches, step_s=step_s).next_s
         return (loader.stats()["wait_s"] - waited) / seconds, in_next / seconds
 
 
 def waits():
     """The step takes twice as long as our batch does at full speed."""
-    for name, w in WORKLOADS.items():
-        step_s = 2 * w.batch / trial("batchwire", name)["steady"]
+    for name, w in BASIC.items():
+        step_s = 2 * w.batch / trial("batchwire", name)["later"]
         starved, in_next = map(statistics.median, zip(*(paced(w, step_s) for _ in range(3)), strict=True))
         figures = [f"{starved:.1%} with no batch ready, {in_next:.1%} in `next`"]
         for peer, loaders in ("torch", ("torch_batched", "torch_workers")), ("DALI", ("dali",)):
             if available(loaders[0]) and (peer, name) != ("DALI", "tabular"):
-                figures.append(
-                    f"{peer} {min(trial(loader, name, step_s)['next_share'] for loader in loaders):.1%}"
-                )
+                share = min(trial(loader, name, step_s=step_s)["next_share"] for loader in loaders)
+                figures.append(f"{peer} {share:.1%}")
         report(f"Trainer's wait on `{name}`, step of {step_s * 1e3:.2f} ms", "; ".join(figures), "1%")
 
 
@@ -83,7 +86,7 @@ def total_rate(address, name, world_size):
 
 
 def ranks():
-    for name, w in WORKLOADS.items():
+    for name, w in BASIC.items():
         warm(w.folder)
         with serve() as server:
             pairs = [
@@ -97,7 +100,7 @@ def gil():
     """py-spy samples who holds the GIL. One process is capped where that comes to a whole core."""
     if not shutil.which("py-spy"):
         return report("Share of the server's CPU time that holds the GIL", "needs py-spy")
-    for name, w in WORKLOADS.items():
+    for name, w in BASIC.items():
         warm(w.folder)
         with serve() as server, tempfile.TemporaryDirectory() as folder:
             rank, process = child("trainer", "--rank", server.address, name, 0, 1), psutil.Process(server.pid)
@@ -120,12 +123,12 @@ def gil():
 
 
 def kernel():
-    for name in WORKLOADS:
-        compiled = trial("batchwire", name)["steady"]
+    for name in BASIC:
+        compiled = trial("batchwire", name)["later"]
         with mock.patch.dict(os.environ, BATCHWIRE_NO_KERNEL="1"):
             report(
                 f"Rate on `{name}` with nothing compiled",
-                f"{trial('batchwire', name)['steady'] / compiled:.0%}",
+                f"{trial('batchwire', name)['later'] / compiled:.0%}",
             )
 
 

@@ -1,117 +1,125 @@
-"""Five seeded datasets, 3.6 GB in all, each with the batch size at which it is read."""
+"""What the benchmarks read: seeded datasets, each with its batch size and the conditions of reading it."""
 
-import io
+import math
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks import by_hand, shards
 from benchmarks.harness import made
-from tests.support.recordio import MAGIC, pack, write_records
+
+IMAGE_COLUMNS = {"images": "data", "parquet_images": "image"}
+SMALL_BUDGET = "1400M"
+"""About a quarter of a big workload, decoded."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
+    data: str
+    """Names the files. Workloads that read them in different ways share it."""
     shards: int
     shard_rows: int
     batch: int
-    shape: tuple[int, ...]
-    """Of a delivered row."""
+    shape: tuple[int, ...] | None
+    """Of a delivered row. A table's is its bytes, and ragged rows have none."""
     dtype: str
     write_shard: Callable
+    copies: int = 1
+    """How many times the shards are hard-linked, to make a large dataset on little disk."""
+    memory: str | None = None
+    """The server's budget, if it is not the default."""
+    cold: bool = False
+    """Whether the files start outside the page cache."""
+    sources: int = 1
+    """The datasets of the mix that the shards are dealt into."""
+    resize: int | None = None
 
     @property
-    def rows(self):
+    def copy_rows(self):
         return self.shards * self.shard_rows
 
     @property
-    def row_bytes(self):
-        return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
+    def rows(self):
+        return self.copies * self.copy_rows
 
     @property
+    def row_bytes(self):
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @cached_property
     def folder(self) -> Path:
         def write(folder):
             for shard in range(self.shards):
                 self.write_shard(self, folder / f"{shard:05}", np.random.default_rng(shard))
 
-        return made(self.name, write)
+        def link(folder):
+            for copy in range(self.copies):
+                for path in original.iterdir():
+                    (folder / f"{copy:02}-{path.name}").hardlink_to(path)
 
-    @property
+        original = made(self.data, write)
+        return original if self.copies == 1 else made(f"{self.data}-{self.copies}-times", link)
+
+    @cached_property
     def paths(self):
-        return sorted(str(path) for path in self.folder.iterdir() if path.suffix != ".idx")
+        names = sorted(os.listdir(self.folder))
+        return [f"{self.folder}/{name}" for name in names if not name.endswith(".idx")]
 
     def dataset(self, source=None):
-        from batchwire import Dataset, ops
+        """What Batchwire is asked for. `source` is another place that holds the same files."""
+        from batchwire import Dataset, Mix, Pack, ops
 
         source = source or self.folder
-        if self.name == "images":  # with no antialiasing, like the peers
-            crop = ops.Image("data", size=224, crop="random_resized", antialias=False)
-            return Dataset(source, columns=["data"], ops=[crop])
-        return (
-            Dataset(source, format="npy-files", columns=["data"]) if self.name == "files" else Dataset(source)
-        )
+        if self.sources > 1:  # with unequal weights, as real mixes have
+            count = self.sources
+            return Mix([(Dataset(self.paths[number::count]), 1 + number / count) for number in range(count)])
+        if column := IMAGE_COLUMNS.get(self.data):  # with no antialiasing, like the peers
+            crop = ops.Image(column, size=224, resize=self.resize, crop="random_resized", antialias=False)
+            return Dataset(source, columns=[column], ops=[crop])
+        if self.data == "files":
+            return Dataset(source, format="npy-files", columns=["data"])
+        if self.data == "documents":
+            return Dataset(source, pack=Pack("input_ids", self.shape[0]))
+        return Dataset(source)
 
+    def python_dataset(self, kind):
+        """The same rows with a little Python run on each: by an "indexable" object, or by a "map"."""
+        from batchwire import Dataset, ops
 
-def integers(below):
-    return lambda w, stem, rng: np.save(
-        stem, rng.integers(below, size=(w.shard_rows, *w.shape), dtype=w.dtype)
-    )
-
-
-def sample(w, stem, rng):
-    np.save(stem, rng.random(w.shape, w.dtype))
-
-
-def clicks(w, stem, rng):
-    """Shaped like a click log: a label, 13 log counts, and 26 hashed categories with Zipf's frequencies."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    table = {"label": rng.binomial(1, 0.25, w.shard_rows).astype(np.int32)}
-    for number, typical in enumerate(np.linspace(1, 5, 13)):
-        counts = np.exp(rng.normal(typical, 1.5, w.shard_rows)).astype(np.int64)
-        table[f"count{number}"] = np.log1p(counts).astype(np.float32)
-    for number, distinct in enumerate(np.logspace(np.log10(4), 7, 26)):
-        ranks = ((distinct + 1) ** rng.random(w.shard_rows)).astype(np.uint32)
-        table[f"category{number}"] = (ranks * np.uint32(0x9E3779B1)).astype(np.int64)
-    pq.write_table(pa.table(table), stem.with_suffix(".parquet"), row_group_size=1 << 16)
-
-
-def photos(w, stem, rng):
-    """JPEGs of about 500 x 375 pixels and 100 KB, as in ImageNet, with detail at every scale."""
-    from PIL import Image
-
-    picture = np.full((1600, 1600, 3), 128.0)
-    for cell, strength, channels in (
-        (256, 30, 3),
-        (64, 20, 3),
-        (16, 14, 1),
-        (4, 15, 1),
-        (2, 13, 1),
-        (1, 10, 1),
-    ):
-        for channel in range(channels):
-            noise = Image.fromarray(rng.normal(0, strength, (1600 // cell,) * 2).astype(np.float32))
-            layer = np.asarray(noise.resize((1600, 1600), Image.Resampling.BICUBIC))[..., None]
-            picture[..., slice(None) if channels == 1 else slice(channel, channel + 1)] += layer
-    scene, records = Image.fromarray(picture.clip(0, 255).astype(np.uint8)), []
-    while len(records) < w.shard_rows:
-        left, top, file = *rng.integers(1000, size=2), io.BytesIO()
-        scene.crop((left, top, left + 500, top + rng.integers(333, 418))).save(file, "JPEG", quality=92)
-        if MAGIC not in file.getvalue():  # so that the peers need not rejoin parts
-            records.append(pack(len(records) % 1000, len(records), file.getvalue()))
-    write_records(stem.with_suffix(".rec"), records)
+        if kind == "indexable":
+            return Dataset.from_indexable(by_hand.DoubledRows(self.paths[0]), workers=2)
+        return Dataset(self.folder, ops=[ops.Map(lambda row, rng: by_hand.doubled(row["data"]))])
 
 
 WORKLOADS = {
-    workload.name: workload
+    workload.data: workload
     for workload in (
-        Workload("tensors", 16, 512, 64, (3, 224, 224), "uint8", integers(256)),
-        Workload("files", 8192, 1, 64, (4, 64, 64), "float32", sample),
-        Workload("tokens", 8, 16384, 32, (2048,), "int32", integers(50257)),
-        Workload("tabular", 8, 1 << 19, 8192, (264,), "uint8", clicks),
-        Workload("images", 4, 1024, 64, (224, 224, 3), "uint8", photos),
+        Workload("tensors", 16, 512, 64, (3, 224, 224), "uint8", shards.pixels),
+        Workload("files", 8192, 1, 64, (4, 64, 64), "float32", shards.sample),
+        Workload("tokens", 8, 16384, 32, (2048,), "int32", shards.token_rows),
+        Workload("tabular", 8, 1 << 19, 8192, (264,), "uint8", shards.clicks),
+        Workload("images", 4, 1024, 64, (224, 224, 3), "uint8", shards.photo_records),
+        Workload("documents", 8, 7680, 16, (2049,), "int32", shards.documents),
+        Workload("parquet_images", 4, 1024, 64, (224, 224, 3), "uint8", shards.photo_table),
+        Workload("recsys", 8, 1 << 17, 4096, None, "", shards.interactions),
+        Workload("sources", 50, 1280, 32, (2048,), "int32", shards.token_rows),
+        Workload("vectors", 1, 1 << 16, 256, (64,), "float32", shards.vectors),
     )
+}
+BASIC = {name: WORKLOADS[name] for name in ("tensors", "files", "tokens", "tabular", "images")}
+"""Those that every kind of benchmark covers."""
+
+WORKLOADS |= {
+    f"big-{name}": replace(WORKLOADS[name], copies=copies, memory=SMALL_BUDGET)
+    for name, copies in {"tabular": 5, "documents": 11, "tokens": 5, "tensors": 5}.items()
+}
+WORKLOADS |= {f"mix-{count}": replace(WORKLOADS["sources"], sources=count) for count in (2, 10, 50)}
+WORKLOADS |= {
+    "spilled-tabular": replace(WORKLOADS["tabular"], memory="277M"),
+    "cold-tokens": replace(WORKLOADS["tokens"], cold=True),
+    "resized-images": replace(WORKLOADS["images"], resize=256),
 }
