@@ -49,6 +49,8 @@ def check_case(case):
 
 def time_round(case):
     """The runs take turns, so that a slow spell of the machine falls on all of them."""
+    for folder in {WORKLOADS[run.workload].folder for run in runs_of(case)}:
+        warm(folder)
     trials = {}
     for run, later in runs_of(case).items():
         figures = trial(*run, warmed=True, first_s=case.first_s, later_s=case.later_s if later else 0)
@@ -60,8 +62,6 @@ def time_round(case):
 
 def time_case(case, count, results):
     began, rounds = time.strftime("%Y-%m-%d %H:%M"), []
-    for folder in {WORKLOADS[run.workload].folder for run in runs_of(case)}:
-        warm(folder)
     with setting_of(case):
         for _ in range(count):
             rounds.append(time_round(case))
