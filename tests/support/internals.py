@@ -9,7 +9,7 @@ from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire._transport.neighbours import ranks_on_host
 from batchwire_server import cli
 from batchwire_server.base import counters, kernel, limits, machine
-from batchwire_server.base.hashing import derive
+from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.base.kernel import varying
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.lru import LRU
@@ -36,6 +36,7 @@ from batchwire_server.formats.recordio import framing, reading
 from batchwire_server.order import Batching
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
+from batchwire_server.order.v1.order import OrderV1
 from batchwire_server.order.v1.steps import WalkSteps
 from batchwire_server.python import Code, CodeRegistry
 from batchwire_server.python.worker.checking import RowCheck, describe

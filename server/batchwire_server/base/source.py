@@ -1,6 +1,8 @@
 """What the engine gathers from: files behind the block cache, or an indexable Python object."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -8,6 +10,10 @@ from batchwire._shared.columns import Column, Rows
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext
+
+Joiner: TypeAlias = Callable[[Sequence[Any], Sequence[int]], "Hold"]
+"""Makes one hold of several, of sources with equal columns. It is also given the number that each source's
+row 0 is to have, ascending. The result needs no `wait` or `release`, and serves until one of them goes."""
 
 
 class Hold(ABC):
@@ -26,6 +32,13 @@ class Hold(ABC):
     @abstractmethod
     def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
         """These row numbers, in this order. They may repeat."""
+
+    def joiner(self) -> Joiner | None:
+        """What joins it with other holds that name the same function, so that a mix needs only one `take`.
+
+        It is asked after `wait`. None if it cannot be joined, or not yet.
+        """
+        return None
 
     def release(self) -> None:  # noqa: B027 (most keep nothing)
         """Let the rows go. Takes that are under way still finish."""

@@ -8,6 +8,7 @@ version 1.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -47,6 +48,8 @@ class Window(ABC):
     """The next window that this lane needs in this epoch."""
     last: bool
     """Whether nothing but the tail comes after it."""
+    source = 0
+    """Its dataset's number in a mix."""
 
     @abstractmethod
     def ranges(self) -> tuple[np.ndarray, np.ndarray]:
@@ -69,17 +72,59 @@ class DrawnRows:
     """A number for each that tells it from every other draw of this dataset in the epoch."""
     windows: tuple[Window, ...] = ()
     """Those that hold the rows. None are known for a sampler's."""
-    source: int = 0
-    """The dataset's number in its mix."""
-    places: np.ndarray | None = None
-    """Where the rows go among all those drawn. None: these are all of them."""
+
+
+@dataclass(frozen=True)
+class MixedRows:
+    """The rows that a draw takes from a mix. Each array has an entry for each row, in the batches' order.
+
+    They are not sorted by dataset, so that a draw costs much the same however many datasets there are.
+    """
+
+    rows: np.ndarray
+    occurrences: np.ndarray
+    sources: np.ndarray
+    """As int32."""
+    window_numbers: np.ndarray
+    """Places in `known_windows`."""
+    known_windows: Sequence[Window]
+
+    def cut(self, run: slice) -> "MixedRows":
+        arrays = self.rows, self.occurrences, self.sources, self.window_numbers
+        rows, occurrences, sources, window_numbers = (array[run] for array in arrays)
+        return MixedRows(rows, occurrences, sources, window_numbers, self.known_windows)
+
+    @cached_property
+    def windows(self) -> dict[int, tuple[Window, ...]]:
+        """For each dataset that is drawn on, those that hold its rows."""
+        found: dict[int, tuple[Window, ...]] = {}
+        for number in np.flatnonzero(np.bincount(self.window_numbers)).tolist():
+            window = self.known_windows[number]
+            found[window.source] = (*found.get(window.source, ()), window)
+        return found
+
+    def places(self, source: int) -> np.ndarray:
+        """Where the rows of a dataset that is drawn on lie, ascending."""
+        by_source, edges = self._sorted
+        return by_source[edges[source] : edges[source + 1]]
+
+    @cached_property
+    def _sorted(self) -> tuple[np.ndarray, list[int]]:
+        return sorted_by_source(self.sources)
+
+
+def sorted_by_source(sources: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The places of each source in turn, and where each source's begin among those."""
+    # numpy sorts 16-bit integers by radix, and limits.MIX_SOURCES fits them.
+    return sources.astype(np.int16).argsort(kind="stable"), [0, *np.bincount(sources).cumsum().tolist()]
 
 
 @dataclass(frozen=True)
 class Draw:
     """The rows of some whole, consecutive steps."""
 
-    by_dataset: list[DrawnRows]
+    by_dataset: "list[DrawnRows] | MixedRows"
+    """A list of one, unless the data is a mix."""
     batch_rows: list[int]
     fillers: list[int] = field(default_factory=list)
     """The places of rows that only stand in, so that ranks stay level."""
@@ -122,8 +167,11 @@ class Order(ABC):
 
     @staticmethod
     @abstractmethod
-    def keys(seed: int, epoch: int, source: int, occurrences: np.ndarray) -> np.ndarray:
-        """A uint64 for each row drawn, from which ops take all their random numbers."""
+    def keys(seed: int, epoch: int, source: int | np.ndarray, occurrences: np.ndarray) -> np.ndarray:
+        """A uint64 for each row drawn, from which ops take all their random numbers.
+
+        `source` is the number in its mix of the rows' dataset, or of each row's.
+        """
 
 
 ORDERS: Registry[int, type[Order]] = Registry({1: "order.v1.order:OrderV1"})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from batchwire import DataError, Dataset, Mix
 from batchwire._shared.columns import Column, Kind
@@ -12,6 +13,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.source import RowSource
 from batchwire_server.engine.datasets.census import Census
+from batchwire_server.engine.datasets.families import Families
 from batchwire_server.engine.datasets.identity import Identity, fingerprint, identify
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.order import ORDERS, Order, version_for
@@ -57,6 +59,10 @@ class Snapshot:
         self.identity = identify(datasets, self.fingerprint, code, census)
         self._readers = [dataset.files.reader for dataset in datasets if dataset.files]
         self.shards = sum(len(reader.shards) for reader in self._readers)
+
+    @cached_property
+    def families(self) -> Families:
+        return Families(self.datasets)
 
     def order(self, version: int) -> Order:
         return ORDERS[version](self.layouts, self.weights, self.rows)

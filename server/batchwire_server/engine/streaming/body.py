@@ -28,12 +28,13 @@ def body_bytes(groups: ColumnGroups, rows: int) -> int:
 class Body:
     """The bytes of one chunk, in a segment that it borrows from the stream. Its `ChunkBuild` owns it.
 
-    Pool threads write columns of fixed size straight into their own `destinations`. The last to end calls
-    `finish`.
+    Pool threads write columns of fixed size straight into their own `destinations`, or else `place` them.
+    The last to end calls `finish`.
     """
 
     def __init__(self, groups: ColumnGroups, rows: int, segments: Segments, *, working_bytes: int) -> None:
         self._groups, self._rows, self._segments, self._end = groups, rows, segments, 0
+        self.stride = groups.stride
         self.segment = segments.acquire(body_bytes(groups, rows), working_bytes)
         self._offsets = {column.name: self._reserve(rows * column.row_bytes) for column in groups.fixed}
         self._whole = {c.name: self._array(self._offsets[c.name], c.dtype, c.shape) for c in groups.fixed}
@@ -45,17 +46,22 @@ class Body:
             self._whole if places == slice(0, self._rows) else {n: a[places] for n, a in self._whole.items()}
         )
 
+    def place(self, places: Places, rows: Rows) -> Rows:
+        """Write the fixed columns of some rows, unless they are in place already. Returns the others."""
+        for column in self._groups.fixed:
+            self._fill(column, self._whole[column.name], places, rows[column.name])
+        return {name: values for name, values in rows.items() if name not in self._whole}
+
     def finish(
         self, shares: Sequence[PlacedRows], index: np.ndarray, source: np.ndarray | None, chunk: pb.Chunk
     ) -> None:
-        """Write whatever the shares did not write in place, and describe it all in `chunk`."""
+        """Write the columns that `place` left, and describe it all in `chunk`."""
         order = None
         if len(shares) > 1:
-            order = np.concatenate([np.arange(self._rows)[places] for places, _, _ in shares])
+            every = np.arange(self._rows)
+            order = np.concatenate([every[places] for places, _, _ in shares])
             if len(order) != self._rows or np.bincount(order).max() != 1:
                 raise IndexError("The shares of a chunk do not cover each row once.")
-        for column in self._groups.fixed:
-            self._fill(column, self._whole[column.name], shares)
         shapes = {
             column.name: self._append_padded(column, shares)
             for column in self._groups.dense
@@ -72,15 +78,13 @@ class Body:
                 self._array(extent.offset, values.dtype, ())[:] = values
         chunk.body_bytes = self._end
 
-    def _fill(self, column: Column, target: np.ndarray, shares: Sequence[PlacedRows]) -> None:
-        for places, _, rows in shares:
-            values = rows[column.name]
-            if values is target:
-                continue
-            count = len(range(self._rows)[places]) if isinstance(places, slice) else len(places)
-            self._groups.checked(column, values, count)
-            # numpy skips the copy where the values are already these very bytes.
-            target[(places, *map(slice, values.shape[1:]))] = values
+    def _fill(self, column: Column, target: np.ndarray, places: Places, values: np.ndarray) -> None:
+        if values is target:
+            return
+        count = len(range(self._rows)[places]) if isinstance(places, slice) else len(places)
+        self._groups.checked(column, values, count)
+        # numpy skips the copy where the values are already these very bytes.
+        target[(places, *map(slice, values.shape[1:]))] = values
 
     def _append_padded(self, column: Column, shares: Sequence[PlacedRows]) -> tuple[int, ...]:
         shape = tuple(np.max([rows[column.name].shape[1:] for _, _, rows in shares], axis=0).tolist())
@@ -88,7 +92,8 @@ class Body:
         target = self._array(self._offsets[column.name], column.dtype, shape)
         if len(shares) > 1:
             target[...] = column.padding
-        self._fill(column, target, shares)
+        for places, _, rows in shares:
+            self._fill(column, target, places, rows[column.name])
         return shape
 
     def _append_arrow(self, batch: pa.RecordBatch, extent: pb.Extent) -> None:

@@ -1,8 +1,10 @@
 """The making of one chunk, on one thread or several."""
 
 import functools
+import itertools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +13,7 @@ import numpy as np
 from batchwire._shared.columns import Kind
 from batchwire._shared.stages import Seconds
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import RowContext
 from batchwire_server.base.source import Hold
 from batchwire_server.base.threads import FairPool
@@ -19,6 +22,9 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.streaming.body import Body, PlacedRows, Places
 
 RAGGED_COPIES = 3  # as bytes, as Arrow, and serialized
+SCATTERED_BYTES = 2 * MIB
+"""Rows that must be copied again to reach their places are made this many at a time, so that the copy finds
+them in the CPU's cache, and the allocator reuses their pages."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,15 @@ class RowTask:
     context: RowContext
     places: Places
 
+    @property
+    def waits(self) -> frozenset[object]:
+        return self.dataset.waits | self.hold.waits
+
     def split(self, ways: int) -> list["RowTask"]:
-        edges = np.unique(np.linspace(0, len(self.rows), ways + 1).astype(int)).tolist() if ways > 1 else []
-        cuts = list(map(slice, edges, edges[1:]))
+        if (ways := min(ways, len(self.rows))) <= 1:
+            return [self]
+        edges = [len(self.rows) * way // ways for way in range(ways + 1)]
+        cuts = itertools.starmap(slice, itertools.pairwise(edges))
         return [
             replace(
                 self,
@@ -42,11 +54,11 @@ class RowTask:
                 places=cut if isinstance(self.places, slice) else self.places[cut],
             )
             for cut in cuts
-        ] or [self]
+        ]
 
 
 class ChunkBuild:
-    """One chunk in the making. The stream's thread starts it, and each of its tasks runs on a pool thread.
+    """One chunk in the making. The stream's thread starts it, and pool threads run its tasks.
 
     The thread that ends last finishes the body and calls `done`. By then the chunk is whole, or has `error`.
     """
@@ -57,6 +69,7 @@ class ChunkBuild:
         self.finished = False
         self.taken_bytes = 0
         """What its rows take before they reach the body, which ops may make far smaller."""
+        self.task_count = 0
         self.seconds = Seconds()
         self._shares: list[PlacedRows] = []
         self._lock = threading.Lock()
@@ -70,25 +83,44 @@ class ChunkBuild:
         tasks: Sequence[RowTask],
         done: Callable[[], None],
         *,
+        ways: int,
         owner: object,
         cores: FairPool,
         waiting: FairPool,
     ) -> None:
-        self._left, self._done = len(tasks), done
-        for task in tasks:
-            run = functools.partial(self._run, task)
-            if waits_for := task.dataset.waits | task.hold.waits:
-                waiting.submit(owner, run, waits_for=waits_for)
-            else:
-                cores.submit(owner, run)
+        """Tasks that need a core share `ways` threads. Those that wait get one each."""
+        self.task_count, rows = len(tasks), len(self._index)
+        slow = [share for task in tasks if task.waits for share in task.split(ways)]
+        quick = deque(
+            share
+            for task in sorted(tasks, key=lambda task: -len(task.rows))
+            if not task.waits
+            for share in task.split(self._ways(task, -(-ways * len(task.rows) // rows)))
+        )
+        threads = min(max(ways, 1), len(quick))
+        self._left, self._done, context = len(slow) + threads, done, tasks[0].context
+        for task in slow:
+            waiting.submit(owner, functools.partial(self._run, deque([task]), context), waits_for=task.waits)
+        for _ in range(threads):
+            cores.submit(owner, functools.partial(self._run, quick, context))
 
-    def _run(self, task: RowTask) -> None:
-        self._attempt(lambda: self._make(task))
+    def _ways(self, task: RowTask, ways: int) -> int:
+        if isinstance(task.places, slice):
+            return ways
+        return max(ways, -(-len(task.rows) * self.body.stride // SCATTERED_BYTES))
+
+    def _run(self, tasks: deque[RowTask], context: RowContext) -> None:
+        while True:
+            try:
+                task = tasks.popleft()
+            except IndexError:
+                break
+            self._attempt(functools.partial(self._make, task))
         with self._lock:
             self._left -= 1
             if self._left:
                 return
-        self._attempt(lambda: self._finish(task.context))
+        self._attempt(lambda: self._finish(context))
         self._shares, self.finished = [], True
         self._done()
 
@@ -110,6 +142,9 @@ class ChunkBuild:
             shares = [(np.delete(places, made.bad), dataset.columns, made.rows)] if made.rows else []
             filler = dataset.filler(progress)
             shares += [(np.array([place]), dataset.columns, filler) for place in places[made.bad]]
+        began = time.perf_counter()
+        shares = [(at, columns, self.body.place(at, rows)) for at, columns, rows in shares]
+        made.seconds.add({"decode": time.perf_counter() - began})
         with self._lock:
             self._shares += shares
             self.seconds.add(made.seconds)

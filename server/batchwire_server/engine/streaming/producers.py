@@ -1,10 +1,11 @@
 """Decides what goes into each chunk of a stream, and sets it going."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,10 +24,11 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.engine.streaming.body import body_bytes
 from batchwire_server.engine.streaming.chunk_build import RowTask
+from batchwire_server.engine.streaming.joins import Joins
 from batchwire_server.engine.streaming.spans import batching_of, steps_of
 from batchwire_server.engine.streaming.stream import Cost, Stream
 from batchwire_server.engine.streaming.window_keeper import WindowKeeper
-from batchwire_server.order import ORDERS, Draw, SpanSteps, Window
+from batchwire_server.order import ORDERS, Draw, DrawnRows, MixedRows, SpanSteps, Window
 
 SLACK = 1.5
 """How far a chunk may overshoot its aim before it is cut. Cutting means drawing its rows again."""
@@ -42,7 +44,7 @@ def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
         IterableProducer(stream, start, snapshot).run()
     else:
         with stream.engine.ranks.reading(start, grant, snapshot, stream.warn):
-            RowProducer(stream, start, snapshot).run()
+            (MixProducer if snapshot.mix else RowProducer)(stream, start, snapshot).run()
 
 
 class Producer:
@@ -52,7 +54,7 @@ class Producer:
         self._stream, self._seed, self._batching = stream, start.seed, batching_of(start)
         self._keys = ORDERS[start.order_version].keys
 
-    def _context(self, epoch: int, source: int, occurrences: np.ndarray) -> RowContext:
+    def _context(self, epoch: int, source: int | np.ndarray, occurrences: np.ndarray) -> RowContext:
         keys = self._keys(self._seed, epoch, source, occurrences)
         stream, batching = self._stream, self._batching
         return RowContext(
@@ -67,12 +69,12 @@ class Producer:
 @dataclass(frozen=True)
 class Prepared:
     steps: SpanSteps
-    windows: dict[int, Sequence[Window]]
-    """Those of its first step, by dataset."""
+    windows: Sequence[Window]
+    """Those of its first step."""
 
 
 class RowProducer(Producer):
-    """For everything that has row numbers."""
+    """For a dataset that has row numbers."""
 
     def __init__(self, stream: Stream, start: pb.Start, snapshot: Snapshot) -> None:
         super().__init__(stream, start)
@@ -123,6 +125,7 @@ class RowProducer(Producer):
                     1 if self._one_step_at_a_time else min(stream.steps_that_fit(step_rows), steps.count - at)
                 )
             draw = steps.draw(at, count)
+            limits.enforce_step_bytes(body_bytes(self._groups, sum(draw.batch_rows)))  # before loading
             tasks = self._load(span.epoch, draw)
             cost = self._cost(draw, tasks, count)
             short = cost.working_bytes > awaited and not stream.has_room(step_bytes + cost.working_bytes)
@@ -136,27 +139,23 @@ class RowProducer(Producer):
                 self._prepare_next()
 
     def _load(self, epoch: int, draw: Draw) -> list[RowTask]:
-        """A task for each dataset drawn on. Returns once their rows are within reach."""
-        total = sum(draw.batch_rows)
-        nbytes = body_bytes(self._groups, total)
-        limits.enforce_step_bytes(nbytes)  # before loading
-        ahead = (
-            self._next.result().windows
-            if self._next and self._next.done() and not self._next.exception()
-            else {}
-        )
-        tasks = []
-        for drawn in draw.by_dataset:
-            places = slice(0, total) if drawn.places is None else drawn.places
-            hold = self._keepers[drawn.source].hold(drawn, ahead.get(drawn.source, ()))
-            context = self._context(epoch, drawn.source, drawn.occurrences)
-            tasks.append(RowTask(self._snapshot.datasets[drawn.source], hold, drawn.rows, context, places))
-        for task in tasks:
+        """The tasks that make these rows. Returns once those are within reach."""
+        drawn, dataset = _only(draw), self._snapshot.datasets[0]
+        prepared = self._next and self._next.done() and not self._next.exception()
+        ahead = self._next.result().windows if self._next and prepared else ()
+        hold = self._keepers[0].hold(drawn.windows, lambda: drawn.rows, ahead)
+        context = self._context(epoch, 0, drawn.occurrences)
+        self._wait([(dataset, hold, drawn.rows)])
+        return [RowTask(dataset, hold, drawn.rows, context, slice(0, len(drawn.rows)))]
+
+    def _wait(self, wanted: Sequence[tuple[OpenDataset, Hold, np.ndarray]]) -> None:
+        storage_s = decode_s = 0.0
+        for dataset, hold, rows in wanted:
             began = time.perf_counter()
-            task.hold.wait(task.rows, self._stream.progress)
-            waited, share = time.perf_counter() - began, task.dataset.source.storage_share
-            self._stream.count_seconds(storage=waited * share, decode=waited * (1 - share))
-        return tasks
+            hold.wait(rows, self._stream.progress)
+            waited, share = time.perf_counter() - began, dataset.source.storage_share
+            storage_s, decode_s = storage_s + waited * share, decode_s + waited * (1 - share)
+        self._stream.count_seconds(storage=storage_s, decode=decode_s)
 
     def _cost(self, draw: Draw, tasks: Sequence[RowTask], steps: int) -> Cost:
         """How many of these steps make a chunk, going by their rows' real sizes, and what that takes."""
@@ -186,12 +185,10 @@ class RowProducer(Producer):
         if self._plan:
             chunk.plan.CopyFrom(self._plan)
             self._plan = None
-        index = np.empty(sum(draw.batch_rows), np.int64)
-        source = np.empty(len(index), np.int32) if self._snapshot.mix else None
-        for drawn, task in zip(draw.by_dataset, tasks, strict=True):
-            index[task.places] = drawn.rows
-            if source is not None:
-                source[task.places] = drawn.source
+        if isinstance(mixed := draw.by_dataset, MixedRows):
+            index, source = mixed.rows.copy(), mixed.sources
+        else:
+            index, source = _only(draw).rows.astype(np.int64), None
         index[draw.fillers] = -1
         self._stream.submit(chunk, self._groups, tasks, index, source, cost)
 
@@ -204,12 +201,59 @@ class RowProducer(Producer):
         def prepare() -> None:
             try:
                 steps = steps_of(span, self._order, self._batching, self._seed)
-                first = steps.draw(span.skip, 1).by_dataset
-                future.set_result(Prepared(steps, {drawn.source: drawn.windows for drawn in first}))
+                future.set_result(Prepared(steps, _only(steps.draw(span.skip, 1)).windows))
             except Exception as error:
                 future.set_exception(detached(error))
 
         self._stream.engine.cores.submit(self._stream, prepare)
+
+
+def _only(draw: Draw) -> DrawnRows:
+    assert not isinstance(draw.by_dataset, MixedRows)
+    (drawn,) = draw.by_dataset
+    return drawn
+
+
+class MixProducer(RowProducer):
+    """For a mix. The datasets of a join share one task, and each of the others has its own."""
+
+    def __init__(self, stream: Stream, start: pb.Start, snapshot: Snapshot) -> None:
+        super().__init__(stream, start, snapshot)
+        self._joins = Joins(snapshot.families)
+
+    def _release(self) -> None:
+        self._joins.clear()
+        super()._release()
+
+    def _load(self, epoch: int, draw: Draw) -> list[RowTask]:
+        mixed, datasets = draw.by_dataset, self._snapshot.datasets
+        assert isinstance(mixed, MixedRows)
+
+        def rows_of(source: int) -> np.ndarray:
+            return mixed.rows[mixed.places(source)]
+
+        holds = {
+            source: self._keepers[source].hold(windows, functools.partial(rows_of, source))
+            for source, windows in mixed.windows.items()
+        }
+        if apart := self._joins.apart(holds):
+            self._wait([(datasets[source], holds[source], rows_of(source)) for source in apart])
+            self._joins.offer({source: holds[source] for source in apart})
+            apart = self._joins.apart({source: holds[source] for source in apart})
+        context = self._context(epoch, mixed.sources, mixed.occurrences)
+
+        def task(dataset: OpenDataset, hold: Hold, rows: np.ndarray, places: np.ndarray) -> RowTask:
+            if len(places) == len(rows):
+                return RowTask(dataset, hold, rows, context, slice(0, len(rows)))
+            return RowTask(dataset, hold, rows[places], replace(context, keys=context.keys[places]), places)
+
+        tasks = [task(datasets[source], holds[source], mixed.rows, mixed.places(source)) for source in apart]
+        if joins := self._joins.made():
+            rows = mixed.rows + self._snapshot.families.firsts.take(mixed.sources)
+            for join in joins:
+                if join.hold and len(places := np.flatnonzero(join.covers.take(mixed.sources))):
+                    tasks.append(task(join.family, join.hold, rows, places))
+        return tasks
 
 
 class IterableProducer(Producer):

@@ -24,6 +24,8 @@ MAX_SPANS = 4096
 MAX_CHUNK_STEPS = 256
 CHUNK_S = 0.02
 """Steps that take longer than this are split between threads, and quicker ones are joined."""
+TASK_S = 0.002
+"""A chunk may take this much longer for each further task, whose overhead more steps would spread."""
 PATIENT_WAITS, GROWTH_BYTES, SOON_S = 16, 4 * limits.MIB, 0.004
 """After so many waits, each further one enlarges a client's chunks. Coming back soon counts as a little
 of a wait: that client is keeping up, and would be stalled by the page faults of sudden growth."""
@@ -53,6 +55,7 @@ class ChunkFigures(NamedTuple):
     rows: int
     nbytes: int
     seconds: float
+    tasks: int
 
 
 Delivery = Outgoing | Exception | None
@@ -169,8 +172,9 @@ class Stream:
         """A first guess at the steps for the next chunk, going by the last. It changes no batch."""
         if self._last is None:
             return 1
-        rows, nbytes, seconds = self._last
-        fit = rows * min(4, self.chunk_bytes / nbytes, CHUNK_S / max(seconds, 1e-6))
+        rows, nbytes, seconds, tasks = self._last
+        most_s = CHUNK_S + TASK_S * (tasks - 1)
+        fit = rows * min(4, self.chunk_bytes / nbytes, most_s / max(seconds, 1e-6))
         return max(1, min(int(fit) // step_rows, MAX_CHUNK_STEPS))
 
     def submit(
@@ -184,15 +188,16 @@ class Stream:
     ) -> None:
         """Spends the credit that was waited for."""
         limits.enforce_step_bytes(body_bytes(groups, len(index)))
-        expected_s = self._last.seconds * len(index) / self._last.rows if self._last else 0
-        ways = min(self.engine.cores.threads, int(expected_s / CHUNK_S))
+        # With nothing to go by, a mix's tasks are each taken to be worth a thread.
+        ways = int(self._last.seconds * len(index) / self._last.rows / CHUNK_S) if self._last else len(tasks)
+        ways = min(self.engine.cores.threads, ways)
         build = ChunkBuild(
             chunk, Body(groups, len(index), self.segments, working_bytes=cost.working_bytes), index, source
         )
         build.taken_bytes = cost.taken_bytes
         self._enqueue(build)
-        shares = [share for task in tasks for share in task.split(ways)]
-        build.start(shares, self._flush, owner=self, cores=self.engine.cores, waiting=self.engine.waiting)
+        engine = self.engine
+        build.start(tasks, self._flush, ways=ways, owner=self, cores=engine.cores, waiting=engine.waiting)
 
     def submit_empty(self, chunk: pb.Chunk) -> None:
         self._enqueue(Outgoing(chunk, None))
@@ -249,7 +254,7 @@ class Stream:
             return build.error
         rows = sum(build.chunk.batch_rows)
         nbytes = max(build.chunk.body_bytes, build.taken_bytes)
-        self._last = ChunkFigures(rows, nbytes, sum(build.seconds.values()))
+        self._last = ChunkFigures(rows, nbytes, sum(build.seconds.values()), build.task_count)
         self.count_seconds(**build.seconds)
         build.chunk.stage_s.update(self._seconds)
         for message in self.progress.warnings.copy():

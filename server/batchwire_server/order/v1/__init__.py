@@ -2,5 +2,5 @@
 
 `order` is the way in. `grain` chooses the sizes of blocks and windows, and `block_sequence` shuffles the
 blocks. `epoch` cuts that sequence into lanes and `windows`, and `steps` deals their rows out to the ranks.
-`mixing` interleaves several datasets. Every shuffle is a `permutation`.
+`mixing` interleaves several datasets, and `ahead` makes that cheap. Every shuffle is a `permutation`.
 """

@@ -10,7 +10,7 @@ from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Blocks, Layout
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import groups
-from batchwire_server.order import DrawnRows, Window
+from batchwire_server.order import DrawnRows, MixedRows, Window
 from batchwire_server.order.v1.block_sequence import BlockSequence
 from batchwire_server.order.v1.grain import Grain
 from batchwire_server.order.v1.permutation import TABLE_BITS, Permutation
@@ -26,7 +26,7 @@ class Dealer(Protocol):
     def deal(self, position: int, *, batches: int, width: int, share: range) -> np.ndarray:
         """The slots of one rank's `share` of each of `batches` runs of `width` positions, sorted by lane."""
 
-    def select(self, slots: np.ndarray) -> list[DrawnRows]: ...
+    def select(self, slots: np.ndarray) -> list[DrawnRows] | MixedRows: ...
 
 
 def deal_by_lane(slots: np.ndarray, lanes: np.ndarray, *, width: int, share: range) -> np.ndarray:
@@ -58,9 +58,11 @@ class EpochOrder:
         key: int,
         lanes: int,
         lane_rows: int,
+        source: int = 0,
         mixed_with: int = 0,
     ) -> None:
-        """`mixed_with` counts the other datasets of its mix, which share the memory for reading ahead."""
+        """`source` is the dataset's number in its mix. The `mixed_with` others share its read-ahead."""
+        self._source = source
         self._rows, self._key, self._lanes, self._lane_rows = layout.rows, key, lanes, lane_rows
         self._tail = lanes * lane_rows
         self._windows: weakref.WeakValueDictionary[int, Window] = weakref.WeakValueDictionary()
@@ -99,15 +101,21 @@ class EpochOrder:
 
     def select(self, slots: np.ndarray) -> list[DrawnRows]:
         rows, windows = np.empty(len(slots), np.int64), []
-        ends = self._window_numbers(np.array([slots.min(), slots.max()]))
-        for number, places in groups(ends if ends[0] == ends[1] else self._window_numbers(slots)):
-            windows.append(self._window(number))
-            rows[places] = windows[-1].rows(slots[places])
+        for window, places in self.by_window(slots):
+            windows.append(window)
+            rows[places] = window.rows(slots[places])
         return [DrawnRows(rows, rows, tuple(windows))]
 
-    def _window_numbers(self, slots: np.ndarray) -> np.ndarray:
+    def by_window(self, slots: np.ndarray) -> list[tuple[Window, np.ndarray | slice]]:
+        """Each window that holds some of these slots, with their places."""
         if self._one_window:
-            return np.zeros_like(slots)
+            return [(self._window(0), slice(None))]
+        first, last = self._window_numbers(np.array([slots.min(), slots.max()])).tolist()
+        if first == last:
+            return [(self._window(first), slice(None))]
+        return [(self._window(number), places) for number, places in groups(self._window_numbers(slots))]
+
+    def _window_numbers(self, slots: np.ndarray) -> np.ndarray:
         lanes, offsets = np.divmod(slots, max(1, self._lane_rows))
         within = np.maximum(
             offsets // (self._window_rows + 1), (offsets - self._longer) // max(1, self._window_rows)
@@ -129,6 +137,7 @@ class EpochOrder:
             window = ScatterWindow(start, stop, self._shuffle) if self._shuffle else RangeWindow(start, stop)
         window.following = functools.partial(self._following, lane, within)
         window.last = self._one_window or lane == self._lanes or within + 1 == self._per_lane
+        window.source = self._source
         self._windows[number] = window
         return window
 

@@ -9,7 +9,8 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.order import Batching, Order, SpanSteps
-from batchwire_server.order.v1.epoch import Dealer, EpochOrder, table_rows
+from batchwire_server.order.v1.ahead import Pace, StepsAhead
+from batchwire_server.order.v1.epoch import EpochOrder, table_rows
 from batchwire_server.order.v1.grain import Grain, choose_grain, crowding, weakness
 from batchwire_server.order.v1.mixing import MixOrder, Passes, Shares, whole_weights
 from batchwire_server.order.v1.steps import PickedSteps, WalkSteps
@@ -45,24 +46,21 @@ class OrderV1(Order):
             for layout, grain in zip(self.layouts, grains, strict=True)
             if grain
         )
-        dealer: Dealer
         if self.weights:
             limits.enforce(
                 (span.epoch + 1) * self.rows, MAX_DRAWS, "Rows drawn from a mix", "Lower the epoch."
             )
             if self._passes is None or self._passes[0] != (walk.lanes, grains):
                 self._passes = (walk.lanes, grains), Passes(self.layouts, grains, seed=seed, lanes=walk.lanes)
-            dealer = MixOrder(self._shares, self._passes[1], first_draw=span.epoch * self.rows)
-        else:
-            tail = self.rows - walk.lanes * walk.lane_rows
-            limits.enforce(
-                tail, limits.STEP_ROWS + limits.LANES, "Rows outside the lanes", "Raise lane_rows."
-            )
-            key = derive(seed, span.epoch)
-            dealer = EpochOrder(
-                self.layouts[0], grains[0], key=key, lanes=walk.lanes, lane_rows=walk.lane_rows
-            )
-        return WalkSteps(dealer, batching, rows=self.rows, position=walk.position)
+            mix = MixOrder(self._shares, self._passes[1], first_draw=span.epoch * self.rows)
+            self.table_bytes += self._pace.most_bytes
+            steps = WalkSteps(mix, batching, rows=self.rows, position=walk.position)
+            return StepsAhead(steps, batching, self._pace)
+        tail = self.rows - walk.lanes * walk.lane_rows
+        limits.enforce(tail, limits.STEP_ROWS + limits.LANES, "Rows outside the lanes", "Raise lane_rows.")
+        key = derive(seed, span.epoch)
+        epoch = EpochOrder(self.layouts[0], grains[0], key=key, lanes=walk.lanes, lane_rows=walk.lane_rows)
+        return WalkSteps(epoch, batching, rows=self.rows, position=walk.position)
 
     def picks(self, span: pb.Span, batching: Batching) -> SpanSteps:
         return PickedSteps(
@@ -70,27 +68,35 @@ class OrderV1(Order):
         )
 
     @staticmethod
-    def keys(seed: int, epoch: int, source: int, occurrences: np.ndarray) -> np.ndarray:
-        return scramble(derive(seed, epoch, source, 0), occurrences)
+    def keys(seed: int, epoch: int, source: int | np.ndarray, occurrences: np.ndarray) -> np.ndarray:
+        if not isinstance(source, np.ndarray):
+            return scramble(derive(seed, epoch, source, 0), occurrences)
+        # The same, since `derive` takes in one more number n as `scramble` does n + 1.
+        by_source = scramble(scramble(derive(seed, epoch), np.arange(source.max() + 1) + 1), 1)
+        return scramble(by_source.take(source), occurrences)
 
     @cached_property
     def _shares(self) -> Shares:
         return Shares(self.weights or [1.0])
 
+    @cached_property
+    def _pace(self) -> Pace:
+        return Pace(len(self.layouts), self.rows)
+
+    @cached_property
+    def _weight_shares(self) -> list[float]:
+        weights = whole_weights(self.weights or [1.0])
+        total = sum(weights)
+        return [weight / total for weight in weights]
+
     def _grains(self, shuffle: pb.Shuffle) -> list[Grain]:
-        weights, coarse = whole_weights(self.weights or [1.0]), self._coarse(shuffle)
+        coarse = self._coarse(shuffle)
         block_rows, window_rows = (
             min(n, limits.DATASET_ROWS) for n in (shuffle.block_rows, shuffle.window_rows)
         )
         return [
-            choose_grain(
-                layout,
-                coarse=coarse,
-                block_rows=block_rows,
-                window_rows=window_rows,
-                share=weight / sum(weights),
-            )
-            for layout, weight in zip(self.layouts, weights, strict=True)
+            choose_grain(layout, coarse=coarse, block_rows=block_rows, window_rows=window_rows, share=share)
+            for layout, share in zip(self.layouts, self._weight_shares, strict=True)
         ]
 
     def _coarse(self, shuffle: pb.Shuffle) -> bool:

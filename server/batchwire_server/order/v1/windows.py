@@ -12,6 +12,7 @@ class RangeWindow(Window):
 
     def __init__(self, start: int, stop: int, permutation: Permutation | None = None) -> None:
         self._start, self._stop, self._permutation = start, stop, permutation
+        self.size = stop - start
 
     def ranges(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array([self._start]), np.array([self._stop])
