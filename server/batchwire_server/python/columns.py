@@ -19,7 +19,7 @@ from batchwire_server.python.worker.parcel import DENSE, KEPT, NESTED, RAGGED, F
 PROBED_ROWS = 256
 """How many rows may fail before one shows what the columns are."""
 _PARCEL_BYTES = 8 * limits.MIB
-_PARCEL_S = 0.002  # work that is worth the round trip to a worker
+_PARCEL_S = 0.004  # work that is worth the round trip to a worker
 
 MakeRequest = Callable[[int, int], tuple[tuple[str, tuple[Any, ...]], Sequence[Any]]]
 """The request, and its bulk, for the rows from one place to another."""
@@ -63,8 +63,8 @@ class WorkerColumns:
     def gather(self, rows: int, make: MakeRequest, progress: Progress, out: Destinations) -> Rows:
         """Spread rows over the workers. Each row has its own key, so the split changes no value."""
         arrays, problems = self.allocate(rows, out), {}
-        size = max(-(-rows // self._pool.size), int(_PARCEL_S / self._row_s))
-        size = max(1, min(size, _PARCEL_BYTES // max(1, self.row_bytes)))
+        ways = max(1, int(min(self._pool.size, max(rows, 1) * self._row_s / _PARCEL_S)))
+        size = max(1, min(-(-rows // ways), _PARCEL_BYTES // max(1, self.row_bytes)))
 
         def assignment(start: int, stop: int) -> Assignment:
             def deliver(result: Any, data: np.ndarray) -> int:

@@ -1,7 +1,8 @@
 """The columns that a first row founds, and how later rows are held to them."""
 
+import functools
 import marshal
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from batchwire_server.python.worker.values import BINARY, Misfit, as_array, as_b
 
 
 def named(row: Any) -> Mapping[Any, Any]:
-    if isinstance(row, dict | Mapping):
+    if type(row) is dict or isinstance(row, Mapping):
         return row
     if isinstance(row, tuple):
         return {str(place): value for place, value in enumerate(row)}
@@ -61,19 +62,38 @@ class RowCheck:
         """If the fields were `selected`, a row may have others too."""
         self.fields, self._selected = fields, selected
         self._names = {field.name for field in fields}
-        self._dtypes = [field.dtype for field in fields]
+        self._fitters = [(field.name, _fitter(field)) for field in fields]
 
     def fit(self, row: Mapping[Any, Any]) -> list[Any]:
-        """For each field an array of its dtype, bytes or None. Arrays may be the user's own."""
+        """For each field an array or number of its dtype, bytes or None. Arrays may be the user's own."""
         if not (self._names <= row.keys() if self._selected else self._names == row.keys()):
             raise Misfit(
                 f"The row has the columns {list(row)}, but the first row has "
                 f"{[field.name for field in self.fields]}. Return the same columns in every row."
             )
-        return [
-            _fit(field, dtype, row[field.name])
-            for field, dtype in zip(self.fields, self._dtypes, strict=True)
-        ]
+        return [fit(row[name]) for name, fit in self._fitters]
+
+
+def _fitter(field: Field) -> Callable[[Any], Any]:
+    """`_fit` for one field, which first lets through the usual values that plainly need nothing done."""
+    dtype, shape = field.dtype, field.shape
+    in_full = functools.partial(_fit, field, dtype)
+    if field.kind != DENSE:
+        return in_full
+    if shape or dtype.kind not in "biuf":
+        return lambda value: (
+            value
+            if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape
+            else in_full(value)
+        )
+    if dtype == np.int64:
+        return lambda value: (
+            value
+            if type(value) is np.int64 or (type(value) is int and -(2**63) <= value < 2**63)
+            else in_full(value)
+        )
+    exact = {dtype.type, float} if dtype == np.float64 else {dtype.type}
+    return lambda value: value if type(value) in exact else in_full(value)
 
 
 def _fit(field: Field, dtype: np.dtype, value: Any) -> Any:

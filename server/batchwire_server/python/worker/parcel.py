@@ -74,18 +74,18 @@ class ParcelWriter:
         *starts, self._end = dense_starts(fields, room)
         data = mailbox.view(self._end)
         self._mailbox = mailbox
-        self._dense = {
-            place: np.ndarray((room, *field.shape), field.dtype, data, starts[place])
+        self._dense = [
+            (place, np.ndarray((room, *field.shape), field.dtype, data, starts[place]))
             for place, field in enumerate(fields)
             if field.kind == DENSE
-        }
+        ]
         self._cells: dict[int, list[tuple[tuple[int, ...], bytes] | None]] = {
             place: [None] * room for place, field in enumerate(fields) if field.kind not in (DENSE, KEPT)
         }
 
     def put(self, row: int, values: Sequence[Any]) -> None:
         """`values` already fit the fields."""
-        for place, column in self._dense.items():
+        for place, column in self._dense:
             column[row] = values[place]
         for place, cells in self._cells.items():
             value = values[place]

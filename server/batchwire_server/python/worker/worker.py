@@ -29,6 +29,7 @@ from batchwire_server.base.hashing import derive
 from batchwire_server.python.worker.channel import POLL_S, Channel
 from batchwire_server.python.worker.checking import RowCheck, copy_row, describe, named
 from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain
+from batchwire_server.python.worker.row_generators import generators
 from batchwire_server.python.worker.surroundings import Surroundings
 from batchwire_server.python.worker.values import Misfit
 
@@ -125,7 +126,7 @@ class Worker:
         self._surroundings.seed(key)
         try:
             fields = []
-            for name, value in self._call(dict(given), key).items():
+            for name, value in self._call(dict(given), np.random.default_rng(key)).items():
                 if name not in kinds or value is not given[name] or isinstance(value, str | bytes):
                     fields.append(describe(name, value, wanted[1]))
                 elif type(value) is np.ndarray and not value.dtype.hasobject:
@@ -139,11 +140,14 @@ class Worker:
     def map(self, asker: Asker, fields: list[Any], keys: list[int], inputs: list[Any]) -> Any:
         given, schema = MapInputs(self._bulk, inputs), _schema(fields, False)
         kept = [field.name for field in schema.fields if field.kind == KEPT]
+        generator = generators(keys)
 
         def make(place: int) -> Mapping[Any, Any]:
             row = given.row(place)
+            if not kept:
+                return self._call(row, generator(place))
             before = {name: pickle.dumps(row[name]) for name in kept}
-            result = self._call(row, keys[place])
+            result = self._call(row, generator(place))
             for name in kept:
                 if name in result and pickle.dumps(result[name]) != before[name]:
                     raise Misfit(
@@ -221,20 +225,21 @@ class Worker:
         self._enter(asker)
         started = time.perf_counter()
         writer, problems = ParcelWriter(self._channel.outbox, schema.fields, len(keys)), {}
+        wanted, seed, put, fit = self._wanted, self._surroundings.seed, writer.put, schema.fit
         for place, key in enumerate(keys):
-            if not self._wanted():
+            if not wanted():
                 break
-            self._surroundings.seed(key)
+            seed(key)
             try:
-                writer.put(place, schema.fit(make(place)))
+                put(place, fit(make(place)))
             except BaseException as error:
                 problems[place] = _explain(error)
         shapes, self._used = writer.finish()
         return shapes, problems, time.perf_counter() - started
 
-    def _call(self, row: dict[str, Any], key: int) -> Mapping[Any, Any]:
-        result = self._object(row, np.random.default_rng(key))
-        if not isinstance(result, Mapping):
+    def _call(self, row: dict[str, Any], rng: np.random.Generator) -> Mapping[Any, Any]:
+        result = self._object(row, rng)
+        if type(result) is not dict and not isinstance(result, Mapping):
             raise Misfit(f"Map's function must return a dict of columns, not {type(result).__name__}.")
         return result
 
