@@ -41,10 +41,10 @@ class Batchwire:
             yield None
             return
         arguments = ["--memory", w.memory] if w.memory else []
-        if self.transport == "direct":
+        if direct := self.transport == "direct":
             arguments += ["--direct-listen", "127.0.0.1:0"]
         with serve(*arguments) as process:
-            server = Server(process.address, shared_memory=self.transport == "shared_memory")
+            server = Server(process.address, shared_memory=self.transport == "shared_memory", direct=direct)
             if self.s3:  # so that boto3 is loaded before the clock starts, as it is for the download
                 with contextlib.suppress(NotFound), Loader(f"s3://{S3.BUCKET}/none", server=server) as loader:
                     len(loader)

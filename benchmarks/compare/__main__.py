@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import signal
 import sys
 import time
 from pathlib import Path
@@ -104,6 +105,7 @@ def report(results, chart):
 
 def main():
     arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers and their files go too
     results, failed = Results(arguments.results), []
     for case in [] if arguments.only == "report" else chosen_cases(arguments, results):
         if arguments.only != "time":
