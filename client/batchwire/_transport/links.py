@@ -226,6 +226,7 @@ class DirectLink(SocketLink):
     def __init__(self, family: socket.AddressFamily, watch: Watch) -> None:
         super().__init__(family)
         self._watch, self._piece_bytes = watch, 0
+        self._ahead, self._scratch = bytearray(), memoryview(bytearray(4096))
 
     @classmethod
     def dial(cls, place: Place, offer: pb.DirectOffer, watch: Watch, cancel_with: CancelWith) -> "DirectLink":
@@ -251,10 +252,13 @@ class DirectLink(SocketLink):
         return response, []
 
     def take_piece(self, room: np.ndarray) -> int:
-        if self._piece_bytes > len(room):
+        if (nbytes := self._piece_bytes) > len(room):
             raise Unavailable(DAMAGED_PIECE)
-        self._fill(room.data[: self._piece_bytes])
-        nbytes, self._piece_bytes = self._piece_bytes, 0
+        if filled := min(nbytes, len(self._ahead)):
+            room.data[:filled] = self._read(filled)
+        while filled < nbytes:
+            filled += self._receive_into(room.data[filled:nbytes], socket.MSG_WAITALL)
+            self._watch.on_data()
         return nbytes
 
     def _framed(self, message: bytes) -> bytes:
@@ -270,22 +274,18 @@ class DirectLink(SocketLink):
             )
 
     def _read(self, nbytes: int) -> bytes:
-        self._fill(memoryview(found := bytearray(nbytes)))
-        return bytes(found)
+        """Reads ahead, since each call on the socket means winning the GIL back from the trainer."""
+        while len(self._ahead) < nbytes:
+            self._ahead += self._scratch[: self._receive_into(self._scratch, 0)]
+        found = bytes(self._ahead[:nbytes])
+        del self._ahead[:nbytes]
+        return found
 
-    def _fill(self, room: memoryview) -> None:
+    def _receive_into(self, room: memoryview, flags: int) -> int:
         """Silence is counted in looks, not by the clock, so time spent suspended is not the server's."""
-        quiet_looks = 0
-        while room:
-            try:
-                nbytes = self.socket.recv_into(room, 0, socket.MSG_WAITALL)
-            except BlockingIOError:
-                quiet_looks += 1
-                if quiet_looks * LOOK_S >= SILENCE_S:
-                    raise TimeoutError(f"it does not answer (nothing came for {SILENCE_S:g} s)") from None
-                continue
-            if not nbytes:
+        for _ in range(int(SILENCE_S / LOOK_S)):
+            with contextlib.suppress(BlockingIOError):
+                if nbytes := self.socket.recv_into(room, 0, flags):
+                    return nbytes
                 raise Unavailable(_ENDED)
-            room, quiet_looks = room[nbytes:], 0
-            if room and self._piece_bytes:  # the link is slow, and this is no heartbeat
-                self._watch.on_data()
+        raise TimeoutError(f"it does not answer (nothing came for {SILENCE_S:g} s)")

@@ -30,6 +30,7 @@ class Link(ABC):
     """The server's end of one Read's connection. One task sends on it, while another receives."""
 
     shared_memory = False
+    piece_bytes = PIECE_BYTES
 
     @abstractmethod
     async def receive(self) -> pb.ReadRequest | None:
@@ -199,7 +200,7 @@ async def _send(link: Link, stream: Stream, outgoing: Outgoing, sequence: int) -
         await link.send(encode_response(response), fd)
         return sequence + 1
     body = segment.array.data[: outgoing.chunk.body_bytes]
-    piece_bytes = -(-len(body) // -(-len(body) // PIECE_BYTES))  # equal pieces, as a small one costs as much
+    piece_bytes = -(-len(body) // -(-len(body) // link.piece_bytes))  # all equal: a small one costs as much
     pieces = []
     for at in range(0, len(body), piece_bytes):
         pieces.append((response, body[at : at + piece_bytes]))

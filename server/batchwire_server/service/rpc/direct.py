@@ -54,6 +54,8 @@ class DirectLink(SocketLink):
     confines all streams to one core.
     """
 
+    piece_bytes = 1 << 20  # so that it is still in the core's cache when the client checks it
+
     def __init__(self, sock: socket.socket) -> None:
         super().__init__(sock)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
