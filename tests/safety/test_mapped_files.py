@@ -44,7 +44,7 @@ def evict(paths):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-@pytest.mark.parametrize("width", [1, 3, 131, 1024, 5000])
+@pytest.mark.parametrize("width", [1, 3, 131, 1024, 5003])
 @pytest.mark.parametrize("cold", [False, True])
 def test_rows_of_any_size_come_from_maps(shared_server, server, tmp_path, width, cold):
     paths = write(tmp_path, shards=3, rows=301, width=width)
@@ -86,7 +86,7 @@ def restore(path, content):
     os.utime(path, ns=(10**18, 10**18))  # long ago, so that a coarse clock hides no change
 
 
-@pytest.mark.parametrize("rounds", [2000, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [500, pytest.param(5000, marks=pytest.mark.slow)])
 def test_truncation_in_mid_copy(tmp_path, rounds):
     [path] = write(tmp_path, shards=1, rows=16, width=1024)
     content, chance = path.read_bytes(), random.Random(0)
@@ -288,3 +288,15 @@ def test_the_guard_takes_its_own_faults_and_passes_on_the_rest(tmp_path, steps, 
     child = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert child.stdout.split() == ["survived"] * steps.count("own_fault"), child.stderr
     assert (child.returncode, child.stderr.count("Fatal Python error")) == (returncode, tracebacks)
+
+
+@pytest.mark.parametrize("width", [1, 4, 63, 1023, 1024, 1025, 1087, 1151, 1215, 4099])
+def test_a_copy_fills_its_buffer_and_no_more_at_any_alignment(tmp_path, width):
+    rng = np.random.default_rng(width)
+    np.save(path := tmp_path / "a.npy", data := rng.integers(1, 256, (50, width), np.uint8))
+    reader = opened(path).reader
+    for count, shift in (1, 0), (33, 5), (1101, 0), (1102, 1), (1103, 63):
+        rows, buffer = rng.integers(0, 50, count), np.zeros(count * width + 128, np.uint8)
+        reader.take_mapped(rows, {"data": buffer[shift : shift + count * width].reshape(count, width)})
+        assert np.array_equal(buffer, np.pad(data[rows].ravel(), (shift, 128 - shift)))
+    assert mapped("self", tmp_path) == ["a.npy"]

@@ -35,6 +35,16 @@ def to_fill(nbytes: int) -> np.ndarray:
     return _advised(np.empty(nbytes, np.uint8), _MADV_POPULATE_WRITE)
 
 
+def about_to_fill(array: np.ndarray) -> None:
+    """As `to_fill`, for a buffer that may have been used before. Buffers grow at the end, so that tells."""
+    if array.nbytes >= _ADVISED_BYTES and sys.platform == "linux":
+        last = (array.ctypes.data + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE - mmap.PAGESIZE
+        resident = ctypes.c_ubyte()
+        _libc.mincore(ctypes.c_void_p(last), ctypes.c_size_t(1), ctypes.byref(resident))
+        if not resident.value & 1:
+            _advised(array, _MADV_POPULATE_WRITE)
+
+
 def sparse(nbytes: int) -> np.ndarray:
     """Zeros of which only a little may be written. numpy's huge pages would make that cost 2 MiB."""
     return _advised(np.zeros(nbytes, np.uint8), _MADV_NOHUGEPAGE)

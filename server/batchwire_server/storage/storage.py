@@ -102,6 +102,7 @@ class Storage:
 
     def read_samples(self, files: Sequence[File], heads: np.ndarray, bodies: np.ndarray) -> None:
         """Fill a row of `heads` and then one of `bodies`, both 2-D uint8, from each local file's start."""
+        allocator.about_to_fill(bodies)
         numbers, width = np.arange(len(files)), bodies.shape[1]
         ranges = np.empty((len(files), 4), np.int64)
         ranges[:, 0], ranges[:, 1], ranges[:, 2], ranges[:, 3] = (
@@ -124,8 +125,8 @@ class Storage:
 
     def verify(self, files: Sequence[File]) -> None:
         """Raise `DataError` if a local file is no longer the pinned version, as any read of it would."""
-        nothing = np.empty((len(files), 0), np.uint8)
-        self.read_samples(files, nothing, nothing)
+        with counters.waiting_for_storage():
+            local.verify(files)
 
     def each(
         self, work: Callable[[T], R], items: Sequence[T], progress: Progress, *, remote: bool

@@ -49,6 +49,14 @@ def read_ranges(
         raise ReadFailed(file, None if error == _CHANGED else error)
 
 
+def unchanged(paths: Sequence[bytes], stamps: Sequence[tuple[int, ...]]) -> bool:
+    """Whether `read_ranges` would find these files as they were pinned. It skips that one's sorting."""
+    read = native.read_ranges if native else _read_ranges
+    ranges, nothing = np.zeros((len(paths), 4), np.int64), np.empty((len(paths), 0), np.uint8)
+    ranges[:, 0] = range(len(paths))
+    return not read(tuple(paths), np.array(stamps, np.int64), ranges, nothing.reshape(-1), nothing)
+
+
 def _read_ranges(
     files: Sequence[bytes | int], stamps: np.ndarray, ranges: np.ndarray, out: np.ndarray, heads: np.ndarray
 ) -> tuple[int, int] | None:

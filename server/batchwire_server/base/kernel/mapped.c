@@ -17,7 +17,8 @@
 #include <immintrin.h>
 #endif
 
-enum { TILE = 32, LINE = 64, PREFETCH_BYTES = 512, STREAMED_ROW_BYTES = 1024, STREAMED_BYTES = 1 << 20 };
+enum { TILE = 32, LINE = 64, PREFETCH_BYTES = 512 };
+enum { ABREAST = 4, STEP = 2 * LINE, STREAMED_ROW_BYTES = 1024, STREAMED_BYTES = 1 << 20 };
 enum { COPIED, UNMAPPED, CHANGED, OUTSIDE };
 enum { XFS = 0x58465342 };
 
@@ -148,22 +149,36 @@ static PyObject *unmap_all(PyObject *self, PyObject *args) {
 /* ---- Copying ---- */
 
 #ifdef __x86_64__
-/* Stores that pass by the CPU's caches, and so need not first fetch what they overwrite. */
-__attribute__((target("avx2"))) static void stream(char *to, const char *from, int64_t length) {
-    int64_t at = -(intptr_t)to & (LINE - 1);
-    memcpy(to, from, at);
-    for (; at + LINE <= length; at += LINE) {
-        __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
-        __m256i high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
-        _mm256_stream_si256((__m256i *)(to + at), low);
-        _mm256_stream_si256((__m256i *)(to + at + 32), high);
+/* These stores pass by the CPU's caches, and so need not first fetch what they overwrite. */
+__attribute__((target("avx2"))) static inline void stream_line(char *to, const char *from) {
+    __m256i low = _mm256_loadu_si256((const __m256i *)from), high = _mm256_loadu_si256((const __m256i *)from + 1);
+    _mm256_stream_si256((__m256i *)to, low);
+    _mm256_stream_si256((__m256i *)to + 1, high);
+}
+
+/* Copies a few rows side by side, since one alone keeps too few fetches from memory under way. */
+__attribute__((target("avx2"))) static void stream(char *out, const char **rows, int count, int64_t width) {
+    char *to[ABREAST];
+    const char *from[ABREAST];
+    int64_t body = (width - LINE + 1) / STEP * STEP; /* what every row has from its first whole line on */
+    for (int i = 0; i < count; i++) {
+        int64_t head = -(intptr_t)(out + i * width) & (LINE - 1);
+        memcpy(out + i * width, rows[i], head);
+        to[i] = out + i * width + head, from[i] = rows[i] + head;
     }
-    memcpy(to + at, from + at, length - at);
+    for (int64_t at = 0; at < body; at += STEP)
+        for (int i = 0; i < count; i++)
+            for (int line = 0; line < STEP; line += LINE) stream_line(to[i] + at + line, from[i] + at + line);
+    for (int i = 0; i < count; i++) {
+        int64_t at = body, left = rows[i] + width - from[i];
+        for (; at + LINE <= left; at += LINE) stream_line(to[i] + at, from[i] + at);
+        memcpy(to[i] + at, from[i] + at, left - at);
+    }
 }
 #define CAN_STREAM __builtin_cpu_supports("avx2")
 #define END_STREAM _mm_sfence
 #else
-#define stream memcpy
+#define stream(...) abort()
 #define CAN_STREAM 0
 #define END_STREAM()
 #endif
@@ -209,12 +224,13 @@ static __attribute__((noinline)) int copy_all(const Copy *copy) {
         int coming = total - at - TILE < TILE ? (int)(total - at - TILE) : TILE;
         int outcome = find_rows(copy, at + TILE, coming, next);
         if (outcome != COPIED) return outcome;
-#define EACH(move, bytes) for (int i = 0; i < count; i++) move(copy->out + (at + i) * (bytes), from[i], bytes)
-        /* A constant width lets the compiler turn memcpy into one move. */
-        if (streamed) EACH(stream, width);
-        else if (width == 4) EACH(memcpy, 4);
-        else if (width == 8) EACH(memcpy, 8);
-        else EACH(memcpy, width);
+#define EACH(bytes) for (int i = 0; i < count; i++) memcpy(copy->out + (at + i) * (bytes), from[i], bytes)
+        if (streamed)
+            for (int i = 0; i < count; i += ABREAST)
+                stream(copy->out + (at + i) * width, from + i, count - i < ABREAST ? count - i : ABREAST, width);
+        else if (width == 4) EACH(4); /* A constant width lets the compiler turn memcpy into one move. */
+        else if (width == 8) EACH(8);
+        else EACH(width);
         count = coming;
     }
     return COPIED;

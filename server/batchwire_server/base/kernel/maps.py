@@ -35,9 +35,6 @@ class MapTable:
         self._paths: dict[int, bytes] = {}  # which the table points into
         weakref.finalize(self, _mapped.unmap_all, self._table).atexit = False
 
-    def __len__(self) -> int:
-        return len(self._paths)
-
     def __contains__(self, number: int) -> bool:
         return number in self._paths
 

@@ -29,6 +29,8 @@ VERIFIED_PER_CHUNK = 8
 POLL_S = 0.1
 WARM_S = 5.0
 """How long a dataset that is all mapped is taken to be in the page cache, once it was found there."""
+REFUSED_S = 1.0
+"""How long a dataset whose files could not be mapped waits before it tries again."""
 SCRATCH_PARTS = 3  # stored bytes, decoded columns and packed records
 LEAST_BAND_BYTES = 16 * MIB  # however small the budget
 
@@ -60,7 +62,7 @@ class FileSource(RowSource):
         self._local = [file for file in files if not file.remote]
         self._turn = itertools.count()
         self._storage_s = self._load_s = 1e-9
-        self._warm_until = 0.0
+        self._warm_until = self._refused_until = 0.0
         self.parts_loaded = 0
 
     def hold(
@@ -87,9 +89,10 @@ class FileSource(RowSource):
         self, starts: np.ndarray, stops: np.ndarray, owner: object, *, read_ahead: bool
     ) -> Hold | None:
         """None unless the read policy wants maps for these rows, and they can be had."""
-        if (maps := self.reader.maps) is None or self.read_path(mappable=True) is not ReadPath.MAPPED:
+        maps, now = self.reader.maps, time.monotonic()
+        if maps is None or self.read_path(mappable=now >= self._refused_until) is not ReadPath.MAPPED:
             return None
-        if len(maps.blocks) == self.blocks.count and time.monotonic() < self._warm_until:
+        if len(maps.blocks) == self.blocks.count and now < self._warm_until:
             return MappedHold(self.reader)  # there is nothing more to map, or to count
         numbers = self.blocks.of_ranges(starts, stops)
         block_starts, block_stops = self.blocks.bounds(numbers)
@@ -107,9 +110,10 @@ class FileSource(RowSource):
         # Files are mapped before they are probed, since that is what tells a network file system.
         blocks = {} if read_ahead else dict(zip(numbers.tolist(), sizes.tolist(), strict=True))
         if not maps.admit(np.unique(extents[:, 0]).tolist(), blocks, most_bytes):
+            self._refused_until = now + REFUSED_S
             return None
         cold = maps.is_cold(extents)
-        self._warm_until = 0.0 if cold else time.monotonic() + WARM_S
+        self._warm_until = 0.0 if cold else now + WARM_S
         match path_if(cold=cold):
             case ReadPath.MAPPED:
                 return MappedHold(self.reader)

@@ -8,12 +8,12 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from batchwire_server.base import counters
+from batchwire_server.base import allocator, counters
 from batchwire_server.base.kernel.maps import CopyOutcome, MapTable
 from batchwire_server.storage.files import File
 from batchwire_server.storage.local import page_cache
@@ -39,10 +39,13 @@ class FileMaps:
     def __init__(self, files: Sequence[File], keeper: "MapKeeper") -> None:
         self.files, self._keeper = files, keeper
         self.table: MapTable | None = None
+        self.reserved: set[int] = set()
+        """The files that are in that table, or about to be."""
         self.blocks: dict[int, int] = {}
         """The bytes of each block that has been admitted to this table, and so may be resident."""
         self.nbytes = 0
         self.used_at = 0.0
+        self._mapping = threading.Lock()
 
     @property
     def too_many(self) -> bool:
@@ -60,6 +63,7 @@ class FileMaps:
     def copy_rows(self, sections: np.ndarray, rows: np.ndarray, out: np.ndarray) -> bool:
         """As `MapTable.copy`. After False the caller must fill all of `out` in another way."""
         self.used_at = time.monotonic()
+        allocator.about_to_fill(out)
         with counters.waiting_for_storage():
             table = self.table
             outcome = CopyOutcome.UNMAPPED if table is None else table.copy(sections, rows, out)
@@ -77,13 +81,26 @@ class FileMaps:
         """Whether the page cache lacks some of these, going by a sample. Each is (file, offset, length)."""
         return page_cache.is_cold(self.files, extents)
 
-    def warm(self, extents: np.ndarray, wanted: Callable[[], bool]) -> None:
-        """Have these read into the page cache, for as long as they are `wanted`."""
-        page_cache.load(self.files, extents, wanted)
+    def warm(self, extents: np.ndarray) -> None:
+        """Have these read into the page cache."""
+        page_cache.load(self.files, extents)
+
+    def map_into(self, table: MapTable, numbers: Sequence[int]) -> bool:
+        """For the keeper, once it has made room. It stops at the first file that cannot be mapped."""
+        with self._mapping:
+            for number in numbers:
+                if number in table:
+                    continue
+                file = self.files[number]
+                if not table.add(number, os.fsencode(file.uri), (file.size, file.modified_ns, file.inode)):
+                    self.reserved -= {each for each in numbers if each not in table}
+                    return False
+        return True
 
     def drop(self) -> None:
         """The files are unmapped as soon as the copies under way have ended."""
-        self.blocks, self.nbytes, self.table = {}, 0, None
+        self.reserved, self.blocks, self.nbytes = set(), {}, 0
+        self.table = None
 
 
 class MapKeeper:
@@ -115,41 +132,43 @@ class MapKeeper:
                         break
                     if other is maps or maps.used_at - other.used_at > IN_USE_S:
                         self._drop(other)
-            if self._map(maps, numbers) is None:
-                return False
+            table = self._reserve(maps, numbers)
+        if table is None or not maps.map_into(table, numbers):
+            return False
+        with self._lock:
             more = _new_bytes(maps, blocks)
             maps.blocks.update(blocks)
             maps.nbytes += more
             self._bytes += more
-            return True
+        return True
 
     def map_again(self, maps: FileMaps, numbers: Sequence[int]) -> MapTable | None:
         """A table that has these files, if there is room for them without letting any go."""
         with self._lock:
-            return self._map(maps, numbers)
+            table = self._reserve(maps, numbers)
+        return table if table is not None and maps.map_into(table, numbers) else None
 
-    def _map(self, maps: FileMaps, numbers: Sequence[int]) -> MapTable | None:
-        if self._maps + len(_unmapped(maps, numbers)) > self.most_maps or not self._start_watching():
+    def _reserve(self, maps: FileMaps, numbers: Sequence[int]) -> MapTable | None:
+        """Count these files as mapped. They are opened outside the lock, as a network's may hang."""
+        more = _unmapped(maps, numbers)
+        if self._maps + len(more) > self.most_maps or not self._start_watching():
             return None
         if (table := maps.table) is None:
             table = maps.table = MapTable(len(maps.files))
             self._readers.add(maps)
-        for number in numbers:
-            if number not in table:
-                file = maps.files[number]
-                if not table.add(number, os.fsencode(file.uri), (file.size, file.modified_ns, file.inode)):
-                    return None
-                self._maps += 1
+        maps.reserved |= more
+        self._maps += len(more)
         return table
 
     def _by_last_use(self) -> list[FileMaps]:
         """The readers that have maps. It also corrects the totals."""
-        tables = {maps: table for maps in self._readers if (table := maps.table) is not None}
-        self._maps, self._bytes = sum(map(len, tables.values())), sum(maps.nbytes for maps in tables)
-        return sorted(tables, key=lambda maps: maps.used_at)
+        readers = [maps for maps in self._readers if maps.table is not None]
+        self._maps = sum(len(maps.reserved) for maps in readers)
+        self._bytes = sum(maps.nbytes for maps in readers)
+        return sorted(readers, key=lambda maps: maps.used_at)
 
     def _drop(self, maps: FileMaps) -> None:
-        self._maps -= len(maps.table or ())
+        self._maps -= len(maps.reserved)
         self._bytes -= maps.nbytes
         maps.drop()
 
@@ -183,6 +202,5 @@ def _new_bytes(maps: FileMaps, blocks: dict[int, int]) -> int:
     return sum(blocks[number] for number in blocks.keys() - maps.blocks.keys())
 
 
-def _unmapped(maps: FileMaps, numbers: Iterable[int]) -> list[int]:
-    table = maps.table or ()
-    return [number for number in numbers if number not in table]
+def _unmapped(maps: FileMaps, numbers: Sequence[int]) -> set[int]:
+    return set(numbers) - maps.reserved

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import os
 import random
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 
@@ -40,13 +40,11 @@ def is_cold(files: Sequence[File], extents: np.ndarray) -> bool:
     return False
 
 
-def load(files: Sequence[File], extents: np.ndarray, wanted: Callable[[], bool]) -> None:
-    """Ask the disk for these bytes while they are `wanted`. It waits only when the disk's queue is full."""
+def load(files: Sequence[File], extents: np.ndarray) -> None:
+    """Ask the disk for these bytes. It waits only when the disk's queue is full."""
     with contextlib.closing(_opened(files, extents)) as opened, contextlib.suppress(OSError):
         for fd, offset, length in opened:
             for at in range(0, length, _ADVISED_BYTES):
-                if not wanted():
-                    return
                 os.posix_fadvise(fd, offset + at, min(_ADVISED_BYTES, length - at), os.POSIX_FADV_WILLNEED)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchwire import DataError, Denied, Error, NotFound, Unavailable
 from batchwire_server.base import counters, kernel
+from batchwire_server.base.kernel.files import unchanged
 from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import File, changed, check_ranges
 
@@ -21,10 +22,8 @@ _ENCODING = sys.getfilesystemencoding()
 def read_ranges(
     files: Sequence[File], ranges: np.ndarray, out: np.ndarray, heads: np.ndarray | None = None
 ) -> None:
-    paths = [file.uri.encode(_ENCODING, "surrogateescape") for file in files]
-    stamps = [(file.size, file.modified_ns, file.inode) for file in files]
     try:
-        kernel.read_ranges(paths, stamps, ranges, out, heads)
+        kernel.read_ranges(*_pins(files), ranges, out, heads)
     except kernel.ReadFailed as error:
         check_ranges(files, ranges)  # only now, as a read that succeeds was within its file
         failed = files[error.file]
@@ -33,6 +32,18 @@ def read_ranges(
             return
         raise _read_failure(failed, error.errno) from None
     counters.add("local_bytes", int(ranges[:, 2].sum()) + (0 if heads is None else heads.nbytes))
+
+
+def verify(files: Sequence[File]) -> None:
+    if not unchanged(*_pins(files)):
+        ranges = np.zeros((len(files), 4), np.int64)
+        ranges[:, 0] = range(len(files))
+        read_ranges(files, ranges, np.empty(0, np.uint8))  # which says how
+
+
+def _pins(files: Sequence[File]) -> tuple[list[bytes], list[tuple[int, int, int]]]:
+    paths = [file.uri.encode(_ENCODING, "surrogateescape") for file in files]
+    return paths, [(file.size, file.modified_ns, file.inode) for file in files]
 
 
 def _renumbered(file: File) -> File:
