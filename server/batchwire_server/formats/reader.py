@@ -115,6 +115,10 @@ class Reader(ABC):
         """As `take`, but through `maps` wherever that works."""
         return self.take(rows, out)
 
+    def mapped_sections(self) -> Mapping[str, np.ndarray]:
+        """By column, the `sections` for `maps.copy_rows`. Empty while `take_mapped` does more than copy."""
+        return {}
+
     def extents(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Where these ranges of row numbers lie, as (ranges, columns, 3): file of `maps`, offset, length.
 

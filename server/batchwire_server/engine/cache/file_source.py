@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from batchwire_server.base.layout import Blocks
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext
-from batchwire_server.base.source import Hold, RowSource
+from batchwire_server.base.source import Hold, Joiner, RowSource
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.blocks import Block, BlockCache
 from batchwire_server.engine.cache.mapped_hold import MappedHold, WarmingHold
@@ -45,6 +46,17 @@ class Loading:
     remote_pool: FairPool
 
 
+class Verifier:
+    """Cached blocks are never read again, so their local files take turns at being looked at."""
+
+    def __init__(self, storage: Storage, files: Sequence[File], first: int = 0) -> None:
+        self.storage, self.files, self._turn = storage, files, itertools.count(first)
+
+    def verify(self) -> None:
+        if count := min(VERIFIED_PER_CHUNK, len(self.files)):
+            self.storage.verify([self.files[next(self._turn) % len(self.files)] for _ in range(count)])
+
+
 class FileSource(RowSource):
     """One dataset's files, as the engine reads them. Its `OpenDataset` owns it, and all its streams share it.
 
@@ -59,8 +71,7 @@ class FileSource(RowSource):
         self.blocks = Blocks(self.layout, cache_block_rows(self.layout))
         budget = loading.cache.budget
         self.scratch = budget.remote_scratch if self.layout.remote else budget.local_scratch
-        self._local = [file for file in files if not file.remote]
-        self._turn = itertools.count()
+        self.verifier = Verifier(loading.storage, [file for file in files if not file.remote])
         self._storage_s = self._load_s = 1e-9
         self._warm_until = self._refused_until = 0.0
         self.parts_loaded = 0
@@ -150,11 +161,7 @@ class FileSource(RowSource):
         return self.reader.locate(row)
 
     def verify(self) -> None:
-        """Cached blocks are never read again, so the files take turns at being looked at."""
-        if count := min(VERIFIED_PER_CHUNK, len(self._local)):
-            self._loading.storage.verify(
-                [self._local[next(self._turn) % len(self._local)] for _ in range(count)]
-            )
+        self.verifier.verify()
 
     def scratch_bytes(self, number: int) -> int:
         part_bytes = self._loading.cache.budget.part_bytes
@@ -304,6 +311,22 @@ class BlockHold(Hold):
             raise error
         return self._gatherer(blocks).take(rows, out)
 
+    def joiner(self) -> Joiner | None:
+        return BlockHold._join if self._whole else None
+
+    @staticmethod
+    def _join(holds: Sequence["BlockHold"], firsts: Sequence[int]) -> Hold:
+        parts = [
+            part.moved(first)
+            for hold, first in zip(holds, firsts, strict=True)
+            for block in hold._blocks.values()
+            for part in block.parts or ()
+        ]
+        source, files = holds[0]._source, [file for hold in holds for file in hold._source.verifier.files]
+        # It may not last a whole round, so it must not always start at the same file.
+        verifier = Verifier(source.verifier.storage, files, random.randint(0, len(files)))
+        return JoinedBlocks(source.groups, parts, verifier)
+
     def release(self) -> None:
         pinned, self._pinned = self._pinned, []
         self._cache.unpin(pinned)
@@ -313,3 +336,17 @@ class BlockHold(Hold):
 
     def _gatherer(self, blocks: list[Block]) -> Gatherer:
         return Gatherer(self._source.groups, [part for block in blocks for part in block.parts or ()])
+
+
+class JoinedBlocks(Hold):
+    """The loaded blocks of several `BlockHold`s, which keep them pinned."""
+
+    def __init__(self, groups: ColumnGroups, parts: Sequence[Part], verifier: Verifier) -> None:
+        self._gatherer, self._varying, self._verifier = Gatherer(groups, parts), bool(groups.others), verifier
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray | int:
+        return self._gatherer.sizes(rows) if self._varying else 0
+
+    def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
+        self._verifier.verify()
+        return self._gatherer.take(rows, out)

@@ -64,6 +64,11 @@ class Part:
             return arrays
         return arrays + self.others.get_total_buffer_size() + ARRAY_BYTES * self.others.num_columns
 
+    def moved(self, rows: int) -> "Part":
+        """The same rows, with this much added to their numbers."""
+        sizes = None if self.sizes is None else self.sizes + np.array([[rows], [0]])
+        return Part(self.start + rows, self.count, self.records, self.others, sizes)
+
     def spilled(self, spill: Spill) -> "Part":
         part = self
         if isinstance(self.records, np.ndarray) and self.records.nbytes:

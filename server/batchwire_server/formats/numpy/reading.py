@@ -174,6 +174,9 @@ class ArrayReader(Reader):
                 read_rows(self._storage, *self._places[name].find(*self._split(rows)), values)
         return taken
 
+    def mapped_sections(self) -> dict[str, np.ndarray]:
+        return {} if self._doubts else self._mapped_sections
+
     def extents(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         sections = self.layout.section_of(starts)
         extents = np.empty((len(starts), len(self.columns), 3), np.int64)
