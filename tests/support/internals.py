@@ -31,6 +31,8 @@ from batchwire_server.engine.cache.spill import Spill
 from batchwire_server.formats import FORMATS
 from batchwire_server.formats.numpy import stored_array
 from batchwire_server.formats.numpy.header import load_npy
+from batchwire_server.formats.parquet import pages
+from batchwire_server.formats.parquet.footer import Footer
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.formats.recordio import framing, reading
 from batchwire_server.order import Batching

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.formats.parquet import pages
 from batchwire_server.formats.parquet.fetching import LEAST_WINDOW, FetchedColumns
 from batchwire_server.formats.parquet.footer import Footer, Leaf, decoded_bytes
 from batchwire_server.formats.parquet.thrift import ColumnChunk
@@ -30,11 +31,11 @@ def column_cost(footer: Footer, group: int, name: str) -> ColumnCost:
     decoded = held = 0
     for leaf in footer.leaves[name] if footer.rows[group] else ():
         chunk = footer.groups[group].chunks[leaf.number]
-        pages = max(PAGE_BYTES, _PAGE_VALUES * chunk.uncompressed_bytes // chunk.values)
+        page = max(PAGE_BYTES, _PAGE_VALUES * chunk.uncompressed_bytes // chunk.values)
         copies = 2 if chunk.start < chunk.data_start else 1  # a dictionary is held as stored, and as decoded
         stored = min(chunk.stop - chunk.start, LEAST_WINDOW + _BUFFER_BYTES)
         decoded += decoded_bytes(leaf, chunk)
-        held += _DECODER_BYTES + stored + copies * min(chunk.uncompressed_bytes, pages)
+        held += _DECODER_BYTES + stored + copies * min(chunk.uncompressed_bytes, page)
     return ColumnCost(decoded, held)
 
 
@@ -81,6 +82,11 @@ class RowGroupDecoder:
 
         source = self._fetch(chunks, part_bytes)
         self._check_int96(names, source, rows, part_bytes)
+        ready = self._from_pages(names, source, part_bytes)
+        if len(ready) == len(names):
+            yield ready
+            return
+        chunks = self._chunks([name for name in names if name not in ready])
         indices = [leaf.number for leaf, chunk in chunks.items() if _is_indices(leaf, chunk)]
         decoder = self._decoder(source, read_dictionary=indices)
         seen = 0
@@ -90,6 +96,7 @@ class RowGroupDecoder:
             if seen > self._rows:
                 break
             part = dict(zip(batch.schema.names, batch.columns, strict=True))
+            part |= {name: array[seen - batch.num_rows : seen] for name, array in ready.items()}
             size = sum(map(arrays.expanded_bytes, part.values())) if varying else 0
             if size:
                 rows = max(1, min(most_rows, 8 * rows, batch.num_rows * part_bytes // size))
@@ -97,6 +104,23 @@ class RowGroupDecoder:
             yield from _cut(part, part_bytes) if size > 2 * part_bytes else [part]
         if seen != self._rows:
             raise ValueError(f"row group {self._number} does not hold the {self._rows:,} rows that it claims")
+
+    def _from_pages(self, names: Sequence[str], source: FetchedColumns, part_bytes: int) -> Arrays:
+        """The columns that `pages` can decode. It does so whole, so they must make about one part."""
+        suited = []
+        for name in names if source.whole else ():
+            (leaf, chunk), *others = self._chunks([name]).items()
+            if not others and pages.suits(field := self._footer.schema.field(name), leaf, chunk):
+                suited.append((field, leaf, chunk))
+        ready: Arrays = {}
+        if sum(decoded_bytes(leaf, chunk) for _, leaf, chunk in suited) > 1.5 * part_bytes:
+            return ready
+        for field, leaf, chunk in suited:
+            source.seek(chunk.start)
+            array = pages.decode(source.read(chunk.stop - chunk.start), field, leaf, chunk, self._rows)
+            if array is not None:
+                ready[field.name] = array
+        return ready
 
     def _sip_rows(self, varying: dict[Leaf, ColumnChunk], leaves: int, part_bytes: int) -> int:
         """The most rows to ask pyarrow for at once.

@@ -30,7 +30,13 @@ class Leaf(NamedTuple):
     physical: str
     width: int
     """Of a decoded value. 0 if that varies."""
-    optional: bool
+    repetition: int
+    definition: int
+    """The greatest level of each kind."""
+
+    @property
+    def optional(self) -> bool:
+        return self.definition > self.repetition
 
 
 class Footer:
@@ -51,8 +57,8 @@ class Footer:
             leaf = metadata.schema.column(number)
             physical = leaf.physical_type
             width = leaf.length if physical == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(physical, 0)
-            optional = leaf.max_definition_level > leaf.max_repetition_level
-            self.leaves.setdefault(name, []).append(Leaf(number, physical, width, optional))
+            levels = leaf.max_repetition_level, leaf.max_definition_level
+            self.leaves.setdefault(name, []).append(Leaf(number, physical, width, *levels))
 
     def decoder(self, source: Any, **options: Any) -> pq.ParquetReader:
         decoder = pq.ParquetReader()

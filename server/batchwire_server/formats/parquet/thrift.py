@@ -1,4 +1,4 @@
-"""The row groups of a footer, read from its Thrift compact encoding.
+"""The row groups of a footer and the headers of pages, read from their Thrift compact encoding.
 
 pyarrow has accessors for all this, but they abort the whole process on some damaged footers: the C++
 exception is never caught. Its decoder has no such fault. Field numbers are those of parquet.thrift.
@@ -35,6 +35,7 @@ class ColumnChunk(NamedTuple):
     ordered: bool
     """Whether `low` and `high` follow the type's own order. In old files they follow a signed one."""
     high_is_exact: bool
+    codec: int
 
 
 class RowGroup(NamedTuple):
@@ -54,6 +55,11 @@ def row_groups(footer: bytes) -> list[RowGroup]:
         return groups
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("its footer is damaged") from error
+
+
+def page_header(data: Any, at: int) -> tuple[dict[int, Any], int]:
+    """Its fields by number, and where it ends. `data` may be a memoryview, as a sound header has no lists."""
+    return _struct(data, at, {})
 
 
 def _row_group(fields: dict[int, Any]) -> RowGroup:
@@ -84,6 +90,7 @@ def _chunk(fields: dict[int, Any]) -> ColumnChunk:
         statistics.get(5 if ordered else 1),
         ordered,
         statistics.get(7) is True,
+        _count(meta[4]),
     )
 
 
@@ -110,7 +117,7 @@ def _struct(
             value = data[at]
             at += 1
             if value > 127:
-                value, at = _varint(data, at - 1)
+                value, at = varint(data, at - 1)
             fields[number] = value >> 1 ^ -(value & 1)
         elif kind == _BINARY and data[at] < 128:
             fields[number] = data[at + 1 : (at := at + 1 + data[at])]
@@ -137,7 +144,7 @@ def _list(
 ) -> tuple[list[Any], int]:
     """`convert` shrinks each item as it is read, which bounds the memory that a large footer takes."""
     size, kind = data[at] >> 4, data[at] & 15
-    size, at = _varint(data, at + 1) if size == 15 else (size, at + 1)
+    size, at = varint(data, at + 1) if size == 15 else (size, at + 1)
     items = []
     for _ in range(size):
         item, at = _struct(data, at, seen) if kind == _STRUCT else _value(data, at, kind)
@@ -147,10 +154,10 @@ def _list(
 
 def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
     if _I16 <= kind <= _I64:
-        value, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
+        value, at = (data[at], at + 1) if data[at] < 128 else varint(data, at)
         return value >> 1 ^ -(value & 1), at
     if kind == _BINARY:
-        size, at = _varint(data, at)
+        size, at = varint(data, at)
         return data[at : at + size], at + size
     if _TRUE <= kind <= _BYTE:
         return data[at], at + 1
@@ -161,7 +168,7 @@ def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
     raise ValueError("its footer is damaged")
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def varint(data: bytes, at: int) -> tuple[int, int]:
     value = shift = 0
     while shift < 70:
         byte = data[at]
