@@ -7,6 +7,7 @@ import pytest
 
 from batchwire import DataError, Dataset, Loader, Pack
 from tests.support.internals import Footer, pages
+from tests.support.opening import opened, parts_of
 from tests.support.tables import read_table, write
 
 ROWS = 9000
@@ -109,6 +110,26 @@ def test_damage_is_left_to_pyarrow_or_read_as_pyarrow_reads_it(tmp_path, options
                 wanted = pq.read_table(path, columns=[field.name])[0].combine_chunks()
             assert found.equals(wanted) or str(found.to_pylist()) == str(wanted.to_pylist()), (field, at)
     assert declined > 20
+
+
+@compiled
+@pytest.mark.parametrize("dictionary", [True, False])
+@pytest.mark.parametrize("compression", ["none", "zstd"])
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_the_first_rows_come_from_the_start_of_a_large_page(tmp_path, version, compression, dictionary):
+    random = np.random.default_rng(0)
+    documents = [random.integers(9000, size=size, dtype=np.int32) for size in random.integers(900, size=600)]
+    documents[2:4] = [], None
+    documents = pa.array(documents, pa.list_(pa.int32()))
+    options = {"data_page_version": version, "compression": compression, "use_dictionary": dictionary}
+    path = write(tmp_path / "a.parquet", {"t": documents}, **options)
+    [(data, field, leaf, chunk, rows)] = chunks_of(path)
+    start = data[: chunk.data_start - chunk.start + pages.HEAD_BYTES]
+    head = pages.decode_head(start, field, leaf, chunk, rows, values=4000)
+    assert len(start) < len(data) and 3990 < len(head.values) < 5000
+    assert head.to_pylist() == documents[: len(head)].to_pylist()
+    parts = [part["t"] for part in parts_of(opened(path).reader, 32 << 10)]
+    assert pa.concat_arrays(parts).to_pylist() == documents.to_pylist()
 
 
 def test_a_page_that_fails_its_checksum_is_an_error(tmp_path, server):

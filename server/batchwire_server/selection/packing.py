@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, Values
 from batchwire._shared.columns.arrow_types import is_any_list
+from batchwire._shared.columns.from_arrow import list_elements
 from batchwire._shared.dataset import Pack
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
@@ -183,7 +184,7 @@ def _flat(documents: Values, reader: Reader, section: int) -> np.ndarray:
     """Their tokens, end to end. A null document has none."""
     if isinstance(documents, np.ndarray):
         return documents.reshape(-1)
-    tokens = documents.flatten()
+    tokens = documents.flatten() if documents.null_count else list_elements(documents)[0]
     if tokens.null_count:
         where = reader.locate(int(reader.layout.section_starts[section]))
         raise DataError(

@@ -17,6 +17,8 @@ from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, blaming
 from batchwire_server.storage import Entry, Storage
 
 _TRIAL_ROWS = 64
+_GLANCE_BYTES = 128 * KIB
+"""Who asks for parts this small, as Pack does for the end of a row, seldom wants more than the first."""
 _BUFFER_BYTES = 64 * KIB
 _DECODER_BYTES = 8 * KIB  # of pyarrow's objects for one leaf
 _PAGE_VALUES = 1024  # writers look at a page's size only after so many values
@@ -86,6 +88,10 @@ class RowGroupDecoder:
         if len(ready) == len(names):
             yield ready
             return
+        given = 0
+        if part_bytes <= _GLANCE_BYTES and (head := self._head(names, source, part_bytes)) is not None:
+            yield {names[0]: head}
+            given = len(head)
         chunks = self._chunks([name for name in names if name not in ready])
         indices = [leaf.number for leaf, chunk in chunks.items() if _is_indices(leaf, chunk)]
         decoder = self._decoder(source, read_dictionary=indices)
@@ -95,6 +101,10 @@ class RowGroupDecoder:
             seen += batch.num_rows
             if seen > self._rows:
                 break
+            if seen <= given:
+                continue
+            if seen - batch.num_rows < given:
+                batch = batch.slice(batch.num_rows - (seen - given))
             part = dict(zip(batch.schema.names, batch.columns, strict=True))
             part |= {name: array[seen - batch.num_rows : seen] for name, array in ready.items()}
             size = sum(map(arrays.expanded_bytes, part.values())) if varying else 0
@@ -105,13 +115,27 @@ class RowGroupDecoder:
         if seen != self._rows:
             raise ValueError(f"row group {self._number} does not hold the {self._rows:,} rows that it claims")
 
+    def _suited(self, names: Sequence[str]) -> list[tuple[pa.Field, Leaf, ColumnChunk]]:
+        suited = []
+        for name in names:
+            leaf, *others = self._footer.leaves[name]
+            chunk = self._footer.groups[self._number].chunks[leaf.number]
+            if leaf.repetition and not others:
+                suited.append((self._footer.schema.field(name), leaf, chunk))
+        return [column for column in suited if pages.suits(*column)]
+
+    def _head(self, names: Sequence[str], source: FetchedColumns, part_bytes: int) -> pa.Array | None:
+        """The first rows of a lone column, for which pyarrow would decompress a whole page."""
+        if len(names) > 1 or not (suited := self._suited(names)):
+            return None
+        [(field, leaf, chunk)] = suited
+        source.seek(chunk.start)
+        data = source.read(min(chunk.data_start + pages.HEAD_BYTES, chunk.stop) - chunk.start)
+        return pages.decode_head(data, field, leaf, chunk, self._rows, values=part_bytes // 2 // leaf.width)
+
     def _from_pages(self, names: Sequence[str], source: FetchedColumns, part_bytes: int) -> Arrays:
         """The columns that `pages` can decode. It does so whole, so they must make about one part."""
-        suited = []
-        for name in names if source.whole else ():
-            (leaf, chunk), *others = self._chunks([name]).items()
-            if not others and pages.suits(field := self._footer.schema.field(name), leaf, chunk):
-                suited.append((field, leaf, chunk))
+        suited = self._suited(names) if source.whole else []
         ready: Arrays = {}
         if sum(decoded_bytes(leaf, chunk) for _, leaf, chunk in suited) > 1.5 * part_bytes:
             return ready

@@ -37,6 +37,12 @@ _STORED = {
 _LEAST_PAGE_VALUES = 8192  # with fewer, the Python here costs more than it saves
 _LEAST_VALUES = 4 * _LEAST_PAGE_VALUES
 
+HEAD_BYTES = 144 * KIB
+"""What `decode_head` needs after the dictionary: a page's levels, and the first of zstd's blocks."""
+_HEAD_DECOMPRESSED_BYTES = 96 * KIB
+_ZSTD_HAS_CHECKSUM = 4
+_DECLINED = (*PYARROW_ERRORS, LookupError, TypeError, AttributeError, RecursionError, StopIteration)
+
 
 class _Page(NamedTuple):
     """A data page, decompressed."""
@@ -69,7 +75,17 @@ def decode(data: np.ndarray, field: pa.Field, leaf: Leaf, chunk: ColumnChunk, ro
     """What pyarrow would make of a chunk that `suits`, given its bytes. None if it is left to pyarrow."""
     try:
         return _ChunkDecoder(leaf, chunk, rows).array(data.data, field)
-    except (*PYARROW_ERRORS, LookupError, TypeError, AttributeError, RecursionError):
+    except _DECLINED:
+        return None
+
+
+def decode_head(
+    data: np.ndarray, field: pa.Field, leaf: Leaf, chunk: ColumnChunk, rows: int, *, values: int
+) -> pa.Array | None:
+    """As `decode`, but only enough rows to hold about so many values, from only the chunk's first bytes."""
+    try:
+        return _HeadDecoder(leaf, chunk, rows, values).array(data.data, field)
+    except _DECLINED:
         return None
 
 
@@ -93,12 +109,20 @@ class _Unusual:
         self._count += count
         return count
 
+    def keep_before(self, slot: int) -> int:
+        """Forgets those from this slot on, and returns how many are left."""
+        self._count = int(self.places_and_levels()[0].searchsorted(slot))
+        return self._count
+
     def places_and_levels(self) -> np.ndarray:
         return np.ascontiguousarray(self._found[: self._count].T)
 
 
 class _ChunkDecoder:
     """Decodes one chunk, once."""
+
+    _may_stop_short = False
+    """Whether its bytes may end in the middle of a page."""
 
     def __init__(self, leaf: Leaf, chunk: ColumnChunk, rows: int) -> None:
         self._leaf, self._slots, self._rows = leaf, chunk.values, rows
@@ -116,22 +140,24 @@ class _ChunkDecoder:
         return self._lists(pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)], 0), field)
 
     def _values(self, data: memoryview) -> np.ndarray:
-        assert native
         width, slots, filled = self._leaf.width, 0, 0
         out = to_fill(self._slots * width)
         for number, page in enumerate(self._pages(data)):
             _require(0 < page.slots <= self._slots - slots and slots >= (number - 2) * _LEAST_PAGE_VALUES)
             self._starts.add(page.repetitions, slots, page.slots)
             size = (page.slots - self._gaps.add(page.definitions, slots, page.slots)) * width
-            target = out[filled : filled + size]
-            if page.encoding == _PLAIN:
-                target[:] = np.frombuffer(page.values, np.uint8, size)
-            else:
-                _require(page.encoding in (_PLAIN_DICTIONARY, _RLE_DICTIONARY))
-                _require(native.look_up(page.values[1:], page.values[0], self._dictionary, width, target))
+            self._fill(out[filled : filled + size], page)
             slots, filled = slots + page.slots, filled + size
         _require(slots == self._slots)
         return out[:filled]
+
+    def _fill(self, target: np.ndarray, page: _Page) -> None:
+        assert native
+        if page.encoding == _PLAIN:
+            target[:] = np.frombuffer(page.values, np.uint8, len(target))
+            return
+        _require(page.encoding in (_PLAIN_DICTIONARY, _RLE_DICTIONARY))
+        _require(native.look_up(page.values[1:], page.values[0], self._dictionary, self._leaf.width, target))
 
     def _lists(self, values: pa.Array, field: pa.Field) -> pa.Array:
         kind, (gaps, levels) = field.type, self._gaps.places_and_levels()
@@ -161,7 +187,8 @@ class _ChunkDecoder:
             first = at == 0
             header, at = thrift.page_header(data, at)
             kind, size, stored = header[1], header[2], data[at : at + header[3]]
-            _require(len(stored) == header[3] and 0 <= size <= 2 * self._slots * self._leaf.width + 64 * KIB)
+            _require(len(stored) == header[3] or (self._may_stop_short and header[3] > 0))
+            _require(0 <= size <= 2 * self._slots * self._leaf.width + 64 * KIB)
             _require(4 not in header or zlib.crc32(stored) == header[4] % 2**32)
             at += len(stored)
             if kind == _DICTIONARY_PAGE:
@@ -169,10 +196,10 @@ class _ChunkDecoder:
                 self._dictionary = self._decompressed(stored, size)
                 _require(len(self._dictionary) == header[7][1] * self._leaf.width)
             elif kind == _DATA_PAGE:
-                yield self._page(header[5], self._decompressed(stored, size))
+                yield self._page(header[5], self._body(stored, size))
             else:
                 _require(kind == _DATA_PAGE_V2)
-                yield self._page_v2(header[8], stored, size)
+                yield self._page_v2(header[8], stored, size, header[3])
 
     def _page(self, header: dict[int, Any], body: memoryview) -> _Page:
         levels = []
@@ -184,12 +211,19 @@ class _ChunkDecoder:
             body = body[end:]
         return _Page(header[1], levels[0], levels[1], header[2], body)
 
-    def _page_v2(self, header: dict[int, Any], stored: memoryview, size: int) -> _Page:
+    def _page_v2(self, header: dict[int, Any], stored: memoryview, size: int, stored_size: int) -> _Page:
         middle, end = header[6], header[6] + header[5]
         _require(0 <= middle <= end <= min(len(stored), size) and header[2] >= 0 and header[3] >= 0)
-        values = stored[end:] if header.get(7) is False else self._decompressed(stored[end:], size - end)
-        _require(len(values) == size - end)
+        if header.get(7) is False:
+            _require(stored_size == size)
+            values = stored[end:]
+        else:
+            values = self._body(stored[end:], size - end)
         return _Page(header[1], stored[:middle], stored[middle:end], header[4], values)
+
+    def _body(self, stored: memoryview, size: int) -> memoryview:
+        """What a data page has compressed."""
+        return self._decompressed(stored, size)
 
     def _decompressed(self, stored: memoryview, size: int) -> memoryview:
         if self._codec is None:
@@ -198,3 +232,34 @@ class _ChunkDecoder:
         # Given too much room, zstd fails, but snappy leaves the rest unwritten. It starts with its size.
         _require(self._codec.name != "snappy" or thrift.varint(stored, 0)[0] == size)
         return memoryview(self._codec.decompress(stored, size)).cast("B")
+
+
+class _HeadDecoder(_ChunkDecoder):
+    """Decodes the first few rows of the first page, of which it decompresses little if the codec allows."""
+
+    _may_stop_short = True
+
+    def __init__(self, leaf: Leaf, chunk: ColumnChunk, rows: int, values: int) -> None:
+        super().__init__(leaf, chunk, rows)
+        self._wanted = values
+
+    def _values(self, data: memoryview) -> np.ndarray:
+        page = next(self._pages(data))
+        _require(0 < page.slots <= self._slots)
+        self._starts.add(page.repetitions, 0, page.slots)
+        self._gaps.add(page.definitions, 0, page.slots)
+        starts = self._starts.places_and_levels()[0]
+        self._slots = int(starts[starts.searchsorted(self._wanted)])  # a row ends only where another starts
+        self._rows = self._starts.keep_before(self._slots)
+        size = (self._slots - self._gaps.keep_before(self._slots)) * self._leaf.width
+        _require(self._rows and size <= HEAD_BYTES)
+        self._fill(out := np.empty(size, np.uint8), page)
+        return out
+
+    def _body(self, stored: memoryview, size: int) -> memoryview:
+        if self._codec is None:
+            return stored
+        if self._codec.name != "zstd" or size <= HEAD_BYTES or stored[4] & _ZSTD_HAS_CHECKSUM:
+            return self._decompressed(stored, size)
+        with pa.CompressedInputStream(pa.BufferReader(stored), "zstd") as stream:
+            return memoryview(stream.read(_HEAD_DECOMPRESSED_BYTES))
