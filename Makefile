@@ -38,6 +38,6 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Batchwire needs Python 3.11 or later: set PYTHON.")'
 	$(PYTHON) -m venv .venv
 
-.venv/extra-%: pyproject.toml constraints.txt $(wildcard server/batchwire_server/base/kernel/*.c) | $(BIN)/python
+.venv/extra-%: pyproject.toml constraints.txt $(shell find server -name '*.c') | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	@touch $@

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -92,3 +93,10 @@ def test_the_base_install_runs_the_first_example(repository, venv, tmp_path, how
     kernel = "compiled" if how == "from a wheel" and shutil.which("cc") else "portable"
     assert f"{kernel} {venv.parent}" in output
     assert "OK" in run(venv / "batchwire", "demo", cwd=tmp_path, env=env)
+
+
+def test_every_c_file_is_built_by_the_install():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
+    assert {ROOT / source for module in listed for source in module["sources"]} == {
+        *ROOT.glob("server/**/*.c")
+    }

@@ -17,7 +17,7 @@ class Lines(Format):
         starts = np.append(0, np.flatnonzero(data == ord("\n")) + 1)
         starts = starts[starts < len(data)]
         header = {"rows": len(starts), "offsets": pack_offsets(starts)}
-        return Shard(entry, header, digest=xxhash.xxh3_64_hexdigest(data))
+        return Shard(entry, header, content_hash=xxhash.xxh3_64_hexdigest(data))
 
     def open(self, shards, context):
         offsets = [unpack_offsets(shard.header["offsets"], shard.header["rows"]) for shard in shards]

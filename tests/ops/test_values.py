@@ -239,3 +239,10 @@ def test_an_op_that_does_not_suit_its_column_fails_on_opening(server, tmp_path, 
 def test_a_misspelt_column_gets_a_suggestion(server, tmp_path):
     with pytest.raises(NotFound, match="Did you mean 'label'"):
         run(server, parquet(tmp_path, label=[1]), ops.Cast("lable", "int8"))
+
+
+@pytest.mark.parametrize("dtype", ["datetime64", "M8[as]"])
+def test_a_cast_to_a_unit_that_times_cannot_take_is_refused_on_opening(server, tmp_path, dtype):
+    np.save(tmp_path / "t.npy", np.array(["2024-01-01"] * 8, "M8[D]"))
+    with pytest.raises((DataError, ValueError), match="unit"):
+        len(Loader(Dataset(tmp_path / "t.npy", ops=[ops.Cast("data", dtype)]), server=server))

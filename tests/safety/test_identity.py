@@ -32,6 +32,7 @@ BEFORE = {
     "on_error": 'source = "t.parquet"\non_error = "raise"',
     "map_arguments": 'source = "t.parquet"\nops = [{op = "Map", f = "configured"}]',
     "map_code": 'source = "t.parquet"\nops = [{op = "Map", f = "edited"}]',
+    "imported_code": 'source = "t.parquet"\nops = [{op = "Map", f = "importing"}]',
     "factory": 'indexable = "kept:rows"\narguments = {first = 0}\nworkers = 1',
     "pairing": 'source = {x = "a.npy", q = "b.npy"}',
     "untouched": 'source = "./t.parquet"\nops = [{op = "Map", f = "same"}]',
@@ -52,6 +53,7 @@ MAPS = """
 [maps]
 configured = {function = "kept:shift", arguments = {by = 1}, workers = 1}
 edited = {function = "edited:shift", workers = 1}
+importing = {function = "importing:shift", workers = 1}
 same = {function = "kept:shift", workers = 1}
 """
 
@@ -65,6 +67,8 @@ def test_a_restart_with_edited_datasets_ends_their_jobs_and_no_others(serve, tmp
         os.utime(tmp_path / f"{name}.npy", ns=LONG_AGO)
     for module in "kept", "edited":
         (tmp_path / f"{module}.py").write_text(CODE)
+    (tmp_path / "importing.py").write_text("from settings import BY\n" + CODE.replace("+ by", "+ BY"))
+    (tmp_path / "settings.py").write_text("BY = 1")
     config, address = tmp_path / "server.toml", f"127.0.0.1:{free_port()}"
     text = MAPS + "".join(f"[datasets.{name}]\n{keys}\n" for name, keys in BEFORE.items())
     config.write_text(text)
@@ -77,6 +81,7 @@ def test_a_restart_with_edited_datasets_ends_their_jobs_and_no_others(serve, tmp
         text = text.replace(old, new)
     config.write_text(text)
     (tmp_path / "edited.py").write_text(CODE.replace("+ by", "- by - 0"))
+    (tmp_path / "settings.py").write_text("BY = 20")
     serve("--config", config, listen=address)
     with loaders.pop("untouched") as untouched:
         assert flat(batch["x"] for batch in untouched) == list(range(1, 601))

@@ -38,6 +38,8 @@ class Proxy:
         self.latency_s, self.faults, self.stall_s = latency_s, faults or {}, stall_s
         self.drop_headers = drop_headers
         self.access_keys = set()
+        self.stalled_prefix = None
+        """Every request for a path that starts so stalls."""
         self._random, self._counts, self._lock = random.Random(seed), Counter(), threading.Lock()
         self._closed, self._clients = threading.Event(), set()
         self._server = _Server(("127.0.0.1", 0), _Connection)
@@ -72,7 +74,10 @@ class Proxy:
         with self._lock:
             self._counts[name] += amount
 
-    def _draw_fault(self):
+    def _draw_fault(self, target):
+        if self.stalled_prefix and target.startswith(self.stalled_prefix):
+            self._count("stall")
+            return "stall"
         with self._lock:
             draw = self._random.random()
         for fault, share in self.faults.items():
@@ -116,7 +121,7 @@ class _Connection(socketserver.StreamRequestHandler):
         proxy.access_keys.add(headers.get("authorization", "").partition("Credential=")[2].partition("/")[0])
         time.sleep(proxy.latency_s)
 
-        fault = proxy._draw_fault()
+        fault = proxy._draw_fault(target)
         if fault == "503":
             self.send_head(503, [], len(_SLOW_DOWN))
             self.connection.sendall(b"" if method == "HEAD" else _SLOW_DOWN)

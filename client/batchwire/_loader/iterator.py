@@ -115,11 +115,11 @@ class StepIterator:
             # A job that reads S3 once should not pay for the start of a second epoch.
             read_ahead = not session.plan.remote or tracker.stats.steps > 0 or position.epoch > 0
         tracker.check_resume(session, position)
-        if session.ranks[1] > 1 and not (session.streamed or session.compared) and (torch := own_torch()):
+        if session.ranks[1] > 1 and not (session.is_iterable or session.compared) and (torch := own_torch()):
             from batchwire._loader.peers import compare_with_peers
 
             session.compared = True
-            compare_with_peers(torch, tracker.options, session.basis, session.written)
+            compare_with_peers(torch, tracker.options, session.basis, session.description_bytes)
         return session.begin(position, read_ahead=read_ahead)
 
     def _warn_of_repeated_rows(self, session: Session) -> None:

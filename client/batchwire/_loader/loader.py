@@ -82,9 +82,9 @@ class Loader:
             total, each = _length(options.batch_sampler, "batch_sampler"), options.batches_per_step
         else:
             rank, world_size = self._tracker.ranks()
-            total, streamed = self._rows()
-            each = options.step_rows * (1 if streamed else world_size)
-            total = len(range(rank, total, world_size)) if streamed else total
+            total, is_iterable = self._rows()
+            each = options.step_rows * (1 if is_iterable else world_size)
+            total = len(range(rank, total, world_size)) if is_iterable else total
         return steps_in(total, each, drop_last=options.drop_last)
 
     def __bool__(self) -> bool:
@@ -174,7 +174,7 @@ class Loader:
         session = tracker.session or tracker.open()
         if not session.plan.HasField("rows"):
             raise TypeError("This loader has no len, because its iterable source has none.")
-        return session.plan.rows, session.streamed
+        return session.plan.rows, session.is_iterable
 
 
 class _Sampler:

@@ -36,14 +36,16 @@ class Note:
     batch_size: str
 
 
-def compare_with_peers(distributed: ModuleType, options: Options, basis: StateBasis, written: bytes) -> None:
-    """`written` is the dataset's description, which is the same on every rank whatever files they find."""
+def compare_with_peers(
+    distributed: ModuleType, options: Options, basis: StateBasis, description: bytes
+) -> None:
+    """The dataset's `description` is the same on every rank whatever files they find."""
     try:
         store, rank = distributed.distributed_c10d._get_default_store(), distributed.get_rank()
     except Exception:  # torch offers no public way to its store, and no job should fail for want of a check
         return
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives its workers
-    key = "batchwire/" + short_hash([written.hex(), basis.shuffle, basis.batch_sampler, restart])
+    key = "batchwire/" + short_hash([description.hex(), basis.shuffle, basis.batch_sampler, restart])
     joined = f" and batches_per_step={options.batches_per_step}" if options.batches_per_step > 1 else ""
     note = Note(
         files=f"{basis.rows:,} rows (fingerprint {basis.fingerprint['data']}{basis.given})",

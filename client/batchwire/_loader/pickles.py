@@ -20,7 +20,7 @@ from batchwire._loader.tracker import Tracker
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
 from batchwire._shared.errors import Error
-from batchwire._shared.position import Grain, Lanes, Position
+from batchwire._shared.position import Lanes, PlanGrain, Position
 from batchwire._shared.server import TLS, Server
 from batchwire._shared.spec import Shuffle
 from batchwire._shared.user_code import WorkerInfo, worker_info
@@ -34,7 +34,7 @@ _STORED_NAMES: dict[str, dict[str, Any]] = {
     "_core": {"Core": Tracker},
     "_dataset": {cls.__name__: cls for cls in (ColumnSources, Dataset, Mix, Pack, PythonSource)},
     "_options": {"Options": Options, "Shuffle": Shuffle},
-    "_position": {cls.__name__: cls for cls in (Cursor, Grain, Lanes, Position)},
+    "_position": {"Cursor": Cursor, "Grain": PlanGrain, "Lanes": Lanes, "Position": Position},
     "_server": {"Server": Server, "TLS": TLS},
     "_state": {"Identity": StateBasis},
     "_worker_info": {"WorkerInfo": WorkerInfo, "worker_info": worker_info},
@@ -79,4 +79,4 @@ def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
 
 def _position(fields: dict[str, Any]) -> Position:
     lanes, grain = fields["lanes"], fields["grain"]
-    return replace(Position(**fields), lanes=lanes and Lanes(**lanes), grain=grain and Grain(**grain))
+    return replace(Position(**fields), lanes=lanes and Lanes(**lanes), grain=grain and PlanGrain(**grain))

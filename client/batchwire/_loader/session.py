@@ -88,7 +88,7 @@ class Session:
         self._data = data_to_message(options.data, self._name_code)
         self._endpoints: Endpoints
         if options.server.address:
-            self._endpoints = Replicas(options.server, rank=rank, job=self.written)
+            self._endpoints = Replicas(options.server, rank=rank, job=self.description_bytes)
         else:
             self._endpoints = Embedded(self._code, cwd=cwd)
         self._feed: Feed[Step] | None = None
@@ -107,7 +107,7 @@ class Session:
         """`previous` is the session that this one follows, after a fork or a change of ranks."""
         options = self.options
         self.plan = plan = previous.plan if previous else self._ask_for_plan()
-        if self.streamed:
+        if self.is_iterable:
             options.check_suits_iterable(sampled=options.batch_sampler is not None)
         elif options.batch_sampler is None:
             self.schedule = WalkSchedule(options, plan, self._world_size)
@@ -121,17 +121,17 @@ class Session:
         return self._rank, self._world_size
 
     @property
-    def written(self) -> bytes:
+    def description_bytes(self) -> bytes:
         """The dataset as the user wrote it, whatever files that comes to."""
         return self._data.SerializeToString(deterministic=True)
 
     @property
-    def streamed(self) -> bool:
+    def is_iterable(self) -> bool:
         return self.plan.kind == pb.PLAN_KIND_ITERABLE
 
     @property
     def basis(self) -> StateBasis:
-        if self.streamed:
+        if self.is_iterable:
             raise TypeError(NO_STATE)
         return basis_of(self.options, self.plan, self._world_size)
 
@@ -139,7 +139,7 @@ class Session:
     def prefetch(self) -> int:
         """As given, unless steps are so small that some workers would have no row to work on."""
         options, default = self.options, min(os.cpu_count() or 1, DEFAULT_WORKERS)
-        if self.streamed or options.batch_sampler is not None:
+        if self.is_iterable or options.batch_sampler is not None:
             return options.prefetch
         workers = max((code.workers or default for code in self._code), default=0)
         return max(options.prefetch, -(-workers // options.step_rows))
@@ -220,7 +220,7 @@ class Session:
             timeout_s=server.timeout_s,
             shared_memory=server.shared_memory,
             direct=server.direct and bool(server.address),  # the embedded server has no port
-            resumable=not self.streamed,
+            resumable=not self.is_iterable,
         )
         self._feed.start()
         return self._feed

@@ -16,7 +16,7 @@ from batchwire._loader.sampler import replicas_of
 from batchwire._shared import checks as check
 from batchwire._shared.dataset import Dataset, Mix, PythonSource, datasets_of
 from batchwire._shared.errors import StateMismatch
-from batchwire._shared.position import Grain, Lanes, Position, short_hash
+from batchwire._shared.position import Lanes, PlanGrain, Position, short_hash
 
 if TYPE_CHECKING:
     from batchwire.v1 import batchwire_pb2 as pb
@@ -181,7 +181,7 @@ def _object_changes(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> 
 
 
 def encode_state(basis: StateBasis, position: Position) -> dict[str, Any]:
-    lanes, grain = position.lanes or Lanes(0, 0, 0), position.grain or Grain(0, 0, False)
+    lanes, grain = position.lanes or Lanes(0, 0, 0), position.grain or PlanGrain(0, 0, False)
     state = {
         "version": 1,
         "order_version": position.order_version,
@@ -251,7 +251,7 @@ def _decode(state: Mapping[str, Any]) -> tuple[StateBasis, Position]:
         number("position", most=basis.rows)
         lanes = Lanes(count, number("lane_rows", most=basis.rows // count), number("global_batch"))
     if basis.shuffle:
-        grain = Grain(number("block_rows"), number("window_rows"), flag("coarse"))
+        grain = PlanGrain(number("block_rows"), number("window_rows"), flag("coarse"))
     position = Position(
         number("epoch", most=MAX_EPOCH),
         number("position"),

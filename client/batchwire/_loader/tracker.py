@@ -64,7 +64,7 @@ class Tracker:
     def copy_arguments(self) -> tuple[Any, ...]:
         """Those of a tracker that resumes where this one stands, as if it had loaded its state."""
         session, position, loaded = self.session, self.position(), self._loaded
-        if session and session.streamed:
+        if session and session.is_iterable:
             position = Position(position.epoch, finished=True) if position.step else position
         elif session and self._served_pid and not self.cursor.saved:
             loaded = self._basis(session), session.schedule.fix(Position(position.epoch))

@@ -22,7 +22,7 @@ class Lanes:
 
 
 @dataclass(frozen=True)
-class Grain:
+class PlanGrain:
     """The shuffle's sizes, with defaults resolved. In a mix, a default stays 0 and follows from `coarse`."""
 
     block_rows: int
@@ -41,7 +41,7 @@ class Position:
     finished: bool = False
     lanes: Lanes | None = None
     """None until a state or a first step fixes them."""
-    grain: Grain | None = None
+    grain: PlanGrain | None = None
     order_version: int = 0
     """0 until a state or a first step fixes it."""
 

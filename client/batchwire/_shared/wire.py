@@ -25,7 +25,7 @@ from batchwire._shared.errors import (
     Unavailable,
     checking_request,
 )
-from batchwire._shared.position import Grain, Position
+from batchwire._shared.position import PlanGrain, Position
 from batchwire._shared.spec import ReadSpec
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -90,10 +90,12 @@ def start_message(
     )
 
 
-def grain_of(plan: pb.Plan) -> Grain | None:
+def grain_of(plan: pb.Plan) -> PlanGrain | None:
     shuffle = plan.shuffle
     return (
-        Grain(shuffle.block_rows, shuffle.window_rows, shuffle.coarse) if plan.HasField("shuffle") else None
+        PlanGrain(shuffle.block_rows, shuffle.window_rows, shuffle.coarse)
+        if plan.HasField("shuffle")
+        else None
     )
 
 

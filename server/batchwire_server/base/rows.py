@@ -18,9 +18,6 @@ Destinations: TypeAlias = Mapping[str, np.ndarray]
 They hold stale bytes, so whoever returns one must have written all of it.
 """
 
-Locate: TypeAlias = Callable[[int], str]
-"""Says where a row number lies, such as "row 7 of '/data/a.rec'"."""
-
 
 def destination(out: Destinations, column: Column, rows: int) -> np.ndarray:
     """Where to write `rows` rows of a fixed column: its part of the outgoing buffer, else a new array."""

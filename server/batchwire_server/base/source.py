@@ -19,7 +19,7 @@ row 0 is to have, ascending. The result needs no `wait` or `release`, and serves
 class Hold(ABC):
     """Keeps some rows within reach. Several threads may take from it at once."""
 
-    waits: frozenset[object] = frozenset()
+    waits_for: frozenset[object] = frozenset()
     """What `take` waits for, if that is the network, so that it needs no core of the server's."""
 
     def wait(self, rows: np.ndarray, progress: Progress) -> None:  # noqa: B027 (most need no waiting)
@@ -49,7 +49,7 @@ class RowSource(ABC):
 
     columns: tuple[Column, ...]
     layout: Layout
-    waits: frozenset[object] = frozenset()
+    waits_for: frozenset[object] = frozenset()
     """The pools of worker processes that `take` waits for. With any, it needs no core of the server's."""
     storage_share: float = 1.0
     """How much of a wait for its blocks is I/O. The rest is decoding."""

@@ -4,6 +4,12 @@ import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from batchwire_server.base.tracebacks import detached
+
+T = TypeVar("T")
 
 IDLE_S = 5.0
 
@@ -33,6 +39,20 @@ class FairPool:
             if self._queued > self._idle and self._running < self.threads and self._may_run(waits_for):
                 threading.Thread(target=self._work, name=self._name, daemon=True).start()
                 self._running += 1
+
+    def call(self, owner: object, work: Callable[[], T], *, waits_for: Hashable = None) -> Future[T]:
+        """`submit`, for work whose result is wanted. Work that is cancelled in time is never begun."""
+        future = Future[T]()
+
+        def task() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(detached(error))
+
+        self.submit(owner, task, waits_for=waits_for)
+        return future
 
     def withdraw(self, owner: object) -> None:
         """Drop the owner's tasks that have not begun. Behind hung ones they would keep their buffers."""

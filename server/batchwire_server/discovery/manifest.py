@@ -44,7 +44,7 @@ def write(inventory: Inventory) -> bytes:
         optional = {
             "path": path != file.uri and path,
             "listed": shard.entry.explicit and "=" in path,
-            "digest": shard.digest,
+            "digest": shard.content_hash,
             "header": {key: shared(value) for key, value in shard.header.items()},
             "companions": [companion[:3] for companion in shard.companions],
         }

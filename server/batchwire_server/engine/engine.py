@@ -11,7 +11,7 @@ from batchwire_server.base.lru import LRU
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.blocks import BlockCache
 from batchwire_server.engine.cache.budget import Budget
-from batchwire_server.engine.cache.file_source import Loading
+from batchwire_server.engine.cache.file_source import LoadingResources
 from batchwire_server.engine.cache.spill import Spill
 from batchwire_server.engine.datasets.catalog import Catalog
 from batchwire_server.engine.datasets.opener import SnapshotOpener
@@ -19,7 +19,7 @@ from batchwire_server.engine.datasets.snapshot_cache import SnapshotCache
 from batchwire_server.engine.streaming.live_ranks import LiveRanks
 from batchwire_server.storage import Storage
 
-REMOTE_THREADS = 48
+REMOTE_THREADS = 96  # of which one bucket may have half
 WAITING_THREADS = 256
 OPENING_THREADS = 512  # of which one dataset's ranks may have half
 LEAST_MEMO_BYTES, MOST_MEMO_BYTES = 32 * limits.MIB, 512 * limits.MIB
@@ -46,7 +46,8 @@ def default_memory_bytes() -> int:
 class Engine:
     """What all the streams of a server process share. The service owns one, and any thread may use it.
 
-    It has five pools. `opening` opens datasets. `cores` gathers rows and runs ops, and `waiting` does the
+    It has five pools. The opening pool opens datasets. The gathering pool gathers rows and runs ops, and the
+    waiting pool does the
     same where that means waiting for workers or a network. Two more load the cache's blocks, from disk and
     from remote stores.
     """
@@ -60,12 +61,14 @@ class Engine:
             resources.cache_dir.mkdir(parents=True, exist_ok=True)
         self.spill = Spill(resources.cache_dir, resources.spill_bytes)
         self.cache = BlockCache(self.budget, self.spill)
-        self.cores = FairPool(threads, "gather")
-        self.waiting = FairPool(WAITING_THREADS, "wait")
+        self.gathering_pool = FairPool(threads, "gather")
+        self.waiting_pool = FairPool(WAITING_THREADS, "wait")
         """For tasks that mostly wait, on workers or the network."""
-        self.opening = FairPool(OPENING_THREADS, "open")
+        self.opening_pool = FairPool(OPENING_THREADS, "open")
         storage = Storage(cache_dir=resources.cache_dir, cache_bytes=resources.cache_bytes)
-        loading = Loading(storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch"))
+        loading = LoadingResources(
+            storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch")
+        )
         memos = LRU[Any](min(max(memory_bytes // 16, LEAST_MEMO_BYTES), MOST_MEMO_BYTES))
         self.snapshots, self.ranks = SnapshotCache(SnapshotOpener(catalog, loading, memos)), LiveRanks()
         self._lock = threading.Lock()

@@ -29,7 +29,7 @@ class RecordPlaces(NamedTuple):
 class IndexedReader(Reader):
     """Each shard is one section. A subclass sets `format` and `columns`, and builds `take` on `places`."""
 
-    direct = True
+    random_access = True
 
     def __init__(
         self, shards: Sequence[Shard], offsets: Sequence[np.ndarray], record_bytes: int, context: OpenContext

@@ -38,12 +38,12 @@ class Shard:
     entry: Entry
     header: dict[str, Any]
     """All that opening needs to know of the file, as JSON, so that a manifest can stand in for the scan."""
-    digest: str
+    content_hash: str
     """A hash of the bytes read with its header or footer. Copies share it."""
     companions: tuple[File, ...] = ()
     """Other files that define its rows, such as an .idx."""
     from_manifest: bool = False
-    """The header and digest are a manifest's word, not yet compared with the file."""
+    """The header and hash are a manifest's word, not yet compared with the file."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Reader(ABC):
     layout: Layout
     shards: Sequence[Shard]
     warnings: Sequence[str] = ()
-    direct: bool = False
+    random_access: bool = False
     """Whether `take` works: single rows can be read without their neighbours."""
     file_per_row: bool = False
     """Whether each row is a file, so that reading rows together saves nothing."""

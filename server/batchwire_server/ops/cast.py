@@ -89,6 +89,8 @@ def _cast(op: ops.Cast, given: OpInput) -> ColumnStage | None:
     if not (times or (is_number(source) and is_number(dtype))):
         advice = " For raw bytes, use Reinterpret." if source.kind == "V" else ""
         raise given.refuse(column, f"it has no conversion to {dtype}.{advice}")
+    if source.kind in "Mm" and dtype.kind in "Mm" and not _units_convert(source, dtype):
+        raise given.refuse(column, f"{dtype} needs a unit near that of {source}, such as [ms] or [ns].")
     if source.kind == "c" and dtype.kind != "c":
         raise given.refuse(column, f"{dtype} would lose the imaginary parts.")
 
@@ -105,6 +107,13 @@ def _cast(op: ops.Cast, given: OpInput) -> ColumnStage | None:
     stage = elementwise(given, column, dtype, write)
     stage.lossy = dtype.kind in "bMm"  # a bool, or a coarser time
     return stage
+
+
+def _units_convert(source: np.dtype, dtype: np.dtype) -> bool:
+    try:
+        return np.zeros(1, source).astype(dtype).dtype == dtype
+    except (OverflowError, ValueError):
+        return False
 
 
 def _parse(op: ops.Cast, given: OpInput, column: Column, dtype: np.dtype) -> ColumnStage | None:

@@ -87,7 +87,7 @@ class Pipeline:
         self.columns = unmarked(current)
         self.warnings = [warning for link in self._links for warning in link.stage.warnings]
         self.per_step = any(link.stage.per_step for link in self._links)
-        self.waits = frozenset(pool for link in self._links for pool in link.stage.waits)
+        self.waits_for = frozenset(pool for link in self._links for pool in link.stage.waits_for)
         untouched = self._share_out_destinations()
         self.passthrough = {c.name: untouched[c.name] for c in columns if c.name in untouched}
         """The source's fixed columns that reach the output untouched, and what they are called there."""

@@ -57,7 +57,7 @@ class Stage(ABC):
     per_step: bool = False
     """Whether steps must come one at a time, because a row's result depends on the others in its step, or
     its size cannot be told from its input's."""
-    waits: frozenset[object] = frozenset()
+    waits_for: frozenset[object] = frozenset()
     """The pools of worker processes that it waits for. With any, it needs no core of the server's."""
 
     @abstractmethod

@@ -26,7 +26,7 @@ class IndexableSource(RowSource, Hold):
         progress: Progress,
     ) -> None:
         self._pool, self._selected = pool, columns is not None
-        self.waits = frozenset([pool])
+        self.waits_for = frozenset([pool])
         rows = pool.length or 0
         limits.enforce(rows, limits.DATASET_ROWS, f"Rows in the {pool.title}", "Use from_iterable.")
         self.layout = Layout(np.array([rows], np.int64), row_bytes=1 << 15)  # which makes the shuffle global

@@ -32,7 +32,7 @@ class MapStage(Stage):
         ragged: frozenset[str] | None,
         progress: Progress,
     ) -> None:
-        self.waits = frozenset([pool])
+        self.waits_for = frozenset([pool])
         self._inputs = {column.name: column for column in columns}
         first = None
         for arrays, context, place in itertools.islice(self._sample_rows(sample), PROBED_ROWS):

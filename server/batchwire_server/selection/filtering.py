@@ -84,7 +84,7 @@ class FilteredReader(Reader):
         self._inner, self._keys = inner, keys
         self._matches = {section: found for section, found in enumerate(kept) if isinstance(found, Matches)}
         self.format, self.columns, self.shards = inner.format, inner.columns, inner.shards
-        self.direct, self.file_per_row, self.flat = inner.direct, inner.file_per_row, inner.flat
+        self.random_access, self.file_per_row, self.flat = inner.random_access, inner.file_per_row, inner.flat
         self.warnings, self.first_sections = inner.warnings, inner.first_sections
         counts = np.where([found is True for found in kept], inner.layout.section_rows, 0).astype(np.int64)
         for section, matches in self._matches.items():
@@ -103,7 +103,7 @@ class FilteredReader(Reader):
         else:
             first, last = matches.rows(np.array([start, stop - 1])).tolist()
         skipped = (last + 1 - first - (stop - start)) * self.layout.row_bytes
-        if self.direct and not self.layout.sequential and skipped > (stop - start) * _SKIPPED_BYTES:
+        if self.random_access and not self.layout.sequential and skipped > (stop - start) * _SKIPPED_BYTES:
             yield from self._read_singly(section, start, stop, part_bytes)
             return
         try:
@@ -114,7 +114,7 @@ class FilteredReader(Reader):
                     yield {name: _where(values, mask) for name, values in part.items()}
                     start += int(mask.sum())
         except BadRows:
-            if not self.direct:
+            if not self.random_access:
                 raise
             # The bad row may be one that the filter drops.
             yield from self._read_singly(section, start, stop, part_bytes)
@@ -129,7 +129,7 @@ class FilteredReader(Reader):
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
         """Exact for single rows. A longer range gets its share of the stretch that it lies in."""
-        if not self.direct or all(column.fixed for column in self.columns):
+        if not self.random_access or all(column.fixed for column in self.columns):
             return None
         firsts, ends = self._inner_rows(starts), self._inner_rows(stops - 1) + 1
         sizes = self._inner.sizes(firsts, ends)

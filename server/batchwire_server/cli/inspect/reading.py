@@ -111,7 +111,7 @@ class Examination:
                 at += len(numbers)
                 yield NumberedRows(numbers, rows)
         except Error as error:
-            separable = reader.direct and isinstance(error, DataError)
+            separable = reader.random_access and isinstance(error, DataError)
             if not (separable and (yield from self._one_by_one(at, stop, part_bytes))):
                 self._problems.add(error)
 

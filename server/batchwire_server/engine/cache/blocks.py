@@ -31,8 +31,12 @@ OVERHEAD_BYTES = 2048  # of a block's Python objects, so that tiny blocks cannot
 OP_SHARES = 64  # an op's scratch is counted from this share of the budget on
 
 
-class Load(Protocol):
+class BlockLoader(Protocol):
+    """What the cache calls, on a pool's thread, for a block that it lacks."""
+
     scratch: Scratch
+    buckets: frozenset[str] | None
+    """Those that loading waits for."""
 
     def parts(self, number: int, spill: Callable[[Part], Part]) -> Iterator[Part]:
         """Reads the block of this number. `spill` puts aside what it will need again."""
@@ -94,7 +98,7 @@ class BlockCache:
         dataset: Hashable,
         numbers: Sequence[int],
         sizes: Sequence[int],
-        load: Load,
+        loader: BlockLoader,
         pool: FairPool,
         owner: object,
     ) -> list[Block]:
@@ -114,7 +118,7 @@ class BlockCache:
                 blocks.append(block)
         counters.add("cache_misses", len(missing))
         for block in missing:
-            pool.submit(owner, functools.partial(self._load, block, load))
+            pool.submit(owner, functools.partial(self._load, block, loader), waits_for=loader.buckets)
         return blocks
 
     def unpin(self, blocks: Sequence[Block]) -> None:
@@ -134,7 +138,7 @@ class BlockCache:
 
     @contextlib.contextmanager
     def op_scratch(self, nbytes: int) -> Iterator[bool]:
-        """`Context.scratch`."""
+        """`RowContext.scratch`."""
         if nbytes <= self.budget.total_bytes // OP_SHARES:
             yield False
             return
@@ -151,16 +155,16 @@ class BlockCache:
                     return succeeded
             reclaimed = self.idlers.reclaim(owner)  # if not, another thread may just have done so
 
-    def _load(self, block: Block, load: Load) -> None:
+    def _load(self, block: Block, loader: BlockLoader) -> None:
         parts, number, real_bytes = [], block.key[1], 0
         try:
             if self._abandon(block):
                 return
-            with load.scratch.borrow(load.scratch_bytes(number)):
+            with loader.scratch.borrow(loader.scratch_bytes(number), loader.buckets):
                 if self._abandon(block):
                     return
                 self.make_room(owner=block.owner)
-                for part in load.parts(number, functools.partial(self._spilled, block)):
+                for part in loader.parts(number, functools.partial(self._spilled, block)):
                     real_bytes += part.memory_bytes
                     parts.append(self._kept(block, part))
                     del part  # before the next is decoded
@@ -186,9 +190,8 @@ class BlockCache:
         try:
             part = self._spilled(block, part)
         except LimitExceeded:
-            if self._insist(
-                block.owner, admit
-            ):  # what has given way for the disk's sake may have been in memory
+            # What has given way for the disk's sake may have been in memory.
+            if self._insist(block.owner, admit):
                 return part
             raise
         block.spilled = True

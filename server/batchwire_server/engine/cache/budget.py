@@ -1,36 +1,43 @@
 """How `--memory` is shared out."""
 
 import threading
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from batchwire_server.base.limits import KIB, MIB
 
+MOST_OVERDRAWN = 4
+"""While fewer kinds of work than this have loans, one more may begin though there is no room for it."""
+
 
 class Scratch:
-    """Memory that threads borrow while they decode. They get it in turn, so no large loan starves."""
+    """Memory that threads borrow while they decode. They get it in turn, so no large loan starves.
+
+    Work that waits for different things, such as two buckets, stands in different lines. So one that stalls
+    with all the memory on loan slows the other, and does not stop it.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes, self._lent_bytes = limit_bytes, 0
         self.peak_bytes = 0
         """The most that has been lent at once since the server was last idle."""
-        self._line: deque[object] = deque()
+        self._lines: dict[Hashable, deque[object]] = {}
+        self._loans: Counter[Hashable] = Counter()
         self._changed = threading.Condition()
 
     @contextmanager
-    def borrow(self, nbytes: int) -> Iterator[None]:
-        """Wait for room. A loan over the limit is made once there is no other."""
+    def borrow(self, nbytes: int, waits_for: Hashable = None) -> Iterator[None]:
+        """Wait for room. A loan over the limit is made once its line has no other."""
         turn = object()
         with self._changed:
-            self._line.append(turn)
-            self._changed.wait_for(
-                lambda: (
-                    self._line[0] is turn
-                    and (not self._lent_bytes or self._lent_bytes + nbytes <= self.limit_bytes)
-                )
-            )
-            self._line.popleft()
+            line = self._lines.setdefault(waits_for, deque())
+            line.append(turn)
+            self._changed.wait_for(lambda: line[0] is turn and self._may_lend(nbytes, waits_for))
+            line.popleft()
+            if not line:
+                del self._lines[waits_for]
+            self._loans[waits_for] += 1
             self._lent_bytes += nbytes
             self.peak_bytes = max(self.peak_bytes, self._lent_bytes)
             self._changed.notify_all()
@@ -38,8 +45,14 @@ class Scratch:
             yield
         finally:
             with self._changed:
+                self._loans -= Counter([waits_for])
                 self._lent_bytes -= nbytes
                 self._changed.notify_all()
+
+    def _may_lend(self, nbytes: int, waits_for: Hashable) -> bool:
+        if self._lent_bytes + nbytes <= self.limit_bytes:
+            return True
+        return waits_for not in self._loans and len(self._loans) < MOST_OVERDRAWN
 
 
 class Budget:

@@ -1,4 +1,4 @@
-"""A dataset's files as a source of rows: read directly, from maps, or through the block cache."""
+"""A dataset's files as a source of rows: read row by row, from maps, or through the block cache."""
 
 import functools
 import itertools
@@ -25,6 +25,7 @@ from batchwire_server.engine.cache.parts import Gatherer, Part
 from batchwire_server.engine.cache.read_policy import ReadPath, cache_block_rows, choose_read_path
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, Reader, counted, runs
 from batchwire_server.storage import File, Storage
+from batchwire_server.storage.stores import top_folder
 
 VERIFIED_PER_CHUNK = 8
 POLL_S = 0.1
@@ -37,7 +38,7 @@ LEAST_BAND_BYTES = 16 * MIB  # however small the budget
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadingResources:
     """What all file sources share."""
 
     storage: Storage
@@ -63,7 +64,9 @@ class FileSource(RowSource):
     Streams' threads call `hold`. The loading pools call `scratch_bytes` and `parts`, for the block cache.
     """
 
-    def __init__(self, reader: Reader, files: Sequence[File], key: Hashable, loading: Loading) -> None:
+    def __init__(
+        self, reader: Reader, files: Sequence[File], key: Hashable, loading: LoadingResources
+    ) -> None:
         """Sources with equal `key`s have the same rows, and share blocks."""
         self.reader, self._key, self._loading = reader, key, loading
         self.columns, self.layout = reader.columns, reader.layout
@@ -72,6 +75,7 @@ class FileSource(RowSource):
         budget = loading.cache.budget
         self.scratch = budget.remote_scratch if self.layout.remote else budget.local_scratch
         self.verifier = Verifier(loading.storage, [file for file in files if not file.remote])
+        self.buckets = frozenset(top_folder(file.uri) for file in files if file.remote) or None
         self._storage_s = self._load_s = 1e-9
         self._warm_until = self._refused_until = 0.0
         self.parts_loaded = 0
@@ -82,15 +86,15 @@ class FileSource(RowSource):
         if mapped := self._hold_mapped(starts, stops, owner, read_ahead=first is None):
             return mapped
         path = self.read_path(read_ahead=first is None, wanted_share=self._wanted_share(starts, stops))
-        if path is ReadPath.DIRECT:
-            return DirectHold(self.reader)
+        if path is ReadPath.ROW_BY_ROW:
+            return RowByRowHold(self)
         numbers = self.blocks.of_ranges(starts, stops)
         if first is not None:
             urgent = np.isin(numbers, self.blocks.of_rows(first))
             numbers = np.concatenate([numbers[urgent], numbers[~urgent]])
         cache, sizes = self._loading.cache, self._block_bytes(*self.blocks.bounds(numbers)).tolist()
         if path is not ReadPath.BLOCKS and not cache.fits(self._key, numbers.tolist(), sizes, owner):
-            return DirectHold(self.reader)
+            return RowByRowHold(self)
         pool = self._loading.remote_pool if self.layout.remote else self._loading.local_pool
         blocks = cache.pin(self._key, numbers.tolist(), sizes, self, pool, owner)
         by_number = dict(zip(numbers.tolist(), blocks, strict=True))
@@ -144,7 +148,7 @@ class FileSource(RowSource):
         layout, maps, budget = self.layout, self.reader.maps, self._loading.cache.budget
         cached_row_bytes = layout.row_bytes if self.groups.others else self.groups.stride
         return choose_read_path(
-            random_access=self.reader.direct,
+            random_access=self.reader.random_access,
             remote=layout.remote,
             row_bytes=layout.row_bytes,
             file_per_row=self.reader.file_per_row,
@@ -162,6 +166,9 @@ class FileSource(RowSource):
 
     def verify(self) -> None:
         self.verifier.verify()
+
+    def gatherer(self, parts: Sequence[Part]) -> Gatherer:
+        return Gatherer(self.groups, parts, self._loading.cache.budget.total_bytes)
 
     def scratch_bytes(self, number: int) -> int:
         part_bytes = self._loading.cache.budget.part_bytes
@@ -248,13 +255,11 @@ class FileSource(RowSource):
             yield {name: values for each in gatherers for name, values in each.take(numbers[run], {}).items()}
 
 
-class DirectHold(Hold):
+class RowByRowHold(Hold):
     """Keeps nothing: each row is read from its file into its place."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        if reader.layout.remote:
-            self.waits = frozenset(["S3"])
+    def __init__(self, source: FileSource) -> None:
+        self._reader, self.waits_for = source.reader, source.buckets or frozenset()
 
     def sizes(self, rows: np.ndarray) -> np.ndarray | int:
         return 0 if (sizes := self._reader.sizes(rows, rows + 1)) is None else sizes
@@ -295,7 +300,7 @@ class BlockHold(Hold):
             return self._whole.sizes(rows)
         blocks = self._awaited
         if not blocks or any(block.parts is None for block in blocks):
-            return DirectHold(self._source.reader).sizes(rows)
+            return RowByRowHold(self._source).sizes(rows)
         return self._gatherer(blocks).sizes(rows)
 
     def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
@@ -306,7 +311,7 @@ class BlockHold(Hold):
             return self._source.reader.take(rows, out)
         blocks = self._blocks_of(rows)
         for error in (block.error for block in blocks if block.error):
-            if isinstance(error, DataError) and self._source.reader.direct:
+            if isinstance(error, DataError) and self._source.reader.random_access:
                 return self._source.reader.take(rows, out)  # which can tell bad rows from their neighbours
             raise error
         return self._gatherer(blocks).take(rows, out)
@@ -325,7 +330,7 @@ class BlockHold(Hold):
         source, files = holds[0]._source, [file for hold in holds for file in hold._source.verifier.files]
         # It may not last a whole round, so it must not always start at the same file.
         verifier = Verifier(source.verifier.storage, files, random.randint(0, len(files)))
-        return JoinedBlocks(source.groups, parts, verifier)
+        return JoinedBlocks(source, parts, verifier)
 
     def release(self) -> None:
         pinned, self._pinned = self._pinned, []
@@ -335,14 +340,15 @@ class BlockHold(Hold):
         return [self._blocks[number] for number in np.unique(self._source.blocks.of_rows(rows)).tolist()]
 
     def _gatherer(self, blocks: list[Block]) -> Gatherer:
-        return Gatherer(self._source.groups, [part for block in blocks for part in block.parts or ()])
+        return self._source.gatherer([part for block in blocks for part in block.parts or ()])
 
 
 class JoinedBlocks(Hold):
     """The loaded blocks of several `BlockHold`s, which keep them pinned."""
 
-    def __init__(self, groups: ColumnGroups, parts: Sequence[Part], verifier: Verifier) -> None:
-        self._gatherer, self._varying, self._verifier = Gatherer(groups, parts), bool(groups.others), verifier
+    def __init__(self, member: FileSource, parts: Sequence[Part], verifier: Verifier) -> None:
+        self._gatherer, self._verifier = member.gatherer(parts), verifier
+        self._varying = bool(member.groups.others)
 
     def sizes(self, rows: np.ndarray) -> np.ndarray | int:
         return self._gatherer.sizes(rows) if self._varying else 0

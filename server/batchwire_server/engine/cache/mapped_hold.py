@@ -38,7 +38,7 @@ class MappedHold(Hold):
 class WarmingHold(MappedHold):
     """Has a pool's threads read its blocks into the page cache.
 
-    Until then rows are read directly. That asks the disk for all of a step's rows at once, where faults
+    Until then rows are read row by row. That asks the disk for all of a step's rows at once, where faults
     in a map would wait for each in turn.
     """
 

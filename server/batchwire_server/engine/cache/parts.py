@@ -14,11 +14,12 @@ from batchwire._shared.columns.ragged import decode_ragged
 from batchwire_server.base import counters, kernel
 from batchwire_server.base.kernel.varying import PLACE, RowCodec, codec_for
 from batchwire_server.base.rows import Destinations, destination, groups
-from batchwire_server.engine.cache.row_sizes import outline
+from batchwire_server.engine.cache.row_sizes import size_changes
 from batchwire_server.engine.cache.spill import Spill, SpillExtent, in_page_cache
 
 ARRAY_BYTES = 512  # of the objects behind one Arrow array, which add up in a wide table
 SAMPLED_ROWS = 64  # of a take, to tell whether spilled rows are still in the page cache
+MAPPED_ROW_BYTES = 8192  # spilled rows of this size are read as quickly with a system call each
 
 _codecs: weakref.WeakKeyDictionary[ColumnGroups, RowCodec | None] = weakref.WeakKeyDictionary()
 
@@ -41,7 +42,7 @@ class Part:
     others: np.ndarray | pa.RecordBatch | SpillExtent | None
     """The columns that are not dense: packed row by row where they have a codec, and else in Arrow."""
     sizes: np.ndarray | None = None
-    """The `outline` of its rows in `others`."""
+    """The `size_changes` of its rows in `others`."""
 
     @classmethod
     def pack(cls, groups: ColumnGroups, rows: Rows, start: int) -> "Part":
@@ -51,7 +52,7 @@ class Part:
             for column in groups.dense
         ]
         others = groups.arrow(rows, count) if groups.others else None
-        sizes = outline(others, start) if groups.others and count else None
+        sizes = size_changes(others, start) if groups.others and count else None
         if codec := _codec(groups):
             others, places = codec.pack(others)
             dense.append(kernel.as_bytes(places))
@@ -83,7 +84,7 @@ class Part:
 class Whereabouts:
     """Where one array of each part lies: in memory, or in a spill file. The parts keep them there."""
 
-    def __init__(self, arrays: Sequence[np.ndarray | SpillExtent]) -> None:
+    def __init__(self, arrays: Sequence[np.ndarray | SpillExtent], most_mapped_bytes: int) -> None:
         files: dict[int, int] = {}
         table = []
         for array in arrays:
@@ -95,11 +96,15 @@ class Whereabouts:
                 table.append((array.ctypes.data, array.nbytes, -1, 0))
         self.files = list(files)
         self.addresses, self.nbytes, self._file, self._offset = np.array(table, np.int64).reshape(-1, 4).T
-        self.mapped = bool(self.addresses[self._file >= 0].all())
+        spilled = self._file >= 0
+        # Pages that are read through a map stay in the process's resident size until their part goes.
+        self._mapped = bool(self.addresses[spilled].all()) and self.nbytes[spilled].sum() <= most_mapped_bytes
 
-    def at_hand(self, part: np.ndarray, starts: np.ndarray) -> bool:
-        """Whether these bytes can be used where they lie. Through a map, a disk would read one at a time."""
-        return self.mapped and in_page_cache((self.addresses[part] + starts)[self._file[part] >= 0])
+    def at_hand(self, part: np.ndarray, starts: np.ndarray, row_bytes: float) -> bool:
+        """Whether to use these bytes where they lie. Through a map, a disk would read one at a time."""
+        if not self._mapped or row_bytes >= MAPPED_ROW_BYTES:
+            return False
+        return in_page_cache((self.addresses[part] + starts)[self._file[part] >= 0])
 
     def spilled(self, part: np.ndarray) -> np.ndarray:
         return self._file[part] >= 0
@@ -116,7 +121,9 @@ class Whereabouts:
 class Gatherer:
     """Takes any rows from a set of parts. A row that none of them holds is an error, never a gap."""
 
-    def __init__(self, groups: ColumnGroups, parts: Sequence[Part]) -> None:
+    def __init__(self, groups: ColumnGroups, parts: Sequence[Part], most_mapped_bytes: int = 0) -> None:
+        """Spilled rows are read through their files' maps only if they take `most_mapped_bytes` at most."""
+        self._most_mapped_bytes = most_mapped_bytes
         self._groups, self._parts = groups, sorted(parts, key=lambda part: part.start)
         self._starts = np.array([part.start for part in self._parts], np.int64)
         self._counts = np.array([part.count for part in self._parts], np.int64)
@@ -144,20 +151,21 @@ class Gatherer:
         """About the bytes of each row's columns that are not dense."""
         if not self._groups.others:
             return np.zeros_like(rows)
-        starts, sizes = self._outline
+        starts, sizes = self._size_changes
         return sizes[starts.searchsorted(rows, "right") - 1]
 
     @cached_property
-    def _outline(self) -> np.ndarray:
+    def _size_changes(self) -> np.ndarray:
         return np.concatenate([part.sizes for part in self._parts if part.sizes is not None], axis=1)
 
     @cached_property
     def _records(self) -> Whereabouts:
-        return Whereabouts([part.records for part in self._parts])
+        return Whereabouts([part.records for part in self._parts], self._most_mapped_bytes)
 
     @cached_property
     def _packed(self) -> Whereabouts:
-        return Whereabouts([part.others for part in self._parts if part.others is not None])
+        packed = [part.others for part in self._parts if part.others is not None]
+        return Whereabouts(packed, self._most_mapped_bytes)
 
     @cached_property
     def _memory(self) -> kernel.InterleavedRows:
@@ -180,7 +188,7 @@ class Gatherer:
     def _gather(self, rows: np.ndarray, fields: Sequence[tuple[int, np.ndarray]]) -> None:
         if self._records.files:
             part, local = self._locate(rows[_sample(len(rows))])
-            if not self._records.at_hand(part, local * self._stride):
+            if not self._records.at_hand(part, local * self._stride, self._stride):
                 records = kernel.InterleavedRows([0], [self._read_records(rows)], self._stride)
                 records.gather(np.arange(len(rows)), fields)
                 return
@@ -203,7 +211,7 @@ class Gatherer:
         if (starts + lengths > packed.nbytes[part]).any():
             raise IndexError("A row lies outside its part.")
         addresses, sample = packed.addresses[part] + starts, _sample(len(rows))
-        if packed.files and not packed.at_hand(part[sample], starts[sample]):
+        if packed.files and not packed.at_hand(part[sample], starts[sample], lengths.mean()):
             spilled = packed.spilled(part)
             read = packed.read(part[spilled], starts[spilled], lengths[spilled])
             addresses[spilled] = read.ctypes.data + lengths[spilled].cumsum() - lengths[spilled]
@@ -221,6 +229,8 @@ class Gatherer:
             lone = len(wanted) == 1 and others is self._parts[number].others
             pieces.append(others.slice(wanted[0], 1) if lone else others.take(wanted))
             order.append(numbers[places])
+            if isinstance(extent := self._parts[number].others, SpillExtent):
+                extent.unmap_pages()
         if len(pieces) == 1:
             return pieces[0]
         pieces = [pa.concat_batches(pieces)]  # so that there are never three copies

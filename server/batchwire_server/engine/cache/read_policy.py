@@ -12,20 +12,20 @@ SPARSE_SHARE = 0.25
 
 
 class ReadPath(enum.Enum):
-    DIRECT = enum.auto()
+    ROW_BY_ROW = enum.auto()
     """Each row is read from its file into its place in the batch, and nothing is kept."""
     MAPPED = enum.auto()
-    """As DIRECT, but copied from a map of the file, which takes no system call for each row."""
+    """As ROW_BY_ROW, but copied from a map of the file, which takes no system call for each row."""
     MAPPED_ONCE_WARM = enum.auto()
-    """As MAPPED, but steps read DIRECT while the blocks are read into the page cache."""
+    """As MAPPED, but steps read ROW_BY_ROW while the blocks are read into the page cache."""
     BLOCKS = enum.auto()
     """Whole blocks are loaded into the cache, which spills them to disk if it must."""
     BLOCKS_IF_THEY_FIT = enum.auto()
-    """As BLOCKS where memory has room for them, and else DIRECT."""
+    """As BLOCKS where memory has room for them, and else ROW_BY_ROW."""
     BLOCKS_IN_BACKGROUND = enum.auto()
-    """As BLOCKS_IF_THEY_FIT, but steps read DIRECT until all the blocks have loaded."""
+    """As BLOCKS_IF_THEY_FIT, but steps read ROW_BY_ROW until all the blocks have loaded."""
     REGIONS = enum.auto()
-    """As DIRECT, but only the part of each row that a Crop keeps."""
+    """As ROW_BY_ROW, but only the part of each row that a Crop keeps."""
 
 
 def choose_read_path(
@@ -52,7 +52,7 @@ def choose_read_path(
         # Each request costs a round trip, so single rows pay only where their blocks would be of no use
         # later.
         wasteful = wanted_share < SPARSE_SHARE and outgrows_cache
-        return ReadPath.DIRECT if large and wasteful else ReadPath.BLOCKS
+        return ReadPath.ROW_BY_ROW if large and wasteful else ReadPath.BLOCKS
     if region_saves:
         return ReadPath.REGIONS
     # A page costs more to map than to read, which only many rows of it or a later epoch can repay.
@@ -60,7 +60,7 @@ def choose_read_path(
     if mappable and not mapped_in_vain and not (large and cold):
         return ReadPath.MAPPED_ONCE_WARM if cold else ReadPath.MAPPED
     if large:
-        return ReadPath.DIRECT  # The kernel's page cache is all the cache that they need.
+        return ReadPath.ROW_BY_ROW  # The kernel's page cache is all the cache that they need.
     if random_access and file_per_row:
         return ReadPath.BLOCKS_IN_BACKGROUND  # A block is no quicker to read than its rows.
     if random_access or read_ahead:

@@ -8,7 +8,7 @@ _SLACK_BYTES = 256
 _OFFSET_BYTES = 4
 
 
-def outline(batch: pa.RecordBatch, start: int) -> np.ndarray:
+def size_changes(batch: pa.RecordBatch, start: int) -> np.ndarray:
     """Two rows: the row numbers at which the size changes, from `start` on, and the size from each on.
 
     Large rows have their own sizes. The rest share their mean, and none is much over twice the batch's.

@@ -76,6 +76,12 @@ class SpillExtent:
         kernel.read_ranges([self.file.fd], [(0, 0)], np.array([[0, self.offset, self.nbytes, 0]]), out)
         return pa.py_buffer(out)
 
+    def unmap_pages(self) -> None:
+        """Take what `view` has touched out of the process's resident size. Its views stay good."""
+        if self.file.address:
+            start = ctypes.c_void_p(self.file.address + self.offset)
+            _libc.madvise(start, ctypes.c_size_t(self.nbytes), mmap.MADV_DONTNEED)
+
 
 class Spill:
     """Appends parts of blocks to spill files, and keeps those files within `--spill-size`.

@@ -29,7 +29,7 @@ class Families:
         alike: dict[object, list[int]] = {}
         for number, dataset in enumerate(datasets):
             # Fillers, workers and what ops keep are each dataset's own.
-            if dataset.files and not (dataset.fill or dataset.waits or dataset.pipeline.keeps):
+            if dataset.files and not (dataset.fill or dataset.waits_for or dataset.pipeline.keeps):
                 alike.setdefault((dataset.source.columns, repr(dataset.spec.ops)), []).append(number)
         for numbers in alike.values():
             first = datasets[numbers[0]]

@@ -97,7 +97,7 @@ def identify_iterable(spec: Dataset, code: Sequence[str], census: Census) -> Ide
 def files_fingerprint(inventory: Inventory, stored: Reader) -> str:
     """`stored` has no filter or pack."""
     groups = {
-        name: [(shard.entry.name, shard.entry.file.size, shard.digest) for shard in shards]
+        name: [(shard.entry.name, shard.entry.file.size, shard.content_hash) for shard in shards]
         for name, shards in inventory.groups.items()
     }
     return _compact_hash([stored.format, groups, stored.layout.section_rows.tolist()])

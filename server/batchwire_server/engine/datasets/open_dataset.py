@@ -94,13 +94,15 @@ class OpenDataset:
         self._keeping = keeping
         self.fill = spec.on_error == "fill"
         self.columns = pipeline.columns
-        self.waits = source.waits | pipeline.waits
-        direct = {*pipeline.passthrough, *(pipeline.region.columns if cropped and pipeline.region else ())}
-        self.staged_bytes = sum(c.row_bytes for c in source.columns if c.fixed and c.name not in direct)
+        self.waits_for = source.waits_for | pipeline.waits_for
+        in_place = {*pipeline.passthrough, *(pipeline.region.columns if cropped and pipeline.region else ())}
+        self.staged_bytes = sum(c.row_bytes for c in source.columns if c.fixed and c.name not in in_place)
         """Of a row's fixed columns that are taken whole for ops to work on, and not straight into a body."""
         self._filler: Rows | None = None
 
-    def make(self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations) -> Transformed:
+    def take_and_transform(
+        self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations
+    ) -> Transformed:
         seconds = Seconds()
 
         def attempt(places: np.ndarray) -> Rows:
@@ -139,11 +141,11 @@ class OpenDataset:
         self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations, seconds: Seconds
     ) -> Rows:
         began, storage_before = time.perf_counter(), counters.storage_seconds()
-        direct = {name: out[final] for name, final in self.pipeline.passthrough.items() if final in out}
+        in_place = {name: out[final] for name, final in self.pipeline.passthrough.items() if final in out}
         if self._keeping:
-            taken, kept = self._keeping.take(rows, lambda: hold.take(rows, context, direct))
+            taken, kept = self._keeping.take(rows, lambda: hold.take(rows, context, in_place))
         else:
-            taken, kept = hold.take(rows, context, direct), None
+            taken, kept = hold.take(rows, context, in_place), None
         read, storage_s = time.perf_counter(), counters.storage_seconds() - storage_before
         result = self.pipeline.apply(taken, context, out, cropped=self._cropped, kept=kept)
         seconds.add(

@@ -16,7 +16,7 @@ from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.discovery.listing import Listing, list_files
 from batchwire_server.engine.cache.cropped_source import CroppedSource, saves_reading
-from batchwire_server.engine.cache.file_source import FileSource, Loading
+from batchwire_server.engine.cache.file_source import FileSource, LoadingResources
 from batchwire_server.engine.datasets import identity
 from batchwire_server.engine.datasets.catalog import Catalog, Grant, Resolved, selecting_columns
 from batchwire_server.engine.datasets.census import Census
@@ -49,7 +49,7 @@ class SnapshotOpener:
     The engine has one. It keeps nothing but `memos`, and any thread may call it.
     """
 
-    def __init__(self, catalog: Catalog, loading: Loading, memos: LRU[Any]) -> None:
+    def __init__(self, catalog: Catalog, loading: LoadingResources, memos: LRU[Any]) -> None:
         self._catalog, self._loading, self._memos = catalog, loading, memos
 
     def find(

@@ -21,7 +21,8 @@ from batchwire_server.base.tracebacks import detached
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.streaming.body import Body, PlacedRows, Places
 
-RAGGED_COPIES = 3  # as bytes, as Arrow, and serialized
+COPIES = 3
+"""Rows of no fixed size are gathered, laid out for sending, and sent."""
 SCATTERED_BYTES = 2 * MIB
 """Rows that must be copied again to reach their places are made this many at a time, so that the copy finds
 them in the CPU's cache, and the allocator reuses their pages."""
@@ -38,8 +39,8 @@ class RowTask:
     places: Places
 
     @property
-    def waits(self) -> frozenset[object]:
-        return self.dataset.waits | self.hold.waits
+    def waits_for(self) -> frozenset[object]:
+        return self.dataset.waits_for | self.hold.waits_for
 
     def split(self, ways: int) -> list["RowTask"]:
         if (ways := min(ways, len(self.rows))) <= 1:
@@ -85,24 +86,26 @@ class ChunkBuild:
         *,
         ways: int,
         owner: object,
-        cores: FairPool,
-        waiting: FairPool,
+        gathering_pool: FairPool,
+        waiting_pool: FairPool,
     ) -> None:
         """Tasks that need a core share `ways` threads. Those that wait get one each."""
         self.task_count, rows = len(tasks), len(self._index)
-        slow = [share for task in tasks if task.waits for share in task.split(ways)]
+        slow = [share for task in tasks if task.waits_for for share in task.split(ways)]
         quick = deque(
             share
             for task in sorted(tasks, key=lambda task: -len(task.rows))
-            if not task.waits
+            if not task.waits_for
             for share in task.split(self._ways(task, -(-ways * len(task.rows) // rows)))
         )
         threads = min(max(ways, 1), len(quick))
         self._left, self._done, context = len(slow) + threads, done, tasks[0].context
         for task in slow:
-            waiting.submit(owner, functools.partial(self._run, deque([task]), context), waits_for=task.waits)
+            waiting_pool.submit(
+                owner, functools.partial(self._run, deque([task]), context), waits_for=task.waits_for
+            )
         for _ in range(threads):
-            cores.submit(owner, functools.partial(self._run, quick, context))
+            gathering_pool.submit(owner, functools.partial(self._run, quick, context))
 
     def _ways(self, task: RowTask, ways: int) -> int:
         if isinstance(task.places, slice):
@@ -135,7 +138,9 @@ class ChunkBuild:
     def _make(self, task: RowTask) -> None:
         progress, dataset = task.context.progress, task.dataset
         progress.check()
-        made = dataset.make(task.hold, task.rows, task.context, self.body.destinations(task.places))
+        made = dataset.take_and_transform(
+            task.hold, task.rows, task.context, self.body.destinations(task.places)
+        )
         shares: list[PlacedRows] = [(task.places, dataset.columns, made.rows or {})]
         if made.bad:
             places = np.arange(len(self._index))[task.places]
@@ -156,7 +161,7 @@ class ChunkBuild:
     def _finish(self, context: RowContext) -> None:
         ragged = (rows[c.name] for _, columns, rows in self._shares for c in columns if c.kind is Kind.RAGGED)
         nbytes = sum(cell.nbytes for cells in ragged for cell in cells if cell is not None)
-        with context.scratch(RAGGED_COPIES * nbytes):
+        with context.scratch(COPIES * nbytes):
             began = time.perf_counter()
             self.body.finish(self._shares, self._index, self._source, self.chunk)
             self._shares = []

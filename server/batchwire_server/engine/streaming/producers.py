@@ -17,13 +17,12 @@ from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import Destinations, RowContext, take_rows
 from batchwire_server.base.source import Hold, RowSource
-from batchwire_server.base.tracebacks import detached
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.identity import Identity
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.engine.streaming.body import body_bytes
-from batchwire_server.engine.streaming.chunk_build import RowTask
+from batchwire_server.engine.streaming.chunk_build import COPIES, RowTask
 from batchwire_server.engine.streaming.joins import Joins
 from batchwire_server.engine.streaming.spans import batching_of, steps_of
 from batchwire_server.engine.streaming.stream import Cost, Stream
@@ -32,8 +31,6 @@ from batchwire_server.order import ORDERS, Draw, DrawnRows, MixedRows, SpanSteps
 
 SLACK = 1.5
 """How far a chunk may overshoot its aim before it is cut. Cutting means drawing its rows again."""
-COPIES = 3
-"""Rows of no fixed size are gathered, laid out for sending, and sent."""
 
 
 def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
@@ -81,11 +78,12 @@ class RowProducer(Producer):
         self._snapshot, self._groups = snapshot, ColumnGroups(snapshot.columns)
         self._order = snapshot.order(start.order_version)
         self._keepers = [
-            WindowKeeper(dataset.source, stream.engine.cores, stream) for dataset in snapshot.datasets
+            WindowKeeper(dataset.source, stream.engine.gathering_pool, stream)
+            for dataset in snapshot.datasets
         ]
         # Users' code runs no further ahead than `prefetch` steps, and its rows' sizes are not known ahead.
         self._one_step_at_a_time = any(
-            dataset.waits or dataset.pipeline.per_step for dataset in snapshot.datasets
+            dataset.waits_for or dataset.pipeline.per_step for dataset in snapshot.datasets
         )
         self._padded = len(self._groups.dense) > len(self._groups.fixed)
         self._next: Future[Prepared] | None = None
@@ -120,16 +118,16 @@ class RowProducer(Producer):
             stream.wait_for_credit(step_bytes + awaited, self._release)
             if retry:
                 count = retry.steps
+            elif self._one_step_at_a_time:
+                count = 1
             else:
-                count = (
-                    1 if self._one_step_at_a_time else min(stream.steps_that_fit(step_rows), steps.count - at)
-                )
+                count = min(stream.steps_that_fit(step_rows), steps.count - at)
             draw = steps.draw(at, count)
             limits.enforce_step_bytes(body_bytes(self._groups, sum(draw.batch_rows)))  # before loading
             tasks = self._load(span.epoch, draw)
             cost = self._cost(draw, tasks, count)
-            short = cost.working_bytes > awaited and not stream.has_room(step_bytes + cost.working_bytes)
-            retry = cost if short or cost.steps < count else None
+            lacks_room = cost.working_bytes > awaited and not stream.has_room(step_bytes + cost.working_bytes)
+            retry = cost if lacks_room or cost.steps < count else None
             if not retry:
                 last = at + count == steps.count
                 self._submit(pb.Chunk(epoch=span.epoch, step=span.step + at, last=last), draw, tasks, cost)
@@ -141,9 +139,10 @@ class RowProducer(Producer):
     def _load(self, epoch: int, draw: Draw) -> list[RowTask]:
         """The tasks that make these rows. Returns once those are within reach."""
         drawn, dataset = _only(draw), self._snapshot.datasets[0]
-        prepared = self._next and self._next.done() and not self._next.exception()
-        ahead = self._next.result().windows if self._next and prepared else ()
-        hold = self._keepers[0].hold(drawn.windows, lambda: drawn.rows, ahead)
+        next_epoch: Sequence[Window] = ()
+        if self._next and self._next.done() and not self._next.exception():
+            next_epoch = self._next.result().windows
+        hold = self._keepers[0].hold(drawn.windows, lambda: drawn.rows, next_epoch)
         context = self._context(epoch, 0, drawn.occurrences)
         self._wait([(dataset, hold, drawn.rows)])
         return [RowTask(dataset, hold, drawn.rows, context, slice(0, len(drawn.rows)))]
@@ -196,16 +195,12 @@ class RowProducer(Producer):
         """Work out the next epoch's order on another thread, so that no batch waits for it."""
         if self._next or (span := self._stream.queued_span()) is None:
             return
-        future = self._next = Future[Prepared]()
 
-        def prepare() -> None:
-            try:
-                steps = steps_of(span, self._order, self._batching, self._seed)
-                future.set_result(Prepared(steps, _only(steps.draw(span.skip, 1)).windows))
-            except Exception as error:
-                future.set_exception(detached(error))
+        def prepare() -> Prepared:
+            steps = steps_of(span, self._order, self._batching, self._seed)
+            return Prepared(steps, _only(steps.draw(span.skip, 1)).windows)
 
-        self._stream.engine.cores.submit(self._stream, prepare)
+        self._next = self._stream.engine.gathering_pool.call(self._stream, prepare)
 
 
 def _only(draw: Draw) -> DrawnRows:

@@ -123,7 +123,7 @@ class Stream:
             self._queue.clear()
             self._changed.notify()
         self.segments.close()
-        self.engine.waiting.withdraw(self)
+        self.engine.waiting_pool.withdraw(self)
 
     def count_seconds(self, **stages: float) -> None:
         with self._changed:
@@ -190,14 +190,21 @@ class Stream:
         limits.enforce_step_bytes(body_bytes(groups, len(index)))
         # With nothing to go by, a mix's tasks are each taken to be worth a thread.
         ways = int(self._last.seconds * len(index) / self._last.rows / CHUNK_S) if self._last else len(tasks)
-        ways = min(self.engine.cores.threads, ways)
+        ways = min(self.engine.gathering_pool.threads, ways)
         build = ChunkBuild(
             chunk, Body(groups, len(index), self.segments, working_bytes=cost.working_bytes), index, source
         )
         build.taken_bytes = cost.taken_bytes
         self._enqueue(build)
         engine = self.engine
-        build.start(tasks, self._flush, ways=ways, owner=self, cores=engine.cores, waiting=engine.waiting)
+        build.start(
+            tasks,
+            self._flush,
+            ways=ways,
+            owner=self,
+            gathering_pool=engine.gathering_pool,
+            waiting_pool=engine.waiting_pool,
+        )
 
     def submit_empty(self, chunk: pb.Chunk) -> None:
         self._enqueue(Outgoing(chunk, None))

@@ -231,7 +231,7 @@ class SampleReader(Reader):
     """Reads one file for each row, and checks its header then."""
 
     format = "npy-files"
-    direct = file_per_row = True
+    random_access = file_per_row = True
 
     def __init__(
         self, groups: Mapping[str, Sequence[Shard]], context: OpenContext, *, with_paths: bool

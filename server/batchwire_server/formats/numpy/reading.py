@@ -82,7 +82,7 @@ class ArrayReader(Reader):
             sequential=any(array.sequential for section in sections for array in section.arrays.values()),
             remote=any(shard.entry.file.remote for shard in self.shards),
         )
-        self.direct = not self.layout.sequential
+        self.random_access = not self.layout.sequential
         self._text = [column.name for column in self.columns if has_text(column.dtype)]
         self._doubts: dict[int, str | None] = {
             number: None
@@ -90,7 +90,7 @@ class ArrayReader(Reader):
             if any(s.from_manifest for s in section.shards)
         }
         """Segments whose headers are still to be compared with the manifest, or what is wrong with them."""
-        self._places = self._plan() if self.direct and rows else {}
+        self._places = self._plan() if self.random_access and rows else {}
         self._mapped_sections: dict[str, np.ndarray] = {}
         if self._lies_as_delivered():
             self._plan_maps()
@@ -148,7 +148,7 @@ class ArrayReader(Reader):
             yield rows
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        if not self.direct:
+        if not self.random_access:
             return super().take(rows, out)
         taken = {column.name: destination(out, column, len(rows)) for column in self.columns}
         if not len(rows):
@@ -248,7 +248,7 @@ class ArrayReader(Reader):
                 raise DataError(problem)
             for shard in self._sections[section].shards:
                 real = self._describe(shard.entry, self._context)
-                if (real.header, real.digest) != (shard.header, shard.digest):
+                if (real.header, real.content_hash) != (shard.header, shard.content_hash):
                     raise DataError(
                         f"Shard {shard.entry.path!r} is not what its manifest says. "
                         "Run `batchwire index` again."

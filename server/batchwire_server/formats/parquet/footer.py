@@ -18,7 +18,7 @@ from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, blaming, 
 from batchwire_server.storage import Entry
 
 _TAIL_BYTES = 64 * KIB  # holds most footers, so that one read is enough
-_DIGEST_BYTES = 4 * KIB
+_HASHED_BYTES = 4 * KIB
 _LEAST_INT64 = (-(2**63)).to_bytes(8, "little", signed=True)
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
 
@@ -40,8 +40,8 @@ class Leaf(NamedTuple):
 
 
 class Footer:
-    def __init__(self, metadata: pq.FileMetaData, encoded: bytes, digest: str, entry: Entry) -> None:
-        self.metadata, self.digest, path = metadata, digest, entry.path
+    def __init__(self, metadata: pq.FileMetaData, encoded: bytes, content_hash: str, entry: Entry) -> None:
+        self.metadata, self.content_hash, path = metadata, content_hash, entry.path
         limits.enforce(metadata.num_columns, limits.COLUMNS, f"Columns in {path!r}", "Store them as lists.")
         decoder = self.decoder(pa.BufferReader(b""))
         self.schema: pa.Schema = decoder.schema_arrow.remove_metadata()
@@ -111,8 +111,8 @@ def load(entry: Entry, context: OpenContext) -> Footer:
                     f"Levels of nesting in {path!r}: over the limit of {limits.NESTING_DEPTH}. Flatten it."
                 ) from error
             raise
-        digest = xxhash.xxh3_128_hexdigest(tail[-_DIGEST_BYTES:])
-        footer = Footer(parser.metadata, tail[-length:], digest, entry)
+        content_hash = xxhash.xxh3_128_hexdigest(tail[-_HASHED_BYTES:])
+        footer = Footer(parser.metadata, tail[-length:], content_hash, entry)
     context.memos.put(key, footer, 16 * KIB + 12 * length)  # parsed, it is many times larger
     return footer
 
@@ -120,7 +120,7 @@ def load(entry: Entry, context: OpenContext) -> Footer:
 def describe(entry: Entry, context: OpenContext) -> Shard:
     footer = load(entry, context)
     with blaming("parquet", entry.path):
-        return Shard(entry, _summary(footer), footer.digest)
+        return Shard(entry, _summary(footer), footer.content_hash)
 
 
 def _summary(footer: Footer) -> dict[str, Any]:

@@ -28,7 +28,7 @@ _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
 _PLAIN, _PLAIN_DICTIONARY, _RLE, _BIT_PACKED, _RLE_DICTIONARY = 0, 2, 3, 4, 8
 _ENCODINGS = {_PLAIN, _PLAIN_DICTIONARY, _RLE, _BIT_PACKED, _RLE_DICTIONARY}
 _CODECS = {0: None, 1: "snappy", 6: "zstd"}
-_STORED = {
+_STORED: dict[str, np.dtype] = {
     "INT32": np.dtype("i4"),
     "INT64": np.dtype("i8"),
     "FLOAT": np.dtype("f4"),
@@ -163,7 +163,8 @@ class _ChunkDecoder:
         kind, (gaps, levels) = field.type, self._gaps.places_and_levels()
         bounds = np.append(self._starts.places_and_levels()[0], self._slots)
         # A slot with no value must be a whole row, which is then empty or null. Any other is a null element.
-        bare, empty_level = bounds.searchsorted(gaps), int(field.nullable)
+        bare: np.ndarray = np.asarray(bounds.searchsorted(gaps))
+        empty_level = int(field.nullable)
         _require(len(bounds) == self._rows + 1 and bounds[0] == 0 and (levels <= empty_level).all())
         _require((bounds[bare] == gaps).all() and (bounds[bare + 1] == gaps + 1).all())
         offsets, rows, validity = bounds - gaps.searchsorted(bounds), self._rows, None

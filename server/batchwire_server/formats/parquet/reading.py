@@ -62,8 +62,12 @@ class ParquetReader(RowGroupReader):
         found = footer.load(entry, self.context)
         if shard not in self._checked:
             names = [column.name for column in self.columns]
-            real = found.digest, found.rows, _types(found.schema, names)
-            if real != (self.shards[shard].digest, header["rows"], _types(self.schema.stored[shard], names)):
+            real = found.content_hash, found.rows, _types(found.schema, names)
+            if real != (
+                self.shards[shard].content_hash,
+                header["rows"],
+                _types(self.schema.stored[shard], names),
+            ):
                 raise DataError(
                     f"{entry.path!r} does not have the rows and columns that its manifest records. "
                     "Run `batchwire index` again."

@@ -168,7 +168,7 @@ def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
     raise ValueError("its footer is damaged")
 
 
-def varint(data: bytes, at: int) -> tuple[int, int]:
+def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     value = shift = 0
     while shift < 70:
         byte = data[at]

@@ -30,7 +30,7 @@ NOTES = {
 }
 
 _SAMPLES = 8  # the layout's row size rests on them, so saved states do too
-_DIGEST_BYTES = 4 * KIB
+_HASHED_BYTES = 4 * KIB
 
 
 class _Sample(NamedTuple):
@@ -46,7 +46,7 @@ class _Sample(NamedTuple):
 
 def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
     storage, file = context.storage, entry.file
-    start = storage.read(file, 0, min(file.size, _DIGEST_BYTES)).tobytes()
+    start = storage.read(file, 0, min(file.size, _HASHED_BYTES)).tobytes()
     index_file, sure = find_index(entry, context)
     index = read_index(index_file, context) if index_file else None
     if index_file and index:
@@ -78,8 +78,8 @@ def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
         format, offsets, labels, record_bytes, reach if gaps else max(reach, 4 * MIB), notes
     )
 
-    digest = xxhash.xxh3_128_hexdigest(start + offsets.astype("<i8").tobytes())
-    return Shard(entry, header.to_json(), digest, (index_file,) if index_file else ())
+    content_hash = xxhash.xxh3_128_hexdigest(start + offsets.astype("<i8").tobytes())
+    return Shard(entry, header.to_json(), content_hash, (index_file,) if index_file else ())
 
 
 def _listed(index: Index, index_file: File, file: File, start: bytes) -> np.ndarray:

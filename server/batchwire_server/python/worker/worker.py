@@ -7,13 +7,10 @@ after which the process is ended. Before it may come any number of `("alive", No
 import contextlib
 import copy
 import functools
-import hashlib
-import inspect
 import mmap
 import os
 import pickle
 import pkgutil
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +25,7 @@ from batchwire._shared.user_code import WorkerInfo
 from batchwire_server.base.hashing import derive
 from batchwire_server.python.worker.channel import POLL_S, Channel
 from batchwire_server.python.worker.checking import RowCheck, copy_row, describe, named
+from batchwire_server.python.worker.code_hash import hash_of_code
 from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain
 from batchwire_server.python.worker.row_generators import generators
 from batchwire_server.python.worker.surroundings import Surroundings
@@ -97,11 +95,11 @@ class Worker:
         elif kind == "iterable":
             with contextlib.suppress(TypeError, NotImplementedError):  # how wrappers say that they have none
                 self._length = len(self._object)
-        self._source_hash = _hash_of_modules([name for name in (target, init) if name])
+        self._source_hash = hash_of_code([name for name in (target, init) if name])
         return self.loaded()
 
     def loaded(self) -> tuple[int | None, str]:
-        """The object's length, and a hash of the source of the modules that the config names."""
+        """The object's length, and a hash of the source of the code that the config names."""
         return self._length, self._source_hash
 
     def probe_row(self, row: int, wanted: Wanted) -> Any:
@@ -273,16 +271,6 @@ class Worker:
         self._reported = now
         self._channel.send(("alive", None))
         return not self._channel.has_message()
-
-
-def _hash_of_modules(targets: list[str]) -> str:
-    """Covers the module that each target names, and the one that defines it, but not what those import."""
-    found = hashlib.sha256()
-    for target in targets:
-        for module in sys.modules[target.partition(":")[0]], inspect.getmodule(pkgutil.resolve_name(target)):
-            with contextlib.suppress(OSError, TypeError):  # it is compiled, and has no source
-                found.update(inspect.getsource(module).encode())  # type: ignore[arg-type]
-    return found.hexdigest()
 
 
 def _schema(fields: list[Any], selected: bool) -> RowCheck:

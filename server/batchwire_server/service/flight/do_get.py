@@ -5,7 +5,6 @@ import contextlib
 import functools
 import time
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
 import grpc
@@ -55,7 +54,8 @@ class FlightService:
             await abort(context, failure)
 
     async def _messages(self, ticket: Ticket, caller: Caller) -> AsyncGenerator[bytes, None]:
-        spec, data = ticket.spec, data_to_message(ticket.spec.data, str)
+        with checking_request():  # JSON can spell half a character, and protobuf cannot
+            spec, data = ticket.spec, data_to_message(ticket.spec.data, str)
         plan = await self._plan(ticket, data, caller)
         span, metadata = _span(ticket, plan)
         encoder = None
@@ -95,17 +95,7 @@ class FlightService:
         return plan
 
     async def _off_the_loop(self, owner: object, work: Callable[[], T]) -> T:
-        future = Future[T]()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except Exception as error:
-                    future.set_exception(error)
-
-        self._calls.engine.cores.submit(owner, run)
-        return await asyncio.wrap_future(future)
+        return await asyncio.wrap_future(self._calls.engine.gathering_pool.call(owner, work))
 
 
 def _span(ticket: Ticket, plan: pb.Plan) -> tuple[pb.Span | None, dict[str, str]]:

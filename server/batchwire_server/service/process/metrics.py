@@ -53,7 +53,10 @@ LABELLED = {
 GAUGES: dict[str, tuple[str, Callable[[Calls], int]]] = {
     "streams": ("Open streams.", lambda c: c.engine.streams),
     "max_streams": ("The most streams that it takes.", lambda c: c.engine.max_streams),
-    "threads": ("Threads for decoding; there are as many for batching.", lambda c: c.engine.cores.threads),
+    "threads": (
+        "Threads for decoding; there are as many for batching.",
+        lambda c: c.engine.gathering_pool.threads,
+    ),
     "memory_budget_bytes": ("Memory that blocks and buffers may use.", lambda c: c.engine.budget.total_bytes),
     "cache_bytes": ("Memory that decoded blocks hold.", lambda c: c.engine.cache.memory_bytes),
     "buffer_bytes": ("Memory that outgoing buffers hold.", lambda c: c.engine.budget.buffer_bytes),

@@ -59,7 +59,7 @@ def run(given: Config, announce: Callable[[Sequence[str]], None]) -> None:
             log.info(
                 "Starting with %s of memory, %d threads and the datasets %r.",
                 format_size(memory_bytes),
-                parts.calls.engine.cores.threads,
+                parts.calls.engine.gathering_pool.threads,
                 list(config.datasets),
             )
             yield

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -121,13 +122,13 @@ class Calls:
                 inbox.put(detached(error))
 
         with self._inbox(caller) as inbox:
-            self.engine.opening.submit(progress, work, waits_for=_waited_for(request.data))
+            self.engine.opening_pool.submit(progress, work, waits_for=_waited_for(request.data))
             try:
                 while (plan := await inbox.get()) is HEARTBEAT:
                     yield pb.OpenResponse(progress=_report(progress))
             except BaseException:
                 progress.cancelled = True
-                self.engine.opening.withdraw(progress)
+                self.engine.opening_pool.withdraw(progress)
                 raise
         yield pb.OpenResponse(plan=plan)
 
@@ -196,11 +197,13 @@ async def _send(link: Link, stream: Stream, outgoing: Outgoing, sequence: int) -
         return sequence + 1
     if segment.shared:
         response.chunk.segment = segment.number
-        fd, segment.announced = None if segment.announced else segment.fd, True
+        fd = None if segment.announced else segment.fd
+        segment.announced = True
         await link.send(encode_response(response), fd)
         return sequence + 1
     body = segment.array.data[: outgoing.chunk.body_bytes]
-    piece_bytes = -(-len(body) // -(-len(body) // link.piece_bytes))  # all equal: a small one costs as much
+    count = math.ceil(len(body) / link.piece_bytes)
+    piece_bytes = math.ceil(len(body) / count)  # all equal, since a small one costs as much
     pieces = []
     for at in range(0, len(body), piece_bytes):
         pieces.append((response, body[at : at + piece_bytes]))

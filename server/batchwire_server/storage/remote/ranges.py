@@ -1,13 +1,15 @@
 """Turns ranges of objects into requests of a good size, and runs them side by side."""
 
+import functools
 from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.base.threads import FairPool
 from batchwire_server.storage.files import File, check_ranges
 from batchwire_server.storage.remote.disk_cache import DiskCache
 
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 
 REQUEST_BYTES = 8 * MIB
 GAP_BYTES = 256 * KIB  # fetching this much costs less than another request
-IN_FLIGHT = 48
+IN_FLIGHT = 48  # to one bucket
 
 
 @dataclass
@@ -34,7 +36,7 @@ class RangeReader:
     def __init__(self, store: "RemoteStore", cache: DiskCache | None) -> None:
         self._store, self._cache = store, cache
         # Its tasks never wait for other tasks, so any number of callers can share it without deadlock.
-        self._pool = ThreadPoolExecutor(IN_FLIGHT, "batchwire-fetch")
+        self._pool = FairPool(2 * IN_FLIGHT, "batchwire-fetch")
 
     def read(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
         check_ranges(files, ranges)
@@ -44,7 +46,7 @@ class RangeReader:
         if len(fetches) == 1:
             self._run(fetches[0], out)
             return
-        futures = [self._pool.submit(self._run, fetch, out) for fetch in fetches]
+        futures = [self._begin(fetch, out) for fetch in fetches]
         try:
             done, _ = wait(futures, return_when=FIRST_EXCEPTION)
             for future in done:
@@ -52,6 +54,10 @@ class RangeReader:
         finally:
             # Nothing may write to `out` once the caller has it back.
             wait([future for future in futures if not future.cancel()])
+
+    def _begin(self, fetch: _Fetch, out: np.ndarray) -> Future[None]:
+        bucket, _ = self._store.split(fetch.file.uri)
+        return self._pool.call(self, functools.partial(self._run, fetch, out), waits_for=bucket)
 
     def _run(self, fetch: _Fetch, out: np.ndarray) -> None:
         if len(fetch.pieces) == 1:
