@@ -1,4 +1,4 @@
-"""Batchwire's client: shuffled batches from numpy, parquet and RecordIO shards, on disk or S3.
+"""Batchwire's client: shuffled batches from numpy, parquet, token, tar and other shards, on disk or S3.
 
 from batchwire import Loader
 
@@ -9,7 +9,7 @@ for batch in Loader("data/*.parquet", 256, shuffle=True):
 from batchwire import ops
 from batchwire._loader.batch import Batch, as_tuple
 from batchwire._loader.loader import Loader
-from batchwire._shared.dataset import Dataset, Mix, Pack
+from batchwire._shared.dataset import Dataset, Mix, Pack, Raw
 from batchwire._shared.errors import (
     DataError,
     Denied,
@@ -37,6 +37,7 @@ __all__ = [
     "Mix",
     "NotFound",
     "Pack",
+    "Raw",
     "Server",
     "Shuffle",
     "StateMismatch",

@@ -14,6 +14,8 @@ import numpy as np
 from batchwire._shared import checks as check
 from batchwire._shared.checks import literal
 from batchwire._shared.columns import dtype_named
+from batchwire._shared.position import short_hash
+from batchwire._shared.tokenizer import tokenizer_json
 
 __all__ = [
     "Array",
@@ -30,6 +32,7 @@ __all__ = [
     "Reinterpret",
     "Rename",
     "Stack",
+    "Tokenize",
 ]
 
 _MAX_SIZE = 2**31 - 1  # of one axis, so that sums and products of two stay within int64
@@ -124,14 +127,21 @@ class Crop(Op):
 
 @dataclass(frozen=True)
 class Pad(_ColumnOp):
-    """Cut or pad each row's first axis to `length` (default: the batch's longest). Adds `COLUMN_length`."""
+    """Cut or pad each row's first axis to `length` (default: the batch's longest). Adds `COLUMN_length`.
+
+    The padding goes on one `side`, and runs on to a `multiple`.
+    """
 
     length: int | None = None
     _: KW_ONLY
     value: Any = 0
+    side: Literal["right", "left"] = "right"
+    multiple: int = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check.choice("side", self.side, ("right", "left"))
+        check.freeze(self, multiple=check.integer("multiple", self.multiple, least=1, most=_MAX_SIZE))
         length = check.optional_integer("length", self.length, least=1, most=_MAX_SIZE)
         value = literal(self.value)
         if value is None or isinstance(value, tuple):
@@ -274,3 +284,30 @@ def _dtype(value: Any) -> str:
     if dtype.kind not in "biufcMm" and not dtype.name.startswith(("bfloat", "float")):
         raise ValueError(problem)
     return dtype.name if dtype.isnative else dtype.str
+
+
+@dataclass(frozen=True, repr=False)
+class Tokenize(_ColumnOp):
+    """Add a column of each text's token ids, with no special tokens, and at most `max_length` of them.
+
+    `tokenizer` is a tokenizer.json, a name on the Hugging Face Hub, or a fast tokenizer. It is read here.
+    """
+
+    tokenizer: Any
+    _: KW_ONLY
+    into: str = "input_ids"
+    max_length: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check.freeze(
+            self,
+            tokenizer=tokenizer_json(self.tokenizer),
+            into=check.text("into", self.into),
+            max_length=check.optional_integer("max_length", self.max_length, least=1, most=_MAX_SIZE),
+        )
+
+    def __repr__(self) -> str:
+        """Ops with equal reprs are taken to be equal, so a hash stands for the tokenizer's megabytes."""
+        tokenizer = f"<tokenizer {short_hash(self.tokenizer)}>"
+        return f"Tokenize({self.column!r}, {tokenizer}, into={self.into!r}, max_length={self.max_length})"

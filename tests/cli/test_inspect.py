@@ -62,7 +62,7 @@ def test_the_text_says_the_same(folder):
         "text 'word 0' 'word 1' 'word 2' count 0 null 2",
         "Shuffle: full",
         "an op is --op",
-        "No problems.",
+        "It opens, with 1 warning above.",
     ):
         assert part in text
 

@@ -1,4 +1,4 @@
-"""An order: version 2 reads each epoch from its last row to its first, for sources named `backwards`."""
+"""An order: version 99 reads each epoch from its last row to its first, for sources named `backwards`."""
 
 import numpy as np
 
@@ -25,4 +25,4 @@ class Backwards(OrderV1):
         return [DrawnRows(rows, occurrences=rows)]
 
 
-ORDERS.register(2, Backwards)
+ORDERS.register(99, Backwards)

@@ -142,7 +142,7 @@ def test_a_value_is_never_rounded_to_the_columns_type(cells, kind, op, value, ex
         ("bool", 1),
         ("text", 1),
         ("key", "1"),
-        ("day", "2024-01-01"),
+        ("day", "yesterday"),
         ("moment", 0),
         ("moment", dt.datetime(2024, 1, 1, tzinfo=dt.UTC)),
         ("zoned", dt.datetime(2024, 1, 1)),

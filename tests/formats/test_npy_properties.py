@@ -90,7 +90,7 @@ def test_arrays_round_trip(tmp_path_factory, dtype, shape, shards, kind, part_by
     assert reader.layout.rows == sum(map(len, written))
     assert [column.name for column in reader.columns] == list(expected)
     ways = [parts_of(reader, part_bytes)]
-    if reader.direct:
+    if reader.random_access:
         rows = rng.permutation(reader.layout.rows)
         out = {c.name: np.ones((len(rows), *c.shape), c.dtype) for c in reader.columns}
         taken = reader.take(rows, out)
@@ -117,7 +117,7 @@ def test_an_array_larger_than_a_slab_streams_in_small_parts(
         save(file, array)
     reader = opened(request.getfixturevalue("bucket").put(path) if where == "s3" else path).reader
     parts = [next(iter(part.values())) for part in parts_of(reader, 14_000)]
-    assert reader.layout.sequential == (order == "F" or save is np.savez_compressed) != reader.direct
+    assert reader.layout.sequential == (order == "F" or save is np.savez_compressed) != reader.random_access
     assert max(part.nbytes for part in parts) == 14_000
     assert np.array_equal(np.concatenate(parts), array)
 

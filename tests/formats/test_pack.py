@@ -137,8 +137,8 @@ def test_a_null_token_is_refused_unless_its_document_is_filtered_out(tmp_path, s
     assert packed(Dataset(path, pack=Pack("t", 2), filter=[("n", "==", 0)]), server) == [[1, 2]]
 
 
-@pytest.mark.parametrize("cells", [[1], ["text"], [[0.5]], [[[1]]]], ids=str)
-def test_a_parquet_column_that_is_not_lists_of_integers_is_refused(cells, tmp_path, server):
+@pytest.mark.parametrize("cells", [[1], ["text"], [["text"]], [[[1]]]], ids=str)
+def test_a_parquet_column_that_is_not_lists_of_numbers_is_refused(cells, tmp_path, server):
     with pytest.raises(ValueError, match=r"column 't' of .*a\.parquet"):
         packed(Dataset(write(tmp_path / "a.parquet", {"t": cells}), pack=Pack("t", 1)), server)
 
@@ -146,8 +146,8 @@ def test_a_parquet_column_that_is_not_lists_of_integers_is_refused(cells, tmp_pa
 @pytest.mark.parametrize(
     ("array", "pack", "error", "words"),
     [
-        (np.zeros((4, 2), "i4"), Pack("data", 2), ValueError, "1-D"),
-        (np.zeros(4, "f4"), Pack("data", 2), ValueError, "integers"),
+        (np.array(["a", "b"]), Pack("data", 2), ValueError, "batchwire tokenize"),
+        (np.zeros(4, "u2"), Pack("data", 2, split=False), ValueError, "flat run of tokens"),
         (np.zeros(4, "u2"), Pack("data", 2, separator=65_536), ValueError, "65536.*uint16"),
         (np.zeros(4, "u2"), Pack("data", 2, separator=-1), ValueError, "-1.*uint16"),
         (np.zeros(4, "u2"), Pack("data", 2**40), LimitExceeded, "packed row"),

@@ -122,7 +122,7 @@ def test_the_digest_tells_apart_two_indexes_of_equal_length(paths):
     lines, digests = path.with_suffix(".idx").read_text().splitlines(), []
     for kept in (0, 1), (0, 2), (2, 0):
         path.with_suffix(".idx").write_text("\n".join(lines[number] for number in kept))
-        digests.append(describe(path, "recordio").digest)
+        digests.append(describe(path, "recordio").content_hash)
     assert digests[0] != digests[1] == digests[2]
 
 

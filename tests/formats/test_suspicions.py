@@ -56,7 +56,7 @@ def test_a_link_that_repeats_shards_gets_a_warning_and_a_list_that_does_gets_non
 
 @pytest.mark.parametrize(
     ("log", "kind"),
-    [("_delta_log/00000000000000000000.json", "Delta Lake"), (".hoodie/hoodie.properties", "Hudi")],
+    [("metadata/v1.metadata.json", "an Iceberg"), (".hoodie/hoodie.properties", "a Hudi")],
 )
 def test_a_table_whose_log_is_not_read_gets_a_warning_unless_its_files_are_listed(
     log, kind, tmp_path, bucket, server
@@ -68,5 +68,5 @@ def test_a_table_whose_log_is_not_read_gets_a_warning_unless_its_files_are_liste
     for name in log, "day=1/a.parquet":
         bucket.put(tmp_path / name, name)
     for source in tmp_path, f"{tmp_path}/*/*.parquet", bucket.uri:
-        assert f"is a {kind} table" in read_warned(source, server)[1]
+        assert f"is {kind} table" in read_warned(source, server)[1]
     assert not read_warned([path], server)[1]

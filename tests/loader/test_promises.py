@@ -5,14 +5,16 @@ import itertools
 import os
 from pathlib import Path
 
+import deltalake
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from batchwire import Dataset, Loader, Mix, Pack, Server, Shuffle, ops
+from batchwire import Dataset, Loader, Mix, Pack, Raw, Server, Shuffle, ops
 from tests.extensions import EXTENDED
+from tests.support import writers
 from tests.support.numbered import ranks
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess
@@ -58,6 +60,28 @@ def folder(tmp_path_factory):
 
     write_records(folder / "images.rec", [pack(n, n, jpeg()) for n in range(ROWS)])
     write_records(folder / "damaged.rec", [pack(n, n, b"?" if n % 20 == 0 else jpeg()) for n in range(ROWS)])
+    texts = [{"__key__": f"{n:02}", "cls": n % 3, "txt": f"row {n}"} for n in range(ROWS)]
+    for name in "samples.tar", "samples.tar.gz":
+        writers.write_tar(folder / name, texts)
+    for name in "lines.jsonl", "lines.jsonl.zst":
+        writers.write_jsonl(folder / name, texts)
+    writers.write_tfrecord(
+        folder / "examples.tfrecord", [{"n": [n], "t": [b"x"] * (n % 3)} for n in range(ROWS)]
+    )
+    writers.write_arrow(folder / "table.arrow", pa.table(table)[:ROWS], rows=9, stream=True)
+    writers.write_megatron(folder / "documents", [[n] * (3 + n % 2) for n in range(2 * ROWS)])
+    writers.write_llmc(folder / "llmc.bin", range(2 * ROWS))
+    deltalake.write_deltalake(
+        folder / "delta",
+        pa.table(table).append_column("half", [np.arange(2 * ROWS) % 2]),
+        partition_by=["half"],
+    )
+    for number in numbers:
+        (folder / "classes" / str(number % 3)).mkdir(parents=True, exist_ok=True)
+        (folder / "classes" / str(number % 3) / f"{number}.jpg").write_bytes(jpeg())
+    (folder / "archives").mkdir()
+    for number in numbers:
+        np.savez(folder / "archives" / f"{number}.npz", x=grid[number], y=number)
     (folder / "toys").mkdir()
     (folder / "toys/text.lines").write_text("".join(f"line {n}\n" for n in range(ROWS)))
     np.save(folder / "toys/backwards.npy", grid)
@@ -72,7 +96,24 @@ def features(folder):
     half = [("id", ">=", ROWS)]
     augment = ops.Image("data", size=8, crop="random_resized", flip=True)
     tidy = [ops.FillNull("maybe", -1), ops.Cast("maybe", "float32"), ops.Cast("id", "float32")]
+    marks = {"positions": "positions", "segments": "segments"}
+    halves = Dataset(folder / "documents.bin", pack=Pack("tokens", 4, split=False, **marks)).split([1, 1])
     return {
+        "raw": (Dataset(x, format=Raw("f4", shape=(6, 6), header_bytes=128)), {}),
+        "llmc": (Dataset(folder / "llmc.bin", pack=Pack("data", 2)), {}),
+        "megatron": (Dataset(folder / "documents.idx").select(slice(ROWS)), {}),
+        "arrow": (folder / "table.arrow", {}),
+        "jsonl": (folder / "lines.jsonl", {}),
+        "compressed jsonl": (folder / "lines.jsonl.zst", {}),
+        "webdataset": (folder / "samples.tar", {}),
+        "compressed webdataset": (folder / "samples.tar.gz", {}),
+        "tfrecord": (folder / "examples.tfrecord", {}),
+        "image folder": (Dataset(folder / "classes", ops=[augment]), {}),
+        "npz files": (Dataset(folder / "archives", format="npz-files"), {}),
+        "pruned delta": (Dataset(folder / "delta", filter=[("half", "==", 1)], prune=True), {}),
+        "split of whole documents": (halves[0], {}),
+        "named mix": (Mix({"a": (halves[0], 2), "b": (halves[1], 1), "c": (halves[1], 0)}, rows=ROWS), {}),
+        "weights": (Dataset(table, filter=half), {"shuffle": Shuffle(window_rows=24, weights="id")}),
         "parallel arrays": ({"x": folder / "x_*.npy", "y": folder / "y_*.npy"}, {}),
         "compressed npz": (folder / "both.npz", {}),
         "ragged samples": (Dataset(folder / "samples", format="npy-files", ops=[ops.Ragged("data")]), {}),
@@ -128,7 +169,8 @@ def test_each_row_comes_once_and_ranks_stay_level(standing, feature):
         for s, i in zip(b.source, b.index, strict=True)
         if i >= 0
     ]
-    assert len(rows) == len(set(rows)) == (ROWS - 4 if name == "fill" else ROWS)
+    assert len(rows) == (ROWS - 4 if name == "fill" else ROWS)
+    assert len(set(rows)) == len(rows) or name == "weights"
 
 
 def test_a_resumed_run_has_the_same_values(standing, feature):

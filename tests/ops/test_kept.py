@@ -183,7 +183,7 @@ def test_a_small_budget_keeps_a_share(serve, server, tmp_path):
 class Blocks:
     """Loads blocks of 1 MiB."""
 
-    scratch, memory_bytes = Scratch(MIB), MIB
+    scratch, buckets, memory_bytes = Scratch(MIB), None, MIB
 
     def parts(self, number, spill):
         yield self

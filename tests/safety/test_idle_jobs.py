@@ -76,7 +76,7 @@ def test_a_large_load_is_not_passed_by_small_ones_that_come_later():
     with scratch.borrow(1):
         for count, thread in enumerate(threads, 1):
             thread.start()
-            eventually(lambda: len(scratch._line) + len(served) == count)  # noqa: B023
+            eventually(lambda: len(scratch._lines.get(None, ())) + len(served) == count)  # noqa: B023
     for thread in threads:
         thread.join()
     assert served == [20, 1]

@@ -4,6 +4,8 @@
 from batchwire._shared.columns import Column, Kind, object_array
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire._shared.columns.to_numpy import to_numpy
+from batchwire._shared.dataset import choices_of
+from batchwire._shared.shares import Rounds
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire._transport.neighbours import ranks_on_host
@@ -29,6 +31,8 @@ from batchwire_server.engine.cache.idlers import IDLE_S
 from batchwire_server.engine.cache.read_policy import ReadPath, choose_read_path
 from batchwire_server.engine.cache.spill import Spill
 from batchwire_server.formats import FORMATS
+from batchwire_server.formats.arrow import messages as arrow_messages
+from batchwire_server.formats.jsonl import scanning as jsonl_scanning
 from batchwire_server.formats.numpy import stored_array
 from batchwire_server.formats.numpy.header import load_npy
 from batchwire_server.formats.parquet import pages
@@ -44,6 +48,8 @@ from batchwire_server.python import Code, CodeRegistry
 from batchwire_server.python.worker import row_generators
 from batchwire_server.python.worker.checking import RowCheck, describe
 from batchwire_server.python.worker.values import Misfit
+from batchwire_server.selection.choosing import arithmetic_subset
+from batchwire_server.selection.packing import fitting
 from batchwire_server.storage import Access, File, Storage
 from batchwire_server.storage.globs import Glob, natural_order
 from batchwire_server.storage.local import maps

@@ -5,17 +5,18 @@ import json
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from batchwire import Dataset
+from batchwire._shared.columns.to_arrow import to_arrow
 from batchwire_server.base.progress import Progress
 from batchwire_server.cli import index
 from batchwire_server.cli.inspect.problems import Problems
 from batchwire_server.cli.inspect.report import open_despite_problems
 from batchwire_server.discovery.describing import take_inventory
-from batchwire_server.discovery.listing import list_files
 from batchwire_server.engine.datasets import identity
-from batchwire_server.engine.datasets.opener import context_for, open_files
+from batchwire_server.engine.datasets.files import context_for, find_files, open_files
 from batchwire_server.storage import Access, Storage
 
 
@@ -25,11 +26,13 @@ def _context(dataset, allow=None, **fields):
 
 
 def opened(source, *, ragged=frozenset(), allow=None, memos=None, **options):
-    dataset = Dataset(source, **options)
+    dataset = source if isinstance(source, Dataset) else Dataset(source, **options)
     context = _context(dataset, allow, ragged=ragged, **({"memos": memos} if memos else {}))
-    inventory = take_inventory(dataset, list_files(dataset, context), context)
+    inventory = take_inventory(dataset, find_files(dataset, context), context)
     files = open_files(dataset, inventory, context)
-    return SimpleNamespace(**vars(files), digest=identity._versions_hash(inventory), files=inventory.files())
+    return SimpleNamespace(
+        **vars(files), reader=files.reader, digest=identity._versions_hash(inventory), files=inventory.files()
+    )
 
 
 def manifest_of(source, **options):
@@ -58,3 +61,13 @@ def columns_of(reader, part_bytes=1 << 20):
     """Every column, whole."""
     parts = parts_of(reader, part_bytes)
     return {name: np.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
+
+
+def rows_of(reader, part_bytes=1 << 20):
+    """Every row, as a dict of Python values."""
+    columns = {column.name: column for column in reader.columns}
+    parts = (
+        {name: to_arrow(columns[name], cells) for name, cells in part.items()}
+        for part in parts_of(reader, part_bytes)
+    )
+    return [row for part in parts for row in pa.table(part).to_pylist()]

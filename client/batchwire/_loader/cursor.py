@@ -27,6 +27,11 @@ class Cursor:
         """Whether the caller has ever chosen the epoch."""
         self._started = False
 
+    @property
+    def started(self) -> bool:
+        """Whether an iterator has taken effect in the position's epoch."""
+        return self._started
+
     def upcoming(self) -> Position:
         """Where a new iterator would begin."""
         return Position(self.position.epoch + 1) if self._started else self.position

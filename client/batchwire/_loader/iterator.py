@@ -46,7 +46,7 @@ class StepIterator:
         if self._exhausted:
             raise StopIteration
         if self._turn is None:
-            self._turn = tracker.supersede()
+            self._turn = self._take_turn()
         elif self._turn != tracker.turn:
             raise RuntimeError(
                 "This iterator has been superseded, by a newer one or by set_epoch or load_state_dict. "
@@ -67,6 +67,9 @@ class StepIterator:
         """A `break` ends its stream."""
         if self._turn == self._tracker.turn and not self._exhausted and not is_finalizing():
             self._tracker.leave_run()
+
+    def _take_turn(self) -> int:
+        return self._tracker.supersede()
 
     def _step(self) -> Any:
         tracker, cursor = self._tracker, self._tracker.cursor
@@ -99,7 +102,9 @@ class StepIterator:
                 self._exhausted = True
                 return None
             if self._until is None and not (run.taken or run.origin.step or run.origin.finished):
-                raise ValueError("An epoch has no steps, so repeat() would never give one. Is drop_last set?")
+                raise ValueError(
+                    "An epoch has no steps, so this loop would never give one. Is drop_last set?"
+                )
 
     def _begin(self, session: Session, position: Position) -> Run:
         refuse_dataloader_workers()
@@ -145,6 +150,29 @@ class StepIterator:
                 "and world_size=1.",
                 stacklevel=5,
             )
+
+
+class CountedSteps(StepIterator):
+    """So many steps, from the last one handed over. The stream stays open after them, for the next call."""
+
+    def __init__(self, tracker: Tracker, count: int) -> None:
+        super().__init__(tracker, repeats=True, until=None)
+        self._left = count
+
+    def __len__(self) -> int:
+        return self._left
+
+    def __next__(self) -> Any:
+        if not self._left:
+            raise StopIteration
+        payload = super().__next__()
+        self._left -= 1
+        self._exhausted = not self._left
+        return payload
+
+    def _take_turn(self) -> int:
+        self._started = self._tracker.cursor.started
+        return self._tracker.take_over()
 
 
 def _filler_warning(options: Options) -> str:

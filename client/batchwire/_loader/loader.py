@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from batchwire._loader import pickles
+from batchwire._loader import lookups, pickles
 from batchwire._loader.cursor import Cursor
-from batchwire._loader.iterator import StepIterator
+from batchwire._loader.iterator import CountedSteps, StepIterator
 from batchwire._loader.options import Options
 from batchwire._loader.state import MAX_EPOCH, NO_STATE, decode_state, encode_state
 from batchwire._loader.tracker import Tracker
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import Mix, PythonSource, as_dataset, is_iterable
+from batchwire._shared.dataset import (
+    Mix,
+    PythonSource,
+    as_dataset,
+    choices_of,
+    datasets_of,
+    is_iterable,
+    source_names,
+)
 from batchwire._shared.position import steps_in
 from batchwire._shared.ranks import refuse_dataloader_workers
 from batchwire._shared.server import Server, choose_server
 from batchwire._shared.spec import Shuffle, as_shuffle
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pyarrow as pa
 
 
 class Loader:
@@ -75,6 +87,35 @@ class Loader:
         """Iterate on to the start of epoch `until`, or for ever."""
         return StepIterator(self._tracker, repeats=True, until=check.optional_integer("until", until))
 
+    def steps(self, n: int) -> Iterator[Any]:
+        """Iterate the next `n` steps after the last one handed over, across epochs."""
+        return CountedSteps(self._tracker, check.integer("n", n))
+
+    def skip(self, n: int) -> None:
+        """Move `n` steps on, across epochs, without reading them. The next loop goes on from there."""
+        self._tracker.skip(check.integer("n", n))
+
+    def __repr__(self) -> str:
+        return lookups.describe(self._tracker)
+
+    @property
+    def num_rows(self) -> int:
+        """The rows in an epoch, on all ranks together."""
+        return self._rows()[0]
+
+    @property
+    def schema(self) -> pa.Schema:
+        """That of a batch's `to_arrow()`."""
+        return lookups.schema_of(self._tracker.current())
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> Any:
+        """One batch of these row numbers, after the ops. It moves nothing."""
+        return lookups.take(self._tracker.open(), rows, self._tracker.position().epoch)
+
+    def locate(self, index: int, source: int | str | None = None) -> list[dict[str, Any]]:
+        """The `shard` and stored `row` that a row came from: for a packed row, those of each document."""
+        return lookups.locate(self._tracker.open(), index, source)
+
     def __len__(self) -> int:
         """The steps in one whole epoch."""
         options = self._tracker.options
@@ -82,9 +123,9 @@ class Loader:
             total, each = _length(options.batch_sampler, "batch_sampler"), options.batches_per_step
         else:
             rank, world_size = self._tracker.ranks()
-            total, is_iterable = self._rows()
-            each = options.step_rows * (1 if is_iterable else world_size)
-            total = len(range(rank, total, world_size)) if is_iterable else total
+            total, of_iterable = self._rows()
+            each = options.step_rows * (1 if of_iterable else world_size)
+            total = len(range(rank, total, world_size)) if of_iterable else total
         return steps_in(total, each, drop_last=options.drop_last)
 
     def __bool__(self) -> bool:
@@ -133,16 +174,25 @@ class Loader:
             raise TypeError(NO_STATE)
         return encode_state(*tracker.state())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from a state saved with any ranks and batch size. A batch_sampler's needs the same."""
+    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
+        """Resume from a state saved with any ranks and batch size. A batch_sampler's needs the same.
+
+        With `remix`, a named mix may have other weights and sources, and each name goes on where it stood.
+        """
         if is_iterable(self._tracker.options.data):
             raise TypeError(NO_STATE)
-        self._tracker.load(*decode_state(state))
+        load = self._tracker.remix if check.flag("remix", remix) else self._tracker.load
+        load(*decode_state(state))
 
     def stats(self) -> dict[str, Any]:
         """What has been delivered, how long the trainer has waited, and the slowest stage."""
         tracker = self._tracker
-        return tracker.session.report() if tracker.session else tracker.stats.report({}, 0)
+        report = tracker.session.report() if tracker.session else tracker.stats.report({}, 0)
+        return (
+            report | {"sources": lookups.source_counts(tracker)}
+            if source_names(tracker.options.data)
+            else report
+        )
 
     def close(self) -> None:
         """End the stream, and the embedded server with its workers. Batches handed over stay valid."""
@@ -169,7 +219,8 @@ class Loader:
         """The rows in an epoch, and whether they are an iterable's."""
         tracker = self._tracker
         source = getattr(tracker.options.data, "source", None)
-        if isinstance(source, PythonSource) and (source.kind == "iterable" or not tracker.session):
+        needs_no_server = not (tracker.session or any(map(choices_of, datasets_of(tracker.options.data))))
+        if isinstance(source, PythonSource) and (source.kind == "iterable" or needs_no_server):
             return _length(source.obj, "iterable source"), source.kind == "iterable"
         session = tracker.session or tracker.open()
         if not session.plan.HasField("rows"):

@@ -17,10 +17,11 @@ from batchwire._loader.options import Options
 from batchwire._loader.sampler import SamplerEpoch
 from batchwire._loader.state import Sampling, StateBasis
 from batchwire._loader.tracker import Tracker
+from batchwire._shared.choices import Listed, Slice, Split, Weighing
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
 from batchwire._shared.errors import Error
-from batchwire._shared.position import Lanes, PlanGrain, Position
+from batchwire._shared.position import Lanes, PlanGrain, Position, Remix, SourcePosition
 from batchwire._shared.server import TLS, Server
 from batchwire._shared.spec import Shuffle
 from batchwire._shared.user_code import WorkerInfo, worker_info
@@ -28,11 +29,13 @@ from batchwire._shared.user_code import WorkerInfo, worker_info
 VERSION = 2
 _POSITIONS = ("position", "loaded", "saved")  # a cursor's attributes that hold one
 
+_HELD_BY_DATASETS = (ColumnSources, PythonSource, Listed, Slice, Split, Weighing)
+
 _STORED_NAMES: dict[str, dict[str, Any]] = {
     "_batch": {"Batch": Batch, "Form": BatchForm, "as_tuple": as_tuple},
     "_columns": {"Column": Column, "Kind": Kind},
     "_core": {"Core": Tracker},
-    "_dataset": {cls.__name__: cls for cls in (ColumnSources, Dataset, Mix, Pack, PythonSource)},
+    "_dataset": {cls.__name__: cls for cls in (*_HELD_BY_DATASETS, Dataset, Mix, Pack)},
     "_options": {"Options": Options, "Shuffle": Shuffle},
     "_position": {"Cursor": Cursor, "Grain": PlanGrain, "Lanes": Lanes, "Position": Position},
     "_server": {"Server": Server, "TLS": TLS},
@@ -42,8 +45,8 @@ _STORED_NAMES: dict[str, dict[str, Any]] = {
 for _name, _members in _STORED_NAMES.items():
     _module = sys.modules[f"batchwire.{_name}"] = types.ModuleType(f"batchwire.{_name}")
     vars(_module).update(_members)
-# A Dataset holds these two, so they go on being stored under their first names.
-ColumnSources.__module__ = PythonSource.__module__ = "batchwire._dataset"
+for _held in _HELD_BY_DATASETS:  # these private classes go on being stored under their first names
+    _held.__module__ = "batchwire._dataset"
 
 
 def loader_to_plain(tracker: Tracker) -> dict[str, Any]:
@@ -52,8 +55,8 @@ def loader_to_plain(tracker: Tracker) -> dict[str, Any]:
         "version": VERSION,
         "options": vars(options),
         "cwd": cwd,
-        "cursor": {name: asdict(v) if name in _POSITIONS and v else v for name, v in vars(cursor).items()},
-        "pinned": pinned and [asdict(part) for part in pinned],
+        "cursor": {name: _plain(v) if name in _POSITIONS and v else v for name, v in vars(cursor).items()},
+        "pinned": pinned and [_plain(part) for part in pinned],
         "sampler_epoch": asdict(sampler_epoch),
     }
 
@@ -79,4 +82,15 @@ def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
 
 def _position(fields: dict[str, Any]) -> Position:
     lanes, grain = fields["lanes"], fields["grain"]
-    return replace(Position(**fields), lanes=lanes and Lanes(**lanes), grain=grain and PlanGrain(**grain))
+    if remix := fields.get("remix"):
+        remix = Remix(**remix | {"sources": tuple(SourcePosition(*source) for source in remix["sources"])})
+    return replace(
+        Position(**fields), lanes=lanes and Lanes(**lanes), grain=grain and PlanGrain(**grain), remix=remix
+    )
+
+
+def _plain(value: Any) -> dict[str, Any]:
+    fields = asdict(value)
+    if remix := fields.get("remix"):
+        remix["sources"] = list(map(tuple, remix["sources"]))
+    return fields

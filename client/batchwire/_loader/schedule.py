@@ -15,7 +15,7 @@ from batchwire._loader.options import Options
 from batchwire._shared.dataset import runs_once
 from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import Lanes, Position, steps_in
-from batchwire._shared.wire import grain_of, walk_span
+from batchwire._shared.wire import first_remix, grain_of, walk_span
 from batchwire.v1 import batchwire_pb2 as pb
 
 
@@ -46,6 +46,27 @@ class Schedule(ABC):
     def after(self, position: Position, steps: int) -> Position:
         return replace(position, step=position.step + steps)
 
+    def beginning(self) -> Position:
+        """Where a run of this loader would begin if no state had ever been loaded."""
+        return Position()
+
+    def steps_left(self, position: Position) -> int:
+        """In the position's epoch."""
+        raise TypeError(
+            "An iterable source has no row numbers, so it cannot skip steps without reading them."
+        )
+
+    def skipping(self, position: Position, steps: int) -> Position:
+        """The position so many steps on, across epochs."""
+        left, each = 0 if position.finished else self.steps_left(position), self.steps_left(Position())
+        if steps > left:
+            if not each:
+                raise ValueError("An epoch has no steps, so none can be skipped. Is drop_last set?")
+            epochs, before = divmod(steps - left - 1, each)
+            position, steps, left = Position(position.epoch + 1 + epochs), before + 1, each
+        finished = position.finished or 0 < steps == left
+        return replace(self.after(self.fix(position), steps), finished=finished)
+
 
 class WalkSchedule(Schedule):
     """The order that the server computes."""
@@ -56,17 +77,33 @@ class WalkSchedule(Schedule):
         self._global_batch = (options.batch_size or 1) * world_size
         self._step_positions = options.step_rows * world_size
         self._lanes, self._grain = options.lanes or world_size, grain_of(plan)
+        self._own_lanes, self._own_grain = self._lanes, self._grain
+        self._first_remix = self._remix = first_remix(options.data, plan)
 
     def fix(self, position: Position) -> Position:
         if position.lanes is None:
             lanes = Lanes.cut(self._rows, count=self._lanes, global_batch=self._global_batch)
-            position = replace(position, lanes=lanes, grain=self._grain)
+            remix = self._remix
+            if remix and (position.epoch, 0) < (remix.epoch, remix.consumed):  # of which no history is known
+                remix = self._first_remix
+            position = replace(position, lanes=lanes, grain=self._grain, remix=remix)
         return super().fix(position)
+
+    def beginning(self) -> Position:
+        lanes = Lanes.cut(self._rows, count=self._own_lanes, global_batch=self._global_batch)
+        return Position(lanes=lanes, grain=self._own_grain, remix=self._first_remix)
 
     def adopt(self, position: Position) -> Position:
         super().adopt(position)
         if position.lanes is None:
             return position
+        if position.remix and self._first_remix:
+            by_name = {source.name: source for source in position.remix.sources}
+            sources = tuple(by_name[source.name] for source in self._first_remix.sources)
+            self._remix = replace(position.remix, sources=sources)
+            lanes = self.beginning().lanes if self._remix.takes_any_lanes else position.lanes
+            position = replace(position, lanes=lanes, remix=self._remix)
+        assert position.lanes
         if self._mix:  # whose passes run on into later epochs, and must keep their order there
             self._lanes, self._grain = position.lanes.count, position.grain
         elif position.grain and (given := self._options.shuffle):
@@ -78,18 +115,18 @@ class WalkSchedule(Schedule):
         if not (position.consumed or position.finished) and position.lanes.global_batch != self._global_batch:
             return Position(position.epoch)
         return replace(
-            position, finished=position.finished or bool(position.consumed and not self._left(position))
+            position, finished=position.finished or bool(position.consumed and not self.steps_left(position))
         )
 
     def spans(self, position: Position) -> Iterator[pb.Span]:
-        if self._left(position) and not position.finished:
+        if self.steps_left(position) and not position.finished:
             yield walk_span(position)
 
     def after(self, position: Position, steps: int) -> Position:
         consumed = min(self._rows, position.consumed + steps * self._step_positions)
         return replace(position, consumed=consumed, step=position.step + steps)
 
-    def _left(self, position: Position) -> int:
+    def steps_left(self, position: Position) -> int:
         return steps_in(
             self._rows - position.consumed, self._step_positions, drop_last=self._options.drop_last
         )
@@ -121,6 +158,12 @@ class SamplerSchedule(Schedule):
     def after(self, position: Position, steps: int) -> Position:
         consumed = position.consumed + steps * self._options.batches_per_step
         return replace(position, consumed=consumed, step=position.step + steps)
+
+    def steps_left(self, position: Position) -> int:
+        if not isinstance(self._sampler, Sized):
+            raise TypeError("This loader cannot skip steps, because its batch_sampler has no len.")
+        batches = max(len(self._sampler) - position.consumed, 0)
+        return steps_in(batches, self._options.batches_per_step, drop_last=self._options.drop_last)
 
     def _report_spent(self, position: Position) -> None:
         problem = "batch_sampler is an iterator that cannot start again, and it has been read before"

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchwire._loader.batch import Batch
@@ -17,6 +17,8 @@ from batchwire._loader.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
 from batchwire._shared.dataset import DEFAULT_WORKERS, PythonSource
+from batchwire._shared.errors import Error
+from batchwire._shared.newer import refuse_newer_features
 from batchwire._shared.position import Position
 from batchwire._shared.progress_bar import ProgressBar
 from batchwire._shared.user_code import dump_code
@@ -171,6 +173,31 @@ class Session:
     def serves(self, run: Run) -> bool:
         return run is self._current
 
+    def take(self, rows: Sequence[int], epoch: int) -> Any:
+        """One batch of these rows, on a stream of its own."""
+        unsampled: dict[str, Any] = {"batch_sampler": None, "batches_per_step": 1, "pad_last": False}
+        options = dataclasses.replace(self.options, batch_size=len(rows), **unsampled)
+        picks = pb.Picks(rows=rows, batch_rows=[len(rows)], as_walked=True)
+        with contextlib.closing(self._started_feed(options, self.schedule.order_version)) as feed:
+            feed.submit(pb.Span(epoch=epoch, picks=picks))
+            delivered, _ = feed.take()
+        for warning in delivered.warnings:
+            warnings.warn(warning, stacklevel=3)
+        payload = delivered.steps[0].payload
+        return self.receive(payload) if self.receive else payload
+
+    def origins(self, source: int, row: int) -> Sequence[pb.Origin]:
+        request = pb.OpenRequest(
+            data=self._data, digest=self.plan.digest, locate={"source": source, "row": row}
+        )
+        with contextlib.closing(OpenCall(self._endpoints, self.options.server.timeout_s, request)) as call:
+            call.start()
+            return call.result().origins
+
+    def require_newer_server(self, feature: str) -> None:
+        if not self.plan.release:
+            raise Error(f"{feature} needs a newer server. Upgrade Batchwire there.")
+
     def report(self) -> dict[str, Any]:
         feed = self._feed
         self.stats.transport = (feed and feed.transport) or self.stats.transport
@@ -200,19 +227,30 @@ class Session:
         return self.plan.kind == pb.PLAN_KIND_INDEXABLE or any(code.kind != "map" for code in self._code)
 
     def _ask_for_plan(self) -> pb.Plan:
-        request = open_request(self.options, self._data)
-        self._opening = OpenCall(self._endpoints, self.options.server.timeout_s, request)
+        options = self.options
+        self._opening = OpenCall(self._endpoints, options.server.timeout_s, open_request(options, self._data))
         with contextlib.closing(self._opening) as opening, contextlib.closing(ProgressBar()) as bar:
             opening.start()
-            plan = opening.result(bar.show)
+            try:
+                plan = opening.result(bar.show)
+            except (Error, ValueError) as error:
+                if getattr(error, "release", None) == "":
+                    refuse_newer_features(options)
+                raise
+        if not plan.release:
+            refuse_newer_features(options)
         for warning in plan.warnings:
             warnings.warn(warning, stacklevel=2)
         return plan
 
     def _new_feed(self, order_version: int) -> Feed[Step]:
-        options, server, self._feed_version = self.options, self.options.server, order_version
+        self._feed, self._feed_version = self._started_feed(self.options, order_version), order_version
+        return self._feed
+
+    def _started_feed(self, options: Options, order_version: int) -> Feed[Step]:
+        server = options.server
         start = start_message(options, self._data, self.plan.digest, order_version, ranks=self.ranks)
-        self._feed = Feed(
+        feed = Feed(
             self._endpoints,
             start,
             Unpacker(options, self.plan, self._converter()).steps,
@@ -222,8 +260,8 @@ class Session:
             direct=server.direct and bool(server.address),  # the embedded server has no port
             resumable=not self.is_iterable,
         )
-        self._feed.start()
-        return self._feed
+        feed.start()
+        return feed
 
     def _converter(self) -> Callable[[Batch], Any] | None:
         if self.options.output != "torch":

@@ -1,7 +1,7 @@
 """A position as JSON, with what it is a position in. Every release must go on reading every version.
 
-Version 2 only adds keys. A state that needs none of them is still written as version 1, which every release
-can load.
+Versions 2 and 3 only add keys. A state that needs none of them is still written as version 1, which every
+release can load.
 """
 
 from __future__ import annotations
@@ -14,16 +14,20 @@ from typing import TYPE_CHECKING, Any
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import replicas_of
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import Dataset, Mix, PythonSource, datasets_of
+from batchwire._shared.dataset import Dataset, Mix, PythonSource, datasets_of, source_names
 from batchwire._shared.errors import StateMismatch
-from batchwire._shared.position import Lanes, PlanGrain, Position, short_hash
+from batchwire._shared.position import Lanes, PlanGrain, Position, Remix, SourcePosition, short_hash
 
 if TYPE_CHECKING:
     from batchwire.v1 import batchwire_pb2 as pb
 
 HASHED_PARTS = ("data", "filter", "pack", "weights")
 _AFRESH = "leave the state out and call set_epoch to begin an epoch afresh."
-STATE_VERSION = 2
+_NAME_THEM = (
+    'To change a mix at a checkpoint, name its sources, as in Mix({"web": (web, 0.7), "code": (code, 0.3)}), '
+    "save a state from a loader of that, and load it with remix=True. "
+)
+STATE_VERSION = 3
 MAX_EPOCH = 1 << 48
 NO_STATE = "An iterable source has no position to save or load. For exact resumes, use from_indexable."
 
@@ -64,6 +68,8 @@ class StateBasis:
 def basis_of(options: Options, plan: pb.Plan, world_size: int) -> StateBasis:
     sampler = options.batch_sampler
     given = [getattr(dataset.source, "fingerprint", None) for dataset in datasets_of(options.data)]
+    if names := source_names(options.data):
+        given = [fingerprint for _, fingerprint in sorted(zip(names, given, strict=True))]
     return StateBasis(
         {part: plan.fingerprint[part] for part in HASHED_PARTS},
         plan.rows,
@@ -84,10 +90,32 @@ def check_basis(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> None
         if getattr(saved, name) != getattr(now, name):
             changes.append(f"{name}={getattr(saved, name)}, not {getattr(now, name)}")
     if changes:
+        advice = ""
+        if isinstance(data, Mix) and saved.fingerprint["weights"] != now.fingerprint["weights"]:
+            advice = (
+                "To go on with other weights or sources, pass remix=True. "
+                if source_names(data)
+                else _NAME_THEM
+            )
         raise StateMismatch(
-            f"The state was saved with {'; and with '.join(changes)}. "
+            f"The state was saved with {'; and with '.join(changes)}. {advice}"
             f"Resume with the same data and options, or {_AFRESH}"
         )
+
+
+def check_remixable(saved: StateBasis, position: Position, now: StateBasis, data: Dataset | Mix) -> None:
+    """For a state or a loader that is of a named mix."""
+    if not position.remix:
+        raise StateMismatch(
+            "The state does not hold each source's own position, so it cannot be remixed: only a named mix "
+            f"saves those. {_NAME_THEM}Resume this one with the data that saved it, or {_AFRESH}"
+        )
+    if not source_names(data):
+        raise StateMismatch(
+            f"The state is a named mix's, and this loader's data is not. {_NAME_THEM.strip()}"
+        )
+    # Each source's own fingerprint stands for the rest.
+    check_basis(replace(now, seed=saved.seed, shuffle=saved.shuffle), now, data)
 
 
 def check_sampling(saved: Sampling | None, now: Sampling | None) -> None:
@@ -133,7 +161,11 @@ def _content_changes(saved: StateBasis, now: StateBasis, data: Dataset | Mix) ->
     if len(changed) == len(HASHED_PARTS):  # each is hashed over a list with one entry for each dataset
         changes = ["another number of datasets, or other data, filter, pack and mix weights"]
     else:
-        texts = {"filter": "another filter", "pack": "another pack", "weights": "other mix weights or rows"}
+        texts = {
+            "filter": "another filter, split or selection",
+            "pack": "another pack",
+            "weights": "other mix weights or rows" if isinstance(data, Mix) else "other weights for its rows",
+        }
         changes = [text for part, text in texts.items() if part in changed]
         if "data" in changed or (rows and not changed):
             fixed_rows = isinstance(data, Mix) and data.rows is not None
@@ -160,7 +192,10 @@ def _other_data(saved: StateBasis, now: StateBasis, data: Dataset | Mix, *, rows
         guess = f"It looks as if shards were {'added' if growth > 0 else 'removed'}"
     else:
         guess = "It looks as if shards were renamed or rewritten"
-    return f"other data: {rows} ({shards}. {guess}; a manifest from `batchwire index` keeps one snapshot)"
+    advice = "a manifest from `batchwire index` keeps one snapshot"
+    if any(dataset.filter and not dataset.prune for dataset in datasets_of(data)):
+        advice += ", and with prune=True the partitions that a filter rules out may come and go"
+    return f"other data: {rows} ({shards}. {guess}; {advice})"
 
 
 def _object_changes(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> list[str]:
@@ -202,12 +237,19 @@ def encode_state(basis: StateBasis, position: Position) -> dict[str, Any]:
         "coarse": grain.coarse,
     }
     sampling = basis.sampling
-    if not (sampling or basis.columns or basis.given):
+    if not (sampling or basis.columns or basis.given or position.remix):
         return state
     if sampling and sampling.epoch is not None:
         state["sampler_epoch"] = sampling.epoch
+    if remix := position.remix:
+        # The kept sizes are left out where they are 0.
+        sources = {
+            source.name: list(source[1 : None if source.kept_lanes else -3])
+            for source in sorted(remix.sources)
+        }
+        state |= {"remix_epoch": remix.epoch, "remix_position": remix.consumed, "sources": sources}
     return state | {
-        "version": 2,
+        "version": 3 if remix else 2,
         "shards": basis.shards,
         "columns": basis.columns,
         "given_fingerprint": basis.given or None,
@@ -260,8 +302,22 @@ def _decode(state: Mapping[str, Any]) -> tuple[StateBasis, Position]:
         lanes,
         grain,
         number("order_version", least=1),
+        _remix_in(state, basis) if state["version"] >= 3 else None,
     )
     return basis, position
+
+
+def _remix_in(state: Mapping[str, Any], basis: StateBasis) -> Remix:
+    sources = tuple(
+        SourcePosition(
+            name, check.text("sources", fingerprint), *(check.integer("sources", n) for n in numbers)
+        )
+        for name, (fingerprint, *numbers) in dict(state["sources"]).items()
+    )
+    if not any(source.weight for source in sources):
+        raise ValueError("none of its sources has a weight.")
+    consumed = check.integer("remix_position", state["remix_position"], most=basis.rows)
+    return Remix(sources, check.integer("remix_epoch", state["remix_epoch"], most=MAX_EPOCH + 1), consumed)
 
 
 def _with_version_2(basis: StateBasis, state: Mapping[str, Any]) -> StateBasis:

@@ -10,17 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.options import Options
+from batchwire._loader.remixing import remixed
 from batchwire._loader.sampler import SamplerEpoch, epoch_of, length_of
 from batchwire._loader.state import (
+    MAX_EPOCH,
     StateBasis,
     check_basis,
+    check_remixable,
     check_sampler_epoch,
     check_sampling,
     warn_of_other_length,
 )
 from batchwire._loader.stats import Stats
+from batchwire._shared import checks as check
+from batchwire._shared.dataset import source_names
 from batchwire._shared.position import Position
-from batchwire._shared.ranks import detect_ranks
+from batchwire._shared.ranks import detect_ranks, unknown_rank
 
 if TYPE_CHECKING:
     from batchwire._loader.session import Run, Session
@@ -151,6 +156,13 @@ class Tracker:
         self.turn += 1
         return self.turn
 
+    def take_over(self) -> int:
+        """As `supersede`, for an iterator that goes on with the present run and what it has prefetched."""
+        if not (self.run and self.run.taken and self.session and self.session.serves(self.run)):
+            return self.supersede()
+        self.turn += 1
+        return self.turn
+
     def set_epoch(self, epoch: int) -> None:
         self.supersede()
         self.cursor.set_epoch(epoch)
@@ -177,6 +189,31 @@ class Tracker:
         self.cursor.load(position)
         self.cursor.fit(session.schedule.adopt)
         self.follow_sampler(self.cursor.position.epoch)
+
+    def remix(self, basis: StateBasis, position: Position) -> None:
+        """As `load`, for a state that may have had other weights and sources."""
+        session, data = self.open(), self.options.data
+        if (
+            position.remix
+            or source_names(data)
+            or basis.fingerprint["weights"] != session.basis.fingerprint["weights"]
+        ):
+            check_remixable(basis, position, session.basis, data)
+            basis, position = (
+                session.basis,
+                remixed(position, basis.rows, session.schedule.beginning(), session.plan.rows),
+            )
+        self.load(basis, position)
+
+    def skip(self, steps: int) -> None:
+        session = self.open()
+        if self.known_ranks() is None:
+            raise unknown_rank()
+        before = self.position()
+        position = session.schedule.skipping(before, steps)
+        basis = self._basis(session) if position.epoch == before.epoch else session.basis
+        check.integer("The epoch that skip reaches", position.epoch, most=MAX_EPOCH)
+        self.load(basis, position)
 
     def check_resume(self, session: Session, position: Position) -> None:
         """Before a sampler's batches are skipped, now that the ranks and the sampler's epoch are final."""

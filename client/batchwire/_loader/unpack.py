@@ -59,16 +59,8 @@ class Unpacker:
         return steps
 
     def _learn(self, plan: pb.Plan) -> None:
-        options, self._groups = self._options, ColumnGroups(columns_of(plan))
-        marks = (options.pad_last or plan.fill_on_error) and not options.meta_columns
-        added = added_columns(plan, meta=options.meta_columns, marked=marks)
-        self._meta = (
-            [] if marks else added
-        )  # numpy batches have `valid`, so only their conversions add a mark
-        single = options.batch_size is None and options.batch_sampler is None
-        self._form = BatchForm(
-            {column.name: column for column in (*self._groups.columns, *self._meta)}, single, marks
-        )
+        self._groups, self._form = ColumnGroups(columns_of(plan)), form_of(self._options, plan)
+        self._meta = list(self._form.columns.values())[len(plan.columns) :]
 
     def _whole(self, chunk: pb.Chunk, body: np.ndarray, batch_rows: list[int]) -> Batch:
         values, index, source = self._groups.read(chunk, body)
@@ -76,6 +68,14 @@ class Unpacker:
             values |= added_values(self._meta, index, source)
         assert self._form
         return Batch(self._form, values, index, source, batch_rows, chunk.epoch, chunk.step)
+
+
+def form_of(options: Options, plan: pb.Plan) -> BatchForm:
+    marks = (options.pad_last or plan.fill_on_error) and not options.meta_columns
+    added = added_columns(plan, meta=options.meta_columns, marked=marks)
+    meta = [] if marks else added  # numpy batches have `valid`, so only their conversions add a mark
+    single = options.batch_size is None and options.batch_sampler is None
+    return BatchForm({column.name: column for column in (*columns_of(plan), *meta)}, single, marks)
 
 
 def _alike(opened: pb.Plan, found: pb.Plan) -> bool:

@@ -1,18 +1,37 @@
 """What to read: frozen descriptions that do no I/O."""
 
+import copy
 import math
 import numbers
 import os
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
+
+import numpy as np
 
 from batchwire._shared import checks as check
 from batchwire._shared.checks import literal
+from batchwire._shared.choices import Choice, Split, Weighing, checked_shares, selection_of
+from batchwire._shared.columns import dtype_named
+from batchwire._shared.pack import Pack
+from batchwire._shared.unread_formats import UNREAD_FORMATS
 from batchwire.ops import Op
 
-FORMATS = ("npy", "npy-files", "npz", "parquet", "recordio", "insightface", "recordio-raw")
+FIRST_FORMATS = ("npy", "npy-files", "npz", "parquet", "recordio", "insightface", "recordio-raw")
+"""Those that every release reads."""
+FORMATS = (
+    *FIRST_FORMATS,
+    "llmc",
+    "megatron",
+    "arrow",
+    "jsonl",
+    "webdataset",
+    "tfrecord",
+    "files",
+    "npz-files",
+)
 OPERATORS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
 MAX_WORKERS = 1024
 DEFAULT_WORKERS = 16  # at most; each holds its own interpreter and imports
@@ -23,25 +42,32 @@ Filter = tuple[tuple[Condition, ...], ...]
 
 
 @dataclass(frozen=True)
-class Pack:
-    """Join a token column within each shard, and cut rows of `length` every `stride` tokens.
+class Raw:
+    """The format of files that are one array with no header: `Raw("uint16")` for nanoGPT's tokens.
 
-    `separator` is a token to put after each document. Each shard's remainder is dropped.
+    `shape` is that of one row. `header_bytes` are passed over at the start of each file.
     """
 
-    column: str
-    length: int
+    dtype: Any
     _: KW_ONLY
-    stride: int | None = None
-    separator: int | None = None
+    shape: Sequence[int] = ()
+    header_bytes: int = 0
 
     def __post_init__(self) -> None:
+        try:
+            dtype = dtype_named(self.dtype) if isinstance(self.dtype, str) else np.dtype(self.dtype)
+        except (TypeError, ValueError, SyntaxError):
+            dtype = None
+        if self.dtype is None or dtype is None or dtype.hasobject or dtype.subdtype or not dtype.itemsize:
+            raise ValueError(
+                f'Raw needs a numpy dtype of a fixed size, such as "uint16", not {self.dtype!r}.'
+            )
+        sizes = self.shape if isinstance(self.shape, list | tuple) else [self.shape]
         check.freeze(
             self,
-            column=check.text("column", self.column),
-            length=check.integer("length", self.length, least=1),
-            stride=check.optional_integer("stride", self.stride, least=1),
-            separator=check.optional_integer("separator", self.separator, least=-check.MAX_INTEGER),
+            dtype=dtype,
+            shape=tuple(check.integer("Each size in shape", size, least=1) for size in sizes),
+            header_bytes=check.integer("header_bytes", self.header_bytes),
         )
 
 
@@ -74,18 +100,28 @@ class Dataset:
 
     source: Any
     _: KW_ONLY
-    format: str | None = None
+    format: str | Raw | None = None
     columns: Sequence[str] | None = None
     filter: Any = None
     pack: Pack | None = None
     ops: Sequence[Op] = ()
     on_error: Literal["raise", "fill"] = "raise"
+    missing_columns: Literal["error", "null"] = "error"
+    prune: bool = False
+    _choices: tuple[Choice, ...] = ()
 
     def __post_init__(self) -> None:
-        check.choice("format", self.format, (None, *FORMATS))
+        _check_format(self.format)
+        check.choice("missing_columns", self.missing_columns, ("error", "null"))
         check.choice("on_error", self.on_error, ("raise", "fill"))
         if not isinstance(self.pack, Pack | None):
             raise TypeError(f"pack must be a Pack, not {self.pack!r}.")
+        if isinstance(self.ops, list | tuple) and any(isinstance(op, Pack) for op in self.ops):
+            raise TypeError(
+                "Pack is not an op: packing comes first, on the stored tokens, and the ops run on packed "
+                "rows. Pass it as Dataset(..., pack=Pack(...)). To pack text, run `batchwire tokenize` on it "
+                "first."
+            )
         if not isinstance(self.ops, list | tuple) or not all(isinstance(op, Op) for op in self.ops):
             raise TypeError(f"ops must be a list of batchwire.ops, not {self.ops!r}. Wrap a function in Map.")
         check.freeze(
@@ -94,9 +130,35 @@ class Dataset:
             columns=None if self.columns is None else check.names("columns", self.columns),
             filter=_filter(self.filter),
             ops=tuple(self.ops),
+            prune=check.flag("prune", self.prune),
         )
         if isinstance(self.source, PythonSource) and (self.format or self.filter or self.pack):
             raise ValueError("format, filter and pack apply to files, not to a Python source.")
+        if isinstance(self.source, PythonSource) and (self.prune or self.missing_columns != "error"):
+            raise ValueError("missing_columns and prune apply to files, not to a Python source.")
+
+    def split(self, shares: Sequence[float], *, seed: int = 0, by: str | None = None) -> list["Dataset"]:
+        """One dataset for each share. They are disjoint, cover all the rows, and are drawn from all over.
+
+        With `by`, rows with equal values of that column stay together, and keep their side as data is added.
+        """
+        if by is not None and isinstance(self.source, PythonSource):
+            raise ValueError(
+                "`by` reads a column of files. For a Python source, work out the rows and select them."
+            )
+        shares = checked_shares(shares)
+        return [self._choosing(Split(shares, part, seed, by)) for part in range(len(shares))]
+
+    def select(self, rows: slice | Sequence[int] | np.ndarray) -> "Dataset":
+        """Only these rows: a slice, or increasing row numbers."""
+        return self._choosing(selection_of(rows))
+
+    def _choosing(self, choice: Choice) -> "Dataset":
+        if is_iterable(self):
+            raise ValueError("An iterable source has no row numbers to choose by. Use from_indexable.")
+        chosen = copy.copy(self)
+        check.freeze(chosen, _choices=(*self._choices, choice))
+        return chosen
 
     @classmethod
     def from_indexable(
@@ -132,42 +194,95 @@ class Dataset:
 class Mix:
     """Datasets of equal schema, interleaved: `Mix([(a, 0.7), (b, 0.3)])`.
 
-    Weights are shares of rows. An epoch has `rows`, by default the datasets' total.
+    Weights are shares of rows. An epoch has `rows`, by default the datasets' total. With names, as in
+    `Mix({"web": (web, 0.7), "code": (code, 0.3)})`, a weight may be 0, and weights and sources may change at
+    a checkpoint.
     """
 
-    sources: Sequence[tuple[Any, float]]
+    sources: Sequence[tuple[Any, float]] | Mapping[str, tuple[Any, float]] = field(hash=False)
     _: KW_ONLY
     rows: int | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sources, list | tuple) or not all(
-            isinstance(pair, list | tuple) and len(pair) == 2 for pair in self.sources
+        named = isinstance(self.sources, Mapping)
+        if not isinstance(self.sources, list | tuple | Mapping) or not all(
+            isinstance(pair, list | tuple) and len(pair) == 2 for pair in _pairs(self)
         ):
-            raise TypeError(f"Mix takes a list of (dataset, weight) pairs, not {self.sources!r}.")
-        for source, weight in self.sources:
-            if isinstance(source, Mix):
-                raise TypeError("A Mix cannot hold a Mix. List its datasets here, with weights multiplied.")
-            if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
-                raise TypeError(f"A weight must be a number, not {weight!r}.")
-            if not 0 < float(weight) < math.inf:
-                raise ValueError(f"A weight must be positive and finite, not {weight}.")
+            raise TypeError(
+                f"Mix takes a list of (dataset, weight) pairs, or a dict from names to them, not "
+                f"{self.sources!r}."
+            )
         if not self.sources:
             raise ValueError("Mix needs at least one dataset.")
+        places = (
+            [check.text("A source's name", name) for name in self.sources]
+            if named
+            else range(len(self.sources))
+        )
+        pairs = {place: _mixed(place, *pair) for place, pair in zip(places, _pairs(self), strict=True)}
+        if not any(weight for _, weight in pairs.values()):
+            raise ValueError("The mix's weights are all zero. At least one must be positive.")
         check.freeze(
             self,
-            sources=tuple((as_dataset(source), float(weight)) for source, weight in self.sources),
+            sources=pairs if named else tuple(pairs.values()),
             rows=check.optional_integer("rows", self.rows, least=1),
         )
         if any(map(is_iterable, datasets_of(self))):
             raise ValueError("An iterable source has no row numbers to mix by. Use from_indexable.")
 
 
+def _mixed(place: object, source: Any, weight: Any) -> tuple[Dataset, float]:
+    """`place` is the source's name, or its number in a mix that has no names."""
+    if isinstance(source, Mix):
+        raise TypeError("A Mix cannot hold a Mix. List its datasets here, with weights multiplied.")
+    if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
+        raise TypeError(f"A weight must be a number, not {weight!r}, which source {place!r} has.")
+    if weight == 0 and not isinstance(place, str):
+        raise ValueError(
+            f"A weight must be positive, but source {place} has 0. Only a named source may have that."
+        )
+    if not 0 <= float(weight) < math.inf:
+        raise ValueError(f"A weight must be positive and finite, not {weight}, which source {place!r} has.")
+    return as_dataset(source), float(weight)
+
+
 def as_dataset(source: Any) -> Dataset:
     return source if isinstance(source, Dataset) else Dataset(source)
 
 
+def choices_of(dataset: Dataset) -> tuple[Choice, ...]:
+    return dataset._choices
+
+
+def weighing_of(dataset: Dataset) -> Weighing | None:
+    return next((choice for choice in dataset._choices if isinstance(choice, Weighing)), None)
+
+
+def weighed(data: Dataset | Mix, weighing: Weighing) -> Dataset:
+    """The dataset that a weighted shuffle reads."""
+    if isinstance(data, Mix) or data.pack or isinstance(data.source, PythonSource):
+        raise ValueError(
+            "Shuffle's weights and balance need a column with a value for each row, so they cannot be used "
+            "with a Mix, a pack or a Python source. Weigh whole datasets with a Mix, or use a batch_sampler."
+        )
+    return data if weighing_of(data) == weighing else data._choosing(weighing)
+
+
+def source_names(data: Dataset | Mix) -> list[str]:
+    """Empty unless it is a named mix."""
+    return list(data.sources) if isinstance(data, Mix) and isinstance(data.sources, dict) else []
+
+
+def weights_of(mix: Mix) -> list[float]:
+    return [weight for _, weight in _pairs(mix)]
+
+
+def _pairs(mix: Mix) -> Iterable[tuple[Any, float]]:
+    return mix.sources.values() if isinstance(mix.sources, Mapping) else mix.sources
+
+
 def datasets_of(data: Dataset | Mix) -> list[Dataset]:
-    return [dataset for dataset, _ in data.sources] if isinstance(data, Mix) else [data]
+    return [dataset for dataset, _ in _pairs(data)] if isinstance(data, Mix) else [data]
 
 
 def is_iterable(data: Dataset | Mix) -> bool:
@@ -177,6 +292,15 @@ def is_iterable(data: Dataset | Mix) -> bool:
 def runs_once(obj: Any) -> bool:
     """Whether it is one of Python's own iterators. A user's may start afresh in its `__iter__`."""
     return isinstance(obj, Iterator) and type(obj).__module__ in ("builtins", "itertools")
+
+
+def _check_format(format: Any) -> None:
+    if format == "raw" or format is Raw:
+        raise ValueError('Nothing in a headerless file gives its dtype, so name it: format=Raw("uint16").')
+    if isinstance(format, str) and (unread := UNREAD_FORMATS.get(format.lower())):
+        raise ValueError(unread.refusal)
+    if not isinstance(format, Raw):
+        check.choice("format", format, (None, *FORMATS))
 
 
 def _source(source: Any) -> tuple[str, ...] | ColumnSources | PythonSource:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,35 @@ class PlanGrain:
     coarse: bool
 
 
+class SourcePosition(NamedTuple):
+    """One source of a named mix, at a remix."""
+
+    name: str
+    fingerprint: str
+    size: int
+    """The rows in a pass."""
+    weight: int
+    rows: int
+    """Drawn from it in the whole run, by all ranks."""
+    block_rows: int
+    window_rows: int
+    kept_lanes: int = 0
+    """This and the next two are those of the pass that was under way, if one was."""
+    kept_block_rows: int = 0
+    kept_window_rows: int = 0
+
+
+@dataclass(frozen=True)
+class Remix:
+    """Where a named mix's present weights took effect, and where its sources then stood."""
+
+    sources: tuple[SourcePosition, ...]
+    epoch: int = 0
+    consumed: int = 0
+    takes_any_lanes: bool = False
+    """Whether it was made in this process, and so should have the lanes of whatever ranks it then finds."""
+
+
 @dataclass(frozen=True)
 class Position:
     """A place in an epoch, which holds for any world size."""
@@ -44,6 +74,8 @@ class Position:
     grain: PlanGrain | None = None
     order_version: int = 0
     """0 until a state or a first step fixes it."""
+    remix: Remix | None = None
+    """For a named mix, once its lanes are fixed."""
 
 
 def steps_in(total: int, each: int, *, drop_last: bool) -> int:

@@ -3,21 +3,33 @@
 from dataclasses import dataclass
 
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import Dataset, Mix
+from batchwire._shared.choices import Weighing
+from batchwire._shared.dataset import Dataset, Mix, weighed
 
 MAX_RANKS = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shuffle:
-    """The grain of a shuffle: blocks of `block_rows` are permuted, then rows within each `window_rows`."""
+    """The grain of a shuffle: blocks of `block_rows` are permuted, then rows within each `window_rows`.
+
+    `weights` names a column, in proportion to which rows are drawn. `balance` draws equally from each value
+    of one.
+    """
 
     window_rows: int | None = None
     block_rows: int | None = None
+    weights: str | None = None
+    balance: str | None = None
 
     def __post_init__(self) -> None:
         for name in "window_rows", "block_rows":
             check.freeze(self, **{name: check.optional_integer(name, getattr(self, name), least=1)})
+        for name in "weights", "balance":
+            if (column := getattr(self, name)) is not None and not (isinstance(column, str) and column):
+                raise TypeError(f"Shuffle's {name} must be the name of a column, not {column!r:.80}.")
+        if self.weights and self.balance:
+            raise ValueError("Shuffle takes weights or balance, not both.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +61,8 @@ class ReadSpec:
             batches_per_step=check.integer("batches_per_step", self.batches_per_step, least=1, most=1 << 24),
             meta_columns=check.flag("meta_columns", self.meta_columns),
         )
+        if self.shuffle and (column := self.shuffle.weights or self.shuffle.balance):
+            check.freeze(self, data=weighed(self.data, Weighing(column, balance=bool(self.shuffle.balance))))
         if self.drop_last and self.pad_last:
             raise ValueError("drop_last drops the last step and pad_last fills it: choose one.")
         if (self.rank is None) != (self.world_size is None):

@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime as dt
 import decimal
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from batchwire import ops
+from batchwire._shared.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.columns import Column, Kind, dtype_from_text, dtype_to_text
-from batchwire._shared.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
+from batchwire._shared.dataset import (
+    ColumnSources,
+    Dataset,
+    Mix,
+    Pack,
+    PythonSource,
+    Raw,
+    choices_of,
+    datasets_of,
+    source_names,
+    weighing_of,
+    weights_of,
+)
 from batchwire._shared.errors import (
     DataError,
     Denied,
     Error,
+    InvalidRequest,
     LimitExceeded,
     NotFound,
     ServerFull,
     Unavailable,
     checking_request,
 )
-from batchwire._shared.position import PlanGrain, Position
+from batchwire._shared.newer import changed_arguments
+from batchwire._shared.position import PlanGrain, Position, Remix, SourcePosition, short_hash
+from batchwire._shared.shares import weight_units
 from batchwire._shared.spec import ReadSpec
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -48,30 +64,49 @@ FAILURES: dict[pb.FailureKind, type[Exception]] = {
 
 
 def error_from_failure(failure: pb.Failure) -> Exception:
-    return FAILURES.get(failure.kind, Error)(failure.message)
+    error = FAILURES.get(failure.kind, Error)(failure.message)
+    vars(error)["release"] = failure.release  # the server's, which is empty for the first
+    return error
 
 
 def data_to_message(data: Dataset | Mix, name_code: NameCode) -> pb.Data:
     if isinstance(data, Dataset):
         return pb.Data(dataset=_dataset_to_message(data, name_code))
-    datasets = [_dataset_to_message(dataset, name_code) for dataset, _ in data.sources]
-    return pb.Data(mix=pb.Mix(datasets=datasets, weights=[w for _, w in data.sources], rows=data.rows or 0))
+    datasets = [_dataset_to_message(dataset, name_code) for dataset in datasets_of(data)]
+    return pb.Data(
+        mix=pb.Mix(datasets=datasets, weights=weights_of(data), rows=data.rows, names=source_names(data))
+    )
 
 
 @checking_request()
 def data_from_message(message: pb.Data) -> Dataset | Mix:
     """The same constructors check a request as check the user's arguments."""
+    refuse_unknown_fields(message)
     try:
         if not message.HasField("mix"):
             return _dataset_from_message(message.dataset)
         datasets = map(_dataset_from_message, message.mix.datasets)
-        return Mix(list(zip(datasets, message.mix.weights, strict=True)), rows=message.mix.rows or None)
+        pairs, names = list(zip(datasets, message.mix.weights, strict=True)), list(message.mix.names)
+        if any(weighing_of(dataset) for dataset, _ in pairs) or len(set(names)) < len(names):
+            raise ValueError("A mix's sources cannot share a name, or have weights for their rows.")
+        return Mix(dict(zip(names, pairs, strict=True)) if names else pairs, rows=message.mix.rows or None)
     except (TypeError, ArithmeticError) as error:
         raise ValueError(f"The request is malformed: {error}") from error
 
 
+def refuse_unknown_fields(message: pb.Data | pb.Shuffle) -> None:
+    """A field from a newer client would change the batches, so it is never passed over."""
+    known = type(message)()
+    known.CopyFrom(message)  # type: ignore[arg-type]
+    known.DiscardUnknownFields()
+    if known.ByteSize() != message.ByteSize():
+        raise InvalidRequest("The loader uses a feature that needs a newer server. Upgrade Batchwire there.")
+
+
 def open_request(spec: ReadSpec, data: pb.Data) -> pb.OpenRequest:
-    return pb.OpenRequest(data=data, shuffle=vars(spec.shuffle) if spec.shuffle else None)
+    given = spec.shuffle
+    shuffle = pb.Shuffle(block_rows=given.block_rows, window_rows=given.window_rows) if given else None
+    return pb.OpenRequest(data=data, shuffle=shuffle)
 
 
 def start_message(
@@ -99,6 +134,34 @@ def grain_of(plan: pb.Plan) -> PlanGrain | None:
     )
 
 
+def first_remix(data: Dataset | Mix, plan: pb.Plan) -> Remix | None:
+    """For a named mix: its sources as they stand when a run begins."""
+    if not (isinstance(data, Mix) and plan.sources):
+        return None
+    sources = zip(
+        source_names(data), weight_units(weights_of(data)), plan.sources, datasets_of(data), strict=True
+    )
+    return Remix(
+        tuple(
+            SourcePosition(
+                name,
+                _with_given(own.fingerprint, dataset),
+                own.rows,
+                units,
+                0,
+                own.grain.block_rows,
+                own.grain.window_rows,
+            )
+            for name, units, own, dataset in sources
+        )
+    )
+
+
+def _with_given(fingerprint: str, dataset: Dataset) -> str:
+    given = getattr(dataset.source, "fingerprint", None)
+    return short_hash([fingerprint, given]) if given else fingerprint
+
+
 def walk_span(position: Position) -> pb.Span:
     """Asks for the rest of the epoch, from a position whose lanes are fixed."""
     assert position.lanes
@@ -106,6 +169,15 @@ def walk_span(position: Position) -> pb.Span:
     walk = pb.Walk(
         position=position.consumed, lanes=position.lanes.count, lane_rows=position.lanes.rows, shuffle=shuffle
     )
+    if remix := position.remix:
+        walk.remix.epoch, walk.remix.position = remix.epoch, remix.consumed
+        for source in remix.sources:
+            walk.remix.sources.add(
+                rows=source.rows,
+                grain={"block_rows": source.block_rows, "window_rows": source.window_rows},
+                kept_lanes=source.kept_lanes,
+                kept_grain={"block_rows": source.kept_block_rows, "window_rows": source.kept_window_rows},
+            )
     return pb.Span(epoch=position.epoch, step=position.step, walk=walk)
 
 
@@ -121,7 +193,17 @@ def op_named(name: str, arguments: dict[str, Any]) -> ops.Op:
         raise ValueError(
             f"There is no op {name!r}. If the client is newer than the server, upgrade the server."
         )
+    refuse_files(name, arguments)
     return OP_CLASSES[name](**arguments)
+
+
+def refuse_files(op: str, arguments: dict[str, Any]) -> None:
+    """An op's constructor may read a file that it is told of, which a server must not do for a caller."""
+    tokenizer = arguments.get("tokenizer")
+    if op == "Tokenize" and not (isinstance(tokenizer, str) and tokenizer.startswith("{")):
+        raise ValueError(
+            "Here a tokenizer must be given as its JSON, since the server opens no file for a caller."
+        )
 
 
 def describe_columns(plan: pb.Plan, columns: Sequence[Column]) -> pb.Plan:
@@ -153,8 +235,19 @@ def columns_of(plan: pb.Plan) -> tuple[Column, ...]:
 
 def _dataset_to_message(dataset: Dataset, name_code: NameCode) -> pb.Dataset:
     message = pb.Dataset(
-        format=dataset.format, columns=dataset.columns, fill_on_error=dataset.on_error == "fill"
+        columns=dataset.columns,
+        fill_on_error=dataset.on_error == "fill",
+        null_missing_columns=dataset.missing_columns == "null",
+        prune=dataset.prune,
+        choices=map(_choice_to_message, choices_of(dataset)),
     )
+    if isinstance(raw := dataset.format, Raw):
+        message.format = "raw"
+        message.raw.CopyFrom(
+            pb.Raw(dtype=dtype_to_text(raw.dtype), shape=raw.shape, header_bytes=raw.header_bytes)
+        )
+    else:
+        message.format = raw or ""
     if isinstance(dataset.source, PythonSource):
         message.sources.append(name_code(dataset.source))
     elif isinstance(dataset.source, ColumnSources):
@@ -167,32 +260,86 @@ def _dataset_to_message(dataset: Dataset, name_code: NameCode) -> pb.Dataset:
             conditions=[pb.Condition(column=c, operator=o, value=_to_value(v)) for c, o, v in clause]
         )
     if dataset.pack:
-        message.pack.CopyFrom(pb.Pack(**dataclasses.asdict(dataset.pack)))
+        message.pack.CopyFrom(_pack_to_message(dataset.pack))
     for op in dataset.ops:
-        given = {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.init}
+        given = changed_arguments(op)  # an older server need not know the rest
         arguments = {name: _to_value(name_code(v) if callable(v) else v) for name, v in given.items()}
         message.ops.add(name=type(op).__name__, arguments=arguments)
     return message
 
 
 def _dataset_from_message(message: pb.Dataset) -> Dataset:
-    pack = message.pack
-    separator = pack.separator if pack.HasField("separator") else None
+    format: str | Raw | None = message.format or None
+    if message.HasField("raw"):
+        raw = message.raw
+        format = Raw(dtype_from_text(raw.dtype), shape=list(raw.shape), header_bytes=raw.header_bytes)
     return Dataset(
         {c.column: list(c.sources) for c in message.column_sources} or list(message.sources),
-        format=message.format or None,
+        format=format,
         columns=list(message.columns) or None,
         filter=[
             [(c.column, c.operator, _from_value(c.value)) for c in each.conditions] for each in message.filter
         ],
-        pack=Pack(pack.column, pack.length, stride=pack.stride or None, separator=separator)
-        if message.HasField("pack")
-        else None,
+        pack=_pack_from_message(message.pack) if message.HasField("pack") else None,
         ops=[
             op_named(op.name, {name: _from_value(v) for name, v in op.arguments.items()})
             for op in message.ops
         ],
         on_error="fill" if message.fill_on_error else "raise",
+        missing_columns="null" if message.null_missing_columns else "error",
+        prune=message.prune,
+        _choices=tuple(map(_choice_from_message, message.choices)),
+    )
+
+
+def _choice_to_message(choice: Choice) -> pb.Choice:
+    if isinstance(choice, Weighing):
+        return pb.Choice(weighing=vars(choice))
+    if isinstance(choice, Listed):
+        return pb.Choice(listed=pb.RowList(steps=np.diff(choice.rows, prepend=0).tolist()))
+    return pb.Choice(split=vars(choice)) if isinstance(choice, Split) else pb.Choice(slice=vars(choice))
+
+
+def _choice_from_message(choice: pb.Choice) -> Choice:
+    if choice.HasField("weighing"):
+        return Weighing(choice.weighing.column, choice.weighing.balance)
+    if choice.HasField("listed"):
+        return Listed.of(np.array(choice.listed.steps[:], np.uint64).cumsum())
+    if choice.HasField("slice"):
+        return Slice(**{field.name: value for field, value in choice.slice.ListFields()})
+    split = choice.split
+    return Split(list(split.shares), split.part, split.seed, split.by or None)
+
+
+def _pack_to_message(pack: Pack) -> pb.Pack:
+    by_column = isinstance(pack.separator, dict)
+    return pb.Pack(
+        column=pack.columns[0],
+        other_columns=pack.columns[1:],
+        length=pack.length,
+        stride=pack.stride,
+        separator=pack.separator if isinstance(pack.separator, int) else None,
+        separators={name: _to_value(token) for name, token in pack.separators.items() if by_column},
+        whole=not pack.split,
+        pads={name: _to_value(token) for name, token in pack.pads.items() if token != 0},
+        truncate=pack.overlong == "truncate",
+        positions=pack.positions,
+        segments=pack.segments,
+    )
+
+
+def _pack_from_message(pack: pb.Pack) -> Pack:
+    separators = {name: _from_value(token) for name, token in sorted(pack.separators.items())}
+    return Pack(
+        [pack.column, *pack.other_columns],
+        pack.length,
+        stride=pack.stride or None,
+        separator=pack.separator if pack.HasField("separator") else separators or None,
+        split=not pack.whole,
+        pad={name: _from_value(token) for name, token in sorted(pack.pads.items())} or 0,
+        overlong="truncate" if pack.truncate else "error",
+        positions=pack.positions or None,
+        segments=pack.segments or None,
     )
 
 

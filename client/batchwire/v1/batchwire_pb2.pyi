@@ -68,7 +68,7 @@ class Data(_message.Message):
     def __init__(self, dataset: _Optional[_Union[Dataset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error")
+    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices")
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     COLUMN_SOURCES_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +77,10 @@ class Dataset(_message.Message):
     PACK_FIELD_NUMBER: _ClassVar[int]
     OPS_FIELD_NUMBER: _ClassVar[int]
     FILL_ON_ERROR_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
+    NULL_MISSING_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    PRUNE_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.RepeatedScalarFieldContainer[str]
     column_sources: _containers.RepeatedCompositeFieldContainer[ColumnSource]
     format: str
@@ -85,7 +89,69 @@ class Dataset(_message.Message):
     pack: Pack
     ops: _containers.RepeatedCompositeFieldContainer[Op]
     fill_on_error: bool
-    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: _Optional[bool] = ...) -> None: ...
+    raw: Raw
+    null_missing_columns: bool
+    prune: bool
+    choices: _containers.RepeatedCompositeFieldContainer[Choice]
+    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: _Optional[bool] = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: _Optional[bool] = ..., prune: _Optional[bool] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ...) -> None: ...
+
+class Choice(_message.Message):
+    __slots__ = ("split", "slice", "listed", "weighing")
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    LISTED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHING_FIELD_NUMBER: _ClassVar[int]
+    split: Split
+    slice: Slice
+    listed: RowList
+    weighing: Weighing
+    def __init__(self, split: _Optional[_Union[Split, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., listed: _Optional[_Union[RowList, _Mapping]] = ..., weighing: _Optional[_Union[Weighing, _Mapping]] = ...) -> None: ...
+
+class Weighing(_message.Message):
+    __slots__ = ("column", "balance")
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    BALANCE_FIELD_NUMBER: _ClassVar[int]
+    column: str
+    balance: bool
+    def __init__(self, column: _Optional[str] = ..., balance: _Optional[bool] = ...) -> None: ...
+
+class Split(_message.Message):
+    __slots__ = ("shares", "part", "seed", "by")
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    shares: _containers.RepeatedScalarFieldContainer[float]
+    part: int
+    seed: int
+    by: str
+    def __init__(self, shares: _Optional[_Iterable[float]] = ..., part: _Optional[int] = ..., seed: _Optional[int] = ..., by: _Optional[str] = ...) -> None: ...
+
+class Slice(_message.Message):
+    __slots__ = ("start", "stop", "step")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    stop: int
+    step: int
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+
+class RowList(_message.Message):
+    __slots__ = ("steps",)
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, steps: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Raw(_message.Message):
+    __slots__ = ("dtype", "shape", "header_bytes")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    HEADER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    header_bytes: int
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., header_bytes: _Optional[int] = ...) -> None: ...
 
 class ColumnSource(_message.Message):
     __slots__ = ("column", "sources")
@@ -112,16 +178,44 @@ class Condition(_message.Message):
     def __init__(self, column: _Optional[str] = ..., operator: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
 
 class Pack(_message.Message):
-    __slots__ = ("column", "length", "stride", "separator")
+    __slots__ = ("column", "length", "stride", "separator", "other_columns", "separators", "whole", "pads", "truncate", "positions", "segments")
+    class SeparatorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Value
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+    class PadsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Value
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
     COLUMN_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     STRIDE_FIELD_NUMBER: _ClassVar[int]
     SEPARATOR_FIELD_NUMBER: _ClassVar[int]
+    OTHER_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    SEPARATORS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    PADS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     column: str
     length: int
     stride: int
     separator: int
-    def __init__(self, column: _Optional[str] = ..., length: _Optional[int] = ..., stride: _Optional[int] = ..., separator: _Optional[int] = ...) -> None: ...
+    other_columns: _containers.RepeatedScalarFieldContainer[str]
+    separators: _containers.MessageMap[str, Value]
+    whole: bool
+    pads: _containers.MessageMap[str, Value]
+    truncate: bool
+    positions: str
+    segments: str
+    def __init__(self, column: _Optional[str] = ..., length: _Optional[int] = ..., stride: _Optional[int] = ..., separator: _Optional[int] = ..., other_columns: _Optional[_Iterable[str]] = ..., separators: _Optional[_Mapping[str, Value]] = ..., whole: _Optional[bool] = ..., pads: _Optional[_Mapping[str, Value]] = ..., truncate: _Optional[bool] = ..., positions: _Optional[str] = ..., segments: _Optional[str] = ...) -> None: ...
 
 class Op(_message.Message):
     __slots__ = ("name", "arguments")
@@ -173,14 +267,16 @@ class ValueList(_message.Message):
     def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
 
 class Mix(_message.Message):
-    __slots__ = ("datasets", "weights", "rows")
+    __slots__ = ("datasets", "weights", "rows", "names")
     DATASETS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     datasets: _containers.RepeatedCompositeFieldContainer[Dataset]
     weights: _containers.RepeatedScalarFieldContainer[float]
     rows: int
-    def __init__(self, datasets: _Optional[_Iterable[_Union[Dataset, _Mapping]]] = ..., weights: _Optional[_Iterable[float]] = ..., rows: _Optional[int] = ...) -> None: ...
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, datasets: _Optional[_Iterable[_Union[Dataset, _Mapping]]] = ..., weights: _Optional[_Iterable[float]] = ..., rows: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListDatasetsRequest(_message.Message):
     __slots__ = ()
@@ -193,12 +289,46 @@ class ListDatasetsResponse(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("data", "shuffle")
+    __slots__ = ("data", "shuffle", "digest", "locate")
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    LOCATE_FIELD_NUMBER: _ClassVar[int]
     data: Data
     shuffle: Shuffle
-    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ...) -> None: ...
+    digest: str
+    locate: RowNumber
+    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., digest: _Optional[str] = ..., locate: _Optional[_Union[RowNumber, _Mapping]] = ...) -> None: ...
+
+class RowNumber(_message.Message):
+    __slots__ = ("source", "row")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    source: int
+    row: int
+    def __init__(self, source: _Optional[int] = ..., row: _Optional[int] = ...) -> None: ...
+
+class Origin(_message.Message):
+    __slots__ = ("shard", "row", "start", "stop")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    shard: bytes
+    row: int
+    start: int
+    stop: int
+    def __init__(self, shard: _Optional[bytes] = ..., row: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
+
+class NamedSource(_message.Message):
+    __slots__ = ("rows", "fingerprint", "grain")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    GRAIN_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    fingerprint: str
+    grain: Shuffle
+    def __init__(self, rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., grain: _Optional[_Union[Shuffle, _Mapping]] = ...) -> None: ...
 
 class OpenResponse(_message.Message):
     __slots__ = ("progress", "plan", "failure")
@@ -233,7 +363,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions")
+    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "sources", "origins")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -254,6 +384,9 @@ class Plan(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     ORDER_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
     rows: int
     shards: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -267,7 +400,10 @@ class Plan(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     order_version: int
     order_versions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: _Optional[bool] = ..., fill_on_error: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ...) -> None: ...
+    release: str
+    sources: _containers.RepeatedCompositeFieldContainer[NamedSource]
+    origins: _containers.RepeatedCompositeFieldContainer[Origin]
+    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: _Optional[bool] = ..., fill_on_error: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked")
@@ -348,24 +484,50 @@ class Span(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., skip: _Optional[int] = ..., walk: _Optional[_Union[Walk, _Mapping]] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ...) -> None: ...
 
 class Walk(_message.Message):
-    __slots__ = ("position", "lanes", "lane_rows", "shuffle")
+    __slots__ = ("position", "lanes", "lane_rows", "shuffle", "remix")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     LANE_ROWS_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    REMIX_FIELD_NUMBER: _ClassVar[int]
     position: int
     lanes: int
     lane_rows: int
     shuffle: Shuffle
-    def __init__(self, position: _Optional[int] = ..., lanes: _Optional[int] = ..., lane_rows: _Optional[int] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ...) -> None: ...
+    remix: Remix
+    def __init__(self, position: _Optional[int] = ..., lanes: _Optional[int] = ..., lane_rows: _Optional[int] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., remix: _Optional[_Union[Remix, _Mapping]] = ...) -> None: ...
+
+class Remix(_message.Message):
+    __slots__ = ("epoch", "position", "sources")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    position: int
+    sources: _containers.RepeatedCompositeFieldContainer[SourcePosition]
+    def __init__(self, epoch: _Optional[int] = ..., position: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourcePosition, _Mapping]]] = ...) -> None: ...
+
+class SourcePosition(_message.Message):
+    __slots__ = ("rows", "grain", "kept_lanes", "kept_grain")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    GRAIN_FIELD_NUMBER: _ClassVar[int]
+    KEPT_LANES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_GRAIN_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    grain: Shuffle
+    kept_lanes: int
+    kept_grain: Shuffle
+    def __init__(self, rows: _Optional[int] = ..., grain: _Optional[_Union[Shuffle, _Mapping]] = ..., kept_lanes: _Optional[int] = ..., kept_grain: _Optional[_Union[Shuffle, _Mapping]] = ...) -> None: ...
 
 class Picks(_message.Message):
-    __slots__ = ("rows", "batch_rows")
+    __slots__ = ("rows", "batch_rows", "as_walked")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     BATCH_ROWS_FIELD_NUMBER: _ClassVar[int]
+    AS_WALKED_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedScalarFieldContainer[int]
     batch_rows: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rows: _Optional[_Iterable[int]] = ..., batch_rows: _Optional[_Iterable[int]] = ...) -> None: ...
+    as_walked: bool
+    def __init__(self, rows: _Optional[_Iterable[int]] = ..., batch_rows: _Optional[_Iterable[int]] = ..., as_walked: _Optional[bool] = ...) -> None: ...
 
 class ReadResponse(_message.Message):
     __slots__ = ("piece", "checksum", "sequence", "chunk", "progress", "failure", "piece_bytes")

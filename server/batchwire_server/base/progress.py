@@ -33,6 +33,10 @@ class Progress:
             self.ticks += 1
         self.check()
 
+    def unmeasured(self) -> "Progress":
+        """For work within one unit of this: it shows life, and counts nothing."""
+        return _Unmeasured(self)
+
     def follow(self, leader: "Progress") -> None:
         """Report another's work, for a caller who is waiting on it."""
         self.task, self.done, self.total, self.ticks = leader.task, leader.done, leader.total, leader.ticks
@@ -41,3 +45,12 @@ class Progress:
     def check(self) -> None:
         if self.cancelled:
             raise Cancelled
+
+
+class _Unmeasured(Progress):
+    def __init__(self, outer: Progress) -> None:
+        super().__init__()
+        self._outer = outer
+
+    def advance(self, units: int = 1) -> None:
+        self._outer.advance(0)

@@ -14,6 +14,7 @@ COMMANDS = {
     "health": "exit with 0 if a server is serving",
     "inspect": "describe a dataset, rate its shuffle and list its problems",
     "index": "write a manifest, which freezes a dataset's list of shards",
+    "tokenize": "write each shard's text as token ids, in parquet",
     "bench": "measure a loader on your data, and name the slowest stage",
     "demo": "make a small dataset, serve it, read it back and check it",
 }

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from batchwire import Dataset, Pack, ops
+from batchwire import Dataset, Pack, Raw, ops
+from batchwire._shared.choices import Listed, Slice, Split
 from batchwire._shared.dataset import FORMATS
 
 Makers = Mapping[str, Callable[..., Any]]
@@ -22,13 +23,14 @@ _VALUES: Makers = {
     "Decimal": Decimal,
     "float": float,
 }
+_CHOICES: Makers = {"Split": Split, "Slice": Slice, "Rows": Listed.of}
 _OPS: Makers = {name: getattr(ops, name) for name in ops.__all__ if name != "Op"}
 
 
 def add_dataset_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="*", metavar="SOURCE", help="a file, folder, glob, URI or manifest")
     group = parser.add_argument_group("dataset options")
-    group.add_argument("--format", choices=FORMATS, metavar="FORMAT", help=f"one of {', '.join(FORMATS)}")
+    group.add_argument("--format", type=_format, help=f"""one of {", ".join(FORMATS)}, or 'Raw("uint16")'""")
     group.add_argument(
         "--columns", action="extend", type=lambda text: text.split(","), metavar="A,B", help="read only these"
     )
@@ -44,6 +46,22 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
         "--filter",
         type=_parser('[("lang", "==", "en")]', list | tuple, {}),
         help="""such as '[("lang", "==", "en")]'""",
+    )
+    group.add_argument(
+        "--prune", action="store_true", help="do not open the partitions that --filter rules out"
+    )
+    group.add_argument(
+        "--missing-columns",
+        choices=("error", "null"),
+        default="error",
+        help="what a shard that lacks a column gives",
+    )
+    group.add_argument(
+        "--choose",
+        action="append",
+        default=[],
+        type=_parser("Split([0.9, 0.1], part=0)", Split | Slice | Listed, _CHOICES),
+        help="such as 'Split([0.9, 0.1], part=0)', 'Slice(0, 1000)' or 'Rows([3, 7])'; repeatable",
     )
     group.add_argument(
         "--pack",
@@ -74,6 +92,9 @@ def dataset_of(arguments: argparse.Namespace) -> Dataset:
             filter=arguments.filter,
             pack=arguments.pack,
             ops=arguments.op,
+            missing_columns=arguments.missing_columns,
+            prune=arguments.prune,
+            _choices=tuple(arguments.choose),
         )
     except (TypeError, ValueError) as error:
         arguments.refuse(str(error))
@@ -89,6 +110,10 @@ def at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], floa
         return value
 
     return number
+
+
+def _format(text: str) -> str | Raw:
+    return _parser('Raw("uint16")', Raw, {"Raw": Raw})(text) if "(" in text else text
 
 
 def _column(text: str) -> tuple[str, str]:

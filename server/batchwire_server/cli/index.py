@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchwire import Dataset
+from batchwire._shared.dataset import choices_of
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.sizes import format_size
 from batchwire_server.cli.dataset_options import add_dataset_options, dataset_of
@@ -16,9 +17,8 @@ from batchwire_server.cli.terminal import counted, say, showing_progress
 from batchwire_server.discovery import manifest
 from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.detection import HEAD_BYTES
-from batchwire_server.discovery.listing import list_files
 from batchwire_server.discovery.manifest import is_manifest
-from batchwire_server.engine.datasets.opener import context_for
+from batchwire_server.engine.datasets.files import context_for, find_files, open_files
 from batchwire_server.formats import FORMATS
 from batchwire_server.storage import Access, Storage, is_uri
 
@@ -50,14 +50,23 @@ def run(arguments: argparse.Namespace) -> None:
     shards = counted(len(sizes), f"{written['format']} shard")
     say(f"Wrote {name!r}: {shards}, {format_size(sum(sizes))}.")
     if dataset.filter or dataset.pack or dataset.ops:
-        say("A manifest lists files only: give the filter, pack and ops again when you read it.", sys.stderr)
+        say(
+            "A manifest only lists files and counts: give the filter, pack and ops again when you read it.",
+            sys.stderr,
+        )
 
 
 def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
-    """It lists files only, so it holds for any columns, filter or pack."""
+    """It holds for any columns, filter or pack, and spares the scans of those that it was written with."""
     context = replace(context_for(dataset, Storage(), Access(), progress), ragged=None)
-    inventory = take_inventory(dataset, list_files(dataset, context), context)
-    if inventory.format.columns_align or dataset.columns:
+    inventory = take_inventory(dataset, find_files(dataset, context), context)
+    if dataset.filter or dataset.pack or choices_of(dataset):
+        open_files(
+            dataset,
+            inventory,
+            replace(context_for(dataset, context.storage, Access(), progress), indexing=True),
+        )
+    elif inventory.format.columns_align or dataset.columns:
         inventory.open(context)  # shards that disagree must not be written down
     return manifest.write(inventory)
 

@@ -4,25 +4,33 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from batchwire import Dataset, Pack, ops
-from batchwire._shared.wire import OP_CLASSES
+from batchwire import Dataset, Pack, Raw, ops
+from batchwire._shared.choices import Choice, Listed, Slice, Split
+from batchwire._shared.wire import OP_CLASSES, refuse_files
 from batchwire_server.config.tables import ConfigTable, at, suggest
 
-OPTIONS = ("format", "columns", "filter", "pack", "ops", "on_error")
+OPTIONS = ("format", "columns", "filter", "pack", "ops", "on_error", "missing_columns", "prune", "choose")
 
 
-def dataset_of(table: ConfigTable, source: Any) -> Dataset:
-    pack = table.get("pack", dict)
+def dataset_of(table: ConfigTable, source: Any, *, from_caller: bool = False) -> Dataset:
+    """What comes `from_caller` may not have the server read a file, such as a tokenizer."""
+    pack, format = table.get("pack", dict), table.get("format", str, dict)
     options = {
-        "format": table.get("format", str),
+        "format": _built(Raw, format, table.name("format")) if isinstance(format, dict) else format,
         "columns": table.strings("columns") if table.get("columns", list) is not None else None,
         "filter": table.get("filter", list),
         "pack": None if pack is None else _built(Pack, pack, table.name("pack")),
         "ops": [
-            _op(values, f"{table.name('ops')}[{number}]")
+            _op(values, f"{table.name('ops')}[{number}]", from_caller=from_caller)
             for number, values in enumerate(table.get("ops", list, default=[]))
         ],
         "on_error": table.get("on_error", str, default="raise"),
+        "missing_columns": table.get("missing_columns", str, default="error"),
+        "prune": table.get("prune", bool, default=False),
+        "_choices": tuple(
+            _choice(values, f"{table.name('choose')}[{number}]")
+            for number, values in enumerate(table.get("choose", list, default=[]))
+        ),
     }
     with at(table.where):
         return Dataset(source, **options)
@@ -44,10 +52,23 @@ def source_of(table: ConfigTable, place: Callable[[str], str] = str) -> Any:
     return paths(table, "source")
 
 
-def _op(values: Any, where: str) -> ops.Op:
+def _choice(values: Any, where: str) -> Choice:
+    """A part of a split, some rows, or a slice, by the keys that it has."""
+    table = ConfigTable(values, where, values)
+    if "rows" not in values:
+        return _built(Split if "shares" in values else Slice, values, where)
+    ConfigTable(values, where, ["rows"])
+    with at(where):
+        return Listed.of(table.need("rows", list))
+
+
+def _op(values: Any, where: str, *, from_caller: bool) -> ops.Op:
     name = ConfigTable(values, where, values).need("op", str)
     if name not in OP_CLASSES:
         raise ValueError(f"{where}: There is no op {name!r}. {suggest(name, OP_CLASSES)}")
+    if from_caller:
+        with at(where):
+            refuse_files(name, values)
     return _built(OP_CLASSES[name], {key: value for key, value in values.items() if key != "op"}, where)
 
 

@@ -5,16 +5,20 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
-from batchwire import DataError, Dataset, Error
+from batchwire import DataError, Dataset, Error, Raw
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.discovery import manifest
+from batchwire_server.discovery.detection import detectable, head_of
 from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
 from batchwire_server.discovery.listing import Listing, Report, each_reporting, stop
 from batchwire_server.discovery.pairing import pair
-from batchwire_server.formats import Format
+from batchwire_server.discovery.strangers import impostor
+from batchwire_server.formats import Format, format_for
 from batchwire_server.formats.reader import OpenContext, Shard
-from batchwire_server.storage import Entry
+from batchwire_server.storage import Entry, File
+
+_HEADERS = "headers, version 1"  # in the disk cache's keys
 
 
 def take_inventory(
@@ -29,7 +33,7 @@ def take_inventory(
         groups = pair(found, report)
     else:
         raise DataError(
-            f"Parallel arrays must be .npy files, but these are {format.name}. "
+            f'Parallel arrays must be .npy files, or have format="files", but these are {format.name}. '
             "To choose among the columns of other formats, use `columns`."
         )
     shards = _complete({name: _describe(group, format, context, report) for name, group in groups.items()})
@@ -68,11 +72,12 @@ def _describe(
         return [format.describe(entry, context) for entry in entries]
 
     def describe(entry: Entry) -> Shard:
-        key = "header", format.name, entry, format.companions(entry, context)
+        companions = format.companions(entry, context)
+        key = "header", format.key, entry, companions
         if (shard := context.memos.get(key)) is None:
-            shard = format.describe(entry, context)
+            shard = _recalled_or_described(entry, companions, format, context)
             context.memos.put(key, shard, len(json.dumps(shard.header)) + limits.KIB)
-        return shard
+        return dataclasses.replace(shard, header=shard.header | dict(entry.facts)) if entry.facts else shard
 
     context.progress.begin("reading headers", len(entries))
     return each_reporting(
@@ -80,13 +85,43 @@ def _describe(
     )
 
 
-def _admit(listing: Listing, format: str | None, context: OpenContext, report: Report) -> Inventory:
+def _recalled_or_described(
+    entry: Entry, companions: tuple[File, ...], format: Format, context: OpenContext
+) -> Shard:
+    storage = context.storage
+    if not (format.scans and storage.remembers):
+        return _described(entry, format, context)
+    key = repr((_HEADERS, format.key, [storage.pin_text(file) for file in (entry.file, *companions)]))
+    if data := storage.recall(key):
+        header, content_hash, has_companions = json.loads(data)
+        return Shard(entry, header, content_hash, companions if has_companions else ())
+    shard = _described(entry, format, context)
+    storage.remember(key, json.dumps([shard.header, shard.content_hash, bool(shard.companions)]).encode())
+    return shard
+
+
+def _described(entry: Entry, format: Format, context: OpenContext) -> Shard:
+    try:
+        return format.describe(entry, context)
+    except DataError as error:
+        head = head_of(entry, context)
+        if what := impostor(entry, head):
+            raise DataError(what) from error
+        for other in detectable():
+            if other.name not in (format.name, format.variant_of) and other.recognises(head):
+                advice = f'It starts as {other.title} files do. If it is one, pass format="{other.name}".'
+                raise DataError(f"{error} {advice}") from error
+        raise
+
+
+def _admit(listing: Listing, option: str | Raw | None, context: OpenContext, report: Report) -> Inventory:
     """A manifest's inventory, once its files have been checked."""
     inventory = listing.manifest
     assert inventory and inventory.manifest
-    if format and format != inventory.format.name:
+    format = format_for(option) if option else inventory.format
+    if format.name != inventory.format.name or not all(map(format.wrote, chain(*inventory.groups.values()))):
         raise DataError(
-            f"Manifest {inventory.manifest!r} was written for format {inventory.format.name}, not {format}. "
+            f"Manifest {inventory.manifest!r} was written for format {inventory.format.name}, not {option}. "
             "Leave `format` out, or index the files again with that format."
         )
     groups: dict[str, list[Shard | None]] = {name: [] for name in inventory.groups}

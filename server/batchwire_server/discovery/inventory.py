@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from batchwire import DataError
 from batchwire_server.formats import Format, OpenContext, Reader, Shard
@@ -22,6 +22,10 @@ class Inventory:
     warnings: Sequence[str] = ()
     manifest: str | None = None
     """The path of the manifest that it came from."""
+    scans: dict[str, bytes] = field(default_factory=dict)
+    """What that manifest holds of the counts that a filter or pack needs."""
+    checksum: str = ""
+    """That manifest's."""
 
     def open(self, context: OpenContext) -> Reader:
         with distrusting(self.manifest):

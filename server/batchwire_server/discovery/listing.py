@@ -8,12 +8,14 @@ from typing import TypeVar
 from batchwire import Dataset, Error
 from batchwire._shared.dataset import ColumnSources
 from batchwire_server.base import limits
-from batchwire_server.discovery import manifest
-from batchwire_server.discovery.detection import MANIFEST, Detector, by_content
+from batchwire_server.discovery import manifest, suspicions
+from batchwire_server.discovery.detection import Detector, head_of
 from batchwire_server.discovery.inventory import WHOLE, Inventory
-from batchwire_server.formats import FORMATS, Format
+from batchwire_server.formats import FORMATS, Format, SourceFiles
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.storage import Entry, is_remote
+
+_MOST_WARNINGS = 8
 
 T = TypeVar("T")
 Report = Callable[[Error], None]
@@ -35,6 +37,8 @@ class Listing:
     warnings: Sequence[str] = ()
     manifest: Inventory | None = None
     """If the source is a manifest, what it says. Its files are not yet checked."""
+    changed_ns: int = 0
+    """As in `SourceFiles`."""
 
     def places(self) -> Iterator[tuple[str, Entry]]:
         """Each entry, with a label for the source that gave it."""
@@ -60,34 +64,40 @@ def list_files(
     sources = dict(dataset.source.columns) if parallel else {WHOLE: dataset.source}
     detector = Detector(dataset.format, context, report)
     found: dict[str, list[list[Entry]]] = {}
-    total = 0
+    filtered = {column for clause in dataset.filter or () for column, _, _ in clause}
+    warnings: list[str] = []
+    total = changed_ns = 0
     for name, paths in sources.items():
         found[name] = []
-        for path, entries in zip(paths, _find(paths, context, report), strict=True):
+        for path, files in zip(paths, _find(paths, context, report), strict=True):
+            entries = files.entries
             alone = not parallel and len(paths) == len(entries) == 1 and entries[0].explicit
-            if alone and by_content(entries[0], context) == MANIFEST:
+            if alone and manifest.is_manifest(head_of(entries[0], context)):
                 written = manifest.read(entries[0], context)
                 listed = {c: [[shard.entry for shard in shards]] for c, shards in written.groups.items()}
                 return Listing(written.format, listed, manifest=written)
             if until_ns is not None:
-                entries = [e for e in entries if e.explicit or e.file.modified_ns <= until_ns]
-            found[name].append(detector.shards(path, entries) if entries else [])
-            total += len(found[name][-1])
+                files.entries = [e for e in entries if e.explicit or e.file.modified_ns <= until_ns]
+                files.until_ns = until_ns
+            found[name].append(shards := detector.shards(path, files) if files.entries else [])
+            if detector.format:
+                warnings += *files.warnings, *suspicions.of_names(detector.format, shards, files, filtered)
+            total, changed_ns = total + len(shards), max(changed_ns, files.changed_ns)
             limits.enforce(total, limits.SHARDS, "Shards in the dataset", "Use fewer, larger shards.")
-    # There is no format only if every file was reported.
-    return Listing(FORMATS[detector.format or next(iter(FORMATS))], found, detector.warnings)
+    format = detector.format or next(iter(FORMATS.values()))  # there is none only if every file was reported
+    return Listing(format, found, list(dict.fromkeys(warnings))[:_MOST_WARNINGS], changed_ns=changed_ns)
 
 
-def _find(paths: Sequence[str], context: OpenContext, report: Report) -> list[list[Entry]]:
-    storage, access, progress = context.storage, context.access, context.progress
+def _find(paths: Sequence[str], context: OpenContext, report: Report) -> list[SourceFiles]:
+    def find(path: str) -> SourceFiles:
+        hidden: set[str] = set()
+        return SourceFiles(context.storage.find(path, context.access, context.progress, hidden), hidden)
+
     if len(paths) == 1:
-        return [storage.find(paths[0], access, progress)]
-    progress.begin("listing files", len(paths))
-    remote = any(map(is_remote, paths))
-    found = each_reporting(
-        lambda path: storage.find(path, access, progress), paths, context, report, remote=remote
-    )
-    return [entries or [] for entries in found]
+        return [find(paths[0])]
+    context.progress.begin("listing files", len(paths))
+    found = each_reporting(find, paths, context, report, remote=any(map(is_remote, paths)))
+    return [files or SourceFiles([]) for files in found]
 
 
 def each_reporting(

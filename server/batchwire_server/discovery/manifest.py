@@ -3,6 +3,7 @@
 A manifest is untrusted input. docs/storage.md describes its JSON, which is public.
 """
 
+import base64
 import codecs
 import dataclasses
 import json
@@ -55,6 +56,10 @@ def write(inventory: Inventory) -> bytes:
         for name, shards in inventory.groups.items()
     ]
     body = json.loads(json.dumps({"format": inventory.format.name, "groups": groups, "values": values}))
+    if inventory.scans:
+        body["scans"] = {
+            key: base64.b64encode(data).decode() for key, data in sorted(inventory.scans.items())
+        }
     data = (
         json.dumps({_KEY: VERSION, "checksum": _checksum(body), **body}, separators=(",", ":")).encode()
         + b"\n"
@@ -80,7 +85,7 @@ def read(entry: Entry, context: OpenContext) -> Inventory:
                 f"Manifest {entry.path!r} has version {version}, but this Batchwire reads only "
                 f"version {VERSION}. Upgrade the server, or run `batchwire index` with this release."
             )
-        if body.pop("checksum") != _checksum(body):
+        if (checksum := body.pop("checksum")) != _checksum(body):
             raise DataError(
                 f"Manifest {entry.path!r} is damaged or was edited: its checksum is wrong. {_AGAIN}"
             )
@@ -98,7 +103,8 @@ def read(entry: Entry, context: OpenContext) -> Inventory:
         fits = list(groups) == [WHOLE] or (WHOLE not in groups and format.pairs)
         if not fits or len(lengths) != 1 or 0 in lengths or len(groups) != len(body["groups"]):
             raise ValueError("its format and shards do not make a dataset")
-    return Inventory(format, groups, manifest=entry.path)
+        scans = {key: base64.b64decode(text) for key, text in body.get("scans", {}).items()}
+    return Inventory(format, groups, manifest=entry.path, scans=scans, checksum=checksum)
 
 
 def _shard(item: dict[str, Any], values: list[Any]) -> Shard:

@@ -1,5 +1,6 @@
 """Parallel arrays: each column has files of its own, which pair up with those of the others."""
 
+import posixpath
 from collections.abc import Callable, Mapping, Sequence
 
 from batchwire import DataError, Error
@@ -51,4 +52,12 @@ def _key(sources: Sequence[Sequence[Entry]]) -> Callable[[Entry], tuple[str, ...
         ):
             if all(len(set(map(key, entries))) == len(entries) for entries in sources):
                 return key
+    # An image and its mask share all of a name but the extension.
+    extensions = {posixpath.splitext(entry.name)[1] for entries in sources for entry in entries}
+    if len(extensions) > 1 and all(len(set(map(_stem, entries))) == len(entries) for entries in sources):
+        return _stem
     return lambda entry: (entry.name,)
+
+
+def _stem(entry: Entry) -> tuple[str]:
+    return (posixpath.splitext(entry.name)[0],)

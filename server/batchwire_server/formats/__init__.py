@@ -7,16 +7,70 @@ rows, and `indexed` for records at scanned offsets. docs/extending.md adds one s
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
 
-from batchwire import DataError, Error
+from batchwire import DataError, Error, Raw
 from batchwire_server.base.registry import Registry
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.storage import Entry, File
+from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
-__all__ = ["FORMATS", "Format", "OpenContext", "Reader", "Shard", "ShardsByColumn"]
+__all__ = [
+    "FORMATS",
+    "Format",
+    "OpenContext",
+    "Precedence",
+    "Reader",
+    "Shard",
+    "ShardsByColumn",
+    "SourceFiles",
+]
 
 ShardsByColumn = Mapping[str, Sequence[Shard]]
 """For parallel arrays, each column's shards, paired. Any other dataset has one list, under the name ""."""
+
+
+class Precedence(IntEnum):
+    """Where a folder holds files of several formats, those that come first here are its shards."""
+
+    FIRST = 0
+    """The first release's formats, so that a folder which it opened always opens the same."""
+    USUAL = 1
+    LAST = 2
+    """Files that often lie beside other data without being data."""
+
+
+@dataclass
+class SourceFiles:
+    """All that the listing of one path, folder or glob has found, shards or not."""
+
+    entries: Sequence[Entry]
+    hidden: set[str] = field(default_factory=set)
+    """Paths that were passed over for starting with _ or a dot."""
+    until_ns: int | None = None
+    """Set where the files are wanted as they were at an earlier time."""
+    warnings: list[str] = field(default_factory=list)
+    changed_ns: int = 0
+    """When the choice of shards last changed, if a format knows that and it can be after the newest."""
+
+    @property
+    def root(self) -> str:
+        """The folder that the entries' names start from, with its slash."""
+        return self.entries[0].path.removesuffix(self.entries[0].name)
+
+    @property
+    def is_folder(self) -> bool:
+        """As opposed to a file or a glob."""
+        return not (self.entries[0].explicit or self.entries[0].wildcards)
+
+
+def extension_of(name: str, *, under_compression: bool = False) -> str:
+    """In lower case. Empty if there is none."""
+    _, *extensions = name.rpartition("/")[2].lower().split(".")
+    if under_compression and extensions and extensions[-1] in COMPRESSED_EXTENSIONS:
+        extensions.pop()
+    return extensions[-1] if extensions else ""
 
 
 class Format(ABC):
@@ -28,21 +82,53 @@ class Format(ABC):
     """What messages call its files."""
     extensions: tuple[str, ...] = ()
     """In lower case, with no dot."""
+    doubtful_extensions: tuple[str, ...] = ()
+    """Those that count only in a folder with no other data."""
     companion_extensions: tuple[str, ...] = ()
+    compressible: bool = False
+    """Whether an extension such as .gz may follow its own."""
+    precedence: Precedence = Precedence.USUAL
+    detected: bool = True
+    """False if it must be asked for by name."""
     variant_of: str | None = None
-    """The format whose files it reads in another way. A variant is asked for by name, and never detected."""
+    """The format whose files it reads in another way. A variant is never detected."""
     pairs: bool = False
     """Whether `open_paired` works."""
     has_headers: bool = True
-    """False if `describe` reads nothing."""
+    """False if `describe` reads nothing. Each file is then one row."""
+    scans: bool = False
+    """Whether `describe` may read a whole file, so that its result is worth keeping on disk."""
+    partitioned: bool = False
+    """Whether folders such as `lang=en` give it columns."""
     columns_align: bool = True
     """False if a file's columns may differ in length, so that only a choice of them is sure to open."""
     smaller_blocks: str = "write smaller shards"
     """Advice for a weak shuffle, where a section can only be read whole."""
 
+    @property
+    def key(self) -> str:
+        """Equal for formats that describe every file alike."""
+        return self.name
+
     def recognises(self, head: bytes) -> bool:
         """Whether a file that starts with this KiB is of this format. Asked only if its name is no help."""
         return False
+
+    def recognises_file(self, entry: Entry, head: bytes, context: OpenContext) -> bool:
+        """As `recognises`, for a format that must look at other files."""
+        return self.recognises(head)
+
+    def claims(self, name: str) -> bool:
+        """Whether a file's name says that it is of this format."""
+        return extension_of(name, under_compression=self.compressible) in self.extensions
+
+    def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
+        """The shards, given the files that seem to be of this format. A folder may say otherwise."""
+        return candidates
+
+    def wrote(self, shard: Shard) -> bool:
+        """Whether a manifest's header is what `describe` would give with this format's arguments."""
+        return True
 
     def companions(self, entry: Entry, context: OpenContext) -> tuple[File, ...]:
         """The other files that define this one's rows, such as its index."""
@@ -77,5 +163,23 @@ FORMATS: Registry[str, Format] = Registry(
         "recordio": "formats.recordio:RECORDIO",
         "insightface": "formats.recordio:INSIGHTFACE",
         "recordio-raw": "formats.recordio:RAW",
+        "npz-files": "formats.numpy.npz_files:NPZ_FILES",
+        "raw": "formats.numpy.headerless:HEADERLESS",
+        "megatron": "formats.megatron:MEGATRON",  # before all that go by magic, which its tokens may spell
+        "llmc": "formats.numpy.headerless:LLMC",
+        "arrow": "formats.arrow:ARROW",
+        "webdataset": "formats.webdataset:WEBDATASET",
+        "tfrecord": "formats.tfrecord:TFRECORD",
+        "jsonl": "formats.jsonl:JSONL",
+        "files": "formats.files:FILES",
     }
 )
+
+
+def format_for(option: str | Raw) -> Format:
+    """What a dataset's `format` means."""
+    if isinstance(option, Raw):
+        from batchwire_server.formats.numpy.headerless import RawFormat
+
+        return RawFormat(option)
+    return FORMATS[option]

@@ -1,20 +1,29 @@
 """The base for formats whose rows are records at offsets that a scan or an index has found.
 
 A format keeps each file's offsets in its header with `pack_offsets`, and subclasses `IndexedReader` to turn
-records' bytes into rows. In return it gets random access, and with that the finest shuffle.
+records' bytes into rows; `ScannedReader` does still more of the work.
+In return it gets random access, and with that the finest shuffle.
 """
 
 import base64
+import operator
 import zlib
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchwire import DataError
 from batchwire._shared.columns import Rows
+from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
-from batchwire_server.formats.reader import OpenContext, Reader, Shard, read_by_taking
+from batchwire_server.base.rows import BadRows, Destinations
+from batchwire_server.formats.reader import OpenContext, Reader, Shard, read_by_taking, runs
 from batchwire_server.storage import File, Storage
+from batchwire_server.storage.streams import CODECS, ByteStream
 
 
 class RecordPlaces(NamedTuple):
@@ -32,15 +41,22 @@ class IndexedReader(Reader):
     random_access = True
 
     def __init__(
-        self, shards: Sequence[Shard], offsets: Sequence[np.ndarray], record_bytes: int, context: OpenContext
+        self,
+        shards: Sequence[Shard],
+        offsets: Sequence[np.ndarray],
+        record_bytes: int,
+        context: OpenContext,
+        ends: Sequence[int] | None = None,
     ) -> None:
-        """`offsets` has each shard's, ascending. `record_bytes` is the total: saved states rest on it."""
+        """`offsets` has each shard's, ascending. `record_bytes` is the total: saved states rest on it.
+
+        `ends` says where each shard's last record ends, if that is not where its file does.
+        """
         self.shards, self.storage = shards, context.storage
         self._files = [shard.entry.file for shard in shards]
         self._offsets = np.concatenate(offsets)
-        self._rooms = np.concatenate(
-            [rooms(own, file.size) for own, file in zip(offsets, self._files, strict=True)]
-        )
+        ends = ends or [file.size for file in self._files]
+        self._rooms = np.concatenate([rooms(own, end) for own, end in zip(offsets, ends, strict=True)])
         self.layout = Layout(
             np.array([len(own) for own in offsets], np.int64),
             max(record_bytes // max(len(self._offsets), 1), 1),
@@ -60,6 +76,63 @@ class IndexedReader(Reader):
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         rows = np.arange(start, stop) + self.layout.section_starts[section]
         return read_by_taking(self, rows, self.sizes(rows, rows + 1), part_bytes)
+
+
+class ScannedReader(IndexedReader):
+    """For shards that `scanned_header` describes, which may be compressed. A subclass need only `decode`.
+
+    A compressed shard can only be read from its start, and one of them makes the whole dataset sequential.
+    """
+
+    def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        offsets = [unpack_offsets(shard.header["offsets"], shard.header["rows"]) for shard in shards]
+        ends = [operator.index(shard.header["end"]) for shard in shards]
+        super().__init__(shards, offsets, sum(ends), context, ends)
+        if not (self._rooms > 0).all() or self._rooms.max(initial=0) > limits.ROW_BYTES:
+            raise ValueError("its offsets do not fit its files")
+        if not {shard.header["compression"] for shard in shards} <= {None, *CODECS}:
+            raise ValueError("its compression is not known")
+        if any(shard.header["compression"] for shard in shards):
+            self.layout, self.random_access = replace(self.layout, sequential=True), False
+
+    @abstractmethod
+    def decode(self, records: Sequence[memoryview]) -> Rows:
+        """The columns of these records. Raises `BadRows`."""
+
+    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+        places = self.places(rows)
+        limits.enforce_step_bytes(int(places.rooms.sum()))
+        buffer, _ = fetch(self.storage, places, places.rooms)
+        return self.decode(_cut(buffer.data, places.rooms))
+
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        shard, first = self.shards[section], int(self.layout.section_starts[section])
+        if not shard.header["compression"] or start == stop:
+            yield from super().read(section, start, stop, part_bytes)
+            return
+        stream, sizes = (
+            ByteStream(self.storage, shard.entry, shard.header["compression"]),
+            self._rooms[first : first + stop],
+        )
+        stream.skip(int(self._offsets[first]))
+        for run in runs(sizes, part_bytes):
+            if len(data := stream.read(int(sizes[run].sum()))) < sizes[run].sum():
+                return  # the caller counts the rows
+            try:
+                yield self.decode(_cut(memoryview(data), sizes[run]))
+            except BadRows as error:
+                place, cause = min(error.causes.items())
+                raise DataError(f"Cannot read {self.locate(first + run.start + place)}: {cause}") from None
+
+
+def scanned_header(offsets: Sequence[int], end: int, compression: str | None) -> dict[str, Any]:
+    """Offsets count decompressed bytes. Each record runs up to the next, and the last up to `end`."""
+    packed = pack_offsets(np.array(offsets, np.int64))
+    return {"rows": len(offsets), "offsets": packed, "end": end, "compression": compression}
+
+
+def _cut(data: memoryview, sizes: np.ndarray) -> list[memoryview]:
+    return [data[start:stop] for start, stop in pairwise([0, *sizes.cumsum().tolist()])]
 
 
 def fetch(storage: Storage, places: RecordPlaces, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

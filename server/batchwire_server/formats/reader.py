@@ -1,8 +1,9 @@
 """What the engine needs from a format."""
 
 import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire import DataError
-from batchwire._shared.columns import Column, Rows
+from batchwire._shared.columns import Column, Rows, unknown_column
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.lru import LRU
@@ -63,6 +64,23 @@ class OpenContext:
     Regions are read only of DENSE columns, so it may pay to prove that all their rows have one shape."""
     memos: LRU[Any] = field(default_factory=lambda: LRU(64 * MIB))
     """Keeps what is costly to learn again, such as parsed footers. A key must hold the pinned `File`."""
+    cast: frozenset[str] = frozenset()
+    """Columns that a Cast names, whose shards may therefore differ in having integers or floats."""
+    null_missing: bool = False
+    """Whether a column that a shard lacks is null there."""
+    manifest_scans: dict[str, bytes] = field(default_factory=dict)
+    """The results of scans that the dataset's manifest holds. They serve this dataset alone."""
+    indexing: bool = False
+    """Whether a manifest is being written, so that each scan adds its result to `manifest_scans`."""
+
+
+class Origin(NamedTuple):
+    """Where a row, or one document of a packed row, is stored."""
+
+    shard: str
+    row: int
+    tokens: tuple[int, int] | None = None
+    """For a packed row, the stretch of the document that it holds."""
 
 
 class Bounds(NamedTuple):
@@ -91,6 +109,8 @@ class Reader(ABC):
     """Whether each row is a file, so that reading rows together saves nothing."""
     flat: bool = False
     """Whether a shard is one array, so that a column of scalars is a run of tokens that Pack can cut."""
+    date_partitions: frozenset[str] = frozenset()
+    """Columns of text that come from folders' names, and hold only ISO dates."""
     maps: FileMaps | None = None
     """Its files, if rows can be copied from maps just as they lie. Then `extents` and `take_mapped` work."""
 
@@ -162,24 +182,66 @@ class Reader(ABC):
         """The elements of a list column, if that is known without decoding it, and none is null."""
         return None
 
-    def section_key(self, section: int) -> Hashable:
-        """Equal only for sections that give these columns the same values. Scans are cached by it."""
-        return self._shards_hash, section
+    def lengths(self, section: int, column: str) -> np.ndarray | None:
+        """The elements in each row of a list column, if that is known without decoding it."""
+        return None
+
+    def joined(self) -> "Reader | None":
+        """A `flat` reader of its one list column, if each shard stores the elements end to end."""
+        return None
+
+    def windows(self, length: int, stride: int) -> "Reader | None":
+        """For a `flat` reader: one with random access to runs of `length` rows, if it has only to copy."""
+        return None
+
+    def section_key(self, section: int, storage: Storage) -> str:
+        """Equal, in any process, only for sections that give these columns the same values."""
+        if len(self.shards) == len(self.first_sections) - 1:
+            shard = self.shard_of(section)
+            shards, number = slice(shard, shard + 1), section - int(self.first_sections[shard])
+        else:
+            shards, number = slice(0, len(self.shards)), section
+        if (key := self._shard_keys.get((shards.start, shards.stop))) is None:
+            key = self._shard_keys[shards.start, shards.stop] = _key_of(self.shards[shards], storage)
+        return f"{key}/{number}"
 
     @cached_property
-    def _shards_hash(self) -> bytes:
-        return hashlib.sha256(
-            repr([(shard.entry, shard.companions) for shard in self.shards]).encode()
-        ).digest()
+    def _shard_keys(self) -> dict[tuple[int, int], str]:
+        return {}
+
+    def origins(self, row: int) -> list[Origin]:
+        """Where a row number of the dataset is stored. Only a packed row has more than one."""
+        shard = self.shard_of(int(self.layout.section_of(np.asarray(row))))
+        first = int(self.layout.section_starts[self.first_sections[shard]])
+        return [Origin(self.shards[shard].entry.path, row - first)]
 
     def locate(self, row: int) -> str:
-        """Where a row number of the dataset lies, such as "row 7 of '/data/a.rec'"."""
-        shard = self.shard_of(int(self.layout.section_of(np.asarray(row))))
-        first = self.layout.section_starts[self.first_sections[shard]]
-        return f"row {row - first} of {self.shards[shard].entry.path!r}"
+        """The same for a message, such as "row 7 of '/data/a.rec'"."""
+        origin = self.origins(row)[0]
+        return f"row {origin.row} of {origin.shard!r}"
 
     def shard_of(self, section: int) -> int:
         return int(self.first_sections.searchsorted(section, "right")) - 1
+
+
+def _key_of(shards: Sequence[Shard], storage: Storage) -> str:
+    """The header counts, since a manifest may have said anything of a file."""
+    found = hashlib.sha256()
+    for shard in shards:
+        pins = [storage.pin_text(file) for file in (shard.entry.file, *shard.companions)]
+        found.update(
+            json.dumps([pins, shard.entry.path, shard.entry.name, shard.header], sort_keys=True).encode()
+        )
+    return found.hexdigest()
+
+
+def chosen_columns(known: Sequence[Column], context: OpenContext, where: str) -> tuple[Column, ...]:
+    """Those that the context asks for, in its order."""
+    by_name = {column.name: column for column in known}
+    for name in context.columns or ():
+        if name not in by_name:
+            raise unknown_column(name, by_name, where)
+    return tuple(by_name[name] for name in context.columns or by_name)
 
 
 def read_counted(

@@ -34,11 +34,18 @@ class PadStage(Stage):
         if not dtype.itemsize:
             raise given.refuse(column, "it takes numbers or times.")
         self._value = exactly(given, column, op.value, dtype)
-        self._length = op.length
+        self._length, self._multiple, self._left = op.length, op.multiple, op.side == "left"
         self._rest = column_values.settle(given, column, (0, *shape[1:]))[1:]
         self.per_step, self.lossy = op.length is None, op.length is not None
         padding = self._value[()] if self.per_step else None
-        result = retyped(column, Kind.DENSE, dtype, (op.length or -1, *self._rest), padding=padding)
+        result = retyped(
+            column,
+            Kind.DENSE,
+            dtype,
+            (self._rounded(op.length or 0) or -1, *self._rest),
+            padding=padding,
+            pads_left=self._left,
+        )
         check_row_bytes(given, result)
         lengths = Column(f"{op.column}_length", Kind.DENSE, np.dtype(np.int64))
         given.require_unused(lengths.name)
@@ -50,12 +57,17 @@ class PadStage(Stage):
         lengths = allocate(lengths_name, (len(cells),), np.dtype(np.int64), out.get(lengths_name))
         lengths[:] = [len(cell) for cell in cells]
         length = self._length or int(lengths.max(initial=0))
+        width = self._rounded(length)
         np.minimum(lengths, length, out=lengths)
-        result = allocate(name, (len(cells), length, *self._rest), self._value.dtype, out.get(name))
+        result = allocate(name, (len(cells), width, *self._rest), self._value.dtype, out.get(name))
         result[...] = self._value
-        for row, cell in enumerate(cells):
-            result[row, : len(cell)] = cell[:length]
+        for row, (cell, kept) in enumerate(zip(cells, lengths.tolist(), strict=True)):
+            start = width - kept if self._left else 0
+            result[row, start : start + kept] = cell[:kept]
         return {**rows, name: result, lengths_name: lengths}
+
+    def _rounded(self, length: int) -> int:
+        return length + -length % self._multiple
 
     def _cells(self, values: Any) -> list[np.ndarray]:
         if isinstance(values, pa.Array) and is_list(values.type) and not self._rest:

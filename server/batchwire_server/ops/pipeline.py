@@ -27,6 +27,7 @@ OPS: Registry[str, Binder] = Registry(
         "Reinterpret": "ops.reinterpret:BINDER",
         "Rename": "ops.rename:BINDER",
         "Stack": "ops.stack:BINDER",
+        "Tokenize": "ops.tokenize:BINDER",
     }
 )
 

@@ -1,8 +1,8 @@
 """Which rows each rank gets at each step. Counts go in and row numbers come out, with no I/O.
 
 Saved states rest on every detail of an order, so none is ever changed. A new one is a new version, in a
-folder of its own beside `v1`, and a position says which version it belongs to. docs/order.md draws
-version 1.
+folder of its own beside `v1`, and a position says which version it belongs to. Version 1 is the usual
+one, 2 is for named mixes, and 3 for weighted shuffles. docs/order.md draws them.
 """
 
 from abc import ABC, abstractmethod
@@ -17,6 +17,7 @@ from batchwire import Dataset, Mix
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.registry import Registry
+from batchwire_server.order.v3.row_shares import RowShares
 
 
 @dataclass(frozen=True)
@@ -138,15 +139,33 @@ class SpanSteps(Protocol):
     def draw(self, first: int, count: int) -> Draw: ...
 
 
+@dataclass(frozen=True)
+class OrderInputs:
+    """What the later versions know of a snapshot, besides its layouts."""
+
+    names: Sequence[str] = ()
+    """Of a named mix's sources."""
+    block_keys: Sequence[str] = ()
+    """For each of those. Sources with equal keys take their blocks in the same sequence."""
+    row_shares: RowShares | None = None
+    """For a weighted shuffle."""
+
+
 class Order(ABC):
     """One version of the order, for one snapshot. Each stream has its own; one thread calls it at a time."""
 
     table_bytes = 0
     """About the most memory that the latest walk's permutations take."""
 
-    def __init__(self, layouts: Sequence[Layout], weights: Sequence[float] | None, rows: int) -> None:
+    def __init__(
+        self,
+        layouts: Sequence[Layout],
+        weights: Sequence[float] | None,
+        rows: int,
+        inputs: OrderInputs | None = None,
+    ) -> None:
         """`weights` is None unless the datasets are a mix. `rows` make an epoch."""
-        self.layouts, self.weights, self.rows = layouts, weights, rows
+        self.layouts, self.weights, self.rows, self.inputs = layouts, weights, rows, inputs or OrderInputs()
 
     @classmethod
     @abstractmethod
@@ -156,6 +175,10 @@ class Order(ABC):
     @abstractmethod
     def resolve(self, shuffle: pb.Shuffle) -> tuple[pb.Shuffle, list[str]]:
         """The shuffle with its defaults filled in, and warnings about it."""
+
+    def source_grains(self, shuffle: pb.Shuffle) -> Sequence[pb.Shuffle]:
+        """For a named mix, the sizes that each source's passes get."""
+        return ()
 
     @abstractmethod
     def walk(self, span: pb.Span, batching: Batching, seed: int) -> SpanSteps:
@@ -174,7 +197,9 @@ class Order(ABC):
         """
 
 
-ORDERS: Registry[int, type[Order]] = Registry({1: "order.v1.order:OrderV1"})
+ORDERS: Registry[int, type[Order]] = Registry(
+    {1: "order.v1.order:OrderV1", 2: "order.v2.order:OrderV2", 3: "order.v3.order:OrderV3"}
+)
 
 
 def version_for(data: Dataset | Mix) -> int:

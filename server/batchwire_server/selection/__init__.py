@@ -1,46 +1,123 @@
-"""Which rows a dataset has: `filter`, and then `pack`. Each wraps a `Reader`, and knows no format.
+"""Which rows a dataset has: `filter`, then `split` and `select`, then `pack`.
 
-Both must count their rows on opening, by the shards' statistics or else by `scans`. `filtering` keeps the
-rows that its `conditions` hold for, and `packing` cuts tokens into rows of one length.
+Each wraps a `Reader`, and knows no format. They must count their rows on opening, by arithmetic, by the
+shards' statistics or else by `scans`. `filtering` finds the rows that its `conditions` hold for, and
+`choosing` those of a split or selection; either gives one of the `subsets`. `packing` makes rows of one
+length from documents. `pruning` spares opening the partitions that a filter rules out.
+
+Most are imported late, because they load pyarrow's compute functions, which is slow.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from batchwire import DataError, Dataset
+from batchwire import DataError, Dataset, Pack
+from batchwire._shared.choices import Choice, Split, Weighing, Where
+from batchwire._shared.dataset import Filter, choices_of
+from batchwire._shared.errors import InvalidRequest
 from batchwire_server.formats import OpenContext, Reader
+from batchwire_server.selection.choosing import arithmetic_subset
+from batchwire_server.selection.fields import stored_column
+from batchwire_server.selection.subsets import Subset, SubsetReader
 
 
-def select(
-    open_reader: Callable[[OpenContext], Reader],
-    context: OpenContext,
-    dataset: Dataset,
-    pairing: Sequence[str],
-) -> tuple[Reader, Reader]:
-    """A reader of the rows as stored, and one of those that the dataset selects.
+@dataclass
+class Selection:
+    """A dataset's rows, from which `probe` can read other columns than those that it serves."""
 
-    `pairing` names the columns of parallel arrays in the order of their shards. Scans are cached by the
-    shards, which alone do not say whose they are.
-    """
-    if pack := dataset.pack:
-        context = replace(context, columns=(pack.column,), ragged=frozenset())
-    stored = reader = open_reader(context)
-    # These are imported late because they load pyarrow's compute functions, which is slow.
-    if pack:
-        from batchwire_server.selection import packing
+    open_reader: Callable[[OpenContext], Reader]
+    context: OpenContext
+    pairing: Sequence[str]
+    """The columns of parallel arrays, in the order of their shards, which alone do not say whose they are."""
+    stored: Reader = field(init=False)
+    reader: Reader = field(init=False)
+    _subsets: list[Subset] = field(default_factory=list)
+    _splits: int = 0
 
-        packing.token_dtype(stored, pack)  # a mistake must not wait for the filter's scan
-    if dataset.filter:
-        from batchwire_server.selection.filtering import filtered
-
-        names = tuple(dict.fromkeys(name for clause in dataset.filter for name, _, _ in clause))
-        probe = open_reader(replace(context, columns=names, ragged=frozenset()))
-        if not np.array_equal(probe.layout.section_rows, stored.layout.section_rows):
-            raise DataError(
-                f"In {stored.shards[0].entry.path!r} or its neighbours, the columns {names} "
-                "of the filter differ in length from those selected. Filter on columns of equal length."
+    def make(self, dataset: Dataset) -> None:
+        context, pack = self.context, dataset.pack
+        if pack:
+            context = replace(
+                context, columns=pack.columns, ragged=frozenset(pack.columns), cropped=frozenset()
             )
-        reader = filtered(stored, probe, dataset.filter, context, pairing)
-    return stored, packing.packed(reader, pack, context) if pack else reader
+        self.stored = self.reader = self.open_reader(context)
+        if pack:
+            from batchwire_server.selection.packing.documents import Documents
+
+            Documents(self.stored, pack)  # a mistake must not wait for the filter's scan
+        if dataset.filter:
+            self._filter(dataset.filter)
+        # A flat shard is one document, so choices count its packed rows instead.
+        early, late = ((), choices_of(dataset)) if pack and self.stored.flat else (choices_of(dataset), ())
+        for choice in early:
+            self._choose(choice)
+        if pack:
+            self._pack(pack, dataset.columns, late)
+
+    def probe(self, names: Sequence[str], purpose: str) -> Reader:
+        """The stored columns that these names read, for the rows kept so far."""
+        columns = tuple(dict.fromkeys(stored_column(self.open_reader, self.context, name) for name in names))
+        probe = self.open_reader(replace(self.context, columns=columns, ragged=frozenset()))
+        if not np.array_equal(probe.layout.section_rows, self.stored.layout.section_rows):
+            raise DataError(
+                f"In {self.stored.shards[0].entry.path!r} or its neighbours, the columns {columns} of the "
+                f"{purpose} differ in length from those selected. Use columns of equal length."
+            )
+        for subset in self._subsets:
+            probe = SubsetReader(probe, subset)
+        return probe
+
+    def _filter(self, filter: Filter) -> None:
+        from batchwire_server.selection.conditions import filter_warnings
+        from batchwire_server.selection.filtering import matching
+
+        rows, names = self.reader.layout.rows, [name for clause in filter for name, _, _ in clause]
+        self._keep(matching(self.probe(names, "filter"), filter, self.context, self.pairing))
+        self._warn(*filter_warnings(filter, rows=rows, kept=self.reader.layout.rows))
+
+    def _choose(self, choice: Choice) -> None:
+        if isinstance(choice, Weighing):  # which keeps every row, and is the order's business
+            return
+        if isinstance(choice, Where):
+            self._filter(choice.filter)
+        elif isinstance(choice, Split) and choice.by:
+            from batchwire_server.selection.grouping import side_of_split
+
+            probe = self.probe([choice.by], "split")
+            self._keep(side_of_split(probe, choice, self._splits, self.context, self.pairing))
+        else:
+            self._keep(arithmetic_subset(choice, self.reader.layout, self._splits))
+        self._splits += isinstance(choice, Split)
+
+    def _pack(self, pack: Pack, columns: Sequence[str] | None, choices: Sequence[Choice]) -> None:
+        from batchwire_server.selection.packing import packed
+
+        self.reader = packed(self.reader, pack, self.context, self.pairing)
+        served = [column.name for column in self.reader.columns]
+        if left_out := [name for name in columns or () if name not in served]:
+            self._warn(
+                f"`columns` names {left_out[0]!r}, but a packed row has only {served}. To keep a column that "
+                "has a value for each token, add it to Pack's columns. Otherwise leave it out."
+            )
+        for choice in choices:
+            if isinstance(choice, Where) or (isinstance(choice, Split) and choice.by):
+                raise InvalidRequest(
+                    "These shards are flat runs of tokens, so a split counts packed rows, which have no "
+                    "column to filter or split by."
+                )
+            if isinstance(choice, Split) and (pack.stride or pack.length) < pack.length:
+                self._warn(
+                    "These shards are flat runs of tokens, and with stride below length, neighbouring rows "
+                    "share tokens. So the parts of this split share them too. Leave stride out, or hold out "
+                    "a stretch with select(slice(...))."
+                )
+            self._choose(choice)
+
+    def _keep(self, subset: Subset) -> None:
+        self._subsets.append(subset)
+        self.reader = SubsetReader(self.reader, subset)
+
+    def _warn(self, *warnings: str) -> None:
+        self.reader.warnings = [*self.reader.warnings, *warnings]

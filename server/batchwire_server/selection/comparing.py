@@ -6,6 +6,7 @@ that type, and is never rounded.
 
 import datetime as dt
 import math
+from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -25,8 +26,9 @@ _EPOCH = dt.datetime(1970, 1, 1)
 class Comparison:
     """Maps a column, and the values it is compared with, to bools, integers, doubles, decimals or bytes."""
 
-    def __init__(self, column: Column) -> None:
-        self.column, self.zoned = column, False
+    def __init__(self, column: Column, *, holds_dates: bool = False, user: str = "The filter") -> None:
+        """`holds_dates` says that a column of text has only ISO dates, which sort as the dates do."""
+        self.column, self.zoned, self._holds_dates = column, False, holds_dates
         self.seconds: Fraction | int = 1  # in one unit of a time
         kind = column.arrow_type
         if column.kind is Kind.RAGGED or column.shape:
@@ -37,7 +39,7 @@ class Comparison:
             kind = kind.storage_type
         if kind is None or kind.num_fields or t.is_interval(kind):
             raise InvalidRequest(
-                f"The filter cannot compare column {column.name!r}, which is {column.describe()}. "
+                f"{user} cannot compare column {column.name!r}, which is {column.describe()}. "
                 "It needs one number, string, bool or time a row."
             )
         self.stored = self.type = kind
@@ -85,6 +87,11 @@ class Comparison:
     def neighbours(self, value: Any) -> tuple[Any, Any]:
         """The nearest values of `type` at or below, and at or above. None where there is none."""
         kind = self.stored
+        if self._holds_dates and type(value) is dt.date:
+            value = value.isoformat()
+        elif t.is_date(kind) and isinstance(value, str):
+            with suppress(ValueError):
+                value = dt.date.fromisoformat(value)
         is_number = isinstance(value, int | float | Decimal) and not isinstance(value, bool)
         if t.is_null(kind) or (t.is_boolean(kind) and isinstance(value, bool)):
             return value, value

@@ -1,7 +1,7 @@
 """A filter's conditions, bound to the types of their columns. Nulls and NaN follow pyarrow."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from batchwire._shared.columns import Column, Rows
 from batchwire._shared.dataset import Filter
 from batchwire_server.formats.reader import Bounds
 from batchwire_server.selection.comparing import Comparison
+from batchwire_server.selection.fields import NamedField
 
 _KERNELS = {
     "==": "equal",
@@ -26,13 +27,19 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 
 
 class Predicate:
-    def __init__(self, filter: Filter, columns: Sequence[Column]) -> None:
-        self._scales = {column.name: Comparison(column) for column in columns}
+    def __init__(self, filter: Filter, columns: Sequence[Column], date_partitions: Collection[str]) -> None:
+        self._fields = {name: NamedField(name, columns) for clause in filter for name, _, _ in clause}
+        self._scales = {
+            name: Comparison(field.column, holds_dates=name in date_partitions)
+            for name, field in self._fields.items()
+        }
         self._clauses = [[_Condition(self._scales[name], op, value) for name, op, value in c] for c in filter]
 
     def mask(self, rows: Rows) -> np.ndarray:
         """Which rows are kept. With no negation above the conditions, a null counts as false."""
-        arrays = {name: scale.comparable(rows[name]) for name, scale in self._scales.items()}
+        arrays = {
+            name: scale.comparable(self._fields[name].values(rows)) for name, scale in self._scales.items()
+        }
         return np.logical_or.reduce(
             [np.logical_and.reduce([c.mask(arrays[c.name]) for c in clause]) for clause in self._clauses]
         )

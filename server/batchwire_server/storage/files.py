@@ -38,6 +38,12 @@ class Entry(NamedTuple):
     """The text that each wildcard of the glob matched."""
     explicit: bool = False
     """The user named this very file, so it must not be skipped as a stray."""
+    facts: tuple[tuple[str, str], ...] = ()
+    """Items for its shard's header that the file does not hold, such as those from a table's log."""
+
+    @property
+    def base_name(self) -> str:
+        return self.name.rpartition("/")[2]
 
 
 def changed(file: File, how: str) -> DataError:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 HIDDEN = ("_", ".")
+MOST_HIDDEN = 10_000  # paths that one listing reports
 
 States: TypeAlias = dict[int, tuple[str, ...]]
 """How far a walk has come: each part of the glob that may match next, and the wildcards' text so far."""
@@ -65,6 +66,12 @@ class Glob:
             else:
                 self._enter(after, at, texts[:-1], f"{texts[-1]}/{name}" if texts[-1] else name)
         return after
+
+    def hides(self, states: States, name: str) -> bool:
+        """Whether a component that does not match would do so but for its first character."""
+        return (
+            name.startswith(HIDDEN) and not name.endswith(".crc") and bool(self.step(states, "a" + name[1:]))
+        )
 
     def matched(self, states: States) -> tuple[str, ...] | None:
         """The text of each wildcard, if a file in these states is a match."""

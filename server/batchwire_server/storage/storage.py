@@ -40,13 +40,20 @@ class Storage:
         self._helpers = threading.Semaphore(_HELPERS)
         self._map_keeper = MapKeeper()
 
-    def find(self, source: str, access: Access, progress: Progress) -> list[Entry]:
-        """Every file of a file, folder, glob or URI, in natural order. `NotFound` if there is none."""
+    def find(
+        self, source: str, access: Access, progress: Progress, hidden: set[str] | None = None
+    ) -> list[Entry]:
+        """Every file of a file, folder, glob or URI, in natural order. `NotFound` if there is none.
+
+        `hidden` collects the files and folders that are passed over for starting with _ or a dot.
+        """
         path = access.spell(source)
         if progress.task != _LISTING:  # else the caller is counting its sources
             progress.begin(_LISTING)
         with counters.waiting_for_storage():
-            entries = self._store(scheme_of(path)).find(path, access, progress)
+            entries = self._store(scheme_of(path)).find(
+                path, access, progress, set() if hidden is None else hidden
+            )
         if not entries:
             raise NotFound(
                 f"There are no files at {path!r}. Folders and wildcards skip names starting with _ or a dot."
@@ -113,6 +120,23 @@ class Storage:
         )
         with counters.waiting_for_storage():
             local.read_ranges(files, ranges, bodies.reshape(-1), heads)
+
+    def pin_text(self, file: File) -> str:
+        """Names this version of the file in the same way in every process, for `recall` and `remember`."""
+        store = self._store(scheme_of(file.uri))
+        return repr((getattr(store, "endpoint", ""), file.uri, file.size, file.version, file.ctime_ns))
+
+    @property
+    def remembers(self) -> bool:
+        return self._disk_cache is not None
+
+    def recall(self, key: str) -> bytes | None:
+        """What a server with this disk cache has been told to `remember`, if it is still there."""
+        return self._disk_cache.load(key) if self._disk_cache else None
+
+    def remember(self, key: str, data: bytes) -> None:
+        if self._disk_cache:
+            self._disk_cache.put(key, memoryview(data))
 
     def maps(self, files: Sequence[File]) -> FileMaps | None:
         """A way to copy rows from these files without a system call for each. Nothing is mapped yet."""

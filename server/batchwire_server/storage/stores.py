@@ -21,8 +21,11 @@ class Store(ABC):
     """`Storage` owns one for the local disk and one for each scheme in use. Any thread may call it."""
 
     @abstractmethod
-    def find(self, source: str, access: Access, progress: Progress) -> list[Entry]:
-        """The files of a path, folder or glob, in no order."""
+    def find(self, source: str, access: Access, progress: Progress, hidden: set[str]) -> list[Entry]:
+        """The files of a path, folder or glob, in no order.
+
+        The first paths that are passed over for starting with _ or a dot go into `hidden`.
+        """
 
     @abstractmethod
     def stat(self, path: str, access: Access) -> File | None:

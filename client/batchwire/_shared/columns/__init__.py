@@ -51,6 +51,8 @@ class Column:
     """The client gives this ARROW column as a masked array."""
     padding: Any = None
     """What fills out the varying axes of a DENSE column. It stays on the server."""
+    pads_left: bool = False
+    """Whether that padding goes before a row's values on its first axis. It stays there too."""
 
     @property
     def fixed(self) -> bool:

@@ -16,9 +16,8 @@ from batchwire_server.cli.inspect.reading import Examination
 from batchwire_server.cli.inspect.shuffle import rate_shuffle
 from batchwire_server.cli.terminal import clipped
 from batchwire_server.discovery.describing import take_inventory, without_misfits
-from batchwire_server.discovery.listing import list_files
+from batchwire_server.engine.datasets.files import context_for, find_files, open_files
 from batchwire_server.engine.datasets.open_dataset import OpenFiles
-from batchwire_server.engine.datasets.opener import context_for, open_files
 from batchwire_server.formats import OpenContext
 from batchwire_server.storage import Access, Storage
 
@@ -76,7 +75,7 @@ def open_despite_problems(
 ) -> tuple[OpenFiles | None, bool]:
     """The dataset and True; or else its sound shards, if it has any, and False."""
     with problems.noting():
-        listing = list_files(dataset, context, problems.add)
+        listing = find_files(dataset, context, problems.add)
         inventory, files = take_inventory(dataset, listing, context, problems.add), None
         if not all(inventory.groups.values()):
             return None, False

@@ -102,7 +102,12 @@ def _verdict(report: dict[str, Any]) -> Iterator[str]:
     if preview := report["preview"]:
         images = counted(preview["images"], "image")
         yield f"Drew {images} of column {preview['column']!r} in {preview['path']!r}."
-    found = f"Found {counted(report['problem_count'], 'problem')}." if report["problems"] else "No problems."
+    if report["problems"]:
+        found = f"Found {counted(report['problem_count'], 'problem')}."
+    elif report["warnings"]:
+        found = f"It opens, with {counted(len(report['warnings']), 'warning')} above."
+    else:
+        found = "No problems."
     if report["verified_rows"] is not None:
         yield f"{found} {report['verified_rows']:,} of {counted(report['rows'], 'row')} read correctly."
     elif report["rows"]:

@@ -92,7 +92,7 @@ class FileSource(RowSource):
         if first is not None:
             urgent = np.isin(numbers, self.blocks.of_rows(first))
             numbers = np.concatenate([numbers[urgent], numbers[~urgent]])
-        cache, sizes = self._loading.cache, self._block_bytes(*self.blocks.bounds(numbers)).tolist()
+        cache, sizes = self._loading.cache, self.block_bytes(*self.blocks.bounds(numbers)).tolist()
         if path is not ReadPath.BLOCKS and not cache.fits(self._key, numbers.tolist(), sizes, owner):
             return RowByRowHold(self)
         pool = self._loading.remote_pool if self.layout.remote else self._loading.local_pool
@@ -173,11 +173,11 @@ class FileSource(RowSource):
     def scratch_bytes(self, number: int) -> int:
         part_bytes = self._loading.cache.budget.part_bytes
         section, start, stop = self._bounds(number)
-        block_bytes = int(self._block_bytes(np.array([start]), np.array([stop]))[0])
+        block_bytes = int(self.block_bytes(np.array([start]), np.array([stop]))[0])
         if not self.layout.sequential:
             if block_bytes > part_bytes:  # and so may one row be
                 rows = np.arange(start, stop) if self.groups.others else np.array([start])
-                part_bytes = max(part_bytes, int(self._block_bytes(rows, rows + 1).max()))
+                part_bytes = max(part_bytes, int(self.block_bytes(rows, rows + 1).max()))
             return SCRATCH_PARTS * min(block_bytes, part_bytes)
         if costs := self.reader.column_costs(section):
             block_bytes = sum(cost.decoded_bytes for cost in costs.values())
@@ -220,7 +220,7 @@ class FileSource(RowSource):
         starts, stops = self.blocks.bounds(np.array([number]))
         return int(self.layout.section_of(starts)[0]), int(starts[0]), int(stops[0])
 
-    def _block_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    def block_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         if not self.groups.others:
             return (stops - starts) * self.groups.stride
         if (sizes := self.reader.sizes(starts, stops)) is None:

@@ -1,11 +1,13 @@
 """The operator's named datasets, and what each caller may open."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from batchwire import Dataset, Denied, ops
-from batchwire._shared.dataset import ColumnSources, Filter
+from batchwire._shared.choices import Split, Weighing, Where
+from batchwire._shared.dataset import ColumnSources, Filter, choices_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.python import CodeRegistry
 from batchwire_server.storage import Access, is_uri
@@ -66,9 +68,19 @@ class Catalog:
 
 
 def selecting_columns(spec: Dataset) -> list[str]:
-    """Those that its filter and pack read, which they do before any op."""
+    """Those that its filter, splits, weights and pack read, which they do before any op."""
     filtered = [column for clause in spec.filter or () for column, _, _ in clause]
-    return [*filtered, spec.pack.column] if spec.pack else filtered
+    grouping = [choice.by for choice in choices_of(spec) if isinstance(choice, Split) and choice.by]
+    weighing = [choice.column for choice in choices_of(spec) if isinstance(choice, Weighing)]
+    return [*filtered, *grouping, *weighing, *(spec.pack.columns if spec.pack else ())]
+
+
+def refuse_unoffered(name: str, named: Dataset, columns: Iterable[str]) -> None:
+    for column in columns if named.columns else ():
+        if column not in (named.columns or ()):
+            raise Denied(
+                f"Dataset {name!r} offers only the columns {list(named.columns or ())}, not {column!r}."
+            )
 
 
 def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
@@ -79,22 +91,31 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
             raise InvalidRequest(
                 f"Dataset {name!r} has its {option} set by the server, to {ours!r}. Leave it out."
             )
-    if asked.format and not named.format and (named.columns or named.filter or named.ops):
+    if (
+        asked.format
+        and not named.format
+        and (named.columns or named.filter or named.ops or choices_of(named))
+    ):
         raise Denied(f"The server chooses what is read of dataset {name!r}, so its format cannot be changed.")
-    if named.columns:
-        for column in *(asked.columns or ()), *selecting_columns(asked):
-            if column not in named.columns:
-                raise Denied(
-                    f"Dataset {name!r} offers only the columns {list(named.columns)}, not {column!r}."
-                )
+    # Which column a dotted name reads is known only on opening, and is checked again then.
+    roots = (
+        next((c for c in named.columns or () if read.startswith(c + ".")), read)
+        for read in selecting_columns(asked)
+    )
+    refuse_unoffered(name, named, [*(asked.columns or ()), *roots])
+    # A filter that came before the operator's split would deal the rows out afresh.
+    later_filter = (Where(asked.filter),) if asked.filter and choices_of(named) else ()
     return replace(
         named,
         format=named.format or asked.format,
         columns=asked.columns or named.columns,
-        filter=_both(named.filter, asked.filter),
+        filter=_both(named.filter, None if later_filter else asked.filter),
         pack=named.pack or asked.pack,
         ops=(*named.ops, *asked.ops),
         on_error="fill" if "fill" in (named.on_error, asked.on_error) else "raise",
+        missing_columns="null" if "null" in (named.missing_columns, asked.missing_columns) else "error",
+        prune=named.prune or (asked.prune and not choices_of(named)),
+        _choices=(*choices_of(named), *later_filter, *choices_of(asked)),
     )
 
 

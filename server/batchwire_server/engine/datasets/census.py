@@ -32,7 +32,8 @@ class Census:
 
     @classmethod
     def of(cls, listings: Sequence[Listing]) -> "Census":
-        times = (entry.file.modified_ns for listing in listings for _, entry in listing.places())
+        times = [entry.file.modified_ns for listing in listings for _, entry in listing.places()]
+        times += [listing.changed_ns for listing in listings]
         return cls(max(times, default=0), _tabulate(_keys(listings)).tobytes())
 
     @classmethod

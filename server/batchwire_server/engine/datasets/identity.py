@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwire import DataError, Dataset, Pack, ops
+from batchwire._shared.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.columns import Column, Kind
-from batchwire._shared.dataset import Condition
+from batchwire._shared.dataset import Condition, choices_of
 from batchwire._shared.position import short_hash
+from batchwire._shared.shares import weight_units
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.census import Census
+from batchwire_server.engine.datasets.chosen_source import ChosenSource
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles
 from batchwire_server.formats import Reader
-from batchwire_server.order.v1.mixing import whole_weights
 
 FILES_CHANGED = (
     "The dataset's files have changed or been removed since it was opened, or this replica sees other copies "
@@ -65,15 +67,19 @@ class Identity:
 
 
 def fingerprint(
-    datasets: Sequence[OpenDataset], weights: Sequence[float] | None, rows: int
+    datasets: Sequence[OpenDataset], weights: Sequence[float] | None, rows: int, names: Sequence[str] = ()
 ) -> dict[str, str]:
     """What a saved state must match. Copies of the data share it, whatever is done to the rows by ops."""
+    units: list[Any] = weight_units(weights or ())
+    if names:  # whose order in their dict means nothing
+        by_name = sorted(range(len(names)), key=names.__getitem__)
+        datasets, units = [datasets[n] for n in by_name], [[names[n], units[n]] for n in by_name]
     specs = [dataset.spec for dataset in datasets]
     parts: dict[str, object] = {
         "data": [d.files.fingerprint if d.files else _length_hash(d) for d in datasets],
-        "filter": [sorted(map(_spelt_clause, spec.filter or ())) for spec in specs],
+        "filter": [_spelt_selection(spec) for spec in specs],
         "pack": [spec.pack and _spelt_pack(spec.pack) for spec in specs],
-        "weights": [whole_weights(weights), rows] if weights else None,
+        "weights": [units, rows] if weights else datasets[0].weights_hash,
     }
     # All that a state can know of a Python object, besides its length.
     if objects := [_columns_hash(dataset.source.columns) for dataset in datasets if not dataset.files]:
@@ -81,13 +87,27 @@ def fingerprint(
     return {name: short_hash(part) for name, part in parts.items()}
 
 
+def source_fingerprint(dataset: OpenDataset) -> str:
+    """What one name of a named mix must keep through a remix."""
+    return short_hash(fingerprint([dataset], None, 0))
+
+
+def block_key(name: str, dataset: OpenDataset) -> str:
+    """Sources that filter the same files take their blocks in step, so that they can share each read."""
+    return dataset.files.fingerprint if dataset.files and dataset.spec.filter else name
+
+
 def identify(
-    datasets: Sequence[OpenDataset], fingerprint: Mapping[str, str], code: Sequence[str], census: Census
+    datasets: Sequence[OpenDataset],
+    fingerprint: Mapping[str, str],
+    code: Sequence[str],
+    census: Census,
+    names: Sequence[str],
 ) -> Identity:
-    """`code` identifies each piece of Python that the datasets run."""
+    """`code` identifies each piece of Python that the datasets run, and `names` are a named mix's."""
     versions = [_versions_hash(d.files.inventory) if d.files else _length_hash(d) for d in datasets]
     definitions = [_spelt_definition(dataset.spec, dataset.columns) for dataset in datasets]
-    return Identity(short_hash(versions), short_hash([fingerprint, definitions, code]), census)
+    return Identity(short_hash(versions), short_hash([fingerprint, definitions, code, *names]), census)
 
 
 def identify_iterable(spec: Dataset, code: Sequence[str], census: Census) -> Identity:
@@ -108,7 +128,13 @@ def rows_key(spec: Dataset, files: OpenFiles) -> bytes:
     # The ctime shows a rewrite that kept its size and mtime, so that a new job gets none of the old blocks.
     pins = [(file.uri, file.version, file.inode, file.ctime_ns) for file in files.inventory.files()]
     paths = [shard.entry.path for shard in files.reader.shards]
-    described = pins, paths, files.fingerprint, files.reader.columns, spec.filter, spec.pack
+    # A manifest may say anything of its files, so what it leads to is shared only with its own readers.
+    inventory = files.inventory
+    vouched = inventory.checksum if inventory.scans or inventory.format.scans else ""
+    facts = [shard.header.get("partition") for shard in files.reader.shards]
+    respelt = [name for name in spec.columns or () if name not in {c.name for c in files.reader.columns}]
+    chosen = files.reader.columns, respelt, _spelt_selection(spec), spec.pack
+    described = pins, paths, facts, vouched, files.fingerprint, chosen
     return hashlib.sha256(repr(described).encode()).digest()
 
 
@@ -123,7 +149,10 @@ def _compact_hash(value: object) -> str:
 
 
 def _length_hash(indexable: OpenDataset) -> str:
-    return short_hash(["indexable", indexable.source.layout.rows])
+    source = indexable.source
+    while isinstance(source, ChosenSource):
+        source = source.whole
+    return short_hash(["indexable", source.layout.rows])
 
 
 def _columns_hash(columns: Sequence[Column]) -> str:
@@ -139,15 +168,37 @@ def _spelt_type(column: Column) -> str:
 
 
 def _spelt_definition(spec: Dataset, columns: Sequence[Column]) -> list[Any]:
-    return [spec.columns, list(map(_spelt_op, spec.ops)), spec.on_error, _columns_hash(columns)]
+    spelt = [spec.columns, list(map(_spelt_op, spec.ops)), spec.on_error, _columns_hash(columns)]
+    pack = spec.pack
+    return [*spelt, repr((pack.pads, pack.positions, pack.segments))] if pack else spelt
 
 
 def _spelt_clause(clause: Sequence[Condition]) -> list[list[str]]:
     return sorted([column, operator, _spelt(value)] for column, operator, value in clause)
 
 
+def _spelt_selection(spec: Dataset) -> list[Any]:
+    return [*sorted(map(_spelt_clause, spec.filter or ())), *map(_spelt_choice, choices_of(spec))]
+
+
+def _spelt_choice(choice: Choice) -> dict[str, Any]:
+    match choice:
+        case Split(shares, part, seed, by):
+            return {"split": [list(shares), part, seed, by]}
+        case Slice(start, stop, step):
+            return {"slice": [start or 0, stop, step or 1]}
+        case Weighing(column, balance):
+            return {"balance" if balance else "weights": column}
+        case Listed(data):
+            return {"rows": hashlib.sha256(data).hexdigest()}
+    return {"filter": sorted(map(_spelt_clause, choice.filter))}
+
+
 def _spelt_pack(pack: Pack) -> list[Any]:
-    return [pack.column, pack.length, pack.stride or pack.length, pack.separator]
+    """Pads and marks are left out: like ops, they change what a row holds, and not which row it is."""
+    separator = pack.separators if isinstance(pack.separator, dict) else pack.separator
+    spelt = [pack.column, pack.length, pack.stride or pack.length, separator]
+    return spelt if pack.split else [*spelt, "whole"]
 
 
 def _spelt_op(op: ops.Op) -> list[Any]:

@@ -16,9 +16,13 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, without_bad_rows
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.discovery.inventory import Inventory
+from batchwire_server.engine.datasets.chosen_source import ChosenSource
 from batchwire_server.engine.datasets.keeping import Keeping
 from batchwire_server.formats import Reader
+from batchwire_server.formats.reader import Origin
 from batchwire_server.ops import Pipeline
+from batchwire_server.order.v3.row_shares import RowShares
+from batchwire_server.selection import Selection
 
 SAMPLE_ROWS = 1000
 """How far into a dataset to look for a row that can be decoded."""
@@ -65,9 +69,16 @@ class OpenFiles:
     """A dataset's shards, and the reader of the rows that it selects from them."""
 
     inventory: Inventory
-    reader: Reader
+    selection: Selection
     fingerprint: str
     """Of the data. It is the same for a copy elsewhere, and whatever `columns`, `filter` and `pack` are."""
+    row_shares: RowShares | None = None
+    weights_hash: str | None = None
+    """Both are for a weighted shuffle."""
+
+    @property
+    def reader(self) -> Reader:
+        return self.selection.reader
 
 
 class OpenDataset:
@@ -92,6 +103,7 @@ class OpenDataset:
             cropped,
         )
         self._keeping = keeping
+        self.row_shares, self.weights_hash = (files.row_shares, files.weights_hash) if files else (None, None)
         self.fill = spec.on_error == "fill"
         self.columns = pipeline.columns
         self.waits_for = source.waits_for | pipeline.waits_for
@@ -130,6 +142,11 @@ class OpenDataset:
                     f"No row from {self.source.locate(0)} on can be decoded to serve as a filler. {cause}"
                 )
         return self._filler
+
+    def origins(self, row: int) -> list[Origin]:
+        if self.files:
+            return self.files.reader.origins(row)
+        return [Origin("", self.source.stored_row(row) if isinstance(self.source, ChosenSource) else row)]
 
     def over(self, source: RowSource) -> "OpenDataset":
         """The same ops and filler, for an iterable's next rows."""

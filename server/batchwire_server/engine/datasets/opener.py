@@ -1,12 +1,13 @@
 """From a request's description to a snapshot."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from batchwire import DataError, Dataset, Denied, Mix, ops
-from batchwire._shared.dataset import PythonSource, datasets_of
+from batchwire._shared.dataset import PythonSource, choices_of, datasets_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.base.lru import LRU
@@ -14,33 +15,28 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.source import RowSource
 from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.inventory import Inventory
-from batchwire_server.discovery.listing import Listing, list_files
+from batchwire_server.discovery.listing import Listing
 from batchwire_server.engine.cache.cropped_source import CroppedSource, saves_reading
 from batchwire_server.engine.cache.file_source import FileSource, LoadingResources
+from batchwire_server.engine.cache.shared_reading import SharedReader
 from batchwire_server.engine.datasets import identity
-from batchwire_server.engine.datasets.catalog import Catalog, Grant, Resolved, selecting_columns
+from batchwire_server.engine.datasets.catalog import (
+    Catalog,
+    Grant,
+    Resolved,
+    refuse_unoffered,
+    selecting_columns,
+)
 from batchwire_server.engine.datasets.census import Census
+from batchwire_server.engine.datasets.chosen_source import chosen_rows
+from batchwire_server.engine.datasets.files import advising_to_prune, context_for, find_files, open_files
 from batchwire_server.engine.datasets.keeping import Keeping
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles, first_rows_of
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
-from batchwire_server.formats import OpenContext
-from batchwire_server.ops import Pipeline, cropped_columns, ragged_columns
-from batchwire_server.selection import select
-from batchwire_server.storage import Access, Storage
-
-
-def context_for(spec: Dataset, storage: Storage, access: Access, progress: Progress) -> OpenContext:
-    columns = None if spec.columns is None else tuple(spec.columns)
-    return OpenContext(
-        storage, access, progress, columns, ragged_columns(spec.ops), cropped_columns(spec.ops)
-    )
-
-
-def open_files(spec: Dataset, inventory: Inventory, context: OpenContext) -> OpenFiles:
-    stored, reader = select(inventory.open, context, spec, tuple(inventory.groups))
-    limits.enforce(stored.layout.rows, limits.DATASET_ROWS, "Rows in the dataset", "Use fewer shards.")
-    limits.enforce(len(reader.columns), limits.COLUMNS, "Columns in the dataset", "Select fewer `columns`.")
-    return OpenFiles(inventory, reader, identity.files_fingerprint(inventory, stored))
+from batchwire_server.formats import OpenContext, Reader
+from batchwire_server.ops import Pipeline
+from batchwire_server.selection.fields import stored_column
+from batchwire_server.storage import Access
 
 
 class SnapshotOpener:
@@ -62,10 +58,10 @@ class SnapshotOpener:
             if not isinstance(spec.source, PythonSource)
         ]
         if census is None:
-            return [list_files(spec, context) for spec, context in wanted]
+            return [find_files(spec, context) for spec, context in wanted]
         # What is wrong with a file is passed over: it is either a later one, or will be found missing.
         listings = [
-            list_files(spec, context, lambda error: None, census.newest_ns) for spec, context in wanted
+            find_files(spec, context, lambda error: None, census.newest_ns) for spec, context in wanted
         ]
         if (kept := census.recognise(listings)) is None:
             raise DataError(identity.FILES_CHANGED)
@@ -75,19 +71,24 @@ class SnapshotOpener:
         self, data: Dataset | Mix, listings: Sequence[Listing], grant: Grant, progress: Progress
     ) -> Snapshot | IterableSnapshot:
         datasets, code, census, unused = [], [], Census.of(listings), iter(listings)
-        for asked, (spec, access, named) in zip(datasets_of(data), self._resolve(data, grant), strict=True):
+        resolved = self._resolve(data, grant)
+        selectors = Counter(spec.source for spec, _, _ in resolved if spec.filter or choices_of(spec))
+        for asked, (spec, access, named) in zip(datasets_of(data), resolved, strict=True):
             context, source = self._context(spec, access, progress), spec.source
             code += self._code_of(spec, progress)
             if not isinstance(source, PythonSource):
-                inventory = take_inventory(spec, next(unused), context)
-                if named and named.ops and (probed := selecting_columns(asked)):
-                    self._refuse_hidden(probed, named, inventory, progress)
-                datasets.append(self._open_files(spec, inventory, context, grant))
+                with advising_to_prune(spec, listing := next(unused), context):
+                    inventory = take_inventory(spec, listing, context)
+                    if named:
+                        self._check_narrowing(asked, named, inventory, progress)
+                    datasets.append(
+                        self._open_files(spec, inventory, context, grant, shared=selectors[spec.source] > 1)
+                    )
             elif source.kind == "indexable":
                 indexable = self._catalog.code.indexable(
                     source.obj, context.columns, context.ragged, progress
                 )
-                datasets.append(self._bind(spec, indexable, progress))
+                datasets.append(self._bind(spec, chosen_rows(indexable, spec), progress))
             elif isinstance(data, Mix):
                 raise InvalidRequest(
                     f"{source.obj!r} is an iterable source, which has no row numbers to mix by."
@@ -112,9 +113,17 @@ class SnapshotOpener:
         return [self._catalog.code.identify(name, kind, progress) for name, kind in used]
 
     def _open_files(
-        self, spec: Dataset, inventory: Inventory, context: OpenContext, grant: Grant
+        self, spec: Dataset, inventory: Inventory, context: OpenContext, grant: Grant, *, shared: bool
     ) -> OpenDataset:
-        files = open_files(spec, inventory, context)
+        """`shared` says that other datasets of the mix select from the same files."""
+
+        def open_reader(context: OpenContext) -> Reader:
+            reader = inventory.open(context)
+            if shared and (reader.layout.sequential or reader.layout.remote):  # else the page cache shares it
+                return SharedReader(reader, self._loading, (context.columns, tuple(inventory.groups)))
+            return reader
+
+        files = open_files(spec, inventory, context, open_reader)
         whole = self._source(spec, files)
         pipeline = self._bind(spec, whole, context.progress).pipeline
         if not (pipeline.region and saves_reading(whole, pipeline.region)):
@@ -152,6 +161,18 @@ class SnapshotOpener:
         return OpenDataset(
             spec, source, Pipeline(spec.ops, source.columns, first_rows_of(source, progress), bind_map)
         )
+
+    def _check_narrowing(
+        self, asked: Dataset, named: Dataset, inventory: Inventory, progress: Progress
+    ) -> None:
+        """What a caller adds to a named dataset must not show more than its operator chose to."""
+        context = self._context(named, Access(), progress)
+        probed = [stored_column(inventory.open, context, name) for name in selecting_columns(asked)]
+        refuse_unoffered(str(asked.source[0]), named, probed)
+        if asked.pack and choices_of(named) and not named.pack and inventory.open(context).flat:
+            raise Denied("The server chooses among this dataset's stored rows, so they cannot be packed.")
+        if probed and named.ops:
+            self._refuse_hidden(probed, named, inventory, progress)
 
     def _refuse_hidden(
         self, probed: Sequence[str], named: Dataset, inventory: Inventory, progress: Progress

@@ -1,12 +1,15 @@
 """A dataset or mix as it stood when it was opened, and the plan that describes it."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from batchwire import DataError, Dataset, Mix
+from batchwire import DataError, Dataset, Mix, __version__
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.to_arrow import arrow_field
+from batchwire._shared.dataset import source_names, weights_of
+from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.wire import describe_columns
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
@@ -14,10 +17,18 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.source import RowSource
 from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.families import Families
-from batchwire_server.engine.datasets.identity import Identity, fingerprint, identify
+from batchwire_server.engine.datasets.identity import (
+    Identity,
+    block_key,
+    fingerprint,
+    identify,
+    source_fingerprint,
+)
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
-from batchwire_server.order import ORDERS, Order, version_for
+from batchwire_server.order import ORDERS, Order, OrderInputs, version_for
 from batchwire_server.python import IterableSource
+
+MOST_WARNINGS = 20  # of a mix's files, whose many sources may all be alike
 
 
 @dataclass(frozen=True)
@@ -35,9 +46,13 @@ class IterableSnapshot:
             kind=pb.PLAN_KIND_ITERABLE,
             rows=self.source.length,
             digest=self.identity.digest,
+            release=__version__,
             fill_on_error=self.spec.on_error == "fill",
         )
         return describe_columns(plan, columns)
+
+    def answer(self, request: pb.OpenRequest) -> pb.Plan:
+        return self.plan(None)
 
 
 class Snapshot:
@@ -51,12 +66,13 @@ class Snapshot:
     ) -> None:
         self.datasets, self.mix = datasets, mix
         self.layouts = [dataset.source.layout for dataset in datasets]
-        self.weights = [weight for _, weight in mix.sources] if mix else None
+        self.weights = weights_of(mix) if mix else None
+        self.names = source_names(mix) if mix else []
         self.rows = (mix and mix.rows) or sum(layout.rows for layout in self.layouts)
         limits.enforce(self.rows, limits.DATASET_ROWS, "Rows in an epoch", "Use fewer, and more epochs.")
         self.columns = self._common_columns()
-        self.fingerprint = fingerprint(datasets, self.weights, self.rows)
-        self.identity = identify(datasets, self.fingerprint, code, census)
+        self.fingerprint = fingerprint(datasets, self.weights, self.rows, self.names)
+        self.identity = identify(datasets, self.fingerprint, code, census, self.names)
         self._readers = [dataset.files.reader for dataset in datasets if dataset.files]
         self.shards = sum(len(reader.shards) for reader in self._readers)
 
@@ -65,7 +81,22 @@ class Snapshot:
         return Families(self.datasets)
 
     def order(self, version: int) -> Order:
-        return ORDERS[version](self.layouts, self.weights, self.rows)
+        block_keys = list(map(block_key, self.names, self.datasets))
+        inputs = OrderInputs(self.names, block_keys, self.datasets[0].row_shares)
+        return ORDERS[version](self.layouts, self.weights, self.rows, inputs)
+
+    def answer(self, request: pb.OpenRequest) -> pb.Plan:
+        if not request.HasField("locate"):
+            return self.plan(request.shuffle if request.HasField("shuffle") else None)
+        source, row = request.locate.source, request.locate.row
+        if source >= len(self.datasets) or row >= self.layouts[source].rows:
+            rows = self.layouts[source].rows if source < len(self.datasets) else 0
+            raise InvalidRequest(f"There is no row {row:,} to locate: that dataset has {rows:,}.")
+        plan = pb.Plan()
+        for shard, stored_row, tokens in self.datasets[source].origins(row):
+            start, stop = tokens or (None, None)
+            plan.origins.add(shard=os.fsencode(shard), row=stored_row, start=start, stop=stop)
+        return plan
 
     def plan(self, shuffle: pb.Shuffle | None) -> pb.Plan:
         kind = pb.PLAN_KIND_FILES if self._readers else pb.PLAN_KIND_INDEXABLE
@@ -77,15 +108,23 @@ class Snapshot:
             shards=self.shards,
             fingerprint=self.fingerprint,
             digest=self.identity.digest,
+            release=__version__,
             remote=any(layout.remote for layout in self.layouts),
             fill_on_error=any(dataset.fill for dataset in self.datasets),
-            warnings=[warning for reader in self._readers for warning in reader.warnings],
+            warnings=[*dict.fromkeys(text for reader in self._readers for text in reader.warnings)][
+                :MOST_WARNINGS
+            ],
         )
         plan.warnings.extend(
             dict.fromkeys(text for dataset in self.datasets for text in dataset.pipeline.warnings)
         )
+        for dataset, layout in zip(self.datasets if self.names else (), self.layouts, strict=False):
+            plan.sources.add(rows=layout.rows, fingerprint=source_fingerprint(dataset))
         if shuffle is not None:
-            resolved, warnings = self.order(plan.order_version).resolve(shuffle)
+            order = self.order(plan.order_version)
+            for source, grain in zip(plan.sources, order.source_grains(shuffle), strict=True):
+                source.grain.CopyFrom(grain)
+            resolved, warnings = order.resolve(shuffle)
             plan.shuffle.CopyFrom(resolved)
             plan.warnings.extend(warnings)
         return describe_columns(plan, self.columns)
@@ -93,15 +132,16 @@ class Snapshot:
     def _common_columns(self) -> tuple[Column, ...]:
         columns = {column.name: column for column in self.datasets[0].columns}
         for number, (dataset, layout) in enumerate(zip(self.datasets, self.layouts, strict=True)):
-            if self.mix and not layout.rows:
-                raise DataError(f"Dataset {number} of the mix has no rows to draw. Leave it out.")
+            first, own = (repr(self.names[place]) if self.names else place for place in (0, number))
+            if self.weights and self.weights[number] and not layout.rows:
+                raise DataError(f"Dataset {own} of the mix has no rows to draw. Leave it out.")
             theirs = {column.name: column for column in dataset.columns}
             for name in {**columns, **theirs}:
                 ours, other = columns.get(name), theirs.get(name)
                 if ours is None or other is None or (common := common_column(ours, other)) is None:
                     raise DataError(
-                        f"Column {name!r} is {ours.describe() if ours else 'missing'} in dataset 0 of the "
-                        f"mix, but {other.describe() if other else 'missing'} in dataset {number}. "
+                        f"Column {name!r} is {ours.describe() if ours else 'missing'} in dataset {first} of "
+                        f"the mix, but {other.describe() if other else 'missing'} in dataset {own}. "
                         "Make them agree with `columns`, or with ops such as Cast and Rename."
                     )
                 columns[name] = common
@@ -116,7 +156,8 @@ def common_column(a: Column, b: Column) -> Column | None:
         return None
     if a.kind == b.kind != Kind.ARROW:
         same = a.dtype == b.dtype and (
-            a.kind is Kind.RAGGED or (a.shape, str(a.padding)) == (b.shape, str(b.padding))
+            a.kind is Kind.RAGGED
+            or (a.shape, str(a.padding), a.pads_left) == (b.shape, str(b.padding), b.pads_left)
         )
         return a if same and (None in (a.arrow_type, b.arrow_type) or a.arrow_type == b.arrow_type) else None
     # Only one of them may be known to have no nulls. The other's form can hold both.

@@ -84,7 +84,10 @@ class Body:
         count = len(range(self._rows)[places]) if isinstance(places, slice) else len(places)
         self._groups.checked(column, values, count)
         # numpy skips the copy where the values are already these very bytes.
-        target[(places, *map(slice, values.shape[1:]))] = values
+        box = list(map(slice, values.shape[1:]))
+        if column.pads_left and not column.fixed:
+            box[0] = slice(target.shape[1] - values.shape[1], None)
+        target[(places, *box)] = values
 
     def _append_padded(self, column: Column, shares: Sequence[PlacedRows]) -> tuple[int, ...]:
         shape = tuple(np.max([rows[column.name].shape[1:] for _, _, rows in shares], axis=0).tolist())

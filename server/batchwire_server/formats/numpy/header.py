@@ -80,7 +80,9 @@ def header_bytes(buffer: Any, where: str) -> int:
     prefix = bytes(buffer[:_PREFIX_BYTES])
     if not MAGIC.startswith(prefix[: len(MAGIC)]):
         raise BadArray(
-            f"{where} is not in npy format: it starts with {prefix!r}. Check the file and `format`."
+            f"{where} is not in npy format: it starts with {prefix!r}. If it is an array with no header, as "
+            'OLMo\'s token files are, give its dtype: format=Raw("uint16"). Otherwise check the file and '
+            "`format`."
         )
     if len(prefix) < _PREFIX_BYTES:
         raise BadArray(f"{where} is truncated: it has only {len(prefix)} bytes. Write or copy it again.")

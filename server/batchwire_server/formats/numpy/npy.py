@@ -7,7 +7,7 @@ import xxhash
 
 from batchwire import DataError
 from batchwire_server.base.limits import MIB
-from batchwire_server.formats import Format, ShardsByColumn
+from batchwire_server.formats import Format, Precedence, ShardsByColumn
 from batchwire_server.formats.numpy.header import MAGIC, NpyHeader, check_size, header_bytes, parse_header
 from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, check_rows
@@ -17,9 +17,9 @@ from batchwire_server.storage import Entry, File, Storage
 
 DIGEST_BYTES = 4096
 """Fingerprints rest on this, so it can never change."""
-_SOME_FILES, _MANY_FILES = 10, 100
+SOME_FILES, _MANY_FILES = 10, 100
 _SMALL_BYTES = 1 * MIB
-_SHARD_WORD = re.compile(r"(?<![a-z])(shard|part|chunk|block|batch)(?![a-z])", re.IGNORECASE)
+SHARD_WORD = re.compile(r"(?<![a-z])(shard|part|chunk|block|batch)(?![a-z])", re.IGNORECASE)
 _SAMPLE_WORD = re.compile(r"(?<![a-z])(sample|example|item|image|img|frame)(?![a-z])", re.IGNORECASE)
 
 
@@ -43,6 +43,7 @@ def array_of(shard: Shard) -> StoredArray:
 class NpyFormat(Format):
     name = title = "npy"
     extensions = ("npy",)
+    precedence = Precedence.FIRST
     pairs = True
     smaller_blocks = "save the arrays in C order"
 
@@ -79,9 +80,8 @@ class NpyFormat(Format):
         if detected and all(map(_like_samples, shards.values())):
             yield (
                 f"Files such as {next(iter(shards.values()))[0].entry.path!r} look like one sample each, "
-                "but are "
-                'read as shards whose first axis is their rows. Pass format="npy-files" if each is a sample, '
-                'or format="npy" if this is right.'
+                'but are read as shards whose first axis is their rows. Pass format="npy-files" if each is a '
+                'sample, or format="npy" if this is right.'
             )
 
 
@@ -91,18 +91,18 @@ NPY = NpyFormat()
 def _like_samples(shards: Sequence[Shard]) -> bool:
     def like_sample(shard: Shard) -> bool:
         name, shape = shard.entry.name.rpartition("/")[2], shard.header["shape"]
-        if _SHARD_WORD.search(name) or not isinstance(shard.header["descr"], str):
+        if SHARD_WORD.search(name) or not isinstance(shard.header["descr"], str):
             return False
-        if _like_image(shape):
+        if like_image(shape):
             return True
         square = len(shape) == 2 and shape[0] == shape[1]
         hinted = square or len(shards) >= _MANY_FILES or bool(_SAMPLE_WORD.search(name))
         return hinted and shard.entry.file.size < _SMALL_BYTES
 
-    return len(shards) >= _SOME_FILES and not shards[0].entry.explicit and all(map(like_sample, shards))
+    return len(shards) >= SOME_FILES and not shards[0].entry.explicit and all(map(like_sample, shards))
 
 
-def _like_image(shape: Sequence[int]) -> bool:
+def like_image(shape: Sequence[int]) -> bool:
     """With its channels first or last, or square with any number of them, as a volume is."""
     if len(shape) != 3:
         return False

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 
 from batchwire import DataError, Error, LimitExceeded
 from batchwire._shared.columns import Column, Kind, Rows, unknown_column
@@ -14,19 +13,18 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, destination
 from batchwire_server.formats import Format, ShardsByColumn
+from batchwire_server.formats.files import PATH, PATH_BYTES, paths_of
 from batchwire_server.formats.numpy.dtypes import common_dtype, convert, has_text, invalid_text, native_dtype
 from batchwire_server.formats.numpy.header import NpyHeader, load_npy
 from batchwire_server.formats.numpy.npy import read_header
 from batchwire_server.formats.numpy.regions import RegionReader, read_rows
-from batchwire_server.formats.reader import OpenContext, Reader, Shard, read_by_taking, runs
+from batchwire_server.formats.reader import OpenContext, Origin, Reader, Shard, read_by_taking, runs
 from batchwire_server.storage import Entry, File
 
 _FILE_BYTES = limits.ROW_BYTES + limits.NPY_HEADER_BYTES
 _LOAD_BYTES = 64 * limits.MIB
 _PROOF_FILES, _PROOF_BYTES = 100_000, 128 * limits.KIB
 """The most files, and the smallest, whose headers are all read on opening so that Crop can read regions."""
-_PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
-_PATH_BYTES = 64
 
 
 class NpyFilesFormat(Format):
@@ -62,6 +60,29 @@ class NpyFilesFormat(Format):
 
 
 NPY_FILES = NpyFilesFormat()
+
+
+def mismatch(
+    column: Column, dtype: np.dtype, shape: tuple[int, ...], first_shape: tuple[int, ...], first_path: str
+) -> str | None:
+    """What keeps a sample of this dtype and shape out of the column that the first sample defined."""
+    dense, common = column.kind is Kind.DENSE, common_dtype(column.dtype, dtype)
+    expected: object
+    if common is None:
+        found, expected, advice = f"dtype {dtype}", column.dtype, "Save every sample with one dtype."
+    elif len(shape) != len(column.shape):
+        found, expected = f"shape {shape}", first_shape
+        advice = "Ragged, Pad and Crop take samples of different sizes, but with the same number of axes."
+    elif dense and shape != column.shape:
+        found, expected = f"shape {shape}", column.shape
+        advice = "For samples that differ in shape, add one of the ops Ragged, Pad and Crop."
+    elif dense and common != column.dtype:
+        found, expected, advice = f"dtype {dtype}", column.dtype, "For wider strings, add the op Ragged."
+    else:
+        return None
+    return (
+        f"column {column.name!r} has {found}, but the first sample, {first_path!r}, has {expected}. {advice}"
+    )
 
 
 class Samples:
@@ -170,25 +191,7 @@ class Samples:
                     yield str(error)
 
     def _mismatch(self, dtype: np.dtype, shape: tuple[int, ...]) -> str | None:
-        column = self.column
-        dense, common = column.kind is Kind.DENSE, common_dtype(column.dtype, dtype)
-        expected: object
-        if common is None:
-            found, expected, advice = f"dtype {dtype}", column.dtype, "Save every sample with one dtype."
-        elif len(shape) != len(column.shape):
-            found, expected = f"shape {shape}", self.header.shape
-            advice = "Ragged, Pad and Crop take samples of different sizes, but with the same number of axes."
-        elif dense and shape != column.shape:
-            found, expected = f"shape {shape}", column.shape
-            advice = "For samples that differ in shape, add one of the ops Ragged, Pad and Crop."
-        elif dense and common != column.dtype:
-            found, expected, advice = f"dtype {dtype}", column.dtype, "For wider strings, add the op Ragged."
-        else:
-            return None
-        first = self.shards[0].entry.path
-        return (
-            f"column {column.name!r} has {found}, but the first sample, {first!r}, has {expected}. {advice}"
-        )
+        return mismatch(self.column, dtype, shape, self.header.shape, self.shards[0].entry.path)
 
     def problem(self, shard: Shard) -> Error | None:
         """What `take` would find wrong with a file's header."""
@@ -242,7 +245,7 @@ class SampleReader(Reader):
         self._first = next(iter(groups.values()))
         known = {name: samples.column for name, samples in self._samples.items()}
         if with_paths:
-            known[_PATH.name] = _PATH
+            known[PATH.name] = PATH
         for name in context.columns or ():
             if name not in known:
                 raise unknown_column(name, known, f"samples such as {self._first[0].entry.path!r}")
@@ -260,7 +263,7 @@ class SampleReader(Reader):
         return read_by_taking(self, np.arange(start, stop), sizes, part_bytes)
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        return self._ragged_ends[stops] - self._ragged_ends[starts] + _PATH_BYTES * (stops - starts)
+        return self._ragged_ends[stops] - self._ragged_ends[starts] + PATH_BYTES * (stops - starts)
 
     @cached_property
     def _ragged_ends(self) -> np.ndarray:
@@ -273,12 +276,8 @@ class SampleReader(Reader):
         taken: Rows = {}
         causes: dict[int, str] = {}
         for column in self.columns:
-            if column is _PATH:
-                paths = (self._first[row].entry.path for row in rows.tolist())
-                # A name on disk need not be UTF-8, but an Arrow string must.
-                taken[column.name] = pa.array(
-                    [path.encode(errors="backslashreplace") for path in paths], pa.string()
-                )
+            if column is PATH:
+                taken[column.name] = paths_of(self._first, rows)
             else:
                 taken[column.name] = self._samples[column.name].take(rows, out, causes)
         if causes:
@@ -295,6 +294,9 @@ class SampleReader(Reader):
         if column not in self._samples or (region := self._samples[column].region(shape)) is None:
             return super().take_region(column, rows, starts, shape)
         return self._samples[column].take_region(region, rows, starts)
+
+    def origins(self, row: int) -> list[Origin]:
+        return [Origin(self._first[row].entry.path, 0)]
 
     def locate(self, row: int) -> str:
         return "sample " + " and ".join(

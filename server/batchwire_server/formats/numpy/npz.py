@@ -3,7 +3,7 @@
 import io
 import struct
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xxhash
@@ -11,10 +11,10 @@ import xxhash
 from batchwire import DataError, LimitExceeded
 from batchwire._shared.columns import unknown_column
 from batchwire_server.base import limits
-from batchwire_server.formats import Format
+from batchwire_server.formats import Format, Precedence, ShardsByColumn
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.numpy.header import BadArray, NpyHeader, check_size, header_bytes, parse_header
-from batchwire_server.formats.numpy.npy import DIGEST_BYTES
+from batchwire_server.formats.numpy.npy import DIGEST_BYTES, SHARD_WORD, SOME_FILES, like_image
 from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import ArraySet, check_rows
 from batchwire_server.formats.numpy.stored_array import Inflater, StoredArray
@@ -22,6 +22,10 @@ from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.storage import Entry, File, Storage
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_SPARSE = (
+    "is a sparse matrix from SciPy, whose arrays are not its rows. Save it dense, or wrap an object that "
+    "gives matrix[i].toarray() in Dataset.from_indexable."
+)
 _DEFLATE_RATIO = 1032  # the most that deflate can shrink anything
 
 
@@ -156,11 +160,23 @@ def _array(file: File, where: str, member: dict[str, Any]) -> StoredArray:
     return StoredArray(file, where, header, offset, deflated, crc)
 
 
+def _is_sparse(shard: Shard) -> bool:
+    names = {member["name"] for member in shard.header["members"]}
+    return {"data", "format", "shape"} <= names and bool(names & {"indptr", "row", "coords", "offsets"})
+
+
+def _like_sample(shard: Shard) -> bool:
+    shapes = [member["shape"] for member in shard.header["members"] if "shape" in member]
+    return not SHARD_WORD.search(shard.entry.base_name) and any(map(like_image, shapes))
+
+
 def _section(shard: Shard, wanted: Sequence[str] | None, *, first: bool) -> ArraySet:
     path = shard.entry.path
     members = {member["name"]: member for member in shard.header["members"]}
     if not members or not all(name and isinstance(name, str) and name.encode() for name in members):
         raise ValueError("members need names")
+    if _is_sparse(shard) and not wanted:
+        raise DataError(f"Shard {path!r} {_SPARSE}")
     for name in wanted or members:
         if name not in members and first:
             raise unknown_column(name, members, repr(path))
@@ -181,7 +197,8 @@ def _section(shard: Shard, wanted: Sequence[str] | None, *, first: bool) -> Arra
         )
         raise DataError(
             f"The arrays of shard {path!r} differ in their number of rows: {listed}. "
-            "Choose some of equal length with `columns`."
+            'Choose some of equal length with `columns`, or pass format="npz-files" if each file is one '
+            "sample."
         )
     for name in lengths:
         check_rows(arrays[name])
@@ -194,6 +211,7 @@ def _section(shard: Shard, wanted: Sequence[str] | None, *, first: bool) -> Arra
 class NpzFormat(Format):
     name = title = "npz"
     extensions = ("npz",)
+    precedence = Precedence.FIRST
     columns_align = False
     smaller_blocks = "write smaller files, or uncompressed ones in C order"
 
@@ -207,6 +225,19 @@ class NpzFormat(Format):
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         sections = [_section(shard, context.columns, first=not number) for number, shard in enumerate(shards)]
         return ArrayReader(self, sections, context)
+
+    def warnings(self, shards: ShardsByColumn, context: OpenContext, *, detected: bool) -> Iterator[str]:
+        if not (own := shards[""]):
+            return
+        if context.columns and _is_sparse(own[0]):
+            yield f"{own[0].entry.path!r} {_SPARSE}"
+        if detected and len(own) >= SOME_FILES and not own[0].entry.explicit and all(map(_like_sample, own)):
+            yield (
+                f"Files such as {own[0].entry.path!r} look like one sample each, but are read as shards "
+                f'whose first axis is their rows. Pass format="npz-files" if each is a sample, or '
+                f'format="npz" if this '
+                "is right."
+            )
 
 
 NPZ = NpzFormat()

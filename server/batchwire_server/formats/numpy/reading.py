@@ -1,7 +1,9 @@
 """Rows along the first axis of stored arrays: the reader of npy, npz and parallel arrays."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +19,7 @@ from batchwire_server.formats.numpy.dtypes import convert, has_text, invalid_tex
 from batchwire_server.formats.numpy.regions import RegionReader, read_rows
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, shared_columns
 from batchwire_server.formats.numpy.stored_array import ChecksumError
-from batchwire_server.formats.reader import OpenContext, Reader
+from batchwire_server.formats.reader import OpenContext, Origin, Reader
 from batchwire_server.storage import File
 
 _FIELD_READ_BYTES = 4 * limits.KIB
@@ -89,7 +91,7 @@ class ArrayReader(Reader):
             for number, section in enumerate(sections)
             if any(s.from_manifest for s in section.shards)
         }
-        """Segments whose headers are still to be compared with the manifest, or what is wrong with them."""
+        """Sections whose headers are still to be compared with the manifest, or what is wrong with them."""
         self._places = self._plan() if self.random_access and rows else {}
         self._mapped_sections: dict[str, np.ndarray] = {}
         if self._lies_as_delivered():
@@ -226,9 +228,19 @@ class ArrayReader(Reader):
             RegionReader(places.dtypes[0], row_shape, shape, remote=self.layout.remote) if row_shape else None
         )
 
-    def locate(self, row: int) -> str:
+    def windows(self, length: int, stride: int) -> Reader | None:
+        stored = (
+            self._sections[n].source(c.name)
+            for n in np.flatnonzero(self.layout.section_rows).tolist()
+            for c in self.columns
+        )
+        if not self._lies_as_delivered() or any(field is not None for _, field in stored):
+            return None
+        return _Windows(self, length, stride)
+
+    def origins(self, row: int) -> list[Origin]:
         section = int(self.layout.section_of(np.array(row)))
-        return f"row {row - self.layout.section_starts[section]} of {self._sections[section].path!r}"
+        return [Origin(self._sections[section].path, row - int(self.layout.section_starts[section]))]
 
     def _split(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's section, and its number there."""
@@ -262,3 +274,18 @@ class ArrayReader(Reader):
             for name in self._text
             for place in np.flatnonzero(invalid_text(rows[name])).tolist()
         }
+
+
+class _Windows(ArrayReader):
+    """Runs of an `ArrayReader`'s rows, for `take` and `take_mapped` alone. They may overlap."""
+
+    def __init__(self, whole: ArrayReader, length: int, stride: int) -> None:
+        vars(self).update(vars(whole))
+        self.columns = tuple(replace(column, shape=(length, *column.shape)) for column in whole.columns)
+        rows = np.maximum((whole.layout.section_rows - length) // stride + 1, 0)
+        self.layout = replace(whole.layout, section_rows=rows, row_bytes=length * whole.layout.row_bytes)
+        self._places, self._mapped_sections = {}, {}
+        for name, places in whole._places.items():
+            self._places[name] = copy.copy(places)
+            self._places[name].strides = np.where(rows > 1, places.strides * min(stride, 1 << 40), 0)
+        self._plan_maps()

@@ -70,7 +70,7 @@ def check_rows(array: StoredArray) -> None:
     if not array.header.shape:
         raise DataError(
             f"{array.where} holds a single value (it is 0-d), so it has no rows. Save it with a first axis, "
-            'or pass format="npy-files" if each file is one sample.'
+            'or pass format="npy-files" or "npz-files" if each file is one sample.'
         )
     item = max(array.header.dtype.itemsize, native_dtype(array.header.dtype).itemsize)
     size = math.prod(size or 1 for size in (item, *array.row_shape))
@@ -96,7 +96,7 @@ def shared_columns(sections: Sequence[ArraySet], wanted: Sequence[str] | None) -
                 has, lacks = (section, first) if name in found else (first, section)
                 raise DataError(
                     f"Shard {has.path!r} has column {name!r}, but {lacks.path!r} does not. "
-                    "Rewrite one of them, or name the columns they share in `columns`."
+                    "numpy has no nulls, so rewrite one of them, or name the columns they share in `columns`."
                 )
             dtype = common_dtype(columns[name].dtype, found[name].dtype)
             if dtype is None or found[name].shape != columns[name].shape:
@@ -116,7 +116,7 @@ def _mismatch(name: str, section: ArraySet, first: ArraySet) -> DataError:
     if len(first.schema) == 1:
         advice = "Rewrite the shard, or leave it out."
     if found.shape != expected.shape:
-        advice += ' If each file is one sample, pass format="npy-files".'
+        advice += ' If each file is one sample, pass format="npy-files" or "npz-files".'
     return DataError(
         f"Shard {path(section)!r} stores column {name!r} as {found.describe()}, but {path(first)!r} "
         f"stores it as {expected.describe()}. {advice}"

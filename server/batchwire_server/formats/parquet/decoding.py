@@ -111,7 +111,7 @@ class RowGroupDecoder:
             if size:
                 rows = max(1, min(most_rows, 8 * rows, batch.num_rows * part_bytes // size))
                 decoder.set_batch_size(min(rows, sip_rows))
-            yield from _cut(part, part_bytes) if size > 2 * part_bytes else [part]
+            yield from arrays.cut(part, part_bytes) if size > 2 * part_bytes else [part]
         if seen != self._rows:
             raise ValueError(f"row group {self._number} does not hold the {self._rows:,} rows that it claims")
 
@@ -226,13 +226,3 @@ def _joined(batches: Iterator[pa.RecordBatch], most_rows: int, part_bytes: int) 
         rows, size = rows + batch.num_rows, size + nbytes
     if held:
         yield pa.concat_batches(held)
-
-
-def _cut(part: Arrays, part_bytes: int) -> Iterator[Arrays]:
-    """Halve until the pieces fit. They are copies, so that keeping one does not keep all."""
-    rows = len(next(iter(part.values())))
-    if rows == 1 or sum(map(arrays.expanded_bytes, part.values())) <= part_bytes:
-        yield {name: pa.concat_arrays([array]) for name, array in part.items()}
-        return
-    for half in slice(0, rows // 2), slice(rows // 2, rows):
-        yield from _cut({name: array[half] for name, array in part.items()}, part_bytes)

@@ -47,13 +47,16 @@ class ParquetReader(RowGroupReader):
         (known,) = super().statistics(section)
         yield known
         shard, group = self.group_of(section)
-        found, stored = self._footer(shard), [column for column in self.columns if column.name not in known]
+        found = self._footer(shard)
+        stored = [c for c in self.columns if c.name not in known and not types.children(c.arrow_type)]
         with blaming("parquet", self.shards[shard].entry.path):
             bounds = {column.name: statistics.of_chunk(found, group, column) for column in stored}
         yield {**known, **bounds}
 
     def element_count(self, section: int, column: str) -> int | None:
         shard, group = self.group_of(section)
+        if column in self.schema.constants[shard]:
+            return None
         return statistics.elements(self._footer(shard), group, column)
 
     def _footer(self, shard: int) -> Footer:

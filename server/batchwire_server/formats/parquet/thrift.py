@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
-_ROW_GROUPS, _COLUMN_ORDERS = 4, 7
+_ROW_GROUPS, _CREATED_BY, _COLUMN_ORDERS = 4, 6, 7
+_TYPE_ORDER = 1
+_DICTIONARY_ENCODINGS = {2, 8}
 
 _Seen = dict[bytes, tuple[bytes, list[Any]]]
 
@@ -49,9 +51,14 @@ def row_groups(footer: bytes) -> list[RowGroup]:
         fields, _ = _struct(footer, 0, {}, _row_group)
         groups: list[RowGroup] = fields[_ROW_GROUPS]
         orders = fields.get(_COLUMN_ORDERS, [])
-        if not orders or not all(1 in order for order in orders):  # 1 is TYPE_ORDER
-            for group in groups:
-                group.chunks[:] = [c._replace(low=None, high=None) if c.ordered else c for c in group.chunks]
+        # fastparquet gives a categorical column the bounds of its categories, in their own order.
+        by_category = fields.get(_CREATED_BY, b"").startswith(b"fastparquet")
+        for chunks in (group.chunks for group in groups):
+            for number, chunk in enumerate(chunks):
+                known_order = number < len(orders) and _TYPE_ORDER in orders[number]
+                categorical = by_category and not _DICTIONARY_ENCODINGS.isdisjoint(chunk.encodings)
+                if categorical or (chunk.ordered and not known_order):
+                    chunks[number] = chunk._replace(low=None, high=None)
         return groups
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("its footer is damaged") from error

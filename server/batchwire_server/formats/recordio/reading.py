@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire import DataError
-from batchwire._shared.columns import Column, Kind, Rows, object_array, unknown_column
+from batchwire._shared.columns import Column, Kind, Rows, object_array
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RoundedLabel
 from batchwire_server.formats.indexed import IndexedReader, RecordPlaces, rooms
-from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.reader import OpenContext, Shard, chosen_columns
 from batchwire_server.formats.recordio.describing import NOTES
 from batchwire_server.formats.recordio.framing import (
     FRAME_BYTES,
@@ -46,11 +46,7 @@ class RecordioReader(IndexedReader):
         self._largest = np.where(gaps, self._reaches, limits.RECORD_BYTES)
         self.warnings = _warnings(shards, headers)
 
-        known = {column.name: column for column in self._all_columns(context.ragged)}
-        for name in context.columns or ():
-            if name not in known:
-                raise unknown_column(name, known, repr(shards[0].entry.path))
-        self.columns = tuple(known[name] for name in (known if context.columns is None else context.columns))
+        self.columns = chosen_columns(self._all_columns(context.ragged), context, repr(shards[0].entry.path))
 
     def _all_columns(self, ragged: frozenset[str] | None) -> list[Column]:
         data = Column("data", Kind.ARROW, arrow_type=pa.large_binary())

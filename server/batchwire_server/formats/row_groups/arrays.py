@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types as t
 
-from batchwire._shared.columns.arrow_types import is_extension
+from batchwire._shared.columns.arrow_types import is_bytes, is_extension, is_text
 from batchwire._shared.columns.from_arrow import list_elements
 from batchwire_server.formats.row_groups.types import is_permuted
 
@@ -28,10 +28,12 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         return conform(_unpermuted(array) if is_permuted(kind) else array.storage, target)
     if is_extension(target):
         return pa.ExtensionArray.from_storage(target, conform(array, target.storage_type))
-    if not kind.num_fields:
-        return array.cast(target)
     if t.is_struct(kind):
-        return _nested(array, target, [conform(array.field(field.name), field.type) for field in target])
+        missing = pa.nulls(len(array))
+        fields = [array.field(f.name) if kind.get_field_index(f.name) >= 0 else missing for f in target]
+        return _nested(array, target, [conform(own, f.type) for own, f in zip(fields, target, strict=True)])
+    if not kind.num_fields or (t.is_fixed_size_list(target) and not t.is_fixed_size_list(kind)):
+        return array.cast(target)  # which checks each value, or each list's length
     values, offsets = list_elements(array)
     if t.is_map(kind):  # writers name the key and the value as they like
         entries = target.field(0).type
@@ -76,10 +78,10 @@ def expanded_bytes(array: pa.Array) -> int:
     """About the array's size once its dictionaries are replaced by their values."""
     total = 0
     for leaf in leaves(array):
-        if t.is_dictionary(leaf.type):
+        if t.is_dictionary(leaf.type) and (is_text(leaf.type.value_type) or is_bytes(leaf.type.value_type)):
             import pyarrow.compute as pc  # slow to import, and numbers never need it
 
-            lengths = pc.binary_length(leaf.dictionary).take(leaf.indices)
+            lengths = pc.binary_length(leaf.dictionary.cast(pa.large_binary())).take(leaf.indices)
             total += 4 * len(leaf) + (pc.sum(lengths).as_py() or 0)
         elif t.is_string_view(leaf.type) or t.is_binary_view(leaf.type):
             total += leaf.cast(pa.large_binary()).nbytes
@@ -106,3 +108,13 @@ def check_int96(in_ns: pa.Array, in_ms: pa.Array) -> None:
                     "represent. Rewrite it (in Spark, with spark.sql.parquet.outputTimestampType="
                     "TIMESTAMP_MICROS), or leave it out of `columns`"
                 )
+
+
+def cut(part: Arrays, part_bytes: int) -> Iterator[Arrays]:
+    """Halve until the pieces fit. They are copies, so that keeping one does not keep all."""
+    rows = len(next(iter(part.values())))
+    if rows == 1 or sum(map(expanded_bytes, part.values())) <= part_bytes:
+        yield {name: pa.concat_arrays([array]) for name, array in part.items()}
+        return
+    for half in slice(0, rows // 2), slice(rows // 2, rows):
+        yield from cut({name: array[half] for name, array in part.items()}, part_bytes)

@@ -32,13 +32,20 @@ def group_header(
     """`rows` counts each group's. `nbytes` estimates them all, decoded: saved states rest on it.
 
     `nulls` has a letter a column: it is known to have [n]one, [s]ome or [a]ll, or that is [u]nknown.
+
+    A format may add "problems", which says by column why that cannot be read. The shard of a managed table
+    also has the "table" schema, which counts instead of its own, and the values of its "partition".
     """
-    text = _schema_to_text(schema.serialize().to_pybytes())
+    text = schema_to_text(schema)
     return {"schema": text, "rows": list(rows), "bytes": nbytes, "nulls": nulls or "u" * len(schema)}
 
 
+def schema_to_text(schema: pa.Schema) -> str:
+    return _deflated(schema.serialize().to_pybytes())
+
+
 @functools.lru_cache(16)
-def _schema_to_text(serialized: bytes) -> str:
+def _deflated(serialized: bytes) -> str:
     return base64.b64encode(zlib.compress(serialized)).decode()
 
 

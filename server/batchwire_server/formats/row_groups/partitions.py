@@ -1,6 +1,7 @@
 """Hive partitions: columns whose values are in the names of folders, as in `lang=en/`."""
 
 import itertools
+import json
 import posixpath
 import re
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ from batchwire import DataError
 from batchwire_server.storage import Entry
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+_OLDER_NULLS = frozenset(["NULL", "null", "None", "nan", "NaN", "NaT", "<NA>", "__null__", ""])
+"""What DuckDB, Iceberg and pandas have written for a null. Any of them could also be a word."""
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
@@ -26,6 +30,9 @@ class Partitions:
         below = {key for entry in entries for key in _pairs(entry.name)}
         if len(entries) > 1 and all(entry.explicit for entry in entries):
             below = set.intersection(*(_nearest_keys(entry.path) for entry in entries))
+        self.warnings: dict[str, str] = {}
+        self.dates: set[str] = set()
+        """The keys whose `values` have turned out to be ISO dates."""
         self.keys: list[str] = []
         self.default_keys: list[str] = []
         for key in dict.fromkeys(key for texts in self._texts for key in texts):
@@ -48,6 +55,19 @@ class Partitions:
                         f"Partition {key!r} of {self._entries[shard].path!r} is not UTF-8. Rename the folder."
                     ) from error
         distinct = {text for text in decoded.values() if text is not None}
+        nulls, others = distinct & _OLDER_NULLS, distinct - _OLDER_NULLS
+        if others and all(map(_DATE.fullmatch, others)):
+            self.dates.add(key)
+        if nulls and (key in self.dates or _type_of(others) != pa.string()):  # among these it is no word
+            decoded, distinct = (
+                {shard: None if text in nulls else text for shard, text in decoded.items()},
+                others,
+            )
+        elif nulls - {""}:
+            self.warnings[key] = (
+                f"The folder {key}={max(nulls)} gives the text {max(nulls)!r}, though some writers mean a "
+                f"null by it. If yours does, rename it to {key}={_NULL}."
+            )
         kind = _type_of(distinct)
         scalars: dict[str | None, pa.Scalar] = {None: pa.scalar(None, kind)}
         scalars |= {text: pa.scalar(text if kind == pa.string() else int(text), kind) for text in distinct}
@@ -80,3 +100,11 @@ def _type_of(texts: set[str]) -> pa.DataType:
             if -(2 ** (kind.bit_width - 1)) <= min(numbers) and max(numbers) < 2 ** (kind.bit_width - 1):
                 return kind
     return pa.string()
+
+
+def logged_values(text: str, schema: pa.Schema) -> dict[str, pa.Scalar]:
+    """A shard's partition values as its table's log has them, from the JSON in its header."""
+    return {
+        key: pa.scalar(value, pa.string()).cast(schema.field(key).type)
+        for key, value in json.loads(text).items()
+    }

@@ -1,7 +1,7 @@
 """A dataset of row groups, with one section for each."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +20,14 @@ from batchwire_server.formats.row_groups.schema import UnifiedSchema
 class RowGroupReader(Reader):
     """A subclass sets `format`, and says how to `decode` one group."""
 
+    schemaless = False
+    """Whether its shards' columns and types follow from their rows, and so are expected to differ."""
+
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self.shards, self.context = shards, context
-        self.schema = UnifiedSchema(shards, context.columns)
-        self.columns = self.schema.columns
+        self.schema = UnifiedSchema(shards, context, schemaless=self.schemaless)
+        self.columns, self.warnings = self.schema.columns, self.schema.warnings
+        self.date_partitions = self.schema.date_partitions
         group_rows = [rows for shard in shards for rows in shard.header["rows"]]
         total = sum(group_rows)
         limits.enforce(
@@ -60,12 +64,7 @@ class RowGroupReader(Reader):
 
     def statistics(self, section: int) -> Iterator[Mapping[str, Bounds]]:
         constants = self.schema.constants[self.shard_of(section)]
-        yield {c.name: _bounds_of(constants[c.name], c) for c in self.columns if c.name in constants}
-
-    def section_key(self, section: int) -> Hashable:
-        shard, group = self.group_of(section)
-        constants = tuple((name, value.as_py()) for name, value in self.schema.constants[shard].items())
-        return self.shards[shard].entry.file, group, int(self.layout.section_rows[section]), constants
+        yield {c.name: bounds_of(constants[c.name], c) for c in self.columns if c.name in constants}
 
     def group_of(self, section: int) -> tuple[int, int]:
         """A section's shard, and its number among that shard's groups."""
@@ -90,7 +89,7 @@ def _blanks(rows: int, part_bytes: int) -> Iterator[Arrays]:
     return ({"": pa.nulls(min(step, rows - start))} for start in range(0, rows, step))
 
 
-def _bounds_of(value: pa.Scalar, column: Column) -> Bounds:
+def bounds_of(value: pa.Scalar, column: Column) -> Bounds:
     if not value.is_valid:
         return Bounds(values=False)
     return Bounds(arrays.conform(pa.repeat(value, 2), column.arrow_type), nulls=False)

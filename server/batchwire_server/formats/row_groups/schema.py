@@ -7,11 +7,12 @@ import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, unknown_column
+from batchwire._shared.columns.arrow_types import is_tensor
 from batchwire_server.base import limits
-from batchwire_server.formats.reader import Shard
+from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, check_nesting, schema_from_text
-from batchwire_server.formats.row_groups.partitions import Partitions
+from batchwire_server.formats.row_groups.partitions import Partitions, logged_values
 
 
 class _Stored(NamedTuple):
@@ -25,48 +26,75 @@ class _Stored(NamedTuple):
 class _Variant:
     """The shards that share a schema and a pattern of nulls. Thousands of shards make only a few."""
 
-    def __init__(self, schema: pa.Schema, nulls: str) -> None:
-        self.schema, self.nulls = schema, nulls
+    def __init__(self, stored: pa.Schema, nulls: str, table: pa.Schema | None) -> None:
+        self.stored, self.nulls, self.table = stored, nulls, table
         self.shards: list[int] = []
 
+    @property
+    def names(self) -> list[str]:
+        return (self.stored if self.table is None else self.table).names
+
     def find(self, name: str, path: str) -> _Stored | None:
-        places = self.schema.get_all_field_indices(name)
-        if not places:
+        places = self.stored.get_all_field_indices(name)
+        if not places or (self.table is not None and name not in self.table.names):
             return None
-        field = self.schema.field(places[0])
+        field = self.stored.field(places[0])
         check_nesting(field, path)
         if len(places) > 1 or types.repeats_a_name(field.type):
             raise DataError(
                 f"{path!r} uses one name twice for column {name!r}, or for fields in it. "
                 f"Rewrite the shard with distinct names, or leave {name!r} out of `columns`."
             )
-        return _Stored(types.served(field.type), self.nulls[places[0]])
+        kind = types.declared(field)
+        if self.table is not None and not is_tensor(kind):
+            kind = self.table.field(name).type
+        return _Stored(kind, self.nulls[places[0]])
 
 
 class UnifiedSchema:
     """The columns of a dataset, each with a type that holds every shard's values."""
 
-    def __init__(self, shards: Sequence[Shard], names: Sequence[str] | None) -> None:
-        self._shards = shards
+    def __init__(self, shards: Sequence[Shard], context: OpenContext, *, schemaless: bool) -> None:
+        """Shards that are `schemaless` have whatever columns and fields their own rows happen to have."""
+        self._shards, self._context, self._schemaless = shards, context, schemaless
         self._variants = _variants(shards)
         self._partitions = Partitions([shard.entry for shard in shards])
         self.constants: list[dict[str, pa.Scalar]] = [{} for _ in shards]
-        """Each shard's partition values. Where the file stores a key too, the file counts."""
+        """Each shard's partition values, and its nulls for columns that it lacks. Where the file stores a
+        key too, the file counts."""
         self.stored: list[pa.Schema] = [None] * len(shards)
         for variant in self._variants:
             for shard in variant.shards:
-                self.stored[shard] = variant.schema
+                self.stored[shard] = variant.stored
 
-        in_files = [name for variant in self._variants for name in variant.schema.names]
+        in_files = [name for variant in self._variants for name in variant.names]
         known = dict.fromkeys([*in_files, *self._partitions.keys])
-        if names is None:
-            names = list(dict.fromkeys([*in_files, *self._partitions.default_keys]))
+        names = context.columns or list(dict.fromkeys([*in_files, *self._partitions.default_keys]))
         for name in names:
             if name not in known:
                 raise unknown_column(name, known, repr(self._path(0)))
-        if not names:
+        if not names and (not schemaless or any(any(shard.header["rows"]) for shard in shards)):
             raise DataError(f"{self._path(0)!r} has no columns.")
+        self._refuse_problems(names)
         self.columns = tuple(map(self._column, names))
+        self.date_partitions = frozenset(self._partitions.dates.difference(in_files))
+        self.warnings = [text for key, text in self._partitions.warnings.items() if key not in in_files]
+        self.warnings += {
+            f"Column {field.name!r} holds Ray tensors whose shape is pickled, and so is not read. Its rows "
+            f"are flat: give them their shape in a Map, or in the trainer."
+            for variant in self._variants
+            for field in variant.stored
+            if types.loses_shape(field) and field.name in names
+        }
+
+    def _refuse_problems(self, names: Sequence[str]) -> None:
+        for shard in self._shards:
+            for name, problem in shard.header.get("problems", {}).items():
+                if name in names:
+                    raise DataError(
+                        f"Column {name!r} of {shard.entry.path!r} {problem}. "
+                        f"Rewrite the shard, or leave {name!r} out of `columns`."
+                    )
 
     def _path(self, shard: int) -> str:
         return self._shards[shard].entry.path
@@ -90,20 +118,28 @@ class UnifiedSchema:
         found: dict[_Stored, int] = {}
         lacking = []
         values = self._partitions.values(name) if name in self._partitions.keys else {}
+        nulls_allowed = self._schemaless or self._context.null_missing
         for variant in self._variants:
             if stored := variant.find(name, self._path(variant.shards[0])):
                 found.setdefault(stored, variant.shards[0])
                 continue
             for shard in variant.shards:
-                if shard in values:
-                    value = self.constants[shard][name] = values[shard]
-                    found.setdefault(_Stored(value.type, "n" if value.is_valid else "a"), shard)
+                if variant.table is not None and name in variant.table.names:  # a partition, or added since
+                    logged = logged_values(self._shards[shard].header["partition"], variant.table)
+                    value = logged.get(name, pa.scalar(None, variant.table.field(name).type))
+                elif shard in values or nulls_allowed:
+                    value = values.get(shard, pa.scalar(None))
                 else:
                     lacking.append(shard)
+                    continue
+                self.constants[shard][name] = value
+                nulls = "n" if value.is_valid else "a" if any(self._shards[shard].header["rows"]) else "e"
+                found.setdefault(_Stored(value.type, nulls), shard)
         if lacking:
             raise DataError(
                 f"Shard {self._path(min(lacking))!r} has no column {name!r}, but "
-                f"{self._path(min(found.values()))!r} has. Add it, or leave {name!r} out of `columns`."
+                f"{self._path(min(found.values()))!r} has. Add it, leave {name!r} out of `columns`, or pass "
+                'missing_columns="null".'
             )
         return found
 
@@ -111,21 +147,23 @@ class UnifiedSchema:
         # A writer has to guess the type of a column with no values, so that guess binds nobody.
         binding = [s for s in found if s.nulls != "e" and (s.nulls != "a" or types.children(s.type))]
         first, *waiting = binding or found
-        kind = first.type
+        kind, loosely = first.type, self._schemaless or name in self._context.cast
         while waiting:  # two types may fit only once a third has widened them
             misfits = []
             for stored in waiting:
-                if (wider := types.common(kind, stored.type)) is not None:
+                if (wider := types.common(kind, stored.type, loosely=loosely)) is not None:
                     kind = wider
                 elif binding:
                     misfits.append(stored)
             if len(misfits) == len(waiting):
                 odd = misfits[0]
                 other = next((s for s in binding if types.common(s.type, odd.type) is None), first)
+                numbers = types.common(odd.type, other.type, loosely=True) == pa.float64()
+                advice = f"Add ops.Cast({name!r}, 'float64'), rewrite" if numbers else "Rewrite"
                 raise DataError(
                     f"Shard {self._path(found[odd])!r} stores column {name!r} as {odd.type}, but "
                     f"{self._path(found[other])!r} stores it as {other.type}, and neither type holds the "
-                    f"other exactly. Rewrite one of them, or leave {name!r} out of `columns`."
+                    f"other exactly. {advice} one of them, or leave {name!r} out of `columns`."
                 )
             waiting = misfits
         return kind
@@ -133,12 +171,13 @@ class UnifiedSchema:
 
 def _variants(shards: Sequence[Shard]) -> list[_Variant]:
     schemas: dict[str, pa.Schema] = {}
-    variants: dict[tuple[str, str], _Variant] = {}
+    variants: dict[tuple[str, str, str], _Variant] = {}
     for number, shard in enumerate(shards):
         try:
             text, nulls, rows, size = (shard.header[key] for key in ("schema", "nulls", "rows", "bytes"))
-            if text not in schemas:
-                schemas[text] = schema_from_text(text)
+            for each in filter(None, (text, table := shard.header.get("table", ""))):
+                if each not in schemas:
+                    schemas[each] = schema_from_text(each)
             counts_fit = all(type(count) is int and count >= 0 for count in [*rows, size])
             if (
                 not counts_fit
@@ -152,8 +191,8 @@ def _variants(shards: Sequence[Shard]) -> list[_Variant]:
                 f"The manifest's record of {shard.entry.path!r} is damaged ({error}). "
                 "Run `batchwire index` again."
             ) from error
-        key = text, nulls if any(rows) else "e" * len(nulls)
+        key = text, nulls if any(rows) else "e" * len(nulls), table
         if key not in variants:
-            variants[key] = _Variant(schemas[text], key[1])
+            variants[key] = _Variant(schemas[text], key[1], schemas.get(table))
         variants[key].shards.append(number)
     return list(variants.values())

@@ -1,5 +1,8 @@
 """Which Arrow type a stored column is served as, and which type holds the values of two shards."""
 
+import json
+import math
+
 import pyarrow as pa
 from pyarrow import types as t
 
@@ -13,6 +16,7 @@ from batchwire._shared.columns.arrow_types import (
 )
 
 _UNITS = ("s", "ms", "us", "ns")
+_RAY_TENSORS = (b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2")
 
 
 def is_permuted(kind: pa.DataType) -> bool:
@@ -84,17 +88,50 @@ def dense_form(kind: pa.DataType) -> Form | None:
     return form if form and all(size > 0 for size in form[1]) else None
 
 
-def common(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
-    """A type that holds every value of two served types exactly, or None."""
+def declared(field: pa.Field) -> pa.DataType:
+    """A field's served type, with the shape that Ray's tensors keep in their metadata."""
+    kind, metadata = served(field.type), field.metadata or {}
+    if metadata.get(b"ARROW:extension:name") not in _RAY_TENSORS or not is_any_list(kind):
+        return kind
+    try:
+        shape = json.loads(metadata.get(b"ARROW:extension:metadata", b""))
+    except (ValueError, RecursionError):  # some releases pickle it
+        return kind
+    sound = type(shape) is list and all(type(size) is int and size > 0 for size in shape)
+    if not (sound and len(shape) > 1 and math.prod(shape) < 2**31 and scalar_form(kind.value_type)):
+        return kind
+    return pa.fixed_shape_tensor(kind.value_type, shape)
+
+
+def loses_shape(field: pa.Field) -> bool:
+    """Whether it holds tensors whose shape is recorded only as a pickle."""
+    metadata = field.metadata or {}
+    is_ray_tensor = metadata.get(b"ARROW:extension:name") in _RAY_TENSORS
+    return is_ray_tensor and not metadata.get(b"ARROW:extension:metadata", b"").startswith(b"[")
+
+
+def common(a: pa.DataType, b: pa.DataType, *, loosely: bool = False) -> pa.DataType | None:
+    """A type that holds every value of two served types exactly, or None.
+
+    `loosely` also joins the fields of structs, and numbers of any kinds. Each value is then checked as it is
+    converted.
+    """
     if a == b or _holds(a, b):
         return a
     if _holds(b, a):
         return b
     if is_tensor(a) and is_tensor(b) and (a.shape, a.dim_names) == (b.shape, b.dim_names):
-        values = common(a.value_type, b.value_type)
+        values = common(a.value_type, b.value_type, loosely=loosely)
         return None if values is None else pa.fixed_shape_tensor(values, a.shape, dim_names=a.dim_names)
+    if loosely and all(t.is_integer(kind) or t.is_floating(kind) for kind in (a, b)):
+        if t.is_floating(a) or t.is_floating(b):
+            return pa.float64()
+        return pa.uint64() if pa.uint64() in (a, b) else pa.int64()
 
-    if t.is_struct(a) and t.is_struct(b) and sorted(a.names) == sorted(b.names):
+    if loosely and t.is_struct(a) and t.is_struct(b):
+        names = dict.fromkeys([*a.names, *b.names])
+        outer, pairs = a, [(_field_or_null(a, name), _field_or_null(b, name)) for name in names]
+    elif t.is_struct(a) and t.is_struct(b) and sorted(a.names) == sorted(b.names):
         outer, pairs = a, [(field, b.field(field.name)) for field in a]
     elif t.is_map(a) and t.is_map(b):
         outer, pairs = b if a.keys_sorted else a, list(zip(children(a), children(b), strict=True))
@@ -107,10 +144,14 @@ def common(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         return None
     fields = []
     for left, right in pairs:
-        if (kind := common(left.type, right.type)) is None:
+        if (kind := common(left.type, right.type, loosely=loosely)) is None:
             return None
         fields.append(pa.field(left.name, kind, left.nullable or right.nullable))
     return _rebuilt(outer, fields)
+
+
+def _field_or_null(struct: pa.StructType, name: str) -> pa.Field:
+    return struct.field(name) if struct.get_field_index(name) >= 0 else pa.field(name, pa.null())
 
 
 def _holds(wide: pa.DataType, narrow: pa.DataType) -> bool:

@@ -35,13 +35,13 @@ def choose_grain(
         single = not (coarse or layout.sequential) and layout.row_bytes >= LARGE_ROW_BYTES
         block_rows = 1 if single else run_rows(layout, coarse=coarse)
     if not window_rows:
-        usual = int(_usual_window_bytes(layout, coarse=coarse) * share)
+        usual = int(usual_window_bytes(layout, coarse=coarse) * share)
         raised = min(WINDOW_BLOCKS * block_rows * layout.row_bytes, MAX_WINDOW_BYTES)
         window_rows = max(1, max(usual, raised) // layout.row_bytes)
     return Grain(block_rows, window_rows)
 
 
-def _usual_window_bytes(layout: Layout, *, coarse: bool) -> int:
+def usual_window_bytes(layout: Layout, *, coarse: bool) -> int:
     return GIB if coarse and not layout.sequential else 512 * MIB
 
 
@@ -52,7 +52,7 @@ def crowding(layouts: Sequence[Layout], grains: Sequence[Grain]) -> str | None:
         for layout, grain in zip(layouts, grains, strict=True)
         if grain.block_rows > 1 or layout.sequential  # else rows are read one by one, and nothing is kept
     ]
-    usual = max(_usual_window_bytes(layout, coarse=layout.remote) for layout in layouts)
+    usual = max(usual_window_bytes(layout, coarse=layout.remote) for layout in layouts)
     if sum(sizes) <= 1.5 * max([usual, *sizes]):
         return None
     return (

@@ -1,14 +1,12 @@
 """Several datasets in one endless sequence of draws, of which each epoch takes the next so many."""
 
-import heapq
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from collections.abc import Sequence
 
 import numpy as np
 
+from batchwire._shared.shares import Shares
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import groups
@@ -17,74 +15,11 @@ from batchwire_server.order.v1.epoch import EpochOrder, deal_by_lane
 from batchwire_server.order.v1.grain import Grain
 from batchwire_server.order.v1.windows import RangeWindow
 
-WEIGHT_UNITS = 1 << 32
 DEALT_DRAWS = 1 << 18
 """All ranks' draws are worked out this many at a time, or one global batch if that is more."""
 RENEWAL_ROWS = 1 << 16
 """A small dataset's passes share a window for about this many rows. Then it is held afresh, since there
 may be room for it by now, or its files may have left the page cache."""
-
-
-def whole_weights(weights: Sequence[float]) -> list[int]:
-    """Weights as integers that add up to about `WEIGHT_UNITS`."""
-    total = sum(map(Fraction, weights))
-    return [max(1, round(Fraction(weight) / total * WEIGHT_UNITS)) for weight in weights]
-
-
-@dataclass(frozen=True)
-class _Split:
-    """Gives `left` its share of any first so many draws, to the nearest one, and `right` the rest."""
-
-    left: "_Split | int"
-    right: "_Split | int"
-    left_weight: int
-    weight: int
-
-
-class Shares:
-    """Which dataset each draw goes to. A Huffman tree of splits keeps each within 2 rows of its share."""
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        heap: list[tuple[int, int, _Split | int]] = [(w, n, n) for n, w in enumerate(whole_weights(weights))]
-        heapq.heapify(heap)
-        while len(heap) > 1:
-            (a, number, left), (b, _, right) = heapq.heappop(heap), heapq.heappop(heap)
-            heapq.heappush(heap, (a + b, number, _Split(left, right, a, a + b)))
-        self._root, self.count = heap[0][2], len(weights)
-
-    def drawn_before(self, draw: int) -> np.ndarray:
-        """How many of the draws before this one went to each dataset."""
-        counts = np.empty(self.count, np.int64)
-        pending = [(self._root, draw)]
-        while pending:
-            node, count = pending.pop()
-            if isinstance(node, int):
-                counts[node] = count
-            else:
-                left = (count * node.left_weight + node.weight // 2) // node.weight
-                pending += (node.left, left), (node.right, count - left)
-        return counts
-
-    def assign(self, first: int, count: int) -> Iterator[tuple[int, np.ndarray, int]]:
-        """Each dataset of `count` draws from `first` on: its number, its places, and its earlier draws."""
-        pending = [(self._root, np.arange(count), first)]
-        while pending:
-            node, places, before = pending.pop()
-            if isinstance(node, int):
-                yield node, places, before
-                continue
-            # Of the next n draws, (rest + n * left_weight) // weight go left. That is solved for the n at
-            # which each does, and likewise for the right. The large product stays in Python's integers.
-            weight = node.weight
-            left_before, rest = divmod(before * node.left_weight + weight // 2, weight)
-            left = (rest + len(places) * node.left_weight) // weight
-            for side, taken, side_weight, offset, side_before in (
-                (node.left, left, node.left_weight, weight - 1 - rest, left_before),
-                (node.right, len(places) - left, weight - node.left_weight, rest, before - left_before),
-            ):
-                if taken:
-                    among = (np.arange(taken) * weight + offset) // side_weight
-                    pending.append((side, places.take(among), side_before))
 
 
 class Passes:
@@ -161,8 +96,8 @@ class MixOrder:
         )
 
     def select(self, slots: np.ndarray) -> MixedRows:
-        counts = slots // self._shares.count
-        sources = (slots - counts * self._shares.count).astype(np.int32)
+        counts = slots // len(self._sizes)
+        sources = (slots - counts * len(self._sizes)).astype(np.int32)
         counts += self._before.take(sources)
         by_source, edges = sorted_by_source(sources)
         sorted_counts, windows = counts.take(by_source), list[Window]()

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from batchwire import Dataset, Mix
+from batchwire._shared.shares import Shares, whole_weights
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import derive, scramble
@@ -12,7 +13,7 @@ from batchwire_server.order import Batching, Order, SpanSteps
 from batchwire_server.order.v1.ahead import Pace, StepsAhead
 from batchwire_server.order.v1.epoch import EpochOrder, table_rows
 from batchwire_server.order.v1.grain import Grain, choose_grain, crowding, weakness
-from batchwire_server.order.v1.mixing import MixOrder, Passes, Shares, whole_weights
+from batchwire_server.order.v1.mixing import MixOrder, Passes
 from batchwire_server.order.v1.steps import PickedSteps, WalkSteps
 
 MAX_DRAWS = 1 << 62
@@ -64,7 +65,11 @@ class OrderV1(Order):
 
     def picks(self, span: pb.Span, batching: Batching) -> SpanSteps:
         return PickedSteps(
-            np.array(span.picks.rows, np.int64), list(span.picks.batch_rows), batching, span.step
+            np.array(span.picks.rows, np.int64),
+            list(span.picks.batch_rows),
+            batching,
+            span.step,
+            span.picks.as_walked,
         )
 
     @staticmethod

@@ -47,6 +47,8 @@ class PickedSteps:
     batch_rows: list[int]
     batching: Batching
     step: int
+    as_walked: bool = False
+    """Whether each row is to have the random draws that it has in the epoch's own order."""
 
     def __post_init__(self) -> None:
         self.count = -(-len(self.batch_rows) // self.batching.batches_per_step)
@@ -60,5 +62,6 @@ class PickedSteps:
             scramble(derive(self.batching.rank, self.step + first + number), np.arange(size))
             for number, size in enumerate(sizes)
         ]
-        drawn = DrawnRows(self.rows[start : start + sum(sizes)], np.concatenate(occurrences))
+        rows = self.rows[start : start + sum(sizes)]
+        drawn = DrawnRows(rows, rows if self.as_walked else np.concatenate(occurrences))
         return Draw([drawn], [size for step in steps for size in step])

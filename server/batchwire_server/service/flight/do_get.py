@@ -11,7 +11,14 @@ import grpc
 
 from batchwire._shared.errors import InvalidRequest, checking_request
 from batchwire._shared.position import Lanes, Position, steps_in
-from batchwire._shared.wire import data_to_message, grain_of, open_request, start_message, walk_span
+from batchwire._shared.wire import (
+    data_to_message,
+    first_remix,
+    grain_of,
+    open_request,
+    start_message,
+    walk_span,
+)
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.service.auth.callers import Authority, Caller
@@ -118,6 +125,8 @@ def _span(ticket: Ticket, plan: pb.Plan) -> tuple[pb.Span | None, dict[str, str]
     if ticket.step == steps:
         return None, metadata
     lanes = Lanes.cut(plan.rows, count=spec.lanes or ranks, global_batch=spec.step_rows * ranks)
-    span = walk_span(Position(ticket.epoch, lanes=lanes, grain=grain_of(plan)))
+    span = walk_span(
+        Position(ticket.epoch, lanes=lanes, grain=grain_of(plan), remix=first_remix(spec.data, plan))
+    )
     span.skip = ticket.step
     return span, metadata

@@ -62,20 +62,31 @@ def _data(top: ConfigTable) -> Dataset | Mix:
         raise ValueError(f"{min(misplaced)} belongs in each entry of mix.")
     entries = top.need("mix", list)
     limits.enforce(len(entries), limits.MIX_SOURCES, "Datasets in a mix", "Join some of them.")
-    members = [ConfigTable(entry, f"mix[{n}]", (*_DATASET_KEYS, "weight")) for n, entry in enumerate(entries)]
-    return Mix([(_dataset(m), m.need("weight", int, float)) for m in members], rows=top.get("mix_rows", int))
+    members = [
+        ConfigTable(entry, f"mix[{n}]", (*_DATASET_KEYS, "weight", "name")) for n, entry in enumerate(entries)
+    ]
+    pairs, rows = [(_dataset(m), m.need("weight", int, float)) for m in members], top.get("mix_rows", int)
+    if not any("name" in member.values for member in members):
+        return Mix(pairs, rows=rows)
+    return Mix(
+        _without_repeats([(m.need("name", str), pair) for m, pair in zip(members, pairs, strict=True)]),
+        rows=rows,
+    )
 
 
 def _dataset(table: ConfigTable) -> Dataset:
     named = table.one_of("dataset", "source") == "dataset"
-    return datasets.dataset_of(table, table.need("dataset", str) if named else datasets.source_of(table))
+    source = table.need("dataset", str) if named else datasets.source_of(table)
+    return datasets.dataset_of(table, source, from_caller=True)
 
 
 def _shuffle(top: ConfigTable) -> Shuffle | bool:
     given = top.get("shuffle", bool, dict, default=False)
     if isinstance(given, bool):
         return given
-    return Shuffle(**ConfigTable(given, "shuffle", ("window_rows", "block_rows")).values)
+    return Shuffle(
+        **ConfigTable(given, "shuffle", ("window_rows", "block_rows", "weights", "balance")).values
+    )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -116,8 +116,10 @@ class Calls:
 
         def work() -> None:
             try:
-                snapshot = self.engine.snapshots.open(request.data, caller.grant, progress, digest)
-                inbox.put(snapshot.plan(request.shuffle if request.HasField("shuffle") else None))
+                snapshot = self.engine.snapshots.open(
+                    request.data, caller.grant, progress, digest or request.digest or None
+                )
+                inbox.put(snapshot.answer(request))
             except Exception as error:
                 inbox.put(detached(error))
 

@@ -8,13 +8,13 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import Entry
-from batchwire_server.storage.globs import Glob, States, first_wildcard
+from batchwire_server.storage.globs import MOST_HIDDEN, Glob, States, first_wildcard
 from batchwire_server.storage.local import reading as local
 
 _SALVAGE = "lost+found"  # at the top of most volumes, where only root may read it
 
 
-def find(source: str, access: Access, progress: Progress) -> list[Entry]:
+def find(source: str, access: Access, progress: Progress, hidden: set[str]) -> list[Entry]:
     """`source` is absolute. The entries come in no order."""
     parts = [part for part in source.split("/") if part not in ("", ".")]
     fixed = _literal_parts(parts, access)
@@ -27,7 +27,7 @@ def find(source: str, access: Access, progress: Progress) -> list[Entry]:
         raise local.dangling(root) if os.path.islink(root) else NotFound(f"{source!r} does not exist.")
     if S_ISDIR(found.st_mode):
         glob = Glob(parts[fixed:] + [""] * (fixed < len(parts) and source.endswith("/")))
-        return _walk(root, real, glob, access, progress)
+        return _walk(root, real, glob, access, progress, hidden)
     if fixed < len(parts):
         return []
     if not S_ISREG(found.st_mode):
@@ -45,7 +45,9 @@ def _literal_parts(parts: list[str], access: Access) -> int:
     return plain
 
 
-def _walk(root: str, real_root: str, glob: Glob, access: Access, progress: Progress) -> list[Entry]:
+def _walk(
+    root: str, real_root: str, glob: Glob, access: Access, progress: Progress, hidden: set[str]
+) -> list[Entry]:
     """Everything under an allowed folder is allowed, so only links need checking."""
     root = root.removesuffix("/") + "/"
     entries: list[Entry] = []
@@ -62,6 +64,8 @@ def _walk(root: str, real_root: str, glob: Glob, access: Access, progress: Progr
                             len(entries), limits.SHARDS, f"Files in {root!r}", "Use larger shards."
                         )
                     if item.name == _SALVAGE or not (after := glob.step(states, item.name)):
+                        if len(hidden) < MOST_HIDDEN and glob.hides(states, item.name):
+                            hidden.add(root + folder + item.name)
                         continue
                     name, real, wildcards = folder + item.name, item.path, glob.matched(after)
                     if wildcards is None and item.is_file(follow_symlinks=False):

@@ -1,4 +1,4 @@
-"""Ranges of S3 objects, kept on disk. It can only ever cost a fetch: no fault here fails a read.
+"""Ranges of S3 objects and the results of scans, kept on disk. No fault here fails a read.
 
 Each range is a file: a checksum of its key and bytes, and then the bytes. Its mtime says when it was last
 used. Readers take no lock. Writers, in this process or another, take turns by locking the ledger, which
@@ -62,6 +62,14 @@ class DiskCache:
             _touch(path)
         counters.add("disk_cache_hits")
         return True
+
+    def load(self, key: str) -> bytes | None:
+        """As `get`, for a value of unknown size."""
+        try:
+            out = bytearray(max(os.lstat(self._path(key)).st_size - _CHECKSUM_BYTES, 0))
+        except OSError:
+            return None
+        return bytes(out) if self.get(key, memoryview(out)) else None
 
     def put(self, key: str, data: memoryview) -> None:
         size = _on_disk(_CHECKSUM_BYTES + len(data))

@@ -7,7 +7,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.storage.access import Access, Forbidden, denied
 from batchwire_server.storage.files import Entry
-from batchwire_server.storage.globs import Glob, first_wildcard
+from batchwire_server.storage.globs import MOST_HIDDEN, Glob, first_wildcard
 
 if TYPE_CHECKING:
     from batchwire_server.storage.remote.store import RemoteStore
@@ -17,7 +17,9 @@ _FOLDER_MARKERS = ("/", "_$folder$")  # the console's, and Hadoop's
 _FEW_FOLDERS = 8
 
 
-def find(store: "RemoteStore", source: str, access: Access, progress: Progress) -> list[Entry]:
+def find(
+    store: "RemoteStore", source: str, access: Access, progress: Progress, hidden: set[str]
+) -> list[Entry]:
     """The entries come in no order."""
     bucket, key = store.split(source)
     parts = key.removesuffix("/").split("/") if key else []
@@ -43,7 +45,7 @@ def find(store: "RemoteStore", source: str, access: Access, progress: Progress) 
         try:
             if count == plain or any(files for files, _ in store.pages(root + "/", deep=True, size=1)):
                 glob = Glob(parts[count:] + [""] * (count < len(parts) and source.endswith("/")))
-                return _list(store, root + "/", glob, progress) or lone
+                return _list(store, root + "/", glob, progress, hidden) or lone
         except Forbidden:
             if lone:
                 return lone
@@ -52,7 +54,7 @@ def find(store: "RemoteStore", source: str, access: Access, progress: Progress) 
     raise NotFound(f"{source!r} does not exist.")
 
 
-def _list(store: "RemoteStore", root: str, glob: Glob, progress: Progress) -> list[Entry]:
+def _list(store: "RemoteStore", root: str, glob: Glob, progress: Progress, hidden: set[str]) -> list[Entry]:
     entries: list[Entry] = []
 
     def gather(prefix: str, *, deep: bool) -> list[str]:
@@ -62,8 +64,10 @@ def _list(store: "RemoteStore", root: str, glob: Glob, progress: Progress) -> li
             wanted += [folder for folder in folders if glob.step(glob.start, folder[len(root) : -1])]
             for file in files:
                 name, states = file.uri[len(root) :], glob.start
-                for part in name.split("/"):
-                    states = glob.step(states, part)
+                for depth, part in enumerate(parts := name.split("/"), 1):
+                    before, states = states, glob.step(states, part)
+                    if before and not states and len(hidden) < MOST_HIDDEN and glob.hides(before, part):
+                        hidden.add(root + "/".join(parts[:depth]))
                 if (wildcards := glob.matched(states)) is not None and not file.uri.endswith(_FOLDER_MARKERS):
                     entries.append(Entry(file, file.uri, name, wildcards))
             progress.advance(0)

@@ -63,8 +63,8 @@ class RemoteStore(Store):
         """Whether a prefix given to `pages` may end in the middle of a name."""
         return True
 
-    def find(self, source: str, access: Access, progress: Progress) -> list[Entry]:
-        return listing.find(self, source, access, progress)
+    def find(self, source: str, access: Access, progress: Progress, hidden: set[str]) -> list[Entry]:
+        return listing.find(self, source, access, progress, hidden)
 
     def stat(self, path: str, access: Access) -> File | None:
         access.check(path)

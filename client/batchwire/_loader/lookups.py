@@ -1,0 +1,126 @@
+"""What a loader can say of its data and its run without moving."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchwire._loader.remixing import sources_at
+from batchwire._loader.tracker import Tracker
+from batchwire._shared import checks as check
+from batchwire._shared.dataset import ColumnSources, Dataset, Mix, PythonSource, choices_of, source_names
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from batchwire._loader.session import Session
+
+
+def schema_of(session: Session) -> pa.Schema:
+    import pyarrow as pa
+
+    from batchwire._loader.unpack import form_of
+    from batchwire._shared.columns import VALID
+    from batchwire._shared.columns.to_arrow import arrow_field
+
+    if session.is_iterable:
+        raise TypeError(
+            "An iterable source's columns are known only from a batch: use batch.to_arrow().schema."
+        )
+    form = form_of(session.options, session.plan)
+    return pa.schema(map(arrow_field, [*form.columns.values(), *[VALID] * form.marks_fillers]))
+
+
+def take(session: Session, rows: Any, epoch: int) -> Any:
+    if session.is_iterable or isinstance(session.options.data, Mix):
+        raise TypeError(
+            "A Mix and an iterable source have no row numbers of their own. For a row of a mix, make a "
+            "loader of its source, and take it from that."
+        )
+    numbers = np.asarray(rows)
+    if numbers.ndim != 1 or not len(numbers) or numbers.dtype.kind not in "iu":
+        raise (ValueError if numbers.size == 0 else TypeError)(
+            f"take needs a list of row numbers, not {rows!r:.80}."
+        )
+    for row in numbers[(numbers < 0) | (numbers >= session.plan.rows)][:1]:
+        raise ValueError(
+            f"There is no row {row}: rows run from 0 to {session.plan.rows - 1:,}, and -1 marks a filler."
+        )
+    session.require_newer_server("take")
+    batch, collate = session.take(numbers.tolist(), epoch), session.options.collate_fn
+    return collate(batch) if collate else batch
+
+
+def locate(session: Session, index: Any, source: Any) -> list[dict[str, Any]]:
+    data, names = session.options.data, source_names(session.options.data)
+    if session.is_iterable:
+        raise TypeError("An iterable source has no stored rows to locate.")
+    if source is None and isinstance(data, Mix):
+        raise ValueError("In a mix, a row number counts within its source. Pass that too, from batch.source.")
+    if isinstance(source, str):
+        source = names.index(check.choice("source", source, names))
+    source = check.integer(
+        "source", 0 if source is None else source, most=len(data.sources) - 1 if isinstance(data, Mix) else 0
+    )
+    if (index := check.integer("index", index, least=-1)) < 0:
+        raise ValueError("Row number -1 marks a filler, which is stored nowhere.")
+    session.require_newer_server("locate")
+    return [
+        {"shard": os.fsdecode(origin.shard) or None, "row": origin.row}
+        | ({"start": origin.start, "stop": origin.stop} if origin.HasField("start") else {})
+        for origin in session.origins(source, index)
+    ]
+
+
+def source_counts(tracker: Tracker) -> dict[str, dict[str, Any]]:
+    """For a named mix: what the whole run has drawn from each source, on all ranks."""
+    if not (session := tracker.session):
+        return {name: {"rows": 0, "passes": 0.0} for name in source_names(tracker.options.data)}
+    sources = sources_at(session.schedule.fix(tracker.position()), session.plan.rows)
+    return {
+        source.name: {"rows": source.rows, "passes": source.rows / max(source.size, 1)} for source in sources
+    }
+
+
+def describe(tracker: Tracker) -> str:
+    """It opens nothing, and shows no credentials."""
+    options, position, session = tracker.options, tracker.position(), tracker.session
+    shown: dict[str, object] = {"batch_size": options.batch_size}
+    if options.batch_sampler is not None:
+        shown = {"batch_sampler": type(options.batch_sampler).__name__}
+    if options.shuffle:
+        shown |= {"shuffle": True, "seed": options.seed}
+    if session and session.plan.HasField("rows"):
+        shown["rows"] = session.plan.rows
+    if (
+        ranks := session.ranks
+        if session
+        else (options.rank, options.world_size)
+        if options.world_size
+        else None
+    ):
+        shown |= {"rank": ranks[0], "world_size": ranks[1]}
+    shown |= {"epoch": position.epoch, "step": position.step, "server": options.server.address or "embedded"}
+    return (
+        f"Loader({_brief(options.data)}, {', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+    )
+
+
+def _brief(data: Dataset | Mix) -> str:
+    if isinstance(data, Mix):
+        return f"<mix of {_some(source_names(data)) or len(data.sources)}>"
+    if isinstance(source := data.source, PythonSource):
+        text = f"<{type(source.obj).__name__}>"
+    else:
+        text = _some(
+            [paths[0] for _, paths in source.columns] if isinstance(source, ColumnSources) else source
+        )
+    steps = ["filter"] * bool(data.filter) + [type(choice).__name__.lower() for choice in choices_of(data)]
+    steps += ["pack"] * bool(data.pack) + [type(op).__name__ for op in data.ops[:8]]
+    return " | ".join([text, *steps])
+
+
+def _some(texts: Any) -> str:
+    return ", ".join(map(repr, texts[:3])) + (f" and {len(texts) - 3:,} more" if len(texts) > 3 else "")

@@ -1,0 +1,83 @@
+"""How documents are packed into rows of one length."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from batchwire._shared import checks as check
+
+Token = int | float
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Join documents within each shard, and cut rows of `length` every `stride` tokens.
+
+    `column` may be a list of columns, which are cut alike. `separator` is a token to put after each document.
+    Each shard's remainder is dropped. With `split=False` documents stay whole, and `pad` fills each row out.
+    `separator` and `pad` may be dicts by column. `positions` and `segments` name new columns that mark where
+    documents begin.
+    """
+
+    column: str | Sequence[str]
+    length: int
+    _: KW_ONLY
+    stride: int | None = None
+    separator: Token | Mapping[str, Token] | None = field(default=None, hash=False)
+    split: bool = True
+    pad: Token | Mapping[str, Token] = field(default=0, hash=False)
+    overlong: Literal["error", "truncate"] = "error"
+    positions: str | None = None
+    segments: str | None = None
+
+    def __post_init__(self) -> None:
+        columns = check.names("column", self.column)
+        check.freeze(
+            self,
+            column=columns[0] if len(columns) == 1 else columns,
+            length=check.integer("length", self.length, least=1),
+            stride=check.optional_integer("stride", self.stride, least=1),
+            separator=None if self.separator is None else _tokens("separator", self.separator, columns),
+            split=check.flag("split", self.split),
+            pad=_tokens("pad", self.pad, columns),
+            overlong=check.choice("overlong", self.overlong, ("error", "truncate")),
+        )
+        added = [name for name in (self.positions, self.segments) if name is not None]
+        check.names("Pack's column, positions and segments", [*columns, *added])
+        if isinstance(self.separator, dict) and (lacking := set(columns) - set(self.separator)):
+            raise ValueError(
+                f"The columns are cut alike, so separator needs a token for {min(lacking)!r} too."
+            )
+        if not self.split and self.stride not in (None, self.length):
+            raise ValueError("With split=False rows never overlap, so leave stride out.")
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,) if isinstance(self.column, str) else tuple(self.column)
+
+    @property
+    def separators(self) -> dict[str, Token]:
+        """By column. Empty if there is no separator."""
+        if isinstance(self.separator, Mapping):
+            return {name: self.separator[name] for name in self.columns}
+        return {} if self.separator is None else dict.fromkeys(self.columns, self.separator)
+
+    @property
+    def pads(self) -> dict[str, Token]:
+        if isinstance(self.pad, Mapping):
+            return {name: self.pad.get(name, 0) for name in self.columns}
+        return dict.fromkeys(self.columns, self.pad)
+
+
+def _tokens(name: str, given: Any, columns: Sequence[str]) -> Token | dict[str, Token]:
+    if not isinstance(given, Mapping):
+        return check.integer(name, given, least=-check.MAX_INTEGER)
+    for column, token in given.items():
+        if column not in columns:
+            raise ValueError(f"{name} names {column!r}, which is not among Pack's columns, {list(columns)}.")
+        if not isinstance(token, numbers.Real | np.bool_):
+            raise TypeError(f"{name}[{column!r}] must be a number, not {token!r}.")
+    return {column: check.literal(token) for column, token in given.items()}

@@ -1,0 +1,194 @@
+"""`batchwire tokenize`. Each shard is done alone, so that many machines can share the work."""
+
+import argparse
+import json
+import os
+import secrets
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, pairwise
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchwire import DataError, Dataset, ops
+from batchwire._shared import checks as check
+from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
+from batchwire._shared.position import short_hash
+from batchwire_server.base.limits import MIB
+from batchwire_server.base.rows import BadRows
+from batchwire_server.cli.terminal import counted, say, showing_progress
+from batchwire_server.discovery.describing import take_inventory
+from batchwire_server.discovery.listing import Listing
+from batchwire_server.engine.datasets.files import context_for, find_files
+from batchwire_server.formats import FORMATS, OpenContext, Reader
+from batchwire_server.formats.reader import read_counted
+from batchwire_server.ops.stage import OpInput
+from batchwire_server.ops.tokenize import IDS, TokenizeStage
+from batchwire_server.storage import Access, Entry, Storage, is_uri
+from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
+
+GROUP_TOKENS = 1 << 20
+_PART_BYTES = 8 * MIB
+_MARK = b"batchwire.tokenize"
+"""The key in an output's metadata, whose value says what it was made from."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="SOURCE", help="a file, folder, glob, URI or manifest")
+    parser.add_argument(
+        "--tokenizer", required=True, help="a tokenizer.json, or a name on the Hugging Face Hub"
+    )
+    parser.add_argument("-o", "--output", required=True, metavar="FOLDER", help="where the parquet files go")
+    parser.add_argument("--column", default="text", help="the column of text (default: text)")
+    parser.add_argument(
+        "--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy these too"
+    )
+    parser.add_argument(
+        "--format",
+        choices=[name for name, f in FORMATS.items() if f.has_headers and f.detected],
+        metavar="FORMAT",
+    )
+    parser.add_argument("--rank", type=int, help="this machine's number, from 0")
+    parser.add_argument("--world-size", type=int, help="how many machines share the work")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if (arguments.rank is None) != (arguments.world_size is None):
+        raise ValueError("Give both --rank and --world-size, or neither.")
+    world_size = check.integer(
+        "--world-size", 1 if arguments.world_size is None else arguments.world_size, least=1
+    )
+    rank = check.integer("--rank", arguments.rank or 0, most=world_size - 1)
+    op, keep = ops.Tokenize(arguments.column, arguments.tokenizer), list(dict.fromkeys(arguments.keep))
+    if op.into in keep:
+        raise ValueError(f"The tokens are written as {op.into!r}, so a column of that name cannot be kept.")
+    dataset = Dataset(
+        arguments.paths, format=arguments.format, columns=list(dict.fromkeys([op.column, *keep]))
+    )
+    with showing_progress() as progress:
+        context = context_for(dataset, Storage(), Access(), progress)
+        listing = find_files(dataset, context)
+        for warning in listing.warnings:
+            say(f"Warning: {warning}", sys.stderr)
+        entries = [entry for _, entry in listing.places()]
+        targets = _targets(entries, _folder(arguments.output, entries, listing))
+        ours, quiet = range(rank, len(entries), world_size), replace(context, progress=progress.unmeasured())
+        progress.begin("tokenizing shards", len(ours))
+        written = tokens = 0
+        for number in ours:
+            file = entries[number].file
+            mark = json.dumps([file.size, file.version, short_hash(op.tokenizer), op.column, keep]).encode()
+            if not _is_done(targets[number], mark):
+                alone = listing.only(iter(place == number for place in range(len(entries))))
+                tokens += _write(_groups(dataset, alone, quiet, op, keep), targets[number], mark)
+                written += 1
+            progress.advance()
+    done = f" {counted(len(ours) - written, 'shard')} had been done before." if written < len(ours) else ""
+    say(f"Wrote {counted(tokens, 'token')} of {counted(written, 'shard')} to {arguments.output!r}.{done}")
+
+
+def _folder(name: str, entries: Sequence[Entry], listing: Listing) -> Path:
+    if is_uri(name):
+        raise ValueError(f"{name!r} is not a local folder. Write the files here, then copy them there.")
+    if not listing.format.has_headers:
+        raise ValueError(
+            f"Each of these {listing.format.title} files is one row. Write the texts as JSON Lines first."
+        )
+    folder = Path(os.path.realpath(os.path.expanduser(name)))
+    for entry in entries:
+        root = Path(os.path.realpath(entry.path.removesuffix(entry.name)))
+        in_source = folder == root or (
+            folder.is_relative_to(root) and not (entry.explicit or entry.wildcards)
+        )
+        if not entry.file.remote and (in_source or folder == Path(entry.file.uri).parent):
+            raise ValueError(
+                f"{name!r} lies in the source, which is never written to. Choose another folder."
+            )
+    return folder
+
+
+def _targets(entries: Sequence[Entry], folder: Path) -> list[Path]:
+    """They keep the shards' folders, and so their partitions and their order."""
+    paths = [Path(entry.name) for entry in entries]
+    if any(path.is_absolute() or ".." in path.parts for path in paths):
+        raise ValueError(
+            "A shard's name leads out of its folder, so its tokens cannot be written under that name."
+        )
+    paths = [path.with_suffix("") if path.suffix[1:] in COMPRESSED_EXTENSIONS else path for path in paths]
+    known = {
+        f".{e}" for format in FORMATS.values() for e in (*format.extensions, *format.doubtful_extensions)
+    }
+    names = [str(path.with_suffix("") if path.suffix.lower() in known else path) for path in paths]
+    if max(Counter(names).values()) > 1:
+        names = [f"{number:06}-{Path(name).name}" for number, name in enumerate(names)]
+    return [folder / f"{name}.parquet" for name in names]
+
+
+def _is_done(target: Path, mark: bytes) -> bool:
+    """Only our own output is ever replaced."""
+    if not target.exists():
+        return False
+    try:
+        found = (pq.read_metadata(target).metadata or {}).get(_MARK)
+    except pa.ArrowException:
+        found = None
+    if found is None:
+        raise ValueError(
+            f"{str(target)!r} exists, and is not a whole file that this command wrote. Remove it."
+        )
+    return found == mark
+
+
+def _groups(
+    dataset: Dataset, listing: Listing, context: OpenContext, op: ops.Tokenize, keep: Sequence[str]
+) -> Iterator[pa.Table]:
+    """One shard's row groups. There is always one, though it may be empty."""
+    inventory = take_inventory(dataset, listing, context)
+    if not any(entry.file.size for _, entry in listing.places()):  # so it has no columns either
+        yield pa.schema([(op.into, IDS), *((name, pa.null()) for name in keep)]).empty_table()
+        return
+    reader: Reader = inventory.open(context)
+    stage = TokenizeStage(op, OpInput("tokenize", reader.columns, lambda: iter(()), None))
+    kept = [column for name in keep for column in reader.columns if column.name == name]
+    schema = pa.schema([(op.into, IDS), *map(arrow_field, kept)])
+    held: list[pa.RecordBatch] = []
+    edges = reader.layout.section_starts.tolist()
+    for section, (start, stop) in enumerate(pairwise(edges)):
+        for first, rows in read_counted(reader, section, start, stop, _PART_BYTES):
+            try:
+                ids = stage.ids(rows[op.column])
+            except BadRows as error:
+                place, cause = min(error.causes.items())
+                raise DataError(f"Cannot use {reader.locate(first + place)}: {cause}") from None
+            held.append(pa.record_batch([ids, *(to_arrow(c, rows[c.name]) for c in kept)], schema))
+            context.progress.advance(0)
+            if sum(len(batch[0].values) for batch in held) >= GROUP_TOKENS:
+                yield pa.Table.from_batches(held)
+                held = []
+    if held or not edges[-1]:
+        yield pa.Table.from_batches(held, schema)
+
+
+def _write(groups: Iterator[pa.Table], target: Path, mark: bytes) -> int:
+    """Returns the number of tokens."""
+    first, tokens = next(groups), 0
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".batchwire-{secrets.token_hex(8)}")  # listings skip a name with a dot
+    try:
+        with partial.open("xb") as file:
+            with pq.ParquetWriter(
+                file, first.schema.with_metadata({_MARK: mark}), compression="zstd", write_page_checksum=True
+            ) as writer:
+                for group in chain([first], groups):
+                    writer.write_table(group, max(len(group), 1))
+                    tokens += sum(len(chunk.values) for chunk in group.column(0).chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    return tokens

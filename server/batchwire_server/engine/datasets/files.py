@@ -1,0 +1,100 @@
+"""From a dataset's description to a reader of its rows. The opener and the commands both come this way."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from batchwire import DataError, Dataset, Error, LimitExceeded, ops
+from batchwire._shared import checks as check
+from batchwire._shared.dataset import weighing_of
+from batchwire._shared.errors import InvalidRequest
+from batchwire_server.base import limits
+from batchwire_server.base.progress import Progress
+from batchwire_server.discovery.describing import take_inventory
+from batchwire_server.discovery.inventory import WHOLE, Inventory
+from batchwire_server.discovery.listing import Listing, Report, list_files, stop
+from batchwire_server.engine.datasets import identity
+from batchwire_server.engine.datasets.open_dataset import OpenFiles
+from batchwire_server.formats import OpenContext, Reader
+from batchwire_server.ops import cropped_columns, ragged_columns
+from batchwire_server.order.v3.row_shares import RowShares
+from batchwire_server.selection import Selection
+from batchwire_server.storage import Access, Storage
+
+
+def context_for(spec: Dataset, storage: Storage, access: Access, progress: Progress) -> OpenContext:
+    return OpenContext(
+        storage,
+        access,
+        progress,
+        None if spec.columns is None else tuple(spec.columns),
+        ragged_columns(spec.ops),
+        cropped_columns(spec.ops),
+        cast=frozenset(
+            name for op in spec.ops if isinstance(op, ops.Cast) for name in check.names("", op.column)
+        ),
+        null_missing=spec.missing_columns == "null",
+    )
+
+
+def find_files(
+    spec: Dataset, context: OpenContext, report: Report = stop, until_ns: int | None = None
+) -> Listing:
+    listing = list_files(spec, context, report, until_ns)
+    return _pruned(spec, listing) if spec.prune else listing
+
+
+def open_files(
+    spec: Dataset,
+    inventory: Inventory,
+    context: OpenContext,
+    open_reader: Callable[[OpenContext], Reader] | None = None,
+) -> OpenFiles:
+    """`open_reader` stands in for the inventory's own `open`."""
+    context = replace(context, manifest_scans=inventory.scans)
+    selection = Selection(open_reader or inventory.open, context, tuple(inventory.groups))
+    selection.make(spec)
+    stored, reader = selection.stored, selection.reader
+    limits.enforce(stored.layout.rows, limits.DATASET_ROWS, "Rows in the dataset", "Use fewer shards.")
+    limits.enforce(len(reader.columns), limits.COLUMNS, "Columns in the dataset", "Select fewer `columns`.")
+    files = OpenFiles(inventory, selection, identity.files_fingerprint(inventory, stored))
+    if not (weighing := weighing_of(spec)):
+        return files
+    if spec.pack:
+        raise InvalidRequest(
+            "This dataset is packed, so its rows have no column to weigh or balance them by."
+        )
+    from batchwire_server.selection.weighing import row_weights
+
+    probe = selection.probe([weighing.column], "weights")
+    weights, groups, weights_hash = row_weights(probe, weighing, selection.context, selection.pairing)
+    return replace(
+        files, row_shares=RowShares(weights, groups) if len(weights) else None, weights_hash=weights_hash
+    )
+
+
+@contextmanager
+def advising_to_prune(spec: Dataset, listing: Listing, context: OpenContext) -> Iterator[None]:
+    """Add to an error in opening that prune=True avoids it, if a trial shows that it does."""
+    try:
+        yield
+    except (DataError, LimitExceeded) as error:
+        try:
+            rest = _pruned(spec, listing)
+            if avoided := rest.sources != listing.sources:
+                open_files(spec, take_inventory(spec, rest, context), context)
+        except (Error, InvalidRequest):
+            avoided = False
+        if not avoided:
+            raise
+        advice = "The filter rules that partition out: with prune=True it is not opened."
+        raise type(error)(f"{error} {advice}") from error
+
+
+def _pruned(spec: Dataset, listing: Listing) -> Listing:
+    entries = [entry for _, entry in listing.places()]
+    if not (spec.filter and WHOLE in listing.sources and listing.format.partitioned and entries):
+        return listing
+    from batchwire_server.selection.pruning import may_match
+
+    return listing.only(iter(may_match(entries, spec.filter)))

@@ -1,0 +1,178 @@
+"""The files format: each file is one row, as in a folder of images. Opening reads none of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire._shared.columns import Column, Kind, Rows
+from batchwire_server.base import limits
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.rows import BadRows, Destinations
+from batchwire_server.formats import Format, Precedence, ShardsByColumn, SourceFiles, extension_of
+from batchwire_server.formats.reader import OpenContext, Origin, Reader, Shard, chosen_columns, read_by_taking
+from batchwire_server.formats.splits import is_split
+from batchwire_server.storage import Entry
+
+LFS_MAGIC = b"version https://git-lfs.github.com/spec/"
+LFS_ADVICE = "is a Git LFS pointer, not the data itself. Run `git lfs pull` in its repository."
+_LFS_BYTES = 200  # no pointer is longer
+
+PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
+PATH_BYTES = 64
+_LABEL = Column("label", Kind.DENSE, np.dtype(np.int64))
+_CLUTTER = ("thumbs.db", "desktop.ini")
+_NOTES = frozenset("csv json jsonl log md parquet txt xml yaml yml".split())  # noqa: SIM905
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
+
+class FilesFormat(Format):
+    name, title = "files", "image"
+    extensions = ("jpg", "jpeg", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "avif")
+    precedence, pairs, has_headers = Precedence.LAST, True, False
+
+    def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
+        """In a folder of images, only the images are rows."""
+        if found.entries[0].explicit:
+            return candidates
+        for entry in (entry for entry in found.entries if entry.base_name in _METADATA):
+            found.warnings.append(
+                f"{entry.path!r} is not read: every image is a row, listed there or not, and has none of its "
+                "columns. Look them up by `path`, or write the dataset as parquet."
+            )
+            break
+        candidates = [entry for entry in candidates if entry.base_name.lower() not in _CLUTTER]
+        images = [entry for entry in candidates if self.claims(entry.name)]
+        others = [entry for entry in candidates if not self.claims(entry.name)]
+        if len(images) <= len(others) or not found.is_folder:
+            return candidates
+        if strays := [entry for entry in others if extension_of(entry.name) not in _NOTES]:
+            found.warnings.append(
+                f"{found.root!r} is a folder of images, so other files, such as {strays[0].name!r}, are "
+                f"skipped. To read every file, name {found.root + '**/*'!r}."
+            )
+        return images
+
+    def describe(self, entry: Entry, context: OpenContext) -> Shard:
+        return Shard(entry, {}, "")
+
+    def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
+        return FilesReader({"data": shards}, context, paired=False)
+
+    def open_paired(self, shards: ShardsByColumn, context: OpenContext) -> Reader:
+        return FilesReader(shards, context, paired=True)
+
+    def warnings(self, shards: ShardsByColumn, context: OpenContext, *, detected: bool) -> Iterator[str]:
+        entries = [shard.entry for shard in shards.get("", ())]
+        loose = [entry for entry in entries if "/" not in entry.name]
+        folders = {entry.name.partition("/")[0] for entry in entries if "/" in entry.name}
+        if loose and len(folders) > 1 and 2 * len(loose) < len(entries):
+            yield (
+                f"There is no `label`, because some files, such as {loose[0].path!r}, lie in no class "
+                f"folder. To leave those out, name {loose[0].path.removesuffix(loose[0].name) + '*/'!r}."
+            )
+
+
+FILES = FilesFormat()
+
+
+def paths_of(shards: Sequence[Shard], rows: np.ndarray) -> pa.Array:
+    """A name on disk need not be UTF-8, but an Arrow string must."""
+    paths = (shards[row].entry.path for row in rows.tolist())
+    return pa.array([path.encode(errors="backslashreplace") for path in paths], pa.string())
+
+
+class FileColumn:
+    """Files that are each one cell."""
+
+    def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        self.shards, self._storage = shards, context.storage
+        self._files = [shard.entry.file for shard in shards]
+        self.sizes = np.array([file.size for file in self._files], np.int64)
+        self.remote = any(file.remote for file in self._files)
+        what = f"Bytes in {shards[int(self.sizes.argmax())].entry.path!r}"
+        limits.enforce(
+            int(self.sizes.max()), limits.ROW_BYTES, what, "Is it a shard? Then pass its `format`."
+        )
+
+    def take(self, rows: np.ndarray) -> pa.Array:
+        sizes = self.sizes[rows]
+        edges = np.append(0, sizes.cumsum())
+        limits.enforce_step_bytes(int(edges[-1]))
+        buffer = pa.allocate_buffer(int(edges[-1]))  # Arrow's pool reuses pages that malloc would unmap
+        ranges = np.stack([np.arange(len(rows)), 0 * sizes, sizes, edges[:-1]], 1)
+        files = [self._files[row] for row in rows.tolist()]
+        self._storage.read_ranges(files, ranges, np.frombuffer(buffer, np.uint8))
+        cells = pa.Array.from_buffers(pa.large_binary(), len(rows), [None, pa.py_buffer(edges), buffer])
+        small = np.flatnonzero(sizes <= _LFS_BYTES).tolist()
+        if pointers := [place for place in small if cells[place].as_py().startswith(LFS_MAGIC)]:
+            raise BadRows(dict.fromkeys(pointers, f"it {LFS_ADVICE}"))
+        return cells
+
+    def contents(self, rows: np.ndarray) -> Iterator[memoryview]:
+        return (memoryview(cell.as_buffer()) for cell in self.take(rows))
+
+
+class FilePerRowReader(Reader):
+    """The base of readers whose every row is a file, or one file from each of several columns."""
+
+    random_access = file_per_row = True
+
+    def __init__(self, columns: Sequence[FileColumn]) -> None:
+        self.shards = [shard for column in columns for shard in column.shards]
+        self._file_columns, self._sizes = columns, np.sum([column.sizes for column in columns], axis=0)
+        remote = any(column.remote for column in columns)
+        self.layout = Layout(np.array([len(self._sizes)]), max(1, int(self._sizes.mean())), remote=remote)
+
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        return read_by_taking(self, np.arange(start, stop), self._sizes[start:stop], part_bytes)
+
+    def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        paths = PATH_BYTES * (stops - starts)
+        reads_files = any(not column.fixed and column is not PATH for column in self.columns)
+        return paths + self._ends[stops] - self._ends[starts] if reads_files else paths
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.append(0, self._sizes.cumsum())
+
+    def origins(self, row: int) -> list[Origin]:
+        return [Origin(self.shards[row].entry.path, 0)]
+
+    def locate(self, row: int) -> str:
+        return "file " + " and ".join(repr(column.shards[row].entry.path) for column in self._file_columns)
+
+
+class FilesReader(FilePerRowReader):
+    format = "files"
+
+    def __init__(self, groups: Mapping[str, Sequence[Shard]], context: OpenContext, *, paired: bool) -> None:
+        self._cells = {name: FileColumn(shards, context) for name, shards in groups.items()}
+        super().__init__(list(self._cells.values()))
+        known = [Column(name, Kind.ARROW, arrow_type=pa.large_binary()) for name in groups]
+        self._labels = np.empty(0, np.int64) if paired else _labels(self.shards)
+        if not paired:
+            known += [PATH, _LABEL] if len(self._labels) else [PATH]
+        self.columns = chosen_columns(known, context, f"files such as {self.shards[0].entry.path!r}")
+
+    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+        taken: Rows = {}
+        for column in self.columns:
+            if column is PATH:
+                taken[column.name] = paths_of(self.shards, rows)
+            elif column is _LABEL:
+                taken[column.name] = self._labels[rows]
+            else:
+                taken[column.name] = self._cells[column.name].take(rows)
+        return taken
+
+
+def _labels(shards: Sequence[Shard]) -> np.ndarray:
+    """As torchvision numbers them: by the top folders, in plain string order. Empty with no classes."""
+    parts = [shard.entry.name.partition("/") for shard in shards]
+    classes = sorted({folder for folder, _, _ in parts})
+    if not all(slash for _, slash, _ in parts) or (len(classes) > 1 and all(map(is_split, classes))):
+        return np.empty(0, np.int64)
+    numbers = {name: number for number, name in enumerate(classes)}
+    return np.array([numbers[folder] for folder, _, _ in parts], np.int64)

@@ -1,0 +1,142 @@
+"""Some whole lines, and their values.
+
+`json.loads` says what a line means. pyarrow is many times quicker and needs no GIL, but guesses types in its
+own way. So it is only ever given the types, and whatever it refuses or might round goes to `json.loads`.
+"""
+
+import codecs
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+from pyarrow import types as t
+
+from batchwire_server.base import limits
+from batchwire_server.formats.jsonl import kinds
+from batchwire_server.formats.row_groups import arrays
+from batchwire_server.storage.streams import ByteStream
+
+_NEWLINE, _BRACE = b"\n{"
+_EXACT = 2.0**53  # below this, a float holds every integer
+
+
+class BadLine(Exception):
+    """Its text continues a sentence whose subject is the line."""
+
+    def __init__(self, number: int, cause: str) -> None:
+        super().__init__(cause)
+        self.number = number
+        """Among the lines given, from 0."""
+
+
+def pieces(stream: ByteStream, piece_bytes: int, path: str) -> Iterator["Lines"]:
+    """The rest of the stream. A piece ends with the line that reaches `piece_bytes`."""
+    while data := stream.read(piece_bytes):
+        rest = b"" if data.endswith(b"\n") else stream.readline(limits.LINE_BYTES + 1)
+        what, advice = f"Bytes in a line of {path!r}", "Is it JSON Lines, with one object on each line?"
+        limits.enforce(len(rest), limits.LINE_BYTES, what, advice)
+        yield Lines(data + rest)
+
+
+class Lines:
+    def __init__(self, data: bytes) -> None:
+        self.data, raw = data, np.frombuffer(data, np.uint8)
+        starts = np.append(0, np.flatnonzero(raw[:-1] == _NEWLINE) + 1)
+        self.count = len(starts)
+        """Blank ones too."""
+        self._objects = int(np.count_nonzero(raw[starts] == _BRACE))
+        ends = np.append(starts[1:], len(data))
+        others = (data[starts[line] : ends[line]] for line in np.flatnonzero(raw[starts] != _BRACE))
+        self._usual = not any(line.strip(b" \t\r\n") for line in others)
+
+    def objects(self, most: int = -1) -> dict[int, dict[str, Any]]:
+        """By the numbers of their lines. With `most`, only so many lines are looked at."""
+        found = {}
+        for number, line in enumerate(self.data.split(b"\n", most)[: most if most >= 0 else None]):
+            # Joining files leaves byte order marks in the middle.
+            if not (line := line.removeprefix(codecs.BOM_UTF8)).strip(b" \t\r"):
+                continue
+            try:
+                found[number] = json.loads(line.decode())
+            except UnicodeDecodeError:
+                raise BadLine(number, "is not UTF-8. Save the file as UTF-8") from None
+            except (ValueError, RecursionError) as error:
+                raise BadLine(number, f"is not JSON ({_cause(error)}). {_advice(line)}") from None
+            if type(found[number]) is not dict:
+                raise BadLine(number, f"is not a JSON object. {_advice(line)}")
+        return found
+
+    def parsed(self, schema: pa.Schema, *, whole: bool) -> pa.RecordBatch | None:
+        """By pyarrow, or None if it cannot. With `whole`, the lines must have no other keys."""
+        if not (self._usual and self._objects and len(schema)):
+            return None
+        try:
+            table = pyarrow.json.read_json(
+                pa.BufferReader(self.data),
+                pyarrow.json.ReadOptions(use_threads=False, block_size=len(self.data) + 1),
+                pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error" if whole else "ignore"),
+            )
+            table.validate(full=True)
+        except pa.ArrowException:
+            return None
+        return table.combine_chunks().to_batches()[0] if len(table) == self._objects else None
+
+    def columns(self, schema: pa.Schema) -> dict[str, pa.Array]:
+        """Raises `BadLine`."""
+        batch = self.parsed(pa.schema([(field.name, _parsable(field.type)) for field in schema]), whole=False)
+        if batch is not None and not any(map(_may_be_rounded, batch.columns)):
+            return {field.name: arrays.conform(batch[field.name], field.type) for field in schema}
+        objects = self.objects()
+        return {field.name: _column(objects, field) for field in schema}
+
+
+def _column(objects: dict[int, dict[str, Any]], field: pa.Field) -> pa.Array:
+    def convert(values: list[dict[str, Any]]) -> pa.Array:
+        return pa.array([kinds.exactly(each.get(field.name), field.type) for each in values], field.type)
+
+    errors = (pa.ArrowException, ValueError, OverflowError, TypeError)
+    try:
+        return convert(list(objects.values()))
+    except errors:
+        for number, each in objects.items():
+            try:
+                convert([each])
+            except errors as error:
+                cause = "it holds half of a surrogate pair" if isinstance(error, UnicodeError) else error
+                raise BadLine(
+                    number, f"does not fit column {field.name!r}, which is {field.type}: {cause}"
+                ) from None
+        raise
+
+
+def _parsable(kind: pa.DataType) -> pa.DataType:
+    """pyarrow builds lists of nulls wrongly, so it is told that those are bools."""
+    if t.is_list(kind):
+        return pa.list_(_parsable(kind.value_type))
+    if t.is_struct(kind):
+        return pa.struct([(field.name, _parsable(field.type)) for field in kind])
+    return pa.bool_() if t.is_null(kind) else kind
+
+
+def _may_be_rounded(column: pa.Array) -> bool:
+    floats = (leaf for leaf in arrays.leaves(column) if t.is_floating(leaf.type))
+    return any((np.abs(leaf.to_numpy(zero_copy_only=False)) >= _EXACT).any() for leaf in floats)
+
+
+def _cause(error: Exception) -> str:
+    return (
+        f"{error.msg}, at character {error.colno:,}"
+        if isinstance(error, json.JSONDecodeError)
+        else str(error)[:80]
+    )
+
+
+def _advice(line: bytes) -> str:
+    if line.lstrip().startswith(b"[") or line.strip() == b"{":
+        return "The file seems to be one JSON document. Write it as JSON Lines, with one object on each line"
+    if b"\0" in line:
+        return "If the file is UTF-16, save it as UTF-8"
+    return "The file may be truncated or damaged. Mend or remove that line"

@@ -1,0 +1,159 @@
+"""Describes a file of JSON Lines: where its groups lie, and a type for every key of every line."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from batchwire import DataError
+from batchwire_server.base import limits
+from batchwire_server.formats.jsonl import kinds
+from batchwire_server.formats.jsonl.lines import BadLine, Lines, pieces
+from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.row_groups.header import group_header
+from batchwire_server.storage import Entry
+from batchwire_server.storage.streams import ByteStream, compression_of
+
+GROUP_BYTES = 2 * limits.MIB
+_STRETCH_BYTES = 16 * GROUP_BYTES
+"""A plain file is scanned in stretches of this size, side by side. Saved states rest on both sizes."""
+_SAMPLE_LINES = 32
+
+
+class _Group(NamedTuple):
+    nbytes: int
+    lines: int
+    rows: int
+    hash: bytes
+
+
+class _Columns:
+    """What some lines have shown of their keys."""
+
+    def __init__(self) -> None:
+        self.types: dict[str, pa.DataType] = {}
+        self.problems: dict[str, str] = {}
+        self.values = Counter[str]()
+        """That are not null."""
+
+    def learn(self, lines: Lines) -> int:
+        """Returns the number of rows."""
+        if not self.types:
+            self._widen(kinds.by_key(list(lines.objects(_SAMPLE_LINES).values())))
+        if (
+            not self.problems
+            and (batch := lines.parsed(pa.schema(self.types.items()), whole=True)) is not None
+        ):
+            self.values.update({name: len(batch) - batch[name].null_count for name in self.types})
+            return len(batch)
+        objects = list(lines.objects().values())
+        self._widen(found := kinds.by_key(objects))
+        self.values.update({name: sum(value is not None for value in own) for name, own in found.items()})
+        return len(objects)
+
+    def join(self, later: "_Columns") -> None:
+        self.problems = later.problems | self.problems
+        self.values += later.values
+        for name, kind in later.types.items():
+            self._include(name, kind)
+
+    def _widen(self, found: dict[str, list[Any]]) -> None:
+        for name, values in found.items():
+            try:
+                kind = kinds.type_of(values)
+            except kinds.NoType as error:
+                kind = pa.null()
+                self.problems.setdefault(name, str(error))
+            self._include(name, kind)
+
+    def _include(self, name: str, kind: pa.DataType) -> None:
+        try:
+            self.types[name] = kinds.widened(self.types.get(name, pa.null()), kind)
+        except kinds.NoType as error:
+            self.problems.setdefault(name, str(error))
+
+
+class _Stretch(NamedTuple):
+    groups: list[_Group]
+    columns: _Columns
+    bad: BadLine | None
+    """A line of the group after these."""
+
+
+def describe(entry: Entry, context: OpenContext) -> Shard:
+    storage, size = context.storage, entry.file.size
+    compression = compression_of(storage.read(entry.file, 0, min(size, 16)).tobytes())
+
+    def scan_from(start: int) -> _Stretch:
+        """The lines that start in one stretch."""
+        stream = ByteStream(storage, entry, compression)
+        if start:
+            stream.skip(start - 1)
+            stream.readline(limits.LINE_BYTES + 1)
+        return _scan(
+            entry,
+            context,
+            pieces(stream, GROUP_BYTES, entry.path) if compression else _groups(stream, start, entry),
+        )
+
+    starts = [0] if compression else range(0, size, _STRETCH_BYTES)
+    stretches = storage.each(scan_from, starts, context.progress.unmeasured(), remote=False)
+    groups: list[_Group] = []
+    columns = _Columns()
+    for stretch in stretches:
+        groups += stretch.groups
+        if stretch.bad:
+            number = sum(group.lines for group in groups) + stretch.bad.number + 1
+            raise DataError(f"Line {number:,} of {entry.path!r} {stretch.bad}.")
+        columns.join(stretch.columns)
+    _check_keys(columns, entry)
+    rows, sizes, lines = (
+        [getattr(group, field) for group in groups] for field in ("rows", "nbytes", "lines")
+    )
+    nulls = "".join(
+        "n" if (n := columns.values[name]) == sum(rows) else "s" if n else "a" for name in columns.types
+    )
+    header = group_header(
+        pa.schema(columns.types.items()), [sum(rows)] if compression else rows, sum(sizes), nulls
+    )
+    header |= {"compression": compression, "problems": columns.problems}
+    header |= {} if compression else {"sizes": sizes, "lines": lines}
+    return Shard(entry, header, xxhash.xxh3_64_hexdigest(b"".join(group.hash for group in groups)))
+
+
+def _groups(stream: ByteStream, start: int, entry: Entry) -> Iterator[Lines]:
+    while (left := start + _STRETCH_BYTES - stream.position) > 0:
+        if (lines := next(pieces(stream, min(GROUP_BYTES, left), entry.path), None)) is None:
+            return
+        yield lines
+
+
+def _scan(entry: Entry, context: OpenContext, groups: Iterable[Lines]) -> _Stretch:
+    found, columns = list[_Group](), _Columns()
+    for lines in groups:
+        try:
+            rows = columns.learn(lines)
+        except BadLine as bad:
+            return _Stretch(found, columns, bad)
+        except UnicodeError:  # from pyarrow, of a key
+            raise DataError(
+                f"A key in {entry.path!r} holds half of a surrogate pair. Mend that line."
+            ) from None
+        found.append(_Group(len(lines.data), lines.count, rows, xxhash.xxh3_64_digest(lines.data)))
+        _check_keys(columns, entry)
+        context.progress.advance(0)
+    return _Stretch(found, columns, None)
+
+
+def _check_keys(columns: _Columns, entry: Entry) -> None:
+    limits.enforce(
+        len(columns.types), limits.COLUMNS, f"Keys in {entry.path!r}", "Nest some of them in a text."
+    )
+    if odd := [
+        name
+        for name in columns.types
+        if not name.isascii() and name.encode(errors="replace").decode() != name
+    ]:
+        raise DataError(f"The key {odd[0]!r} in {entry.path!r} holds half of a surrogate pair. Rename it.")

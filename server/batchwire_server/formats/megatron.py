@@ -1,0 +1,237 @@
+"""Megatron's token files. A .bin holds tokens end to end, and the .idx beside it says where documents lie."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from batchwire import DataError, Denied, NotFound, Raw
+from batchwire._shared.columns import Column, Kind, Rows
+from batchwire_server.base import limits
+from batchwire_server.base.layout import Layout
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import Destinations, groups
+from batchwire_server.formats import Format, SourceFiles, extension_of
+from batchwire_server.formats.numpy.dtypes import sizes
+from batchwire_server.formats.numpy.headerless import stored_array
+from batchwire_server.formats.numpy.npy import DIGEST_BYTES
+from batchwire_server.formats.numpy.reading import ArrayReader
+from batchwire_server.formats.numpy.schema import ArraySet
+from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns, read_by_taking
+from batchwire_server.storage import Entry, File
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, and documents plus one
+_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
+_CODES = {np.dtype(name).str: code for code, name in _DTYPES.items()}
+_CHECKED_AT_ONCE = 1 << 20  # sequences
+_TOKENS = "tokens"
+
+
+class MegatronFormat(Format):
+    name, title = "megatron", "Megatron"
+    companion_extensions, scans = ("idx",), True
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith(_MAGIC)
+
+    def recognises_file(self, entry: Entry, head: bytes, context: OpenContext) -> bool:
+        if extension_of(entry.name) != "bin" or not (index := _partner(entry, "idx", context)):
+            return self.recognises(head)
+        return self.recognises(context.storage.read(index, 0, min(index.size, len(_MAGIC))).tobytes())
+
+    def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
+        """A shard is its .bin, however it was named. Half a pair is an error, not a stray."""
+        shards = {entry.path: entry for entry in found.entries if extension_of(entry.name) == "bin"}
+        for entry in found.entries:
+            if extension_of(entry.name) == "idx" and (path := entry.path[:-3] + "bin") not in shards:
+                if (file := _partner(entry, "bin", context)) is None:
+                    raise DataError(f"Megatron's index {entry.path!r} has no tokens: {path!r} is missing.")
+                shards[path] = entry._replace(file=file, path=path, name=entry.name[:-3] + "bin")
+        return list(shards.values()) or candidates
+
+    def companions(self, entry: Entry, context: OpenContext) -> tuple[File, ...]:
+        index = _partner(entry, "idx", context)
+        return (index,) if index else ()
+
+    def describe(self, entry: Entry, context: OpenContext) -> Shard:
+        if not (companions := self.companions(entry, context)):
+            raise DataError(
+                f"{entry.path!r} has no .idx beside it, which Megatron's files need. To read it as one run "
+                'of tokens, give its dtype: format=Raw("uint16").'
+            )
+        dtype, offsets = _read_index(entry, companions[0], context)
+        found = xxhash.xxh3_64(offsets.data)
+        found.update(context.storage.read(entry.file, 0, min(entry.file.size, DIGEST_BYTES)).data)
+        return Shard(entry, {"dtype": dtype.str, "rows": len(offsets) - 1}, found.hexdigest(), companions)
+
+    def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
+        return MegatronReader(shards, context)
+
+
+MEGATRON = MegatronFormat()
+
+
+def _partner(entry: Entry, extension: str, context: OpenContext) -> File | None:
+    with suppress(Denied, NotFound):
+        return context.storage.stat(f"{entry.path.rpartition('.')[0]}.{extension}", context.access)
+    return None
+
+
+def _read_index(entry: Entry, index: File, context: OpenContext) -> tuple[np.dtype, np.ndarray]:
+    """The tokens' dtype, and the token at which each document starts, and then their count."""
+    storage, key = context.storage, ("megatron", entry.file, index)
+    if known := context.memos.get(key):
+        return known
+
+    def damaged(how: str) -> DataError:
+        return DataError(
+            f"The Megatron index of {entry.path!r} {how}. One of the two is truncated or damaged, or they "
+            "do not belong together. Write or copy both again."
+        )
+
+    def numbers(dtype: str, offset: int, start: int, stop: int) -> np.ndarray:
+        width = np.dtype(dtype).itemsize
+        return storage.read(index, offset + start * width, (stop - start) * width).view(dtype)
+
+    limits.enforce(
+        index.size, limits.MEGATRON_INDEX_BYTES, f"Bytes in {index.uri!r}", "Write smaller shards."
+    )
+    head = storage.read(index, 0, min(index.size, _HEADER.size)).tobytes().ljust(_HEADER.size, b"\0")
+    magic, version, code, sequences, bound_count = _HEADER.unpack(head)
+    if magic != _MAGIC or version != 1 or code not in _DTYPES:
+        raise damaged("has no header of a known version")
+    starts_at, bounds_at = _HEADER.size + 4 * sequences, _HEADER.size + 12 * sequences
+    if index.size - bounds_at - 8 * bound_count not in (0, sequences):  # multimodal files add a byte for each
+        raise damaged(f"has {index.size:,} bytes, which does not fit its header")
+    bounds, dtype = numbers("<i8", bounds_at, 0, bound_count), np.dtype(_DTYPES[code])
+    if not len(bounds) or bounds[0] or bounds[-1] != sequences or (np.diff(bounds) < 0).any():
+        raise damaged("has documents that do not cover its sequences")
+    offsets, total = np.zeros(len(bounds), np.int64), 0
+    for first in range(0, sequences, _CHECKED_AT_ONCE):
+        last = min(first + _CHECKED_AT_ONCE, sequences)
+        lengths = numbers("<i4", _HEADER.size, first, last)
+        ends = total + lengths.cumsum(dtype=np.int64)
+        if (lengths < 0).any() or (
+            numbers("<i8", starts_at, first, last) != (ends - lengths) * dtype.itemsize
+        ).any():
+            raise damaged("has sequences that do not lie end to end")
+        ending_here = slice(*bounds.searchsorted([first, last], "right"))
+        offsets[ending_here], total = ends[bounds[ending_here] - first - 1], int(ends[-1])
+        context.progress.advance(0)
+    if total * dtype.itemsize != entry.file.size:
+        raise damaged(
+            f"calls for {total * dtype.itemsize:,} bytes of tokens, but there are {entry.file.size:,}"
+        )
+    context.memos.put(key, (dtype, offsets), offsets.nbytes)
+    return dtype, offsets
+
+
+class MegatronReader(Reader):
+    """Each shard is one section. Its index is read when a document of it is first wanted."""
+
+    format, random_access = "megatron", True
+
+    def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        self.shards, self._context = shards, replace(context, progress=Progress())
+        self._dtypes = [np.dtype(_DTYPES[_CODES[shard.header["dtype"]]]) for shard in shards]
+        rows = np.array(sizes([shard.header["rows"] for shard in shards]), np.int64)
+        limits.enforce(
+            int(rows.max()), limits.DATASET_ROWS, "Documents in a shard", "Is its manifest damaged?"
+        )
+        self._dtype = np.result_type(*self._dtypes)
+        if len({dtype.kind == "f" for dtype in self._dtypes}) > 1:
+            raise DataError(f"Some shards beside {shards[0].entry.path!r} hold floats, and some integers.")
+        known = [Column(_TOKENS, Kind.ARROW, arrow_type=pa.large_list(pa.from_numpy_dtype(self._dtype)))]
+        self.columns = chosen_columns(known, context, repr(shards[0].entry.path))
+        files = [shard.entry.file for shard in shards]
+        row_bytes = max(1, sum(file.size for file in files) // max(1, int(rows.sum())))
+        self.layout = Layout(rows, row_bytes, remote=any(file.remote for file in files))
+        self._offsets: dict[int, np.ndarray] = {}
+
+    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+        sections, starts, lengths = self._places(rows)
+        edges = np.append(0, lengths.cumsum())
+        limits.enforce_step_bytes(int(edges[-1]) * self._dtype.itemsize)
+        tokens = np.empty(edges[-1], self._dtype)
+        for dtype in {self._dtypes[section] for section in set(sections.tolist())}:
+            own = np.flatnonzero(self._has_dtype[dtype][sections])
+            stored = tokens if dtype == self._dtype else np.empty(len(tokens), dtype)
+            used, numbers = np.unique(sections[own], return_inverse=True)
+            ranges = np.stack([numbers, starts[own], lengths[own], edges[own]], 1)
+            ranges[:, 1:] *= dtype.itemsize
+            files = [self.shards[section].entry.file for section in used.tolist()]
+            self._context.storage.read_ranges(files, _coalesced(ranges), stored.view(np.uint8))
+            if stored is not tokens:
+                np.copyto(tokens, stored, where=np.repeat(self._has_dtype[dtype][sections], lengths))
+        values = pa.Array.from_buffers(
+            pa.from_numpy_dtype(self._dtype), len(tokens), [None, pa.py_buffer(tokens)]
+        )
+        kind = self.columns[0].arrow_type
+        return {
+            _TOKENS: pa.Array.from_buffers(kind, len(rows), [None, pa.py_buffer(edges)], children=[values])
+        }
+
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        rows = np.arange(start, stop) + self.layout.section_starts[section]
+        return read_by_taking(self, rows, self.sizes(rows, rows + 1), part_bytes)
+
+    def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        (_, firsts, _), (_, lasts, lengths) = self._places(starts), self._places(stops - 1)
+        return (lasts + lengths - firsts) * self._dtype.itemsize
+
+    def lengths(self, section: int, column: str) -> np.ndarray:
+        return np.diff(self._offsets_of(section))
+
+    def joined(self) -> Reader:
+        arrays = (
+            stored_array(shard, Raw(dtype)) for shard, dtype in zip(self.shards, self._dtypes, strict=True)
+        )
+        sections = [
+            ArraySet((shard,), {_TOKENS: array}) for shard, array in zip(self.shards, arrays, strict=True)
+        ]
+        return ArrayReader(MEGATRON, sections, self._context)
+
+    @cached_property
+    def _has_dtype(self) -> dict[np.dtype, np.ndarray]:
+        return {dtype: np.array([own == dtype for own in self._dtypes]) for dtype in set(self._dtypes)}
+
+    def _places(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each document's section, its first token there, and its length."""
+        sections = self.layout.section_of(rows)
+        within, starts, stops = (
+            rows - self.layout.section_starts[sections],
+            np.empty_like(rows),
+            np.empty_like(rows),
+        )
+        for section, places in groups(sections):
+            offsets = self._offsets_of(section)
+            starts[places], stops[places] = offsets[within[places]], offsets[within[places] + 1]
+        return sections, starts, stops - starts
+
+    def _offsets_of(self, section: int) -> np.ndarray:
+        if section not in self._offsets:
+            shard = self.shards[section]
+            found = _read_index(shard.entry, shard.companions[0], self._context) if shard.companions else None
+            if not found or (found[0].str, len(found[1]) - 1) != (
+                shard.header["dtype"],
+                shard.header["rows"],
+            ):
+                raise DataError(
+                    f"{shard.entry.path!r} is not what its manifest says. Run `batchwire index` again."
+                )
+            self._offsets[section] = found[1]
+        return self._offsets[section]
+
+
+def _coalesced(ranges: np.ndarray) -> np.ndarray:
+    """Ranges for `read_ranges`, with neighbours made one."""
+    files, offsets, lengths, targets = ranges.T
+    follows = (files[1:] == files[:-1]) & (offsets[1:] == (offsets + lengths)[:-1])
+    firsts = np.flatnonzero(np.append(True, ~(follows & (targets[1:] == (targets + lengths)[:-1]))))
+    return np.stack([files[firsts], offsets[firsts], np.add.reduceat(lengths, firsts), targets[firsts]], 1)

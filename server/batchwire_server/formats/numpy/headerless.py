@@ -1,0 +1,168 @@
+"""Arrays with no npy header: any that `Raw` describes, and llm.c's tokens. Rows are read as npy's are."""
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import xxhash
+
+from batchwire import DataError, Raw
+from batchwire._shared.columns import dtype_from_text, dtype_to_text
+from batchwire_server.formats import Format, ShardsByColumn, SourceFiles, extension_of
+from batchwire_server.formats.files import LFS_ADVICE, LFS_MAGIC
+from batchwire_server.formats.numpy.dtypes import sizes
+from batchwire_server.formats.numpy.header import MAGIC, NpyHeader
+from batchwire_server.formats.numpy.npy import DIGEST_BYTES
+from batchwire_server.formats.numpy.reading import ArrayReader
+from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, check_rows
+from batchwire_server.formats.numpy.stored_array import StoredArray
+from batchwire_server.formats.reader import OpenContext, Reader, Shard
+from batchwire_server.storage import Entry
+
+_NOTES = frozenset("csv idx ipynb json jsonl log md pkl py sh sha256 toml tsv txt yaml yml".split())  # noqa: SIM905
+"""The extensions of what tokenizers leave beside their output."""
+_LLMC_HEADER = struct.Struct("<3i")  # magic, version, tokens
+_LLMC_HEADER_BYTES = 1024
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLMC_CHOICES = 20240522
+
+
+def _head(entry: Entry, context: OpenContext) -> bytes:
+    return context.storage.read(entry.file, 0, min(entry.file.size, DIGEST_BYTES)).tobytes()
+
+
+def _shard(entry: Entry, raw: Raw, head: bytes) -> Shard:
+    header = _header(raw)
+    shard = Shard(entry, header, xxhash.xxh3_64_hexdigest(repr(header).encode() + head))
+    stored_array(shard, raw)
+    return shard
+
+
+def _header(raw: Raw) -> dict[str, object]:
+    return {"dtype": dtype_to_text(raw.dtype), "shape": list(raw.shape), "start": raw.header_bytes}
+
+
+def _raw_of(shard: Shard) -> Raw:
+    header = shard.header
+    return Raw(dtype_from_text(header["dtype"]), shape=sizes(header["shape"]), header_bytes=header["start"])
+
+
+def stored_array(shard: Shard, raw: Raw) -> StoredArray:
+    """All of a shard's file, as rows of this kind."""
+    file, where = shard.entry.file, f"Shard {shard.entry.path!r}"
+    row_bytes = raw.dtype.itemsize * math.prod(raw.shape)
+    rows, left = divmod(file.size - raw.header_bytes, row_bytes)
+    if rows < 0 or left:
+        raise DataError(
+            f"{where} has {file.size:,} bytes, which is not a header of {raw.header_bytes:,} and a whole "
+            f"number of rows of {row_bytes:,}. It is truncated, or does not have this dtype and shape."
+        )
+    header = NpyHeader(raw.dtype.str, raw.dtype, (rows, *raw.shape), False, raw.header_bytes)
+    check_rows(array := StoredArray(file, where, header))
+    return array
+
+
+def _open(format: Format, shards: Sequence[Shard], context: OpenContext) -> Reader:
+    sections = [ArraySet((shard,), {FIELDS: stored_array(shard, _raw_of(shard))}) for shard in shards]
+    return ArrayReader(format, sections, context)
+
+
+class RawFormat(Format):
+    """There is one for each `Raw`. The registry's has none, and only opens what manifests describe."""
+
+    name, title, detected = "raw", "raw", False
+
+    def __init__(self, raw: Raw | None = None) -> None:
+        self._raw = raw
+
+    @property
+    def key(self) -> str:
+        return repr(self._raw)
+
+    def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
+        by_extension: dict[str, list[Entry]] = {}
+        for entry in candidates:
+            extension = extension_of(entry.name, under_compression=True)
+            by_extension.setdefault(extension.strip("0123456789-_"), []).append(entry)
+        kinds = [entries for extension, entries in by_extension.items() if extension not in _NOTES]
+        first, *others = kinds or by_extension.values()
+        if others:
+            raise DataError(
+                f"Raw can read any file, and {found.root!r} has several kinds, such as {first[0].name!r} and "
+                f"{others[0][0].name!r}. Choose the shards with a glob."
+            )
+        return first
+
+    def wrote(self, shard: Shard) -> bool:
+        return self._raw is None or shard.header == _header(self._raw)
+
+    def describe(self, entry: Entry, context: OpenContext) -> Shard:
+        assert self._raw
+        if (head := _head(entry, context)).startswith(LFS_MAGIC):
+            raise DataError(f"{entry.path!r} {LFS_ADVICE}")
+        return _shard(entry, self._raw, head)
+
+    def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
+        return _open(RawFormat(self._raw or _raw_of(shards[0])), shards, context)
+
+    def warnings(self, shards: ShardsByColumn, context: OpenContext, *, detected: bool) -> Iterator[str]:
+        """Any bytes may be tokens, so none of these is an error."""
+        if not (self._raw and shards[""]) or self._raw.header_bytes:
+            return
+        entry, dtype = shards[""][0].entry, self._raw.dtype
+        head = _head(entry, context)
+        if head.startswith(MAGIC) or LLMC.recognises(head):
+            yield (
+                f"{entry.path!r} starts with {'an npy' if head.startswith(MAGIC) else 'an llm.c'} header, "
+                "which Raw serves as rows. Leave `format` out, or pass header_bytes."
+            )
+        elif dtype in (np.dtype("<u2"), np.dtype("<i2")) and not self._raw.shape and entry.file.size % 4 == 0:
+            low, high = np.frombuffer(head, "<u2").reshape(-1, 2).T
+            if len(low) >= 32 and high.max() < 4 and np.median(low) > 255:
+                yield (
+                    f"Every second value at the start of {entry.path!r} is tiny, as when 32-bit tokens are "
+                    f'read as {dtype}. Try Raw("uint32").'
+                )
+
+
+class LlmcFormat(Format):
+    name, title = "llmc", "llm.c"
+
+    def recognises(self, head: bytes) -> bool:
+        if len(head) < _LLMC_HEADER.size:
+            return False
+        magic, version, _ = _LLMC_HEADER.unpack_from(head)
+        return (magic, version) in _LLMC_DTYPES or magic == _LLMC_CHOICES
+
+    def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
+        """A .bin whose header is damaged must not pass for a stray."""
+        names = {entry.name for entry in candidates}
+        return [entry for entry in found.entries if entry.name in names or extension_of(entry.name) == "bin"]
+
+    def describe(self, entry: Entry, context: OpenContext) -> Shard:
+        head = _head(entry, context)
+        magic, version, tokens = _LLMC_HEADER.unpack_from(head.ljust(_LLMC_HEADER.size, b"\0"))
+        if magic == _LLMC_CHOICES:
+            raise DataError(
+                f"{entry.path!r} is one of llm.c's multiple-choice files, not a run of tokens. "
+                "Leave it out with a glob."
+            )
+        if (magic, version) not in _LLMC_DTYPES:
+            raise DataError(
+                f"{entry.path!r} has no header of llm.c's that is known (magic {magic}, version {version}). "
+                'If it has no header, give its dtype: format=Raw("uint16").'
+            )
+        raw = Raw(_LLMC_DTYPES[magic, version], header_bytes=_LLMC_HEADER_BYTES)
+        if entry.file.size != (expected := _LLMC_HEADER_BYTES + tokens * raw.dtype.itemsize):
+            raise DataError(
+                f"{entry.path!r} is truncated or damaged: its header calls for {expected:,} bytes, but it "
+                f"has {entry.file.size:,}. Write or copy it again."
+            )
+        return _shard(entry, raw, head)
+
+    def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
+        return _open(self, shards, context)
+
+
+HEADERLESS, LLMC = RawFormat(), LlmcFormat()

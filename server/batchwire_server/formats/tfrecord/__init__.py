@@ -1,0 +1,76 @@
+"""TFRecord files of tf.train.Example, on the `indexed` base.
+
+`records` checks and parses one record. Describing scans them all, since only that tells which features are
+scalars. `reading` turns them into columns.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+
+import xxhash
+
+from batchwire import DataError
+from batchwire_server.base import limits
+from batchwire_server.formats import Format, OpenContext, Reader, Shard
+from batchwire_server.formats.indexed import scanned_header
+from batchwire_server.formats.tfrecord.reading import TfrecordReader
+from batchwire_server.formats.tfrecord.records import CHECKSUM_BYTES, HEAD, BadRecord, features_in, length_in
+from batchwire_server.storage import Entry
+from batchwire_server.storage.streams import ByteStream, compression_of, inflated_head
+
+
+class TfrecordFormat(Format):
+    name, title, extensions = "tfrecord", "TFRecord", ("tfrecord", "tfrecords", "tfrec")
+    compressible = scans = True
+    smaller_blocks = "write the files uncompressed"
+
+    def recognises(self, head: bytes) -> bool:
+        return length_in(head) is not None or length_in(inflated_head(head)) is not None
+
+    def describe(self, entry: Entry, context: OpenContext) -> Shard:
+        head = context.storage.read(entry.file, 0, min(entry.file.size, limits.KIB)).tobytes()
+        compression = None
+        if length_in(head) is None:  # first, since a length can spell gzip's magic
+            compression = "gzip" if inflated_head(head) else compression_of(head)  # "gzip" reads zlib too
+        stream, offsets, checksums = (
+            ByteStream(context.storage, entry, compression),
+            array("q"),
+            xxhash.xxh3_64(),
+        )
+        seen: Counter[tuple[str, str, bool]] = Counter()  # by name, kind, and whether it has one value
+        while head := stream.read(HEAD.size):
+            offsets.append(stream.position - len(head))
+            try:
+                features = features_in(rest := _rest_of_record(stream, head, entry))
+            except BadRecord as error:
+                raise DataError(f"Record {len(offsets) - 1:,} of {entry.path!r} {error}.") from None
+            for name, feature in features.items():
+                kind = feature.WhichOneof("kind") or ""
+                seen[name, kind, bool(kind) and len(getattr(feature, kind).value) == 1] += 1
+            checksums.update(rest[-CHECKSUM_BYTES:])
+            if len(offsets) % 64 == 0:
+                context.progress.advance(0)
+                limits.enforce(
+                    len(seen), 8 * limits.COLUMNS, f"Features in {entry.path!r}", "Use fewer names."
+                )
+        header = scanned_header(offsets, stream.position, compression)
+        header["features"] = [[*key, count] for key, count in sorted(seen.items())]
+        return Shard(entry, header, checksums.hexdigest())
+
+    def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
+        return TfrecordReader(shards, context)
+
+
+TFRECORD = TfrecordFormat()
+
+
+def _rest_of_record(stream: ByteStream, head: bytes, entry: Entry) -> bytes:
+    if len(head) == HEAD.size and (length := length_in(head)) is None:
+        raise BadRecord("has a wrong checksum on its length, so the file is damaged or is no TFRecord")
+    if len(head) == HEAD.size and length is not None:
+        most = limits.ROW_BYTES - HEAD.size - CHECKSUM_BYTES
+        limits.enforce(length, most, f"Bytes in a record of {entry.path!r}", "Write smaller records.")
+        if len(rest := stream.read(length + CHECKSUM_BYTES)) == length + CHECKSUM_BYTES:
+            return rest
+    raise BadRecord("is cut short, so the file is truncated. Write or copy it again")

@@ -1,0 +1,82 @@
+"""Examples as rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire import DataError
+from batchwire._shared.columns import Column, Kind, Rows, unknown_column
+from batchwire_server.base.rows import BadRows
+from batchwire_server.formats.indexed import ScannedReader
+from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.tfrecord.records import CHECKSUM_BYTES, HEAD, BadRecord, features_in, length_in
+
+_TYPES = {"bytes_list": pa.large_binary(), "float_list": pa.float32(), "int64_list": pa.int64()}
+
+
+class TfrecordReader(ScannedReader):
+    """A feature is a scalar where every record has exactly one value of it, and else a list."""
+
+    format = "tfrecord"
+
+    def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        super().__init__(shards, context)
+        holders: dict[str, dict[str, str]] = {}  # by name and kind, a shard that has it
+        self._singles = Counter[str]()
+        for shard in shards:
+            for name, kind, single, count in shard.header["features"]:
+                holders.setdefault(name, {}).setdefault(kind, shard.entry.path)
+                self._singles[name] += count if single else 0
+        if self.layout.rows and not holders:
+            raise DataError(
+                f"The records of {shards[0].entry.path!r} have no features, so there are no columns."
+            )
+        self._kinds: dict[str, str] = {}
+        for name in context.columns or sorted(holders):
+            if name not in holders:
+                raise unknown_column(name, sorted(holders), repr(shards[0].entry.path))
+            self._kinds[name] = _kind(name, holders[name])
+        self.columns = tuple(map(self._column, self._kinds))
+
+    def _column(self, name: str) -> Column:
+        kind = _TYPES[self._kinds[name]]
+        if self._singles[name] < self.layout.rows:
+            return Column(name, Kind.ARROW, arrow_type=pa.large_list(kind))
+        if kind == pa.large_binary():
+            return Column(name, Kind.ARROW, arrow_type=kind)
+        return Column(name, Kind.DENSE, np.dtype("f4" if kind == pa.float32() else "i8"), arrow_type=kind)
+
+    def decode(self, records: Sequence[memoryview]) -> Rows:
+        cells: dict[str, list[Any]] = {name: [] for name in self._kinds}
+        scalars, causes = {name for name in cells if self._singles[name] >= self.layout.rows}, {}
+        for place, record in enumerate(records):
+            try:
+                if length_in(bytes(record[: HEAD.size])) != len(record) - HEAD.size - CHECKSUM_BYTES:
+                    raise BadRecord("is damaged, or is not where it was when the file was scanned")
+                features = features_in(bytes(record[HEAD.size :]))
+                for name, kind in self._kinds.items():
+                    values = getattr(features[name], kind).value[:] if name in features else None
+                    if name in scalars and len(values or ()) != 1:
+                        raise BadRecord(f"does not have one value of {name!r}, as it had when it was scanned")
+                    cells[name].append(values[0] if values and name in scalars else values)
+            except BadRecord as error:
+                causes[place] = f"its record {error}."
+        if causes:
+            raise BadRows(causes)
+        return {
+            c.name: np.array(cells[c.name], c.dtype) if c.fixed else pa.array(cells[c.name], c.arrow_type)
+            for c in self.columns
+        }
+
+
+def _kind(name: str, holders: dict[str, str]) -> str:
+    kinds = [kind for kind in holders if kind]  # a feature with no kind is an empty list of any
+    if len(kinds) > 1:
+        raise DataError(
+            f"Feature {name!r} is a {kinds[0]} in {holders[kinds[0]]!r}, but a {kinds[1]} in "
+            f"{holders[kinds[1]]!r}. Write it with one kind, or leave {name!r} out of `columns`."
+        )
+    return kinds[0] if kinds else "bytes_list"

@@ -1,0 +1,86 @@
+"""TFRecord's framing, and the tf.train.Example in each record.
+
+A record is its length in 8 bytes, a checksum of those, its data, and a checksum of that.
+"""
+
+import functools
+import struct
+from typing import Any
+
+import google_crc32c
+
+HEAD, CHECKSUM_BYTES = struct.Struct("<QI"), 4
+
+
+class BadRecord(Exception):
+    """Its text continues a sentence whose subject is the record."""
+
+
+def _checksum(data: bytes) -> int:
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFF_FFFF
+
+
+def length_in(head: bytes) -> int | None:
+    """That of the record which starts so. None unless its checksum is right."""
+    if len(head) < HEAD.size:
+        return None
+    length, checksum = HEAD.unpack_from(head)
+    return length if checksum == _checksum(head[:8]) else None
+
+
+def features_in(rest: bytes) -> Any:
+    """The map from names to Features, given a record's data and its checksum."""
+    from google.protobuf.message import DecodeError
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    data = rest[:-CHECKSUM_BYTES]
+    if int.from_bytes(rest[-CHECKSUM_BYTES:], "little") != _checksum(data):
+        raise BadRecord("is damaged: its checksum is wrong. Write or copy the file again")
+    try:
+        example = _example_class().FromString(data)
+    except DecodeError:
+        example = None
+    if example and example.HasField("feature_lists"):
+        raise BadRecord("is a SequenceExample, which is not read. Write it as an Example, with flat lists")
+    if example is None or len(UnknownFieldSet(example)):
+        raise BadRecord("is not a tf.train.Example. To parse other records, use Dataset.from_indexable")
+    return example.features.feature
+
+
+@functools.cache
+def _example_class() -> Any:
+    """It has a pool of its own, so it cannot clash with TensorFlow's."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+    def values(name: str, kind: str) -> str:
+        repeated = f'field {{name: "value" number: 1 label: LABEL_REPEATED type: {kind}}}'
+        return f'message_type {{name: "{name}" {repeated}}}'
+
+    def field(name: str, number: int, kind: str, more: str = "") -> str:
+        return f'field {{name: "{name}" number: {number} type: TYPE_MESSAGE type_name: "{kind}" {more}}}'
+
+    text = f"""
+        name: "example.proto" syntax: "proto3"
+        {values("Bytes", "TYPE_BYTES")} {values("Floats", "TYPE_FLOAT")} {values("Integers", "TYPE_INT64")}
+        message_type {{name: "Unread"}}
+        message_type {{
+            name: "Feature" oneof_decl {{name: "kind"}}
+            {field("bytes_list", 1, ".Bytes", "oneof_index: 0")}
+            {field("float_list", 2, ".Floats", "oneof_index: 0")}
+            {field("int64_list", 3, ".Integers", "oneof_index: 0")}
+        }}
+        message_type {{
+            name: "Features" {field("feature", 1, ".Features.FeatureEntry", "label: LABEL_REPEATED")}
+            nested_type {{
+                name: "FeatureEntry" options {{map_entry: true}}
+                field {{name: "key" number: 1 type: TYPE_STRING}} {field("value", 2, ".Feature")}
+            }}
+        }}
+        message_type {{
+            name: "Example" {field("features", 1, ".Features")} {field("feature_lists", 2, ".Unread")}
+        }}
+    """
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(text, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -1,0 +1,142 @@
+"""The members of a tar, and the samples that they make.
+
+Python's tarfile is not used: it takes a file that was cut between two members for a whole one, and is some
+twenty times slower.
+"""
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from batchwire_server.base import limits
+
+BLOCK = 512
+_ZEROS = bytes(BLOCK)
+_FILES, _LINKS = b"0\x007", b"12"
+_LONG_NAME, _PAX, _SPARSE = b"LxS"
+_BARE = b"123456"  # the kinds that have no data, whatever size they state
+_MOST_NOTE_BYTES = limits.MIB  # of a long name, or of pax records
+
+
+class BadTar(Exception):
+    """Its text continues a sentence whose subject is the tar."""
+
+
+class Source(Protocol):
+    position: int
+
+    def read(self, length: int) -> bytes: ...
+
+    def skip(self, length: int) -> bool: ...
+
+
+class Member(NamedTuple):
+    key: bytes
+    extension: str
+    first: int
+    """Where its first header starts."""
+    start: int
+    """Where its data starts."""
+    size: int
+    is_link: bool
+
+
+class MemorySource:
+    def __init__(self, data: memoryview) -> None:
+        self._data, self.position = data, 0
+
+    def read(self, length: int) -> bytes:
+        data = bytes(self._data[self.position : self.position + length])
+        self.position += len(data)
+        return data
+
+    def skip(self, length: int) -> bool:
+        self.position += length
+        return self.position <= len(self._data)
+
+
+def is_header(block: bytes) -> bool:
+    """Whether it has its own checksum, which is the sum of its bytes with that field taken as spaces."""
+    try:
+        stated = int(block[148:156].strip(b"\0 "), 8)
+    except ValueError:
+        return False
+    # Adler-32 starts with such a sum, plus one. It is exact for up to 256 bytes.
+    total = (zlib.adler32(block[:256]) & 0xFFFF) + (zlib.adler32(block[256:BLOCK]) & 0xFFFF) - 2
+    return len(block) >= BLOCK and stated == total - sum(block[148:156]) + 8 * ord(" ")
+
+
+def members(source: Source, *, whole: bool) -> Iterator[Member]:
+    """The files and links that belong to samples. With `whole`, the source must have an end marker."""
+    first = source.position
+    notes: dict[bytes, bytes] = {}
+    while (block := source.read(BLOCK)) != _ZEROS:
+        if len(block) < BLOCK:
+            if whole or block:
+                raise BadTar("is truncated: it has no end marker")
+            return
+        if not is_header(block):
+            raise BadTar(f"is damaged or no tar: there is no header at byte {source.position - BLOCK:,}")
+        kind, size = block[156], _number(block[124:136])
+        if kind in (_LONG_NAME, _PAX):
+            if size > _MOST_NOTE_BYTES or len(data := source.read(size + -size % BLOCK)) < size:
+                raise BadTar(f"is truncated or damaged, in the header at byte {first:,}")
+            notes |= _pax_records(data[:size]) if kind == _PAX else {b"path": data.partition(b"\0")[0]}
+            continue
+        if kind == _SPARSE or (notes and any(name.startswith(b"GNU.sparse") for name in notes)):
+            raise BadTar("has a sparse member. Write it again without tar's --sparse")
+        size = 0 if kind in _BARE else _decimal(notes[b"size"]) if b"size" in notes else size
+        start = source.position
+        if not source.skip(size + -size % BLOCK):
+            raise BadTar(f"is truncated, in the member at byte {first:,}")
+        if kind != ord("K"):  # a link's long target, which comes before the link
+            if (kind in _FILES or kind in _LINKS) and (named := _split(notes.get(b"path") or _name(block))):
+                yield Member(*named, first, start, size, kind in _LINKS)
+            first, notes = source.position, {}
+    if notes:
+        raise BadTar(f"is damaged: the header at byte {first:,} has no member")
+
+
+def _name(block: bytes) -> bytes:
+    name = block[:100].partition(b"\0")[0]
+    if block[345] and block[257:263] == b"ustar\0":  # GNU tar keeps times where POSIX has the prefix
+        return block[345:500].partition(b"\0")[0] + b"/" + name
+    return name
+
+
+def _split(path: bytes) -> tuple[bytes, str] | None:
+    """A member's key and extension, as the webdataset library finds them. None if it is of no sample."""
+    folder, slash, name = path.rpartition(b"/")
+    stem, _, extension = name.partition(b".")
+    top = path.partition(b"/")[0]
+    if not (stem and extension) or (top.startswith(b"__") and top.endswith(b"__")):
+        return None  # which includes the "._" files that macOS adds
+    return folder + slash + stem, extension.decode(errors="backslashreplace").lower()
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:  # GNU's form for large sizes
+        return int.from_bytes(field[1:])
+    digits = field.strip(b"\0 ")
+    if digits.strip(b"01234567"):
+        raise BadTar("is damaged: a size is not a number")
+    return int(digits or b"0", 8)
+
+
+def _decimal(digits: bytes) -> int:
+    if not (digits.isdigit() and len(digits) < 20):
+        raise BadTar("is damaged: a pax record has a bad number")
+    return int(digits)
+
+
+def _pax_records(data: bytes) -> dict[bytes, bytes]:
+    """Each is "LENGTH name=value" and a newline, where the length counts all of it."""
+    records, at = {}, 0
+    while at < len(data):
+        space = data.find(b" ", at)
+        end = at + _decimal(data[at:space])
+        if not at < space < end <= len(data) or data[end - 1] != ord("\n"):
+            raise BadTar("is damaged: a pax record does not have its length")
+        name, _, value = data[space + 1 : end - 1].partition(b"=")
+        records[name], at = value, end
+    return records

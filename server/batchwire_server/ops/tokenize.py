@@ -1,0 +1,90 @@
+"""Tokenize: each text's token ids, through the `tokenizers` library."""
+
+import functools
+import itertools
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire import DataError, ops
+from batchwire._shared.columns import Column, Kind, Rows, Values
+from batchwire._shared.columns.arrow_types import is_bytes, is_text
+from batchwire._shared.errors import require
+from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.ops.stage import BadCell, Binder, OpInput, Stage, each
+
+IDS = pa.large_list(pa.int32())
+
+
+@functools.lru_cache(8)
+def _loaded(text: str) -> Any:
+    """A tokenizer that gives all of a text's ids, and the same ones every time."""
+    tokenizers = require("tokenizers", extra="text", purpose="Tokenizing")
+    try:
+        saved = json.loads(text) | {"padding": None, "truncation": None}
+        if saved["model"].get("dropout"):
+            saved["model"]["dropout"] = None
+        return tokenizers.Tokenizer.from_str(json.dumps(saved))
+    except BaseException as error:  # a panic in Rust is no Exception
+        raise DataError(
+            f"The tokenizer cannot be loaded ({str(error)[:200]}). Is it a tokenizer.json?"
+        ) from None
+
+
+class TokenizeStage(Stage):
+    def __init__(self, op: ops.Tokenize, given: OpInput) -> None:
+        column = given.column(op.column)
+        if (kind := column.arrow_type) is not None:
+            holds_text = is_text(kind) or is_bytes(kind) or pa.types.is_null(kind)
+        else:
+            holds_text = column.kind is Kind.DENSE and column.dtype.kind in "US" and not column.shape
+        if not holds_text:
+            raise given.refuse(column, "it takes one text a row.")
+        self._op, self._tokenizer, ids = (
+            op,
+            _loaded(op.tokenizer),
+            Column(op.into, Kind.ARROW, arrow_type=IDS),
+        )
+        if op.into != op.column:
+            given.require_unused(op.into)
+        self.columns = given.replacing(ids) if op.into == op.column else (*given.columns, ids)
+        self.writes, self.lossy = (op.into,), True
+
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+        return {**rows, self._op.into: self.ids(rows[self._op.column])}
+
+    def ids(self, values: Values) -> pa.Array:
+        """A null text has null for its ids."""
+        cells = values.tolist() if isinstance(values, np.ndarray) else values.to_pylist()
+        texts = each(self._op.column, cells, _text)
+        try:
+            encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        except KeyboardInterrupt:
+            raise
+        except BaseException:
+            encoded = each(self._op.column, texts, self._encode_alone)
+        lists = [encoding.ids[: self._op.max_length] for encoding in encoded]
+        edges = np.cumsum([0, *map(len, lists)], dtype=np.int64)
+        flat = np.fromiter(itertools.chain.from_iterable(lists), np.int32, edges[-1])
+        nulls = pa.array([cell is None for cell in cells]) if None in cells else None
+        return pa.LargeListArray.from_arrays(edges, flat, IDS, mask=nulls)
+
+    def _encode_alone(self, text: str) -> Any:
+        try:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            raise BadCell(f"cannot be tokenized: {str(error)[:200]}.") from None
+
+
+def _text(cell: str | bytes | None) -> str:
+    try:
+        return cell.decode() if isinstance(cell, bytes) else cell or ""
+    except UnicodeDecodeError:
+        raise BadCell("holds bytes that are not UTF-8.") from None
+
+
+BINDER = Binder(TokenizeStage)

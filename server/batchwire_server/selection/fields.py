@@ -1,0 +1,62 @@
+"""Names such as "meta.lang", which mean a field of a struct column unless a column is called just that."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire import NotFound
+from batchwire._shared.columns import Column, Kind, Rows, Values, unknown_column
+from batchwire._shared.columns.from_arrow import plain
+from batchwire_server.formats import OpenContext, Reader
+
+
+def stored_column(open_reader: Callable[[OpenContext], Reader], context: OpenContext, name: str) -> str:
+    """The column that a name reads. If there is none, it is the name, and opening that will say so."""
+    prefix = name
+    while "." in name and prefix:
+        with suppress(NotFound):
+            open_reader(replace(context, columns=(prefix,), ragged=frozenset()))
+            return prefix
+        prefix = prefix.rpartition(".")[0]
+    return name
+
+
+class NamedField:
+    """A column, or a field in one. Where a struct is null, so are its fields."""
+
+    def __init__(self, name: str, columns: Sequence[Column]) -> None:
+        roots = (column for column in columns if name == column.name or name.startswith(column.name + "."))
+        root = max(roots, key=lambda column: len(column.name))
+        self._root, self._path = root.name, list[str]()
+        self.column, rest = root, name[len(root.name) + 1 :]
+        while rest:
+            fields = _fields_of(self.column)
+            fitting = [field for field in fields if rest == field or rest.startswith(field + ".")]
+            if not fitting:
+                raise unknown_column(rest, fields, f"the fields of {self.column.name!r}")
+            self._path.append(step := max(fitting, key=len))
+            self.column, rest = (
+                replace(fields[step], name=f"{self.column.name}.{step}"),
+                rest[len(step) + 1 :],
+            )
+
+    def values(self, rows: Rows) -> Values:
+        values = rows[self._root]
+        for step in self._path:
+            if isinstance(values, np.ndarray):
+                values = np.ascontiguousarray(values[step])
+            else:
+                struct = plain(values)
+                values = struct.flatten()[struct.type.get_field_index(step)]
+        return values
+
+
+def _fields_of(column: Column) -> dict[str, Column]:
+    kind, dtype = getattr(column.arrow_type, "storage_type", column.arrow_type), column.dtype
+    if kind is not None and pa.types.is_struct(kind):
+        return {field.name: Column(field.name, Kind.ARROW, arrow_type=field.type) for field in kind}
+    names = dtype.names if column.kind is Kind.DENSE and not column.shape else None
+    return {name: Column(name, Kind.DENSE, dtype[name].base, dtype[name].shape) for name in names or ()}

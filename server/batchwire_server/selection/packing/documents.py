@@ -1,0 +1,166 @@
+"""A reader's rows as documents: runs of tokens, in one column or in several of equal lengths.
+
+A token is whatever lies along a cell's first axis, and may itself be an array. In a `flat` reader each row is
+one token, and each shard one document.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire import DataError, Pack
+from batchwire._shared.columns import Column, Kind, Values
+from batchwire._shared.columns.arrow_types import Form, is_any_list, is_text, numpy_form
+from batchwire._shared.columns.from_arrow import list_elements, to_tensor
+from batchwire._shared.errors import InvalidRequest
+from batchwire_server.base import limits
+from batchwire_server.formats.reader import OpenContext, Origin, Reader
+from batchwire_server.selection import scans
+
+_SCAN_BYTES = limits.MIB
+
+
+class Tokens(NamedTuple):
+    """Some consecutive documents."""
+
+    columns: dict[str, np.ndarray]
+    """Their tokens, end to end."""
+    lengths: np.ndarray
+
+
+class Documents:
+    """Making one checks that the reader's columns can be packed so."""
+
+    def __init__(self, reader: Reader, pack: Pack) -> None:
+        self.reader, self.pack = reader, pack
+        self.forms = {column.name: self._token_form(column) for column in reader.columns}
+        if reader.flat and not pack.split:
+            raise InvalidRequest(
+                f"split=False keeps documents whole, but {reader.shards[0].entry.path!r} is one flat run of "
+                "tokens, which does not say where they end. Leave `split` out."
+            )
+        self.separators = {
+            name: self._token("separator", name, token) for name, token in pack.separators.items()
+        }
+        self.pads = {name: self._token("pad", name, token) for name, token in pack.pads.items()}
+        self.token_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.forms.values())
+        row_bytes = pack.length * (self.token_bytes + 4 * bool(pack.positions) + 4 * bool(pack.segments))
+        limits.enforce(row_bytes, limits.ROW_BYTES, "Bytes in a packed row", "Use a smaller length.")
+
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Tokens]:
+        """For a reader that is not flat. A null document has no tokens, and there are no separators yet."""
+        row = int(self.reader.layout.section_starts[section]) + start
+        for part in self.reader.read(section, start, stop, part_bytes):
+            found = {name: self._flattened(name, values, row) for name, values in part.items()}
+            (first, (_, lengths)), *others = found.items()
+            for name, (_, own) in others:
+                if len(odd := np.flatnonzero(own != lengths)):
+                    raise DataError(
+                        f"Pack cuts its columns alike, but in {self.reader.locate(row + int(odd[0]))}, "
+                        f"{first!r} has {lengths[odd[0]]:,} tokens and {name!r} has {own[odd[0]]:,}. Give "
+                        f"them equal lengths."
+                    )
+            yield Tokens({name: tokens for name, (tokens, _) in found.items()}, lengths)
+            row += len(lengths)
+
+    def lengths(self, section: int, context: OpenContext | None = None) -> np.ndarray:
+        """Of one section's documents, without separators."""
+        if len(self.forms) == 1 and (known := self.reader.lengths(section, self.pack.columns[0])) is not None:
+            return known
+        found = [np.zeros(0, np.int64)]
+        for tokens in self.read(section, 0, int(self.reader.layout.section_rows[section]), _SCAN_BYTES):
+            found.append(tokens.lengths)
+            if context:
+                context.progress.advance(0)
+        return np.concatenate(found)
+
+    def all_lengths(self, context: OpenContext, pairing: object) -> list[np.ndarray]:
+        def measure(section: int) -> bytes:
+            return self.lengths(section, context).astype("<u4").tobytes()
+
+        results = scans.scan(self.reader, context, "measuring documents", ("lengths", pairing), measure)
+        counts = self.reader.layout.section_rows.tolist()
+        return [scans.numbers_in(result, "<u4", rows) for result, rows in zip(results, counts, strict=True)]
+
+    def counts(self, context: OpenContext, pairing: object) -> np.ndarray:
+        """The tokens in each section, without separators."""
+
+        def count(section: int) -> bytes:
+            known = {self.reader.element_count(section, name) for name in self.forms}
+            scalars = not any(shape for _, shape in self.forms.values())
+            total = known.pop() if len(known) == 1 and scalars else None
+            return np.array(self.lengths(section, context).sum() if total is None else total, "<u8").tobytes()
+
+        results = scans.scan(self.reader, context, "counting tokens", ("tokens", pairing), count)
+        counts = scans.numbers_in(b"".join(result or bytes(8) for result in results), "<u8", len(results))
+        limits.enforce(int(counts.max()), limits.DATASET_ROWS, "Tokens in a row group", "Is it damaged?")
+        return counts.astype(np.int64)
+
+    def separated(self, tokens: Tokens) -> Tokens:
+        if not self.separators:
+            return tokens
+        ends = tokens.lengths.cumsum()
+        columns = {
+            name: np.insert(own, ends, self.separators[name], 0) for name, own in tokens.columns.items()
+        }
+        return Tokens(columns, tokens.lengths + 1)
+
+    def origin(self, row: int, length: int, start: int, stop: int) -> Origin:
+        """Of a stretch of the document that is this row and has this length. A separator is no part of it."""
+        [stored] = self.reader.origins(row)
+        return stored._replace(tokens=(min(start, length), min(stop, length)))
+
+    def _token_form(self, column: Column) -> Form:
+        reader, kind = self.reader, column.arrow_type
+        form: Form | None = (column.dtype, column.shape)
+        if column.kind is Kind.ARROW:
+            form = numpy_form(kind) if is_any_list(kind) else None
+        elif column.kind is Kind.RAGGED and len(column.shape) > 1 and reader.layout.rows:
+            form = column.dtype, reader.take(np.array([0]), {})[column.name][0].shape
+        if form and not reader.flat:
+            form = (form[0], form[1][1:]) if form[1] else None
+        if form and -1 not in form[1] and form[0].kind not in "US" and not form[0].names:
+            return form
+        text = column.dtype.kind in "US" or (kind is not None and is_text(kind))
+        advice = " Turn text into tokens first, with `batchwire tokenize`." if text else ""
+        raise InvalidRequest(
+            f"Pack needs an array or a list of numbers, but column {column.name!r} of "
+            f"{reader.shards[0].entry.path!r} holds {column.describe()}.{advice}"
+        )
+
+    def _token(self, what: str, name: str, given: float) -> np.ndarray:
+        dtype = self.forms[name][0]
+        with np.errstate(all="ignore"):
+            token = np.array(given).astype(dtype)
+        if dtype.kind in "biu" and token.item() != given:
+            raise InvalidRequest(f"Pack's {what}, {given}, does not fit the {dtype} of column {name!r}.")
+        return token
+
+    def _flattened(self, name: str, cells: Values, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of these documents, the first of which is `row`, and their lengths."""
+        dtype, shape = self.forms[name]
+        if isinstance(cells, pa.Array):
+            elements, bounds = list_elements(cells)
+            lengths = np.diff(bounds).astype(np.int64)
+            if cells.null_count:
+                elements, lengths = cells.flatten(), np.where(to_tensor(cells.is_null())[0], 0, lengths)
+            tokens, nulls = to_tensor(elements)
+            if nulls is not None:
+                at = lengths.cumsum().searchsorted(np.nonzero(nulls)[0][0], "right")
+                raise DataError(
+                    f"Column {name!r} has a null token, in {self.reader.locate(row + int(at))}. "
+                    "Pack cannot tell what to put in its place, so rewrite the shard without it."
+                )
+            return tokens, lengths
+        if cells.dtype != object:
+            return cells.reshape(len(cells) * cells.shape[1], *shape), np.full(len(cells), cells.shape[1])
+        for at, cell in enumerate(cells):
+            if cell.ndim == 0 or (cell.dtype, cell.shape[1:]) != (dtype, shape):
+                raise DataError(
+                    f"Pack needs {dtype} tokens of shape {shape}, but column {name!r} of "
+                    f"{self.reader.locate(row + at)} is {cell.dtype}{list(cell.shape)}."
+                )
+        return np.concatenate(list(cells)), np.array(list(map(len, cells)), np.int64)

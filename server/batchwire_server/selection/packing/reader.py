@@ -1,0 +1,76 @@
+"""What the readers of packed rows share."""
+
+import numpy as np
+
+from batchwire import DataError
+from batchwire._shared.columns import Column, Kind, Rows
+from batchwire_server.base import limits
+from batchwire_server.base.layout import Layout
+from batchwire_server.formats.reader import ColumnCost, Reader
+from batchwire_server.selection.packing.documents import Documents
+
+_MARK = np.dtype(np.int32)
+_MOST_DROPPED = 0.05
+
+
+class PackedReader(Reader):
+    """A subclass says how many rows each of its sections has, and makes them."""
+
+    def __init__(self, documents: Documents, rows: np.ndarray, *, sequential: bool) -> None:
+        inner, pack = documents.reader, documents.pack
+        self.documents, self.inner, self.pack = documents, inner, pack
+        self.format, self.shards, self.warnings = inner.format, inner.shards, inner.warnings
+        forms = documents.forms | {name: (_MARK, ()) for name in (pack.positions, pack.segments) if name}
+        self.columns = tuple(
+            Column(name, Kind.DENSE, dtype, (pack.length, *shape)) for name, (dtype, shape) in forms.items()
+        )
+        limits.enforce(int(rows.sum()), limits.DATASET_ROWS, "Packed rows", "Use a larger stride.")
+        # The marks are left out, so that adding them changes no order.
+        self.layout = Layout(
+            rows, max(1, pack.length * documents.token_bytes), sequential, inner.layout.remote
+        )
+
+    def column_costs(self, section: int) -> dict[str, ColumnCost]:
+        """Columns are cut together, so they count as one."""
+        costs = self.inner.column_costs(self.first_inner_section(section)).values()
+        return {self.columns[0].name: ColumnCost(*map(sum, zip(*costs, strict=True)))} if costs else {}
+
+    def first_inner_section(self, section: int) -> int:
+        return section
+
+    def marks(self, stretches: np.ndarray, is_padding: np.ndarray | None = None) -> Rows:
+        """`positions` and `segments` for whole rows, from the lengths of the stretches that make them up."""
+        length, found = self.pack.length, {}
+        starts = stretches.cumsum() - stretches
+        if self.pack.positions:
+            positions = np.repeat((-(starts % length)).astype(_MARK), stretches).reshape(-1, length)
+            positions += np.arange(length, dtype=_MARK)
+            for start in starts[is_padding].tolist() if is_padding is not None else ():
+                positions[start // length, start % length :] = 0
+            found[self.pack.positions] = positions
+        if self.pack.segments:
+            places = np.arange(len(starts))
+            numbers = places + 1 - np.maximum.accumulate(np.where(starts % length == 0, places, 0))
+            if is_padding is not None:
+                numbers[is_padding] = 0
+            found[self.pack.segments] = np.repeat(numbers.astype(_MARK), stretches).reshape(-1, length)
+        return found
+
+    def warn_of_dropped(self, dropped: int, total: int, cause: str) -> None:
+        if dropped > _MOST_DROPPED * total:
+            share = f"{dropped / total:.0%} of the tokens ({dropped:,} of {total:,})"
+            self.warnings = [*self.warnings, f"Pack drops {share}, {cause}"]
+
+    def miscounted(self, section: int) -> DataError:
+        where = self.locate(int(self.layout.section_starts[section]))
+        return DataError(f"The tokens from {where} on are not those that were counted on opening.")
+
+    def locate(self, row: int) -> str:
+        section = int(self.layout.section_of(np.asarray(row)))
+        shard = self.shard_of(section)
+        number = row - int(self.layout.section_starts[self.first_sections[shard]])
+        first = self.first_inner_section(section)
+        if not self.inner.layout.section_rows[first]:  # nothing but a separator
+            return f"packed row {number} of shard {shard}"
+        where = self.inner.locate(int(self.inner.layout.section_starts[first]))
+        return f"packed row {number} of the shard that holds {where}"

@@ -1,0 +1,106 @@
+"""A stored file as a Python file, and as the bytes that it holds once decompressed."""
+
+import io
+import zlib
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from batchwire import DataError
+from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.storage.files import Entry, File
+from batchwire_server.storage.storage import Storage
+
+COMPRESSED_EXTENSIONS = ("gz", "gzip", "zst", "zstd", "bz2")
+_MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2"}
+CODECS = tuple(_MAGIC.values())
+_ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after one byte. pzstd's files start with such a frame
+_FETCH_BYTES = 8 * MIB
+
+
+def compression_of(head: bytes) -> str | None:
+    """pyarrow's name for the codec of a file that starts so."""
+    if head[1:4] == _ZSTD_SKIPPABLE:
+        return "zstd"
+    return next((codec for magic, codec in _MAGIC.items() if head.startswith(magic)), None)
+
+
+def inflated_head(head: bytes) -> bytes:
+    """The first bytes inside a gzip or zlib stream that starts so. Empty if it is no such stream."""
+    try:
+        return zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head, len(head))
+    except zlib.error:
+        return b""
+
+
+class StoredFile(io.RawIOBase):
+    """For libraries that want a file object. Each read goes to `Storage`, and gets the pinned version."""
+
+    def __init__(self, storage: Storage, file: File) -> None:
+        self._storage, self._file, self._position = storage, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read_buffer(self, length: int) -> memoryview:
+        """pyarrow makes no copy of what a method of this name returns."""
+        length = max(0, min(length, self._file.size - self._position))
+        data = self._storage.read(self._file, min(self._position, self._file.size), length)
+        self._position += length
+        return data.data
+
+    def readinto(self, out: memoryview) -> int:  # type: ignore[override]
+        data = self.read_buffer(len(out))
+        out[: len(data)] = data
+        return len(data)
+
+
+class ByteStream:
+    """A file's bytes from its start, decompressed if need be. One thread reads it, forwards."""
+
+    def __init__(self, storage: Storage, entry: Entry, compression: str | None = None) -> None:
+        self._path, self._size, self._compression = entry.path, entry.file.size, compression
+        # A remote read costs a round trip, so it pays to fetch what a local scan would skip.
+        ahead_bytes = _FETCH_BYTES if entry.file.remote else MIB if compression else 8 * KIB
+        self._file = io.BufferedReader(StoredFile(storage, entry.file), max(1, min(ahead_bytes, self._size)))
+        if compression:
+            inner = pa.CompressedInputStream(pa.PythonFile(self._file, "r"), compression)
+            self._file = io.BufferedReader(inner, 256 * KIB)
+        self.position = 0
+
+    def read(self, length: int) -> bytes:
+        """Fewer bytes only at the end."""
+        return self._counted(self._file.read, length)
+
+    def readline(self, most: int) -> bytes:
+        return self._counted(self._file.readline, most)
+
+    def skip(self, length: int) -> bool:
+        """False if the end comes first."""
+        end = self.position + length
+        if not self._compression:
+            self.position = self._file.seek(min(end, self._size))
+        while self.position < end and self.read(min(end - self.position, MIB)):
+            pass
+        return self.position == end
+
+    def _counted(self, read: Callable[[int], bytes], most: int) -> bytes:
+        try:
+            data = read(most if self._compression else min(most, self._size - self.position))
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(
+                f"{self._path!r} is truncated or damaged: its {self._compression} stream cannot be read "
+                f"({str(error).strip()}). Write or copy it again."
+            ) from error
+        self.position += len(data)
+        return data

@@ -1,0 +1,142 @@
+"""The corpus's tokens, tars, Arrow, JSON Lines, TFRecords, folders and tables, against their own readers."""
+
+import hashlib
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from batchwire import DataError, Dataset, Loader, Raw, ops
+from tests.support import corpus
+
+KINDS = ("tokens", "webdataset", "arrow", "jsonl", "tfrecord", "folders", "tables")
+WARNED = {
+    "not_adjacent.tar": "lie apart",
+    "links.tar": "links among its members",
+    "hf_dict": "several splits",
+    "metadata_csv": "metadata.csv' is not read",
+    "metadata_jsonl": "several splits",
+    "train": "metadata.jsonl' is not read",
+    "test": "metadata.jsonl' is not read",
+}
+REFUSED = {
+    "choices_val.bin": "multiple-choice",
+    "repeated_key.tar": "'a.txt' twice",
+    "version1.feather": "version 1",
+    "mixed_types.jsonl": "both numbers and text",
+    "array.json": "one JSON document",
+    "sequence_example.tfrecord": "SequenceExample",
+    "column_mapping": "column mapping",
+    "deletion_vector": "deletion vectors",
+}
+
+
+def plain(value):
+    """As the corpus spells values."""
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list) else value
+
+
+def read(data, server, *, shuffle):
+    """Every column in the dataset's order, and the warnings."""
+    loader = Loader(data, 3, shuffle=shuffle, server=server)
+    with warnings.catch_warnings(record=True, action="always") as caught, loader:
+        batches = list(loader)
+    said = [str(warning.message) for warning in caught if warning.category is UserWarning]
+    if not batches:
+        return {}, said
+    index = np.concatenate([batch.index for batch in batches])
+    assert sorted(index) == list(range(len(index)))
+    return plain(pa.Table.from_batches(b.to_arrow() for b in batches).take(index.argsort()).to_pydict()), said
+
+
+def expected_columns(kind, entry):
+    columns = dict(entry.get("without_dot_files", entry)["columns"])
+    if kind == "jsonl":  # a key that a nested object lacks is null
+        columns |= {k: v for k, v in entry["pyarrow"].get("differs", {}).items() if k == "meta"}
+    if kind == "tfrecord":
+        scalars = [name for name, cells in columns.items() if all(cell and len(cell) == 1 for cell in cells)]
+        columns |= {name: [cell[0] for cell in columns[name]] for name in scalars}
+    return columns
+
+
+def check_folder(found, root, entry):
+    """Every image is a row, and labels are torchvision's."""
+    names = [path.partition(f"{root.name}/")[2] for path in found["path"]]
+    assert found["data"] == [plain((root / name).read_bytes()) for name in names]
+    if "classes" in entry:
+        assert sorted(names) == sorted(entry["hugging_face"]["columns"]["path"])
+        assert found["label"] == [entry["classes"].index(name.partition("/")[0]) for name in names]
+    else:
+        assert "label" not in found
+        assert sorted(names) == sorted(str(path.relative_to(root)) for path in root.rglob("*g"))
+
+
+@pytest.fixture(scope="module")
+def uploaded(s3):
+    bucket = s3.prefix("corpus-formats")
+    for kind in KINDS if corpus.ROOT.exists() else ():
+        bucket.put(corpus.ROOT / kind)
+    return bucket.uri
+
+
+@pytest.mark.parametrize(("path", "entry"), [each for kind in KINDS for each in corpus.entries(kind)])
+def test_each_gives_its_values_or_a_clear_refusal(server, uploaded, path, entry):
+    name = path.relative_to(corpus.ROOT)
+    kind = name.parts[0]
+    if entry.get("kind") == "tokenizer":
+        pytest.skip("it is no dataset")
+    format = Raw(entry["dtype"]) if entry.get("kind") == "raw" else None
+    format = "webdataset" if path.name == "img2dataset" else format
+    for source, shuffle in (path, False), (f"{uploaded}/{name}", True):
+        data = Dataset(source, format=format)
+        if path.name in REFUSED:
+            assert "refuse" in entry or "may_refuse" in entry
+            with pytest.raises(DataError, match=REFUSED[path.name]):
+                read(data, server, shuffle=shuffle)
+            continue
+        found, said = read(data, server, shuffle=shuffle)
+        if path.name in WARNED and path.parent.name != "hf_dict":
+            assert sum(WARNED[path.name] in text for text in said) == 1, said
+        else:
+            assert not said
+        if kind == "folders":
+            check_folder(found, path, entry)
+        elif kind == "tables":
+            order = np.argsort(found["id"])
+            assert {key: [cells[row] for row in order] for key, cells in found.items()} == entry["columns"]
+            assert list(found) == list(entry["columns"])
+        elif entry["rows"] is not None:
+            assert found == expected_columns(kind, entry)
+
+
+@pytest.mark.parametrize(("path", "entry"), corpus.entries("tables"))
+def test_a_table_has_its_own_types(server, path, entry):
+    if path.name not in REFUSED:
+        with Loader(path, 10, output="arrow", server=server) as loader:
+            assert {field.name: str(field.type) for field in next(iter(loader)).schema} == entry["types"]
+
+
+@pytest.mark.parametrize(
+    ("path", "entry"), [e for e in corpus.entries("webdataset") if "img2" in str(e.id) or not e.id]
+)
+def test_a_parquet_file_that_hides_its_tars_is_warned_of(server, path, entry):
+    found, [warning] = read(path, server, shuffle=False)
+    assert found["key"] == entry["sidecar"]["key"]
+    assert 'pass format="webdataset"' in warning
+
+
+@pytest.mark.parametrize(
+    ("path", "entry"), [e for e in corpus.entries("webdataset") if "mixed" in str(e.id) or not e.id]
+)
+def test_one_image_column_may_be_spread_over_extensions(server, path, entry):
+    data = Dataset(path, columns=["jpg;png;jpeg", "cls"], ops=[ops.Image("jpg", size=8)])
+    with Loader(data, 5, server=server) as loader:
+        assert next(iter(loader))["jpg"].shape == (5, 8, 8, 3)
+    found, _ = read(Dataset(path, columns=["jpg;png;jpeg"]), server, shuffle=False)
+    cells = zip(*(entry["columns"][name] for name in ("jpg", "png", "jpeg")), strict=True)
+    assert found == {"jpg": [next(filter(None, choices)) for choices in cells]}
