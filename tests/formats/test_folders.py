@@ -13,6 +13,7 @@ import pytest
 from batchwire import DataError, Dataset, Error, Loader, Pack, Raw, StateMismatch, ops
 from tests.cli.commands import output_of
 from tests.support import corpus, writers
+from tests.support.operating import batchwire
 from tests.support.proxy import Proxy
 from tests.support.reading import read_all, read_table, warnings_of
 from tests.support.servers import free_port
@@ -32,7 +33,7 @@ def fill(folder, names):
         elif name.endswith(".tar"):
             writers.write_tar(path, [{"__key__": "k", "cls": number}])
         else:
-            path.write_text("{}")
+            path.write_text("{}" if name.endswith(".json") else "unread")
     return folder
 
 
@@ -90,7 +91,7 @@ def test_a_clean_folder_is_silent(server, tmp_path, names):
 
 def test_files_that_were_chosen_on_purpose_are_silent(server, tmp_path):
     fill(tmp_path, "split=train/0-of-3.parquet split=train/1-of-3.parquet split=test/a.parquet")
-    assert not warnings_of(tmp_path / "split=train/[0]-of-*", server=server)
+    assert not warnings_of(tmp_path / "split=train/0-of-*", server=server)
     assert not warnings_of(sorted(tmp_path.glob("*/*")), server=server)
 
 
@@ -317,26 +318,18 @@ def test_a_second_server_opens_without_scanning_again(serve, s3, bucket, tmp_pat
     source, cache = bucket.uri, ["--cache-dir", tmp_path / "cache"] * (kept_in == "cache")
     if kept_in == "manifest":
         source = tmp_path / "manifest.json"
-        output_of(
-            "index",
-            bucket.uri,
-            "--filter",
-            '[("n", ">", 9)]',
-            "--pack",
-            'Pack("t", 64, split=False)',
-            "-o",
-            source,
-        )
+        asked = "--filter", '[("n", ">", 9)]', "--pack", 'Pack("t", 64, split=False)'
+        assert batchwire("index", bucket.uri, *asked, "-o", source).returncode == 0
         assert json.loads(source.read_text())["scans"]
     data = Dataset(source, filter=[("n", ">", 9)], pack=Pack("t", 64, split=False))
-    expected = read_table(
-        Dataset(bucket.uri, filter=data.filter, pack=data.pack), 99, server=serve(*cache).address
-    )
-    for path in (tmp_path / "cache").glob("*/*.range"):  # the data itself must not be what spares the scan
-        if path.stat().st_size > 50_000:
-            path.unlink()
     with Proxy(s3.endpoint) as proxy:
-        second = serve(*cache, env={"AWS_ENDPOINT_URL": proxy.endpoint}).address
+        env = {"AWS_ENDPOINT_URL": proxy.endpoint}
+        listed = Dataset(bucket.uri, filter=data.filter, pack=data.pack)
+        expected = read_table(listed, 99, server=serve(*cache, env=env).address)
+        for path in (tmp_path / "cache").glob("*/*.range"):  # the data must not be what spares the scan
+            if path.stat().st_size > 50_000:
+                path.unlink()
+        second, before = serve(*cache, env=env).address, proxy.stats()["bytes"]
         assert Loader(data, server=second).num_rows == len(expected)
-        assert proxy.stats()["bytes"] <= 3 * 1024
+        assert proxy.stats()["bytes"] - before <= 3 * 1024
         assert read_table(data, 99, server=second) == expected

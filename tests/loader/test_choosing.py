@@ -77,7 +77,8 @@ def test_choices_chain_and_renumber(server, tmp_path, format):
 
 def test_a_split_by_a_column_keeps_each_values_side_whatever_its_width_or_the_rest(server, tmp_path):
     def held_out(name, users, kind):
-        path = write(tmp_path / f"{name}.parquet", len(users), user=pa.array(users).cast(kind))
+        column = pa.array(users).cast(pa.string()).cast(kind)
+        path = write(tmp_path / f"{name}.parquet", len(users), user=column)
         parts = Dataset(path, columns=["user"]).split([0.7, 0.3], by="user")
         train, test = (set(map(int, read_all(part, 500, server=server)["user"])) for part in parts)
         assert not train & test and train | test == set(users)
@@ -87,7 +88,8 @@ def test_a_split_by_a_column_keeps_each_values_side_whatever_its_width_or_the_re
     assert 15 < len(first) < 45
     for name, kind in ("b", pa.uint64()), ("c", pa.float64()):
         assert {user for user in held_out(name, list(range(200))[::-1], kind) if user < 100} == first
-    assert held_out("d", list(range(100)), pa.string()) == held_out("e", list(range(100)), pa.large_binary())
+    users = list(range(100))
+    assert held_out("d", users, pa.string()) == held_out("e", users, pa.large_binary())
 
 
 def test_choices_count_documents_but_the_packed_rows_of_flat_tokens(server, tmp_path):

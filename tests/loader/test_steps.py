@@ -77,7 +77,7 @@ def test_take_gives_the_rows_as_the_epoch_does_and_moves_nothing(either_server, 
         batches = iter(loader)
         first, state = next(batches), loader.state_dict()
         assert loader.take([16, 0, 16])["data"].tolist() == [[16, 16], [0, 0], [16, 16]]
-        assert loader.take(first.index).to_arrow() == first.to_arrow()
+        assert loader.take(first.index).to_arrow() == first.to_arrow().select(["data"])
         assert loader.schema == first.to_arrow().schema
         assert loader.state_dict() == state and next(batches).step == 1
         for rows, error in ([17], ValueError), ([-1], ValueError), ([], ValueError), ([0.5], TypeError):

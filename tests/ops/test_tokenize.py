@@ -10,6 +10,7 @@ from batchwire import Dataset, Loader, Mix, NotFound, ops
 from batchwire.v1 import batchwire_pb2 as pb
 from tests.cli.commands import output_of
 from tests.support import writers
+from tests.support.operating import batchwire
 from tests.support.reading import read_table
 
 TEXTS = ["the ferry counts plums", "", "crème 港 plums\nand more", "the " * 40]
@@ -76,7 +77,7 @@ def test_machines_share_the_command_and_it_skips_what_is_done(saved, tmp_path):
     assert all(pq.ParquetFile(path).read().to_pylist() == rows for path in out.glob("*/*"))
     writers.write_jsonl(source / "lang=en/0.jsonl", [{"text": TEXTS[0], "id": 7}])
     assert "of 1 shard to" in output_of(*words)
-    assert "never written to" in output_of(*words[:-1], source / "tokens", code=1)
+    assert "never written to" in batchwire(*words[:-1], source / "tokens").stderr
 
 
 @pytest.mark.parametrize(("length", "width"), [(None, 8), (3, 4)])

@@ -94,15 +94,12 @@ def describe(tracker: Tracker) -> str:
         shown |= {"shuffle": True, "seed": options.seed}
     if session and session.plan.HasField("rows"):
         shown["rows"] = session.plan.rows
-    if (
-        ranks := session.ranks
-        if session
-        else (options.rank, options.world_size)
-        if options.world_size
-        else None
-    ):
-        shown |= {"rank": ranks[0], "world_size": ranks[1]}
-    shown |= {"epoch": position.epoch, "step": position.step, "server": options.server.address or "embedded"}
+    rank, world_size = session.ranks if session else (options.rank, options.world_size)
+    if world_size:
+        shown |= {"rank": rank, "world_size": world_size}
+    addresses = options.server.address or ("embedded",)
+    shown |= {"epoch": position.epoch, "step": position.step}
+    shown["server"] = addresses[0] if len(addresses) == 1 else list(addresses)
     return (
         f"Loader({_brief(options.data)}, {', '.join(f'{name}={value!r}' for name, value in shown.items())})"
     )

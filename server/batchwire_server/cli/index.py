@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     say(f"Wrote {name!r}: {shards}, {format_size(sum(sizes))}.")
     if dataset.filter or dataset.pack or dataset.ops:
         say(
-            "A manifest only lists files and counts: give the filter, pack and ops again when you read it.",
+            "A manifest holds no filter, pack or ops: give them again when you read it.",
             sys.stderr,
         )
 

@@ -194,19 +194,23 @@ class Reader(ABC):
         """For a `flat` reader: one with random access to runs of `length` rows, if it has only to copy."""
         return None
 
-    def section_key(self, section: int, storage: Storage) -> str:
-        """Equal, in any process, only for sections that give these columns the same values."""
+    def section_key(self, section: int, storage: Storage | None) -> str:
+        """Equal, in any process, only for sections that give these columns the same values.
+
+        Without `storage`, files are known as a manifest knows them, whichever way leads to them.
+        """
         if len(self.shards) == len(self.first_sections) - 1:
             shard = self.shard_of(section)
             shards, number = slice(shard, shard + 1), section - int(self.first_sections[shard])
         else:
             shards, number = slice(0, len(self.shards)), section
-        if (key := self._shard_keys.get((shards.start, shards.stop))) is None:
-            key = self._shard_keys[shards.start, shards.stop] = _key_of(self.shards[shards], storage)
+        asked = shards.start, shards.stop, storage is None
+        if (key := self._shard_keys.get(asked)) is None:
+            key = self._shard_keys[asked] = _key_of(self.shards[shards], storage)
         return f"{key}/{number}"
 
     @cached_property
-    def _shard_keys(self) -> dict[tuple[int, int], str]:
+    def _shard_keys(self) -> dict[tuple[int, int, bool], str]:
         return {}
 
     def origins(self, row: int) -> list[Origin]:
@@ -224,11 +228,12 @@ class Reader(ABC):
         return int(self.first_sections.searchsorted(section, "right")) - 1
 
 
-def _key_of(shards: Sequence[Shard], storage: Storage) -> str:
+def _key_of(shards: Sequence[Shard], storage: Storage | None) -> str:
     """The header counts, since a manifest may have said anything of a file."""
     found = hashlib.sha256()
     for shard in shards:
-        pins = [storage.pin_text(file) for file in (shard.entry.file, *shard.companions)]
+        files = shard.entry.file, *shard.companions
+        pins = [storage.pin_text(file) if storage else [file.uri, file.size, file.version] for file in files]
         found.update(
             json.dumps([pins, shard.entry.path, shard.entry.name, shard.header], sort_keys=True).encode()
         )

@@ -26,7 +26,8 @@ def _loaded(text: str) -> Any:
         saved = json.loads(text) | {"padding": None, "truncation": None}
         if saved["model"].get("dropout"):
             saved["model"]["dropout"] = None
-        return tokenizers.Tokenizer.from_str(json.dumps(saved))
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(saved))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step since 1.0
     except BaseException as error:  # a panic in Rust is no Exception
         raise DataError(
             f"The tokenizer cannot be loaded ({str(error)[:200]}). Is it a tokenizer.json?"
@@ -42,11 +43,8 @@ class TokenizeStage(Stage):
             holds_text = column.kind is Kind.DENSE and column.dtype.kind in "US" and not column.shape
         if not holds_text:
             raise given.refuse(column, "it takes one text a row.")
-        self._op, self._tokenizer, ids = (
-            op,
-            _loaded(op.tokenizer),
-            Column(op.into, Kind.ARROW, arrow_type=IDS),
-        )
+        self._op, self._tokenizer = op, _loaded(op.tokenizer)
+        ids = Column(op.into, Kind.ARROW, arrow_type=IDS)
         if op.into != op.column:
             given.require_unused(op.into)
         self.columns = given.replacing(ids) if op.into == op.column else (*given.columns, ids)
@@ -59,8 +57,10 @@ class TokenizeStage(Stage):
         """A null text has null for its ids."""
         cells = values.tolist() if isinstance(values, np.ndarray) else values.to_pylist()
         texts = each(self._op.column, cells, _text)
+        # Before 1.0, the plain one also works out where in the text each token lies.
+        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
         try:
-            encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            encoded = encode(texts, add_special_tokens=False)
         except KeyboardInterrupt:
             raise
         except BaseException:

@@ -33,15 +33,20 @@ def scan(
     results = [
         context.memos.get(key) if rows else b"" for key, rows in zip(keys, counts.tolist(), strict=True)
     ]
-    unsaved: list[tuple[str, slice]] = []
+
+    def shard_key(shard: slice, storage: Storage | None) -> str:
+        sections = (reader.section_key(section, storage) for section in range(shard.start, shard.stop))
+        return hashlib.sha256((question + "".join(sections)).encode()).hexdigest()[:32]
+
+    unsaved: list[slice] = []
     if storage.remembers or context.manifest_scans or context.indexing:
         for shard in map(slice, reader.first_sections[:-1].tolist(), reader.first_sections[1:].tolist()):
             if None in results[shard] or context.indexing:
-                key = hashlib.sha256("".join(keys[shard]).encode()).hexdigest()[:32]
-                if saved := context.manifest_scans.get(key) or storage.recall(key):
+                saved = context.manifest_scans.get(shard_key(shard, None))
+                if saved := saved or storage.recall(shard_key(shard, storage)):
                     results[shard] = _unpacked(saved, counts[shard])
-                else:
-                    unsaved.append((key, shard))
+                if not saved or context.indexing:
+                    unsaved.append(shard)
 
     def find(section: int) -> None:
         results[section] = result = work(section)
@@ -51,10 +56,12 @@ def scan(
     context.progress.begin(task, len(missing))
     storage.each(find, missing, context.progress, remote=reader.layout.remote)
     found = [result or b"" for result in results]
-    for key, shard in unsaved:
-        storage.remember(key, packed := _packed(found[shard]))
+    for shard in unsaved:
+        packed = _packed(found[shard])
         if context.indexing:
-            context.manifest_scans[key] = packed
+            context.manifest_scans[shard_key(shard, None)] = packed
+        else:
+            storage.remember(shard_key(shard, storage), packed)
     return found
 
 

@@ -132,7 +132,7 @@ class SubsetReader(Reader):
         lengths = self._inner.lengths(section, column)
         return None if lengths is None else lengths[self._subset.mask(section, 0, len(lengths))]
 
-    def section_key(self, section: int, storage: Storage) -> str:
+    def section_key(self, section: int, storage: Storage | None) -> str:
         return f"{self._inner.section_key(section, storage)}/{self._subset.key(section)}"
 
     def origins(self, row: int) -> list[Origin]:

@@ -45,7 +45,7 @@ class SharedReader(SubsetReader):
     def statistics(self, section: int) -> Iterator[Mapping[str, Bounds]]:
         return self._inner.statistics(section)
 
-    def section_key(self, section: int, storage: Storage) -> str:
+    def section_key(self, section: int, storage: Storage | None) -> str:
         return self._inner.section_key(section, storage)
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:

@@ -36,7 +36,7 @@ class WebDatasetReader(ScannedReader):
         super().__init__(shards, context)
         counts = Counter({KEY: self.layout.rows})
         for shard in shards:
-            counts.update(shard.header["members"])
+            counts.update({name: int(count) for name, count in shard.header["members"].items()})
         self._choices: dict[str, list[str]] = {}
         """For each column, the extensions that it is taken from: the first that a sample has."""
         for asked in context.columns or counts:
