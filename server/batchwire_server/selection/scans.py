@@ -14,6 +14,7 @@ from batchwire import DataError
 from batchwire._shared.columns import Rows
 from batchwire_server.base.limits import MIB
 from batchwire_server.formats.reader import OpenContext, Reader
+from batchwire_server.storage import Storage
 
 _PART_BYTES = 1 * MIB  # small, as dozens of sections are scanned at once on S3
 _VERSION = 1  # of every result's layout
