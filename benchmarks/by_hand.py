@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import tarfile
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -91,8 +92,18 @@ def parquet_jpegs(path):
     return [np.frombuffer(cell.as_buffer(), np.uint8) for cell in cells]
 
 
+def tar_jpegs(path):
+    with tarfile.open(path) as archive:
+        return [archive.extractfile(member).read() for member in archive if member.name.endswith(".jpg")]
+
+
 def jpegs(w):
-    read = record_jpegs if w.data == "images" else parquet_jpegs
+    read = {
+        "images": record_jpegs,
+        "parquet_images": parquet_jpegs,
+        "tar_images": tar_jpegs,
+        "folder_images": lambda folder: map(Path.read_bytes, sorted(Path(folder).iterdir())),
+    }[w.data]
     return [jpeg for path in w.paths for jpeg in read(path)]
 
 

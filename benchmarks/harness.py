@@ -40,7 +40,7 @@ def made(name, write):
 
 def distinct_files(folder):
     """One name for each file, however many hard links it has."""
-    return {path.stat().st_ino: path for path in folder.iterdir()}.values()
+    return {path.stat().st_ino: path for path in folder.rglob("*") if path.is_file()}.values()
 
 
 def warm(folder):

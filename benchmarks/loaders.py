@@ -94,6 +94,8 @@ LOADERS = {
     "turboloader": Entry("turboloader", peers.turboloader, "turboloader"),
     "dali": Entry("DALI", peers.dali, "nvidia.dali"),
     "tfdata": Entry("tf.data service", peers.tfdata, "tensorflow"),
+    "webdataset": Entry("`webdataset`, 2 workers", peers.webdataset, "webdataset"),
+    "hf_streaming": Entry("Hugging Face streaming", peers.hf_streaming, "datasets"),
     "download": Entry("a plain download", peers.download),
 }
 

@@ -172,6 +172,33 @@ def turboloader(w):
     yield batches()
 
 
+def webdataset(w):
+    """The library's own pipeline in a worker for each core, with the hand-written decoding."""
+    import torch
+    import webdataset as wds
+
+    def decoded(jpegs):
+        out = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(w.batch * w.row_bytes))
+        by_hand.decode_crops([jpeg for (jpeg,) in jpegs], out.resize_(w.batch, *w.shape).numpy())
+        return [out]
+
+    yield
+    samples = wds.WebDataset(w.paths, shardshuffle=len(w.paths)).shuffle(1000).to_tuple("jpg")
+    batches = samples.batched(w.batch, collation_fn=decoded).repeat()
+    yield iter(torch.utils.data.DataLoader(batches, batch_size=None, num_workers=CORES))
+
+
+def hf_streaming(w):
+    """Hugging Face's `datasets`, with its default shuffle buffer. Its Arrow batches are its quickest."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    yield
+    lines = datasets.load_dataset("json", data_files=w.paths, split="train", streaming=True)
+    lines = lines.with_format("arrow").shuffle(0)
+    yield (table.columns for _ in itertools.count() for table in lines.iter(w.batch))
+
+
 def download(w):
     """A plain parallel download from S3, which keeps nothing. Its one batch only stands for the rows."""
     import boto3

@@ -8,12 +8,14 @@ import time
 import numpy as np
 
 from batchwire import Dataset, Loader
+from batchwire._shared.choices import Split
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Layout
 from batchwire_server.order import Batching
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.order.v1.steps import WalkSteps
+from batchwire_server.selection.choosing import arithmetic_subset
 from benchmarks.harness import (
     child,
     made,
@@ -29,6 +31,7 @@ from benchmarks.harness import (
     upload,
 )
 from benchmarks.workloads import WORKLOADS
+from tests.support import writers
 
 
 def memory():
@@ -61,11 +64,14 @@ def steps_of(layout, batch_size, *, world_size=1):
     return WalkSteps(order, Batching(batch_size, world_size=world_size), rows=layout.rows, position=0)
 
 
-def be_seeker(shards):
+def be_seeker(shards, *split):
     def seek():
         counts = np.random.default_rng(0).integers(50_000, 150_001, int(shards))
-        steps = steps_of(Layout(counts, 8192), 32, world_size=64)
-        steps.draw(steps.count * 9 // 10, 1)
+        layout = Layout(counts, 8192)
+        subset = arithmetic_subset(Split((0.99, 0.01), part=0), layout, 0) if split else None
+        steps = steps_of(subset.layout if subset else layout, 32, world_size=64)
+        drawn = steps.draw(steps.count * 9 // 10, 1)
+        return subset and subset.rows(drawn.by_dataset[0].rows)
 
     return timed(seek), status_bytes("self", "VmHWM")
 
@@ -76,6 +82,33 @@ def seek():
         f"{seconds:.2f} s ({seconds / tenth[0]:.1f}x the time for a tenth), {peak / 1e6:.0f} MB with Python"
     )
     report("Planning 10 billion rows in 100,000 shards, and seeking to 90%", figure, "5 s, 500 MB")
+    seconds, peak = result_of(child("scale", "--seek", 100_000, "split"))
+    report("The same, in the larger part of a split", f"{seconds:.2f} s, {peak / 1e6:.0f} MB", "5 s, 500 MB")
+
+
+def many_shards():
+    """Formats that are scanned, in shards of 100 small rows."""
+    rows = [{"__key__": str(row), "txt": "word " * 20} for row in range(100)]
+
+    def opening(suffix, write_shard, count):
+        def write(folder):
+            for number in range(count):
+                write_shard(folder / f"{number}.{suffix}", rows)
+
+        folder = made(f"{suffix}-{count}", write)
+        with serve() as server, sampled_memory(server.pid) as samples:
+            with Loader(next(folder.iterdir()), server=server.address) as loader:  # loads the libraries
+                next(iter(loader))
+            idle = samples[-1]
+            with Loader(folder, 64, shuffle=True, server=server.address) as loader:
+                seconds = timed(lambda: next(iter(loader)))
+        return seconds, max(samples) - idle
+
+    for suffix, write_shard in ("jsonl", writers.write_jsonl), ("tar", writers.write_tar):
+        few, (seconds, grown) = (opening(suffix, write_shard, count) for count in (300, 3000))
+        against = f"{seconds / few[0]:.1f}x and {grown / few[1]:.1f}x those for 300"
+        figure = f"{seconds:.1f} s, {grown / 1e6:.0f} MB ({against})"
+        report(f"First batch from 3,000 `.{suffix}` shards", figure, "10x")
 
 
 def many_files():
@@ -118,6 +151,6 @@ def shuffle_quality():
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--seek"]:
-        print(json.dumps(be_seeker(sys.argv[2])))
+        print(json.dumps(be_seeker(*sys.argv[2:])))
     else:
-        run_chosen(memory, seek, many_files, shuffle_quality)
+        run_chosen(memory, seek, many_files, many_shards, shuffle_quality)

@@ -1,11 +1,13 @@
 """Writes the workloads' seeded data. Each writer makes one shard of a workload, and adds its own suffix."""
 
 import io
+import itertools
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tests.support import writers
 from tests.support.recordio import MAGIC, pack, write_records
 
 VOCABULARY = 50257
@@ -17,6 +19,17 @@ def pixels(w, stem, rng):
 
 def token_rows(w, stem, rng):
     np.save(stem, rng.integers(VOCABULARY, size=(w.shard_rows, *w.shape), dtype=w.dtype))
+
+
+def raw_tokens(w, stem, rng):
+    """Those of `token_rows`, with no header."""
+    rng.integers(VOCABULARY, size=(w.shard_rows, *w.shape), dtype=w.dtype).tofile(stem.with_suffix(".bin"))
+
+
+def megatron_tokens(w, stem, rng):
+    """Those of `token_rows`, cut into documents."""
+    tokens = rng.integers(VOCABULARY, size=(w.shard_rows, *w.shape), dtype=w.dtype).ravel()
+    writers.write_megatron(stem, np.split(tokens, document_edges(len(tokens), rng)[1:-1]), w.dtype)
 
 
 def vectors(w, stem, rng):
@@ -70,6 +83,19 @@ def photo_records(w, stem, rng):
     write_records(stem.with_suffix(".rec"), records)
 
 
+def photo_tar(w, stem, rng):
+    jpegs = enumerate(photos(w.shard_rows, rng))
+    samples = ({"__key__": f"{stem.name}{row:05}", "jpg": jpeg, "cls": row % 1000} for row, jpeg in jpegs)
+    writers.write_tar(stem.with_suffix(".tar"), samples)
+
+
+def photo_folder(w, stem, rng):
+    """A class of an image folder."""
+    stem.mkdir(exist_ok=True)
+    for row, jpeg in enumerate(photos(w.shard_rows, rng)):
+        (stem / f"{row:05}.jpg").write_bytes(jpeg)
+
+
 def photo_table(w, stem, rng):
     """As Hugging Face stores images: a struct of bytes and a path, in row groups of 100."""
     paths = [f"{row}.jpg" for row in range(w.shard_rows)]
@@ -83,11 +109,28 @@ def zipf(below, count, rng):
     return below ** rng.random(count)
 
 
-def documents(w, stem, rng):
-    """Token lists with lognormal lengths and a mean of 600. The last is cut so that no token is left over."""
-    tokens = w.shard_rows * w.shape[0]
+def document_edges(tokens, rng):
+    """Lengths are lognormal, with a mean of 600. The last document is cut so that no token is left over."""
     lengths = 1 + rng.lognormal(np.log(600) - 0.5, 1, tokens // 400).astype(np.int64)
-    offsets = np.unique(np.append(lengths.cumsum().clip(max=tokens), 0))
+    return np.unique(np.append(lengths.cumsum().clip(max=tokens), 0))
+
+
+def text_lines(w, stem, rng):
+    """Web pages as JSON Lines: a number, a URL, a score, and some 2 KB of made-up words."""
+    letters = np.array(list("etaoinshrdlucmfw"))
+    words = np.array(["".join(rng.choice(letters, 2 + rank % 7)) for rank in range(30_000)], object)
+    edges = np.cumsum([0, *(1 + rng.lognormal(np.log(400) - 0.5, 1, w.shard_rows).astype(np.int64))])
+    texts = words[zipf(len(words), edges[-1], rng).astype(np.int64)].tolist()
+    lines = (
+        {"id": row, "url": f"https://example.com/{row}", "score": rng.random(), "text": " ".join(texts[a:b])}
+        for row, (a, b) in enumerate(itertools.pairwise(edges))
+    )
+    writers.write_jsonl(stem.with_suffix(".jsonl"), lines)
+
+
+def documents(w, stem, rng):
+    tokens = w.shard_rows * w.shape[0]
+    offsets = document_edges(tokens, rng)
     lists = pa.ListArray.from_arrays(offsets, zipf(VOCABULARY, tokens, rng).astype(w.dtype))
     table = pa.table({"input_ids": lists})
     pq.write_table(table, stem.with_suffix(".parquet"), row_group_size=1000, compression="zstd")

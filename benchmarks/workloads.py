@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import by_hand, shards
 from benchmarks.harness import made
 
-IMAGE_COLUMNS = {"images": "data", "parquet_images": "image"}
+IMAGE_COLUMNS = {"images": "data", "parquet_images": "image", "tar_images": "jpg", "folder_images": "data"}
 SMALL_BUDGET = "1400M"
 """About a quarter of a big workload, decoded."""
 
@@ -71,7 +71,7 @@ class Workload:
 
     def dataset(self, source=None):
         """What Batchwire is asked for. `source` is another place that holds the same files."""
-        from batchwire import Dataset, Mix, Pack, ops
+        from batchwire import Dataset, Mix, Pack, Raw, ops
 
         source = source or self.folder
         if self.sources > 1:  # with unequal weights, as real mixes have
@@ -84,6 +84,10 @@ class Workload:
             return Dataset(source, format="npy-files", columns=["data"])
         if self.data == "documents":
             return Dataset(source, pack=Pack("input_ids", self.shape[0]))
+        if self.data == "megatron_tokens":
+            return Dataset(source, pack=Pack("tokens", self.shape[0]))
+        if self.data == "raw_tokens":
+            return Dataset(source, format=Raw(self.dtype, shape=self.shape))
         return Dataset(source)
 
     def python_dataset(self, kind):
@@ -105,6 +109,11 @@ WORKLOADS = {
         Workload("images", 4, 1024, 64, (224, 224, 3), "uint8", shards.photo_records),
         Workload("documents", 8, 7680, 16, (2049,), "int32", shards.documents),
         Workload("parquet_images", 4, 1024, 64, (224, 224, 3), "uint8", shards.photo_table),
+        Workload("tar_images", 4, 1024, 64, (224, 224, 3), "uint8", shards.photo_tar),
+        Workload("folder_images", 4, 1024, 64, (224, 224, 3), "uint8", shards.photo_folder),
+        Workload("raw_tokens", 8, 16384, 32, (2048,), "int32", shards.raw_tokens),
+        Workload("megatron_tokens", 8, 16384, 32, (2048,), "int32", shards.megatron_tokens),
+        Workload("jsonl", 8, 16384, 256, None, "", shards.text_lines),
         Workload("recsys", 8, 1 << 17, 4096, None, "", shards.interactions),
         Workload("sources", 50, 1280, 32, (2048,), "int32", shards.token_rows),
         Workload("vectors", 1, 1 << 16, 256, (64,), "float32", shards.vectors),

@@ -95,6 +95,27 @@ def mix(count, target):
     return Comparison(f"A mix of {count}", LATER, ours, (alone,), target, "one source")
 
 
+def as_fast_as(plain, name, target, label, workload):
+    return Comparison(label, LATER, Run("batchwire", workload), (Run("batchwire", plain),), target, name)
+
+
+IMAGE_FORMATS = [
+    as_fast_as("images", "our RecordIO", 0.95, "JPEGs in WebDataset tars", "tar_images"),
+    as_fast_as("images", "our RecordIO", 0.95, "JPEGs in an image folder", "folder_images"),
+    against("webdataset", 1.2, "JPEGs in WebDataset tars", "tar_images", LATER),
+    Comparison(
+        "JPEGs in an image folder",
+        LATER,
+        Run("batchwire", "folder_images"),
+        (Run("webdataset", "tar_images"),),
+        1.2,
+    ),
+]
+TOKEN_FORMATS = [
+    as_fast_as("tokens", "our npy", 0.9, "Raw tokens", "raw_tokens"),
+    as_fast_as("tokens", "our npy", 0.9, "Megatron's tokens, packed", "megatron_tokens"),
+]
+JSONL = against("hf_streaming", 3, "JSON Lines, first epoch with its scan", "jsonl", FIRST)
 RESIZED = Comparison(
     "`images` with `resize=256`, later epochs",
     LATER,
@@ -132,6 +153,9 @@ CASES = {
         Case("files", [first_epoch("files"), cached("files")]),
         Case("images", [cached("images"), RESIZED], later_s=CUT_S),
         Case("parquet_images", [first_epoch("parquet_images")]),
+        Case("image-formats", IMAGE_FORMATS, first_s=CUT_S, later_s=CUT_S),
+        Case("token-formats", TOKEN_FORMATS),
+        Case("jsonl", [JSONL]),
         Case("spilled", [SPILLED]),
         Case("cold", [COLD]),
         Case("mix", [mix(2, 0.85), mix(10, 0.75), mix(50, 0.5)], first_s=CUT_S, later_s=CUT_S),

@@ -7,6 +7,8 @@ are timed, the start of the second, which may come from the server's caches.
 import functools
 import io
 import itertools
+import json
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -53,12 +55,24 @@ def document_checker(w):
     return lambda batch, rows, epoch: np.array_equal(batch["input_ids"], expected[rows])
 
 
-def array_checker(w):
+def array_checker(w, column="data"):
     shard = functools.lru_cache(64)(lambda number: by_hand.mapped(w.paths[number]).reshape(-1, *w.shape))
 
     def is_right(batch, rows, epoch):
         expected = [shard(row // w.shard_rows)[row % w.shard_rows] for row in rows.tolist()]
-        return np.array_equal(batch["data"], expected)
+        return np.array_equal(batch[column], expected)
+
+    return is_right
+
+
+def line_checker(w):
+    table = pa.Table.from_pylist(
+        [json.loads(line) for path in w.paths for line in Path(path).read_text().splitlines()]
+    )
+    table = table.combine_chunks()
+
+    def is_right(batch, rows, epoch):
+        return all(list(batch[name]) == table[name].take(rows).to_pylist() for name in table.column_names)
 
     return is_right
 
@@ -114,8 +128,10 @@ CHECKERS = {
     "recsys": table_checker,
     "documents": document_checker,
     "vectors": vector_checker,
-    "images": image_checker,
-    "parquet_images": image_checker,
+    "jsonl": line_checker,
+    "raw_tokens": lambda w: array_checker(WORKLOADS["tokens"]),
+    "megatron_tokens": lambda w: array_checker(WORKLOADS["tokens"], "tokens"),
+    **dict.fromkeys(IMAGE_COLUMNS, image_checker),
 }
 """Each makes a function that says whether a batch holds these stored rows. The rest are plain arrays."""
 

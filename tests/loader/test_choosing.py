@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from batchwire import DataError, Dataset, Denied, Loader, Mix, Pack, Shuffle, StateMismatch, ops
 from tests.support.internals import Layout, arithmetic_subset, choices_of
 from tests.support.numbered import flat, numbered, ranks
-from tests.support.reading import read_all, warnings_of
+from tests.support.reading import read_all, read_table, warnings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
 
@@ -194,3 +194,16 @@ def test_weights_are_checked_and_are_part_of_the_state(server, tmp_path):
     for data in Mix([(folder, 1)]), Dataset(folder, pack=Pack("data", 2)), Dataset.from_indexable([1]):
         with pytest.raises(ValueError, match="a Mix, a pack or a Python source"):
             Loader(data, shuffle=Shuffle(weights="w"))
+
+
+@pytest.mark.parametrize("kind", ["int16", "uint64", "int64", "string"])
+def test_a_long_list_of_ids_keeps_what_pyarrow_keeps(server, tmp_path, kind):
+    rng, ends = np.random.default_rng(0), np.iinfo("int64" if kind == "string" else kind)
+    ids = [ends.min, ends.max, 0, *rng.integers(ends.min, ends.max, 5000, ends.dtype).tolist()]
+    column = pa.array([*ids, None], str(ends.dtype)).cast(kind)
+    pq.write_table(pa.table({"id": column}), path := tmp_path / "a.parquet", row_group_size=2000)
+    for asked in column[:2500].to_pylist(), column[2:].to_pylist()[::2]:
+        for operator in "in", "not in":
+            expected = pq.read_table(path, filters=[("id", operator, pa.array(asked, kind))])
+            data = Dataset(path, filter=[("id", operator, asked)])
+            assert read_table(data, 999, server=server) == expected.to_pylist()

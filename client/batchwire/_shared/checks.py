@@ -2,7 +2,7 @@
 
 import datetime as dt
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -81,6 +81,8 @@ def literal(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple | range):
         if depth >= MAX_DEPTH:
             raise ValueError(f"Lists may nest {MAX_DEPTH} deep at most.")
+        if are_int64(value) or set(map(type, value)) == {str}:  # as long lists of ids are
+            return tuple(value)
         return tuple(literal(item, depth + 1) for item in value)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise ValueError(f"{value} does not fit in 64 bits.")
@@ -93,3 +95,7 @@ def literal(value: Any, depth: int = 0) -> Any:
     ):
         return value
     raise TypeError(f"Expected a number, string, bytes, time, decimal or list of them, not {value!r}.")
+
+
+def are_int64(values: Sequence[Any]) -> bool:
+    return set(map(type, values)) == {int} and min(values) >= -(2**63) and max(values) < 2**63

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import datetime as dt
 import decimal
 import struct
@@ -13,6 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from batchwire import ops
+from batchwire._shared.checks import are_int64
 from batchwire._shared.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.columns import Column, Kind, dtype_from_text, dtype_to_text
 from batchwire._shared.dataset import (
@@ -96,6 +98,10 @@ def data_from_message(message: pb.Data) -> Dataset | Mix:
 
 def refuse_unknown_fields(message: pb.Data | pb.Shuffle) -> None:
     """A field from a newer client would change the batches, so it is never passed over."""
+    known = copy.deepcopy(message)
+    known.DiscardUnknownFields()
+    if known.ByteSize() == message.ByteSize():  # which spares a walk through a filter's long lists
+        return
     known = type(message)()
     known.CopyFrom(message)  # type: ignore[arg-type]
     known.DiscardUnknownFields()
@@ -367,11 +373,29 @@ def _to_value(value: Any) -> pb.Value:
             return pb.Value(duration_us=value // dt.timedelta(microseconds=1))
         case decimal.Decimal():
             return pb.Value(decimal=str(value))
-    return pb.Value(list=pb.ValueList(values=map(_to_value, value)))
+    return pb.Value(
+        list=_integer_list(value) if are_int64(value) else pb.ValueList(values=map(_to_value, value))
+    )
+
+
+def _integer_list(values: Sequence[int]) -> pb.ValueList:
+    """Parsed from its bytes, since making a message for each of a million ids takes seconds."""
+    signed = np.array(values, np.int64)
+    zigzag = ((signed << 1) ^ (signed >> 63)).view(np.uint64)
+    items = np.empty((len(values), 13), np.uint8)
+    items[:, :3] = 0x0A, 11, 0x10  # ValueList.values, its length, and Value.integer
+    for place in range(10):  # a varint may be longer than it needs
+        items[:, 3 + place] = (zigzag >> np.uint64(7 * place)).astype(np.uint8) & 0x7F | 0x80 * (place < 9)
+    return pb.ValueList.FromString(items.tobytes())
+
+
+def _from_list(items: pb.ValueList) -> tuple[Any, ...]:
+    # Any other kind of value gives 0.
+    return tuple([item.integer or _from_value(item) for item in items.values])
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "list": lambda items: tuple(map(_from_value, items.values)),
+    "list": _from_list,
     "date": dt.date.fromisoformat,
     "datetime": dt.datetime.fromisoformat,
     "time": dt.time.fromisoformat,

@@ -84,6 +84,17 @@ class Comparison:
             values = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64())
         return values.cast(self.type)
 
+    def held(self, values: list[Any]) -> list[Any]:
+        """Those of the values that a cell can equal, as values of `type`."""
+        kinds = set(map(type, values))
+        if kinds == {int} and t.is_integer(self.stored):
+            ends = np.iinfo(str(self.stored))
+            if ends.min <= min(values) and max(values) <= ends.max:
+                return values
+        if kinds == {str} and self.type == pa.large_binary():
+            return [value.encode(errors="surrogatepass") for value in values]
+        return [low for low, high in map(self.neighbours, values) if is_one(low, high)]
+
     def neighbours(self, value: Any) -> tuple[Any, Any]:
         """The nearest values of `type` at or below, and at or above. None where there is none."""
         kind = self.stored
@@ -130,6 +141,11 @@ class Comparison:
             if (moment.utcoffset() is not None) == self.zoned:
                 return moment - _EPOCH.replace(tzinfo=dt.UTC if self.zoned else None)
         return None
+
+
+def is_one(low: Any, high: Any) -> bool:
+    """Whether a value with these neighbours is one that the type holds. Only floats hold NaN."""
+    return low is not None and (low == high or low != low)
 
 
 def _exact(value: float | Decimal) -> Fraction | float:

@@ -12,7 +12,7 @@ from pyarrow import types as t
 from batchwire._shared.columns import Column, Rows
 from batchwire._shared.dataset import Filter
 from batchwire_server.formats.reader import Bounds
-from batchwire_server.selection.comparing import Comparison
+from batchwire_server.selection.comparing import Comparison, is_one
 from batchwire_server.selection.fields import NamedField
 
 _KERNELS = {
@@ -24,6 +24,7 @@ _KERNELS = {
     ">=": "greater_equal",
 }
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_MOST_HASHED = 1000
 
 
 class Predicate:
@@ -88,24 +89,27 @@ class _Condition:
         self.name, self._scale, self._op = scale.column.name, scale, op
         self._keeps_null = False
         if op in ("in", "not in"):
-            pairs = [scale.neighbours(item) for item in value if item is not None]
-            self._values = [low for low, high in pairs if _is_one(low, high)]
+            self._values = scale.held([item for item in value if item is not None])
             self._keeps_null = (None in value) == (op == "in")
         elif value is None:
             self._op, self._values = "none", []
         else:
             low, high = scale.neighbours(value)
             self._values = [high if op in ("<", ">=") else low]
-            if op in ("==", "!=") and not _is_one(low, high):
+            if op in ("==", "!=") and not is_one(low, high):
                 self._op, self._values = "none" if op == "==" else "valid", []
             elif self._values[0] is None:  # the value is NaN, or lies beyond the type's range
                 beyond = op in ("<", ">") and (low, high) != (None, None)
                 self._op, self._values = "valid" if beyond else "none", []
         if t.is_null(scale.type):
             self._op, self._values = "none", []
-        self._array = pa.array(self._values, scale.type)
         if t.is_floating(scale.type) and op in ("in", "not in") and 0 in self._values:
-            self._array = pa.array([*self._values, 0.0, -0.0], scale.type)  # equal, though they hash apart
+            self._values = [*self._values, 0.0, -0.0]  # equal, though they hash apart
+        self._array = pa.array(self._values, scale.type)
+        self._has_nan = t.is_floating(scale.type) and pc.any(pc.is_nan(self._array)).as_py()
+        self._integers = None
+        if t.is_integer(scale.type) and len(self._array) > _MOST_HASHED:
+            self._integers = _IntegerSet(self._array.to_numpy())
 
     def mask(self, array: pa.Array) -> np.ndarray:
         if self._op in ("none", "valid"):
@@ -113,7 +117,7 @@ class _Condition:
         elif self._op in _KERNELS:
             kept = pc.call_function(_KERNELS[self._op], [array, self._array[0]]).fill_null(False)
         else:
-            kept = pc.is_in(array, self._array)
+            kept = self._integers.has(array) if self._integers else pc.is_in(array, self._array)
             kept = kept if self._op == "in" else pc.invert(kept)
         if array.null_count:
             kept = pc.if_else(array.is_null(), self._keeps_null, kept)
@@ -130,12 +134,12 @@ class _Condition:
         if ends is None:
             return {True, False}
         low, high = self._scale.comparable(ends).to_pylist()
-        if not low <= high or any(value != value for value in self._values):  # NaN, in either
+        if not low <= high or self._has_nan:  # NaN, in either
             return {True, False}
         wanted = self._op in ("==", "in")
         if self._op in _ORDERS:
             found = {_ORDERS[self._op](end, self._values[0]) for end in (low, high)}
-        elif any(low <= value <= high for value in self._values):
+        elif self._any_between(low, high):
             found = {wanted} if low == high else {True, False}
         else:
             found = {not wanted}
@@ -143,7 +147,31 @@ class _Condition:
             found.add(self._op in ("!=", "not in"))
         return found
 
+    def _any_between(self, low: Any, high: Any) -> bool:
+        low, high = pa.array([low, high], self._scale.type)
+        return bool(
+            pc.any(pc.and_(pc.greater_equal(self._array, low), pc.less_equal(self._array, high))).as_py()
+        )
 
-def _is_one(low: Any, high: Any) -> bool:
-    """Whether the column's type holds the value itself. Only floats hold NaN."""
-    return low is not None and (low == high or low != low)
+
+class _IntegerSet:
+    """For a long list, which `pc.is_in` would hash anew for every part that is read."""
+
+    _SLOT_BITS = 23
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._sorted, self._taken = np.sort(values), np.zeros(1 << self._SLOT_BITS, bool)
+        self._taken[self._slots(values)] = True
+
+    def has(self, array: pa.Array) -> pa.Array:
+        values = array.fill_null(0).to_numpy()
+        found = self._taken.take(self._slots(values))  # rules out most of the rest, before the slow search
+        places = np.flatnonzero(found)
+        places = places[values[places].argsort()]
+        wanted = values[places]
+        found[places] = self._sorted.take(self._sorted.searchsorted(wanted), mode="clip") == wanted
+        return pa.array(found)
+
+    def _slots(self, values: np.ndarray) -> np.ndarray:
+        mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        return (mixed >> np.uint64(64 - self._SLOT_BITS)).view(np.int64)

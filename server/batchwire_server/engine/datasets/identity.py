@@ -4,6 +4,7 @@ Saved states and running jobs hold these hashes, so the spelling of what goes in
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -208,6 +209,14 @@ def _spelt_op(op: ops.Op) -> list[Any]:
 
 
 def _spelt(value: Any) -> str:
+    if isinstance(value, tuple) and set(map(type, value)) == {int}:
+        return _spelt_integers(value)
     if isinstance(value, tuple):
         return json.dumps(sorted(map(_spelt, value)))
     return f"{type(value).__name__} {value}"
+
+
+@functools.lru_cache(1)
+def _spelt_integers(values: tuple[int, ...]) -> str:
+    """What `_spelt` would give, but sooner: a filter may list a million ids, and an opening asks twice."""
+    return '["int ' + '", "int '.join(sorted(map(str, values))) + '"]'
