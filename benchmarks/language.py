@@ -55,7 +55,7 @@ def tokenize():
     """The whole command, with its start, against `encode_batch` on texts that are already in memory."""
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-    paths = WORKLOADS["jsonl"].paths[:2]
+    paths = WORKLOADS["jsonl"].paths[:1]
     texts = [json.loads(line)["text"] for path in paths for line in Path(path).read_text().splitlines()]
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
@@ -78,8 +78,6 @@ def tokenize():
 
 
 def whole_documents():
-    """Each epoch is the first, with its scan, on a server of its own."""
-
     def write(folder):
         for shard in range(4):
             rng, tokens = np.random.default_rng(shard), 16_000_000
@@ -93,15 +91,17 @@ def whole_documents():
     plain = Dataset(folder, pack=Pack("input_ids", 4096))
     whole = Dataset(folder, pack=Pack(["input_ids", "labels"], 4096, split=False, **extras))
 
-    def rate(data):
+    def rates(data):
+        """In the first epoch, with its scan, and in the next."""
         with serve() as server:
-            return epoch_rate(data, 16, server)
+            return np.array([epoch_rate(data, 16, server) for _ in range(2)])
 
     with serve() as server, Loader(whole, 1, server=server.address) as loader:
         fill = np.mean([batch["segments"].astype(bool).mean() for batch in loader])
     report("Tokens in a row under `split=False`", f"{fill:.2%}", "98%")
-    ratio = median_of(lambda: rate(whole) / rate(plain))
-    report("Its rate, with labels, positions and segments", f"{ratio:.2f}x that of a plain `Pack`", "0.5x")
+    first, later = np.median([rates(whole) / rates(plain) for _ in range(3)], 0)
+    figure = f"{later:.2f}x that of a plain `Pack`; {first:.2f}x in the first epoch"
+    report("Its rate, with labels, positions and segments", figure, "0.5x")
 
 
 def many_sources():

@@ -3,10 +3,12 @@
 import warnings
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from batchwire import Dataset
-from tests.support.reading import read_all
+from batchwire import DataError, Dataset
+from tests.support.reading import read_all, read_table
 from tests.support.tables import write
 
 
@@ -70,3 +72,17 @@ def test_a_table_whose_log_is_not_read_gets_a_warning_unless_its_files_are_liste
     for source in tmp_path, f"{tmp_path}/*/*.parquet", bucket.uri:
         assert f"is {kind} table" in read_warned(source, server)[1]
     assert not read_warned([path], server)[1]
+
+
+def test_one_columns_unknown_sort_order_leaves_the_others_bounds_in_use(server, tmp_path):
+    path, ours, unknown = tmp_path / "a.parquet", b"\x1c\x00\x00", b"\x7c\x00\x00"
+    pq.write_table(pa.table({"a": range(20), "b": range(20)}), path, row_group_size=10)
+    first, data = pq.ParquetFile(path).metadata.row_group(1).column(0), bytearray(path.read_bytes())
+    assert data[:-8].endswith(ours * 2 + b"\0")  # the footer ends with each column's order
+    data[-12:-9] = unknown
+    start, stop = first.dictionary_page_offset, first.dictionary_page_offset + 2 * first.total_compressed_size
+    data[start:stop] = bytes([255]) * (stop - start)  # so that a scan of the second group shows
+    path.write_bytes(data)
+    assert len(read_table(Dataset(path, filter=[("a", "<", 5)]), server=server)) == 5
+    with pytest.raises(DataError):
+        read_table(Dataset(path, filter=[("b", "<", 5)]), server=server)

@@ -12,7 +12,7 @@ import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.support import recordio
+from tests.support import recordio, writers
 
 WIDTH = 256
 
@@ -27,6 +27,8 @@ class Kind:
     """Its `Dataset` arguments, spelled as in a config file."""
     edit = {}
     """Arguments that an operator might change, each of which changes the batches."""
+    balance = None
+    """A column by which its jobs' shuffles are weighted, so that rows repeat."""
 
     def write(self, path, ids):
         """Writes one shard."""
@@ -35,6 +37,10 @@ class Kind:
     def rows(self, ids):
         """The rows that the dataset makes of that shard, each as whatever `check` needs to know of it."""
         return list(ids)
+
+    def chosen(self, rows):
+        """What its `choose` leaves of all the shards' rows."""
+        return rows
 
     def check(self, columns, rows):
         """Asserts that a batch's columns hold these rows."""
@@ -149,4 +155,80 @@ class FlippedImages(Records):
             assert np.array_equal(image, middle) or np.array_equal(image, middle[:, ::-1])
 
 
+class SelectedRaw(Npy):
+    suffix = ".bin"
+    options = {"format": {"dtype": "int32", "shape": [WIDTH]}, "choose": [{"start": 3, "step": 2}]}
+    edit = {"choose": [{"start": 2, "step": 2}]}
+
+    def write(self, path, ids):
+        values_of(ids).tofile(path)
+
+    def chosen(self, rows):
+        return rows[3::2]
+
+
+class PackedMegatron(PackedParquet):
+    suffix = ".bin"
+
+    def write(self, path, ids):
+        writers.write_megatron(path, self.documents(ids), "int32")
+
+
+class WholeDocuments(Kind):
+    """Documents of one length, so that each row has the next two."""
+
+    suffix = ".arrow"
+    options = {"pack": {"column": ["ids", "labels"], "length": 21, "split": False, "segments": "segments"}}
+    edit = {"pack": options["pack"] | {"pad": -1}}
+
+    def write(self, path, ids):
+        tokens = values_of(ids)[:, :8]
+        writers.write_arrow(path, pa.table({"ids": list(tokens), "labels": list(-tokens)}), rows=16)
+
+    def rows(self, ids):
+        return [ids[start : start + 2] for start in range(0, len(ids), 2)]
+
+    def check(self, columns, rows):
+        for place, pair in enumerate(rows):
+            tokens, padding = values_of(pair)[:, :8].ravel().tolist(), [0] * (21 - 8 * len(pair))
+            assert columns["ids"][place].tolist() == (-columns["labels"][place]).tolist() == tokens + padding
+            assert columns["segments"][place].tolist() == [1 + n // 8 for n in range(len(tokens))] + padding
+
+
+class BalancedLines(Kind):
+    suffix, balance = ".jsonl", "rare"
+    edit = {"columns": ["rare", "text"]}
+
+    def write(self, path, ids):
+        writers.write_jsonl(
+            path, [{"id": id, "rare": not id % 3, "text": f"row {id}"} for id in ids.tolist()]
+        )
+
+    def check(self, columns, rows):
+        assert columns["id"].tolist() == rows
+        assert columns["text"].tolist() == [f"row {id}" for id in rows]
+
+
+class Tars(Kind):
+    suffix = ".tar"
+    edit = {"columns": ["cls"]}
+
+    def write(self, path, ids):
+        writers.write_tar(path, [{"__key__": id, "cls": id, "bin": values_of([id]).tobytes()} for id in ids])
+
+    def check(self, columns, rows):
+        assert columns["cls"].tolist() == rows
+        assert columns["bin"].tolist() == [values.tobytes() for values in values_of(rows)]
+
+
+class Examples(Tars):
+    suffix = ".tfrecord"
+
+    def write(self, path, ids):
+        writers.write_tfrecord(
+            path, [{"cls": [id], "bin": [values_of([id]).tobytes()]} for id in ids.tolist()]
+        )
+
+
 KINDS = [Npy(), RandomCrop(), Npz(), FilteredParquet(), PackedParquet(), Records(), FlippedImages()]
+KINDS += [SelectedRaw(), PackedMegatron(), WholeDocuments(), BalancedLines(), Tars(), Examples()]

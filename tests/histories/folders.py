@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from batchwire import Dataset, Pack, ops
+from batchwire import Dataset, Pack, Raw, ops
 
 
 class Folder:
@@ -26,6 +26,7 @@ class Folder:
         self._path.mkdir()
         for number, size in enumerate(sizes):
             self.rows += self.kind.rows(self._write(f"part-{number}", size))
+        self.rows = self.kind.chosen(self.rows)
         shutil.copytree(self._path, self._calm_path)
         self._created = time.monotonic()
 
@@ -64,7 +65,13 @@ def _dataset(source, options):
     if "pack" in options:
         options["pack"] = Pack(**options["pack"])
     steps = [dict(step) for step in options.pop("ops", [])]
-    return Dataset(source, ops=[getattr(ops, step.pop("op"))(**step) for step in steps], **options)
+    if isinstance(options.get("format"), dict):
+        options["format"] = Raw(**options["format"])
+    slices = options.pop("choose", [])
+    data = Dataset(source, ops=[getattr(ops, step.pop("op"))(**step) for step in steps], **options)
+    for each in slices:
+        data = data.select(slice(each["start"], None, each["step"]))
+    return data
 
 
 def _toml(value):

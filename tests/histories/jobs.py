@@ -26,9 +26,14 @@ class Job:
             for n in range(2 if mixed else 1)
         ]
         shuffles = [False, Shuffle(block_rows=8, window_rows=64), Shuffle(block_rows=5, window_rows=40)]
+        self._weighted, self._has_names = kind.balance and not mixed, mixed and dice.choice([False, True])
+        if self._weighted:
+            shuffles = [Shuffle(block_rows=8, window_rows=64, balance=kind.balance)]
+        elif not remote:  # S3 has other defaults
+            shuffles.append(True)
         self.options = {
             "seed": number,
-            "shuffle": dice.choice(shuffles if remote else [*shuffles, True]),  # S3 has other defaults
+            "shuffle": dice.choice(shuffles),
             "lanes": dice.choice([None, None, 4]),
             **dice.choice([{}, {}, {"drop_last": True}, {"pad_last": True}]),
         }
@@ -38,6 +43,7 @@ class Job:
         self.loaders, self._iterators, self._held, self._epochs = [], [], [], {}
         self._lanes = self.options["lanes"]
         traits = ["on S3" if remote else "on disk", *["named"] * named, *["mixed"] * mixed]
+        traits += ["by name"] * self._has_names
         self.description = f"{type(kind).__name__}, {', '.join(traits)}, {self.options}"
 
     def begin(self, addresses, calm_address):
@@ -121,7 +127,10 @@ class Job:
         return Server(addresses, shared_memory=draw < 1 / 3, direct=draw < 2 / 3)
 
     def _joined(self, datasets):
-        return Mix(list(zip(datasets, (0.7, 0.3), strict=True)), rows=130) if self.mixed else datasets[0]
+        if not self.mixed:
+            return datasets[0]
+        pairs = list(zip(datasets, (0.7, 0.3), strict=True))
+        return Mix(dict(zip("ba", pairs, strict=True)) if self._has_names else pairs, rows=130)
 
     def _loop(self, loader):
         if self._repeats:
@@ -135,7 +144,7 @@ class Job:
         with Loader(data, GLOBAL_BATCH, server=self._calm_address, **options) as loader:
             loader.set_epoch(self.epoch)
             batches = list(loader)
-        if not self.mixed:
+        if not (self.mixed or self._weighted):
             rows, total = _real_rows(batches)["index"].tolist(), len(self.folders[0].rows)
             dropped = total % GLOBAL_BATCH if self.options.get("drop_last") else 0
             assert len(set(rows)) == len(rows) == total - dropped, "each row must come once"

@@ -1,19 +1,23 @@
 """States saved by a release, and the orders that they imply, never change.
 
-tests/golden/states-v*.json and orders-v1.json were written once. If a test here fails, the code is
+The JSON files in tests/golden were written once. If a test here fails, the code is
 wrong, not the file: a new order needs a new order version and new files beside these.
 """
 
 import hashlib
 import json
 import shutil
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from batchwire import Dataset, Loader, Mix, Pack, Shuffle, ops
 from tests.support.internals import Batching, EpochOrder, Layout, WalkSteps, choose_grain, derive
+from tests.support.reading import read_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch.s last step")
 
@@ -102,6 +106,72 @@ def test_a_version_2_state_resumes_with_the_same_batches(name):
         assert loader.state_dict() == golden["state"]
         loader.load_state_dict(golden["state"])
         assert contents(loader.repeat(2)) == golden["rest"]
+
+
+def second_release_loaders():
+    npy, parquet = GOLDEN / "shards" / "npy", GOLDEN / "shards" / "parquet"
+    whole = Pack(
+        "tokens",
+        6,
+        separator=-1,
+        split=False,
+        overlong="truncate",
+        positions="positions",
+        segments="segments",
+    )
+    named = {"b": (npy, 0.6), "a": (npy / "1.npy", 0.3), "c": (npy / "0.npy", 0.1), "idle": (npy, 0)}
+    return {
+        "named mix": (Mix(named, rows=50), {"shuffle": WINDOWS}),
+        "named mix, unshuffled": (Mix(named, rows=50), {"lanes": 3}),
+        "named mix, default grain": (Mix(named, rows=200), {"shuffle": True}),
+        "weights": (parquet, {"shuffle": Shuffle(block_rows=3, window_rows=24, weights="id")}),
+        "balance": (parquet, {"shuffle": Shuffle(balance="id")}),
+        "split": (Dataset(npy).split([5, 2, 1], seed=3)[0].split([1, 2])[1], {"shuffle": WINDOWS}),
+        "split by": (Dataset(parquet).split([2, 1], by="id")[0], {}),
+        "select": (Dataset(npy).select(slice(3, None, 2)).select(range(30)), {"shuffle": True}),
+        "whole documents": (Dataset(parquet, pack=whole), {"shuffle": True}),
+    }
+
+
+def saved_and_resumed(server, name, state=None):
+    """The state after three steps, and what follows that state or another."""
+    data, options = second_release_loaders()[name]
+    with Loader(data, 4, rank=1, world_size=2, server=server, **options) as loader:
+        list(loader.steps(3))
+        saved = loader.state_dict()
+        loader.load_state_dict(state or saved)
+        found = {"state": saved, "rest": contents(loader.repeat(2))}
+    if isinstance(data, Mix):
+        remixed = Mix(
+            {"a": (GOLDEN / "shards" / "npy" / "1.npy", 0.3), "idle": (GOLDEN / "shards" / "npy", 1)}, rows=70
+        )
+        with Loader(remixed, 3, rank=2, world_size=3, server=server, **options) as loader:
+            loader.load_state_dict(state or saved, remix=True)
+            found |= {"remixed": contents(loader.steps(20)), "remixed state": loader.state_dict()}
+    return found
+
+
+@pytest.mark.parametrize("name", second_release_loaders())
+def test_orders_2_and_3_and_the_rules_of_splits_and_whole_documents_hold(server, name):
+    golden = json.loads((GOLDEN / "states-v3.json").read_text())[name]
+    assert saved_and_resumed(server, name, golden["state"]) == golden
+
+
+def sides(server, folder):
+    """For a column of each kind, the part that a split by it gives each row."""
+    numbers = np.arange(24)
+    columns = {"float": numbers / 4, "text": list(map(str, numbers)), "day": numbers.astype("M8[D]")}
+    columns |= {"decimal": [Decimal(int(n)) / 4 for n in numbers], "null": [None, *numbers[1:]]}
+    pq.write_table(pa.table({"n": numbers, **columns}), path := folder / "a.parquet")
+    data = Dataset(path, columns=["n"])
+    return {
+        by: [read_all(part, server=server)["n"].tolist() for part in data.split([2, 1, 1], seed=5, by=by)]
+        for by in columns
+    }
+
+
+def test_each_value_keeps_its_side_of_a_split(server, tmp_path):
+    assert sides(server, tmp_path) == json.loads((GOLDEN / "sides-v1.json").read_text())
 
 
 LAYOUTS = {

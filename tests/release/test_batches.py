@@ -5,6 +5,7 @@ import json
 import pytest
 from pyarrow import flight
 
+from batchwire import Dataset, Error, Loader, Mix, Pack, Shuffle, ops
 from tests.release import actions
 from tests.release.programs import PYTHON, SERVED, STREAMS
 
@@ -93,3 +94,16 @@ def test_running_jobs_fail_over_from_its_server_to_ours(request, release, ours, 
                 batches, reconnects = client.call(actions.finish_job, name, transport)
                 assert batches == released(name)[1], (name, transport)
                 assert reconnects, (name, transport)
+
+
+def test_what_its_server_would_pass_over_is_refused(root, its_server):
+    table = Dataset(f"{root}/table", columns=["id"])
+    for data, shuffle in (
+        (table.split([1, 1])[0], False),
+        (Dataset(f"{root}/table", pack=Pack("tokens", 64, split=False)), False),
+        (Dataset(f"{root}/table", ops=[ops.Pad("tokens", side="left")]), False),
+        (Mix({"a": (table, 1)}), False),
+        (table, Shuffle(weights="id")),
+    ):
+        with pytest.raises((Error, ValueError), match="needs a newer server"):
+            next(iter(Loader(data, 2, shuffle=shuffle, server=its_server)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import datetime as dt
 import decimal
 import struct
@@ -98,10 +97,6 @@ def data_from_message(message: pb.Data) -> Dataset | Mix:
 
 def refuse_unknown_fields(message: pb.Data | pb.Shuffle) -> None:
     """A field from a newer client would change the batches, so it is never passed over."""
-    known = copy.deepcopy(message)
-    known.DiscardUnknownFields()
-    if known.ByteSize() == message.ByteSize():  # which spares a walk through a filter's long lists
-        return
     known = type(message)()
     known.CopyFrom(message)  # type: ignore[arg-type]
     known.DiscardUnknownFields()

@@ -6,6 +6,7 @@ one token, and each shard one document.
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +71,9 @@ class Documents:
         """Of one section's documents, without separators."""
         if len(self.forms) == 1 and (known := self.reader.lengths(section, self.pack.columns[0])) is not None:
             return known
+        if len(self.forms) > 1 and self._count_in_footer(section) is not None:
+            # The columns agree in their totals. Each document's lengths are compared when it is read.
+            return self._first_column.lengths(section, context)
         found = [np.zeros(0, np.int64)]
         for tokens in self.read(section, 0, int(self.reader.layout.section_rows[section]), _SCAN_BYTES):
             found.append(tokens.lengths)
@@ -89,9 +93,7 @@ class Documents:
         """The tokens in each section, without separators."""
 
         def count(section: int) -> bytes:
-            known = {self.reader.element_count(section, name) for name in self.forms}
-            scalars = not any(shape for _, shape in self.forms.values())
-            total = known.pop() if len(known) == 1 and scalars else None
+            total = self._count_in_footer(section)
             return np.array(self.lengths(section, context).sum() if total is None else total, "<u8").tobytes()
 
         results = scans.scan(self.reader, context, "counting tokens", ("tokens", pairing), count)
@@ -112,6 +114,17 @@ class Documents:
         """Of a stretch of the document that is this row and has this length. A separator is no part of it."""
         [stored] = self.reader.origins(row)
         return stored._replace(tokens=(min(start, length), min(stop, length)))
+
+    def _count_in_footer(self, section: int) -> int | None:
+        """The section's tokens, if the file states the same number for every column."""
+        known = {self.reader.element_count(section, name) for name in self.forms}
+        scalars = not any(shape for _, shape in self.forms.values())
+        return known.pop() if len(known) == 1 and scalars else None
+
+    @cached_property
+    def _first_column(self) -> "Documents":
+        name = self.pack.columns[0]
+        return Documents(self.reader.narrowed([name]), Pack(name, self.pack.length))
 
     def _token_form(self, column: Column) -> Form:
         reader, kind = self.reader, column.arrow_type
