@@ -243,7 +243,7 @@ def test_arrow_shares_a_dense_array_and_keeps_it_alive(dtype):
 
 def test_dense_columns_need_neither_pyarrow_nor_torch():
     program = (
-        "import sys, numpy as np, batchwire._loader.torch_output\n"
+        "import sys, numpy as np, batchwire._loader.outputs.torch\n"
         "from batchwire._shared.columns import Column, Kind\n"
         "from batchwire._shared.columns.to_numpy import to_numpy\n"
         "to_numpy(Column('x', Kind.DENSE), np.zeros(2, 'U1,i4'))\n"

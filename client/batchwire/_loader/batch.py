@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchwire._shared.columns import VALID, Column, Kind, Rows
+from batchwire._loader.outputs.pytree import register_with_jax
+from batchwire._shared.columns import VALID, Column, Kind, Rows, jagged_names
 from batchwire._shared.columns.to_numpy import to_numpy
 
 if TYPE_CHECKING:
@@ -24,7 +26,16 @@ class BatchForm:
     single: bool
     """batch_size=None: there is one row, and no batch axis."""
     marks_fillers: bool
-    """Arrow and torch forms get `_valid`, since they have no `valid` attribute."""
+    """Arrow, torch and JAX forms get `_valid`, since they have no `valid` attribute."""
+
+    @cached_property
+    def keys(self) -> dict[str, Column]:
+        """The column behind each of a batch's keys. A jagged one has two."""
+        return {
+            key: column
+            for name, column in self.columns.items()
+            for key in (jagged_names(name) if column.jagged else [name])
+        }
 
 
 class Batch(Mapping[str, np.ndarray]):
@@ -52,20 +63,26 @@ class Batch(Mapping[str, np.ndarray]):
         try:
             return self._arrays[name]
         except KeyError:
-            if name not in self._values:
+            if (column := self._form.keys.get(name)) is None:
                 raise KeyError(f"There is no column {name!r}. The columns are {list(self)}.") from None
-        array = self._arrays[name] = self._shaped(to_numpy(self._form.columns[name], self._values[name]))
-        return array
+        if column.jagged:
+            from batchwire._shared.columns.from_arrow import values_and_offsets
+
+            pair = values_and_offsets(column, self._values[column.name])
+            self._arrays.update(zip(jagged_names(column.name), pair, strict=True))
+        else:
+            self._arrays[name] = self._shaped(to_numpy(column, self._values[name]))
+        return self._arrays[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._values
+        return name in self._form.keys
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
+        return iter(self._form.keys)
 
     def __len__(self) -> int:
         """The number of columns, as for any mapping. See `num_rows`."""
-        return len(self._values)
+        return len(self._form.keys)
 
     def __repr__(self) -> str:
         columns = ", ".join(f"{name!r}: {column.describe()}" for name, column in self._form.columns.items())
@@ -85,6 +102,7 @@ class Batch(Mapping[str, np.ndarray]):
         columns = {
             fields["name"]: Column(**fields | {"kind": Kind(fields["kind"])}) for fields in state["columns"]
         }
+        register_with_jax(Batch)
         Batch.__init__(self, BatchForm(columns, *state["form"]), state["values"], *state["rows"])
 
     @property
@@ -115,21 +133,22 @@ class Batch(Mapping[str, np.ndarray]):
         """Exact for every column, nulls included."""
         import pyarrow as pa
 
-        from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
+        from batchwire._shared.columns.to_arrow import arrow_field, rebased, to_arrow
 
         pairs = [(self._form.columns[name], values) for name, values in self._values.items()]
         if self._form.marks_fillers:
             pairs.append((VALID, self._index >= 0))
         schema = pa.schema([arrow_field(column) for column, _ in pairs])
-        return pa.RecordBatch.from_arrays([to_arrow(*pair) for pair in pairs], schema=schema)
+        return pa.RecordBatch.from_arrays([rebased(to_arrow(*pair)) for pair in pairs], schema=schema)
 
     def to_torch(self, device: Any = None) -> dict[str, Any]:
         """A dict of tensors, with strings as lists. On the CPU nothing is copied."""
-        from batchwire._loader.torch_output import to_torch
+        from batchwire._loader.outputs.torch import to_torch
 
-        return to_torch(self._for_torch(), device)
+        return to_torch(self._marked(), device)
 
-    def _for_torch(self) -> dict[str, np.ndarray]:
+    def _marked(self) -> dict[str, np.ndarray]:
+        """Its arrays, for a form that has no `valid` attribute."""
         return {**self, VALID.name: self.valid} if self._form.marks_fillers else dict(self)
 
     def _shaped(self, array: np.ndarray) -> Any:
@@ -142,6 +161,17 @@ class Batch(Mapping[str, np.ndarray]):
         values = {name: values[start:stop] for name, values in self._values.items()}
         source = None if self._source is None else self._source[start:stop]
         return Batch(self._form, values, self._index[start:stop], source, batch_rows, self.epoch, step)
+
+    def _only(self, places: np.ndarray) -> Batch:
+        """A copy of these rows, which ascend. Each stays in its part."""
+        values = {
+            name: values[places] if isinstance(values, np.ndarray) else values.take(places)
+            for name, values in self._values.items()
+        }
+        source = None if self._source is None else self._source[places]
+        parts = np.bincount(np.cumsum(self._batch_rows).searchsorted(places, "right"))
+        batch_rows = parts[parts > 0].tolist()
+        return Batch(self._form, values, self._index[places], source, batch_rows, self.epoch, self.step)
 
 
 def copy_of(values: Any) -> Any:

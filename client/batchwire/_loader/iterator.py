@@ -18,15 +18,22 @@ from batchwire._shared.ranks import (
     launched_tasks,
     own_torch,
     refuse_dataloader_workers,
+    sharded_by_accelerate,
     unknown_rank,
 )
 
 if TYPE_CHECKING:
     from batchwire._loader.session import Run, Session
+    from batchwire._loader.unpack import Step
 
 _COPIED = (
     "A DataLoader's worker is iterating a copy of this loader. Unless that worker persists, each epoch will "
     "have the same order. Call loader.set_epoch before each epoch, or iterate the loader directly."
+)
+_SHARDED_TWICE = (
+    "This loader gives each rank its own rows, and Accelerate is sharding them again, so most rows will "
+    "never be trained on. Do not wrap it in a DataLoader: use batchwire.hf.prepare(accelerator, loader), or "
+    "batchwire.hf.Trainer."
 )
 
 
@@ -82,11 +89,7 @@ class StepIterator:
                     return None
                 run = tracker.run = self._begin(session, position)
             if step := run.peek():  # All that can fail comes before the step counts as handed over.
-                payload = session.receive(step.payload) if session.receive else step.payload
-                if collate := tracker.options.collate_fn:
-                    payload = collate(payload)
-                if step.fillers and not (step.rows or tracker.options.pad_last or session.plan.fill_on_error):
-                    warnings.warn(_filler_warning(tracker.options), stacklevel=3)
+                payload = self._payload(session, step)
             if not self._started:
                 cursor.begin(run.origin)
                 self._started = True
@@ -105,6 +108,15 @@ class StepIterator:
                 raise ValueError(
                     "An epoch has no steps, so this loop would never give one. Is drop_last set?"
                 )
+
+    def _payload(self, session: Session, step: Step) -> Any:
+        options, receive = self._tracker.options, session.output.receive
+        payload = receive(step.payload) if receive else step.payload
+        if options.collate_fn:
+            payload = options.collate_fn(payload)
+        if step.fillers and not (step.rows or options.pad_last or session.plan.fill_on_error):
+            warnings.warn(_filler_warning(options), stacklevel=4)
+        return payload
 
     def _begin(self, session: Session, position: Position) -> Run:
         refuse_dataloader_workers()
@@ -131,6 +143,8 @@ class StepIterator:
         tracker, options = self._tracker, self._tracker.options
         if options.shuffle and not (self._repeats or tracker.cursor.picked) and in_dataloader_worker():
             warnings.warn(_COPIED, stacklevel=5)
+        if session.ranks[1] > 1 and sharded_by_accelerate():
+            warnings.warn(_SHARDED_TWICE, stacklevel=5)
         if options.rank is not None:
             return
         rank, world_size = session.ranks

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from batchwire._loader import lookups, pickles
 from batchwire._loader.cursor import Cursor
@@ -23,7 +23,7 @@ from batchwire._shared.dataset import (
     source_names,
 )
 from batchwire._shared.position import steps_in
-from batchwire._shared.ranks import refuse_dataloader_workers
+from batchwire._shared.ranks import NOT_A_DATASET, refuse_dataloader_workers
 from batchwire._shared.server import Server, choose_server
 from batchwire._shared.spec import Shuffle, as_shuffle
 
@@ -53,8 +53,9 @@ class Loader:
         batch_sampler: Iterable[Any] | None = None,
         batches_per_step: int = 1,
         collate_fn: Callable[[Any], Any] | None = None,
-        output: Literal["numpy", "arrow", "torch"] = "numpy",
+        output: Literal["numpy", "arrow", "torch", "jax"] = "numpy",
         device: Any = None,
+        pin_memory: bool = False,
         meta_columns: bool = False,
         prefetch: int = 4,
         server: Server | str | Sequence[str] | None = None,
@@ -74,6 +75,7 @@ class Loader:
             collate_fn=collate_fn,
             output=output,
             device=device,
+            pin_memory=pin_memory,
             meta_columns=meta_columns,
             prefetch=prefetch,
             server=choose_server(server),
@@ -127,6 +129,9 @@ class Loader:
             each = options.step_rows * (1 if of_iterable else world_size)
             total = len(range(rank, total, world_size)) if of_iterable else total
         return steps_in(total, each, drop_last=options.drop_last)
+
+    def __getitem__(self, row: object) -> NoReturn:
+        raise TypeError(NOT_A_DATASET)
 
     def __bool__(self) -> bool:
         return True  # without opening anything, or needing a length

@@ -23,10 +23,12 @@ class Options(ReadSpec):
     device: Any
     prefetch: int
     server: Server
+    pin_memory: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check.choice("output", self.output, ("numpy", "arrow", "torch"))
+        check.choice("output", self.output, ("numpy", "arrow", "torch", "jax"))
+        check.freeze(self, pin_memory=check.flag("pin_memory", self.pin_memory))
         check.freeze(self, prefetch=check.integer("prefetch", self.prefetch, least=1, most=MAX_PREFETCH))
         if self.collate_fn is not None and not callable(self.collate_fn):
             raise TypeError(f"collate_fn must be a function of a batch, not {self.collate_fn!r}.")
@@ -34,8 +36,13 @@ class Options(ReadSpec):
             self._check_sampler()
         elif self.batch_size is None and self.batches_per_step > 1:
             raise ValueError("batch_size=None gives single rows, which batches_per_step cannot join.")
-        if self.device is not None and self.output != "torch":
-            raise ValueError('device needs output="torch".')
+        if self.device is not None and self.output not in ("torch", "jax"):
+            raise ValueError('device needs output="torch" or output="jax".')
+        if self.pin_memory and (self.output != "torch" or self.device is not None):
+            raise ValueError(
+                'pin_memory needs output="torch" and no device. With a CUDA device, the loader pins by '
+                "itself."
+            )
         if self.server.address and self._has_python_objects():
             raise ValueError(
                 "Python objects go only to the embedded server. For a shared one, register the source or "

@@ -7,11 +7,12 @@ import dataclasses
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from batchwire._loader.batch import Batch
 from batchwire._loader.options import Options
+from batchwire._loader.outputs import Output, output_for
 from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
 from batchwire._loader.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.stats import Stats
@@ -100,8 +101,6 @@ class Session:
         self._opening: OpenCall | None = None
         self.plan = pb.Plan()
         self.schedule: Schedule = IterableSchedule(self.plan)
-        self.receive: Callable[[Any], Any] | None = None
-        """What is left to do to a step on the trainer's thread."""
         self.compared = False
         """Whether a note has been left for the other ranks."""
 
@@ -117,6 +116,10 @@ class Session:
             self.schedule = (
                 previous.schedule if previous else SamplerSchedule(options, options.batch_sampler, plan)
             )
+
+    @cached_property
+    def output(self) -> Output:
+        return output_for(self.options, self.ranks, self._rows_left)
 
     @property
     def ranks(self) -> tuple[int, int]:
@@ -253,7 +256,7 @@ class Session:
         feed = Feed(
             self._endpoints,
             start,
-            Unpacker(options, self.plan, self._converter()).steps,
+            Unpacker(options, self.plan, self.output.send).steps,
             prefetch=self.prefetch,
             timeout_s=server.timeout_s,
             shared_memory=server.shared_memory,
@@ -263,14 +266,9 @@ class Session:
         feed.start()
         return feed
 
-    def _converter(self) -> Callable[[Batch], Any] | None:
-        if self.options.output != "torch":
-            return Batch.to_arrow if self.options.output == "arrow" else None
-        from batchwire._loader.torch_output import DeviceMover
-
-        mover = DeviceMover(self.options.device)
-        self.receive = mover.receive
-        return lambda batch: mover.send(batch._for_torch())
+    def _rows_left(self) -> int | None:
+        walks = isinstance(self.schedule, WalkSchedule)
+        return self.plan.rows - self._current.position.consumed if walks and self._current else None
 
     def _name_code(self, code: Any) -> str:
         name = f"<python {len(self._code)}>"

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchwire._loader.batch import Batch, BatchForm, copy_of
 from batchwire._loader.options import Options
+from batchwire._loader.outputs.pytree import register_with_jax
 from batchwire._shared.columns.chunks import ColumnGroups, added_columns, added_values
 from batchwire._shared.errors import DataError
 from batchwire._shared.wire import columns_of
@@ -20,6 +21,8 @@ class Step(NamedTuple):
     rows: int
     fillers: int
     nbytes: int
+    batch: Batch
+    """What `payload` was made of."""
 
 
 class Unpacker:
@@ -28,6 +31,7 @@ class Unpacker:
     def __init__(self, options: Options, plan: pb.Plan, convert: Callable[[Batch], Any] | None) -> None:
         self._options, self._plan, self._convert = options, plan, convert
         self._form: BatchForm | None = None
+        register_with_jax(Batch)
         if plan.columns:
             self._learn(plan)
 
@@ -55,7 +59,7 @@ class Unpacker:
                 batch._values = {name: copy_of(values) for name, values in batch._values.items()}
             fillers = int(np.count_nonzero(batch._index < 0)) if any_fillers else 0
             payload = self._convert(batch) if self._convert else batch
-            steps.append(Step(payload, rows - fillers, fillers, int(rows * row_bytes)))
+            steps.append(Step(payload, rows - fillers, fillers, int(rows * row_bytes), batch))
         return steps
 
     def _learn(self, plan: pb.Plan) -> None:

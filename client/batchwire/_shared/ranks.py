@@ -8,6 +8,12 @@ from batchwire._shared.user_code import worker_info
 
 _TASK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _inherited_group: object = None
+_SHARDING_WRAPPERS = ("IterableDatasetShard", "DataLoaderDispatcher")  # Accelerate's
+
+NOT_A_DATASET = (
+    "A Loader gives whole batches, and has no rows to index. It takes the place of a DataLoader, so iterate "
+    "it directly: `for batch in loader`. With Hugging Face, use batchwire.hf.Trainer or batchwire.hf.prepare."
+)
 
 
 def joined_torch() -> ModuleType | None:
@@ -92,6 +98,17 @@ def refuse_dataloader_workers() -> None:
             f"This loader is being iterated in each of a DataLoader's {workers} workers, which "
             "would repeat every row. It reads in parallel: iterate it directly, or set num_workers=0."
         )
+
+
+def sharded_by_accelerate() -> bool:
+    """Whether the caller is being iterated by a wrapper that keeps only some of its batches for each rank."""
+    frame = sys._getframe() if "accelerate.data_loader" in sys.modules else None
+    while frame:
+        in_accelerate = frame.f_globals.get("__name__") == "accelerate.data_loader"
+        if in_accelerate and frame.f_code.co_qualname.startswith(_SHARDING_WRAPPERS):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _dataloader_workers() -> int:

@@ -207,19 +207,28 @@ def refuse_files(op: str, arguments: dict[str, Any]) -> None:
         )
 
 
+_JAGGED = {b"batchwire.jagged": b"true"}  # a field's metadata in a plan's Arrow schema
+
+
 def describe_columns(plan: pb.Plan, columns: Sequence[Column]) -> pb.Plan:
     for c in columns:
         dtype = dtype_to_text(c.dtype) if c.kind is not Kind.ARROW else ""
         plan.columns.add(
             name=c.name, kind=c.kind, dtype=dtype, shape=c.shape, has_nulls=c.has_nulls, masked=c.masked
         )
-    typed = [(column.name, column.arrow_type) for column in columns if column.arrow_type is not None]
+    typed = [
+        pa.field(column.name, column.arrow_type, metadata=_JAGGED if column.jagged else None)
+        for column in columns
+        if column.arrow_type is not None
+    ]
     plan.arrow_schema = pa.schema(typed).serialize().to_pybytes()
     return plan
 
 
 def columns_of(plan: pb.Plan) -> tuple[Column, ...]:
-    types = {field.name: field.type for field in pa.ipc.read_schema(pa.py_buffer(plan.arrow_schema))}
+    schema = pa.ipc.read_schema(pa.py_buffer(plan.arrow_schema))
+    types = {field.name: field.type for field in schema}
+    jagged = {field.name for field in schema if field.metadata == _JAGGED}
     return tuple(
         Column(
             c.name,
@@ -229,6 +238,7 @@ def columns_of(plan: pb.Plan) -> tuple[Column, ...]:
             types.get(c.name),
             has_nulls=c.has_nulls,
             masked=c.masked,
+            jagged=c.name in jagged,
         )
         for c in plan.columns
     )

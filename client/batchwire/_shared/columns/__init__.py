@@ -53,6 +53,8 @@ class Column:
     """What fills out the varying axes of a DENSE column. It stays on the server."""
     pads_left: bool = False
     """Whether that padding goes before a row's values on its first axis. It stays there too."""
+    jagged: bool = False
+    """The client gives this ARROW column of lists as two arrays, under its `jagged_names`."""
 
     @property
     def fixed(self) -> bool:
@@ -74,6 +76,10 @@ class Column:
 INDEX = Column("_index", Kind.DENSE, np.dtype(np.int64))
 SOURCE = Column("_source", Kind.DENSE, np.dtype(np.int32))
 VALID = Column("_valid", Kind.DENSE, np.dtype(bool))
+
+
+def jagged_names(name: str) -> tuple[str, str]:
+    return f"{name}_values", f"{name}_offsets"
 
 
 def unknown_column(name: str, known: Iterable[str], where: str) -> NotFound:

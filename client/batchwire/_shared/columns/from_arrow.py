@@ -46,6 +46,12 @@ def from_arrow(column: Column, array: pa.Array) -> np.ndarray:
     return values
 
 
+def values_and_offsets(column: Column, lists: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """A jagged column's two arrays. Both are copies."""
+    elements, bounds = list_elements(lists)
+    return from_arrow(column, elements), bounds.astype(np.int64, copy=False)
+
+
 def to_tensor(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
     """The values of an array whose rows have one shape, and where its nulls are, if it has any.
 

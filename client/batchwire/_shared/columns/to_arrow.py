@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._shared.columns import Column, Kind, Values, dtype_to_text
-from batchwire._shared.columns.arrow_types import fixed_form
+from batchwire._shared.columns.arrow_types import fixed_form, is_extension, is_list
 from batchwire._shared.errors import DataError
 
 NUMPY_DTYPE = b"batchwire.numpy_dtype"
@@ -37,6 +37,31 @@ def to_arrow(column: Column, values: Values) -> pa.Array:
             f"Column {column.name!r} has no exact Arrow form: {error}. "
             "Read it as numpy, or leave it out of `columns`."
         ) from error
+
+
+def rebased(array: pa.Array) -> pa.Array:
+    """The same rows, with lists whose `.values` are theirs alone. A slice's are those of its whole chunk."""
+    kind = array.type
+    if is_extension(kind):
+        return pa.ExtensionArray.from_storage(kind, rebased(array.storage))
+    if not pa.types.is_nested(kind) or (pa.types.is_fixed_size_list(kind) and _is_whole(array)):
+        return array
+    if not is_list(kind) or array.null_count or not len(array):
+        return pa.concat_arrays([array])
+    offsets = array.offsets.to_numpy()
+    elements = rebased(array.values[int(offsets[0]) : int(offsets[-1])])
+    return pa.Array.from_buffers(
+        kind, len(array), [None, pa.py_buffer(offsets - offsets[0])], children=[elements]
+    )
+
+
+def _is_whole(array: pa.Array) -> bool:
+    """Whether fixed-size lists hold just their own values, at every depth."""
+    while pa.types.is_fixed_size_list(array.type):
+        if array.offset or len(array.values) != len(array) * array.type.list_size:
+            return False
+        array = array.values
+    return not pa.types.is_nested(array.type)
 
 
 def from_tensor(values: np.ndarray, nulls: np.ndarray | None = None) -> pa.Array:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -136,18 +138,30 @@ class Pending:
 class DeviceMover:
     """Build it on the trainer's thread, whose current device is what a bare "cuda" means."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, *, pin: bool = False) -> None:
         self._torch = import_torch()
         self._device = resolve_device(device)
+        self._pin_for: int | None = None
+        """The GPU whose context pins, so that each rank does not make one on the first GPU."""
+        if pin and self._torch.cuda.is_available():
+            self._pin_for = self._torch.cuda.current_device()
+        elif pin:
+            warnings.warn("pin_memory=True has no effect, since torch finds no CUDA device.", stacklevel=2)
+        self._trainer_thread, self._limited = threading.current_thread(), threading.local()
         is_cuda = self._device is not None and self._device.type == "cuda"
         self._stream = self._torch.cuda.Stream(self._device) if is_cuda else None
 
     def send(self, arrays: Mapping[str, Any]) -> Pending:
         """Start on a step, from any thread."""
+        if self._pin_for is not None:
+            self._limit_threads()
+            with self._torch.cuda.device(self._pin_for):
+                return Pending(to_tensors(arrays, self._torch.Tensor.pin_memory))
         if self._device is None:
             return Pending(to_tensors(arrays, None))
         if self._stream is None:
             return Pending(arrays)  # other backends, such as mps, are not safe to call from a second thread
+        self._limit_threads()
         copies = []
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -170,3 +184,9 @@ class DeviceMover:
         elif self._device is not None:
             return to_torch(pending.columns, self._device)
         return dict(pending.columns)
+
+    def _limit_threads(self) -> None:
+        """As torch's own pinning thread does. A copy would otherwise start a thread on every core."""
+        if threading.current_thread() is not self._trainer_thread and not vars(self._limited):
+            self._limited.done = True
+            self._torch.set_num_threads(1)

@@ -1,0 +1,171 @@
+"""A loader as Accelerate expects a prepared DataLoader to be. Only `batchwire.hf` imports this."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object, recursively_apply, send_to_device
+
+from batchwire._loader.batch import Batch, as_tuple
+from batchwire._loader.iterator import StepIterator
+from batchwire._loader.loader import Loader
+from batchwire._shared.columns import INDEX, SOURCE, VALID
+
+if TYPE_CHECKING:
+    from batchwire._loader.session import Session
+    from batchwire._loader.unpack import Step
+
+_META = {INDEX.name, SOURCE.name, VALID.name}
+_ONLY_A_FILLER = (
+    "This rank has no real row in this step, so it got a copy of one to stay level with the others. Metrics "
+    "leave it out, but training does not. To train on each row at most once, set drop_last=True."
+)
+
+
+class PreparedLoader:
+    """Gives a loader's steps on the accelerator's device, with neither fillers nor meta columns.
+
+    Its position is the loader's own. During a loop it is Accelerate's active dataloader, so gradients are
+    synchronised at an epoch's last step, and `gather` knows whose rows are real.
+    """
+
+    remainder = 0
+    """How many gathered rows Accelerate's own code should keep of the last step. 0 means all."""
+
+    def __init__(
+        self, accelerator: Any, loader: Loader, collate: Callable[[dict[str, Any]], Any] | None = None
+    ) -> None:
+        """`collate` stands in where the loader has no `collate_fn`."""
+        if not isinstance(loader, Loader):
+            raise TypeError(f"Expected a batchwire.Loader, not {type(loader).__name__}.")
+        options = loader._tracker.options
+        if options.output not in ("numpy", "torch"):
+            raise ValueError(f'Hugging Face needs tensors, so use output="torch", not {options.output!r}.')
+        if loader.rows_per_step == 1 and options.batch_size is None:
+            raise ValueError("Hugging Face needs a batch axis, so give the loader a batch_size.")
+        self.loader, self._accelerator, self._collate = loader, accelerator, collate
+        self._check_ranks()
+        self.end_of_dataloader = False
+        self.batch: Batch | None = None
+        """The latest step's rows. A filler is among them only if it is alone."""
+        self.training = True
+        """Whether a lone filler deserves a warning."""
+
+    def __iter__(self) -> Iterator[Any]:
+        tracker, state = self.loader._tracker, self._accelerator.gradient_state
+        steps, self.end_of_dataloader = _RealSteps(self), False
+        state._add_dataloader(self)
+        try:
+            for inputs in steps:
+                run, session = tracker.run, tracker.session
+                assert run and session
+                # An iterable's end is known only by asking for more.
+                self.end_of_dataloader = run.peek() is None if session.is_iterable else run.finished
+                yield send_to_device(
+                    inputs, self._accelerator.device, non_blocking=tracker.options.pin_memory
+                )
+        finally:
+            state._remove_dataloader(self)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    @property
+    def epoch(self) -> int:
+        return self.loader.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.loader.rows_per_step
+
+    @property
+    def dataset(self) -> NoReturn:
+        raise AttributeError(
+            "A prepared loader has no dataset. It needs no skip_first_batches either: "
+            "accelerator.load_state has put it after the last batch that was saved."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state)
+
+    def gather(self, data: Any, use_gather_object: bool = False) -> Any:
+        """What all the ranks made of this step's real rows, however many each has."""
+        assert self.batch is not None
+        real, rank = bool(self.batch.valid.any()), self.loader._tracker.ranks()[0]
+        if use_gather_object or not _all_tensors(data):
+            # Processes that share a rank have the same rows, so each rank counts once.
+            by_rank = dict(gather_object([(rank, data if real else [])]))
+            shares = [share for _, share in sorted(by_rank.items())]
+            return shares[0] if len(shares) == 1 and real else [item for share in shares for item in share]
+        return recursively_apply(lambda tensor: self._gather_tensor(tensor, rank, real), data)
+
+    def _gather_tensor(self, tensor: torch.Tensor, rank: int, real: bool) -> torch.Tensor:
+        accelerator = self._accelerator
+        if accelerator.num_processes == 1:
+            return tensor if real else torch.atleast_1d(tensor)[:0]
+        tensor = torch.atleast_1d(tensor)[: None if real else 0]
+        shares = accelerator.gather(torch.tensor([[rank, len(tensor)]], device=tensor.device)).tolist()
+        most = max(1, *(count for _, count in shares))
+        padded = torch.cat([tensor, tensor.new_zeros((most - len(tensor), *tensor.shape[1:]))])
+        pieces = accelerator.gather(padded).split(most)
+        by_rank = {rank: piece[:count] for (rank, count), piece in zip(shares, pieces, strict=True)}
+        return torch.cat([by_rank[rank] for rank in sorted(by_rank)])
+
+    def _check_ranks(self) -> None:
+        if self.loader._tracker.options.rank is not None:
+            return
+        accelerator, found = self._accelerator, self.loader._tracker.ranks()[1]
+        sharing = getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1)
+        if found != (wanted := accelerator.num_processes // sharing):
+            raise ValueError(
+                f"The loader finds {found} ranks, but Accelerate shares the data between {wanted}. "
+                "Give the loader the data-parallel rank and world_size."
+            )
+
+
+class _RealSteps(StepIterator):
+    """Makes each step a model's inputs, before it counts as handed over."""
+
+    def __init__(self, prepared: PreparedLoader) -> None:
+        super().__init__(prepared.loader._tracker, repeats=False, until=None)
+        self._prepared = prepared
+
+    def _payload(self, session: Session, step: Step) -> Any:
+        prepared, options, (send, receive) = self._prepared, self._tracker.options, session.output
+        batch, payload = step.batch, step.payload
+        if step.fillers:
+            batch = batch._only(np.flatnonzero(batch.valid) if step.rows else np.zeros(1, np.int64))
+            payload = send(batch) if send else batch
+            if not step.rows and prepared.training and torch.is_grad_enabled():
+                warnings.warn(_ONLY_A_FILLER, stacklevel=5)
+        prepared.batch, payload = batch, receive(payload) if receive else payload
+        if options.collate_fn not in (None, as_tuple):
+            return _for_model(options.collate_fn(payload))
+        collate = options.collate_fn or prepared._collate
+        return collate(_for_model(payload)) if collate else _for_model(payload)
+
+
+def _for_model(payload: Any) -> Any:
+    if isinstance(payload, Batch):
+        payload = payload.to_torch()
+    if isinstance(payload, Mapping) and not _META.isdisjoint(payload):
+        return {name: value for name, value in payload.items() if name not in _META}
+    return payload
+
+
+def _all_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

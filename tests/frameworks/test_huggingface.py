@@ -1,0 +1,119 @@
+"""`batchwire.hf`. One run of hf_ranks.py on two gloo ranks serves most of the tests."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from batchwire import Dataset, Loader, StateMismatch, ops
+from tests.support.torchrun import torchrun
+
+pytestmark = pytest.mark.slow
+
+ROWS = list(range(61))
+X = np.random.default_rng(0).random((61, 3), np.float32)
+LABELS = X.sum(axis=1) + np.arange(61) / 10
+
+
+@pytest.fixture(scope="module", autouse=True)
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, shared_server):
+    folder = tmp_path_factory.mktemp("hf")
+    x = pa.FixedSizeListArray.from_arrays(X.ravel(), 3)
+    table = {"x": x, "number": ROWS, "label": LABELS.astype("f4"), "name": list(map(str, ROWS))}
+    pq.write_table(pa.table(table), folder / "rows.parquet")
+    torchrun(Path(__file__).with_name("hf_ranks.py"), folder, shared_server.address)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("run", ["whole 1", "whole 3"])
+def test_a_trainer_sees_each_row_once_an_epoch(ranks, run):
+    assert sorted(ranks[0][run]["seen"] + ranks[1][run]["seen"]) == sorted(2 * ROWS)
+
+
+@pytest.mark.parametrize(
+    ("whole", "resumed", "steps"), [("whole 1", "resumed 1", 3), ("whole 3", "resumed 3", 3)]
+)
+def test_a_trainer_resumed_in_mid_epoch_ends_with_the_same_weights(ranks, whole, resumed, steps):
+    for found in ranks:
+        assert found[resumed]["weights"] == found[whole]["weights"]
+        assert found[resumed]["seen"] == found[whole]["seen"][4 * steps :]
+        assert found[resumed]["read"] == len(found[resumed]["seen"]), "nothing is replayed"
+
+
+def test_a_trainer_resumes_at_an_epochs_end(ranks):
+    assert sorted(ranks[0]["next epoch"]["seen"] + ranks[1]["next epoch"]["seen"]) == ROWS
+    assert ranks[0]["next epoch"]["weights"] == ranks[0]["whole 1"]["weights"]
+
+
+def test_a_trainer_resumes_with_another_batch_size(ranks):
+    seen = [row for found in ranks for row in found["whole 1"]["seen"][:12] + found["halved"]["seen"]]
+    assert set(seen) == set(ROWS) and min(np.bincount(seen)) == 2
+    assert len(seen) == 2 * 61 + 2  # each epoch's last step has one row, and so one filler
+
+
+def test_a_trainer_evaluates_61_rows_as_61_and_in_order(ranks):
+    import torch
+
+    torch.manual_seed(0)
+    expected = (torch.nn.Linear(3, 1)(torch.from_numpy(X))[:, 0].detach().numpy() - LABELS) ** 2
+    for found in ranks:
+        for loss, numbers, predicted in found["evaluated"]:
+            assert numbers == predicted == ROWS
+            assert loss == pytest.approx(expected.mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("accumulation", "updates"), [("1", 16), ("3", 6)])
+def test_a_plain_loop_resumes_with_the_same_weights(ranks, accumulation, updates):
+    runs = [found["plain"][accumulation] for found in ranks]
+    assert sorted(row for whole, _ in runs for row in whole["seen"]) == sorted(2 * ROWS)
+    for whole, resumed in runs:
+        assert whole["updates"] == updates, "an epoch's last step ends its accumulation"
+        assert (resumed["weights"], resumed["seen"]) == (whole["weights"], whole["seen"][12:])
+
+
+def test_a_plain_loop_gathers_61_rows_as_61(ranks):
+    for found in ranks:
+        for numbers, names in found["gathered"]:
+            assert sorted(numbers) == ROWS
+            assert names == list(map(str, numbers))
+
+
+def test_a_loader_that_accelerate_shards_again_warns(ranks):
+    assert any("Accelerate is sharding them again" in warning for warning in ranks[0]["wrapped"])
+
+
+def test_a_language_model_trains_on_lists_of_tokens(tmp_path, server, transformers):
+    from batchwire import hf
+
+    class Trainer(hf.TrainerMixin, transformers.Trainer):
+        pass
+
+    tokens = [[1 + (start + n) % 7 for n in range(3 + start % 4)] for start in range(20)]
+    pq.write_table(pa.table({"input_ids": tokens, "labels": tokens}), tmp_path / "a.parquet")
+    data = Dataset(tmp_path / "a.parquet", ops=[ops.Pad("input_ids"), ops.Pad("labels", value=-100)])
+    config = transformers.GPT2Config(vocab_size=8, n_embd=16, n_layer=1, n_head=1, n_positions=8)
+    args = transformers.TrainingArguments(
+        tmp_path / "out", use_cpu=True, max_steps=30, learning_rate=0.02, save_steps=30, report_to=[]
+    )
+    with Loader(data, 6, shuffle=True, server=server) as train, Loader(data, 7, server=server) as held_out:
+        model = transformers.GPT2LMHeadModel(config)
+        trainer = Trainer(model, args, train_dataset=train, eval_dataset={"held": held_out})
+        before = trainer.evaluate()["eval_held_loss"]
+        trainer.train()
+        assert trainer.evaluate()["eval_held_loss"] < before / 2
+
+        (tmp_path / "out/checkpoint-30/batchwire_state.json").unlink()
+        with pytest.raises(StateMismatch, match="ignore_data_skip"):
+            trainer.train(True)
+        with pytest.raises(TypeError, match=r"batchwire\.hf\.Trainer"):
+            transformers.Trainer(model, args, train_dataset=train).train()
+    with pytest.raises(TypeError, match="TrainerMixin first"):
+        type("Backwards", (transformers.Trainer, hf.TrainerMixin), {})
