@@ -5,6 +5,7 @@ Random draws depend on the seed, the epoch and the row's occurrence, never on wo
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -16,13 +17,17 @@ from batchwire._shared.checks import literal
 from batchwire._shared.columns import dtype_named
 from batchwire._shared.position import short_hash
 from batchwire._shared.tokenizer import tokenizer_json
+from batchwire._shared.user_code import MAX_WORKERS
 
 __all__ = [
     "Array",
     "Cast",
     "Crop",
     "FillNull",
+    "Hash",
     "Image",
+    "Jagged",
+    "Lookup",
     "Map",
     "Normalize",
     "Nullable",
@@ -52,11 +57,25 @@ class _ColumnOp(Op):
 
 
 @dataclass(frozen=True)
+class _ColumnsOp(Op):
+    """Takes a column, or a list of columns to treat alike. Its stage sees them one at a time."""
+
+    column: Any
+
+    def __post_init__(self) -> None:
+        if isinstance(self.column, list | tuple):
+            check.freeze(self, column=check.names("column", self.column))
+        else:
+            check.text("column", self.column)
+
+
+@dataclass(frozen=True)
 class Image(_ColumnOp):
-    """Decode bytes, or a Hugging Face image struct, to uint8 pixels.
+    """Decode bytes, or a Hugging Face image struct, to pixels: uint8, unless `mode` is "stored".
 
     `resize` sets the shorter side. `crop` then takes a region of `size`, an int or (height, width);
-    `size` alone scales the whole image to it. `flip` mirrors half of the rows.
+    `size` alone scales the whole image to it. `flip` mirrors half of the rows. The columns `masks` and
+    `boxes` get the same. With `into`, the pixels go to a new column and the bytes stay.
     """
 
     _: KW_ONLY
@@ -65,8 +84,15 @@ class Image(_ColumnOp):
     crop: Literal["center", "random", "random_resized"] | None = None
     flip: bool = False
     antialias: bool = True
-    mode: Literal["RGB", "BGR", "RGBA", "L"] = "RGB"
+    mode: Literal["RGB", "BGR", "RGBA", "L", "stored"] = "RGB"
     layout: Literal["HWC", "CHW"] = "HWC"
+    scale: Sequence[float] = (0.08, 1.0)
+    ratio: Sequence[float] = (3 / 4, 4 / 3)
+    interpolation: Literal["bilinear", "nearest", "bicubic"] = "bilinear"
+    orient: bool = False
+    into: str | None = None
+    masks: str | Sequence[str] = ()
+    boxes: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,14 +105,26 @@ class Image(_ColumnOp):
             resize=check.optional_integer("resize", self.resize, least=1, most=_MAX_SIZE),
             flip=check.flag("flip", self.flip),
             antialias=check.flag("antialias", self.antialias),
+            scale=_bounds("scale", self.scale, least=0, most=1000),
+            ratio=_bounds("ratio", self.ratio, least=0.001, most=1000),
+            orient=check.flag("orient", self.orient),
+            into=None if self.into is None else check.text("into", self.into),
+            masks=() if self.masks in ((), [], None) else check.names("masks", self.masks),
+            boxes=None if self.boxes is None else check.text("boxes", self.boxes),
         )
         check.choice("crop", self.crop, (None, "center", "random", "random_resized"))
-        check.choice("mode", self.mode, ("RGB", "BGR", "RGBA", "L"))
+        check.choice("mode", self.mode, ("RGB", "BGR", "RGBA", "L", "stored"))
+        check.choice("interpolation", self.interpolation, ("bilinear", "nearest", "bicubic"))
         check.choice("layout", self.layout, ("HWC", "CHW"))
         if self.crop and not size:
             raise ValueError(f"crop={self.crop!r} needs the size to crop to.")
         if size and self.resize and not self.crop:
             raise ValueError('size and resize together need a crop between them, such as crop="center".')
+        if self.crop != "random_resized" and (self.scale, self.ratio) != (Image.scale, Image.ratio):
+            raise ValueError('scale and ratio need crop="random_resized".')
+        named = [name for name in (self.column, self.into, *self.masks, self.boxes) if name]
+        if len(set(named)) < len(named):
+            raise ValueError(f"column, into, masks and boxes must all be different columns, not {named}.")
 
 
 @dataclass(frozen=True)
@@ -126,7 +164,7 @@ class Crop(Op):
 
 
 @dataclass(frozen=True)
-class Pad(_ColumnOp):
+class Pad(_ColumnsOp):
     """Cut or pad each row's first axis to `length` (default: the batch's longest). Adds `COLUMN_length`.
 
     The padding goes on one `side`, and runs on to a `multiple`.
@@ -150,12 +188,42 @@ class Pad(_ColumnOp):
 
 
 @dataclass(frozen=True)
-class Ragged(_ColumnOp):
+class Ragged(_ColumnsOp):
     """Give an object array of arrays, so that rows may differ in shape. A scalar has shape (1,)."""
 
 
 @dataclass(frozen=True)
-class Nullable(_ColumnOp):
+class Jagged(_ColumnsOp):
+    """Give a column of lists as `COLUMN_values`, and `COLUMN_offsets` with rows + 1 entries from 0."""
+
+
+@dataclass(frozen=True)
+class Hash(_ColumnsOp):
+    """Give each string or integer an int64 id below `buckets`. docs/ops.md defines the frozen hash."""
+
+    buckets: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check.freeze(self, buckets=check.integer("buckets", self.buckets, least=1))
+
+
+@dataclass(frozen=True)
+class Lookup(_ColumnsOp):
+    """Give each string or integer its place in `vocabulary`. Others get `default`, or else make a bad row."""
+
+    vocabulary: Sequence[Any]
+    _: KW_ONLY
+    default: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        default = check.optional_integer("default", self.default, least=-check.MAX_INTEGER)
+        check.freeze(self, vocabulary=_vocabulary(self.vocabulary), default=default)
+
+
+@dataclass(frozen=True)
+class Nullable(_ColumnsOp):
     """Give a numpy masked array, in which nulls are masked."""
 
 
@@ -171,7 +239,7 @@ class Reinterpret(_ColumnOp):
 
 
 @dataclass(frozen=True)
-class FillNull(_ColumnOp):
+class FillNull(_ColumnsOp):
     """Put `value` in place of each null."""
 
     value: Any
@@ -184,7 +252,7 @@ class FillNull(_ColumnOp):
 
 
 @dataclass(frozen=True)
-class Cast(_ColumnOp):
+class Cast(_ColumnsOp):
     """Convert values to `dtype`. A value that an integer type cannot hold exactly is an error."""
 
     dtype: Any
@@ -239,16 +307,51 @@ class Stack(Op):
 
 @dataclass(frozen=True)
 class Map(Op):
-    """Run `f(row: dict, rng) -> dict` in worker processes.
+    """Run `f(row: dict, rng) -> dict` in worker processes. With `batched`, `f` maps whole columns.
 
-    `f` is a name from the server's config or, with the embedded server, any callable.
+    `f` is a name from the server's config, or any callable. A callable runs on the trainer's host, with the
+    ops after it, in `workers` processes: by default one for each core, up to 16.
     """
 
     f: str | Callable[..., dict[str, Any]]
+    _: KW_ONLY
+    workers: int | None = None
+    batched: bool = False
 
     def __post_init__(self) -> None:
         if not (callable(self.f) or (isinstance(self.f, str) and self.f)):
             raise TypeError(f"Map takes a function or a registered name, not {self.f!r}.")
+        check.freeze(
+            self,
+            workers=check.optional_integer("workers", self.workers, least=1, most=MAX_WORKERS),
+            batched=check.flag("batched", self.batched),
+        )
+        if self.workers and isinstance(self.f, str):
+            raise ValueError(
+                f"The server's config sets the workers of {self.f!r}, so leave workers out here."
+            )
+
+
+def _bounds(name: str, value: Any, *, least: float, most: float) -> tuple[float, float]:
+    pair = _numbers(name, value)
+    if np.shape(pair) != (2,) or not (least <= pair[0] <= pair[1] <= most and pair[1]):
+        raise ValueError(f"{name} must be (lowest, highest), between {least} and {most}, not {value!r}.")
+    return pair
+
+
+def _vocabulary(given: Any) -> tuple[Any, ...]:
+    if not isinstance(given, list | tuple | range | np.ndarray):
+        raise TypeError(
+            f"vocabulary must be a list, in which each value's place is its id, not {type(given).__name__}."
+        )
+    values = literal(given)
+    kinds = set(map(type, values))
+    if kinds not in ({str}, {bytes}, {int}):
+        raise ValueError("vocabulary must hold only strings, only bytes or only integers, and at least one.")
+    if len(set(values)) < len(values):
+        twice = next(value for value, count in collections.Counter(values).items() if count > 1)
+        raise ValueError(f"vocabulary holds {twice!r} more than once, so its id is not clear.")
+    return values
 
 
 def _integers(name: str, value: Any, *, least: int) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import pytest
 
 from batchwire import DataError, NotFound, ops
 from tests.python.sources import Rows, hang, with_pid
-from tests.support.internals import Cancelled, Code, CodeRegistry, Progress, RowContext, dump_code
+from tests.support.internals import Cancelled, Code, CodeRegistry, OpInput, Progress, RowContext, dump_code
 from tests.support.servers import eventually
 
 SOURCES = "tests.python.sources"
@@ -31,14 +31,17 @@ def open_rows(registry, obj, workers=1):
     return registry.indexable("rows", None, frozenset(), Progress())
 
 
+def bind_map(registry, name, source, rows, count):
+    given = OpInput("Map", source.columns, lambda: iter([(rows, context(count))]), frozenset())
+    return registry.bind_map(ops.Map(name), given, Progress())
+
+
 def test_configured_factories_and_functions_get_their_arguments(registry):
     registry.add("rows", Code("indexable", target=f"{SOURCES}:squares", arguments={"length": 4}, workers=1))
     registry.add("scale", Code("map", target=f"{SOURCES}:scale", arguments={"factor": 10}, workers=1))
     source = registry.indexable("rows", None, frozenset(), Progress())
     rows = source.take(np.array([3, 1, 3]), context(3), {})
-    stage = registry.bind_map(
-        ops.Map("scale"), source.columns, lambda: iter([(rows, context(3))]), Progress()
-    )
+    stage = bind_map(registry, "scale", source, rows, 3)
     assert stage.apply(rows, context(3), {})["i"].tolist() == [90, 10, 90]
     with pytest.raises(NotFound, match="no Python iterable named 'rows'"):
         registry.iterable("rows", None, frozenset(), Progress())
@@ -69,9 +72,7 @@ def test_rows_travel_through_files_where_there_is_no_memfd(registry, monkeypatch
     source = open_rows(registry, Rows(10, lambda i: {"x": big[i], "blob": bytes([i]) * 300_000}))
     rows = source.take(np.arange(10), context(10), {})
     registry.add("same", Code("map", dump_code(lambda row, rng: row), workers=1))
-    stage = registry.bind_map(
-        ops.Map("same"), source.columns, lambda: iter([(rows, context(10))]), Progress()
-    )
+    stage = bind_map(registry, "same", source, rows, 10)
     rows = stage.apply(rows, context(10), {})
     np.testing.assert_array_equal(rows["x"], big)
     assert rows["blob"].to_pylist() == [bytes([i]) * 300_000 for i in range(10)]

@@ -39,6 +39,7 @@ from batchwire_server.formats.parquet import pages
 from batchwire_server.formats.parquet.footer import Footer
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.formats.recordio import framing, reading
+from batchwire_server.ops.stage import OpInput
 from batchwire_server.order import Batching
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain

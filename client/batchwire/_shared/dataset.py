@@ -17,6 +17,7 @@ from batchwire._shared.choices import Choice, Split, Weighing, checked_shares, s
 from batchwire._shared.columns import dtype_named
 from batchwire._shared.pack import Pack
 from batchwire._shared.unread_formats import UNREAD_FORMATS
+from batchwire._shared.user_code import MAX_WORKERS
 from batchwire.ops import Op
 
 FIRST_FORMATS = ("npy", "npy-files", "npz", "parquet", "recordio", "insightface", "recordio-raw")
@@ -33,7 +34,6 @@ FORMATS = (
     "npz-files",
 )
 OPERATORS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
-MAX_WORKERS = 1024
 DEFAULT_WORKERS = 16  # at most; each holds its own interpreter and imports
 
 Condition = tuple[str, str, Any]

@@ -15,7 +15,8 @@ ADVICE = {
     "fewer columns, or raise --memory ($BATCHWIRE_MEMORY, if embedded) so that blocks stay cached. Give a "
     "Python source more workers.",
     "ops": "The ops are the limit. Give the server more cores or add replicas; store images nearer to the "
-    "size used; replace Map with built-in ops.",
+    "size used. Give a slow Map more workers, with Map(f, workers=...) or in the server's config; let it "
+    "take whole batches with batched=True; or replace it with built-in ops.",
     "network": "Sending is the limit. Run the server beside the trainer, where it uses shared memory, or "
     "send fewer bytes: keep images as uint8 and normalise them on the GPU. If the link is fast, the server "
     "is crowded with other loaders: add replicas.",

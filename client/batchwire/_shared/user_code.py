@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+MAX_WORKERS = 1024
+
 
 @dataclass(frozen=True)
 class WorkerInfo:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -58,6 +58,17 @@ class Kept(ABC):
 
 
 @dataclass(frozen=True)
+class WholeBatch:
+    """The batch that a run of rows is. Once some have proved bad, the run is only the rest of it."""
+
+    key: int
+    """Its first row's, as no stage has changed it."""
+    rows: int
+    places: np.ndarray
+    """Those of the run's rows."""
+
+
+@dataclass(frozen=True)
 class RowContext:
     """Who a run of rows is for."""
 
@@ -73,6 +84,12 @@ class RowContext:
     enough to be counted, and then none of it may be kept. Calls must not nest."""
     kept: Kept | None = None
     """Given only to a stage that `keeps` something, and only where its rows are the same in every epoch."""
+    batch: WholeBatch | None = None
+    """Given where a stage is `batched`. Without it, such a stage takes the run for a batch."""
+
+    def only(self, places: np.ndarray) -> "RowContext":
+        batch = self.batch and replace(self.batch, places=self.batch.places[places])
+        return replace(self, keys=self.keys[places], batch=batch)
 
 
 def groups(labels: np.ndarray) -> list[tuple[int, np.ndarray | slice]]:

@@ -203,3 +203,19 @@ def byte_views(array: pa.Array) -> list[memoryview | None]:
         None if absent is not None and absent[row] else whole[offsets[row] : offsets[row + 1]]
         for row in range(len(array))
     ]
+
+
+def as_lists(
+    kind: pa.DataType, bounds: np.ndarray, elements: pa.Array, nulls: np.ndarray | None = None
+) -> pa.Array:
+    """The reverse of `list_elements`, for a type of list of any length or of one."""
+    buffers = [None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))]
+    if not pa.types.is_fixed_size_list(kind):
+        width = np.int64 if pa.types.is_large_list(kind) else np.int32
+        buffers.append(pa.py_buffer(bounds.astype(width, copy=False)))
+    return pa.Array.from_buffers(kind, len(bounds) - 1, buffers, children=[elements])
+
+
+def rows_with(marked: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Which lists, with these bounds among their elements, have one that is marked."""
+    return np.diff(np.append(0, marked.cumsum())[bounds]) > 0

@@ -1,10 +1,12 @@
 """A dataset's ops, bound to its columns and run in order."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from batchwire import ops
+from batchwire._shared.checks import freeze
 from batchwire._shared.columns import Column, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import scramble
@@ -18,7 +20,10 @@ OPS: Registry[str, Binder] = Registry(
         "Cast": "ops.cast:BINDER",
         "Crop": "ops.crop:BINDER",
         "FillNull": "ops.fill_null:BINDER",
+        "Hash": "ops.hash:BINDER",
         "Image": "ops.image.stage:BINDER",
+        "Jagged": "ops.jagged:BINDER",
+        "Lookup": "ops.lookup:BINDER",
         "Map": "ops.map:BINDER",
         "Normalize": "ops.normalize:BINDER",
         "Nullable": "ops.nullable:BINDER",
@@ -36,9 +41,22 @@ def ragged_columns(listed: Sequence[ops.Op]) -> Varying:
     """The columns whose rows may differ in shape, because one of these ops will see to it."""
     varying: Varying = frozenset()
     for op in reversed(listed):
-        if varying is not None:
-            varying = OPS[type(op).__name__].varying(op, varying)
+        for single in _by_column(op):
+            if varying is not None:
+                varying = OPS[type(op).__name__].varying(single, varying)
     return varying
+
+
+def _by_column(op: ops.Op) -> Iterator[ops.Op]:
+    """An op on a list of columns, as one op for each."""
+    names = getattr(op, "column", None)
+    if not isinstance(names, tuple):
+        yield op
+        return
+    for name in names:
+        single = copy.copy(op)  # its arguments, which may be large, are not checked again
+        freeze(single, column=name)
+        yield single
 
 
 def cropped_columns(listed: Sequence[ops.Op]) -> frozenset[str]:
@@ -81,13 +99,16 @@ class Pipeline:
         current = columns
         for place, op in enumerate(listed):
             name, covered = type(op).__name__, ragged_columns(listed[place + 1 :])
-            given = OpInput(name, current, _through(self._links[:], sample), covered, bind_map)
-            if stage := OPS[name].bind(op, given):
-                self._links.append(_Link(place, stage, {}))
-                current = stage.columns
+            for single in _by_column(op):
+                links, earlier = self._links[:], tuple(link.stage for link in self._links)
+                given = OpInput(name, current, _through(links, sample), covered, bind_map, place, earlier)
+                if stage := OPS[name].bind(single, given):
+                    self._links.append(_Link(place, stage, {}))
+                    current = stage.columns
         self.columns = unmarked(current)
         self.warnings = [warning for link in self._links for warning in link.stage.warnings]
         self.per_step = any(link.stage.per_step for link in self._links)
+        self.batched = any(link.stage.batched for link in self._links)
         self.waits_for = frozenset(pool for link in self._links for pool in link.stage.waits_for)
         untouched = self._share_out_destinations()
         self.passthrough = {c.name: untouched[c.name] for c in columns if c.name in untouched}

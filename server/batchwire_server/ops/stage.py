@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from batchwire import DataError
-from batchwire._shared.columns import Column, Kind, Rows, unknown_column
+from batchwire._shared.columns import Column, Kind, Rows, jagged_names, unknown_column
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 
@@ -57,6 +57,8 @@ class Stage(ABC):
     per_step: bool = False
     """Whether steps must come one at a time, because a row's result depends on the others in its step, or
     its size cannot be told from its input's."""
+    batched: bool = False
+    """Whether it must be given each batch's rows together and by themselves, with `context.batch`."""
     waits_for: frozenset[object] = frozenset()
     """The pools of worker processes that it waits for. With any, it needs no core of the server's."""
 
@@ -88,9 +90,15 @@ class OpInput:
     """What the ops after this one let differ in shape."""
     bind_map: Callable[..., Stage] | None = None
     """How Map reaches the server's Python code, where there is any."""
+    place: int = 0
+    """The op's, in the dataset's list."""
+    earlier: tuple[Stage, ...] = ()
+    """The stages before it."""
 
     def column(self, name: str) -> Column:
         for column in self.columns:
+            if column.jagged and name in (column.name, *jagged_names(column.name)):
+                raise self.refuse(column, "Jagged has taken it, and must come after any other op on it.")
             if column.name == name:
                 return column
         raise unknown_column(name, (column.name for column in self.columns), f"the input of {self.op}")
@@ -104,7 +112,7 @@ class OpInput:
         )
 
     def require_unused(self, name: str) -> None:
-        if any(column.name == name for column in self.columns):
+        if any(name == c.name or (c.jagged and name in jagged_names(c.name)) for c in self.columns):
             raise DataError(
                 f"{self.op} makes a column {name!r}, but there is one already. Rename that first."
             )

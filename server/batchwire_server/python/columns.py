@@ -60,11 +60,13 @@ class WorkerColumns:
             for name, array in arrays.items()
         }
 
-    def gather(self, rows: int, make: MakeRequest, progress: Progress, out: Destinations) -> Rows:
-        """Spread rows over the workers. Each row has its own key, so the split changes no value."""
+    def gather(
+        self, rows: int, make: MakeRequest, progress: Progress, out: Destinations, *, whole: bool = False
+    ) -> Rows:
+        """Spread rows over the workers, unless `whole`. Each has its own key, so no split changes it."""
         arrays, problems = self.allocate(rows, out), {}
         ways = max(1, int(min(self._pool.size, max(rows, 1) * self._row_s / _PARCEL_S)))
-        size = max(1, min(-(-rows // ways), _PARCEL_BYTES // max(1, self.row_bytes)))
+        size = rows if whole else max(1, min(-(-rows // ways), _PARCEL_BYTES // max(1, self.row_bytes)))
 
         def assignment(start: int, stop: int) -> Assignment:
             def deliver(result: Any, data: np.ndarray) -> int:

@@ -11,39 +11,35 @@ import numpy as np
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire._shared.columns.to_numpy import to_numpy
+from batchwire_server.base.hashing import derive
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, Destinations, RowContext
-from batchwire_server.ops.stage import FirstRows, Stage, zoned_type
+from batchwire_server.base.rows import BadRows, Destinations, RowContext, take_rows
+from batchwire_server.ops.stage import FirstRows, OpInput, Stage, zoned_type
 from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, ask, asker
 from batchwire_server.python.pool import WorkerPool
-from batchwire_server.python.worker.parcel import BYTES, KEPT, TEXT, pack_inputs
+from batchwire_server.python.worker.parcel import BYTES, KEPT, TEXT, pack_batch, pack_inputs
 
 
 class MapStage(Stage):
     """Sends each row to a worker. Its columns are those of the first row that the function returns."""
 
     random = True
+    _probe, _pack = "probe_map", staticmethod(pack_inputs)
+    _fails = "Map's function fails on each of the first rows"
 
-    def __init__(
-        self,
-        pool: WorkerPool,
-        columns: tuple[Column, ...],
-        sample: FirstRows,
-        ragged: frozenset[str] | None,
-        progress: Progress,
-    ) -> None:
+    def __init__(self, pool: WorkerPool, given: OpInput, progress: Progress) -> None:
         self.waits_for = frozenset([pool])
-        self._inputs = {column.name: column for column in columns}
+        self._inputs = {column.name: column for column in given.columns}
         first = None
-        for arrays, context, place in itertools.islice(self._sample_rows(sample), PROBED_ROWS):
+        for arrays, context, place in itertools.islice(self._sample_rows(given.sample), PROBED_ROWS):
             kinds = {
                 name: _kind_if_handed_on(column)
                 for name, column in self._inputs.items()
                 if column.masked or (column.kind is not Kind.RAGGED and arrays[name].dtype.hasobject)
             }
-            entries, parts = _pack(arrays, place, place + 1)
-            arguments = asker(context), int(context.keys[place]), entries, (None, ragged), kinds
-            found = ask(pool, progress, ("probe_map", arguments), parts)
+            entries, parts = self._pack({name: array[place : place + 1] for name, array in arrays.items()})
+            arguments = asker(context), int(context.keys[place]), entries, (None, given.covered), kinds
+            found = ask(pool, progress, (self._probe, arguments), parts)
             if not isinstance(found, str):
                 self._table: WorkerColumns | None = WorkerColumns(pool, found, None)
                 known = self._inputs | {
@@ -55,21 +51,15 @@ class MapStage(Stage):
                 return
             first = first or found
         if first:
-            raise DataError(f"Map's function fails on each of the first rows. On the very first: {first}")
-        self._table, self.columns = None, columns  # there are no rows to learn from, or to map
+            raise DataError(f"{self._fails}. On the very first: {first}")
+        self._table, self.columns = None, given.columns  # there are no rows to learn from, or to map
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         if (table := self._table) is None:
             if len(context.keys):
                 raise DataError("Map's columns are unknown, as the dataset had no rows when it was opened.")
             return rows
-        arrays = self._to_numpy(rows)
-
-        def make(start: int, stop: int) -> tuple[Any, Any]:
-            entries, parts = _pack(arrays, start, stop)
-            return ("map", (asker(context), table.plain, context.keys[start:stop].tolist(), entries)), parts
-
-        known = rows | table.gather(len(context.keys), make, context.progress, out)
+        known = rows | self._map(table, self._to_numpy(rows), context, out)
         return {column.name: known[column.name] for column in self.columns}
 
     def shows(self, name: str, sample: FirstRows) -> str | None:
@@ -84,6 +74,13 @@ class MapStage(Stage):
         names = [column.name for column in alike]
         return name if name in names else names[0]
 
+    def _map(self, table: WorkerColumns, arrays: Rows, context: RowContext, out: Destinations) -> Rows:
+        def make(start: int, stop: int) -> tuple[Any, Any]:
+            entries, parts = pack_inputs({name: array[start:stop] for name, array in arrays.items()})
+            return ("map", (asker(context), table.plain, context.keys[start:stop].tolist(), entries)), parts
+
+        return table.gather(len(context.keys), make, context.progress, out)
+
     def _to_numpy(self, rows: Rows) -> dict[str, np.ndarray]:
         return {name: to_numpy(column, rows[name]) for name, column in self._inputs.items()}
 
@@ -92,6 +89,48 @@ class MapStage(Stage):
             arrays = self._to_numpy(rows)
             for place in range(len(context.keys)):
                 yield arrays, context, place
+
+
+class BatchedMapStage(MapStage):
+    """Sends each batch to one worker, whole. Rows that have proved bad go as copies of the first good one."""
+
+    batched = True
+    _probe, _pack = "probe_batch", staticmethod(pack_batch)
+    _fails = (
+        "A batched Map's columns are learnt from a batch of one row, and its function fails on each tried"
+    )
+
+    def __init__(self, pool: WorkerPool, given: OpInput, progress: Progress) -> None:
+        super().__init__(pool, given, progress)
+        self._place = given.place
+        self._filler = next((arrays for arrays, _, _ in self._sample_rows(given.sample)), {})
+
+    def _map(self, table: WorkerColumns, arrays: Rows, context: RowContext, out: Destinations) -> Rows:
+        batch, count = context.batch, len(context.keys)
+        key = derive(batch.key, self._place) if batch else int(context.keys[0])
+        if batch is None or batch.rows == count:
+            return self._call(table, arrays, count, key, context, out)
+        sources = np.full(batch.rows, count)
+        sources[batch.places] = np.arange(count)
+        filled = {}
+        for name, array in arrays.items():
+            join: Any = np.ma.concatenate if isinstance(array, np.ma.MaskedArray) else np.concatenate
+            filled[name] = join([array, self._filler[name]])[sources]
+        return take_rows(self._call(table, filled, batch.rows, key, context, {}), batch.places)
+
+    def _call(
+        self, table: WorkerColumns, arrays: Rows, count: int, key: int, context: RowContext, out: Destinations
+    ) -> Rows:
+        entries, parts = pack_batch(arrays)
+        request = "map_batch", (asker(context), table.plain, key, entries, count)
+        try:
+            return table.gather(
+                count, lambda start, stop: (request, parts), context.progress, out, whole=True
+            )
+        except BadRows as error:
+            if context.batch is None:  # one of the first rows, on opening
+                raise
+            raise DataError(f"A batched Map failed on a batch of {count} rows. {error}") from None
 
 
 def _comparable(column: Column, rows: Rows) -> Any:
@@ -109,10 +148,6 @@ def _keeping_zone(made: Column, given: Column | None) -> Column:
     if zoned is None or made.kind is not Kind.DENSE or made.shape or made.dtype != f"M8[{zoned.unit}]":
         return made
     return dataclasses.replace(made, arrow_type=zoned)
-
-
-def _pack(arrays: dict[str, np.ndarray], start: int, stop: int) -> tuple[list[Any], list[Any]]:
-    return pack_inputs({name: array[start:stop] for name, array in arrays.items()})
 
 
 def _kind_if_handed_on(column: Column) -> str:

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from batchwire import NotFound, Unavailable, ops
-from batchwire._shared.columns import Column
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Progress
-from batchwire_server.ops.stage import FirstRows
+from batchwire_server.ops.stage import OpInput
 from batchwire_server.python.indexable import IndexableSource
 from batchwire_server.python.iterable import IterableSource
-from batchwire_server.python.map import MapStage
+from batchwire_server.python.map import BatchedMapStage, MapStage
 from batchwire_server.python.pool import WorkerPool
 from batchwire_server.python.process import Code
 
@@ -63,17 +62,11 @@ class CodeRegistry:
         pool = self._open(name, "iterable", progress)
         return self._once((pool, columns, ragged), lambda: IterableSource(pool, columns, ragged))
 
-    def bind_map(
-        self,
-        op: ops.Map,
-        columns: tuple[Column, ...],
-        sample: FirstRows,
-        progress: Progress,
-        ragged: frozenset[str] | None = frozenset(),
-    ) -> MapStage:
-        """`sample` yields the first rows of the op's input, from which its columns are learnt."""
+    def bind_map(self, op: ops.Map, given: OpInput, progress: Progress) -> MapStage:
         assert isinstance(op.f, str)
-        return MapStage(self._open(op.f, "map", progress), columns, sample, ragged, progress)
+        return (BatchedMapStage if op.batched else MapStage)(
+            self._open(op.f, "map", progress), given, progress
+        )
 
     def identify(self, name: str, kind: str, progress: Progress) -> str:
         """Equal on replicas with the same code. A pickle is its own client's, and is left out."""

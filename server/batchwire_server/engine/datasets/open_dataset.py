@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -120,7 +120,7 @@ class OpenDataset:
         def attempt(places: np.ndarray) -> Rows:
             if len(places) == len(rows):
                 return self._run(hold, rows, context, out, seconds)
-            return self._run(hold, rows[places], replace(context, keys=context.keys[places]), {}, seconds)
+            return self._run(hold, rows[places], context.only(places), {}, seconds)
 
         made, good = without_bad_rows(
             len(rows), attempt, lambda at, cause: self._report(int(rows[at]), cause)

@@ -152,7 +152,7 @@ def common_column(a: Column, b: Column) -> Column | None:
     """One description that suits the values of both, if there is one."""
     if a == b:
         return a
-    if a.masked != b.masked:
+    if (a.masked, a.jagged) != (b.masked, b.jagged):
         return None
     if a.kind == b.kind != Kind.ARROW:
         same = a.dtype == b.dtype and (

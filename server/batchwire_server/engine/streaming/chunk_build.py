@@ -14,7 +14,7 @@ from batchwire._shared.columns import Kind
 from batchwire._shared.stages import Seconds
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.limits import MIB
-from batchwire_server.base.rows import RowContext
+from batchwire_server.base.rows import RowContext, WholeBatch
 from batchwire_server.base.source import Hold
 from batchwire_server.base.threads import FairPool
 from batchwire_server.base.tracebacks import detached
@@ -46,16 +46,27 @@ class RowTask:
         if (ways := min(ways, len(self.rows))) <= 1:
             return [self]
         edges = [len(self.rows) * way // ways for way in range(ways + 1)]
-        cuts = itertools.starmap(slice, itertools.pairwise(edges))
-        return [
-            replace(
-                self,
-                rows=self.rows[cut],
-                context=replace(self.context, keys=self.context.keys[cut]),
-                places=cut if isinstance(self.places, slice) else self.places[cut],
-            )
-            for cut in cuts
-        ]
+        return [self._cut(*pair) for pair in itertools.pairwise(edges)]
+
+    def by_batch(self, batch_rows: Sequence[int]) -> list["RowTask"]:
+        """A task for each batch of the chunk in which it has rows."""
+        edges = np.cumsum([0, *batch_rows])
+        if not isinstance(self.places, slice):
+            edges = np.unique(self.places.searchsorted(edges))
+        tasks = []
+        for task in itertools.starmap(self._cut, itertools.pairwise(edges.tolist())):
+            batch = WholeBatch(int(task.context.keys[0]), len(task.rows), np.arange(len(task.rows)))
+            tasks.append(replace(task, context=replace(task.context, batch=batch)))
+        return tasks
+
+    def _cut(self, start: int, stop: int) -> "RowTask":
+        cut = slice(start, stop)
+        return replace(
+            self,
+            rows=self.rows[cut],
+            context=replace(self.context, keys=self.context.keys[cut]),
+            places=cut if isinstance(self.places, slice) else self.places[cut],
+        )
 
 
 class ChunkBuild:
@@ -91,7 +102,14 @@ class ChunkBuild:
     ) -> None:
         """Tasks that need a core share `ways` threads. Those that wait get one each."""
         self.task_count, rows = len(tasks), len(self._index)
-        slow = [share for task in tasks if task.waits_for for share in task.split(ways)]
+        slow = [
+            share
+            for task in tasks
+            if task.waits_for
+            for share in (
+                task.by_batch(self.chunk.batch_rows) if task.dataset.pipeline.batched else task.split(ways)
+            )
+        ]
         quick = deque(
             share
             for task in sorted(tasks, key=lambda task: -len(task.rows))

@@ -9,7 +9,16 @@ import numpy as np
 
 from batchwire._shared.columns import dtype_to_text
 from batchwire_server.python.worker import nested
-from batchwire_server.python.worker.parcel import BYTES, DENSE, KEPT, NESTED, RAGGED, TEXT, Field
+from batchwire_server.python.worker.parcel import (
+    BYTES,
+    DENSE,
+    KEPT,
+    NESTED,
+    RAGGED,
+    TEXT,
+    Field,
+    ParcelWriter,
+)
 from batchwire_server.python.worker.values import BINARY, Misfit, as_array, as_bytes, convert, shows_no_type
 
 
@@ -19,6 +28,21 @@ def named(row: Any) -> Mapping[Any, Any]:
     if isinstance(row, tuple):
         return {str(place): value for place, value in enumerate(row)}
     return {"data": row}
+
+
+def batch_of(columns: Mapping[Any, Any], rows: int) -> dict[Any, Any]:
+    """What a batched function returned, with each column as a list or a numpy array of so many rows."""
+    found = {}
+    for name, values in columns.items():
+        if not isinstance(values, (list, tuple, np.ndarray, str, Mapping, *BINARY)):
+            values = as_array(name, values)
+        has_rows = values.ndim > 0 if isinstance(values, np.ndarray) else isinstance(values, list | tuple)
+        count = len(values) if has_rows else None
+        if count != rows:
+            has = "is not a list or an array of rows" if count is None else f"has {count} rows"
+            raise Misfit(f"Column {name!r} {has}, and the batch has {rows}. Return a value for each row.")
+        found[name] = values
+    return found
 
 
 def copy_row(row: Mapping[Any, Any], columns: Collection[str] | None) -> dict[Any, Any]:
@@ -67,11 +91,30 @@ class RowCheck:
     def fit(self, row: Mapping[Any, Any]) -> list[Any]:
         """For each field an array or number of its dtype, bytes or None. Arrays may be the user's own."""
         if not (self._names <= row.keys() if self._selected else self._names == row.keys()):
-            raise Misfit(
-                f"The row has the columns {list(row)}, but the first row has "
-                f"{[field.name for field in self.fields]}. Return the same columns in every row."
-            )
+            raise self._other_columns(row)
         return [fit(row[name]) for name, fit in self._fitters]
+
+    def put_batch(self, columns: Mapping[Any, Any], writer: ParcelWriter) -> None:
+        """`columns` have been through `batch_of`."""
+        if self._names != columns.keys():
+            raise self._other_columns(columns)
+        for place, (field, (name, fit)) in enumerate(zip(self.fields, self._fitters, strict=True)):
+            values = columns[name]
+            if field.kind not in (DENSE, KEPT):
+                for row, value in enumerate(values):
+                    writer.put_cell(place, row, fit(value))
+            elif field.kind == DENSE:
+                plain = type(values) is np.ndarray and not values.dtype.hasobject
+                if plain and values.shape[1:] == field.shape:
+                    writer.put_column(place, convert(name, values, field.dtype))
+                else:
+                    writer.put_column(place, np.array([fit(value) for value in values], field.dtype))
+
+    def _other_columns(self, row: Mapping[Any, Any]) -> Misfit:
+        return Misfit(
+            f"The row has the columns {list(row)}, but the first row has "
+            f"{[field.name for field in self.fields]}. Return the same columns in every row."
+        )
 
 
 def _fitter(field: Field) -> Callable[[Any], Any]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire._shared.columns import dtype_from_text, dtype_to_text
+from batchwire._shared.columns import dtype_from_text, dtype_to_text, object_array
 from batchwire_server.python.worker.channel import Mailbox
 
 DENSE, RAGGED, TEXT, BYTES = "dense", "ragged", "text", "bytes"
@@ -87,12 +87,18 @@ class ParcelWriter:
         """`values` already fit the fields."""
         for place, column in self._dense:
             column[row] = values[place]
-        for place, cells in self._cells.items():
-            value = values[place]
-            if isinstance(value, bytes):
-                cells[row] = (len(value),), value
-            elif value is not None:
-                cells[row] = value.shape, value.tobytes()
+        for place in self._cells:
+            self.put_cell(place, row, values[place])
+
+    def put_column(self, place: int, values: np.ndarray) -> None:
+        """All the rows of a dense field, which they already fit."""
+        dict(self._dense)[place][...] = values
+
+    def put_cell(self, place: int, row: int, value: Any) -> None:
+        if isinstance(value, bytes):
+            self._cells[place][row] = (len(value),), value
+        elif value is not None:
+            self._cells[place][row] = value.shape, value.tobytes()
 
     def finish(self) -> tuple[dict[int, Shapes], int]:
         """The cells' shapes by column, and the bytes used."""
@@ -159,3 +165,15 @@ class MapInputs:
             else:
                 row[name] = column[place] if column.ndim == 1 else column[place].copy()
         return row
+
+
+def pack_batch(columns: dict[str, np.ndarray]) -> tuple[list[Any], list[Any]]:
+    """As `pack_inputs`, for a function that takes whole columns: they go as the cells of one row."""
+    return pack_inputs(
+        {
+            name: values[np.newaxis]
+            if type(values) is np.ndarray and not values.dtype.hasobject
+            else object_array([values])
+            for name, values in columns.items()
+        }
+    )

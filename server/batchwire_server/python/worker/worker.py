@@ -24,7 +24,7 @@ from batchwire._shared.dataset import runs_once
 from batchwire._shared.user_code import WorkerInfo
 from batchwire_server.base.hashing import derive
 from batchwire_server.python.worker.channel import POLL_S, Channel
-from batchwire_server.python.worker.checking import RowCheck, copy_row, describe, named
+from batchwire_server.python.worker.checking import RowCheck, batch_of, copy_row, describe, named
 from batchwire_server.python.worker.code_hash import hash_of_code
 from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain
 from batchwire_server.python.worker.row_generators import generators
@@ -123,17 +123,50 @@ class Worker:
         self._enter(asker)
         self._surroundings.seed(key)
         try:
-            fields = []
-            for name, value in self._call(dict(given), np.random.default_rng(key)).items():
-                if name not in kinds or value is not given[name] or isinstance(value, str | bytes):
-                    fields.append(describe(name, value, wanted[1]))
-                elif type(value) is np.ndarray and not value.dtype.hasobject:
-                    fields.append(describe(name, value, {name}))  # a list column, so lengths vary
-                else:
-                    fields.append(Field(name, kinds[name]))
-            return plain(fields), []
+            made = self._call(dict(given), np.random.default_rng(key))
+            handed_on = {
+                name: kind for name, kind in kinds.items() if name in made and made[name] is given[name]
+            }
+            return _describe_mapped(made, handed_on, wanted)
         except BaseException as error:
             return _explain(error)
+
+    def probe_batch(
+        self, asker: Asker, key: int, inputs: list[Any], wanted: Wanted, kinds: dict[str, str]
+    ) -> Any:
+        """As `probe_map`, for a batched function and a batch of one row."""
+        given = MapInputs(self._bulk, inputs).row(0)
+        self._enter(asker)
+        self._surroundings.seed(key)
+        try:
+            made = batch_of(self._call(dict(given), np.random.default_rng(key)), 1)
+            handed_on = {
+                name: kind
+                for name, kind in kinds.items()
+                if name in made and (made[name] is given[name] or made[name][0] is given[name][0])
+            }
+            return _describe_mapped({name: values[0] for name, values in made.items()}, handed_on, wanted)
+        except BaseException as error:
+            return _explain(error)
+
+    def map_batch(self, asker: Asker, fields: list[Any], key: int, inputs: list[Any], rows: int) -> Any:
+        """Returns as `_fill` does. Whatever goes wrong is put down to the first row."""
+        given, schema = MapInputs(self._bulk, inputs).row(0), _schema(fields, False)
+        kept = {field.name: _pickles(given[field.name]) for field in schema.fields if field.kind == KEPT}
+        self._enter(asker)
+        self._surroundings.seed(key)
+        started = time.perf_counter()
+        writer, problems = ParcelWriter(self._channel.outbox, schema.fields, rows), {}
+        try:
+            made = batch_of(self._call(given, np.random.default_rng(key)), rows)
+            for name, before in kept.items():
+                if name in made and _pickles(made[name]) != before:
+                    raise _cannot_change(name)
+            schema.put_batch(made, writer)
+        except BaseException as error:
+            problems[0] = _explain(error)
+        shapes, self._used = writer.finish()
+        return shapes, problems, time.perf_counter() - started
 
     def map(self, asker: Asker, fields: list[Any], keys: list[int], inputs: list[Any]) -> Any:
         given, schema = MapInputs(self._bulk, inputs), _schema(fields, False)
@@ -148,10 +181,7 @@ class Worker:
             result = self._call(row, generator(place))
             for name in kept:
                 if name in result and pickle.dumps(result[name]) != before[name]:
-                    raise Misfit(
-                        f"Column {name!r} is of a type that Map can hand on or leave out, but not change. "
-                        "Return the new values under another name."
-                    )
+                    raise _cannot_change(name)
             return result
 
         return self._fill(asker, schema, keys, make)
@@ -282,6 +312,31 @@ def _describe(row: Mapping[Any, Any], wanted: Wanted) -> tuple[list[Any], list[s
     columns, ragged = wanted
     fields = [describe(name, row[name], ragged) for name in columns or row if name in row]
     return plain(fields), ["".join(str(name)) for name in row]
+
+
+def _describe_mapped(
+    row: Mapping[Any, Any], handed_on: dict[str, str], wanted: Wanted
+) -> tuple[list[Any], list[str]]:
+    fields = []
+    for name, value in row.items():
+        if name not in handed_on or isinstance(value, str | bytes):
+            fields.append(describe(name, value, wanted[1]))
+        elif type(value) is np.ndarray and not value.dtype.hasobject:
+            fields.append(describe(name, value, {name}))  # a list column, so lengths vary
+        else:
+            fields.append(Field(name, handed_on[name]))
+    return plain(fields), []
+
+
+def _pickles(values: Any) -> list[bytes]:
+    return [pickle.dumps(value) for value in values]
+
+
+def _cannot_change(name: str) -> Misfit:
+    return Misfit(
+        f"Column {name!r} is of a type that Map can hand on or leave out, but not change. "
+        "Return the new values under another name."
+    )
 
 
 def _explain(error: BaseException) -> str:
