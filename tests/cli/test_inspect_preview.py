@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.cli.commands import json_of, messages, output_of, png
+from tests.ops.data import encode
 from tests.support.internals import ACROSS, CAPTION, CELL, GAP
 from tests.support.recordio import pack, write_records
 from tests.support.tables import write
@@ -28,7 +29,7 @@ def colours(path, count):
     return [tuple(colour) for (colour,) in found]
 
 
-def test_the_sheet_shows_the_first_images_after_their_ops(tmp_path):
+def test_the_sheet_shows_a_spread_of_images_after_their_ops(tmp_path):
     def framed(colour):
         image = Image.new("RGB", (36, 12), "white")
         image.paste(colour, (12, 0, 24, 12))
@@ -39,7 +40,22 @@ def test_the_sheet_shows_the_first_images_after_their_ops(tmp_path):
     op, sheet = 'Image("data", size=12, crop="center", layout="CHW")', tmp_path / "sheet.png"
     report = json_of("inspect", path, "--op", op, "--preview", sheet)
     assert report["preview"] == {"path": str(sheet), "column": "data", "images": 32}
-    assert colours(sheet, 32) == COLOURS[:32]
+    assert colours(sheet, 32) == [COLOURS[place * 40 // 32] for place in range(32)]
+
+
+def test_masks_are_tinted_and_boxes_outlined(tmp_path):
+    mask = np.zeros((16, 16), np.uint8)
+    mask[:8, :4], mask[:8, 4:8] = 1, 2
+    columns = {"x": [encode(np.zeros((16, 16, 3), np.uint8), "PNG")], "mask": [encode(mask, "PNG")]}
+    path = write(tmp_path / "a.parquet", {**columns, "box": [[[8, 8, 16, 16]]]})
+    op = 'Image("x", into="view", masks=["mask"], boxes="box")'
+    assert "column 'view'" in output_of("inspect", path, "--op", op, "--preview", tmp_path / "sheet.png")
+    [cell] = cells(tmp_path / "sheet.png", 1)
+    one, two, background, inside, edge = (
+        tuple(cell[y, x]) for y, x in [(9, 9), (9, 60), (9, 99), (99, 99), (80, 99)]
+    )
+    assert len({one, two, background}) == 3
+    assert (background, inside, edge) == ((0, 0, 0), (0, 0, 0), (0, 255, 0))
 
 
 @pytest.mark.slow

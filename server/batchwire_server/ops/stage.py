@@ -121,7 +121,7 @@ class OpInput:
         by_name = {column.name: column for column in changed}
         return tuple(by_name.get(column.name, column) for column in self.columns)
 
-    def first(self, name: str, read: Callable[[Any], np.ndarray]) -> np.ndarray | None:
+    def first(self, name: str, read: Callable[[Any], Any]) -> np.ndarray | None:
         """The first cell that `read` makes of a sampled row, passing over null and bad ones."""
         for rows, _ in self.sample():
             try:

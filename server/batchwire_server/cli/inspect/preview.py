@@ -1,4 +1,4 @@
-"""A contact sheet of a dataset's first images."""
+"""A contact sheet of images from all over a dataset, with their masks and boxes."""
 
 import contextlib
 import os
@@ -11,20 +11,22 @@ from batchwire import DataError, Error, ops
 from batchwire._shared.columns import Column
 from batchwire._shared.columns.to_numpy import to_numpy
 from batchwire._shared.errors import require
+from batchwire_server.base.hashing import scramble
 from batchwire_server.cli.inspect.reading import Examination, NumberedRows
 from batchwire_server.cli.terminal import clipped
 
 IMAGES, ACROSS = 32, 8
 CELL, GAP, CAPTION = 160, 8, 16  # pixels
 _CHANNELS = (1, 3, 4)
+_TINT, _OUTLINE = 128, (0, 255, 0)
 
 
 def draw_preview(reading: Examination, path: str) -> dict[str, Any]:
     pillow: Any = require("PIL.Image", extra="image", purpose="--preview")
     pens: Any = require("PIL.ImageDraw", extra="image", purpose="--preview")
     reading, column = _find_images(reading)
-    op = next((op for op in reading.ops if isinstance(op, ops.Image) and op.column == column.name), None)
-    cells = [(run, _pixels(column, run, op)) for run in reading.first(IMAGES)]
+    op = _maker(reading, column.name)
+    cells = [(run, _pixels(column, run, op)) for run in reading.spread(IMAGES)]
     down, across = -(-len(cells) // ACROSS), min(len(cells), ACROSS)
     size = GAP + across * (CELL + GAP), GAP + down * (CELL + CAPTION + GAP)
     sheet = pillow.new("RGB", size, (235, 235, 235))
@@ -36,6 +38,8 @@ def draw_preview(reading: Examination, path: str) -> dict[str, Any]:
             scale = CELL / max(image.size)
             width, height = (max(1, round(side * scale)) for side in image.size)
             image = image.resize((width, height), pillow.NEAREST if scale > 1 else pillow.BILINEAR)
+            if op:
+                image = _labelled(image, scale, op, reading, run)
             sheet.paste(image, (left + (CELL - width) // 2, top + (CELL - height) // 2), image)
         pen.text((left, top + CELL + 2), _caption(reading, run), fill="black")
     try:
@@ -45,11 +49,39 @@ def draw_preview(reading: Examination, path: str) -> dict[str, Any]:
     return {"path": path, "column": column.name, "images": len(cells)}
 
 
+def _maker(reading: Examination, name: str) -> ops.Image | None:
+    return next(
+        (op for op in reading.ops if isinstance(op, ops.Image) and (op.into or op.column) == name), None
+    )
+
+
+def _labelled(image: Any, scale: float, op: ops.Image, reading: Examination, run: NumberedRows) -> Any:
+    """With each id of its masks but 0 tinted in a colour of its own, and its boxes outlined."""
+    from PIL import Image, ImageDraw
+
+    cells = {
+        c.name: to_numpy(c, run.rows[c.name])[0] for c in reading.columns if c.name in (*op.masks, op.boxes)
+    }
+    for mask in (cells[name] for name in op.masks if np.ndim(cells.get(name, ())) == 2):
+        ids = np.nan_to_num(mask).astype(np.int64)
+        tint = scramble(1, ids).astype(np.uint32).view(np.uint8).reshape(*ids.shape, 4)
+        tint[..., 3] = np.where(ids == 0, 0, _TINT)
+        image = Image.alpha_composite(
+            image, Image.fromarray(tint).resize(image.size, Image.Resampling.NEAREST)
+        )
+    if np.shape(boxes := cells.get(op.boxes or "", ()))[1:] == (4,):
+        for x1, y1, x2, y2 in np.multiply(boxes, scale).tolist():
+            if x1 < x2 and y1 < y2:  # not cropped away, nor padding
+                corners = x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)
+                ImageDraw.Draw(image).rectangle(corners, outline=_OUTLINE, width=2)
+    return image
+
+
 def _find_images(reading: Examination) -> tuple[Examination, Column]:
     for candidate, name in _candidates(reading):
         column = next(column for column in candidate.columns if column.name == name)
         with contextlib.suppress(Error):
-            if any(_pixels(column, run, None) is not None for run in candidate.first(1)):
+            if any(_pixels(column, run, _maker(candidate, name)) is not None for run in candidate.first(1)):
                 return candidate, column
     raise DataError(
         "There is nothing to preview: no column holds encoded images, or arrays of height, width and "
@@ -59,7 +91,7 @@ def _find_images(reading: Examination) -> tuple[Examination, Column]:
 
 def _candidates(reading: Examination) -> Iterator[tuple[Examination, str]]:
     """The likeliest first: what an Image op made, colour arrays, encoded files, and then any matrix."""
-    decoded = {op.column for op in reading.ops if isinstance(op, ops.Image)}
+    decoded = {op.into or op.column for op in reading.ops if isinstance(op, ops.Image)}
     columns = sorted(reading.columns, key=lambda column: column.name not in decoded)
     yield from ((reading, column.name) for column in columns if len(column.shape) == 3)
     for column in columns:
@@ -75,6 +107,8 @@ def _pixels(column: Column, run: NumberedRows, op: ops.Image | None) -> np.ndarr
         return None
     if cell.ndim == 3 and (op.layout == "CHW" if op else cell.shape[2] not in _CHANNELS):
         cell = cell.transpose(1, 2, 0)
+    if op and op.mode == "stored" and cell.ndim == 3:  # whose further channels need not be alpha
+        cell = cell[..., : 3 if cell.shape[2] >= 3 else 1]
     if cell.ndim != 2 and not (cell.ndim == 3 and cell.shape[2] in _CHANNELS):
         return None
     if cell.dtype != np.uint8:  # normalised, or of a range that is not known

@@ -55,6 +55,27 @@ class Examination:
         """The first sound rows, one to a run."""
         return list(itertools.islice(filter(None, map(self._apply, self._singly())), count))
 
+    def spread(self, count: int) -> list[NumberedRows]:
+        """Sound rows from all over the dataset, one to a run. In sorted data the first are all alike."""
+        layout = self.reader.layout
+        numbers = np.unique(np.arange(count) * layout.rows // count)[: layout.rows]
+        sections = layout.section_of(numbers)
+        found: list[NumberedRows | None] = []
+        for section in np.unique(sections).tolist():
+            found += map(self._apply, self._picked(section, numbers[sections == section]))
+        return list(filter(None, found)) or self.first(count)
+
+    def _picked(self, section: int, numbers: np.ndarray) -> Iterator[NumberedRows]:
+        runs: Iterator[NumberedRows] = self._stored(section, SAMPLE_BYTES)
+        if self.reader.random_access:
+            runs = filter(None, [self._sound(numbers, functools.partial(self._take, numbers))])
+        for run in runs:
+            yield from (
+                run.only(np.array([place])) for place in np.flatnonzero(np.isin(run.numbers, numbers))
+            )
+            if run.numbers[-1] >= numbers[-1]:
+                return
+
     def verify(self, storage: Storage) -> int:
         """Read everything. Returns the number of sound rows."""
         layout = self.reader.layout

@@ -1,40 +1,30 @@
 """Encoded images to pixels: JPEG through libjpeg-turbo, and the rest through Pillow."""
 
+import contextlib
 import io
 import math
-import re
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from batchwire._shared.errors import require
+from batchwire._shared.errors import Error, require
 from batchwire_server.base import limits
 from batchwire_server.base.kernel import compiled
-from batchwire_server.ops.image import coded_size
+from batchwire_server.ops.image import coded_size, oddities, stored
 from batchwire_server.ops.stage import BadCell
 
 CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
 
 # Plain raster formats only: some of Pillow's others run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_PNG_MAGIC = b"\x89PNG"
 _KEPT_BYTES = 16 * limits.MIB  # of each thread's buffer
 # Hashes of JPEGs that have been read to their end without complaint, so that later epochs can stop at the
 # bottom of the crop. A slot that is taken over costs only time. Pages are allocated as they are touched.
 _SOUND = np.zeros(1 << 22, np.uint64).data
-# What libjpeg warns of in files whose pixels are whole.
-_HARMLESS = re.compile("Invalid SOS parameters|unknown JFIF revision|Unknown Adobe color")
-_EXTRA_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
-
-
-def _is_harmless(warning: str, data: memoryview) -> bool:
-    extra = _EXTRA_BYTES.search(warning)
-    if not extra:
-        return bool(_HARMLESS.search(warning))
-    if extra[2] == "d9":  # Bytes left over at the end show damage, unless they are plain padding.
-        return bytes(data).rpartition(b"\xff\xd9")[0].endswith(bytes(max(int(extra[1]), 4)))
-    return not "d0" <= extra[2] <= "d7"  # not before a restart marker, so between header segments
 
 
 class ImageHeader(NamedTuple):
@@ -42,13 +32,32 @@ class ImageHeader(NamedTuple):
     width: int
     colors: str | None
     """A JPEG's colour space. None for what Pillow is to decode."""
+    turn: int = 1
+    """The EXIF orientation that is to be applied. The height and width are those after it."""
+    ids: bool = False
+    """Whether the values will be a palette's ids."""
+    channels: int = 4
+    """At most."""
+
+
+@contextlib.contextmanager
+def _damage(problem: str) -> Iterator[None]:
+    """Decoders raise all kinds. Each makes a bad row, and is given as its cause."""
+    try:
+        yield
+    except Error:  # ours, as for a missing library
+        raise
+    except Exception as error:
+        raise BadCell(f"{problem}: {error}") from None
 
 
 class ImageDecoder:
     """Raises `BadCell` for a truncated or corrupt image, and never fills in what is missing."""
 
-    def __init__(self, mode: str, column: str) -> None:
-        self._mode, self._column = mode, column
+    def __init__(self, mode: str, column: str, *, orient: bool = False) -> None:
+        self._mode, self._column, self._orient = mode, column, orient
+        self.losses: set[str] = set()
+        """What its mode has thrown away so far. See `stored.losses`."""
         self._jpeg = require("simplejpeg", extra="image", purpose="Image")
         self._pillow: Any = require("PIL.Image", extra="image", purpose="Image")
         vars(self._pillow)["MAX_IMAGE_PIXELS"] = None  # `header` applies our own limit
@@ -58,24 +67,39 @@ class ImageDecoder:
     def header(self, data: memoryview | None) -> ImageHeader:
         if data is None:
             raise BadCell("has no image bytes: it is null, or holds only a path, which is never opened.")
-        try:
-            header = (
-                ImageHeader(*self._jpeg.decode_jpeg_header(data)[:3]) if data[:2] == b"\xff\xd8" else None
-            )
-        except (ValueError, KeyError):  # Pillow may know better, as of a rare subsampling.
-            header = None
-        if header is None:
-            image = self._open(data)
-            header = ImageHeader(image.height, image.width, None)
+        header = self._stored_header(data)
         if not (header.height > 0 and header.width > 0):
             raise BadCell("holds an image with no pixels.")
         self.check_pixels(header.height, header.width)
         if header.height * header.width > coded_size.ORDINARY_PIXELS_PER_BYTE * len(data):
             self._check_coded_size(data, header)
-        return header
+        return header._replace(height=header.width, width=header.height) if header.turn > 4 else header
+
+    def _stored_header(self, data: memoryview) -> ImageHeader:
+        if data[:2] == b"\xff\xd8":
+            with contextlib.suppress(
+                ValueError, KeyError
+            ):  # Pillow may know better, as of a rare subsampling.
+                height, width, colors = self._jpeg.decode_jpeg_header(data)[:3]
+                return ImageHeader(
+                    height, width, colors, stored.orientation(self._open(data)) if self._orient else 1
+                )
+        if self._is_stored_tiff(data):
+            tiff = self._tiff(data)
+            self.check_pixels(tiff.height, tiff.width * -(-tiff.channels // 4))
+            turn = tiff.orientation if self._orient else 1
+            return ImageHeader(tiff.height, tiff.width, None, turn, tiff.palette, tiff.channels)
+        image = self._open(data)
+        width, height = (image.tag_v2[256], image.tag_v2[257]) if image.format == "TIFF" else image.size
+        self.check_pixels(height, width)  # since finding a PNG's orientation may decode it
+        ids = self._mode == "stored" and image.mode in ("P", "PA")
+        return ImageHeader(height, width, None, stored.orientation(image) if self._orient else 1, ids)
 
     def _check_coded_size(self, data: memoryview, header: ImageHeader) -> None:
-        fits = coded_size.fits_jpeg(data) if header.colors else coded_size.fits(self._open(data), data)
+        try:
+            fits = coded_size.fits_jpeg(data) if header.colors else coded_size.fits(self._open(data), data)
+        except BadCell:  # a TIFF that only tifffile can read
+            return
         if not fits:
             raise BadCell(
                 f"holds a damaged or truncated image: its header says {header.width} x {header.height} "
@@ -94,7 +118,8 @@ class ImageDecoder:
         top, left, height, width = box
         pixels = self._with_turbo(data, header) if header.colors else None
         if pixels is None:
-            pixels = self._with_pillow(data)
+            pixels = self._with_tifffile(data) if self._is_stored_tiff(data) else self._with_pillow(data)
+        pixels = stored.turned(pixels, header.turn)
         if pixels.shape[:2] != header[:2]:
             raise BadCell("holds an image whose size is not the one in its header.")
         return pixels[top : top + height, left : left + width]
@@ -116,14 +141,15 @@ class ImageDecoder:
         self, data: memoryview, header: ImageHeader, box: tuple[int, int, int, int]
     ) -> np.ndarray | None:
         """The same pixels for less work, or None."""
-        usual = ("Gray",) if self._mode == "L" else ("Gray", "YCbCr")
-        if not self._box_decoder or header.colors not in usual:
+        mode = self._jpeg_mode(header)
+        usual = ("Gray",) if mode == "L" else ("Gray", "YCbCr")
+        if not self._box_decoder or header.colors not in usual or header.turn != 1:
             return None
         _, left, height, width = box
-        shape = height + 1, (width + 95) // 32 * 32, CHANNELS[self._mode]  # with room for margins
+        shape = height + 1, (width + 95) // 32 * 32, CHANNELS[mode]  # with room for margins
         # libjpeg-turbo writes lines that are aligned to 16 bytes past the cache, and we read them next.
         lines = np.ndarray(shape, np.uint8, self._buffer(math.prod(shape) + 4), offset=4)
-        space = "GRAY" if self._mode == "L" else self._mode
+        space = "GRAY" if mode == "L" else mode
         digest = xxhash.xxh3_64_intdigest(data) | 1  # never 0, which is an empty slot
         slot = (digest >> 1) % len(_SOUND)
         first = self._box_decoder.decode(data, space, box, lines, lines.strides[0], _SOUND[slot] == digest)
@@ -132,8 +158,13 @@ class ImageDecoder:
         _SOUND[slot] = digest
         return lines[:height, left - first : left - first + width]
 
+    def _jpeg_mode(self, header: ImageHeader) -> str:
+        if self._mode != "stored":
+            return self._mode
+        return "L" if header.colors == "Gray" else "RGB"
+
     def _with_turbo(self, data: memoryview, header: ImageHeader) -> np.ndarray | None:
-        space = self._mode
+        space = mode = self._jpeg_mode(header)
         if header.colors in ("CMYK", "YCCK"):
             space = "CMYK"
         elif space == "L":  # A JPEG's own luma differs from Pillow's gray where colours clip.
@@ -142,38 +173,82 @@ class ImageDecoder:
             buffer = self._buffer(header.height * header.width * 4)
             pixels = self._jpeg.decode_jpeg(data, space, buffer=buffer)
         except ValueError as error:
-            if _is_harmless(str(error), data):
+            if oddities.is_harmless(str(error), data):
                 return None
             raise BadCell(f"holds a damaged JPEG: {error}") from None
-        if space in (self._mode, "GRAY"):
+        if space in (mode, "GRAY"):
             return pixels
         raw = "CMYK;I" if space == "CMYK" else space  # Adobe stores inks inverted
         return self._convert(self._pillow.frombytes(space, (header.width, header.height), pixels, "raw", raw))
 
     def _open(self, data: memoryview) -> Any:
         self._pillow.init()
+        formats = [name for name in _FORMATS if name in self._pillow.OPEN]
         try:
-            return self._pillow.open(
-                io.BytesIO(data), formats=[f for f in _FORMATS if f in self._pillow.OPEN]
+            return self._pillow.open(io.BytesIO(data), formats=formats)
+        except Exception as error:  # Pillow's parsers raise all kinds
+            cause = (
+                self._cause(data, formats)
+                if isinstance(error, self._pillow.UnidentifiedImageError)
+                else error
             )
-        except Exception:  # Pillow's parsers raise all kinds
-            raise BadCell(
-                f"is not a readable image: it has {len(data)} bytes, and begins {bytes(data[:8])!r}."
-            ) from None
+        if data[:4] == _PNG_MAGIC and len(plain := oddities.without_notes(data)) < len(data):
+            return self._open(memoryview(plain))
+        said = f" The decoder says: {str(cause).rstrip('.')}." if cause else ""
+        advice = ' If it has many channels, use mode="stored".' if data[:4] in stored.TIFF_MAGIC else ""
+        raise BadCell(
+            f"is not a readable image: it has {len(data)} bytes, and begins "
+            f"{bytes(data[:8])!r}.{said}{advice}"
+        )
+
+    def _cause(self, data: memoryview, formats: list[str]) -> Exception | None:
+        """`open` keeps to itself why the format that knew the first bytes gave up."""
+        for factory, accept in map(self._pillow.OPEN.get, formats):
+            try:
+                if accept(bytes(data[:16])):
+                    factory(io.BytesIO(data), "")
+            except Exception as error:
+                return error
+        return None
+
+    def _is_stored_tiff(self, data: memoryview) -> bool:
+        return self._mode == "stored" and data[:4] in stored.TIFF_MAGIC
+
+    def _tiff(self, data: memoryview) -> stored.Tiff:
+        with _damage("holds a damaged TIFF"):
+            return stored.Tiff(data)
+
+    def _with_tifffile(self, data: memoryview) -> np.ndarray:
+        with _damage("holds a TIFF that is damaged, or needs the imagecodecs package on the server"):
+            return stored.Tiff(data).pixels(lambda: self._open(data))
 
     def _with_pillow(self, data: memoryview) -> np.ndarray:
-        image = self._open(data)
-        if image.mode in ("I", "F"):
-            raise BadCell("holds an image of 32-bit samples, which have no one reading as uint8.")
         try:
+            return self._load(data)
+        except BadCell as problem:  # Text may also follow the pixels.
+            if data[:4] != _PNG_MAGIC or "MAX_TEXT" not in str(problem):
+                raise
+        return self._load(memoryview(oddities.without_notes(data)))
+
+    def _load(self, data: memoryview) -> np.ndarray:
+        image = self._open(data)
+        if image.mode in ("I", "F") and self._mode != "stored":
+            raise BadCell(
+                'holds an image of 32-bit samples, which have no one reading as uint8. Use mode="stored".'
+            )
+        with _damage(f"holds a damaged {image.format}"):
             if image.format == "PNG":
                 self._open(data).verify()  # Decoding alone skips the checksums.
-            image.load()
-            return self._convert(image)
-        except Exception as error:
-            raise BadCell(f"holds a damaged {image.format}: {error}") from None
+            if self._mode == "stored":
+                return stored.from_pillow(image, data)
+            lost = list(stored.losses(image, data))
+            pixels = stored.load_unturned(image, self._convert)
+            self.losses.update(lost)
+            return pixels
 
     def _convert(self, image: Any) -> np.ndarray:
+        if self._mode == "stored":
+            return np.atleast_3d(np.asarray(image))
         if image.mode.startswith("I;16"):  # Pillow would clip at 255. Its 16-bit colour keeps the high byte.
             image = self._pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif "transparency" in image.info:

@@ -12,6 +12,8 @@ from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.image import geometry
 from batchwire_server.ops.image.decoding import CHANNELS, ImageDecoder, ImageHeader
+from batchwire_server.ops.image.labels import Boxes, Masks
+from batchwire_server.ops.image.resizing import Resizer
 from batchwire_server.ops.stage import (
     BadCell,
     Binder,
@@ -35,31 +37,84 @@ class ImageStage(Stage):
     def __init__(self, op: ops.Image, given: OpInput) -> None:
         self._op, self._files = op, column_values.files(given, given.column(op.column))
         self._size = cast("tuple[int, int] | None", op.size)
-        self._decoder = ImageDecoder(op.mode, op.column)
-        self._pillow: Any = require("PIL.Image", extra="image", purpose="Image")
+        self._decoder, self._resizer = ImageDecoder(op.mode, op.column, orient=op.orient), Resizer(op)
         self._cv2: Any = require("cv2", extra="image", purpose="Image")
         self._cv2.setNumThreads(0)  # The server's own threads already fill the cores.
         if self._size:
             self._decoder.check_pixels(self._size[0], self._size[1])
-        kind = Kind.DENSE if op.size else Kind.RAGGED
+        dtype, self._channels = self._form(given)
         self._result = (ChannelsFirst if op.layout == "CHW" else Column)(
-            op.column, kind, np.dtype(np.uint8), self._shape(*(self._size or (-1, -1)))
+            op.into or op.column,
+            Kind.DENSE if op.size else Kind.RAGGED,
+            dtype,
+            self._shape(*(self._size or (-1, -1)), self._channels),
         )
         check_row_bytes(given, self._result)
         self.per_step = not op.size
-        self.columns, self.writes = given.replacing(self._result), (op.column,)
+        self._labels = self._bind_labels(given)
+        self.columns = given.replacing(self._result, *(labels.column for labels in self._labels))
+        if op.into:
+            given.require_unused(op.into)
+            self.columns += (self._result,)
+        self.writes = (self._result.name, *(labels.column.name for labels in self._labels))
         self._draws_box = op.crop in ("random", "random_resized")
-        if op.resize or (op.size and not self._draws_box):  # Images at their stored size are too large.
+        self.warnings = self._misalignments(given)
+        needs_file = op.into or self._labels or op.mode == "stored"
+        # Images at their stored size are too large to keep.
+        if not needs_file and (op.resize or (op.size and not self._draws_box)):
             self.keeps = op.column
 
-    def _shape(self, height: int, width: int) -> tuple[int, ...]:
-        channels = CHANNELS[self._op.mode]
+    def _form(self, given: OpInput) -> tuple[np.dtype, int]:
+        """The dtype and the channels. Stored ones are the first row's; with no size they may vary."""
+        if self._op.mode != "stored":
+            return np.dtype(np.uint8), CHANNELS[self._op.mode]
+
+        def corner(data: memoryview | None) -> np.ndarray:
+            header = self._decoder.header(data)
+            assert data is not None
+            return self._decoder.decode(data, header, (0, 0, 1, 1))
+
+        first = given.first(
+            self._op.column, lambda values: each(self._op.column, self._files(values), corner)
+        )
+        first = np.empty((1, 1, 1), np.uint8) if first is None else first
+        return first.dtype, first.shape[2] if self._size else -1
+
+    def _bind_labels(self, given: OpInput) -> list[Masks | Boxes]:
+        op = self._op
+        for name in (*op.masks, op.boxes):
+            if name and any(
+                isinstance(stage, ImageStage) and name in stage.writes for stage in given.earlier
+            ):
+                raise given.refuse(
+                    given.column(name),
+                    "an earlier Image has changed it, so it no longer fits the stored image.",
+                )
+        return [
+            *(Masks(op, given, name) for name in op.masks),
+            *([Boxes(given, op.boxes)] if op.boxes else []),
+        ]
+
+    def _misalignments(self, given: OpInput) -> tuple[str, ...]:
+        others = [stage._op for stage in given.earlier if isinstance(stage, ImageStage)]
+        return tuple(
+            f"The Image ops on columns {other.column!r} and {self._op.column!r} each draw their own crop and "
+            f"flip, so their pixels will not line up. If one is a mask of the other, drop its op and name it "
+            f"in the other's, as in Image({other.column!r}, ..., masks=[{self._op.column!r}]). To cut two "
+            "images alike, use Crop on both."
+            for other in others
+            if other.column != self._op.column and (_draws(other) or _draws(self._op))
+        )
+
+    def _shape(self, height: int, width: int, channels: int) -> tuple[int, ...]:
         return (channels, height, width) if self._op.layout == "CHW" else (height, width, channels)
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
-        op, name = self._op, self._op.column
+        op, name = self._op, self._result.name
         found = context.kept.found if context.kept else [None] * len(context.keys)
-        files = self._files(rows[name]) if any(pixels is None for pixels in found) else [None] * len(found)
+        files = (
+            self._files(rows[op.column]) if any(pixels is None for pixels in found) else [None] * len(found)
+        )
         headers = [
             self._header(data) if pixels is None else ImageHeader(pixels.shape[0], pixels.shape[1], None)
             for data, pixels in zip(files, found, strict=True)
@@ -67,14 +122,15 @@ class ImageStage(Stage):
         sizes = np.array([header[:2] for header in headers], np.int64).reshape(-1, 2)
         if op.resize:
             sizes = geometry.shorter_side_to(op.resize, sizes)
-        boxes = geometry.boxes(op.crop, self._size, sizes, context.keys).tolist()
+        boxes = geometry.boxes(op, sizes, context.keys).tolist()
         flips = geometry.flips(context.keys).tolist() if op.flip else [False] * len(files)
         scaled = sizes.tolist()
         result = np.empty(len(files), object)
         if op.size:
             result = allocate(name, (len(files), *self._result.shape), self._result.dtype, out.get(name))
         else:
-            size = int(sizes.prod(axis=1, dtype=float).sum()) * CHANNELS[op.mode]
+            channels = [CHANNELS.get(op.mode, header.channels) for header in headers]
+            size = int((sizes.prod(axis=1, dtype=float) * channels).sum()) * self._result.dtype.itemsize
             limits.enforce(size, limits.STEP_BYTES, f"Bytes of {name!r} in one step", "Give Image a size.")
 
         def cropped(row: int) -> np.ndarray:
@@ -95,19 +151,38 @@ class ImageStage(Stage):
                 self._decoder.header(files[row])  # raises again, in its turn among the bad rows
                 return
             largest = max(header.height * header.width, scaled[row][0] * scaled[row][1])
-            with context.scratch(_PIXEL_BYTES * largest) as counted:
+            with context.scratch(_PIXEL_BYTES * largest * -(-header.channels // 4)) as counted:
                 try:
                     pixels = cropped(row)
                     if not op.size:
-                        result[row] = np.empty(self._shape(*pixels.shape[:2]), np.uint8)
-                    self._write(pixels, flips[row], result[row])
+                        result[row] = np.empty(self._shape(*pixels.shape), pixels.dtype)
+                    if op.mode == "stored":
+                        self._write_stored(pixels, flips[row], result[row], ids=header.ids)
+                    else:
+                        self._write(pixels, flips[row], result[row])
                     del pixels
                 finally:
                     if counted:
                         self._decoder.drop_buffer()
 
-        each(name, range(len(files)), render)
-        return {**rows, name: result}
+        each(op.column, range(len(files)), render)
+        if self._decoder.losses:
+            context.progress.warnings.update(map(self._loss_warning, self._decoder.losses.copy()))
+        made = {name: result}
+        for labels in self._labels:
+            placements = [
+                geometry.Placement(header[:2], size, box, self._size or (box[2], box[3]), flip)
+                for header, size, box, flip in zip(headers, scaled, boxes, flips, strict=True)
+            ]
+            own = labels.column.name
+            made[own] = labels.apply(rows[own], placements, context, out.get(own))
+        return {**rows, **made}
+
+    def _loss_warning(self, loss: str) -> str:
+        return (
+            f"Column {self._op.column!r} holds {loss} under mode={self._op.mode!r}. To keep the values, use "
+            'mode="stored". If the column is a mask, name it in its image\'s masks=[...] instead.'
+        )
 
     def _worth_keeping(
         self, header: ImageHeader, scaled: list[int], box: list[int], context: RowContext
@@ -129,7 +204,9 @@ class ImageStage(Stage):
         if self._draws_box:
             return self._region(data, header, scaled, [0, 0, *scaled])
         pixels = self._region(data, header, scaled, box)
-        return self._resize(pixels, *self._size) if self._size and self._size != pixels.shape[:2] else pixels
+        if self._size and self._size != pixels.shape[:2]:
+            return self._resizer.resize(pixels, *self._size)
+        return pixels
 
     def _header(self, data: memoryview | None) -> ImageHeader:
         try:
@@ -152,9 +229,8 @@ class ImageStage(Stage):
         else:
             self._decoder.check_pixels(*scaled)
             whole = self._decoder.decode(data, header, (0, 0, header.height, header.width))
-            pixels = self._resize(whole, scaled[0], scaled[1])[inside[0] :, inside[1] :][
-                : inside[2], : inside[3]
-            ]
+            whole = self._resizer.resize(whole, scaled[0], scaled[1], ids=header.ids)
+            pixels = whole[inside[0] : inside[0] + inside[2], inside[1] : inside[1] + inside[3]]
         if overruns:  # As torchvision does, a centre crop puts a small image on black.
             margins = [
                 (max(-top, 0), height - inside[2] - max(-top, 0)),
@@ -167,7 +243,7 @@ class ImageStage(Stage):
         planar = self._op.layout == "CHW"
         height, width = target.shape[1:] if planar else target.shape[:2]
         if pixels.shape[:2] != (height, width):
-            pixels = self._resize(pixels, height, width, None if planar or flip else target)
+            pixels = self._resizer.resize(pixels, height, width, None if planar or flip else target)
         if flip:
             pixels = self._cv2.flip(pixels, 1, None if planar else target).reshape(pixels.shape)
         if planar:
@@ -175,18 +251,25 @@ class ImageStage(Stage):
         elif not np.may_share_memory(pixels, target):
             target[...] = pixels
 
-    def _resize(
-        self, pixels: np.ndarray, height: int, width: int, out: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Bilinear. The result may be `out`."""
-        channels = pixels.shape[2]
-        # Antialiasing changes nothing on the way up, except that Pillow weighs colours by their alpha.
-        if self._op.antialias and (height < pixels.shape[0] or width < pixels.shape[1] or channels == 4):
-            image = self._pillow.fromarray(np.ascontiguousarray(pixels[:, :, 0] if channels == 1 else pixels))
-            resized = np.asarray(image.resize((width, height), self._pillow.Resampling.BILINEAR))
-        else:
-            resized = self._cv2.resize(pixels, (width, height), out, interpolation=self._cv2.INTER_LINEAR)
-        return resized.reshape(height, width, channels)
+    def _write_stored(self, pixels: np.ndarray, flip: bool, target: np.ndarray, *, ids: bool) -> None:
+        """As `_write`, for any dtype and any number of channels."""
+        target = target.transpose(1, 2, 0) if self._op.layout == "CHW" else target
+        if (pixels.dtype, pixels.shape[2]) != (target.dtype, target.shape[2]):
+            raise BadCell(
+                f"holds an image with {pixels.shape[2]} channels of {pixels.dtype}, but the first row's has "
+                f"{target.shape[2]} of {target.dtype}. Give Image no size, or a mode that converts them."
+            )
+        if pixels.shape != target.shape:
+            pixels = self._resizer.resize(pixels, target.shape[0], target.shape[1], ids=ids)
+        target[...] = pixels[:, ::-1] if flip else pixels
 
 
-BINDER = Binder(ImageStage, varying=lambda op, after: after - {op.column})
+def _draws(op: ops.Image) -> bool:
+    return op.flip or op.crop in ("random", "random_resized")
+
+
+def _varying(op: ops.Image, after: frozenset[str]) -> frozenset[str]:
+    return after - {op.into or op.column} | {*op.masks, *([op.boxes] if op.boxes else [])}
+
+
+BINDER = Binder(ImageStage, varying=_varying)
