@@ -7,6 +7,9 @@ import pytest
 from batchwire import ops
 
 EVERY_OP = [
+    ops.Hash(["x", "y"], 10),
+    ops.Jagged("x"),
+    ops.Lookup("x", ["a", "b"], default=-1),
     ops.Image("x", size=8, resize=10, crop="center", flip=True, antialias=False, mode="L", layout="CHW"),
     ops.Array("x"),
     ops.Crop("x", [2, 3], start=np.array([0, 1]), axes=[0, -1]),

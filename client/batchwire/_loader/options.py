@@ -1,5 +1,6 @@
 """A loader's arguments, checked."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -43,11 +44,8 @@ class Options(ReadSpec):
                 'pin_memory needs output="torch" and no device. With a CUDA device, the loader pins by '
                 "itself."
             )
-        if self.server.address and self._has_python_objects():
-            raise ValueError(
-                "Python objects go only to the embedded server. For a shared one, register the source or "
-                "function in its config and pass that name."
-            )
+        if self.server.address:
+            self._check_suits_shared_server()
         if is_iterable(self.data):
             self.check_suits_iterable(sampled=self.batch_sampler is not None)
 
@@ -63,9 +61,17 @@ class Options(ReadSpec):
         if isinstance(self.data, Mix):
             raise ValueError("A Mix has no row numbers of its own, so it cannot take a batch_sampler.")
 
-    def _has_python_objects(self) -> bool:
-        datasets = datasets_of(self.data)
-        functions = (op.f for dataset in datasets for op in dataset.ops if isinstance(op, Map))
-        return any(isinstance(dataset.source, PythonSource) for dataset in datasets) or any(
-            map(callable, functions)
-        )
+    def _check_suits_shared_server(self) -> None:
+        for dataset in datasets_of(self.data):
+            if isinstance(dataset.source, PythonSource):
+                raise ValueError(
+                    "Python objects go only to the embedded server. For a shared one, register the source "
+                    "in its config and pass that name."
+                )
+            functions = [op.f for op in dataset.ops if isinstance(op, Map)]
+            for before, after in itertools.pairwise(functions):
+                if callable(before) and isinstance(after, str):
+                    raise ValueError(
+                        f"Map({after!r}) runs on the server, but follows a callable Map, from which on the "
+                        "ops run on this host. Put it first, or pass its function."
+                    )

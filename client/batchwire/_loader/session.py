@@ -7,27 +7,31 @@ import dataclasses
 import os
 import warnings
 from collections import deque
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
+from batchwire._loader.code.finisher import Finisher, FirstRow
+from batchwire._loader.code.finishing_feed import FinishingFeed, first_rows
+from batchwire._loader.code.naming import cut_off_code, describe_data
 from batchwire._loader.options import Options
 from batchwire._loader.outputs import Output, output_for
 from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
 from batchwire._loader.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
-from batchwire._shared.dataset import DEFAULT_WORKERS, PythonSource
+from batchwire._shared.dataset import DEFAULT_WORKERS, datasets_of
 from batchwire._shared.errors import Error
 from batchwire._shared.newer import refuse_newer_features
 from batchwire._shared.position import Position
 from batchwire._shared.progress_bar import ProgressBar
-from batchwire._shared.user_code import dump_code
-from batchwire._shared.wire import data_to_message, open_request, start_message
+from batchwire._shared.stages import Seconds
+from batchwire._shared.wire import open_request, start_message
 from batchwire._transport.calls import OpenCall
-from batchwire._transport.embedded import Code, Embedded
+from batchwire._transport.embedded import Embedded
 from batchwire._transport.feed import Feed
 from batchwire._transport.replicas import Endpoints, Replicas
+from batchwire.ops import Map
 from batchwire.v1 import batchwire_pb2 as pb
 
 
@@ -87,10 +91,13 @@ class Session:
     def __init__(self, options: Options, stats: Stats, *, rank: int, world_size: int, cwd: str) -> None:
         self.options, self.stats, self.pid = options, stats, os.getpid()
         self._rank, self._world_size = rank, world_size
-        self._code: list[Code] = []
-        self._data = data_to_message(options.data, self._name_code)
+        self._data, self._code = describe_data(options.data)
         self._endpoints: Endpoints
+        self._finisher: Finisher | None = None
         if options.server.address:
+            if self._code:
+                rest, timeout_s = cut_off_code(self._data, self._code), options.server.timeout_s
+                self._finisher = Finisher(rest, self._code, self._first_rows, cwd=cwd, timeout_s=timeout_s)
             self._endpoints = Replicas(options.server, rank=rank, job=self.description_bytes)
         else:
             self._endpoints = Embedded(self._code, cwd=cwd)
@@ -108,6 +115,8 @@ class Session:
         """`previous` is the session that this one follows, after a fork or a change of ranks."""
         options = self.options
         self.plan = plan = previous.plan if previous else self._ask_for_plan()
+        if self._finisher:
+            self._finisher.resume(plan)
         if self.is_iterable:
             options.check_suits_iterable(sampled=options.batch_sampler is not None)
         elif options.batch_sampler is None:
@@ -147,7 +156,11 @@ class Session:
         if self.is_iterable or options.batch_sampler is not None:
             return options.prefetch
         workers = max((code.workers or default for code in self._code), default=0)
-        return max(options.prefetch, -(-workers // options.step_rows))
+        ops = (op for dataset in datasets_of(options.data) for op in dataset.ops)
+        batched = any(isinstance(op, Map) and op.batched for op in ops)  # a batch then goes to one worker
+        return max(
+            options.prefetch, -(-workers // (options.batches_per_step if batched else options.step_rows))
+        )
 
     def prepare(self, position: Position) -> Run:
         """Start prefetching from here, unless that is already under way."""
@@ -186,8 +199,8 @@ class Session:
             delivered, _ = feed.take()
         for warning in delivered.warnings:
             warnings.warn(warning, stacklevel=3)
-        payload = delivered.steps[0].payload
-        return self.receive(payload) if self.receive else payload
+        payload, receive = delivered.steps[0].payload, self.output.receive
+        return receive(payload) if receive else payload
 
     def origins(self, source: int, row: int) -> Sequence[pb.Origin]:
         request = pb.OpenRequest(
@@ -204,7 +217,7 @@ class Session:
     def report(self) -> dict[str, Any]:
         feed = self._feed
         self.stats.transport = (feed and feed.transport) or self.stats.transport
-        return self.stats.report(feed.stage_s if feed else {}, feed.failures if feed else 0)
+        return self.stats.report(_stage_s(feed) if feed else {}, feed.failures if feed else 0)
 
     def drop_upcoming(self) -> None:
         if self._upcoming:
@@ -215,7 +228,7 @@ class Session:
         if feed and self.pid == os.getpid():
             feed.close()
             self.stats.transport = feed.transport or self.stats.transport
-            self.stats.stage_s.add(feed.stage_s)
+            self.stats.stage_s.add(_stage_s(feed))
             self.stats.reconnects += feed.failures
 
     def close(self) -> None:
@@ -223,6 +236,8 @@ class Session:
             self.drop_feed()
             if self._opening:
                 self._opening.close()
+            if self._finisher:
+                self._finisher.close()
             self._endpoints.close()
 
     @property
@@ -242,6 +257,9 @@ class Session:
                 raise
         if not plan.release:
             refuse_newer_features(options)
+        if self._finisher:
+            self.plan = plan  # whose digest the first rows are asked for by
+            self._finisher.complete(plan)
         for warning in plan.warnings:
             warnings.warn(warning, stacklevel=2)
         return plan
@@ -251,29 +269,38 @@ class Session:
         return self._feed
 
     def _started_feed(self, options: Options, order_version: int) -> Feed[Step]:
+        make = partial(FinishingFeed, self._finisher) if self._finisher else Feed
+        feed = self._make_feed(
+            make, options, order_version, Unpacker(options, self.plan, self.output.send).steps
+        )
+        feed.start()
+        return feed
+
+    def _make_feed(
+        self, make: Callable[..., Feed[Any]], options: Options, order_version: int, unpack: Callable[..., Any]
+    ) -> Feed[Any]:
         server = options.server
-        start = start_message(options, self._data, self.plan.digest, order_version, ranks=self.ranks)
-        feed = Feed(
+        return make(
             self._endpoints,
-            start,
-            Unpacker(options, self.plan, self.output.send).steps,
+            start_message(options, self._data, self.plan.digest, order_version, ranks=self.ranks),
+            unpack,
             prefetch=self.prefetch,
             timeout_s=server.timeout_s,
             shared_memory=server.shared_memory,
             direct=server.direct and bool(server.address),  # the embedded server has no port
             resumable=not self.is_iterable,
         )
-        feed.start()
-        return feed
+
+    def _first_rows(self) -> contextlib.AbstractContextManager[FirstRow]:
+        return first_rows(partial(self._make_feed, Feed, self.options, self.plan.order_version))
 
     def _rows_left(self) -> int | None:
         walks = isinstance(self.schedule, WalkSchedule)
         return self.plan.rows - self._current.position.consumed if walks and self._current else None
 
-    def _name_code(self, code: Any) -> str:
-        name = f"<python {len(self._code)}>"
-        if isinstance(code, PythonSource):
-            self._code.append(Code(name, code.kind, code.workers, dump_code(code.obj, code.worker_init)))
-        else:
-            self._code.append(Code(name, "map", None, dump_code(code)))
-        return name
+
+def _stage_s(feed: Feed[Any]) -> Seconds:
+    seconds = Seconds(feed.stage_s)
+    if isinstance(feed, FinishingFeed):
+        seconds.add(feed.finishing_s)
+    return seconds

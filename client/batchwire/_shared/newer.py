@@ -60,6 +60,11 @@ def _newer_in(dataset: Dataset) -> Iterator[str]:
         yield f"format={dataset.format!r}"
     if dataset.pack and (len(dataset.pack.columns) > 1 or isinstance(dataset.pack.separator, dict)):
         yield "a Pack of several columns"
+    for op in dataset.ops:
+        if isinstance(getattr(op, "column", None), tuple):
+            yield f"{type(op).__name__} on a list of columns"
+        if callable(getattr(op, "f", None)):
+            yield "a callable Map on a shared server"
     for description in dataset, dataset.pack, *dataset.ops:
         yield from _newer_arguments(description)
 

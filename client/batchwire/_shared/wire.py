@@ -14,6 +14,7 @@ import xxhash
 
 from batchwire import ops
 from batchwire._shared.checks import are_int64
+from batchwire._shared.children.finishing import FinishOnTrainer
 from batchwire._shared.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.columns import Column, Kind, dtype_from_text, dtype_to_text
 from batchwire._shared.dataset import (
@@ -190,6 +191,8 @@ OP_CLASSES = {
 
 
 def op_named(name: str, arguments: dict[str, Any]) -> ops.Op:
+    if name == FinishOnTrainer.__name__:
+        return FinishOnTrainer(**arguments)
     if name not in OP_CLASSES:
         raise ValueError(
             f"There is no op {name!r}. If the client is newer than the server, upgrade the server."

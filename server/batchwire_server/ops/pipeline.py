@@ -20,6 +20,7 @@ OPS: Registry[str, Binder] = Registry(
         "Cast": "ops.cast:BINDER",
         "Crop": "ops.crop:BINDER",
         "FillNull": "ops.fill_null:BINDER",
+        "FinishOnTrainer": "ops.finish_on_trainer:BINDER",
         "Hash": "ops.hash:BINDER",
         "Image": "ops.image.stage:BINDER",
         "Jagged": "ops.jagged:BINDER",
@@ -92,13 +93,16 @@ class Pipeline:
         columns: tuple[Column, ...],
         sample: FirstRows,
         bind_map: Callable[..., Stage] | None = None,
+        *,
+        first_place: int = 0,
     ) -> None:
-        """`sample` is called only if an op must see a row to know its types."""
+        """`sample` is called only if an op must see a row to know its types. `first_place` counts any ops
+        that ran elsewhere before these."""
         limits.enforce(len(listed), limits.OPS, "Ops on one dataset", "Join some of them in a Map.")
         self._links: list[_Link] = []
         current = columns
-        for place, op in enumerate(listed):
-            name, covered = type(op).__name__, ragged_columns(listed[place + 1 :])
+        for place, op in enumerate(listed, first_place):
+            name, covered = type(op).__name__, ragged_columns(listed[place - first_place + 1 :])
             for single in _by_column(op):
                 links, earlier = self._links[:], tuple(link.stage for link in self._links)
                 given = OpInput(name, current, _through(links, sample), covered, bind_map, place, earlier)
@@ -108,6 +112,7 @@ class Pipeline:
         self.columns = unmarked(current)
         self.warnings = [warning for link in self._links for warning in link.stage.warnings]
         self.per_step = any(link.stage.per_step for link in self._links)
+        self.last = self._links[-1].stage if self._links else None
         self.batched = any(link.stage.batched for link in self._links)
         self.waits_for = frozenset(pool for link in self._links for pool in link.stage.waits_for)
         untouched = self._share_out_destinations()

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from batchwire import DataError, Error, Unavailable
+from batchwire._shared.children.channel import POLL_S, new_shared_file
 from batchwire._shared.dataset import DEFAULT_WORKERS
 from batchwire_server.base import counters, machine
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.python.process import Code, Died, WorkerProcess
-from batchwire_server.python.worker.channel import POLL_S, new_shared_file
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """One chunk's body, laid out in its segment. Every byte that the chunk describes is written, or it fails."""
 
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +12,21 @@ from batchwire._shared.columns.to_arrow import to_arrow
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.rows import Destinations
-from batchwire_server.engine.streaming.segments import Segments
 
 ALIGNMENT = 64
 
 Places = slice | np.ndarray
 PlacedRows = tuple[Places, Sequence[Column], Rows]
 """Some of a chunk's rows: where they go, and their values as these columns describe them."""
+
+
+class SegmentLender(Protocol):
+    """A stream's `Segments`, or what stands for them in a finisher. A segment's bytes are its `array`."""
+
+    def acquire(self, nbytes: int, working_bytes: int, /) -> Any: ...
+
+    def fit(self, segment: Any, nbytes: int, /) -> None:
+        """Grow it, keeping its contents."""
 
 
 def body_bytes(groups: ColumnGroups, rows: int) -> int:
@@ -32,7 +41,9 @@ class Body:
     The last to end calls `finish`.
     """
 
-    def __init__(self, groups: ColumnGroups, rows: int, segments: Segments, *, working_bytes: int) -> None:
+    def __init__(
+        self, groups: ColumnGroups, rows: int, segments: SegmentLender, *, working_bytes: int
+    ) -> None:
         self._groups, self._rows, self._segments, self._end = groups, rows, segments, 0
         self.stride = groups.stride
         self.segment = segments.acquire(body_bytes(groups, rows), working_bytes)
@@ -71,12 +82,21 @@ class Body:
             chunk.tensors.add(offset=self._offsets[column.name], shape=shapes.get(column.name, column.shape))
         if self._groups.others:
             joined = {column.name: _join(column, shares, order) for column in self._groups.others}
-            self._append_arrow(self._groups.arrow(joined, self._rows), chunk.arrow)
+            chunk.arrow.offset, chunk.arrow.bytes = self.append(
+                self._groups.arrow(joined, self._rows).serialize()
+            )
         for values, extent in (index, chunk.index), (source, chunk.source):
             if values is not None:
                 extent.offset, extent.bytes = self._reserve(values.nbytes), values.nbytes
                 self._array(extent.offset, values.dtype, ())[:] = values
         chunk.body_bytes = self._end
+
+    def append(self, data: Any) -> tuple[int, int]:
+        """Write an array, or any bytes, after all else. Returns its offset and its size."""
+        array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+        offset = self._reserve(array.nbytes)
+        np.ndarray(array.shape, array.dtype, self.segment.array, offset)[...] = array
+        return offset, array.nbytes
 
     def _fill(self, column: Column, target: np.ndarray, places: Places, values: np.ndarray) -> None:
         if values is target:
@@ -98,11 +118,6 @@ class Body:
         for places, _, rows in shares:
             self._fill(column, target, places, rows[column.name])
         return shape
-
-    def _append_arrow(self, batch: pa.RecordBatch, extent: pb.Extent) -> None:
-        message = np.frombuffer(batch.serialize(), np.uint8)
-        extent.offset, extent.bytes = self._reserve(len(message)), len(message)
-        self.segment.array[extent.offset : extent.offset + extent.bytes] = message
 
     def _reserve(self, nbytes: int) -> int:
         offset = self._end + -self._end % ALIGNMENT

@@ -20,6 +20,7 @@ from batchwire_server.base.threads import FairPool
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.streaming.body import Body, PlacedRows, Places
+from batchwire_server.engine.streaming.unfinished import UnfinishedWriter, is_unfinished
 
 COPIES = 3
 """Rows of no fixed size are gathered, laid out for sending, and sent."""
@@ -84,6 +85,7 @@ class ChunkBuild:
         self.task_count = 0
         self.seconds = Seconds()
         self._shares: list[PlacedRows] = []
+        self._unfinished: UnfinishedWriter | None = None
         self._lock = threading.Lock()
 
     @property
@@ -102,6 +104,10 @@ class ChunkBuild:
     ) -> None:
         """Tasks that need a core share `ways` threads. Those that wait get one each."""
         self.task_count, rows = len(tasks), len(self._index)
+        if is_unfinished(tasks[0].dataset):
+            self._unfinished = UnfinishedWriter(rows)
+            for task in tasks:
+                self._unfinished.expect(task.dataset, task.places, task.context.keys)
         slow = [
             share
             for task in tasks
@@ -142,7 +148,7 @@ class ChunkBuild:
             if self._left:
                 return
         self._attempt(lambda: self._finish(context))
-        self._shares, self.finished = [], True
+        self._shares, self._unfinished, self.finished = [], None, True
         self._done()
 
     def _attempt(self, work: Callable[[], None]) -> None:
@@ -163,8 +169,10 @@ class ChunkBuild:
         if made.bad:
             places = np.arange(len(self._index))[task.places]
             shares = [(np.delete(places, made.bad), dataset.columns, made.rows)] if made.rows else []
-            filler = dataset.filler(progress)
+            filler = {} if self._unfinished else dataset.filler(progress)  # a finisher has its own
             shares += [(np.array([place]), dataset.columns, filler) for place in places[made.bad]]
+        if self._unfinished and made.rows:
+            self._unfinished.add(dataset, shares[0][0], made.rows)
         began = time.perf_counter()
         shares = [(at, columns, self.body.place(at, rows)) for at, columns, rows in shares]
         made.seconds.add({"decode": time.perf_counter() - began})
@@ -183,4 +191,6 @@ class ChunkBuild:
             began = time.perf_counter()
             self.body.finish(self._shares, self._index, self._source, self.chunk)
             self._shares = []
+            if self._unfinished:
+                self._unfinished.write(self.body, self.chunk)
         self.seconds.add({"decode": time.perf_counter() - began})

@@ -1,6 +1,7 @@
 """Decides what goes into each chunk of a stream, and sets it going."""
 
 import contextlib
+import copy
 import functools
 import time
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
+from batchwire_server.base.hashing import scramble
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import Destinations, RowContext, take_rows
 from batchwire_server.base.source import Hold, RowSource
@@ -26,6 +28,7 @@ from batchwire_server.engine.streaming.chunk_build import COPIES, RowTask
 from batchwire_server.engine.streaming.joins import Joins
 from batchwire_server.engine.streaming.spans import batching_of, steps_of
 from batchwire_server.engine.streaming.stream import Cost, Stream
+from batchwire_server.engine.streaming.unfinished import is_unfinished
 from batchwire_server.engine.streaming.window_keeper import WindowKeeper
 from batchwire_server.order import ORDERS, Draw, DrawnRows, MixedRows, SpanSteps, Window
 
@@ -86,6 +89,9 @@ class RowProducer(Producer):
             dataset.waits_for or dataset.pipeline.per_step for dataset in snapshot.datasets
         )
         self._padded = len(self._groups.dense) > len(self._groups.fixed)
+        self._unfinished = any(map(is_unfinished, snapshot.datasets))
+        if self._unfinished and not all(map(is_unfinished, snapshot.datasets)):
+            raise InvalidRequest("FinishOnTrainer must be the last op of every dataset, or of none.")
         self._next: Future[Prepared] | None = None
         # A job that a 0.1 server opened brings no definition to check, so its client compares plans.
         self._plan = snapshot.plan(None) if Identity.parse(start.digest).definition is None else None
@@ -94,6 +100,9 @@ class RowProducer(Producer):
         try:
             while True:
                 span = self._stream.next_span(self._release)
+                if self._unfinished and not span.WhichOneof("rows"):
+                    self._serve_first_row(span)
+                    continue
                 prepared = self._next.result() if self._next else None
                 self._next = None
                 steps = (
@@ -135,6 +144,20 @@ class RowProducer(Producer):
             del tasks  # or their blocks could not give way during the next wait
             if span.HasField("walk") and not self._snapshot.mix:  # whose passes run on into the next epoch
                 self._prepare_next()
+
+    def _serve_first_row(self, span: pb.Span) -> None:
+        """See `first_row_span`. The row has the key that it has on opening. A bad one is no error."""
+        datasets, stream = self._snapshot.datasets, self._stream
+        if span.epoch >= len(datasets) or span.step >= datasets[span.epoch].source.layout.rows:
+            raise InvalidRequest(f"Dataset {span.epoch} has no row {span.step}.")
+        dataset, row = copy.copy(datasets[span.epoch]), np.array([span.step])
+        dataset.fill = True
+        stream.wait_for_credit(0, self._release)
+        hold = self._keepers[span.epoch].hold((), lambda: row)
+        self._wait([(dataset, hold, row)])
+        task = RowTask(dataset, hold, row, RowContext(scramble(0, row), stream.progress), slice(0, 1))
+        chunk = pb.Chunk(epoch=span.epoch, step=span.step, batch_rows=[1], last=True)
+        stream.submit(chunk, self._groups, [task], row.copy(), None, Cost())
 
     def _load(self, epoch: int, draw: Draw) -> list[RowTask]:
         """The tasks that make these rows. Returns once those are within reach."""

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchwire._shared.children.channel import Mailbox
 from batchwire._shared.columns import dtype_from_text, dtype_to_text, object_array
-from batchwire_server.python.worker.channel import Mailbox
 
 DENSE, RAGGED, TEXT, BYTES = "dense", "ragged", "text", "bytes"
 NESTED = "nested"  # a dict or list, which travels as marshalled bytes

@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 
 from batchwire._shared import user_code
+from batchwire._shared.children.channel import POLL_S, Channel
 from batchwire._shared.dataset import runs_once
 from batchwire._shared.user_code import WorkerInfo
 from batchwire_server.base.hashing import derive
-from batchwire_server.python.worker.channel import POLL_S, Channel
 from batchwire_server.python.worker.checking import RowCheck, batch_of, copy_row, describe, named
 from batchwire_server.python.worker.code_hash import hash_of_code
 from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain

@@ -1,4 +1,4 @@
-"""The link between the server and one worker: messages on a socket, and bulk bytes in shared memory.
+"""The link to one of our child processes: messages on a socket, and bulk bytes in shared memory.
 
 Messages are marshalled, so they hold only plain values and reading one runs no code. A request and its
 answer alternate, which is what makes it safe to use one mailbox in each direction over and over.

@@ -1,4 +1,7 @@
-"""Starting a Python process of our own: the embedded server, a sibling server, or a worker."""
+"""Starting a Python process of our own: the embedded server, a sibling server, a worker or a finisher.
+
+`channel` is how the last two are spoken to, and `finishing` is what a finisher is for.
+"""
 
 import os
 import subprocess

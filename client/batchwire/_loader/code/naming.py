@@ -1,0 +1,51 @@
+"""A loader's data as a message, with a name in place of each Python object."""
+
+from dataclasses import replace
+from typing import Any
+
+from batchwire._shared.children.finishing import FinishOnTrainer, datasets_in
+from batchwire._shared.dataset import Dataset, Mix, PythonSource
+from batchwire._shared.user_code import dump_code
+from batchwire._shared.wire import data_to_message
+from batchwire._transport.embedded import Code
+from batchwire.v1 import batchwire_pb2 as pb
+
+
+def describe_data(data: Dataset | Mix) -> tuple[pb.Data, list[Code]]:
+    """Maps of one function share its name, and so one pool, which has the most workers that any asks for."""
+    code: dict[str, Code] = {}
+    by_identity: dict[int, str] = {}
+    by_pickle: dict[bytes, str] = {}
+
+    def name_code(obj: Any) -> str:
+        name = f"<python {len(code)}>"
+        if isinstance(obj, PythonSource):
+            code[name] = Code(name, obj.kind, obj.workers, dump_code(obj.obj, obj.worker_init))
+            return name
+        if id(obj) not in by_identity:
+            pickled = dump_code(obj)
+            name = by_identity[id(obj)] = by_pickle.setdefault(pickled, name)
+            code.setdefault(name, Code(name, "map", None, pickled))
+        return by_identity[id(obj)]
+
+    message = data_to_message(data, name_code)
+    for op in (op for dataset in datasets_in(message) for op in dataset.ops):
+        if op.name == "Map" and "workers" in op.arguments:
+            if workers := op.arguments["workers"].integer:
+                pool = code[op.arguments["f"].text]
+                code[pool.name] = replace(pool, workers=max(pool.workers or 0, workers))
+            del op.arguments["workers"]
+    return message, list(code.values())
+
+
+def cut_off_code(data: pb.Data, code: list[Code]) -> list[pb.Dataset]:
+    """Take from each dataset the ops that a shared server cannot run. Returns datasets of just those."""
+    names, rest = {item.name for item in code}, []
+    for number, dataset in enumerate(datasets_in(data)):
+        maps = (place for place, op in enumerate(dataset.ops) if op.name == "Map")
+        first = next((n for n in maps if dataset.ops[n].arguments["f"].text in names), len(dataset.ops))
+        rest.append(pb.Dataset(sources=["unfinished"], ops=dataset.ops[first:]))
+        del dataset.ops[first:]
+        arguments = {"dataset": pb.Value(integer=number), "mapped": pb.Value(boolean=bool(rest[-1].ops))}
+        dataset.ops.add(name=FinishOnTrainer.__name__, arguments=arguments)
+    return rest

@@ -1,0 +1,125 @@
+"""The ops that are left of a loader's datasets: bound once, and then run on each chunk."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from batchwire import DataError, Dataset
+from batchwire._shared.columns import Column
+from batchwire._shared.columns.chunks import ColumnGroups
+from batchwire._shared.wire import describe_columns
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import machine
+from batchwire_server.base.progress import Progress
+from batchwire_server.base.rows import RowContext
+from batchwire_server.base.source import RowSource
+from batchwire_server.base.threads import FairPool
+from batchwire_server.engine.datasets.open_dataset import OpenDataset, first_rows_of
+from batchwire_server.engine.datasets.snapshot import common_column
+from batchwire_server.engine.engine import WAITING_THREADS
+from batchwire_server.engine.finisher.received import ChunkRows, FirstRowsSource
+from batchwire_server.engine.streaming.body import Body, SegmentLender
+from batchwire_server.engine.streaming.chunk_build import ChunkBuild, RowTask
+from batchwire_server.engine.streaming.stream import CHUNK_S
+from batchwire_server.engine.streaming.unfinished import UnfinishedRows, read_unfinished
+from batchwire_server.ops import Pipeline
+from batchwire_server.python import CodeRegistry
+
+_NO_COLUMNS = ColumnGroups(())
+
+
+class Finishing:
+    """A finisher has one. After `open`, each of its threads calls `finish`, at once."""
+
+    def __init__(self, code: CodeRegistry, specs: Sequence[Dataset]) -> None:
+        self._code, self._specs = code, specs
+        self._datasets: dict[int, OpenDataset] = {}
+        self._groups = _NO_COLUMNS
+        self._gathering_pool = FairPool(machine.cpus(), "gather")
+        self._waiting_pool = FairPool(WAITING_THREADS, "wait")
+        self._row_s = 0.0
+        self._warned: set[str] = set()
+
+    def open(
+        self, numbers: Sequence[int], first_row: Callable[[int, int], UnfinishedRows], progress: Progress
+    ) -> pb.Plan:
+        """Binds these datasets, and gives a plan of just columns and warnings. Only this calls `first_row`."""
+        sources = [FirstRowsSource(functools.partial(first_row, n)) for n in numbers]
+        self._bind([(source.first, source) for source in sources], progress)
+        warnings = dict.fromkeys(text for each in self._datasets.values() for text in each.pipeline.warnings)
+        return describe_columns(pb.Plan(warnings=warnings), self._groups.columns)
+
+    def finish(
+        self, given: pb.Chunk, body: np.ndarray, context: RowContext, segments: SegmentLender
+    ) -> pb.Chunk:
+        """Writes the finished body in `segments`. `context` lacks only its keys."""
+        _, index, source = _NO_COLUMNS.read(given, body)
+        if not self._datasets:  # an iterable, whose first rows are those of its first step
+            (first,) = read_unfinished(given, body.copy())[1]
+            self._bind([(first, ChunkRows(first, index.copy(), mixed=False))], context.progress)
+            context.progress.warnings.update(self._datasets[0].pipeline.warnings)
+        keys, received = read_unfinished(given, body)
+        tasks = []
+        for rows in received:
+            hold = ChunkRows(rows, index.copy(), mixed=source is not None)
+            places = np.arange(len(index)) if source is None else np.flatnonzero(source == rows.number)
+            own = replace(context, keys=keys[places])
+            where = slice(0, len(index)) if len(places) == len(index) else places
+            tasks.append(RowTask(self._datasets[rows.number].over(hold), hold, places, own, where))
+        chunk = pb.Chunk(epoch=given.epoch, step=given.step, batch_rows=given.batch_rows)
+        self._build(
+            ChunkBuild(chunk, Body(self._groups, len(index), segments, working_bytes=0), index, source), tasks
+        )
+        if given.plan.kind == pb.PLAN_KIND_ITERABLE:
+            chunk.plan.CopyFrom(given.plan)
+            describe_columns(chunk.plan, self._groups.columns)
+        chunk.warnings.extend(context.progress.warnings - self._warned)
+        self._warned.update(chunk.warnings)
+        return chunk
+
+    def _build(self, build: ChunkBuild, tasks: Sequence[RowTask]) -> None:
+        done, rows = threading.Event(), sum(build.chunk.batch_rows)
+        build.start(
+            tasks,
+            done.set,
+            ways=min(self._gathering_pool.threads, int(self._row_s * rows / CHUNK_S)),
+            owner=self,
+            gathering_pool=self._gathering_pool,
+            waiting_pool=self._waiting_pool,
+        )
+        done.wait()
+        if build.error:
+            raise build.error
+        self._row_s = sum(build.seconds.values()) / rows
+        build.chunk.stage_s.update(build.seconds)
+
+    def _bind(self, firsts: Sequence[tuple[UnfinishedRows, RowSource]], progress: Progress) -> None:
+        bind_map, datasets = functools.partial(self._code.bind_map, progress=progress), {}
+        for first, source in firsts:
+            spec = replace(self._specs[first.number], on_error="fill" if first.fill else "raise")
+            sample = first_rows_of(source, progress)
+            pipeline = Pipeline(spec.ops, source.columns, sample, bind_map, first_place=first.first_place)
+            datasets[first.number] = OpenDataset(spec, source, pipeline)
+            if first.fill:
+                datasets[first.number].filler(progress)  # now, while its rows can be asked for
+        self._groups, self._datasets = ColumnGroups(_common_columns(datasets)), datasets
+
+
+def _common_columns(datasets: dict[int, OpenDataset]) -> tuple[Column, ...]:
+    first = min(datasets)
+    columns = {column.name: column for column in datasets[first].columns}
+    for number, dataset in datasets.items():
+        theirs = {column.name: column for column in dataset.columns}
+        for name in {**columns, **theirs}:
+            ours, other = columns.get(name), theirs.get(name)
+            if ours is None or other is None or (common := common_column(ours, other)) is None:
+                raise DataError(
+                    f"Column {name!r} is {ours.describe() if ours else 'missing'} in dataset {first} of the "
+                    f"mix, but {other.describe() if other else 'missing'} in dataset {number}. Make them "
+                    "agree with `columns`, or with ops such as Cast and Rename."
+                )
+            columns[name] = common
+    return tuple(columns.values())
