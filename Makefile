@@ -4,7 +4,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test test-slow lint proto bench image-check constraints
+.PHONY: demo test test-slow test-versions lint proto bench image-check constraints
 
 demo: .venv/extra-server
 	$(BIN)/batchwire demo
@@ -14,6 +14,10 @@ test: .venv/extra-test
 
 test-slow: .venv/extra-test-slow
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+# The oldest dependencies that pyproject.toml allows, and the newest Python.
+test-versions: $(BIN)/python
+	PYTHON=$(BIN)/python scripts/test_versions.sh
 
 lint: .venv/extra-lint
 	$(BIN)/ruff check .

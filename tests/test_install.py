@@ -69,7 +69,7 @@ def test_the_base_install_runs_the_first_example(repository, venv, tmp_path, how
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     if how == "from a wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)  # by way of the source archive
-        (target,) = tmp_path.glob("*.whl")
+        (target,) = tmp_path.glob("*-cp311-abi3-*.whl")
     else:
         target, env["CC"] = f"git+file://localhost{repository}", "false"
     run(venv / "pip", "uninstall", "-y", "batchwire")

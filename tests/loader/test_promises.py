@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import deltalake
@@ -19,6 +20,7 @@ from tests.support.numbered import ranks
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess
 from tests.support.transports import DIRECT, every_transport
+from tests.support.user_code import jitter
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
 
@@ -82,6 +84,9 @@ def folder(tmp_path_factory):
     (folder / "archives").mkdir()
     for number in numbers:
         np.savez(folder / "archives" / f"{number}.npz", x=grid[number], y=number)
+    masks = rng.integers(0, 9, (ROWS, 24, 32)).tolist()
+    masked = {"data": [jpeg() for _ in numbers], "mask": masks, "box": [[[0, 1, 2 + n, 20]] for n in numbers]}
+    pq.write_table(pa.table(masked), folder / "masked.parquet")
     (folder / "toys").mkdir()
     (folder / "toys/text.lines").write_text("".join(f"line {n}\n" for n in range(ROWS)))
     np.save(folder / "toys/backwards.npy", grid)
@@ -126,6 +131,13 @@ def features(folder):
         "mix": (Mix([(x, 0.7), (Dataset(x, ops=[ops.Normalize("data", 0, 2)]), 0.3)], rows=ROWS), {}),
         "indexable": ("squares", {}),
         "map": (Dataset(x, ops=[ops.Map("jitter")]), {}),
+        "batched map": (Dataset(x, ops=[ops.Map("jitter", batched=True)]), {}),
+        "callable map": (Dataset(x, ops=[ops.Map(jitter, workers=1), ops.Crop("data", (3, 3))]), {}),
+        "ids": (
+            Dataset(table, filter=half, ops=[ops.Hash(["text", "tokens"], 99), ops.Jagged("tokens")]),
+            {},
+        ),
+        "masks": (Dataset(folder / "masked.parquet", ops=[replace(augment, masks="mask", boxes="box")]), {}),
         "toy format": (folder / "toys/text.lines", {}),
         "toy store": ("box://toys/boxed.npy", {}),
         "toy order": (folder / "toys/backwards.npy", {}),

@@ -212,7 +212,7 @@ def test_an_object_that_cannot_be_pickled_is_a_type_error():
 
 
 def test_a_shared_server_takes_no_python_objects(server):
-    for data in indexable(3, str), Dataset.from_iterable([1]), Dataset("/a.npy", ops=[ops.Map(print)]):
+    for data in indexable(3, str), Dataset.from_iterable([1]):
         with pytest.raises((ValueError, TypeError, Denied), match="embedded"):
             read_all(data, server=server)
 

@@ -1,5 +1,7 @@
 """`device=`. The meta device needs no hardware; the CUDA tests skip without a GPU."""
 
+import contextlib
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -63,3 +65,18 @@ def test_a_bare_cuda_is_the_device_that_is_current_at_first_use(numbers, server,
     last = cuda.device_count() - 1
     with Loader(numbers, 4, output="torch", device="cuda", server=server) as loader, cuda.device(last):
         assert {batch["data"].device.index for batch in loader} == {last}
+
+
+def test_pin_memory_pins_where_there_is_a_gpu_and_warns_elsewhere(numbers, server, torch):
+    has_gpu, threads = torch.cuda.is_available(), torch.get_num_threads()
+    with (
+        contextlib.nullcontext() if has_gpu else pytest.warns(UserWarning, match="no CUDA device"),
+        Loader(numbers, 4, output="torch", pin_memory=True, server=server) as loader,
+    ):
+        tensors = [batch["data"] for batch in loader]
+    assert torch.cat(tensors).tolist() == list(range(22))
+    assert {tensor.is_pinned() for tensor in tensors} == {has_gpu}
+    assert torch.get_num_threads() == threads
+    for options in {}, {"output": "torch", "device": "cpu"}:
+        with pytest.raises(ValueError, match="pin_memory needs"):
+            Loader(numbers, pin_memory=True, **options)

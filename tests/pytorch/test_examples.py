@@ -43,6 +43,14 @@ def test_the_tabular_model_learns(tmp_path):
     assert losses(output)[-1] < losses(output)[0] / 4
 
 
+def test_the_segmenter_learns_masks_that_line_up(tmp_path):
+    assert float(re.findall(r"([\d.]+)% of pixels", run("segmentation.py", tmp_path))[-1]) > 95
+
+
+def test_the_recommender_learns(tmp_path):
+    assert losses(run("recommender.py", tmp_path))[-1] < 0.35  # guessing gives 0.69
+
+
 def test_the_language_model_learns_and_ends_with_the_same_weights_after_a_kill(tmp_path, torch):
     whole = run("language_model.py", tmp_path / "whole")
     assert losses(whole)[-1] < losses(whole)[0] / 2

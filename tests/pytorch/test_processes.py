@@ -95,3 +95,40 @@ def test_a_dataloader_that_forks_beside_a_running_loader_does_it_no_harm(numbers
             assert [rest.tolist() for rest in other] == [[0, 1, 2, 3]]
             rows += batch["data"].tolist()
     assert rows == list(range(22))
+
+
+@pytest.mark.parametrize("batch_size", [1, None])
+def test_a_dataloader_straight_around_a_loader_says_what_to_do(numbers, server, torch, batch_size):
+    with Loader(numbers, 4, server=server) as loader, pytest.raises(TypeError, match="iterate it directly"):
+        next(iter(torch.utils.data.DataLoader(loader, batch_size)))
+
+
+CHECKPOINT = """
+import itertools, json, sys
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from batchwire import Loader
+
+path, server, folder = sys.argv[1:]
+dist.init_process_group("gloo")
+loader = Loader(path, 2, shuffle=True, server=server)
+rows = [n for batch in itertools.islice(loader.repeat(), 8) for n in batch["data"].tolist()]
+dcp.save({"loader": loader}, checkpoint_id=folder)
+ranks = [None, None]
+dist.all_gather_object(ranks, rows[-4:])
+if dist.get_rank() == 0:
+    print(json.dumps(ranks[0] + ranks[1]))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_two_ranks_resumes_on_one(numbers, shared_server, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    (tmp_path / "save.py").write_text(CHECKPOINT)
+    before = json.loads(torchrun(tmp_path / "save.py", numbers, shared_server.address, tmp_path / "saved"))
+    with Loader(numbers, 3, shuffle=True, server=shared_server.address) as loader:
+        dcp.load({"loader": loader}, checkpoint_id=tmp_path / "saved")
+        assert loader.epoch == 1
+        assert sorted(before + [n for batch in loader for n in batch["data"]]) == list(range(22))

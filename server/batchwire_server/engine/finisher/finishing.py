@@ -46,7 +46,7 @@ class Finishing:
     def open(
         self, numbers: Sequence[int], first_row: Callable[[int, int], UnfinishedRows], progress: Progress
     ) -> pb.Plan:
-        """Binds these datasets, and gives a plan of just columns and warnings. Only this calls `first_row`."""
+        """Binds these datasets. The plan has just columns and warnings. Only this calls `first_row`."""
         sources = [FirstRowsSource(functools.partial(first_row, n)) for n in numbers]
         self._bind([(source.first, source) for source in sources], progress)
         warnings = dict.fromkeys(text for each in self._datasets.values() for text in each.pipeline.warnings)

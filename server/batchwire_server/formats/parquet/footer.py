@@ -20,6 +20,8 @@ from batchwire_server.storage import Entry
 _TAIL_BYTES = 64 * KIB  # holds most footers, so that one read is enough
 _HASHED_BYTES = 4 * KIB
 _LEAST_INT64 = (-(2**63)).to_bytes(8, "little", signed=True)
+# Before 21, pyarrow gives a UUID or JSON column its own type only if the file has an Arrow schema.
+_EXTENSION_TYPES = {"arrow_extensions_enabled": True} if int(pa.__version__.split(".")[0]) >= 21 else {}
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
 
 
@@ -67,7 +69,7 @@ class Footer:
             metadata=self.metadata,
             pre_buffer=False,
             page_checksum_verification=True,
-            arrow_extensions_enabled=True,
+            **_EXTENSION_TYPES,
             **options,
         )
         return decoder
