@@ -17,7 +17,7 @@ STRINGS, INTEGERS, LISTS = ["s0", "s1", "s2"], ["i0", "i1", "i2"], ["l0", "l1"]
 
 
 def write_clicks(folder):
-    """14 columns: a label, five floats, three integer and three string ids, and two lists of about ten ids."""
+    """14 columns: a label, five floats, three integer and three string ids, and two lists of ten or so."""
     rng = np.random.default_rng(0)
     columns = {"label": rng.integers(2, size=CLICKS)}
     columns |= {f"f{n}": rng.random(CLICKS, np.float32) for n in range(5)}
@@ -59,13 +59,11 @@ def ids():
     warm(folder)
     listed = [ops.Hash([*STRINGS, *INTEGERS, *LISTS], 1_000_003), ops.Jagged(LISTS)]
     uses = {
-        "as numpy arrays": ("numpy", lambda batch: len(dict(batch)["label"]), CLICKS // 4096 // 2),
-        "as Arrow, which the trainer leaves unconverted": ("arrow", len, CLICKS // 4096),
+        "using every column": (lambda batch: len(dict(batch)["label"]), CLICKS // 4096 // 2),
+        "only counting rows": (lambda batch: batch.num_rows, CLICKS // 4096),
     }
-    for what, (output, use, steps) in uses.items():
-        loaders = [
-            Loader(Dataset(folder, ops=some), 4096, shuffle=True, output=output) for some in ([], listed)
-        ]
+    for what, (use, steps) in uses.items():
+        loaders = [Loader(Dataset(folder, ops=some), 4096, shuffle=True) for some in ([], listed)]
         plain, hashed = rates(loaders, steps, use)
         figure = f"{hashed / plain:.0%} ({hashed:,.0f} and {plain:,.0f} rows/s)"
         report(f"Hash on 8 and Jagged on 2 of 14 columns, against no ops, {what}", figure, "50%")
