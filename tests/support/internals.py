@@ -8,6 +8,7 @@ from batchwire._shared.dataset import choices_of
 from batchwire._shared.shares import Rounds
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.wire import SERVICE, data_to_message
+from batchwire._transport import balancer, evening
 from batchwire._transport.neighbours import ranks_on_host
 from batchwire_server import cli
 from batchwire_server.base import counters, kernel, limits, machine

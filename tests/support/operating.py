@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 import urllib.request
 
@@ -12,7 +14,7 @@ from pyarrow import flight
 
 from batchwire._shared.wire import SERVICE
 from batchwire.v1 import batchwire_pb2 as pb
-from tests.support.servers import BATCHWIRE
+from tests.support.servers import BATCHWIRE, eventually
 from tests.support.tools import tool
 
 DO_GET = "/arrow.flight.protocol.FlightService/DoGet"
@@ -72,6 +74,19 @@ def unary(channel, method, header=None):
     metadata = [("authorization", header)] if header else []
     answer = channel.unary_unary(f"/{SERVICE}/{method}")(b"", timeout=30, metadata=metadata)
     return getattr(pb, f"{method}Response").FromString(answer)
+
+
+def streams_on(address, token=None):
+    with channel_to(address) as channel:
+        return unary(channel, "ListStreams", token and f"Bearer {token}").streams
+
+
+def reload(server):
+    """Sends SIGHUP, and gives what the server then logged, once it has taken the config or refused it."""
+    before = len(server.log())
+    server.process.send_signal(signal.SIGHUP)
+    eventually(lambda: re.search("Reloaded the config|not reloaded|no --config", server.log()[before:]))
+    return server.log()[before:]
 
 
 def start_of(source, digest=""):

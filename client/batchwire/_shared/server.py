@@ -72,6 +72,11 @@ def choose_server(given: Any) -> Server:
         return given if isinstance(given, Server) else Server(given)
     if not (address := os.environ.get("BATCHWIRE_SERVER", "").strip()):
         return Server(None)
+    return with_credentials(address)
+
+
+def with_credentials(address: str) -> Server:
+    """With the token and TLS files that the environment names."""
     files = {name: os.environ.get(f"BATCHWIRE_TLS_{name.upper()}") or None for name in ("ca", "cert", "key")}
     tls = TLS(**files) if any(files.values()) or os.environ.get("BATCHWIRE_TLS") == "1" else None
     return Server(address, token=os.environ.get("BATCHWIRE_TOKEN") or None, tls=tls)

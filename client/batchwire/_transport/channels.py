@@ -1,50 +1,19 @@
-"""gRPC channels to one replica, and what their failures mean."""
+"""gRPC channels to one replica, which give way to a fork and notice a frozen server."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import grpc
 
 from batchwire._shared.addresses import is_unix
-from batchwire._shared.errors import Denied, LimitExceeded, Unavailable
-from batchwire._shared.server import TLS, PathLike, clean_token
+from batchwire._shared.dialling import Contact
 from batchwire._transport.forks import guarded
 from batchwire._transport.watch import SILENCE_S, Watch
 
-CONNECT_S = 3.0
 
-_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.min_reconnect_backoff_ms", int(CONNECT_S * 1000)),  # which is also the deadline for connecting
-    ("grpc.keepalive_time_ms", 1000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
-_SILENT = ("timeout", "timed out")
-_CERTIFICATE_REFUSED = ("certificate_verify_failed", "peer name", "hostname verification", "alert")
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """One replica's address, and the credentials to call it with."""
-
-    target: str
-    authority: str | None = None
-    """The name that `target` was resolved from, which a certificate must bear."""
-    token: PathLike | None = field(default=None, repr=False)
-    tls: TLS | None = None
-
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        token = self.token
-        if isinstance(token, os.PathLike):
-            token = clean_token(_read(token).decode(errors="replace"))
-        return (("authorization", f"Bearer {token}"),) if token else ()
+class Endpoint(Contact):
+    """A replica, as a loader's calls reach it."""
 
     @contextmanager
     def channel(self, watch: Watch) -> Iterator[grpc.Channel]:
@@ -52,48 +21,14 @@ class Endpoint:
         watched = sys.platform == "linux" and not is_unix(self.target)
         ping_timeout_ms = watch.mark_ms if watched else int(SILENCE_S * 1000) - 1000
         with (
-            guarded(lambda: self._connect(ping_timeout_ms)) as channel,
+            guarded(lambda: self.connect(ping_timeout_ms)) as channel,
             watch.running(channel.close) if watched else nullcontext(),
         ):
             try:
                 yield channel
             except grpc.RpcError as error:
                 # The error is the call itself, so its traceback is a cycle that would hold buffers.
-                raise self._translate(error.with_traceback(None), watch) from None
-
-    def _connect(self, ping_timeout_ms: int) -> grpc.Channel:
-        options = [
-            *_OPTIONS,
-            ("grpc.keepalive_timeout_ms", ping_timeout_ms),
-            ("grpc.http2.ping_timeout_ms", ping_timeout_ms),
-            *([("grpc.default_authority", self.authority)] if self.authority else []),
-        ]
-        if not self.tls:
-            return grpc.insecure_channel(self.target, options)
-        ca, key, cert = (_read(path) if path else None for path in (self.tls.ca, self.tls.key, self.tls.cert))
-        return grpc.secure_channel(self.target, grpc.ssl_channel_credentials(ca, key, cert), options)
-
-    def _translate(self, error: grpc.RpcError, watch: Watch) -> Exception:
-        if watch.silent:
-            return TimeoutError(f"it does not answer (nothing came for {SILENCE_S:g} s)")
-        code, details = error.code(), error.details() or ""
-        if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
-            return Denied(details)
-        if self.tls and any(sign in details.lower() for sign in _CERTIFICATE_REFUSED):
-            return Denied(f"A certificate was refused in the TLS handshake with {self.target}: {details}")
-        if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return LimitExceeded(f"{details}. For a long list of files, use a folder, a glob or a manifest.")
-        if code is grpc.StatusCode.UNIMPLEMENTED:
-            return Unavailable("it speaks gRPC, but is not a Batchwire server's data port")
-        if code is grpc.StatusCode.DEADLINE_EXCEEDED or any(sign in details.lower() for sign in _SILENT):
-            return TimeoutError(f"it does not answer ({details})")
-        if self.tls and "socket closed" in details.lower():  # all that gRPC says as it refuses ours
-            details += " (a server also hangs up if the client's certificate is missing or untrusted)"
-        return Unavailable(details or code.name)
-
-
-def _read(path: PathLike) -> bytes:
-    try:
-        return Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise Denied(f"Cannot read the credentials in {os.fspath(path)!r}: {error.strerror}.") from None
+                error.with_traceback(None)
+                if watch.silent:
+                    raise TimeoutError(f"it does not answer (nothing came for {SILENCE_S:g} s)") from None
+                raise self.translate(error) from None

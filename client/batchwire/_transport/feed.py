@@ -12,11 +12,13 @@ from google.protobuf.message import DecodeError
 
 from batchwire._shared.errors import Unavailable
 from batchwire._shared.wire import checksum, error_from_failure
+from batchwire._transport.balancer import Balancer
 from batchwire._transport.buffers import Leases
-from batchwire._transport.calls import Call
+from batchwire._transport.calls import JOIN_S, Call
 from batchwire._transport.channels import Endpoint
+from batchwire._transport.forks import Interrupted
 from batchwire._transport.links import DAMAGED_PIECE, Link, open_link
-from batchwire._transport.replicas import Endpoints
+from batchwire._transport.replicas import Endpoints, Replicas
 from batchwire._transport.watch import Watch
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -39,7 +41,7 @@ class Feed(Call[Delivered[T]]):
 
     The trainer's thread submits spans and takes chunks, each of which frees a credit. The feed's own thread
     receives, checks and unpacks them. After a fault it connects again, and asks for what it has yet to
-    receive.
+    receive. A `Balancer` may have it do the same with no fault, to move it to another replica.
     """
 
     def __init__(
@@ -64,6 +66,34 @@ class Feed(Call[Delivered[T]]):
         self._lock = threading.Lock()
         self.transport: str | None = None
         self.stage_s: Mapping[str, float] = {}
+        self.endpoint: Endpoint | None = None
+        """The replica that it has heard from on its present connection."""
+        self._moving = False
+        self._balancer: Balancer | None = None
+        if resumable and isinstance(endpoints, Replicas) and endpoints.may_be_several:
+            self._balancer = Balancer(self, endpoints, self._closed, timeout_s)
+
+    def start(self) -> None:
+        super().start()
+        if self._balancer:
+            self._balancer.start()
+
+    def close(self) -> None:
+        super().close()
+        if balancer := self._balancer:
+            self._balancer = None  # it refers back to this feed
+            balancer.close(JOIN_S)
+
+    def next_wanted(self) -> pb.PrepareRequest:
+        with self._lock:
+            return pb.PrepareRequest(start=self._start, span=self._spans[0] if self._spans else None)
+
+    def reconnect(self) -> None:
+        """From any thread. It counts as no failure."""
+        with self._lock:
+            if self._connection:
+                self._moving = True
+                self._connection[0].cancel()
 
     def submit(self, span: pb.Span) -> None:
         with self._lock:
@@ -93,6 +123,17 @@ class Feed(Call[Delivered[T]]):
                 )
             )
             return
+        try:
+            self._read(endpoint, watch)
+        except (Unavailable, OSError):
+            if self._moving:
+                raise Interrupted from None
+            raise
+        finally:
+            self._moving = False
+
+    def _read(self, endpoint: Endpoint, watch: Watch) -> None:
+        mover = balancer.mover if (balancer := self._balancer) else b""
         with open_link(
             endpoint, watch, self._cancel_with, shared_memory=self._shared_memory, direct=self._direct
         ) as link:
@@ -101,15 +142,17 @@ class Feed(Call[Delivered[T]]):
                 with self._lock:
                     self._connection, self.transport = (link, leases), link.transport
                     credits = self._prefetch - self._queued
-                    link.send(pb.ReadRequest(start=self._start, spans=self._spans, credits=credits))
-                self._receive(link, leases, watch)
+                    link.send(
+                        pb.ReadRequest(start=self._start, spans=self._spans, credits=credits, mover=mover)
+                    )
+                self._receive(endpoint, link, leases, watch)
             except DecodeError as error:
                 raise Unavailable(f"a message arrived damaged: {error}") from None
             finally:
                 with self._lock:
-                    self._connection, self._cancel = None, lambda: None
+                    self._connection, self._cancel, self.endpoint = None, lambda: None, None
 
-    def _receive(self, link: Link, leases: Leases, watch: Watch) -> None:
+    def _receive(self, endpoint: Endpoint, link: Link, leases: Leases, watch: Watch) -> None:
         """A body reaches the trainer only once every byte of it has arrived, in sequence and checked."""
         sequence, filled, chunk, body = 0, 0, pb.Chunk(), None
         while True:
@@ -118,6 +161,7 @@ class Feed(Call[Delivered[T]]):
             kind = response.WhichOneof("kind")
             if kind == "failure":
                 raise self._error_from(response.failure)
+            self.endpoint = endpoint
             if kind == "progress":
                 self._heard(response.progress)
                 continue

@@ -20,7 +20,7 @@ SETTLE_S = 0.5
 
 
 class Interrupted(Exception):
-    """The channel was closed for a fork."""
+    """The connection was closed on purpose: for a fork, or for a move."""
 
 
 class _Guard:

@@ -14,6 +14,7 @@ from typing import Any
 import grpc
 import numpy as np
 
+from batchwire._shared.dialling import CONNECT_S
 from batchwire._shared.errors import Unavailable
 from batchwire._shared.wire import (
     CHECKED_FRAME,
@@ -26,7 +27,7 @@ from batchwire._shared.wire import (
     decode_response,
     open_frame,
 )
-from batchwire._transport.channels import CONNECT_S, Endpoint
+from batchwire._transport.channels import Endpoint
 from batchwire._transport.direct import DIAL_S, Place, WrongReplica, first_to_answer, places
 from batchwire._transport.forks import keep_from_children
 from batchwire._transport.watch import LOOK_S, SILENCE_S, Watch

@@ -1,13 +1,14 @@
 """Which replica a rank should try next."""
 
-import socket
+import contextlib
+import ipaddress
 import time
 import zlib
 from typing import Protocol
 
 from batchwire._shared.addresses import is_unix, split_address
 from batchwire._shared.errors import Unavailable
-from batchwire._shared.server import TLS, Server
+from batchwire._shared.server import Server
 from batchwire._transport.channels import Endpoint
 
 SHUN_S = 30.0
@@ -30,25 +31,47 @@ class Endpoints(Protocol):
 
 
 class Replicas:
-    """Every address of every name. Ranks spread evenly over them, and over the survivors of a failure."""
+    """Every address of every name. Ranks spread evenly over them, and over the survivors of a failure.
+
+    A session has one. Its calls' threads use it, and so does the balancer of its feed.
+    """
 
     def __init__(self, server: Server, *, rank: int, job: bytes) -> None:
         """Jobs start at different replicas, by a hash of `job`; those on the same data share caches."""
         assert server.address
-        self._server, self._addresses, self._place = server, server.address, rank + zlib.crc32(job)
+        self._server, self._place = server, rank + zlib.crc32(job)
         self.name = ", ".join(server.address)
+        self.may_be_several = len(server.address) > 1 or not _is_fixed(server.address[0])
         self._known: list[Endpoint] = []
         self._failed_at: dict[Endpoint, float] = {}
+        self._moved_to: tuple[Endpoint, list[Endpoint], float] | None = None
+        """Where the last move led, among which replicas, and when."""
 
     def choose(self) -> Endpoint:
-        self._known = known = self._resolve()
+        known, healthy = self.look(), self._healthy()
+        if self._moved_to:
+            endpoint, among, at = self._moved_to
+            # Once the replicas have changed, a loader whose streams are all short must spread out again.
+            if endpoint in healthy and (among == known or time.monotonic() - at < SHUN_S):
+                return endpoint
         turn, first = divmod(self._place, len(known))
-        if healthy := self._healthy():
+        if healthy:
             return known[first] if known[first] in healthy else healthy[turn % len(healthy)]
-        return min(known, key=self._failed_at.__getitem__)
+        return min(known, key=lambda endpoint: self._failed_at.get(endpoint, 0))
+
+    def look(self) -> list[Endpoint]:
+        self._known = known = self._resolve()
+        return known
+
+    def move_to(self, endpoint: Endpoint) -> None:
+        """The next connections go there, for as long as that works."""
+        self._failed_at = {other: at for other, at in self._failed_at.copy().items() if other != endpoint}
+        self._moved_to = endpoint, self._known, time.monotonic()
 
     def failed(self, endpoint: Endpoint, *, silent: bool) -> bool:
         self._failed_at[endpoint] = time.monotonic()
+        if self._moved_to and self._moved_to[0] == endpoint:
+            self._moved_to = None
         return bool(self._healthy())
 
     def note_world_size(self, world_size: int) -> None:
@@ -64,25 +87,17 @@ class Replicas:
 
     def _resolve(self) -> list[Endpoint]:
         """Afresh for each connection, since pods come and go."""
-        targets: dict[str, str | None] = {}
-        problem = None
-        for address in self._addresses:
-            if is_unix(address):
-                targets[address] = None
-                continue
-            host, port = split_address(address)
-            try:
-                found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            except (OSError, UnicodeError) as error:
-                problem = f"{host!r} does not resolve: {error}"
-                continue
-            # A host with both kinds of address must count once, so one kind is enough.
-            ips = sorted({str(info[4][0]) for info in found if info[0] == socket.AF_INET})
-            for ip in ips or sorted({f"[{info[4][0]}]" for info in found}):
-                targets[f"{ip}:{port}"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        if not targets and not self._known:
-            raise Unavailable(problem)
-        tls = self._server.tls if isinstance(self._server.tls, TLS) else None
-        return [
-            Endpoint(target, name, self._server.token, tls) for target, name in targets.items()
-        ] or self._known
+        found, problems = Endpoint.resolve(self._server)
+        if not found and not self._known:
+            raise Unavailable(problems[-1])
+        return found or self._known
+
+
+def _is_fixed(address: str) -> bool:
+    """Whether it can never stand for several replicas."""
+    if is_unix(address):
+        return True
+    host = split_address(address)[0]
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(host))
+    return host == "localhost"

@@ -432,20 +432,22 @@ class Shuffle(_message.Message):
     def __init__(self, block_rows: _Optional[int] = ..., window_rows: _Optional[int] = ..., coarse: _Optional[bool] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("start", "spans", "credits", "released", "retired", "wait_s")
+    __slots__ = ("start", "spans", "credits", "released", "retired", "wait_s", "mover")
     START_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     CREDITS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     RETIRED_FIELD_NUMBER: _ClassVar[int]
     WAIT_S_FIELD_NUMBER: _ClassVar[int]
+    MOVER_FIELD_NUMBER: _ClassVar[int]
     start: Start
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     credits: int
     released: _containers.RepeatedScalarFieldContainer[int]
     retired: _containers.RepeatedScalarFieldContainer[int]
     wait_s: float
-    def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., credits: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., retired: _Optional[_Iterable[int]] = ..., wait_s: _Optional[float] = ...) -> None: ...
+    mover: bytes
+    def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., credits: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., retired: _Optional[_Iterable[int]] = ..., wait_s: _Optional[float] = ..., mover: _Optional[bytes] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("data", "digest", "order_version", "seed", "rank", "world_size", "batch_size", "batches_per_step", "last_step")
@@ -631,3 +633,107 @@ class DirectOffer(_message.Message):
     key: bytes
     proof: bytes
     def __init__(self, ip: _Optional[str] = ..., port: _Optional[int] = ..., key: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class ListStreamsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListStreamsResponse(_message.Message):
+    __slots__ = ("streams", "replica")
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    streams: _containers.RepeatedCompositeFieldContainer[StreamStatus]
+    replica: str
+    def __init__(self, streams: _Optional[_Iterable[_Union[StreamStatus, _Mapping]]] = ..., replica: _Optional[str] = ...) -> None: ...
+
+class StreamStatus(_message.Message):
+    __slots__ = ("dataset", "grant", "peer", "rank", "world_size", "epoch", "step", "transport", "rows_per_s", "wait_share", "slowest_stage")
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    GRANT_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_PER_S_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SHARE_FIELD_NUMBER: _ClassVar[int]
+    SLOWEST_STAGE_FIELD_NUMBER: _ClassVar[int]
+    dataset: str
+    grant: str
+    peer: str
+    rank: int
+    world_size: int
+    epoch: int
+    step: int
+    transport: str
+    rows_per_s: float
+    wait_share: float
+    slowest_stage: str
+    def __init__(self, dataset: _Optional[str] = ..., grant: _Optional[str] = ..., peer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., step: _Optional[int] = ..., transport: _Optional[str] = ..., rows_per_s: _Optional[float] = ..., wait_share: _Optional[float] = ..., slowest_stage: _Optional[str] = ...) -> None: ...
+
+class BalanceRequest(_message.Message):
+    __slots__ = ("mover", "leave_above")
+    MOVER_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_ABOVE_FIELD_NUMBER: _ClassVar[int]
+    mover: bytes
+    leave_above: int
+    def __init__(self, mover: _Optional[bytes] = ..., leave_above: _Optional[int] = ...) -> None: ...
+
+class BalanceResponse(_message.Message):
+    __slots__ = ("replica", "load", "here", "leaving")
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    HERE_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    replica: str
+    load: int
+    here: bool
+    leaving: bool
+    def __init__(self, replica: _Optional[str] = ..., load: _Optional[int] = ..., here: _Optional[bool] = ..., leaving: _Optional[bool] = ...) -> None: ...
+
+class PrepareRequest(_message.Message):
+    __slots__ = ("start", "span", "mover", "arrive_below")
+    START_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    MOVER_FIELD_NUMBER: _ClassVar[int]
+    ARRIVE_BELOW_FIELD_NUMBER: _ClassVar[int]
+    start: Start
+    span: Span
+    mover: bytes
+    arrive_below: int
+    def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., mover: _Optional[bytes] = ..., arrive_below: _Optional[int] = ...) -> None: ...
+
+class PrepareResponse(_message.Message):
+    __slots__ = ("progress", "ready", "failure")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    progress: Progress
+    ready: bool
+    failure: Failure
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., ready: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class WarmRequest(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: Data
+    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ...) -> None: ...
+
+class WarmResponse(_message.Message):
+    __slots__ = ("progress", "warmed", "failure")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    WARMED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    progress: Progress
+    warmed: Warmed
+    failure: Failure
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., warmed: _Optional[_Union[Warmed, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Warmed(_message.Message):
+    __slots__ = ("rows", "warnings")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rows: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...

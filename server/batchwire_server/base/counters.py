@@ -6,17 +6,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_totals: dict[str, float] = Counter()  # type: ignore[assignment]
+Key = str | tuple[str, ...]
+"""A name, or a name followed by the values of its labels."""
+
+_totals: dict[Key, float] = Counter()  # type: ignore[assignment]
 _lock = threading.Lock()
 _thread = threading.local()
 
 
-def add(name: str, amount: float = 1) -> None:
+def add(name: Key, amount: float = 1) -> None:
     with _lock:
         _totals[name] += amount
 
 
-def totals() -> dict[str, float]:
+def totals() -> dict[Key, float]:
     with _lock:
         return dict(_totals)
 

@@ -12,6 +12,8 @@ from batchwire_server.cli.terminal import AS_FLAGS, say
 COMMANDS = {
     "serve": "serve datasets to loaders",
     "health": "exit with 0 if a server is serving",
+    "status": "show who reads what from a server's replicas, and what holds each stream back",
+    "warm": "fill the disk caches of a server's replicas before a job starts",
     "inspect": "describe a dataset, rate its shuffle and list its problems",
     "index": "write a manifest, which freezes a dataset's list of shards",
     "tokenize": "write each shard's text as token ids, in parquet",

@@ -3,14 +3,13 @@
 import argparse
 import dataclasses
 import json
-import os
 import sys
 import time
 import warnings
 from typing import Any
 
 from batchwire import DataError, Loader
-from batchwire._shared.server import choose_server
+from batchwire._shared.server import choose_server, with_credentials
 from batchwire._shared.stages import ADVICE, slowest_stage
 from batchwire_server.cli.dataset_options import add_dataset_options, at_least, dataset_of
 from batchwire_server.cli.terminal import counted, say, table, wrapped
@@ -36,10 +35,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     dataset = dataset_of(arguments)
-    if arguments.server:  # by way of the environment, so that its token and TLS files apply
-        os.environ["BATCHWIRE_SERVER"] = arguments.server
     server = dataclasses.replace(
-        choose_server(None), shared_memory=not arguments.no_shared_memory, direct=not arguments.no_direct
+        with_credentials(arguments.server) if arguments.server else choose_server(None),
+        shared_memory=not arguments.no_shared_memory,
+        direct=not arguments.no_direct,
     )
     shuffle = not arguments.no_shuffle
     with (

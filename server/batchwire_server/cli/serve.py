@@ -1,14 +1,18 @@
 """`batchwire serve`."""
 
 import argparse
+import functools
 import logging
 import os
 import signal
 import sys
+import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
 from batchwire import Error
+from batchwire_server.cli.terminal import counted, say, showing_progress
 from batchwire_server.config.options import OPTIONS
 from batchwire_server.service.process import logs
 
@@ -23,6 +27,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "datasets", nargs="*", metavar="NAME=PATH", help="name a file, folder, glob, manifest or s3:// URI"
     )
     parser.add_argument("--config", metavar="FILE", help="a TOML file; flags override it, or add to it")
+    parser.add_argument(
+        "--watch-config", action="store_true", help="reload datasets and grants when it changes, as on SIGHUP"
+    )
+    parser.add_argument("--check", action="store_true", help="open every dataset and map, report, and exit")
     for key, option in OPTIONS.items():
         flag, kind = f"--{key.replace('_', '-')}", option.kinds[0]
         if kind is bool:
@@ -34,31 +42,61 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until there is something to drain
+    hangup = threading.Event()
+    if not arguments.check:
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until there is something to drain
+        signal.signal(signal.SIGHUP, lambda *_: hangup.set())
+    if arguments.watch_config and not arguments.config:
+        raise ValueError("--watch-config needs a --config to watch.")
     from batchwire_server.config.loading import load
 
-    _serve(load(arguments.config, vars(arguments), arguments.datasets), None)
+    config = load(arguments.config, {key: getattr(arguments, key) for key in OPTIONS}, arguments.datasets)
+
+    def serve() -> int:
+        from batchwire_server.service.process import standalone
+
+        announce = functools.partial(print, sep="\n", flush=True)
+        standalone.run(config, lambda lines: announce(*lines), hangup, watch=arguments.watch_config)
+        return 0
+
+    _exit_after(config, functools.partial(_check, config) if arguments.check else serve)
 
 
 def sibling(pipe_fd: int) -> NoReturn:
     """The entry point of each further process of `--processes`, which the first sets up over a pipe."""
+    signal.signal(signal.SIGHUP, lambda *_: None)  # the first process reloads for them all
     pipe = Connection(pipe_fd)
     os.set_inheritable(pipe.fileno(), False)
-    _serve(pipe.recv(), pipe)
+    config = pipe.recv()
+
+    def serve() -> int:
+        from batchwire_server.service.process import standalone
+
+        standalone.run_sibling(config, pipe)
+        return 0
+
+    _exit_after(config, serve, logs_errors=True)
 
 
-def _serve(config: "Config", first_process: Connection | None) -> NoReturn:
-    logs.configure(config.log_format, config.log_level)  # before gRPC is loaded
+def _check(config: "Config") -> int:
     from batchwire_server.service.process import standalone
 
-    status = 0
+    problems = 0
+    with showing_progress() as progress:
+        for works, line in standalone.check(config, progress):
+            say(line, sys.stdout if works else sys.stderr)
+            problems += not works
+    say(f"Found {counted(problems, 'problem')}." if problems else "No problems.")
+    return 1 if problems else 0
+
+
+def _exit_after(config: "Config", work: Callable[[], int], *, logs_errors: bool = False) -> NoReturn:
+    """`work` imports the server itself, since the log must be set up before gRPC is loaded."""
+    logs.configure(config.log_format, config.log_level)
     try:
-        if first_process:
-            standalone.run_sibling(config, first_process)
-        else:
-            standalone.run(config, lambda lines: print(*lines, sep="\n", flush=True))
+        status = work()
     except (Error, ValueError, OSError) as error:
-        if config.log_format != "json" and not first_process:
+        if config.log_format != "json" and not logs_errors:
             raise
         log.error("%s", error)
         status = 1

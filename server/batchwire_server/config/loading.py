@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from batchwire import Dataset, ops
 from batchwire._shared import checks as check
@@ -30,6 +30,18 @@ _DATASET_KEYS = {
     "indexable": ("indexable", "arguments", "workers", "worker_init", "columns", "ops", "on_error"),
     "iterable": ("iterable", "arguments", "workers", "worker_init", "columns", "ops", "on_error"),
 }
+
+
+DEFAULT_GRANT = "(default)"
+"""The grant of --token-file, and everyone's where no token is needed. No table can have this name."""
+
+
+class Arguments(NamedTuple):
+    """The command line, from which the config can be loaded again."""
+
+    path: str | None = None
+    flags: Mapping[str, Any] = {}
+    named: Sequence[str] = ()
 
 
 @dataclass
@@ -63,19 +75,34 @@ class Config:
     tokens: list[tuple[str, Grant]] = field(default_factory=list)
     """Each [tokens.NAME] table's file and grant."""
 
-    def local_paths(self) -> Iterator[tuple[str, str]]:
-        """Each named dataset's name, with each of its files, folders and globs."""
+    arguments: Arguments = field(default_factory=Arguments)
+    file_bytes: bytes = field(default=b"", repr=False, compare=False)
+    """The config file, as it was read."""
+
+    @property
+    def default_grant(self) -> Grant:
+        return Grant(Access(tuple(self.allow)), names=frozenset([DEFAULT_GRANT]))
+
+    @property
+    def token_files(self) -> list[tuple[str, Grant]]:
+        return [*self.tokens, *([(self.token_file, self.default_grant)] if self.token_file else [])]
+
+    def paths(self) -> Iterator[tuple[str, str]]:
+        """Each named dataset's name, with each of its files, folders, globs and URIs."""
         for name, dataset in self.datasets.items():
             source = dataset.source
             if isinstance(source, ColumnSources):
                 source = [path for _, paths in source.columns for path in paths]
             if not isinstance(source, PythonSource):
-                yield from ((name, Access().spell(path)) for path in source if not is_remote(path))
+                yield from ((name, Access().spell(path)) for path in source)
+
+    def local_paths(self) -> Iterator[tuple[str, str]]:
+        return ((name, path) for name, path in self.paths() if not is_remote(path))
 
 
 def load(path: str | None, flags: Mapping[str, Any], named: Sequence[str]) -> Config:
     """`flags` has None for those not given, and `named` has the NAME=PATH arguments."""
-    config, here = Config(), os.getcwd()
+    config, here = Config(arguments=Arguments(path, flags, named)), os.getcwd()
     for argument in named:
         _add_argument(config, argument, here)
     if path is not None:
@@ -109,6 +136,7 @@ def _add_file(config: Config, path: str) -> None:
         limits.enforce(len(data), limits.REQUEST_BYTES, f"Bytes in {path!r}", "Is it the config file?")
     except OSError as error:
         raise ValueError(f"{error.strerror}.") from None
+    config.file_bytes = data
     top = ConfigTable(_parse(decode(data)), "", [*OPTIONS, "datasets", "maps", "tokens"])
     folder = config.folder = os.path.dirname(path)
     for key, option in OPTIONS.items():
@@ -120,8 +148,8 @@ def _add_file(config: Config, path: str) -> None:
     maps = list(config.code)
     for name, table in _tables(top, "datasets", dict.fromkeys(sum(_DATASET_KEYS.values(), ()))):
         _add_dataset(config, name, table, folder, maps)
-    for _, table in _tables(top, "tokens", ("file", "datasets", "allow", "maps")):
-        config.tokens.append(_token(table, folder, config.datasets, maps))
+    for name, table in _tables(top, "tokens", ("file", "datasets", "allow", "maps", "admin", "max_streams")):
+        config.tokens.append(_token(name, table, folder, config.datasets, maps))
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -178,17 +206,25 @@ def _code(table: ConfigTable, kind: Literal["indexable", "iterable", "map"], key
 
 
 def _token(
-    table: ConfigTable, folder: str, names: Collection[str], maps: Collection[str]
+    name: str, table: ConfigTable, folder: str, names: Collection[str], maps: Collection[str]
 ) -> tuple[str, Grant]:
     file = table.need("file", str)
     granted, allow, may_map = map(table.strings, ("datasets", "allow", "maps"))
     _check_known(granted, names, table.name("datasets"), "dataset")
     _check_known(may_map, maps, table.name("maps"), "map")
-    if not (granted or allow):
+    admin = table.get("admin", bool, default=False)
+    max_streams = check.optional_integer(table.name("max_streams"), table.get("max_streams", int), least=1)
+    if not (granted or allow or admin):
         raise ValueError(f"{table.where} grants nothing. Give it `datasets`, `allow` or both.")
     with at(table.where):
-        access = Access(tuple(location(prefix, folder) for prefix in allow))
-        grant = Grant(access, frozenset(granted), frozenset(may_map) if "maps" in table.values else None)
+        grant = Grant(
+            Access(tuple(location(prefix, folder) for prefix in allow)),
+            frozenset(granted),
+            frozenset(may_map) if "maps" in table.values else None,
+            names=frozenset([name]),
+            admin=admin,
+            max_streams=max_streams,
+        )
         return absolute(file, folder), grant
 
 

@@ -47,9 +47,8 @@ class Engine:
     """What all the streams of a server process share. The service owns one, and any thread may use it.
 
     It has five pools. The opening pool opens datasets. The gathering pool gathers rows and runs ops, and the
-    waiting pool does the
-    same where that means waiting for workers or a network. Two more load the cache's blocks, from disk and
-    from remote stores.
+    waiting pool does the same where that means waiting for workers or a network. Two more load the cache's
+    blocks, from disk and from remote stores.
     """
 
     def __init__(self, catalog: Catalog, resources: Resources) -> None:
@@ -59,6 +58,7 @@ class Engine:
         self.budget = Budget(memory_bytes)
         if resources.cache_dir:
             resources.cache_dir.mkdir(parents=True, exist_ok=True)
+        self.disk_cache_bytes = resources.cache_bytes if resources.cache_dir else 0
         self.spill = Spill(resources.cache_dir, resources.spill_bytes)
         self.cache = BlockCache(self.budget, self.spill)
         self.gathering_pool = FairPool(threads, "gather")
@@ -70,7 +70,8 @@ class Engine:
             storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch")
         )
         memos = LRU[Any](min(max(memory_bytes // 16, LEAST_MEMO_BYTES), MOST_MEMO_BYTES))
-        self.snapshots, self.ranks = SnapshotCache(SnapshotOpener(catalog, loading, memos)), LiveRanks()
+        self.snapshots = SnapshotCache(SnapshotOpener(catalog, loading, memos), catalog.editions)
+        self.ranks = LiveRanks()
         self._lock = threading.Lock()
 
     def admit(self) -> None:

@@ -1,4 +1,4 @@
-"""`batchwire inspect`. It reads the files in this process, and talks to no server."""
+"""`batchwire inspect`. It reads the files in this process, unless it is given a `--server` to ask."""
 
 import argparse
 import json
@@ -15,19 +15,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--verify", action="store_true", help="read every row, through the ops, and report each bad one")
     add("--preview", type=_png, metavar="OUT.png", help="draw the first images, after the ops")
     add("--batch-size", type=at_least(1, int), default=256, metavar="N", help="to rate the shuffle for")
+    add("--server", metavar="ADDR", help="ask this server, which knows its own names, paths and maps")
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
     dataset = dataset_of(arguments)
+    if arguments.server and arguments.preview:
+        arguments.refuse("--preview reads the files itself, so it cannot go with --server")
     with showing_progress() as progress:
-        report = examine(
-            dataset,
-            progress,
-            batch_size=arguments.batch_size,
-            verify=arguments.verify,
-            preview=arguments.preview,
-        )
+        if arguments.server:
+            from batchwire_server.cli.inspect.served import examine_served  # which loads gRPC
+
+            report = examine_served(dataset, arguments.server, progress, verify=arguments.verify)
+        else:
+            report = examine(
+                dataset,
+                progress,
+                batch_size=arguments.batch_size,
+                verify=arguments.verify,
+                preview=arguments.preview,
+            )
     say(json.dumps(report, indent=2) if arguments.json else "\n".join(lines(report)))
     return 0 if report["ok"] else 1
 

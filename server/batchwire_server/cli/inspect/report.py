@@ -30,7 +30,7 @@ def examine(
     dataset: Dataset, progress: Progress, *, batch_size: int, verify: bool, preview: str | None
 ) -> dict[str, Any]:
     storage, problems = Storage(), Problems()
-    found: dict[str, Any] = dict.fromkeys(_KEYS)
+    found: dict[str, Any] = {}
     warnings: list[str] = []
     context = context_for(dataset, storage, Access(), progress)
     opened, opens = open_despite_problems(dataset, context, problems, verify=verify)
@@ -45,7 +45,7 @@ def examine(
         reading = Examination(reader, (), progress, passed)
         with problems.noting():  # if the ops do not suit, the columns as stored show why
             reading = Examination(reader, dataset.ops, progress, passed)
-        found["columns"] = list(map(_column, reading.columns))
+        found["columns"] = list(map(described, reading.columns))
         warnings += [_untyped(column) for column in reading.columns if _is_raw(column)]
         with problems.noting():
             found["sample"] = _sample(reading, warnings)
@@ -60,9 +60,16 @@ def examine(
         if verify:
             found["verified_rows"] = Examination(reader, reading.ops, progress, problems).verify(storage)
         warnings += [*reading.warnings, *sorted(progress.warnings)]
+    return report_of(found, warnings, problems, opens=opens)
+
+
+def report_of(
+    found: dict[str, Any], warnings: list[str], problems: Problems, *, opens: bool
+) -> dict[str, Any]:
     return {
         "ok": not problems.count,
         "opens": opens,
+        **dict.fromkeys(_KEYS),
         **found,
         "warnings": warnings,
         "problem_count": problems.count,
@@ -114,7 +121,7 @@ def _shards(opened: OpenFiles) -> dict[str, Any]:
     }
 
 
-def _column(column: Column) -> dict[str, Any]:
+def described(column: Column) -> dict[str, Any]:
     return {
         "name": column.name,
         "type": column.describe(),
@@ -146,7 +153,7 @@ def _sample(reading: Examination, warnings: list[str]) -> list[dict[str, Any]]:
                 if str(error) not in warnings:
                     warnings.append(str(error))
                 cell = _as_python(column, stored)
-            values[column.name] = clipped(_spelt(cell), SHOWN_CHARACTERS)
+            values[column.name] = clipped(spelt(cell), SHOWN_CHARACTERS)
         sample.append({"index": int(run.numbers[0]), "values": values})
     return sample
 
@@ -158,7 +165,7 @@ def _as_python(column: Column, stored: Any) -> Any:
         return ...
 
 
-def _spelt(cell: Any) -> str:
+def spelt(cell: Any) -> str:
     """The start of a value, however large it is."""
     match cell:
         case None:
@@ -169,14 +176,12 @@ def _spelt(cell: Any) -> str:
         case str():
             return repr(str(cell[:SHOWN_CHARACTERS]))
         case dict():
-            return "{" + ", ".join(f"{k}: {_spelt(v)}" for k, v in list(cell.items())[:SHOWN_ITEMS]) + "}"
+            return "{" + ", ".join(f"{k}: {spelt(v)}" for k, v in list(cell.items())[:SHOWN_ITEMS]) + "}"
         case np.ndarray() if cell.ndim != 1:
-            return f"{'x'.join(map(str, cell.shape))} {_spelt(cell.flat[: SHOWN_ITEMS + 1])}"
+            return f"{'x'.join(map(str, cell.shape))} {spelt(cell.flat[: SHOWN_ITEMS + 1])}"
         case np.ndarray() | list() | tuple():
             return (
-                "["
-                + ", ".join([*map(_spelt, cell[:SHOWN_ITEMS]), *["..."] * (len(cell) > SHOWN_ITEMS)])
-                + "]"
+                "[" + ", ".join([*map(spelt, cell[:SHOWN_ITEMS]), *["..."] * (len(cell) > SHOWN_ITEMS)]) + "]"
             )
         case float() | np.floating():
             return str(float(f"{cell:.6g}"))

@@ -30,6 +30,9 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
 def _overview(report: dict[str, Any]) -> list[str]:
     if not (shards := report["shards"]):
         return []
+    if shards["bytes"] is None:  # a server was asked, which tells only the counts
+        length = "not known" if report["rows"] is None else f"{report['rows']:,}"
+        return table([("Rows", length), ("Shards", f"{shards['count']:,}")], indent="")
     rows = [
         ("Format", report["format"]),
         ("Rows", f"{report['rows']:,}, of about {format_size(report['row_bytes'])} each"),
@@ -109,7 +112,8 @@ def _verdict(report: dict[str, Any]) -> Iterator[str]:
     else:
         found = "No problems."
     if report["verified_rows"] is not None:
-        yield f"{found} {report['verified_rows']:,} of {counted(report['rows'], 'row')} read correctly."
+        rows = report["verified_rows"] if report["rows"] is None else report["rows"]
+        yield f"{found} {report['verified_rows']:,} of {counted(rows, 'row')} read correctly."
     elif report["rows"]:
         yield f"{found} Only headers and the first rows were read: --verify reads the rest."
     else:

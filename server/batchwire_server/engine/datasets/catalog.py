@@ -9,6 +9,7 @@ from batchwire import Dataset, Denied, ops
 from batchwire._shared.choices import Split, Weighing, Where
 from batchwire._shared.dataset import ColumnSources, Filter, choices_of
 from batchwire._shared.errors import InvalidRequest
+from batchwire_server.engine.datasets.editions import Editions
 from batchwire_server.python import CodeRegistry
 from batchwire_server.storage import Access, is_uri
 
@@ -22,6 +23,14 @@ class Grant:
     """None: every named dataset."""
     maps: frozenset[str] | None = None
     """The Map functions that it may add to a dataset. None: all of them."""
+    names: frozenset[str] = frozenset()
+    """The [tokens.NAME] tables that it comes from. Callers with the same names share streams and limits."""
+    admin: bool = field(default=False, compare=False)
+    max_streams: int | None = field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        return "+".join(sorted(self.names))
 
 
 class Resolved(NamedTuple):
@@ -35,11 +44,12 @@ class Resolved(NamedTuple):
 
 @dataclass
 class Catalog:
-    """The engine has one, made from the config at start-up. Any thread may read it."""
+    """The engine has one, made from the config. Any thread may read it; reloads go through `editions`."""
 
     datasets: dict[str, Dataset] = field(default_factory=dict)
     """A Python source's `obj` is its name in `code`."""
     code: CodeRegistry = field(default_factory=CodeRegistry)
+    editions: Editions = field(default_factory=Editions)
 
     def names(self, grant: Grant) -> list[str]:
         return sorted(name for name in self.datasets if grant.datasets is None or name in grant.datasets)

@@ -12,6 +12,7 @@ from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.discovery.listing import Listing
 from batchwire_server.engine.datasets.catalog import Grant
+from batchwire_server.engine.datasets.editions import Editions
 from batchwire_server.engine.datasets.identity import FILES_CHANGED, Identity
 from batchwire_server.engine.datasets.opener import SnapshotOpener
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
@@ -29,8 +30,8 @@ class SnapshotCache:
     listings that are kept, from which it is opened again; or a new listing, less the files added since.
     """
 
-    def __init__(self, opener: SnapshotOpener) -> None:
-        self._opener = opener
+    def __init__(self, opener: SnapshotOpener, editions: Editions) -> None:
+        self._opener, self._editions = opener, editions
         self._snapshots: LRU[AnySnapshot] = LRU(SNAPSHOTS_KEPT)
         self._listings: LRU[list[Listing]] = LRU(LISTINGS_BYTES)
         self._under_way: dict[Hashable, tuple[Future[AnySnapshot], Progress]] = {}
@@ -38,7 +39,12 @@ class SnapshotCache:
 
     def open(self, data: pb.Data, grant: Grant, progress: Progress, digest: str | None = None) -> AnySnapshot:
         """The data as it is now or, given a plan's `digest`, as it was when any replica made that plan."""
-        request = data.SerializeToString(deterministic=True), grant
+        return self._editions.steadily(data, lambda now: self._open(data, grant, progress, digest, now))
+
+    def _open(
+        self, data: pb.Data, grant: Grant, progress: Progress, digest: str | None, editions: tuple[int, ...]
+    ) -> AnySnapshot:
+        request = data.SerializeToString(deterministic=True), grant, editions
         if digest is not None and (snapshot := self._snapshots.get((request, digest))):
             return snapshot
 

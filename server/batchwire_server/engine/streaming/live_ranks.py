@@ -35,7 +35,7 @@ class LiveRanks:
         self, start: pb.Start, grant: Grant, snapshot: Snapshot, warn: Callable[[str], None]
     ) -> Iterator[None]:
         """Streams are taken for one job's if they agree in grant, dataset, seed and world size."""
-        job = grant, start.data.SerializeToString(deterministic=True), start.seed, start.world_size
+        job = grant.names, start.data.SerializeToString(deterministic=True), start.seed, start.world_size
         ours = _Rank(start.rank, snapshot, warn)
         with self._lock:
             ranks = self._jobs.setdefault(job, set())

@@ -125,6 +125,11 @@ class Stream:
         self.segments.close()
         self.engine.waiting_pool.withdraw(self)
 
+    @property
+    def building(self) -> bool:
+        """Whether a chunk is being made. If not, it is opening, or waiting for blocks or for the client."""
+        return bool(self._queue)
+
     def count_seconds(self, **stages: float) -> None:
         with self._changed:
             self._seconds.add(stages)

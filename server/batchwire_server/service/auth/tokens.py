@@ -3,15 +3,17 @@
 import hashlib
 import hmac
 import logging
+import threading
 from collections.abc import Sequence
 
 import grpc
 
 from batchwire import Denied
 from batchwire_server.base import counters
+from batchwire_server.config.loading import Config
 from batchwire_server.config.tables import decode
 from batchwire_server.engine.datasets.catalog import Grant
-from batchwire_server.service.auth.callers import WRONG, Caller, bearer_token
+from batchwire_server.service.auth.callers import WRONG, Caller, bearer_token, peer_of
 from batchwire_server.service.auth.rotation import Watched
 from batchwire_server.storage import Access
 
@@ -19,41 +21,74 @@ log = logging.getLogger(__name__)
 
 
 class Tokens:
-    """Which grant each token gives, as the token files stood when they were last read."""
+    """Which grant each token gives, as the config and the token files stood when they were last read.
 
-    def __init__(self, files: Sequence[tuple[str, Grant]]) -> None:
-        self._files, self._watched = files, Watched([path for path, _ in files])
-        self._grants, problems = self._load()
-        if problems:
-            raise ValueError(problems[0])
+    The event loop asks it who is calling. Other threads refresh it, and give it a reloaded config.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._lock = threading.Lock()
+        self._everyone: Grant | None = config.default_grant
+        """None once there has been a token file: taking the last one away must not let everyone in."""
+        self._grants: dict[bytes, Grant] = {}
+        self._files: Sequence[tuple[str, Grant]] = ()
+        self.check(config)
+        self.adopt(config)
+
+    @property
+    def grants(self) -> list[Grant]:
+        return [self._everyone] if self._everyone else list(self._grants.values())
 
     def caller(self, context: grpc.aio.ServicerContext) -> Caller:
+        if everyone := self._everyone:
+            return Caller(everyone, peer_of(context), lambda: self._everyone)
         # Digests are all of one length and all are compared, so the time taken tells nothing.
         given = hashlib.sha256(bearer_token(context)).digest()
         found = [grant for digest, grant in self._grants.items() if hmac.compare_digest(digest, given)]
         if not found:
             raise Denied(WRONG)
-        return Caller(found[0], lambda: self._grants.get(given) == found[0])
+        return Caller(found[0], peer_of(context), lambda: self._grants.get(given))
+
+    def check(self, config: Config) -> None:
+        """Refuses a newly named file that cannot be used. An old one may have been emptied on purpose."""
+        known = {path for path, _ in self._files}
+        fresh = [(path, grant) for path, grant in config.token_files if path not in known]
+        if problems := _load(fresh, Watched([path for path, _ in fresh]))[1]:
+            raise ValueError(problems[0])
+
+    def adopt(self, config: Config) -> None:
+        with self._lock:
+            self._files = config.token_files
+            self._watched = Watched([path for path, _ in self._files])
+            self._read()
+            self._everyone = config.default_grant if self._everyone and not self._files else None
+            if not (self._everyone or self._files):
+                log.warning("No token is left, so every caller is denied. To need none, restart the server.")
 
     def refresh(self) -> None:
-        if self._watched.changed():
-            self._grants, problems = self._load()
-            log.info("Reloaded the token files. Tokens now accepted: %d.", len(self._grants))
-            for problem in problems:
-                counters.add("reload_failures")
-                log.error("%s Until it is mended, it grants nothing.", problem)
+        with self._lock:
+            if self._watched.changed():
+                self._read()
+                log.info("Reloaded the token files. Tokens now accepted: %d.", len(self._grants))
 
-    def _load(self) -> tuple[dict[bytes, Grant], list[str]]:
-        grants: dict[bytes, Grant] = {}
-        problems = []
-        for (path, grant), content in zip(self._files, self._watched.contents, strict=True):
-            try:
-                for token in _tokens_in(content):
-                    digest = hashlib.sha256(token.encode()).digest()
-                    grants[digest] = _both(grants[digest], grant) if digest in grants else grant
-            except ValueError as error:
-                problems.append(f"Token file {path!r}: {error}")
-        return grants, problems
+    def _read(self) -> None:
+        self._grants, problems = _load(self._files, self._watched)
+        for problem in problems:
+            counters.add("reload_failures")
+            log.error("%s Until it is mended, it grants nothing.", problem)
+
+
+def _load(files: Sequence[tuple[str, Grant]], watched: Watched) -> tuple[dict[bytes, Grant], list[str]]:
+    grants: dict[bytes, Grant] = {}
+    problems = []
+    for (path, grant), content in zip(files, watched.contents, strict=True):
+        try:
+            for token in _tokens_in(content):
+                digest = hashlib.sha256(token.encode()).digest()
+                grants[digest] = _both(grants[digest], grant) if digest in grants else grant
+        except ValueError as error:
+            problems.append(f"Token file {path!r}: {error}")
+    return grants, problems
 
 
 def _tokens_in(content: bytes | str) -> set[str]:
@@ -74,5 +109,12 @@ def _both(one: Grant, other: Grant) -> Grant:
     def union(a: frozenset[str] | None, b: frozenset[str] | None) -> frozenset[str] | None:
         return None if a is None or b is None else a | b
 
-    access = Access((*(one.access.prefixes or ()), *(other.access.prefixes or ())))
-    return Grant(access, union(one.datasets, other.datasets), union(one.maps, other.maps))
+    return Grant(
+        Access((*(one.access.prefixes or ()), *(other.access.prefixes or ()))),
+        union(one.datasets, other.datasets),
+        union(one.maps, other.maps),
+        names=one.names | other.names,
+        admin=one.admin or other.admin,
+        # A table that gives only `admin` has no cap, and must not lift another's.
+        max_streams=max(filter(None, (one.max_streams, other.max_streams)), default=None),
+    )

@@ -9,24 +9,16 @@ from typing import TypeVar
 
 import grpc
 
-from batchwire._shared.errors import InvalidRequest, checking_request
+from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.position import Lanes, Position, steps_in
-from batchwire._shared.wire import (
-    data_to_message,
-    first_remix,
-    grain_of,
-    open_request,
-    start_message,
-    walk_span,
-)
+from batchwire._shared.wire import first_remix, grain_of, start_message, walk_span
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.base.tracebacks import detached
 from batchwire_server.service.auth.callers import Authority, Caller
+from batchwire_server.service.flight.describing import Describer, metadata_of, open_ticket
 from batchwire_server.service.flight.encoding import FlightEncoder, ticket_in
 from batchwire_server.service.flight.tickets import Ticket, parse_ticket
 from batchwire_server.service.rpc.calls import HEARTBEAT, Calls
-from batchwire_server.service.rpc.failures import abort, failure_of
-from batchwire_server.service.rpc.servicer import RpcContext, write
+from batchwire_server.service.rpc.servicer import RpcContext, guarded, write
 
 SERVICE = "arrow.flight.protocol.FlightService"
 PREFETCH = 2
@@ -42,29 +34,26 @@ class FlightService:
         self._calls, self._authority = calls, authority
 
     def handler(self) -> grpc.GenericRpcHandler:
+        guard, describer = functools.partial(guarded, self._authority), Describer(self._calls)
         return grpc.method_handlers_generic_handler(
-            SERVICE, {"DoGet": grpc.unary_stream_rpc_method_handler(self._do_get)}
+            SERVICE,
+            {
+                "DoGet": grpc.unary_stream_rpc_method_handler(guard(self._do_get)),
+                "ListFlights": grpc.unary_stream_rpc_method_handler(guard(describer.list_flights)),
+                "GetFlightInfo": grpc.unary_unary_rpc_method_handler(guard(describer.flight_info)),
+                "GetSchema": grpc.unary_unary_rpc_method_handler(guard(describer.schema)),
+            },
         )
 
-    async def _do_get(self, request: bytes, context: RpcContext) -> None:
-        try:
-            caller = self._authority.caller(context)
-            ticket = await self._off_the_loop(context, lambda: parse_ticket(ticket_in(request)))
-            async with contextlib.aclosing(self._messages(ticket, caller)) as messages:
-                async for message in messages:
-                    await write(context, message)
-        except ConnectionError:
-            pass
-        except Exception as error:
-            failure = failure_of(error)
-            detached(error)  # `_off_the_loop`'s future holds it, and is in its traceback
-            await abort(context, failure)
+    async def _do_get(self, request: bytes, context: RpcContext, caller: Caller) -> None:
+        ticket = await self._off_the_loop(context, lambda: parse_ticket(ticket_in(request)))
+        async with contextlib.aclosing(self._messages(ticket, caller)) as messages:
+            async for message in messages:
+                await write(context, message)
 
     async def _messages(self, ticket: Ticket, caller: Caller) -> AsyncGenerator[bytes, None]:
-        with checking_request():  # JSON can spell half a character, and protobuf cannot
-            spec, data = ticket.spec, data_to_message(ticket.spec.data, str)
-        plan = await self._plan(ticket, data, caller)
-        span, metadata = _span(ticket, plan)
+        data, plan = await open_ticket(self._calls, ticket, caller)
+        spec, span, metadata = ticket.spec, _span(ticket, plan), metadata_of(ticket.spec, plan)
         encoder = None
         if plan.kind != pb.PLAN_KIND_ITERABLE:  # whose columns come with its first chunk
             encoder = FlightEncoder(spec, plan, metadata)
@@ -74,14 +63,17 @@ class FlightService:
             return
         ranks = spec.rank or 0, spec.world_size or 1
         start = start_message(spec, data, ticket.digest or plan.digest, plan.order_version or 1, ranks=ranks)
-        with self._calls.stream(start, caller, shared_memory=False) as (stream, inbox):
-            stream.update(pb.ReadRequest(spans=[span], credits=PREFETCH))
+        async with self._calls.stream(start, caller, "flight") as reading:
+            stream, inbox, activity = reading
+            reading.update(pb.ReadRequest(spans=[span], credits=PREFETCH))
             if encoder:
                 yield encoder.schema()
             while True:
                 if (item := await inbox.get()) is HEARTBEAT:
+                    activity.sample()
                     continue
                 chunk, segment = item.chunk, item.segment
+                activity.sending(chunk)
                 if encoder is None:
                     encoder = FlightEncoder(spec, chunk.plan if segment else plan, metadata)
                     yield encoder.schema()
@@ -93,40 +85,29 @@ class FlightService:
                     for message in messages:
                         yield message
                     stream.count_seconds(network=time.perf_counter() - began)
+                    activity.heard(pb.ReadRequest(credits=1))
                 if chunk.last:
                     return
-
-    async def _plan(self, ticket: Ticket, data: pb.Data, caller: Caller) -> pb.Plan:
-        async for response in self._calls.open(open_request(ticket.spec, data), caller, ticket.digest):
-            plan = response.plan  # the last one has it
-        return plan
 
     async def _off_the_loop(self, owner: object, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._calls.engine.gathering_pool.call(owner, work))
 
 
-def _span(ticket: Ticket, plan: pb.Plan) -> tuple[pb.Span | None, dict[str, str]]:
-    """What to serve, which is None if no step is left, and the schema's metadata."""
+def _span(ticket: Ticket, plan: pb.Plan) -> pb.Span | None:
+    """What to serve, which is None if no step is left."""
     spec, ranks = ticket.spec, ticket.spec.world_size or 1
     if plan.kind == pb.PLAN_KIND_ITERABLE:
-        with checking_request():
-            spec.check_suits_iterable()
         if ticket.step:
             raise InvalidRequest("An iterable source can only be read from its start. Leave `step` out.")
-        return pb.Span(epoch=ticket.epoch), {}
+        return pb.Span(epoch=ticket.epoch)
     steps = steps_in(plan.rows, spec.step_rows * ranks, drop_last=spec.drop_last)
     if ticket.step > steps:
         raise InvalidRequest(f"The ticket's step is {ticket.step:,}, but the epoch has only {steps:,}.")
-    metadata = {
-        "batchwire.rows": str(plan.rows),
-        "batchwire.steps": str(steps),
-        "batchwire.digest": plan.digest,
-    }
     if ticket.step == steps:
-        return None, metadata
+        return None
     lanes = Lanes.cut(plan.rows, count=spec.lanes or ranks, global_batch=spec.step_rows * ranks)
     span = walk_span(
         Position(ticket.epoch, lanes=lanes, grain=grain_of(plan), remix=first_remix(spec.data, plan))
     )
     span.skip = ticket.step
-    return span, metadata
+    return span

@@ -43,7 +43,7 @@ def reserved(address: str) -> Iterator[str]:
         yield f"{address.rpartition(':')[0]}:{port}"
 
 
-def bind_direct(address: str) -> socket.socket:
+def bind_tcp(address: str, flag: str) -> socket.socket:
     """As with gRPC's port, either wildcard takes IPv4 and IPv6 both, since clients dial the same host."""
     host, port = split_address(address)
     try:
@@ -52,7 +52,7 @@ def bind_direct(address: str) -> socket.socket:
             family, place = socket.AF_INET6, ("::", port)
         return socket.create_server(place, family=family, backlog=1024, dualstack_ipv6=both)
     except (OSError, UnicodeError):
-        raise _taken(address, "--direct-listen") from None
+        raise _taken(address, flag) from None
 
 
 @contextlib.contextmanager

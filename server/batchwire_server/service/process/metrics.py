@@ -1,14 +1,23 @@
 """Prometheus metrics. Each scrape reads the running totals, so serving pays nothing for them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+import socket
+import socketserver
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 import batchwire
-from batchwire import Unavailable
-from batchwire._shared.addresses import split_address
 from batchwire._shared.errors import require
+from batchwire._shared.stages import STAGES
 from batchwire_server.base import counters
+from batchwire_server.service.auth.tokens import Tokens
+from batchwire_server.service.process.listening import bind_tcp
+from batchwire_server.service.replica.activity import MIX, PATHS
 from batchwire_server.service.rpc.calls import Calls
+from batchwire_server.service.rpc.failures import NO_GRANT, REFUSALS
 
 COUNTERS = {
     "rows": "Rows put into batches, fillers included.",
@@ -27,7 +36,9 @@ COUNTERS = {
     "s3_requests": "Requests made to S3.",
     "s3_retries": "Requests to S3 that were made again.",
     "worker_deaths": "Python worker processes that died.",
-    "reload_failures": "Changed token or TLS files that could not be used.",
+    "reloads": "Configs that were reloaded.",
+    "reload_failures": "Changed config, token or TLS files that could not be used.",
+    "moves": "Running streams that this replica made ready to take over, to even out the load.",
 }
 LABELLED = {
     "stage_seconds": (
@@ -38,7 +49,7 @@ LABELLED = {
     "refusals": (
         "Calls that were refused.",
         "reason",
-        {reason: f"failed_{reason}" for reason in ("denied", "full", "limit")},
+        {reason: f"failed_{reason}" for reason in REFUSALS},
     ),
     "failures": (
         "Calls that ended in any other error.",
@@ -50,6 +61,12 @@ LABELLED = {
     ),
 }
 """Each one's help and label, and the running total behind each value of that label."""
+BY_DATASET = {
+    "dataset_rows": "Rows sent, fillers included.",
+    "dataset_bytes": "Bytes of batches sent.",
+    "dataset_wait_seconds": "Time that trainers report having waited for batches.",
+}
+"""Counters by dataset and grant. Their labels' values come from the config, and never from a caller."""
 GAUGES: dict[str, tuple[str, Callable[[Calls], int]]] = {
     "streams": ("Open streams.", lambda c: c.engine.streams),
     "max_streams": ("The most streams that it takes.", lambda c: c.engine.max_streams),
@@ -63,25 +80,50 @@ GAUGES: dict[str, tuple[str, Callable[[Calls], int]]] = {
     "spill_bytes": ("Disk that spill files hold.", lambda c: c.engine.spill.used_bytes),
 }
 
-Figures = Mapping[str, float]
+Labels = tuple[str, ...]
+Figures = Mapping[counters.Key, float]
 """One process's running totals and gauges."""
 
 
 def read(calls: Calls) -> Figures:
-    return counters.totals() | {name: level(calls) for name, (_, level) in GAUGES.items()}
+    figures = counters.totals()
+    figures.update((name, level(calls)) for name, (_, level) in GAUGES.items())
+    figures.update(Counter(("dataset_streams", *each.labels) for each in calls.roster.activities.copy()))
+    return figures
 
 
 class Collector:
-    def __init__(self, calls: Calls, others: Callable[[], Iterable[Figures]]) -> None:
-        self._calls, self._others = calls, others
+    """Sums this process's figures with the `others`'. The threads that answer scrapes call it."""
+
+    def __init__(self, calls: Calls, tokens: Tokens, others: Callable[[], Iterable[Figures]]) -> None:
+        self._calls, self._tokens, self._others = calls, tokens, others
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         readings = [read(self._calls), *self._others()]
 
-        def total(name: str) -> float:
+        def total(name: counters.Key) -> float:
             return sum(reading.get(name, 0) for reading in readings)
+
+        def labelled(kind: Any, name: str, help: str, labels: Sequence[str], known: Iterable[Labels]) -> Any:
+            """Series that the config allows begin at 0, so that a rate sees their first rise."""
+            seen = (key[1:] for each in readings for key in each if isinstance(key, tuple) and key[0] == name)
+            family = kind(f"batchwire_{name}", help, labels=labels)
+            for values in sorted({*known, *seen}):
+                family.add_metric(values, total((name, *values)))
+            return family
+
+        pairs, pair = self._configured(), ("dataset", "grant")
+        for name, help in BY_DATASET.items():
+            yield labelled(CounterMetricFamily, name, help, pair, pairs)
+        staged = [(*values, stage) for values in pairs for stage in STAGES]
+        help = LABELLED["stage_seconds"][0]
+        yield labelled(CounterMetricFamily, "dataset_stage_seconds", help, (*pair, "stage"), staged)
+        yield labelled(GaugeMetricFamily, "dataset_streams", "Open streams.", pair, pairs)
+        refusals = itertools.product({NO_GRANT, *(grant for _, grant in pairs)}, REFUSALS)
+        help = LABELLED["refusals"][0]
+        yield labelled(CounterMetricFamily, "grant_refusals", help, ("grant", "reason"), refusals)
 
         for name, help in COUNTERS.items():
             yield CounterMetricFamily(f"batchwire_{name}", help, total(name))
@@ -97,18 +139,41 @@ class Collector:
         build.add_metric([batchwire.__version__], 1)
         yield build
 
+    def _configured(self) -> set[Labels]:
+        """Each dataset with each grant that may open it."""
+        catalog = self._calls.engine.catalog
+        return {
+            (dataset, grant.name)
+            for grant in set(self._tokens.grants)
+            for dataset in (*catalog.names(grant), PATHS, MIX)
+        }
 
-def export(calls: Calls, others: Callable[[], Iterable[Figures]], address: str) -> str:
-    """Serves our figures summed with the `others`', on daemon threads. Returns the bound address."""
+
+class _QuietHandler(WSGIRequestHandler):
+    def log_message(self, format: str, *arguments: Any) -> None:
+        pass
+
+
+class _HttpServer(socketserver.ThreadingMixIn, WSGIServer):
+    """Takes a socket that is already bound, since prometheus_client cannot make one for both kinds of IP."""
+
+    daemon_threads = True
+
+    def __init__(self, listener: socket.socket, application: Any) -> None:
+        super().__init__(listener.getsockname()[:2], _QuietHandler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listener
+        self.server_name, self.server_port = listener.getsockname()[:2]
+        self.setup_environ()
+        self.set_app(application)
+
+
+def export(collector: Collector, address: str) -> str:
+    """Serves the metrics on daemon threads. Returns the bound address."""
     prometheus = require("prometheus_client", extra="server", purpose="--metrics-listen")
     registry = prometheus.CollectorRegistry()
-    registry.register(Collector(calls, others))
+    registry.register(collector)
     prometheus.ProcessCollector(registry=registry)
-    host, port = split_address(address)
-    try:
-        server, _ = prometheus.start_http_server(port, host, registry)
-    except OSError as error:
-        raise Unavailable(
-            f"Cannot listen on {address!r}: {error.strerror}. Choose another with --metrics-listen."
-        ) from None
+    server = _HttpServer(bind_tcp(address, "--metrics-listen"), prometheus.make_wsgi_app(registry))
+    threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
     return f"{address.rpartition(':')[0]}:{server.server_port}"

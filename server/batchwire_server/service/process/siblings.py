@@ -1,10 +1,12 @@
 """`--processes`: more copies of this server on the same port, each with a GIL of its own.
 
-The kernel deals connections among them. Like replicas they share nothing, and when one ends they all do.
+The kernel deals connections among them. They share no cache, and when one ends they all do. The first keeps
+the count of streams for them all, and passes reloaded configs on.
 """
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -17,6 +19,8 @@ from batchwire import Unavailable
 from batchwire._shared.children import start_child
 from batchwire_server.config.loading import Config
 from batchwire_server.service.process.metrics import Figures
+from batchwire_server.service.replica.line import Line
+from batchwire_server.service.replica.roster import Roster
 
 REPORT_S = 0.5
 
@@ -27,40 +31,43 @@ log = logging.getLogger(__name__)
 class Sibling:
     """The first process's hold on another. `reading` has its latest metrics."""
 
-    def __init__(self, config: Config) -> None:
-        self._pipe, theirs = Pipe()
+    def __init__(self, config: Config, roster: Roster, stop: Callable[[], object]) -> None:
+        """`stop` is called if it is told to shut down."""
+        pipe, theirs = Pipe()
         with theirs:
             fds = [theirs.fileno()]
             self.process = start_child("batchwire_server.cli.serve", "sibling", fds, pass_fds=fds)
-        self._pipe.send(config)
         self.reading: Figures = {}
+        self._stop, self._settled = stop, threading.Event()
+        pipe.send(config)
+        self.line = Line(pipe, {**roster.methods, "report": self._hear}, self._ended)
 
-    def follow(self, stop: Callable[[], object]) -> None:
-        """Returns once it is serving. `stop` is called if it is told to shut down."""
-        if not self._hear():
+    def wait_until_serving(self) -> None:
+        self._settled.wait()
+        if not self.reading:
             raise Unavailable(f"A server process could not start (exit code {self.process.wait()}).")
-        threading.Thread(target=self._watch, args=(stop,), name="sibling", daemon=True).start()
 
-    def _hear(self) -> bool:
-        try:
-            self.reading = self._pipe.recv()
-        except (EOFError, OSError):
-            return False
-        return True
+    def _hear(self, reading: Figures) -> None:
+        self.reading = reading
+        self._settled.set()
 
-    def _watch(self, stop: Callable[[], object]) -> None:
-        while self._hear():
-            pass
+    def _ended(self) -> None:
+        self._settled.set()
+        if not self.reading:
+            return
         if code := self.process.wait():
             log.error("Server process %d ended with code %d, so the others end too.", self.process.pid, code)
             os._exit(1)
-        stop()
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            self._stop()
 
 
 @contextlib.asynccontextmanager
-async def started(config: Config, stop: asyncio.Event) -> AsyncIterator[list[Sibling]]:
+async def started(config: Config, roster: Roster, stop: asyncio.Event) -> AsyncIterator[list[Sibling]]:
     """All the processes but this one. They drain when it does."""
-    loop, siblings = asyncio.get_running_loop(), [Sibling(config) for _ in range(config.processes - 1)]
+    stop_soon = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set)
+    siblings = [Sibling(config, roster, stop_soon) for _ in range(config.processes - 1)]
+    roster.others = [sibling.line for sibling in siblings]
 
     async def end_with_this_one() -> None:
         try:
@@ -74,22 +81,28 @@ async def started(config: Config, stop: asyncio.Event) -> AsyncIterator[list[Sib
     ending = asyncio.create_task(end_with_this_one())
     try:
         for sibling in siblings:
-            await asyncio.to_thread(sibling.follow, lambda: loop.call_soon_threadsafe(stop.set))
+            await asyncio.to_thread(sibling.wait_until_serving)
         yield siblings
     finally:
         stop.set()
         await ending
 
 
-def report(pipe: Connection, serving: threading.Event, read: Callable[[], Figures]) -> None:
-    """In a sibling: once `serving`, send metrics for as long as the first process lives. Then shut down."""
+def join(pipe: Connection, roster: Roster, reload: Callable[[Config], None]) -> Line:
+    """In a sibling: answer the first process for as long as that lives. Then shut down."""
+    methods = {**roster.methods, "reload": lambda config: asyncio.to_thread(reload, config)}
+    roster.first = Line(pipe, methods, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    return roster.first
+
+
+def report(first: Line, serving: threading.Event, read: Callable[[], Figures]) -> None:
+    """In a sibling: once `serving`, keep sending metrics."""
 
     def send() -> None:
         serving.wait()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Unavailable):
             while True:
-                pipe.send(read())
+                first.call("report", read()).result()
                 time.sleep(REPORT_S)
-        os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=send, name="report", daemon=True).start()

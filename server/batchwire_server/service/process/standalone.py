@@ -5,11 +5,9 @@ import contextlib
 import dataclasses
 import logging
 import os
-import re
-import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -18,27 +16,35 @@ from grpc_health.v1 import health_pb2_grpc
 
 from batchwire._shared.addresses import split_address
 from batchwire_server.base import machine
+from batchwire_server.base.progress import Progress
 from batchwire_server.base.sizes import format_size
 from batchwire_server.config.loading import Config
-from batchwire_server.engine.datasets.catalog import Catalog, Grant
-from batchwire_server.engine.engine import Resources, default_memory_bytes
+from batchwire_server.engine.engine import Engine, Resources, default_memory_bytes
 from batchwire_server.service.auth import rotation
-from batchwire_server.service.auth.callers import Authority, OneGrant
 from batchwire_server.service.auth.tls import Certificates
 from batchwire_server.service.auth.tokens import Tokens
 from batchwire_server.service.flight.do_get import FlightService
-from batchwire_server.service.process import metrics, server, siblings
-from batchwire_server.service.process.listening import bind_direct, is_private, listening, reserved
+from batchwire_server.service.process import checking, metrics, server, siblings
+from batchwire_server.service.process.listening import bind_tcp, is_private, listening, reserved
+from batchwire_server.service.process.reloading import Definitions, Reloader
 from batchwire_server.service.rpc.direct import DirectPort
 from batchwire_server.storage import Access
+
+CHECKING_S = 5.0
 
 log = logging.getLogger(__name__)
 
 
-def run(given: Config, announce: Callable[[Sequence[str]], None]) -> None:
-    """Serve until SIGTERM or SIGINT. `announce` is given a line for each address once calls are accepted."""
+def run(
+    given: Config, announce: Callable[[Sequence[str]], None], hangup: threading.Event, *, watch: bool
+) -> None:
+    """Serve until SIGTERM or SIGINT. `announce` is given a line for each address once calls are accepted.
+
+    The config is reloaded whenever `hangup` is set and, with `watch`, whenever its file changes.
+    """
     _check_exposure(given)
     lines: list[str] = []
+    definitions = Definitions(given)
     memory_bytes = default_memory_bytes() if given.memory is None else given.memory
 
     @contextlib.asynccontextmanager
@@ -48,11 +54,14 @@ def run(given: Config, announce: Callable[[Sequence[str]], None]) -> None:
             if config.health_listen:
                 address = await stack.enter_async_context(_health_port(parts, config.health_listen))
                 lines.append(f"health on {address}")
-            others = await stack.enter_async_context(siblings.started(config, parts.stop))
+            others = await stack.enter_async_context(siblings.started(config, parts.calls.roster, parts.stop))
+            await _report_what_is_missing(given)
+            Reloader(definitions, parts.calls, given, _warn_of_mistakes).start(hangup, watch=watch)
             if config.metrics_listen:
-                address = metrics.export(
-                    parts.calls, lambda: [other.reading for other in others], config.metrics_listen
+                collector = metrics.Collector(
+                    parts.calls, definitions.tokens, lambda: [other.reading for other in others]
                 )
+                address = metrics.export(collector, config.metrics_listen)
                 lines.append(f"metrics on {address}")
             if given.direct_listen and direct:
                 lines.append(f"direct on {given.direct_listen.rpartition(':')[0]}:{direct.port}")
@@ -66,49 +75,64 @@ def run(given: Config, announce: Callable[[Sequence[str]], None]) -> None:
 
     direct = None
     if given.direct_listen:
-        listener = bind_direct(given.direct_listen)
+        listener = bind_tcp(given.direct_listen, "--direct-listen")
         ip, port = listener.getsockname()[:2]
         direct = DirectPort(ip, port, listener)
     with reserved(given.listen) if given.processes > 1 else contextlib.nullcontext(given.listen) as listen:
         config = dataclasses.replace(given, listen=listen, memory=memory_bytes // given.processes)
         if direct:  # the other processes offer it too
             config.direct_listen = f"[{direct.ip}]:{direct.port}"
-        _serve(config, as_first, direct, lambda address: announce([f"listening on {address}", *lines]))
+        _serve(
+            config,
+            definitions,
+            as_first,
+            direct,
+            lambda address: announce([f"listening on {address}", *lines]),
+        )
 
 
 def run_sibling(config: Config, pipe: Connection) -> None:
     """One of the further `--processes`. The first has the health, metrics and direct ports for them all."""
-    serving = threading.Event()
+    serving, definitions = threading.Event(), Definitions(config)
 
     def as_sibling(parts: server.ServerParts) -> contextlib.nullcontext[None]:
-        siblings.report(pipe, serving, lambda: metrics.read(parts.calls))
+        first = siblings.join(pipe, parts.calls.roster, definitions.adopt)
+        siblings.report(first, serving, lambda: metrics.read(parts.calls))
         return contextlib.nullcontext()
 
     direct = DirectPort(*split_address(config.direct_listen)) if config.direct_listen else None
-    _serve(config, as_sibling, direct, lambda address: serving.set())
+    _serve(config, definitions, as_sibling, direct, lambda address: serving.set())
+
+
+def check(config: Config, progress: Progress) -> Iterator[tuple[bool, str]]:
+    """`serve --check`: whether each thing works, and a line about it. It binds no port and caches nothing."""
+    _check_exposure(config)
+    definitions = Definitions(config)
+    _certificates(config)
+    _warn_of_mistakes(config)
+    resources = dataclasses.replace(_resources(config), cache_dir=None)
+    with contextlib.closing(Engine(definitions.catalog, resources)) as engine:
+        yield from checking.open_everything(config, engine, progress)
 
 
 def _serve(
-    config: Config, role: server.Additions, direct: DirectPort | None, announce: Callable[[str], None]
+    config: Config,
+    definitions: Definitions,
+    role: server.Additions,
+    direct: DirectPort | None,
+    announce: Callable[[str], None],
 ) -> None:
-    everything = Grant(Access(tuple(config.allow)))
-    files = [*config.tokens, *([(config.token_file, everything)] if config.token_file else [])]
-    tokens = Tokens(files) if files else None
-    certificates = None
-    if config.tls_cert and config.tls_key:
-        certificates = Certificates(config.tls_cert, config.tls_key, config.tls_client_ca)
-    authority: Authority = tokens or OneGrant(everything)
+    tokens, certificates = definitions.tokens, _certificates(config)
 
     def additions(parts: server.ServerParts) -> contextlib.AbstractAsyncContextManager[object]:
-        parts.server.add_generic_rpc_handlers([FlightService(parts.calls, authority).handler()])
-        if secrets := [each for each in (tokens, certificates) if each]:
-            _keep_fresh(secrets, parts.calls.recheck)
+        parts.server.add_generic_rpc_handlers([FlightService(parts.calls, tokens).handler()])
+        _keep_fresh([tokens, certificates] if certificates else [tokens], parts.calls.recheck)
         return role(parts)
 
     settings = server.Settings(
         config.listen,
-        _catalog(config),
-        authority,
+        definitions.catalog,
+        tokens,
         _resources(config),
         certificates.credentials if certificates else None,
         additions,
@@ -118,13 +142,10 @@ def _serve(
     server.run(settings, announce)
 
 
-def _catalog(config: Config) -> Catalog:
-    catalog = Catalog(config.datasets)
-    for name, code in config.code.items():
-        catalog.code.add(name, code)
-    if config.code and config.folder:
-        sys.path.append(config.folder)  # workers inherit it; last, so that it hides nothing installed
-    return catalog
+def _certificates(config: Config) -> Certificates | None:
+    if config.tls_cert and config.tls_key:
+        return Certificates(config.tls_cert, config.tls_key, config.tls_client_ca)
+    return None
 
 
 def _resources(config: Config) -> Resources:
@@ -153,7 +174,6 @@ def _check_exposure(config: Config) -> None:
 
 
 def _warn_of_mistakes(config: Config) -> None:
-    """Paths are only warned of, since a volume may be filled after the server starts."""
     if not (config.datasets or config.allow or config.tokens):
         log.warning("Nothing can be opened. Name a dataset with NAME=PATH, or add --allow PREFIX.")
     if config.allow and config.tokens and not config.token_file:
@@ -163,14 +183,24 @@ def _warn_of_mistakes(config: Config) -> None:
             "--memory leaves nothing of the %s that this process may use, so it may be killed. Lower it.",
             format_size(available),
         )
-    for name, path in config.local_paths():
-        if not (os.path.exists(path) or re.search(r"[*?[{]", path)):
-            log.warning("Dataset %r is at %r, which does not exist.", name, path)
     grants = [Access(tuple(config.allow)), *(grant.access for _, grant in config.tokens)]
     private = config.cache_dir, config.tls_key, config.token_file, *(file for file, _ in config.tokens)
     for path in filter(None, private):
         if any(access.allows(os.path.realpath(path)) for access in grants):
             log.warning("%r is private, but lies under a prefix that clients may open. Move it.", path)
+
+
+async def _report_what_is_missing(config: Config) -> None:
+    """The other datasets are served all the same. A slow import or disk holds the start up only briefly."""
+
+    def report() -> None:
+        checking.warn_of_sources(config.paths())
+        for problem in checking.import_problems(config.code):
+            log.error("%s", problem)
+
+    thread = threading.Thread(target=report, name="checking", daemon=True)
+    thread.start()
+    await asyncio.to_thread(thread.join, CHECKING_S)
 
 
 @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""Open and Read. `calls` does the work for every transport.
+"""The calls that loaders and commands make. `calls` does the work for every transport.
 
 `servicer` is gRPC's side of it. `shared_memory` and `direct` serve Reads on `sockets` of their own.
 """

@@ -1,27 +1,37 @@
-"""Open and Read, whichever way their messages travel."""
+"""Open, Read and the other long calls, whichever way their messages travel."""
 
 import asyncio
 import contextlib
+import functools
+import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from batchwire import Unavailable
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.wire import HEARTBEAT_S, PIECE_BYTES, encode_response
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.base import limits
+from batchwire_server.base import counters, limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.tracebacks import detached
+from batchwire_server.engine.datasets.editions import datasets_in, maps_in
 from batchwire_server.engine.engine import Engine
 from batchwire_server.engine.streaming.producers import produce
 from batchwire_server.engine.streaming.stream import Outgoing, Stream
+from batchwire_server.engine.warming import warm
 from batchwire_server.service.auth.callers import Caller
+from batchwire_server.service.replica.activity import Activity, title_of
+from batchwire_server.service.replica.ledger import Place
+from batchwire_server.service.replica.roster import Roster
 from batchwire_server.storage.stores import top_folder
 
 HEARTBEAT = object()
+MOVER_BYTES = 32
+
+log = logging.getLogger(__name__)
 
 Piece = tuple[pb.ReadResponse, memoryview]
 """Part of a body, and the message that it goes with."""
@@ -30,7 +40,7 @@ Piece = tuple[pb.ReadResponse, memoryview]
 class Link(ABC):
     """The server's end of one Read's connection. One task sends on it, while another receives."""
 
-    shared_memory = False
+    transport: str
     piece_bytes = PIECE_BYTES
 
     @abstractmethod
@@ -82,15 +92,27 @@ class Inbox:
         self._timer = self._loop.call_later(HEARTBEAT_S, self._beat)
 
 
+class Reading(NamedTuple):
+    """A stream, as the call that owns it sees it."""
+
+    stream: Stream
+    inbox: Inbox
+    activity: Activity
+
+    def update(self, request: pb.ReadRequest) -> None:
+        self.activity.heard(request)
+        self.stream.update(request)
+
+
 class Calls:
-    """The Opens and Reads in progress. The server owns one, and only the event loop calls it.
+    """The long calls in progress. The server owns one, and only the event loop calls it.
 
     The engine's threads answer through each call's `Inbox`. Draining and revoking end calls the same way.
     """
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.draining = engine, False
-        self._inboxes: dict[Inbox, Caller] = {}
+        self.engine, self.roster, self.draining = engine, Roster(), False
+        self._inboxes: dict[Inbox, tuple[Caller, pb.Data]] = {}
 
     @property
     def active(self) -> int:
@@ -104,41 +126,111 @@ class Calls:
 
     def recheck(self) -> None:
         """End the calls whose credentials no longer hold."""
-        for inbox, caller in self._inboxes.items():
-            if not caller.current():
+        for inbox, (caller, data) in self._inboxes.items():
+            if not caller.may_still_read(data):
                 inbox.put(_revoked())
 
     async def open(
         self, request: pb.OpenRequest, caller: Caller, digest: str | None = None
     ) -> AsyncGenerator[pb.OpenResponse, None]:
         """With a `digest`, the plan is that of an earlier snapshot."""
-        progress = Progress()
 
-        def work() -> None:
-            try:
-                snapshot = self.engine.snapshots.open(
-                    request.data, caller.grant, progress, digest or request.digest or None
-                )
-                inbox.put(snapshot.answer(request))
-            except Exception as error:
-                inbox.put(detached(error))
+        def work(progress: Progress) -> pb.Plan:
+            earlier = digest or request.digest or None
+            return self.engine.snapshots.open(request.data, caller.grant, progress, earlier).answer(request)
 
-        with self._inbox(caller) as inbox:
-            self.engine.opening_pool.submit(progress, work, waits_for=_waited_for(request.data))
-            try:
-                while (plan := await inbox.get()) is HEARTBEAT:
-                    yield pb.OpenResponse(progress=_report(progress))
-            except BaseException:
-                progress.cancelled = True
-                self.engine.opening_pool.withdraw(progress)
-                raise
+        with self._working(work, request.data, caller) as (inbox, progress):
+            while (plan := await inbox.get()) is HEARTBEAT:
+                yield pb.OpenResponse(progress=_report(progress))
+        log.info("Opened %r (%s).", title_of(request.data), caller)
         yield pb.OpenResponse(plan=plan)
 
+    async def warm(self, request: pb.WarmRequest, caller: Caller) -> AsyncGenerator[pb.WarmResponse, None]:
+        work = functools.partial(warm, self.engine, request.data, caller.grant)
+        async with self.roster.place(Place(caller.grant)):
+            with self._working(work, request.data, caller) as (inbox, progress):
+                while (warmed := await inbox.get()) is HEARTBEAT:
+                    yield pb.WarmResponse(progress=_report(progress))
+        log.info("Warmed %r (%s).", title_of(request.data), caller)
+        yield pb.WarmResponse(warmed=warmed)
+
+    async def balance(self, request: pb.BalanceRequest, caller: Caller) -> pb.BalanceResponse:
+        if self.draining:
+            raise _draining()
+        leave_above = request.leave_above if request.HasField("leave_above") else None
+        return await self.roster.balance(caller.grant, _mover(request.mover), leave_above)
+
+    async def prepare(
+        self, request: pb.PrepareRequest, caller: Caller
+    ) -> AsyncGenerator[pb.PrepareResponse, None]:
+        """Makes the step that a moving stream wants next, and keeps its window pinned until that is here."""
+        start, ready = request.start, False
+        async with self.roster.place(
+            Place(caller.grant, _mover(request.mover), request.arrive_below)
+        ) as kept:
+            if not kept or self.engine.streams + 2 > self.engine.max_streams:  # this call, and the Read
+                return
+            async with contextlib.aclosing(
+                self.open(pb.OpenRequest(data=start.data), caller, start.digest)
+            ) as opening:
+                async for response in opening:
+                    yield pb.PrepareResponse(progress=response.progress)
+            with self._producing(start, caller, shared_memory=False) as (stream, inbox):
+                if request.HasField("span"):
+                    stream.update(pb.ReadRequest(spans=[request.span], credits=1))
+                else:
+                    inbox.put(None)
+                while True:
+                    if await inbox.get() is not HEARTBEAT and not ready:
+                        counters.add("moves")
+                        ready = True
+                    yield (
+                        pb.PrepareResponse(ready=True)
+                        if ready
+                        else pb.PrepareResponse(progress=_report(stream.progress))
+                    )
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self, start: pb.Start, caller: Caller, transport: str, mover: bytes = b""
+    ) -> AsyncIterator[Reading]:
+        async with self.roster.place(Place(caller.grant, _mover(mover))):
+            with self._producing(start, caller, shared_memory=transport == "shared_memory") as (
+                stream,
+                inbox,
+            ):
+                activity = Activity(stream, start, caller, transport)
+                log.info("Rank %d asks for %r (%s).", start.rank, title_of(start.data), caller)
+                self.roster.activities.add(activity)
+                try:
+                    yield Reading(stream, inbox, activity)
+                finally:
+                    self.roster.activities.remove(activity)
+
+    async def read(self, link: Link, caller: Caller) -> None:
+        first = await link.receive()
+        if first is None or not first.HasField("start"):
+            raise InvalidRequest("The first request of a Read must have `start`.")
+        async with self.stream(first.start, caller, link.transport, first.mover) as reading:
+            stream, inbox, activity = reading
+            listener = asyncio.create_task(_listen(link, first, reading))
+            try:
+                sequence = 0
+                while (item := await inbox.get()) is not None:
+                    if item is HEARTBEAT:
+                        activity.sample()
+                        await link.send(encode_response(pb.ReadResponse(progress=_report(stream.progress))))
+                    else:
+                        activity.sending(item.chunk)
+                        sequence = await _send(link, stream, item, sequence)
+            finally:
+                listener.cancel()
+
     @contextlib.contextmanager
-    def stream(
+    def _producing(
         self, start: pb.Start, caller: Caller, *, shared_memory: bool
     ) -> Iterator[tuple[Stream, Inbox]]:
-        with self._inbox(caller) as inbox:
+        with self._inbox(caller, start.data) as inbox:
             stream = Stream(self.engine, shared_memory=shared_memory, deliver=inbox.put)
             try:
                 stream.start(lambda: produce(stream, start, caller.grant))
@@ -146,30 +238,36 @@ class Calls:
             finally:
                 stream.close()
 
-    async def read(self, link: Link, caller: Caller) -> None:
-        first = await link.receive()
-        if first is None or not first.HasField("start"):
-            raise InvalidRequest("The first request of a Read must have `start`.")
-        with self.stream(first.start, caller, shared_memory=link.shared_memory) as (stream, inbox):
-            listener = asyncio.create_task(_listen(link, first, stream, inbox.put))
+    @contextlib.contextmanager
+    def _working(
+        self, work: Callable[[Progress], object], data: pb.Data, caller: Caller
+    ) -> Iterator[tuple[Inbox, Progress]]:
+        """Has the opening pool put the result of `work` in the inbox."""
+        progress = Progress()
+
+        def task() -> None:
             try:
-                sequence = 0
-                while (item := await inbox.get()) is not None:
-                    if item is HEARTBEAT:
-                        await link.send(encode_response(pb.ReadResponse(progress=_report(stream.progress))))
-                    else:
-                        sequence = await _send(link, stream, item, sequence)
-            finally:
-                listener.cancel()
+                inbox.put(work(progress))
+            except Exception as error:
+                inbox.put(detached(error))
+
+        with self._inbox(caller, data) as inbox:
+            self.engine.opening_pool.submit(progress, task, waits_for=_waited_for(data))
+            try:
+                yield inbox, progress
+            except BaseException:
+                progress.cancelled = True
+                self.engine.opening_pool.withdraw(progress)
+                raise
 
     @contextlib.contextmanager
-    def _inbox(self, caller: Caller) -> Iterator[Inbox]:
+    def _inbox(self, caller: Caller, data: pb.Data) -> Iterator[Inbox]:
         if self.draining:
             raise _draining()
-        if not caller.current():
+        if not caller.may_still_read(data):
             raise _revoked()
         inbox = Inbox()
-        self._inboxes[inbox] = caller
+        self._inboxes[inbox] = caller, data
         try:
             yield inbox
         finally:
@@ -177,17 +275,15 @@ class Calls:
             inbox.close()
 
 
-async def _listen(
-    link: Link, first: pb.ReadRequest, stream: Stream, fail: Callable[[Exception], None]
-) -> None:
+async def _listen(link: Link, first: pb.ReadRequest, reading: Reading) -> None:
     request: pb.ReadRequest | None = first
     try:
         while request is not None:
-            stream.update(request)
+            reading.update(request)
             request = await link.receive()
-        stream.end_input()
+        reading.stream.end_input()
     except Exception as error:
-        fail(error)
+        reading.inbox.put(error)
 
 
 async def _send(link: Link, stream: Stream, outgoing: Outgoing, sequence: int) -> int:
@@ -220,12 +316,16 @@ async def _send(link: Link, stream: Stream, outgoing: Outgoing, sequence: int) -
 def _waited_for(data: pb.Data) -> frozenset[str]:
     """What opening this could hang on: its Map functions, and each dataset's name, bucket or top folder."""
     found = set()
-    for dataset in data.mix.datasets[: limits.MIX_SOURCES] or [data.dataset]:
+    for dataset in datasets_in(data):
         sources = dataset.column_sources[0].sources if dataset.column_sources else dataset.sources
         found |= {top_folder(source) for source in sources[:1]}
-        maps = (op for op in dataset.ops[: limits.OPS] if op.name == "Map" and "f" in op.arguments)
-        found |= {f"Map {op.arguments['f'].text}" for op in maps}
+        found |= {f"Map {name}" for name in maps_in(dataset)}
     return frozenset(found)
+
+
+def _mover(given: bytes) -> bytes:
+    limits.enforce(len(given), MOVER_BYTES, "Bytes in `mover`", "Send 16 random ones.")
+    return given
 
 
 def _report(progress: Progress) -> pb.Progress:

@@ -54,6 +54,7 @@ class DirectLink(SocketLink):
     confines all streams to one core.
     """
 
+    transport = "direct"
     piece_bytes = 1 << 20  # so that it is still in the core's cache when the client checks it
 
     def __init__(self, sock: socket.socket) -> None:

@@ -12,7 +12,10 @@ from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.wire import FAILURES
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import counters
+from batchwire_server.service.auth.callers import Caller
 
+REFUSALS = ("denied", "full", "limit")
+NO_GRANT = "(none)"
 MAX_MESSAGE_CHARS = 100_000
 MAX_DETAILS_CHARS = 500  # a status travels in metadata, which gRPC caps at 8 KB after escaping
 
@@ -29,8 +32,12 @@ _CODES = {
 log = logging.getLogger(__name__)
 
 
-def failure_of(error: Exception) -> pb.Failure:
-    """Count and log an error. One that we did not raise on purpose is internal, whatever its class."""
+def failure_of(error: Exception, caller: Caller | str) -> pb.Failure:
+    """Count and log an error. One that we did not raise on purpose is internal, whatever its class.
+
+    `caller` is only a peer's address, if its credentials were refused.
+    """
+    who = caller if isinstance(caller, Caller) else f"no grant, peer {caller}"
     if isinstance(error, MemoryError):
         error = LimitExceeded("The server ran out of memory. Lower batch_size or --memory, or give it more.")
     elif isinstance(error, DecodeError):
@@ -40,12 +47,16 @@ def failure_of(error: Exception) -> pb.Failure:
     kind = next(kinds, pb.FAILURE_KIND_UNSPECIFIED)
     reason = pb.FailureKind.Name(kind).removeprefix("FAILURE_KIND_").lower() if kind else "internal"
     counters.add(f"failed_{reason}")
+    if reason in REFUSALS:
+        counters.add(
+            ("grant_refusals", caller.grant.name if isinstance(caller, Caller) else NO_GRANT, reason)
+        )
     message = str(error)
     if not expected:
-        log.error("A call failed unexpectedly.", exc_info=error)
+        log.error("A call failed unexpectedly (%s).", who, exc_info=error)
         message = f"The server failed unexpectedly, and its log has the traceback: {error!r}"
     elif kind != pb.FAILURE_KIND_UNAVAILABLE:
-        log.info("A call failed: %s: %r", type(error).__name__, message[:MAX_DETAILS_CHARS])
+        log.info("A call failed: %s: %r (%s).", type(error).__name__, message[:MAX_DETAILS_CHARS], who)
     if len(message) > MAX_MESSAGE_CHARS:
         message = f"{message[: MAX_MESSAGE_CHARS // 2]} [...] {message[-MAX_MESSAGE_CHARS // 2 :]}"
     message = message.encode(errors="backslashreplace").decode()

@@ -2,18 +2,25 @@
 
 import asyncio
 import contextlib
+import functools
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
 
 import grpc
 
-from batchwire._shared.wire import SERVICE, encode_response
+from batchwire._shared.wire import SERVICE
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.service.auth.callers import Authority
+from batchwire_server.base.tracebacks import detached
+from batchwire_server.service.auth.callers import Authority, Caller, peer_of
 from batchwire_server.service.rpc.calls import Calls, Link
 from batchwire_server.service.rpc.direct import Direct
 from batchwire_server.service.rpc.failures import abort, failure_of
 from batchwire_server.service.rpc.shared_memory import SharedMemory
 
 RpcContext = grpc.aio.ServicerContext
+Method = Callable[[Any, RpcContext, Caller], Awaitable[bytes | None]]
+Reports = Callable[[Any, Caller], AsyncGenerator[Any, None]]
+"""A call that answers one request with several messages."""
 
 _LARGE_BYTES = 64 << 10
 _turn = asyncio.Lock()
@@ -21,6 +28,8 @@ _turn = asyncio.Lock()
 
 class GrpcLink(Link):
     """A `Link` over one gRPC call."""
+
+    transport = "grpc"
 
     def __init__(self, context: RpcContext) -> None:
         self._context = context
@@ -43,55 +52,79 @@ class LoaderService:
         self._shared_memory, self._direct = shared_memory, direct
 
     def handler(self) -> grpc.GenericRpcHandler:
+        calls, guard = self._calls, functools.partial(guarded, self._authority)
+        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+
+        def reporting(call: Reports, request: Any, response: Any) -> grpc.RpcMethodHandler:
+            return streaming(guard(functools.partial(_report, call, request), response))
+
         return grpc.method_handlers_generic_handler(
             SERVICE,
             {
-                "ListDatasets": grpc.unary_unary_rpc_method_handler(self._list_datasets),
-                "Open": grpc.unary_stream_rpc_method_handler(self._open),
-                "Read": grpc.stream_stream_rpc_method_handler(self._read),
-                "Attach": grpc.unary_unary_rpc_method_handler(self._attach),
+                "ListDatasets": unary(guard(self._list_datasets)),
+                "Open": reporting(calls.open, pb.OpenRequest, pb.OpenResponse),
+                "Read": grpc.stream_stream_rpc_method_handler(guard(self._read, pb.ReadResponse)),
+                "Attach": unary(guard(self._attach)),
+                "ListStreams": unary(guard(self._list_streams)),
+                "Balance": unary(guard(self._balance)),
+                "Prepare": reporting(calls.prepare, pb.PrepareRequest, pb.PrepareResponse),
+                "Warm": reporting(calls.warm, pb.WarmRequest, pb.WarmResponse),
             },
         )
 
-    async def _list_datasets(self, request: bytes, context: RpcContext) -> bytes:
-        try:
-            names = self._calls.engine.catalog.names(self._authority.caller(context).grant)
-        except Exception as error:
-            await abort(context, failure_of(error))
+    async def _list_datasets(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
+        names = self._calls.engine.catalog.names(caller.grant)
         return pb.ListDatasetsResponse(names=names).SerializeToString()
 
-    async def _attach(self, request: bytes, context: RpcContext) -> bytes:
-        try:
-            caller = self._authority.caller(context)
-            offer = self._shared_memory.offer(caller)
-            if pb.AttachRequest.FromString(request).direct and (direct := self._direct.offer(caller)):
-                offer.direct.CopyFrom(direct)
-        except Exception as error:
-            await abort(context, failure_of(error))
+    async def _attach(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
+        offer = self._shared_memory.offer(caller)
+        if pb.AttachRequest.FromString(request).direct and (direct := self._direct.offer(caller)):
+            offer.direct.CopyFrom(direct)
         return offer.SerializeToString()
 
-    async def _open(self, request: bytes, context: RpcContext) -> None:
-        try:
-            caller = self._authority.caller(context)
-            async with contextlib.aclosing(
-                self._calls.open(pb.OpenRequest.FromString(request), caller)
-            ) as responses:
-                async for response in responses:
-                    await write(context, response.SerializeToString())
-        except ConnectionError:
-            pass
-        except Exception as error:
-            failure = failure_of(error)
-            await _fail(context, pb.OpenResponse(failure=failure).SerializeToString(), failure)
+    async def _read(self, requests: object, context: RpcContext, caller: Caller) -> None:
+        await self._calls.read(GrpcLink(context), caller)
 
-    async def _read(self, requests: object, context: RpcContext) -> None:
+    async def _list_streams(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
+        return (await self._calls.roster.streams(caller.grant)).SerializeToString()
+
+    async def _balance(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
+        return (await self._calls.balance(pb.BalanceRequest.FromString(request), caller)).SerializeToString()
+
+
+def guarded(
+    authority: Authority, method: Method, response_type: Any = None
+) -> Callable[[Any, RpcContext], Awaitable[bytes | None]]:
+    """Finds out who is calling `method`, and turns what it raises into a status.
+
+    With a `response_type`, one such message first carries the whole failure.
+    """
+
+    async def handle(request: Any, context: RpcContext) -> bytes | None:
+        caller: Caller | str = peer_of(context)
         try:
-            await self._calls.read(GrpcLink(context), self._authority.caller(context))
+            caller = authority.caller(context)
+            return await method(request, context, caller)
         except ConnectionError:
-            pass
+            return None
         except Exception as error:
-            failure = failure_of(error)
-            await _fail(context, encode_response(pb.ReadResponse(failure=failure)), failure)
+            failure = failure_of(error, caller)
+            detached(error)  # a future that holds it may be in its traceback
+        with contextlib.suppress(ConnectionError):
+            if response_type:
+                await write(context, response_type(failure=failure).SerializeToString())
+            await abort(context, failure)
+        return None
+
+    return handle
+
+
+async def _report(
+    call: Reports, request_type: Any, request: bytes, context: RpcContext, caller: Caller
+) -> None:
+    async with contextlib.aclosing(call(request_type.FromString(request), caller)) as responses:
+        async for response in responses:
+            await write(context, response.SerializeToString())
 
 
 async def write(context: RpcContext, message: bytes) -> None:
@@ -103,9 +136,3 @@ async def write(context: RpcContext, message: bytes) -> None:
         # One stream goes on in each pass of the event loop, so that a health check never waits for them all.
         async with _turn:
             await asyncio.sleep(0)
-
-
-async def _fail(context: RpcContext, message: bytes, failure: pb.Failure) -> None:
-    with contextlib.suppress(ConnectionError):
-        await write(context, message)
-        await abort(context, failure)

@@ -19,7 +19,7 @@ from batchwire_server.service.rpc.sockets import SocketLink, SocketReads
 class SharedMemoryLink(SocketLink):
     """A `Link` over the Unix socket. It sends a segment's descriptor in place of its bytes."""
 
-    shared_memory = True
+    transport = "shared_memory"
 
     async def send(self, message: bytes, fd: int | None = None) -> None:
         frame = FRAME.pack(len(message)) + message

@@ -131,7 +131,7 @@ class SocketReads(ABC):
         except ConnectionError:
             pass
         except Exception as error:
-            return failure_of(error)
+            return failure_of(error, caller)
         finally:
             # The cancelled listener must let go of the socket before it is read again, or closed.
             await asyncio.sleep(0)

@@ -1,0 +1,144 @@
+"""Arrow Flight's ListFlights, GetFlightInfo and GetSchema: what there is to read, and the tickets for it."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from batchwire import Error
+from batchwire._shared.errors import InvalidRequest, checking_request
+from batchwire._shared.position import steps_in
+from batchwire._shared.spec import ReadSpec
+from batchwire._shared.wire import columns_of, data_to_message, open_request
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import limits
+from batchwire_server.config.tables import decode
+from batchwire_server.service.auth.callers import Caller
+from batchwire_server.service.flight import encoding
+from batchwire_server.service.flight.tickets import Ticket, parse_ticket
+from batchwire_server.service.rpc.calls import Calls
+from batchwire_server.service.rpc.servicer import RpcContext, write
+
+LISTING_S, LISTED_AT_ONCE = 5.0, 8
+"""Datasets that have not opened by then are listed without their schemas."""
+BATCH_BYTES, MOST_ROWS, MOST_VARYING_ROWS = 2 * limits.MIB, 8192, 32
+"""For a ticket that a name alone asked for. Such batches are large enough to be quick, and usually pass
+gRPC's default limit of 4 MiB."""
+
+
+async def open_ticket(calls: Calls, ticket: Ticket, caller: Caller) -> tuple[pb.Data, pb.Plan]:
+    with checking_request():  # JSON can spell half a character, and protobuf cannot
+        data = data_to_message(ticket.spec.data, str)
+    async for response in calls.open(open_request(ticket.spec, data), caller, ticket.digest):
+        plan = response.plan  # the last one has it
+    if plan.kind == pb.PLAN_KIND_ITERABLE:
+        with checking_request():
+            ticket.spec.check_suits_iterable()
+    return data, plan
+
+
+def metadata_of(spec: ReadSpec, plan: pb.Plan) -> dict[str, str]:
+    """A schema's."""
+    if plan.kind == pb.PLAN_KIND_ITERABLE:
+        return {}
+    steps = steps_in(plan.rows, spec.step_rows * (spec.world_size or 1), drop_last=spec.drop_last)
+    return {"batchwire.rows": str(plan.rows), "batchwire.steps": str(steps), "batchwire.digest": plan.digest}
+
+
+@dataclass(frozen=True)
+class _Flight:
+    """One epoch of some data, for some of a job's ranks."""
+
+    keys: dict[str, Any]
+    """Those that its tickets share."""
+    ticket: Ticket
+    plan: pb.Plan
+
+    @property
+    def schema(self) -> pa.Schema | None:
+        if self.plan.kind == pb.PLAN_KIND_ITERABLE:
+            return None
+        spec = self.ticket.spec
+        return encoding.FlightEncoder(spec, self.plan, metadata_of(spec, self.plan)).arrow_schema
+
+    def info(self, descriptor: bytes) -> bytes:
+        spec, keys = self.ticket.spec, self.keys | {"digest": self.plan.digest}
+        ranks = spec.world_size or 1
+        each: list[dict[str, int]] = [{}]
+        if spec.world_size and "rank" not in keys:
+            nbytes = ranks * len(json.dumps(keys))
+            limits.enforce(nbytes, limits.REQUEST_BYTES, "Bytes in all the tickets", "Ask for one `rank`.")
+            each = [{"rank": rank} for rank in range(ranks)]
+        tickets = [json.dumps(keys | own).encode() for own in each]
+        rows = self._rows() if len(each) == ranks and not self.ticket.step else -1
+        return encoding.flight_info(descriptor, self.schema or pa.schema([]), tickets, rows)
+
+    def _rows(self) -> int:
+        """Without fillers."""
+        spec, rows = self.ticket.spec, self.plan.rows
+        if self.plan.kind == pb.PLAN_KIND_ITERABLE:
+            return -1
+        return rows - rows % (spec.step_rows * (spec.world_size or 1)) if spec.drop_last else rows
+
+
+class Describer:
+    """The Flight service owns one. It opens datasets as a loader would, and starts no stream."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+
+    async def list_flights(self, request: bytes, context: RpcContext, caller: Caller) -> None:
+        deadline, turns = asyncio.get_running_loop().time() + LISTING_S, asyncio.Semaphore(LISTED_AT_ONCE)
+
+        async def info(name: str) -> bytes:
+            descriptor = encoding.path_descriptor(name)
+            with contextlib.suppress(Error, InvalidRequest, TimeoutError):  # GetFlightInfo will say why
+                async with asyncio.timeout_at(deadline), turns:
+                    return (await self._open(descriptor, caller)).info(descriptor)
+            return encoding.flight_info(descriptor, pa.schema([]), [], -1)
+
+        for message in await asyncio.gather(*map(info, self._calls.engine.catalog.names(caller.grant))):
+            await write(context, message)
+
+    async def flight_info(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
+        return await asyncio.to_thread((await self._open(request, caller)).info, request)
+
+    async def schema(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
+        if (schema := (await self._open(request, caller)).schema) is None:
+            raise InvalidRequest("An iterable source has no schema until it is read. DoGet sends it first.")
+        return encoding.schema_result(schema)
+
+    async def _open(self, descriptor: bytes, caller: Caller) -> _Flight:
+        keys, ticket, by_name = await asyncio.to_thread(_parse, descriptor)
+        _, plan = await open_ticket(self._calls, ticket, caller)
+        if by_name:
+            keys["batch_size"] = _batch_size(plan)
+            ticket = replace(ticket, spec=replace(ticket.spec, batch_size=keys["batch_size"]))
+        return _Flight(keys, ticket, plan)
+
+
+def _parse(descriptor: bytes) -> tuple[dict[str, Any], Ticket, bool]:
+    """A descriptor's keys, the ticket of its first rank, and whether it was only a name."""
+    path, command = encoding.descriptor_in(descriptor)
+    if len(path) == 1 and not command:
+        command = json.dumps({"dataset": path[0].decode(errors="replace")}).encode()
+    elif path or not command:
+        raise InvalidRequest("A descriptor is a path of one dataset's name, or a command that is a ticket.")
+    keys = {}
+    with contextlib.suppress(ValueError, RecursionError):  # `parse_ticket` has the words for those
+        keys = json.loads(text := decode(command))
+        if isinstance(keys, dict) and "world_size" in keys and "rank" not in keys:
+            command = text.replace("{", '{"rank": 0, ', 1).encode()
+    return keys, parse_ticket(command), bool(path)
+
+
+def _batch_size(plan: pb.Plan) -> int:
+    if plan.kind == pb.PLAN_KIND_ITERABLE:
+        return MOST_VARYING_ROWS
+    columns = columns_of(plan)
+    fixed_bytes = sum(column.row_bytes for column in columns if column.fixed)
+    most = MOST_ROWS if all(column.fixed for column in columns) else MOST_VARYING_ROWS
+    return max(1, min(BATCH_BYTES // max(1, fixed_bytes), most))

@@ -1,0 +1,109 @@
+"""Finds what is wrong with a config's sources and code before a client does.
+
+A server looks only for what is missing, which is quick. `serve --check` opens everything.
+"""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from multiprocessing.connection import Pipe
+
+from batchwire import Error
+from batchwire._shared.children import start_child
+from batchwire._shared.errors import InvalidRequest
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base.progress import Cancelled, Progress
+from batchwire_server.config.loading import Config
+from batchwire_server.engine.engine import Engine
+from batchwire_server.python import Code
+from batchwire_server.storage import Access, Storage, is_remote
+
+IMPORT_S = 120.0
+LOOKS = 3
+"""A listing that has advanced this often has found something, and need not go on."""
+
+log = logging.getLogger(__name__)
+
+
+class _Glance(Progress):
+    def check(self) -> None:
+        if self.ticks > LOOKS:
+            raise Cancelled
+
+
+def warn_of_sources(paths: Iterable[tuple[str, str]]) -> None:
+    """Takes each dataset's name with a path. They are only warned of, since a volume may be filled later.
+
+    Remote ones are looked for in the background, since a store may take long to answer.
+    """
+    storage, remote = Storage(), []
+
+    def look(some: Iterable[tuple[str, str]]) -> None:
+        for name, path in some:
+            try:
+                storage.find(path, Access(), _Glance())
+            except Cancelled:
+                pass
+            except Error as error:
+                log.warning("Dataset %r cannot be read yet: %s", name, error)
+
+    for name, path in paths:
+        if is_remote(path):
+            remote.append((name, path))
+        else:
+            look([(name, path)])
+    if remote:
+        threading.Thread(target=look, args=(remote,), name="sources", daemon=True).start()
+
+
+def import_problems(code: Mapping[str, Code]) -> list[str]:
+    """Imports each target in a child process, since users' code never runs in the server's own."""
+    targets = [(name, t) for name, each in code.items() for t in (each.target, each.worker_init) if t]
+    if not targets:
+        return []
+    problems: list[str] = []
+    ours, theirs = Pipe()
+    with theirs:
+        fds = [theirs.fileno()]
+        child = start_child(
+            "batchwire_server.service.process.import_check", "main", [os.getpid(), *fds], pass_fds=fds
+        )
+    with ours, contextlib.ExitStack() as stack:
+        stack.callback(child.wait)
+        stack.callback(child.kill)
+        for name, target in targets:
+            try:
+                ours.send_bytes(target.encode())
+                if not ours.poll(IMPORT_S):
+                    raise TimeoutError
+                problem = ours.recv_bytes().decode()
+            except (EOFError, OSError):
+                return [*problems, f"Importing {target!r}, the code of {name!r}, crashed or never ended."]
+            if problem:
+                problems.append(f"The code of {name!r}, {target!r}, cannot be imported: {problem}.")
+    return problems
+
+
+def open_everything(config: Config, engine: Engine, progress: Progress) -> Iterator[tuple[bool, str]]:
+    """Whether each Map function and dataset works, and a line about it."""
+    for name, code in config.code.items():
+        if code.kind == "map":
+            try:
+                engine.catalog.code.identify(name, "map", progress)
+                yield True, f"Map {name!r} loads."
+            except Error as error:
+                yield False, f"Map {name!r} does not load: {error}"
+    for name in config.datasets:
+        try:
+            data = pb.Data(dataset=pb.Dataset(sources=[name]))
+            plan = engine.snapshots.open(data, config.default_grant, progress).plan(None)
+        except (Error, InvalidRequest) as error:
+            yield False, f"Dataset {name!r} does not open: {error}"
+            continue
+        yield (
+            True,
+            f"Dataset {name!r} opens" + (f", with {plan.rows:,} rows." if plan.HasField("rows") else "."),
+        )
+        yield from ((True, f"Warning for dataset {name!r}: {warning}") for warning in plan.warnings)
