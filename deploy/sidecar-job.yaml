@@ -2,7 +2,8 @@
 # Change the lines marked "yours", then: kubectl apply -f deploy/sidecar-job.yaml
 #
 # The data port is on the pod's loopback, so only this pod can reach it. Batches travel through shared
-# memory, which needs no volume.
+# memory, which needs no volume. Under `hostNetwork: true` that loopback is the node's, and the port, which
+# asks for no token, is open to all that runs there: see docs/deployment.md first.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -40,9 +41,10 @@ spec:
             - --metrics-listen=0.0.0.0:7422
             - --cache-dir=/var/cache/batchwire
             - --cache-size=8Gi
+            - --spill-size=3600Mi
             - --log-format=json
           envFrom:
-            # For S3 through keys: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL if needed.
+            # For S3 through keys: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL_S3 if needed.
             - secretRef: {name: batchwire-s3, optional: true}
           ports:
             - {name: health, containerPort: 7421}
@@ -81,6 +83,6 @@ spec:
 
       volumes:
         - name: cache
-          emptyDir: {sizeLimit: 12Gi} # more than --cache-size, as shuffle windows may spill here too
+          emptyDir: {sizeLimit: 12Gi} # more than --cache-size and --spill-size together
         - name: tmp
           emptyDir: {}

@@ -10,9 +10,13 @@ image:
 # Prefixes under which clients may open any path, such as s3://my-bucket/train.
 allow: []
 
-# The server's config file, as TOML text: named datasets, maps and tokens. A change restarts the replicas.
+# The server's config file, as TOML text: named datasets, maps and tokens. The replicas reload changed
+# datasets, maps and grants in place. Any other change restarts them.
 # Give it here, or with --set-file config=batchwire.toml. It goes into a ConfigMap, so put no secret in it.
 config: ""
+
+# Runs `batchwire serve --check` on the new config in a Job, and stops an upgrade if that fails.
+checkBeforeUpgrade: false
 
 # Choose at least one of auth.tokenSecret, tls.clientCASecret and auth.allowUnauthenticated.
 auth:
@@ -98,6 +102,7 @@ extraArgs: []
 env: []
 volumes: []
 volumeMounts: []
+priorityClassName: ""
 podAnnotations: {}
 podLabels: {}
 nodeSelector: {}

@@ -11,6 +11,7 @@ from tests.support.tools import tool
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/chart"
 SIDECAR = ROOT / "deploy/sidecar-job.yaml"
+TOKENIZE = ROOT / "deploy/tokenize-job.yaml"
 COMPOSE = ROOT / "deploy/compose.yaml"
 
 CONFIG = """
@@ -51,6 +52,7 @@ VALUES = {
         "env": [{"name": "TZ", "value": "UTC"}],
         "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data", "readOnly": True}}],
         "volumeMounts": [{"name": "data", "mountPath": "/data", "readOnly": True}],
+        "priorityClassName": "system-cluster-critical",
         "podAnnotations": {"team": "vision"},
         "podLabels": {"team": "vision"},
         "nodeSelector": {"pool": "cpu"},
@@ -70,6 +72,15 @@ def helm(*arguments, values):
 
 def render(values, namespace="training"):
     result = helm("template", "--namespace", namespace, "data", values=values)
+    assert result.returncode == 0, result.stderr
+    return by_kind(result.stdout)
+
+
+def check_hook(values):
+    """The Job that checks a config before an upgrade, and its ConfigMap."""
+    result = helm(
+        "template", "--show-only", "templates/check.yaml", values={**values, "checkBeforeUpgrade": True}
+    )
     assert result.returncode == 0, result.stderr
     return by_kind(result.stdout)
 

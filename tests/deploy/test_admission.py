@@ -11,7 +11,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.deploy.manifests import SIDECAR, VALUES, helm, objects_of, server_of
+from tests.deploy.manifests import SIDECAR, TOKENIZE, VALUES, check_hook, helm, objects_of, server_of
 from tests.support.servers import eventually, free_port
 from tests.support.tools import tool
 
@@ -139,6 +139,13 @@ def test_the_sidecar_job_is_admitted_under_the_restricted_policy(cluster):
     result = cluster.submit(SIDECAR.read_text())
     assert result.returncode == 0, result.stderr
     assert "job.batch/train created" in result.stdout
+
+
+def test_the_tokenizing_job_and_the_charts_check_are_admitted(cluster):
+    hook = yaml.safe_dump_all(check_hook(VALUES["everything"]).values())
+    for text in TOKENIZE.read_text(), hook.replace("namespace: default", "namespace: training"):
+        result = cluster.submit(text)
+        assert (result.returncode, "job.batch/" in result.stdout) == (0, True), result.stderr
 
 
 @pytest.mark.parametrize("name", VALUES)

@@ -7,6 +7,7 @@ import batchwire
 from tests.deploy.manifests import (
     CHART,
     COMPOSE,
+    CONFIG,
     ROOT,
     VALUES,
     flags_of,
@@ -16,6 +17,7 @@ from tests.deploy.manifests import (
     render,
     server_of,
 )
+from tests.support.internals import parse_size
 
 pytestmark = pytest.mark.slow
 
@@ -115,10 +117,41 @@ def test_the_chart_does_without_credentials_only_when_asked(name):
     assert ("--allow-unauthenticated" in server_of(objects_of(name))["args"]) == (name == "bare")
 
 
-def test_a_new_config_restarts_the_replicas_and_a_new_count_does_not():
-    values = VALUES["token"]
-    assert pod_of(render({**values, "config": "threads = 2"})) != pod_of(render(values))
-    assert pod_of(render({**values, "replicas": 5})) == pod_of(render(values))
+def test_datasets_and_grants_reload_in_place_and_other_changes_restart():
+    def pod(config, **values):
+        return pod_of(render({**VALUES["token"], "config": config, **values}))
+
+    first = pod(CONFIG)
+    assert "--watch-config" in first["spec"]["containers"][0]["args"]
+    assert pod(CONFIG, replicas=5) == first
+    for same in (
+        CONFIG + 'max_streams = 3\n[datasets.more]\nsource = "/more"',
+        '# a comment\nallow = [\n  "/a",\n]\n' + CONFIG.replace("*.npy", "*.npz"),
+        'max_streams = 64\ndatasets.train.source = "/data"',
+    ):
+        assert pod(same) == first
+    for other in (
+        CONFIG.replace("64", "65"),
+        '  "threads" = 2\n' + CONFIG,
+        "allow_unauthenticated = true" + CONFIG,
+    ):
+        assert pod(other) != first
+
+
+def test_the_endpoint_is_for_s3_alone_and_a_mesh_is_told_of_tls():
+    objects = objects_of("everything")
+    names = {variable["name"] for variable in server_of(objects)["env"]}
+    assert "AWS_ENDPOINT_URL_S3" in names and "AWS_ENDPOINT_URL" not in names
+    assert pod_of(objects)["spec"]["priorityClassName"] == "system-cluster-critical"
+    ports = [each["Service"]["spec"]["ports"][0]["name"] for each in (objects, objects_of("token"))]
+    assert ports == ["tls-grpc", "grpc"]
+
+
+def test_the_sidecars_cache_and_spill_files_fit_their_volume():
+    objects = objects_of("sidecar")
+    flags, (cache, _) = flags_of(server_of(objects)["args"]), pod_of(objects)["spec"]["volumes"]
+    used = parse_size(flags["--cache-size"]) + parse_size(flags["--spill-size"])
+    assert used < parse_size(cache["emptyDir"]["sizeLimit"])
 
 
 def test_prefixes_and_config_reach_the_server_as_written():
@@ -140,6 +173,11 @@ def test_prefixes_and_config_reach_the_server_as_written():
         ({"cache": {"size": "1Ti", "volumeSize": "1000Gi"}}, "cache.volumeSize must be more"),
         ({"cache": {"size": "lots"}}, "size"),
         ({"config": {"threads": 2}}, "config"),
+        ({"config": "[datasets.a"}, "not valid TOML"),
+        ({"config": CONFIG.replace('["train"]', '["trian"]')}, "no such dataset"),
+        ({"config": CONFIG.replace("file =", "fiel =")}, "needs a file"),
+        ({"config": CONFIG, "auth": {"allowUnauthenticated": True}}, "Set auth.tokenSecret"),
+        ({"autoscaling": {"enabled": True, "minReplicas": 9}}, "minReplicas"),
         ({"replicaCount": 3}, "replicaCount"),
     ],
 )

@@ -5,6 +5,7 @@ A temporary folder stands in for the container's root, and loopback for its addr
 
 import datetime
 import json
+import os
 import re
 import subprocess
 import urllib.request
@@ -16,10 +17,21 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from batchwire import TLS, Denied, Error, Loader, Server
-from tests.deploy.manifests import COMPOSE, ROOT, VALUES, objects_of, pod_of, render, server_of
+from tests.deploy.manifests import (
+    COMPOSE,
+    CONFIG,
+    ROOT,
+    VALUES,
+    check_hook,
+    objects_of,
+    pod_of,
+    render,
+    server_of,
+)
 from tests.support.numbered import checked, flat, numbered
+from tests.support.operating import batchwire
 from tests.support.s3 import CREDENTIALS
-from tests.support.servers import BATCHWIRE, ServerProcess, free_port
+from tests.support.servers import BATCHWIRE, ServerProcess, eventually, free_port
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +64,14 @@ class Container:
                 assert b"batchwire_" in answer.read()
 
     def start_pod(self, objects, secrets):
+        self.start(*self._mounted(objects, secrets))
+
+    def run_pod(self, objects, secrets):
+        """For one that ends by itself."""
+        arguments, env = self._mounted(objects, secrets)
+        return batchwire(*map(self._moved, arguments), env=os.environ | env)
+
+    def _mounted(self, objects, secrets):
         """Mounts and variables are made from the pod's spec, so a wrong name or path fails here too."""
         server, env = server_of(objects), {}
         volumes = {volume["name"]: volume for volume in pod_of(objects)["spec"]["volumes"]}
@@ -68,12 +88,15 @@ class Container:
                 self.write(f"{mount['mountPath']}/{name}", text)
         for source in server.get("envFrom", []):
             env |= secrets[source["secretRef"]["name"]]
-        self.start(server["args"], env | {each["name"]: each["value"] for each in server.get("env", [])})
+        return server["args"], env | {each["name"]: each["value"] for each in server.get("env", [])}
 
     def rows(self, source=None, **options):
         server = Server(self.address(7420), **{"timeout_s": 30, **options})
         with Loader(source or self.data, 16, shuffle=True, server=server) as loader:
             return sorted(flat(checked(loader)))
+
+    def log(self):
+        return self._process.log()
 
     def stop(self):
         if self._process:
@@ -162,6 +185,22 @@ def test_the_chart_serves_the_datasets_and_grants_of_its_config(container, ident
     assert container.rows("train", token=TOKENS["vision"], tls=ca) == list(range(ROWS))
     with pytest.raises(Denied):
         container.rows("train", token=TOKENS["token"], tls=ca)
+
+
+def test_the_chart_takes_up_a_new_config_in_place(container):
+    values = {**VALUES["token"], "config": CONFIG}
+    container.start_pod(render(values), {"tokens": TOKENS})
+    upgraded = render({**values, "config": CONFIG.replace("train", "renamed")})
+    container.write("/etc/batchwire/config/batchwire.toml", upgraded["ConfigMap"]["data"]["batchwire.toml"])
+    eventually(lambda: "Reloaded the config" in container.log())
+    assert container.rows("renamed", token=TOKENS["vision"]) == list(range(ROWS))
+
+
+@pytest.mark.parametrize(("pattern", "status"), [("*.npy", 0), ("*.npz", 1)])
+def test_the_charts_check_fails_on_a_missing_source(container, pattern, status):
+    hook = check_hook({**VALUES["token"], "config": CONFIG.replace("*.npy", pattern)})
+    result = container.run_pod(hook, {"tokens": TOKENS})
+    assert (result.returncode, "Dataset 'train'" in result.stdout + result.stderr) == (status, True)
 
 
 def test_compose_serves_its_folder(container):

@@ -47,6 +47,45 @@ labels:
 {{- if ge (include "batchwire.mebibytes" .Values.cache.size | int64) (include "batchwire.mebibytes" .Values.cache.volumeSize | int64) }}
 {{- fail "cache.volumeSize must be more than cache.size, to leave room for shuffle windows." }}
 {{- end }}
+{{- if and .Values.autoscaling.enabled (gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas)) }}
+{{- fail "autoscaling.minReplicas must not be more than autoscaling.maxReplicas." }}
+{{- end }}
+{{- if semverCompare ">=3.17.0-0" .Capabilities.HelmVersion.Version }}
+{{- include "batchwire.checkConfig" . }}
+{{- end }}
+{{- end }}
+
+{{/* Running replicas would refuse a bad config and go on, so it would show only when a new pod could not start. */}}
+{{- define "batchwire.checkConfig" -}}
+{{- /* Through tpl, since an older Helm could not even parse a template that named fromToml. */}}
+{{- $config := tpl "{{ fromToml .Values.config | toJson }}" . | fromJson }}
+{{- with $config.Error }}
+{{- fail (printf "config is not valid TOML: %s" .) }}
+{{- end }}
+{{- range $name, $table := $config.tokens }}
+{{- if not (and (kindIs "map" $table) (kindIs "string" $table.file)) }}
+{{- fail (printf "config: tokens.%s needs a file, such as /etc/batchwire/tokens/%s." $name $name) }}
+{{- end }}
+{{- if and (hasPrefix "/etc/batchwire/tokens/" $table.file) (not $.Values.auth.tokenSecret) }}
+{{- fail (printf "config: the file of tokens.%s would not exist. Set auth.tokenSecret." $name) }}
+{{- end }}
+{{- range $dataset := $table.datasets }}
+{{- $isArgument := contains (printf " %s=" $dataset) (join " " (prepend $.Values.extraArgs "")) }}
+{{- if not (or $isArgument (hasKey (default dict $config.datasets) $dataset)) }}
+{{- fail (printf "config: tokens.%s grants %q, but there is no such dataset." $name $dataset) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The lines of the config that a server reads only as it starts: top-level keys, other than grants. */}}
+{{- define "batchwire.restartKeys" -}}
+{{- $top := regexSplit `(?m)^[ \t]*\[` .Values.config 2 | first }}
+{{- range regexFindAll `(?m)^[ \t]*["']?\w+["']?[ \t]*=.*` $top -1 }}
+{{- if not (regexMatch `^\W*(allow|token_file|datasets|maps|tokens)\W` .) }}
+{{- trim . }};
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{/* A pod that overfills its volume is evicted. A tenth of what the cache leaves is kept for the filesystem. */}}

@@ -8,7 +8,8 @@ spec:
   selector:
     {{- include "batchwire.selector" . | nindent 4 }}
   ports:
-    - {name: grpc, port: 7420, targetPort: grpc}
+    {{- /* A mesh goes by the name, and would try to read encrypted bytes as gRPC. */}}
+    - {name: {{ if .Values.tls.secret }}tls-grpc{{ else }}grpc{{ end }}, port: 7420, targetPort: grpc}
     - {name: metrics, port: 7422, targetPort: metrics}
     {{- if .Values.direct.enabled }}
     - {name: direct, port: 7423, targetPort: direct}
