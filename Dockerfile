@@ -8,6 +8,9 @@ RUN apt-get update \
 WORKDIR /source
 COPY . .
 RUN /opt/batchwire/bin/pip install --no-cache-dir -c constraints.txt '.[server]'
+# 0 keeps the libraries whole, for Python sources and maps that need more of them than the server does.
+ARG SLIM=1
+RUN if [ "$SLIM" = 1 ]; then scripts/slim_environment.sh /opt/batchwire; fi
 
 FROM ${BASE}
 RUN apt-get update \

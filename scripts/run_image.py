@@ -5,6 +5,7 @@ own mount and PID namespaces. It shares this machine's network, as containers in
 address is moved to loopback.
 """
 
+import io
 import json
 import os
 import re
@@ -17,10 +18,28 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
 
 from batchwire import Denied, Loader, Server
 
 ROWS = 1000
+LATE_LIBRARIES = """
+import importlib, importlib.metadata, pkgutil
+import boto3, batchwire_server, pyarrow.dataset, pyarrow.fs
+
+for module in pkgutil.walk_packages(batchwire_server.__path__, "batchwire_server."):
+    if not module.name.endswith("__main__"):
+        importlib.import_module(module.name)
+# Whatever the `server` extra has installed. A missing one would have failed the build.
+installed = importlib.metadata.packages_distributions()
+for name in "cv2", "PIL.Image", "prometheus_client", "simplejpeg", "deltalake", "tokenizers", "google_crc32c":
+    if name.partition(".")[0] in installed:
+        importlib.import_module(name)
+for service in "s3", "sts", "sso", "sso-oidc":
+    boto3.Session("key", "secret", region_name="us-east-1").client(service, endpoint_url="http://127.0.0.1:1")
+"""
 
 # The mounts end with the namespace. Arguments: the image, the folders for /data and /run/secrets, a command.
 ENTER = """
@@ -56,6 +75,11 @@ def run(command):
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
+def picture(kind):
+    Image.new("RGB", (32, 32), "red").save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
 def reads_an_epoch(server, transport):
     with Loader("/data", 64, shuffle=True, server=server) as loader:
         rows = np.concatenate([batch["data"] for batch in loader]).tolist()
@@ -76,6 +100,8 @@ def main(root, image, work):
     data.mkdir()
     tokens.mkdir()
     np.save(data / "rows.npy", np.arange(ROWS))
+    (data / ".pictures").mkdir()  # hidden, so that it is no part of the dataset at /data
+    pq.write_table(pa.table({"image": [picture("JPEG"), picture("PNG")]}), data / ".pictures/0.parquet")
 
     def inside(*command):
         isolate = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
@@ -88,8 +114,18 @@ def main(root, image, work):
     health = inside(*image["Healthcheck"]["Test"][1:], addresses["7421"])
 
     check("the root is read-only", "Read-only file system" in run(inside("touch", "/tmp/file")).stderr)
-    extras = run(inside("python", "-c", "import boto3, cv2, PIL.Image, prometheus_client, simplejpeg"))
-    check("the libraries that load late can be loaded", extras.returncode == 0)
+    extras = run(inside("python", "-c", LATE_LIBRARIES))
+    check(f"the libraries that load late can be loaded{extras.stderr}", extras.returncode == 0)
+    check(
+        "pip would install beside Batchwire",
+        "Name: batchwire" in run(inside("pip", "show", "batchwire")).stdout,
+    )
+    pictures = run(
+        inside(
+            "batchwire", "inspect", "/data/.pictures/0.parquet", "--verify", "--op", 'Image("image", size=8)'
+        )
+    )
+    check("it decodes the JPEGs and PNGs of a parquet file", "2 of 2 rows read correctly" in pictures.stdout)
     refusal = run(serve)
     check("it does not start without a token", refusal.returncode and "batchwire-token" in refusal.stderr)
     check("the health check fails with no server", run(health).returncode == 1)
