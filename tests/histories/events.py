@@ -16,7 +16,9 @@ import pytest
 
 from batchwire import DataError, StateMismatch
 from tests.histories.jobs import WORLD_SIZES
+from tests.support.operating import streams_on
 from tests.support.proxy import FAULTS
+from tests.support.servers import eventually
 
 PAST_PREFETCH = 300
 """More steps than a loader can hold ready."""
@@ -167,6 +169,44 @@ def edit_the_config(world):
     world.end(job, "DataError, as its dataset was edited")
 
 
+def reload_the_config(world):
+    """It gains a dataset, and then is spoilt for a while. No job must notice."""
+    world.spare_datasets += 1
+    number = world.any_replica()
+    assert "Reloaded" in world.reload(number)
+    world.train(5)
+    assert "not reloaded" in world.reload(number, spoilt=True)
+
+
+def reload_an_edited_dataset(world):
+    """The job keeps its definition for as long as it keeps its streams, and never gets the new one."""
+    job = world.any_job(lambda job: job.folders[0].named)
+    for folder in job.folders:
+        folder.options |= folder.kind.edit
+    with pytest.raises(DataError):
+        for number in range(len(world.replicas)):
+            world.reload(number)
+            job.take(5)
+        for number in range(len(world.replicas)):
+            world.restart(number)
+        job.take(PAST_PREFETCH)
+    for number in range(len(world.replicas)):
+        world.reload(number)  # in case the job ended before they all had
+    world.end(job, "DataError, as its dataset was edited and reloaded")
+
+
+def move_streams(world):
+    """A replica comes back empty, and streams move to it while their jobs train."""
+    kill_a_replica(world)
+
+    def even():
+        world.train(2)
+        loads = [len(streams_on(address)) for address in world.addresses]
+        return max(loads) - min(loads) <= 1
+
+    eventually(even, 60)
+
+
 def rewrite_a_shard(world):
     """Caches may still serve the old rows, but nothing may serve the new."""
     job = world.any_job()
@@ -200,6 +240,9 @@ EVENTS = {
     grow_a_folder_and_fail_over: 1,
     grow_a_folder_between_two_ranks: 1,
     edit_the_config: 1,
+    reload_the_config: 1,
+    reload_an_edited_dataset: 1,
+    move_streams: 1,
     rewrite_a_shard: 1,
     pause: 1,
 }

@@ -11,6 +11,7 @@ import boto3
 
 from tests.histories.events import EVENTS
 from tests.histories.world import World
+from tests.support.internals import balancer
 from tests.support.s3 import Prefix
 
 HUNG_S = 240
@@ -38,5 +39,6 @@ if __name__ == "__main__":
     faulthandler.dump_traceback_later(HUNG_S, exit=True)
     warnings.simplefilter("error", UserWarning)  # a false alarm is a failure too
     warnings.filterwarnings("ignore", "The shuffle is weak|.*filler")
+    balancer.TICK_S = 0.3  # so that streams move all through the history
     seed, root, prefix, calm_address = sys.argv[1:]
     play(int(seed), Path(root), prefix, calm_address)

@@ -5,6 +5,7 @@ import time
 
 from tests.histories.datasets import KINDS
 from tests.histories.jobs import Job
+from tests.support.operating import reload
 from tests.support.proxy import Proxy
 from tests.support.servers import ServerProcess
 from tests.support.transports import DIRECT
@@ -23,6 +24,7 @@ class World:
         kinds = itertools.cycle(dice.sample(KINDS, len(KINDS)))
         self._planned = [self._draw_job(number, next(kinds)) for number in range(JOBS_IN_ALL)]
         self._waiting, self.jobs = list(self._planned), []
+        self.spare_datasets = 0
         self.replicas = [self._serve(number, "127.0.0.1:0") for number in range(REPLICAS)]
         self.addresses = [replica.address for replica in self.replicas]
 
@@ -57,6 +59,11 @@ class World:
         self._retire(number)
         self.replicas[number] = self._serve(number, self.addresses[number])
 
+    def reload(self, number, *, spoilt=False):
+        """With the config as it now stands. Gives what the replica logged."""
+        self._write_config("[" * spoilt)
+        return reload(self.replicas[number])
+
     def close(self):
         for number in range(REPLICAS):
             self._retire(number)
@@ -75,9 +82,14 @@ class World:
         job.take(1)
         return job
 
+    def _write_config(self, ending=""):
+        lines = [folder.config() for job in self._planned for folder in job.folders]
+        lines += [f'datasets.spare{number}.source = "calm"\n' for number in range(self.spare_datasets)]
+        (config := self._root / "server.toml").write_text("".join(lines) + ending)
+        return config
+
     def _serve(self, number, address):
-        config = self._root / "server.toml"
-        config.write_text("".join(folder.config() for job in self._planned for folder in job.folders))
+        config = self._write_config()
         # Replica 0 has too little memory to keep the data, so it goes back to storage again and again.
         flags = (
             ["--memory", "1M"] if number == 0 else ["--memory", "256M", "--cache-dir", self._root / "cache"]

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchwire import Server
+from batchwire import TLS, Server
+from tests.cli.commands import json_of
+from tests.support.certificates import CertificateAuthority
 from tests.support.internals import evening
 from tests.support.numbered import flat, numbered
 from tests.support.operating import next_address, samples, scrape, streams_on
@@ -165,6 +167,26 @@ def test_a_replica_that_cannot_serve_a_stream_does_not_get_it(serve, data, tmp_p
         job.take(150)
         assert loads([good, odd], "secret") == ([5, 1] if fault == "a full grant" else [6, 0])
         assert job.reconnects == before
+
+
+@slow
+def test_streams_move_and_are_listed_under_mutual_tls(serve, data, tmp_path_factory, hurried):
+    authority = CertificateAuthority(tmp_path_factory.mktemp("secrets") / "ca")
+    cert, key = authority.issue("both")
+    flags = "--tls-cert", cert, "--tls-key", key, "--tls-client-ca", authority.path
+    addresses = [serve(*flags).address, f"127.0.0.1:{free_port()}"]
+    files = {"ca": authority.path, "cert": cert, "key": key}
+    env = os.environ | {f"BATCHWIRE_TLS_{name.upper()}": str(path) for name, path in files.items()}
+    with Job(data, Server(addresses, tls=TLS(**files), shared_memory=False), 2) as job:
+        job.take()
+        serve(*flags, listen=addresses[1])
+        eventually(
+            lambda: (
+                {s["replica"] for s in json_of("status", ",".join(addresses), env=env)["streams"]}
+                == set(addresses)
+            )
+        )
+        job.take(20)
 
 
 @slow

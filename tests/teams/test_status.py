@@ -5,7 +5,9 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,9 +15,10 @@ import pytest
 from batchwire import Dataset, Denied, LimitExceeded, Loader, Mix, Server, ops
 from tests.cli.commands import documented, flowed, json_of, output_of
 from tests.support.numbered import numbered
-from tests.support.operating import batchwire, next_address, samples, scrape, streams_on
+from tests.support.operating import batchwire, next_address, samples, scrape, streams_on, unshared
 from tests.support.reading import read_all
 from tests.support.servers import BATCHWIRE, ServerProcess, eventually, free_port
+from tests.support.tools import tool
 from tests.teams.jobs import Job
 
 slow = pytest.mark.slow
@@ -28,6 +31,17 @@ maps.dawdle = {function = "dawdling:dawdle", workers = 1}
 tokens.vision = {file = "vision", datasets = ["images"], allow = ["open"]}
 tokens.speech = {file = "speech", datasets = ["sounds"], max_streams = 3}
 tokens.operators = {file = "operators", admin = true}
+"""
+ROOT = Path(__file__).parents[2]
+BOTH_KINDS = """
+import socket, sys
+from tests.support.operating import scrape
+from tests.support.servers import ServerProcess
+
+if not socket.has_dualstack_ipv6():
+    sys.exit(print("no IPv6"))
+with ServerProcess("--metrics-listen", "0.0.0.0:7422"):
+    print(*("batchwire_streams" in scrape(f"{host}:7422") for host in ("127.0.0.1", "[::1]")))
 """
 CODE = """
 import pathlib, time
@@ -192,3 +206,15 @@ def test_metrics_go_by_the_configs_names_and_the_log_says_who(service):
     assert re.search(rf"Denied: .*sounds.* \(grant vision, {peer}\)", log)
     assert re.search(rf"Denied: .*wrong.* \(no grant, {peer}\)", log)
     assert "-secret" not in log
+
+
+@slow
+def test_metrics_on_a_wildcard_answer_both_kinds_of_address():
+    """In a network namespace of its own, where nothing else can reach a wildcard."""
+    command = [*unshared("--net"), "sh", "-c", f'{tool("ip")} link set lo up && exec "$@"', "sh"]
+    done = subprocess.run(
+        [*command, sys.executable, "-c", BOTH_KINDS], cwd=ROOT, capture_output=True, text=True
+    )
+    if done.stdout == "no IPv6\n":
+        pytest.skip("this machine has no IPv6")
+    assert done.stdout.split() == ["True", "True"], done.stderr

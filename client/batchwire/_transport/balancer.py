@@ -28,6 +28,8 @@ TICK_S = 3.0
 """About how often names are resolved. The times below count these."""
 LEAST_TICKS, MOST_TICKS = 3, 12
 """Between surveys while nothing is amiss. More with more load, so that no replica is asked too often."""
+RANKS_A_TICK, MOST_STRIDE = 128, 5
+"""The ranks of a larger job than the first skip ticks, up to the second, to spare the name server."""
 PATIENT_SURVEYS = 3
 """If the loads stay uneven and unchanged for so many, the streams that should move are not going to."""
 RESTING_TICKS = 5
@@ -36,6 +38,9 @@ SHUN_TICKS = 100
 """For a replica that cannot serve this stream, as when it sees other files."""
 ANSWER_S = 2.0
 HANDOVER_S = 5.0
+QUICK_S, MOST_ROUNDS = 0.25, 6
+"""A fast job may be in another window by the time the new replica is ready. So that is asked again, for where
+the stream then stands, until it answers within the first or has been asked the second number of times."""
 
 _jitter = random.SystemRandom()  # not the trainer's own generator
 _PASSING = Unavailable, OSError, Interrupted
@@ -56,7 +61,10 @@ class Movable(Protocol):
 class Balancer:
     """A feed that can move has one. It works on a thread of its own, and no fault here fails a stream."""
 
-    def __init__(self, feed: Movable, replicas: Replicas, closed: threading.Event, timeout_s: float) -> None:
+    def __init__(
+        self, feed: Movable, replicas: Replicas, closed: threading.Event, *, world_size: int, timeout_s: float
+    ) -> None:
+        self._stride = min(1 + world_size // RANKS_A_TICK, MOST_STRIDE)
         self.mover, self._moves = os.urandom(16), 0
         self._feed, self._replicas, self._closed, self._timeout_s = feed, replicas, closed, timeout_s
         self._cancel: Callable[[], Any] = lambda: None
@@ -83,6 +91,8 @@ class Balancer:
                 self._look()
 
     def _look(self) -> None:
+        if self._tick % self._stride and self._tick < self._survey_at:
+            return
         before, self._known = self._known, self._replicas.look()
         own = self._feed.endpoint
         if own is None or self._known == [own] or (self._known == before and self._tick < self._survey_at):
@@ -144,16 +154,26 @@ class Balancer:
             self._uneven, self._rest_until = [], self._tick + RESTING_TICKS
 
     def _hand_over(self, own: Endpoint, target: Endpoint, arrive_below: int) -> None:
-        request, watch = self._feed.next_wanted(), Watch(lambda: None)
-        request.mover, request.arrive_below = self.mover, arrive_below
+        watch, call = Watch(lambda: None), None
         with target.channel(watch) as channel:
             prepare: Any = channel.unary_stream(
                 f"/{SERVICE}/Prepare", response_deserializer=pb.PrepareResponse.FromString
             )
-            call = prepare(request.SerializeToString(), metadata=target.metadata())
-            self._cancel_with(call.cancel)
-            if not self._becomes_ready(call, watch) or self._feed.endpoint != own:
+            for _ in range(MOST_ROUNDS):
+                request, began = self._feed.next_wanted(), time.monotonic()
+                request.mover, request.arrive_below = self.mover, arrive_below
+                latest = prepare(request.SerializeToString(), metadata=target.metadata())
+                self._cancel_with(latest.cancel)
+                if not self._becomes_ready(latest, watch):
+                    break
+                if call is not None:
+                    call.cancel()
+                call = latest
+                if time.monotonic() - began < QUICK_S or self._feed.next_wanted().span == request.span:
+                    break
+            if call is None or self._feed.endpoint != own:
                 return
+            self._cancel_with(call.cancel)
             self._replicas.move_to(target)
             self._feed.reconnect()
             self._moves += 1
@@ -161,7 +181,10 @@ class Balancer:
             deadline = time.monotonic() + HANDOVER_S
             for _ in call:
                 watch.heard_message()
-                if self._feed.endpoint == target or time.monotonic() > deadline:
+                if self._feed.endpoint == target:
+                    return
+                if time.monotonic() > deadline:  # it fell back, and must not keep coming to try again
+                    self._shunned_until[target] = self._tick + SHUN_TICKS
                     return
 
     def _becomes_ready(self, call: Any, watch: Watch) -> bool:

@@ -71,7 +71,9 @@ class Feed(Call[Delivered[T]]):
         self._moving = False
         self._balancer: Balancer | None = None
         if resumable and isinstance(endpoints, Replicas) and endpoints.may_be_several:
-            self._balancer = Balancer(self, endpoints, self._closed, timeout_s)
+            self._balancer = Balancer(
+                self, endpoints, self._closed, world_size=start.world_size, timeout_s=timeout_s
+            )
 
     def start(self) -> None:
         super().start()

@@ -19,6 +19,11 @@ class _Rank:
     snapshot: Snapshot
     warn: Callable[[str], None]
 
+    @property
+    def definition(self) -> str | None:
+        """It covers the fingerprint too."""
+        return self.snapshot.identity.definition
+
     def __str__(self) -> str:
         return f"rank {self.number} has {self.snapshot.rows:,} rows in {self.snapshot.shards:,} shards"
 
@@ -39,9 +44,7 @@ class LiveRanks:
         ours = _Rank(start.rank, snapshot, warn)
         with self._lock:
             ranks = self._jobs.setdefault(job, set())
-            differing = [
-                r for r in ranks if r.number != ours.number and r.snapshot.fingerprint != snapshot.fingerprint
-            ]
+            differing = [r for r in ranks if r.number != ours.number and r.definition != ours.definition]
             ranks.add(ours)
         try:
             if differing:
@@ -58,6 +61,12 @@ class LiveRanks:
 
 
 def _disagreement(one: _Rank, other: _Rank) -> str:
+    if one.snapshot.fingerprint["data"] == other.snapshot.fingerprint["data"]:
+        return (
+            f"Ranks disagree on the dataset's definition: the server's config changed between the openings "
+            f"of rank {one.number} and rank {other.number}. If both belong to one job, it is training on two "
+            "versions of the data at once. Restart it."
+        )
     return (
         f"Ranks disagree on the dataset's files: {one}, but {other}, so the files changed between their "
         "openings. If both belong to one job, rows will be lost and repeated, and ranks may make different "

@@ -32,6 +32,7 @@ class Tokens:
         """None once there has been a token file: taking the last one away must not let everyone in."""
         self._grants: dict[bytes, Grant] = {}
         self._files: Sequence[tuple[str, Grant]] = ()
+        self._watched = Watched([])
         self.check(config)
         self.adopt(config)
 
@@ -58,8 +59,11 @@ class Tokens:
 
     def adopt(self, config: Config) -> None:
         with self._lock:
-            self._files = config.token_files
-            self._watched = Watched([path for path, _ in self._files])
+            settled = dict(zip((path for path, _ in self._files), self._watched.contents, strict=True))
+            self._files, paths = config.token_files, [path for path, _ in config.token_files]
+            self._watched = Watched(paths)
+            # A known file may be mid-write just now. `refresh` takes its change once that has settled.
+            self._watched.contents = list(map(settled.get, paths, self._watched.contents))
             self._read()
             self._everyone = config.default_grant if self._everyone and not self._files else None
             if not (self._everyone or self._files):

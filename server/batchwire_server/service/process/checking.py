@@ -6,6 +6,7 @@ A server looks only for what is missing, which is quick. `serve --check` opens e
 import contextlib
 import logging
 import os
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.connection import Pipe
@@ -21,8 +22,8 @@ from batchwire_server.python import Code
 from batchwire_server.storage import Access, Storage, is_remote
 
 IMPORT_S = 120.0
-LOOKS = 3
-"""A listing that has advanced this often has found something, and need not go on."""
+LOOKS = 20
+"""A listing is left off after this many folders or pages. Its source exists, and may be very large."""
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ def warn_of_sources(paths: Iterable[tuple[str, str]]) -> None:
     for name, path in paths:
         if is_remote(path):
             remote.append((name, path))
+        elif not (os.path.lexists(path) or re.search(r"[*?[{]", path)):
+            log.warning("Dataset %r is at %r, which does not exist.", name, path)
         else:
             look([(name, path)])
     if remote:

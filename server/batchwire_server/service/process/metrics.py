@@ -38,7 +38,7 @@ COUNTERS = {
     "worker_deaths": "Python worker processes that died.",
     "reloads": "Configs that were reloaded.",
     "reload_failures": "Changed config, token or TLS files that could not be used.",
-    "moves": "Running streams that this replica made ready to take over, to even out the load.",
+    "moves": "Running streams that moved to this replica, to even out the load.",
 }
 LABELLED = {
     "stage_seconds": (

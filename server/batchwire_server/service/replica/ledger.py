@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from batchwire._shared.errors import ServerFull
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import counters
 from batchwire_server.engine.datasets.catalog import Grant
 
 
@@ -36,17 +37,19 @@ class Ledger:
     def enter(self, key: bytes, place: Place) -> bool:
         """False if a move is declined. `ServerFull` if any other call would pass its grant's cap."""
         moving, cap = place.arrive_below is not None, place.grant.max_streams
-        if place.arrive_below is not None and self._load() >= place.arrive_below:
+        own = [other for other in self._places.values() if other.grant.names == place.grant.names]
+        expected = any(other.mover == place.mover and other.arrive_below is not None for other in own)
+        if place.arrive_below is not None and not expected and self._load() >= place.arrive_below:
             return False
-        if cap is not None:
-            own = [other for other in self._places.values() if other.grant.names == place.grant.names]
-            if _count([*own, place]) > max(cap, _count(own)):
-                if moving:
-                    return False
-                raise ServerFull(
-                    f"The grant {place.grant.name!r} is full: it has {_count(own)} streams on this replica, "
-                    f"and its max_streams is {cap}. Close idle loaders, or ask the operator for more."
-                )
+        if cap is not None and _count([*own, place]) > max(cap, _count(own)):
+            if moving:
+                return False
+            raise ServerFull(
+                f"The grant {place.grant.name!r} is full: it has {_count(own)} streams on this replica, and "
+                f"its max_streams is {cap}. Close idle loaders, or ask the server's operator for more."
+            )
+        if expected and not moving:
+            counters.add("moves")
         self._places[key] = place
         return True
 
@@ -71,8 +74,8 @@ class Ledger:
 
 
 def _count(places: Iterable[Place]) -> int:
-    """A stream that is arriving has a Prepare and a Read for a moment. Each such pair counts once."""
+    """An arriving stream has its Read and up to two Prepares for a moment. Together they count once."""
     prepares, others = Counter[bytes](), Counter[bytes]()
     for place in places:
         (others if place.arrive_below is None else prepares)[place.mover] += 1
-    return (prepares | others).total()
+    return (others | Counter({mover: -(-count // 2) for mover, count in prepares.items()})).total()

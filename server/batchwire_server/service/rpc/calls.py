@@ -14,7 +14,7 @@ from batchwire import Unavailable
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.wire import HEARTBEAT_S, PIECE_BYTES, encode_response
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.base import counters, limits
+from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.engine.datasets.editions import datasets_in, maps_in
@@ -165,6 +165,8 @@ class Calls:
     ) -> AsyncGenerator[pb.PrepareResponse, None]:
         """Makes the step that a moving stream wants next, and keeps its window pinned until that is here."""
         start, ready = request.start, False
+        if not request.mover:
+            raise InvalidRequest("A Prepare needs the `mover` of the stream that is to arrive.")
         async with self.roster.place(
             Place(caller.grant, _mover(request.mover), request.arrive_below)
         ) as kept:
@@ -181,9 +183,7 @@ class Calls:
                 else:
                     inbox.put(None)
                 while True:
-                    if await inbox.get() is not HEARTBEAT and not ready:
-                        counters.add("moves")
-                        ready = True
+                    ready |= await inbox.get() is not HEARTBEAT
                     yield (
                         pb.PrepareResponse(ready=True)
                         if ready
