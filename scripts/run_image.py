@@ -17,6 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import deltalake
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,17 +27,14 @@ from batchwire import Denied, Loader, Server
 
 ROWS = 1000
 LATE_LIBRARIES = """
-import importlib, importlib.metadata, pkgutil
+import importlib, pkgutil
 import boto3, batchwire_server, pyarrow.dataset, pyarrow.fs
+import cv2, deltalake, google_crc32c, PIL.Image, prometheus_client, simplejpeg, tokenizers
 
 for module in pkgutil.walk_packages(batchwire_server.__path__, "batchwire_server."):
     if not module.name.endswith("__main__"):
         importlib.import_module(module.name)
-# Whatever the `server` extra has installed. A missing one would have failed the build.
-installed = importlib.metadata.packages_distributions()
-for name in "cv2", "PIL.Image", "prometheus_client", "simplejpeg", "deltalake", "tokenizers", "google_crc32c":
-    if name.partition(".")[0] in installed:
-        importlib.import_module(name)
+assert google_crc32c.implementation == "c"
 for service in "s3", "sts", "sso", "sso-oidc":
     boto3.Session("key", "secret", region_name="us-east-1").client(service, endpoint_url="http://127.0.0.1:1")
 """
@@ -102,6 +100,7 @@ def main(root, image, work):
     np.save(data / "rows.npy", np.arange(ROWS))
     (data / ".pictures").mkdir()  # hidden, so that it is no part of the dataset at /data
     pq.write_table(pa.table({"image": [picture("JPEG"), picture("PNG")]}), data / ".pictures/0.parquet")
+    deltalake.write_deltalake(data / ".delta", pa.table({"id": range(5)}))
 
     def inside(*command):
         isolate = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
@@ -126,6 +125,8 @@ def main(root, image, work):
         )
     )
     check("it decodes the JPEGs and PNGs of a parquet file", "2 of 2 rows read correctly" in pictures.stdout)
+    table = run(inside("batchwire", "inspect", "/data/.delta", "--verify"))
+    check("it reads a Delta table", "5 of 5 rows read correctly" in table.stdout)
     refusal = run(serve)
     check("it does not start without a token", refusal.returncode and "batchwire-token" in refusal.stderr)
     check("the health check fails with no server", run(health).returncode == 1)

@@ -10,7 +10,9 @@ import re
 import subprocess
 import urllib.request
 
+import pyarrow.parquet as pq
 import pytest
+import tokenizers
 import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -21,7 +23,9 @@ from tests.deploy.manifests import (
     COMPOSE,
     CONFIG,
     ROOT,
+    TOKENIZE,
     VALUES,
+    by_kind,
     check_hook,
     objects_of,
     pod_of,
@@ -68,7 +72,9 @@ class Container:
 
     def run_pod(self, objects, secrets):
         """For one that ends by itself."""
-        arguments, env = self._mounted(objects, secrets)
+        return self.run(*self._mounted(objects, secrets))
+
+    def run(self, arguments, env):
         return batchwire(*map(self._moved, arguments), env=os.environ | env)
 
     def _mounted(self, objects, secrets):
@@ -201,6 +207,23 @@ def test_the_charts_check_fails_on_a_missing_source(container, pattern, status):
     hook = check_hook({**VALUES["token"], "config": CONFIG.replace("*.npy", pattern)})
     result = container.run_pod(hook, {"tokens": TOKENS})
     assert (result.returncode, "Dataset 'train'" in result.stdout + result.stderr) == (status, True)
+
+
+def test_the_pods_of_the_tokenizing_job_do_each_shard_between_them(container):
+    job = by_kind(TOKENIZE.read_text())
+    server, spec = server_of(job), job["Job"]["spec"]
+    assert spec["completionMode"] == "Indexed" and f"--world-size={spec['completions']}" in server["args"]
+    words = [f"w{number}" for number in range(3)]
+    model = tokenizers.models.WordLevel({word: number for number, word in enumerate(words)}, "w0")
+    container.write("/data/tokenizer.json", tokenizers.Tokenizer(model).to_str())
+    for word in words:
+        container.write(f"/data/text/{word}.jsonl", json.dumps({"text": word}))
+    for index in range(2):
+        command = " ".join(server["args"]).replace("s3://my-bucket", "/data").replace("$(RANK)", str(index))
+        result = container.run(command.replace("--world-size=8", "--world-size=2").split(), {})
+        assert result.returncode == 0, result.stderr
+    found = pq.read_table(container.root / "data/tokens")["input_ids"].to_pylist()
+    assert sorted(found) == [[0], [1], [2]]
 
 
 def test_compose_serves_its_folder(container):

@@ -7,12 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-from batchwire import Error, ops
-from batchwire._shared.dataset import PythonSource
+from batchwire import Error
+from batchwire._shared.wire import data_to_message
 from batchwire_server.base import counters, limits
 from batchwire_server.config.loading import Config, load
 from batchwire_server.config.options import OPTIONS
 from batchwire_server.engine.datasets.catalog import Catalog
+from batchwire_server.engine.datasets.editions import maps_in
 from batchwire_server.python import CodeRegistry
 from batchwire_server.service.auth import rotation
 from batchwire_server.service.auth.tokens import Tokens
@@ -67,10 +68,9 @@ def changed_names(old: Config, new: Config) -> set[str]:
     def definition(config: Config, name: str) -> object:
         if (dataset := config.datasets.get(name)) is None:
             return None
-        code = [config.code.get(str(op.f)) for op in dataset.ops if isinstance(op, ops.Map)]
-        if isinstance(dataset.source, PythonSource):  # which equals nothing but itself
-            return config.code[name], dataset.columns, repr(dataset.ops), dataset.on_error, code
-        return repr(dataset), code  # spelt out, since 1 == 1.0 == True and NaN equals nothing
+        message = data_to_message(dataset, lambda source: source.obj)
+        code = [config.code.get(used) for used in (name, *maps_in(message.dataset))]
+        return message.SerializeToString(deterministic=True), code
 
     datasets = {
         name for name in old.datasets | new.datasets if definition(old, name) != definition(new, name)
