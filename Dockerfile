@@ -15,6 +15,7 @@ RUN if [ "$SLIM" = 1 ]; then scripts/slim_environment.sh /opt/batchwire; fi
 FROM ${BASE}
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libjpeg62-turbo tini \
+    && apt-get clean \
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 10001 batchwire \
     && useradd --uid 10001 --gid 10001 --no-create-home --home-dir /nonexistent batchwire \

@@ -39,9 +39,10 @@ for service in "s3", "sts", "sso", "sso-oidc":
     boto3.Session("key", "secret", region_name="us-east-1").client(service, endpoint_url="http://127.0.0.1:1")
 """
 
-# The mounts end with the namespace. Arguments: the image, the folders for /data and /run/secrets, a command.
+# The mounts end with the namespace. Arguments: the image, the folders for /data and /run/secrets, the
+# mode of /tmp, and a command.
 ENTER = """
-root=$1 data=$2 secrets=$3; shift 3
+root=$1 data=$2 secrets=$3 tmp=$4; shift 4
 mount --bind "$root" "$root"
 mount -t proc proc "$root/proc"
 mount -t tmpfs -o mode=755 tmpfs "$root/dev"
@@ -52,14 +53,16 @@ done
 mount --bind -o ro "$data" "$root/data"
 mkdir -p "$root/run/secrets"
 mount --bind -o ro "$secrets" "$root/run/secrets"
+mount -t tmpfs -o "$tmp" tmpfs "$root/tmp"
 mount -o remount,bind,ro "$root"
 exec "$@"
 """
 
 
-def check(promise, holds):
+def check(promise, holds, result=None):
+    """`result` is that of the command which was to show it."""
     if not holds:
-        sys.exit(f"FAILED: {promise}")
+        sys.exit(f"FAILED: {promise}" + (f"\n{result.stdout}{result.stderr}" if result else ""))
     print(f"ok: {promise}", flush=True)
 
 
@@ -102,9 +105,21 @@ def main(root, image, work):
     pq.write_table(pa.table({"image": [picture("JPEG"), picture("PNG")]}), data / ".pictures/0.parquet")
     deltalake.write_deltalake(data / ".delta", pa.table({"id": range(5)}))
 
-    def inside(*command):
+    def inside(*command, tmp="ro"):
         isolate = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
-        enter = ["sh", "-ec", ENTER, "sh", root, data, tokens, "chroot", f"--userspec={image['User']}", root]
+        enter = [
+            "sh",
+            "-ec",
+            ENTER,
+            "sh",
+            root,
+            data,
+            tokens,
+            tmp,
+            "chroot",
+            f"--userspec={image['User']}",
+            root,
+        ]
         return [*isolate, *enter, "/usr/bin/env", "-i", *image["Env"], *command]
 
     addresses = {"7420": free_address(), "7421": free_address()}
@@ -112,9 +127,9 @@ def main(root, image, work):
     serve = inside(*image["Entrypoint"], *arguments)
     health = inside(*image["Healthcheck"]["Test"][1:], addresses["7421"])
 
-    check("the root is read-only", "Read-only file system" in run(inside("touch", "/tmp/file")).stderr)
+    check("the root is read-only", "Read-only file system" in run(inside("touch", "/var/tmp/file")).stderr)
     extras = run(inside("python", "-c", LATE_LIBRARIES))
-    check(f"the libraries that load late can be loaded{extras.stderr}", extras.returncode == 0)
+    check("the libraries that load late can be loaded", extras.returncode == 0, extras)
     check(
         "pip would install beside Batchwire",
         "Name: batchwire" in run(inside("pip", "show", "batchwire")).stdout,
@@ -124,9 +139,13 @@ def main(root, image, work):
             "batchwire", "inspect", "/data/.pictures/0.parquet", "--verify", "--op", 'Image("image", size=8)'
         )
     )
-    check("it decodes the JPEGs and PNGs of a parquet file", "2 of 2 rows read correctly" in pictures.stdout)
-    table = run(inside("batchwire", "inspect", "/data/.delta", "--verify"))
-    check("it reads a Delta table", "5 of 5 rows read correctly" in table.stdout)
+    check(
+        "it decodes the JPEGs and PNGs of a parquet file",
+        "2 of 2 rows read correctly" in pictures.stdout,
+        pictures,
+    )
+    table = run(inside("batchwire", "inspect", "/data/.delta", "--verify", tmp="rw"))
+    check("given a /tmp, it reads a Delta table", "5 of 5 rows read correctly" in table.stdout, table)
     refusal = run(serve)
     check("it does not start without a token", refusal.returncode and "batchwire-token" in refusal.stderr)
     check("the health check fails with no server", run(health).returncode == 1)
