@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from batchwire import Dataset, Loader
-from batchwire._shared.choices import Split
+from batchwire._shared.data.choices import Split
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Layout
 from batchwire_server.order import Batching

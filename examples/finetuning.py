@@ -71,9 +71,7 @@ def train(folder: Path) -> None:
             loss.backward()
             optimizer.step()
             if step % 50 == 0:
-                print(
-                    f"step {step}: loss {loss.item():.4f}, {batch['segments'].bool().float().mean():.0%} full"
-                )
+                print(f"step {step}: loss {loss.item():.4f}")
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ import numpy as np
 from batchwire._shared import checks as check
 from batchwire._shared.checks import literal
 from batchwire._shared.columns import dtype_named
+from batchwire._shared.data.tokenizer import tokenizer_json
 from batchwire._shared.position import short_hash
-from batchwire._shared.tokenizer import tokenizer_json
 from batchwire._shared.user_code import MAX_WORKERS
 
 __all__ = [

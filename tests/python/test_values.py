@@ -200,3 +200,11 @@ def test_torchs_worker_info_and_seeding_work_when_torch_is_imported_late():
     assert first["0"].tolist() == [0, 1] and first["1"].tolist() == [2, 2]
     assert first["2"][0] == first["2"][1] and first["3"][0] != first["3"][1]
     assert all(first[name].tolist() == again[name].tolist() for name in first)
+
+
+def test_a_ragged_map_is_told_its_cure_and_not_to_fill(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(1, 9))
+    ragged = ops.Map(lambda row, rng: {"x": np.zeros(row["data"])})
+    with Loader(Dataset(tmp_path, ops=[ragged]), 4) as loader, pytest.raises(DataError) as caught:
+        list(loader)
+    assert "Ragged, Pad or Crop" in str(caught.value) and "fill" not in str(caught.value)

@@ -3,6 +3,7 @@
 A `Loader` is a thin front on a `Tracker`, which holds its position (`cursor`) and, in each process, a
 `Session`. The session asks its `Schedule` for spans, and submits them to a feed from `_transport`. The feed's
 thread has `unpack` cut each chunk into batches, and the `iterator` hands them over one at a time.
+`outputs` gives them a framework's form, `saving` has states and pickles, and `code` ships users' Python.
 """
 
 from batchwire._loader.loader import Loader

@@ -10,7 +10,7 @@ from batchwire._loader.batch import as_tuple
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import replicas_of
 from batchwire._loader.tracker import Tracker
-from batchwire._shared.dataset import Mix
+from batchwire._shared.data.dataset import Mix
 from batchwire._shared.position import Position
 from batchwire._shared.ranks import (
     framework_ranks,

@@ -6,14 +6,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from batchwire._loader import lookups, pickles
+from batchwire._loader import lookups
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.iterator import CountedSteps, StepIterator
 from batchwire._loader.options import Options
-from batchwire._loader.state import MAX_EPOCH, NO_STATE, decode_state, encode_state
+from batchwire._loader.saving import pickles
+from batchwire._loader.saving.state import MAX_EPOCH, NO_STATE, decode_state, encode_state
 from batchwire._loader.tracker import Tracker
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import (
+from batchwire._shared.data.dataset import (
     Mix,
     PythonSource,
     as_dataset,

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchwire._loader.remixing import sources_at
+from batchwire._loader.saving.remixing import sources_at
 from batchwire._loader.tracker import Tracker
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import ColumnSources, Dataset, Mix, PythonSource, choices_of, source_names
+from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, PythonSource, choices_of, source_names
 
 if TYPE_CHECKING:
     import pyarrow as pa

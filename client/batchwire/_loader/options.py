@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import Mix, PythonSource, datasets_of, is_iterable
+from batchwire._shared.data.dataset import Mix, PythonSource, datasets_of, is_iterable
 from batchwire._shared.server import Server
 from batchwire._shared.spec import ReadSpec
 from batchwire.ops import Map

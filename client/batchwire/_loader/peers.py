@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from batchwire._loader.options import Options
-from batchwire._loader.state import StateBasis
+from batchwire._loader.saving.state import StateBasis
 from batchwire._shared.position import short_hash
 
 PATIENCE_S = 0.5

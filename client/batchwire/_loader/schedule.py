@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchwire._loader.options import Options
-from batchwire._shared.dataset import runs_once
+from batchwire._shared.data.dataset import runs_once
 from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import Lanes, Position, steps_in
 from batchwire._shared.wire import first_remix, grain_of, walk_span

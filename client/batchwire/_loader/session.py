@@ -16,11 +16,11 @@ from batchwire._loader.code.finishing_feed import FinishingFeed, first_rows
 from batchwire._loader.code.naming import cut_off_code, describe_data
 from batchwire._loader.options import Options
 from batchwire._loader.outputs import Output, output_for
+from batchwire._loader.saving.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
-from batchwire._loader.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
-from batchwire._shared.dataset import DEFAULT_WORKERS, datasets_of
+from batchwire._shared.data.dataset import DEFAULT_WORKERS, datasets_of
 from batchwire._shared.errors import Error
 from batchwire._shared.newer import refuse_newer_features
 from batchwire._shared.position import Position

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.options import Options
-from batchwire._loader.remixing import remixed
 from batchwire._loader.sampler import SamplerEpoch, epoch_of, length_of
-from batchwire._loader.state import (
+from batchwire._loader.saving.remixing import remixed
+from batchwire._loader.saving.state import (
     MAX_EPOCH,
     StateBasis,
     check_basis,
@@ -23,7 +23,7 @@ from batchwire._loader.state import (
 )
 from batchwire._loader.stats import Stats
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import source_names
+from batchwire._shared.data.dataset import source_names
 from batchwire._shared.position import Position
 from batchwire._shared.ranks import detect_ranks, unknown_rank
 

@@ -1,6 +1,6 @@
 """The client's lowest layer, and the only private package of it that the server imports.
 
-`dataset`, `spec` and `position` describe what to read, `wire` turns that into messages, and `errors` cross
+`data`, `spec` and `position` describe what to read, `wire` turns that into messages, and `errors` cross
 the wire in the other direction. `columns` holds the one conversion between Arrow and numpy. Nothing here
 imports `_loader` or `_transport`, and pyarrow is imported only where a column needs it.
 """

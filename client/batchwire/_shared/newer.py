@@ -6,7 +6,7 @@ That server ignores the fields that it does not know, so the client has to notic
 import dataclasses
 from collections.abc import Iterator
 
-from batchwire._shared.dataset import FIRST_FORMATS, Dataset, datasets_of, source_names
+from batchwire._shared.data.dataset import FIRST_FORMATS, Dataset, datasets_of, source_names
 from batchwire._shared.errors import Error
 from batchwire._shared.spec import ReadSpec
 

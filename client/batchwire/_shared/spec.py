@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from batchwire._shared import checks as check
-from batchwire._shared.choices import Weighing
-from batchwire._shared.dataset import Dataset, Mix, weighed
+from batchwire._shared.data.choices import Weighing
+from batchwire._shared.data.dataset import Dataset, Mix, weighed
 
 MAX_RANKS = 1 << 16
 

@@ -15,9 +15,9 @@ import xxhash
 from batchwire import ops
 from batchwire._shared.checks import are_int64
 from batchwire._shared.children.finishing import FinishOnTrainer
-from batchwire._shared.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.columns import Column, Kind, dtype_from_text, dtype_to_text
-from batchwire._shared.dataset import (
+from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
+from batchwire._shared.data.dataset import (
     ColumnSources,
     Dataset,
     Mix,
@@ -30,6 +30,7 @@ from batchwire._shared.dataset import (
     weighing_of,
     weights_of,
 )
+from batchwire._shared.data.shares import weight_units
 from batchwire._shared.errors import (
     DataError,
     Denied,
@@ -43,7 +44,6 @@ from batchwire._shared.errors import (
 )
 from batchwire._shared.newer import changed_arguments
 from batchwire._shared.position import PlanGrain, Position, Remix, SourcePosition, short_hash
-from batchwire._shared.shares import weight_units
 from batchwire._shared.spec import ReadSpec
 from batchwire.v1 import batchwire_pb2 as pb
 

@@ -2,8 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -93,7 +92,7 @@ class Dataset(_message.Message):
     null_missing_columns: bool
     prune: bool
     choices: _containers.RepeatedCompositeFieldContainer[Choice]
-    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: _Optional[bool] = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: _Optional[bool] = ..., prune: _Optional[bool] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ...) -> None: ...
+    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: bool = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: bool = ..., prune: bool = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("split", "slice", "listed", "weighing")
@@ -113,7 +112,7 @@ class Weighing(_message.Message):
     BALANCE_FIELD_NUMBER: _ClassVar[int]
     column: str
     balance: bool
-    def __init__(self, column: _Optional[str] = ..., balance: _Optional[bool] = ...) -> None: ...
+    def __init__(self, column: _Optional[str] = ..., balance: bool = ...) -> None: ...
 
 class Split(_message.Message):
     __slots__ = ("shares", "part", "seed", "by")
@@ -215,7 +214,7 @@ class Pack(_message.Message):
     truncate: bool
     positions: str
     segments: str
-    def __init__(self, column: _Optional[str] = ..., length: _Optional[int] = ..., stride: _Optional[int] = ..., separator: _Optional[int] = ..., other_columns: _Optional[_Iterable[str]] = ..., separators: _Optional[_Mapping[str, Value]] = ..., whole: _Optional[bool] = ..., pads: _Optional[_Mapping[str, Value]] = ..., truncate: _Optional[bool] = ..., positions: _Optional[str] = ..., segments: _Optional[str] = ...) -> None: ...
+    def __init__(self, column: _Optional[str] = ..., length: _Optional[int] = ..., stride: _Optional[int] = ..., separator: _Optional[int] = ..., other_columns: _Optional[_Iterable[str]] = ..., separators: _Optional[_Mapping[str, Value]] = ..., whole: bool = ..., pads: _Optional[_Mapping[str, Value]] = ..., truncate: bool = ..., positions: _Optional[str] = ..., segments: _Optional[str] = ...) -> None: ...
 
 class Op(_message.Message):
     __slots__ = ("name", "arguments")
@@ -258,7 +257,7 @@ class Value(_message.Message):
     time: str
     duration_us: int
     decimal: str
-    def __init__(self, boolean: _Optional[bool] = ..., integer: _Optional[int] = ..., unsigned: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ..., binary: _Optional[bytes] = ..., list: _Optional[_Union[ValueList, _Mapping]] = ..., date: _Optional[str] = ..., datetime: _Optional[str] = ..., time: _Optional[str] = ..., duration_us: _Optional[int] = ..., decimal: _Optional[str] = ...) -> None: ...
+    def __init__(self, boolean: bool = ..., integer: _Optional[int] = ..., unsigned: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ..., binary: _Optional[bytes] = ..., list: _Optional[_Union[ValueList, _Mapping]] = ..., date: _Optional[str] = ..., datetime: _Optional[str] = ..., time: _Optional[str] = ..., duration_us: _Optional[int] = ..., decimal: _Optional[str] = ...) -> None: ...
 
 class ValueList(_message.Message):
     __slots__ = ("values",)
@@ -403,7 +402,7 @@ class Plan(_message.Message):
     release: str
     sources: _containers.RepeatedCompositeFieldContainer[NamedSource]
     origins: _containers.RepeatedCompositeFieldContainer[Origin]
-    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: _Optional[bool] = ..., fill_on_error: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ...) -> None: ...
+    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked")
@@ -419,7 +418,7 @@ class Column(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     has_nulls: bool
     masked: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ColumnKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_nulls: _Optional[bool] = ..., masked: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ColumnKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_nulls: bool = ..., masked: bool = ...) -> None: ...
 
 class Shuffle(_message.Message):
     __slots__ = ("block_rows", "window_rows", "coarse")
@@ -429,7 +428,7 @@ class Shuffle(_message.Message):
     block_rows: int
     window_rows: int
     coarse: bool
-    def __init__(self, block_rows: _Optional[int] = ..., window_rows: _Optional[int] = ..., coarse: _Optional[bool] = ...) -> None: ...
+    def __init__(self, block_rows: _Optional[int] = ..., window_rows: _Optional[int] = ..., coarse: bool = ...) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("start", "spans", "credits", "released", "retired", "wait_s", "mover")
@@ -529,7 +528,7 @@ class Picks(_message.Message):
     rows: _containers.RepeatedScalarFieldContainer[int]
     batch_rows: _containers.RepeatedScalarFieldContainer[int]
     as_walked: bool
-    def __init__(self, rows: _Optional[_Iterable[int]] = ..., batch_rows: _Optional[_Iterable[int]] = ..., as_walked: _Optional[bool] = ...) -> None: ...
+    def __init__(self, rows: _Optional[_Iterable[int]] = ..., batch_rows: _Optional[_Iterable[int]] = ..., as_walked: bool = ...) -> None: ...
 
 class ReadResponse(_message.Message):
     __slots__ = ("piece", "checksum", "sequence", "chunk", "progress", "failure", "piece_bytes")
@@ -586,7 +585,7 @@ class Chunk(_message.Message):
     stage_s: _containers.ScalarMap[str, float]
     plan: Plan
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., last: _Optional[bool] = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., last: bool = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("offset", "shape")
@@ -608,7 +607,7 @@ class AttachRequest(_message.Message):
     __slots__ = ("direct",)
     DIRECT_FIELD_NUMBER: _ClassVar[int]
     direct: bool
-    def __init__(self, direct: _Optional[bool] = ...) -> None: ...
+    def __init__(self, direct: bool = ...) -> None: ...
 
 class AttachResponse(_message.Message):
     __slots__ = ("socket", "key", "proof", "direct")
@@ -690,7 +689,7 @@ class BalanceResponse(_message.Message):
     load: int
     here: bool
     leaving: bool
-    def __init__(self, replica: _Optional[str] = ..., load: _Optional[int] = ..., here: _Optional[bool] = ..., leaving: _Optional[bool] = ...) -> None: ...
+    def __init__(self, replica: _Optional[str] = ..., load: _Optional[int] = ..., here: bool = ..., leaving: bool = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
     __slots__ = ("start", "span", "mover", "arrive_below")
@@ -712,7 +711,7 @@ class PrepareResponse(_message.Message):
     progress: Progress
     ready: bool
     failure: Failure
-    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., ready: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., ready: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class WarmRequest(_message.Message):
     __slots__ = ("data",)

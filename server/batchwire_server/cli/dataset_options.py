@@ -10,8 +10,8 @@ from decimal import Decimal
 from typing import Any
 
 from batchwire import Dataset, Pack, Raw, ops
-from batchwire._shared.choices import Listed, Slice, Split
-from batchwire._shared.dataset import FORMATS
+from batchwire._shared.data.choices import Listed, Slice, Split
+from batchwire._shared.data.dataset import FORMATS
 
 Makers = Mapping[str, Callable[..., Any]]
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchwire import Dataset
-from batchwire._shared.dataset import choices_of
+from batchwire._shared.data.dataset import choices_of
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.sizes import format_size
 from batchwire_server.cli.dataset_options import add_dataset_options, dataset_of

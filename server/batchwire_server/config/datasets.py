@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchwire import Dataset, Pack, Raw, ops
-from batchwire._shared.choices import Choice, Listed, Slice, Split
+from batchwire._shared.data.choices import Choice, Listed, Slice, Split
 from batchwire._shared.wire import OP_CLASSES, refuse_files
 from batchwire_server.config.tables import ConfigTable, at, suggest
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from batchwire import Dataset, ops
 from batchwire._shared import checks as check
 from batchwire._shared.addresses import is_unix
-from batchwire._shared.dataset import MAX_WORKERS, ColumnSources, PythonSource
+from batchwire._shared.data.dataset import MAX_WORKERS, ColumnSources, PythonSource
 from batchwire_server.base import limits
 from batchwire_server.config import datasets
 from batchwire_server.config.options import OPTIONS, absolute, location

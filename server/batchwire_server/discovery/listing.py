@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from batchwire import Dataset, Error
-from batchwire._shared.dataset import ColumnSources
+from batchwire._shared.data.dataset import ColumnSources
 from batchwire_server.base import limits
 from batchwire_server.discovery import manifest, suspicions
 from batchwire_server.discovery.detection import Detector, head_of

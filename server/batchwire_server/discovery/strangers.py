@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from batchwire._shared.unread_formats import UNREAD_FORMATS
+from batchwire._shared.data.unread_formats import UNREAD_FORMATS
 from batchwire_server.formats import SourceFiles, extension_of
 from batchwire_server.formats.files import LFS_ADVICE, LFS_MAGIC
 from batchwire_server.storage import Entry

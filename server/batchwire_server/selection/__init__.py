@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from batchwire import DataError, Dataset, Pack
-from batchwire._shared.choices import Choice, Split, Weighing, Where
-from batchwire._shared.dataset import Filter, choices_of
+from batchwire._shared.data.choices import Choice, Split, Weighing, Where
+from batchwire._shared.data.dataset import Filter, choices_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.selection.choosing import arithmetic_subset

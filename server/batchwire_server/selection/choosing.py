@@ -12,7 +12,7 @@ from itertools import accumulate
 import numpy as np
 import xxhash
 
-from batchwire._shared.choices import Listed, Slice, Split
+from batchwire._shared.data.choices import Listed, Slice, Split
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.base.layout import Layout

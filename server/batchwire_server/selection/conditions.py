@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import types as t
 
 from batchwire._shared.columns import Column, Rows
-from batchwire._shared.dataset import Filter
+from batchwire._shared.data.dataset import Filter
 from batchwire_server.formats.reader import Bounds
 from batchwire_server.selection.comparing import Comparison, is_one
 from batchwire_server.selection.fields import NamedField

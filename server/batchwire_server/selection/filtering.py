@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from batchwire import DataError
-from batchwire._shared.dataset import Filter
+from batchwire._shared.data.dataset import Filter
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, groups
 from batchwire_server.formats.reader import OpenContext, Reader

@@ -11,8 +11,8 @@ import xxhash
 from pyarrow import types as t
 
 from batchwire import DataError
-from batchwire._shared.choices import Split
 from batchwire._shared.columns.from_arrow import to_tensor
+from batchwire._shared.data.choices import Split
 from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.base.rows import BadRows
 from batchwire_server.formats.reader import OpenContext, Reader

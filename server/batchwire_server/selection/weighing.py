@@ -8,7 +8,7 @@ import xxhash
 from pyarrow import types as t
 
 from batchwire import DataError
-from batchwire._shared.choices import Weighing
+from batchwire._shared.data.choices import Weighing
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows

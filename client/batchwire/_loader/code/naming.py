@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from batchwire._shared.children.finishing import FinishOnTrainer, datasets_in
-from batchwire._shared.dataset import Dataset, Mix, PythonSource
+from batchwire._shared.data.dataset import Dataset, Mix, PythonSource
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.wire import data_to_message
 from batchwire._transport.embedded import Code

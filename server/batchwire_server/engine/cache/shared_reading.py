@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import numpy as np
 
-from batchwire._shared.choices import Slice
 from batchwire._shared.columns import Rows
+from batchwire._shared.data.choices import Slice
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.budget import Scratch
 from batchwire_server.engine.cache.file_source import FileSource, LoadingResources

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from batchwire import Dataset, Denied, ops
-from batchwire._shared.choices import Split, Weighing, Where
-from batchwire._shared.dataset import ColumnSources, Filter, choices_of
+from batchwire._shared.data.choices import Split, Weighing, Where
+from batchwire._shared.data.dataset import ColumnSources, Filter, choices_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.engine.datasets.editions import Editions
 from batchwire_server.python import CodeRegistry

@@ -3,9 +3,9 @@
 import numpy as np
 
 from batchwire import Dataset
-from batchwire._shared.choices import Split, Weighing, Where
 from batchwire._shared.columns import Rows
-from batchwire._shared.dataset import choices_of
+from batchwire._shared.data.choices import Split, Weighing, Where
+from batchwire._shared.data.dataset import choices_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.base.source import Hold, RowSource

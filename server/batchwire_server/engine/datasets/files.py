@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from batchwire import DataError, Dataset, Error, LimitExceeded, ops
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import weighing_of
+from batchwire._shared.data.dataset import weighing_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwire import DataError, Dataset, Pack, ops
-from batchwire._shared.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.columns import Column, Kind
-from batchwire._shared.dataset import Condition, choices_of
+from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
+from batchwire._shared.data.dataset import Condition, choices_of
+from batchwire._shared.data.shares import weight_units
 from batchwire._shared.position import short_hash
-from batchwire._shared.shares import weight_units
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.chosen_source import ChosenSource

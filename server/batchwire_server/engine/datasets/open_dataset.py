@@ -22,10 +22,12 @@ from batchwire_server.formats import Reader
 from batchwire_server.formats.reader import Origin
 from batchwire_server.ops import Pipeline
 from batchwire_server.order.v3.row_shares import RowShares
+from batchwire_server.python.worker.values import MisfitCause
 from batchwire_server.selection import Selection
 
 SAMPLE_ROWS = 1000
 """How far into a dataset to look for a row that can be decoded."""
+_TO_FILL = '\nTo pass over such rows, set on_error="fill".'
 
 log = logging.getLogger(__name__)
 
@@ -173,6 +175,9 @@ class OpenDataset:
     def _report(self, row: int, cause: str) -> None:
         where = self.source.locate(row)
         if not self.fill:
-            raise DataError(f'Cannot use {where}: {cause}\nTo pass over such rows, set on_error="fill".')
+            advice = (
+                "" if isinstance(cause, MisfitCause) else '\nTo pass over such rows, set on_error="fill".'
+            )
+            raise DataError(f"Cannot use {where}: {cause}{advice}")
         log.warning("A filler stands in for %s: %r", where, cause)
         counters.add("bad_rows")

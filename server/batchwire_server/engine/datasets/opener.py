@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from batchwire import DataError, Dataset, Denied, Mix, ops
-from batchwire._shared.dataset import PythonSource, choices_of, datasets_of
+from batchwire._shared.data.dataset import PythonSource, choices_of, datasets_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.base.lru import LRU

@@ -8,7 +8,7 @@ from functools import cached_property
 from batchwire import DataError, Dataset, Mix, __version__
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.to_arrow import arrow_field
-from batchwire._shared.dataset import source_names, weights_of
+from batchwire._shared.data.dataset import source_names, weights_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.wire import describe_columns
 from batchwire.v1 import batchwire_pb2 as pb

@@ -16,7 +16,7 @@ import numpy as np
 
 from batchwire import Error
 from batchwire._shared.children.channel import Channel, Mailbox
-from batchwire._shared.dataset import as_dataset
+from batchwire._shared.data.dataset import as_dataset
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.wire import FAILURES, data_from_message
 from batchwire.v1 import batchwire_pb2 as pb

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchwire._shared.shares import Shares
+from batchwire._shared.data.shares import Shares
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import groups

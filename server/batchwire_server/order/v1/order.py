@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from batchwire import Dataset, Mix
-from batchwire._shared.shares import Shares, whole_weights
+from batchwire._shared.data.shares import Shares, whole_weights
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import derive, scramble

@@ -7,9 +7,9 @@ import numpy as np
 import xxhash
 
 from batchwire import Dataset, Mix
-from batchwire._shared.dataset import source_names
+from batchwire._shared.data.dataset import source_names
+from batchwire._shared.data.shares import Rounds, weight_units
 from batchwire._shared.errors import InvalidRequest
-from batchwire._shared.shares import Rounds, weight_units
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import derive

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from batchwire import Dataset, Mix
-from batchwire._shared.dataset import weighing_of
+from batchwire._shared.data.dataset import weighing_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits

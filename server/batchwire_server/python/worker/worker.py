@@ -21,7 +21,7 @@ import numpy as np
 
 from batchwire._shared import user_code
 from batchwire._shared.children.channel import POLL_S, Channel
-from batchwire._shared.dataset import runs_once
+from batchwire._shared.data.dataset import runs_once
 from batchwire._shared.user_code import WorkerInfo
 from batchwire_server.base.hashing import derive
 from batchwire_server.python.worker.checking import RowCheck, batch_of, copy_row, describe, named
@@ -29,7 +29,7 @@ from batchwire_server.python.worker.code_hash import hash_of_code
 from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain
 from batchwire_server.python.worker.row_generators import generators
 from batchwire_server.python.worker.surroundings import Surroundings
-from batchwire_server.python.worker.values import Misfit
+from batchwire_server.python.worker.values import Misfit, MisfitCause
 
 Asker = tuple[int, int, int]
 """Rank, world size and epoch."""
@@ -341,14 +341,16 @@ def _cannot_change(name: str) -> Misfit:
 
 def _explain(error: BaseException) -> str:
     if isinstance(error, Misfit):
-        text = str(error)
-    else:
-        report = traceback.TracebackException.from_exception(error)
-        while report.stack and os.path.dirname(report.stack[0].filename) == os.path.dirname(__file__):
-            del report.stack[0]
-        trace = "".join(report.format()).rstrip()
-        if len(trace) > _TRACEBACK_CHARACTERS:
-            half = _TRACEBACK_CHARACTERS // 2
-            trace = f"{trace[:half]}\n...\n{trace[-half:]}"
-        text = f"The worker's code raised {type(error).__name__}:\n{trace}"
+        return MisfitCause(_encodable(str(error)))
+    report = traceback.TracebackException.from_exception(error)
+    while report.stack and os.path.dirname(report.stack[0].filename) == os.path.dirname(__file__):
+        del report.stack[0]
+    trace = "".join(report.format()).rstrip()
+    if len(trace) > _TRACEBACK_CHARACTERS:
+        half = _TRACEBACK_CHARACTERS // 2
+        trace = f"{trace[:half]}\n...\n{trace[-half:]}"
+    return _encodable(f"The worker's code raised {type(error).__name__}:\n{trace}")
+
+
+def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 from batchwire import Dataset
-from batchwire._shared.dataset import PythonSource
+from batchwire._shared.data.dataset import PythonSource
 from batchwire_server.base import allocator, limits, machine
 from batchwire_server.base.sizes import parse_size
 from batchwire_server.engine.datasets.catalog import Catalog, Grant

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from batchwire._shared.data.shares import Rounds
 from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import Position, SourcePosition
-from batchwire._shared.shares import Rounds
 
 
 def sources_at(position: Position, epoch_rows: int) -> list[SourcePosition]:

@@ -1,5 +1,4 @@
-"""Pickled loaders, and the old names that stored pickles still need. Every release must go on loading them
-all.
+"""Pickled loaders, and the old names that stored pickles need. Every release must go on loading them all.
 
 A pickle names classes by their modules. So version 2 holds only public classes and plain values, and code is
 free to move. Release 0.1 pickled its private objects whole; `_STORED_NAMES` says where those are now, and
@@ -15,11 +14,11 @@ from batchwire._loader.batch import Batch, BatchForm, as_tuple
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import SamplerEpoch
-from batchwire._loader.state import Sampling, StateBasis
+from batchwire._loader.saving.state import Sampling, StateBasis
 from batchwire._loader.tracker import Tracker
-from batchwire._shared.choices import Listed, Slice, Split, Weighing
 from batchwire._shared.columns import Column, Kind
-from batchwire._shared.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
+from batchwire._shared.data.choices import Listed, Slice, Split, Weighing
+from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
 from batchwire._shared.errors import Error
 from batchwire._shared.position import Lanes, PlanGrain, Position, Remix, SourcePosition
 from batchwire._shared.server import TLS, Server

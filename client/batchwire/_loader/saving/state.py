@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import replicas_of
 from batchwire._shared import checks as check
-from batchwire._shared.dataset import Dataset, Mix, PythonSource, datasets_of, source_names
+from batchwire._shared.data.dataset import Dataset, Mix, PythonSource, datasets_of, source_names
 from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import Lanes, PlanGrain, Position, Remix, SourcePosition, short_hash
 

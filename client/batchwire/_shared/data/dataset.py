@@ -13,10 +13,10 @@ import numpy as np
 
 from batchwire._shared import checks as check
 from batchwire._shared.checks import literal
-from batchwire._shared.choices import Choice, Split, Weighing, checked_shares, selection_of
 from batchwire._shared.columns import dtype_named
-from batchwire._shared.pack import Pack
-from batchwire._shared.unread_formats import UNREAD_FORMATS
+from batchwire._shared.data.choices import Choice, Split, Weighing, checked_shares, selection_of
+from batchwire._shared.data.pack import Pack
+from batchwire._shared.data.unread_formats import UNREAD_FORMATS
 from batchwire._shared.user_code import MAX_WORKERS
 from batchwire.ops import Op
 

@@ -1,0 +1,1 @@
+"""What outlives a loader: its `state`, a named mix's part of that (`remixing`), and its `pickles`."""

@@ -1,0 +1,1 @@
+"""What to read: `Dataset` and `Mix` in `dataset`, and the descriptions that they hold."""
