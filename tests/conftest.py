@@ -1,6 +1,7 @@
 """Real parts for every test: a server process, an S3 server and, where present, the corpus."""
 
 import os
+import signal
 import uuid
 
 import pytest
@@ -20,6 +21,8 @@ for name in list(os.environ):
     if name.startswith("AWS_") or name in ("BATCHWIRE_SERVER", "BATCHWIRE_TOKEN", "RANK", "WORLD_SIZE"):
         del os.environ[name]
 os.environ.update(CREDENTIALS)
+# A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -30,13 +30,14 @@ else:
     _Base = object
 
 
-def prepare(accelerator: Any, loader: Loader) -> PreparedLoader:
+def prepare(accelerator: Any, loader: Loader, *, remix: bool = False) -> PreparedLoader:
     """What `accelerator.prepare` does for a DataLoader.
 
     `accelerator.save_state` and `load_state` then cover the loader, and during a loop over the result
-    `accelerator.gather_for_metrics` gives each row once.
+    `accelerator.gather_for_metrics` gives each row once. `remix` is as for `Loader.load_state_dict`.
     """
     prepared = PreparedLoader(accelerator, loader)
+    prepared.remix = remix
     if _has_state(loader):
         accelerator.register_for_checkpointing(prepared)
     if "gather_for_metrics" not in vars(accelerator):
@@ -60,7 +61,9 @@ class TrainerMixin(_Base):
     Any other kind of dataset is left to that subclass.
     """
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, remix: bool = False, **options: Any) -> None:
+        """With `remix`, a named mix may resume with other weights and sources."""
+        self._remix = remix
         if not hasattr(super(), "_init_training_state") or not hasattr(super(), "get_resumed_dataloader"):
             raise Error(
                 "TrainerMixin must come before a transformers.Trainer among a class's bases, and that must "
@@ -144,7 +147,7 @@ class TrainerMixin(_Base):
         loader, self._random_state_due = self.train_dataset, None
         if checkpoint is None or not isinstance(loader, Loader) or self.args.ignore_data_skip:
             return found
-        _load_state(loader, Path(checkpoint, STATE_FILE))
+        _load_state(loader, Path(checkpoint, STATE_FILE), remix=self._remix)
         done = _steps_done(loader)
         done -= done % self.args.gradient_accumulation_steps  # after a change of batch size or ranks
         self._random_state_due = checkpoint if done else None
@@ -264,14 +267,14 @@ def _steps_per_epoch(loader: Loader) -> int | None:
     return None
 
 
-def _load_state(loader: Loader, path: Path) -> None:
+def _load_state(loader: Loader, path: Path, *, remix: bool) -> None:
     if not path.exists():
         raise StateMismatch(
             f"{str(path.parent)!r} holds no loader's state: another trainer wrote it, or the source is an "
             "iterable. To resume the model and start its epoch afresh, set ignore_data_skip=True."
         )
     saved = json.loads(path.read_text())
-    loader.load_state_dict(saved["loader"])
+    loader.load_state_dict(saved["loader"], remix=remix)
     if (before := saved["steps_per_epoch"]) != (now := _steps_per_epoch(loader)):
         warnings.warn(
             f"An epoch had {before} steps when this checkpoint was saved, and now has {now}. The rows go on "

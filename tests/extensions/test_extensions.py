@@ -59,17 +59,17 @@ def test_a_state_carries_its_order_to_any_world_size(root, extended):
     with Loader(root / "backwards", 6, server=extended) as loader:
         assert flat(checked(itertools.islice(loader, 1))) == list(range(23, 17, -1))
         state = loader.state_dict()
-    assert state["order_version"] == 2
+    assert state["order_version"] == 99
     with ranks(root / "backwards", 2, 3, server=extended) as loaders:
         for loader in loaders:
             loader.load_state_dict(state)
         assert flat(global_batches([checked(loader) for loader in loaders])) == list(range(17, -1, -1))
-    with Loader(root / "backwards", 6) as unextended, pytest.raises(StateMismatch, match="order_version 2"):
+    with Loader(root / "backwards", 6) as unextended, pytest.raises(StateMismatch, match="order_version 99"):
         unextended.load_state_dict(state)
         next(iter(unextended))
 
 
-def test_a_state_of_version_1_keeps_its_order_beside_version_2(root, extended):
+def test_a_state_of_version_1_keeps_its_order_beside_another(root, extended):
     with Loader(root / "backwards", 6) as unextended:
         next(iter(unextended))
         state = unextended.state_dict()

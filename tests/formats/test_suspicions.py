@@ -1,13 +1,17 @@
 """Folders that read, but probably not as their owner means, get a warning. Ordinary ones get none."""
 
+import gzip
 import warnings
 
+import deltalake
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import DataError, Dataset
+from batchwire import DataError, Dataset, NotFound, Raw
+from tests.ops.data import encode, photo
+from tests.support import writers
 from tests.support.reading import read_all, read_table
 from tests.support.tables import write
 
@@ -86,3 +90,58 @@ def test_one_columns_unknown_sort_order_leaves_the_others_bounds_in_use(server, 
     assert len(read_table(Dataset(path, filter=[("a", "<", 5)]), server=server)) == 5
     with pytest.raises(DataError):
         read_table(Dataset(path, filter=[("b", "<", 5)]), server=server)
+
+
+def saved(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+LINES, PICTURE = b"".join(b'{"a": "%d"}\n' % n for n in range(100)), encode(photo(4, 4), "PNG")
+
+
+@pytest.mark.parametrize(
+    ("files", "rows", "words"),
+    [
+        ({"data/train.jsonl": LINES, "assets/a.png": PICTURE, "assets/b.png": PICTURE}, 100, ""),
+        ({"data.jsonl": LINES[:11], "logo.png": PICTURE}, 1, 'format="jsonl"'),
+        ({"train.json": LINES, "logo.png": PICTURE}, 1, 'format="jsonl"'),
+        ({"labels.jsonl": LINES * 9, **{f"{n}.png": PICTURE for n in range(11)}}, 11, ""),
+        ({"ant/1.png": PICTURE, "ant/2.jfif": PICTURE, "bee/1.heic": b"?"}, 2, "bee/1.heic"),
+        ({"ant/1.png": PICTURE, "_BACKGROUND_/1.png": PICTURE}, 1, "_BACKGROUND_"),
+        ({"train/ant/1.png": PICTURE, "train/bee/1.png": PICTURE}, 2, "`label` is 0"),
+        ({"a.json": LINES, "tokenizer_config.json": b'{"b": "x"}'}, 101, "shares no key"),
+        ({"a.json.gz": gzip.compress(LINES), "b.json": b'{"a": 1}'}, 100, "b.json' is skipped"),
+    ],
+)
+def test_what_lies_beside_the_data_never_takes_its_place_unsaid(files, rows, words, tmp_path, server):
+    data, text = read_warned(saved(tmp_path, files), server)
+    assert len(data) == rows
+    assert words in text if words else not text
+
+
+def test_raw_warns_of_a_compressed_file(tmp_path, server):
+    data = Dataset(saved(tmp_path, {"tokens.bin.gz": gzip.compress(bytes(64))}), format=Raw("uint8"))
+    assert "Unpack it" in read_warned(data, server)[1]
+
+
+def test_a_glob_through_a_delta_tables_name_warns_of_its_dead_files(tmp_path, server):
+    for values in [1, 2], [3]:
+        deltalake.write_deltalake(tmp_path / "table", pa.table({"x": values}), mode="overwrite")
+    assert "is a Delta Lake table" in read_warned(f"{tmp_path}/t*/*.parquet", server)[1]
+
+
+def test_a_list_of_both_halves_of_a_megatron_pair_gives_its_documents_once(tmp_path, server):
+    writers.write_megatron(tmp_path / "a", [[1, 2], [3]])
+    assert len(read_table(sorted(tmp_path.iterdir()), server=server)) == 2
+    with pytest.raises(NotFound, match="give its extension too"):
+        read_table(tmp_path / "a", server=server)
+
+
+def test_a_filter_sees_a_tars_column_as_it_is_served(tmp_path, server):
+    writers.write_tar(tmp_path / "a.tar", [{"__key__": "1", "jpg": b"j"}, {"__key__": "2", "png": b"p"}])
+    for asked, expected in ("jpg", [b"j"]), ("jpg;png", [b"j", b"p"]):
+        data = Dataset(tmp_path, columns=[asked], filter=[("jpg", "not in", [None])])
+        assert [row["jpg"] for row in read_table(data, server=server)] == expected

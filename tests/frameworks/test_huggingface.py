@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import Dataset, Loader, StateMismatch, ops
+from batchwire import Dataset, Loader, Mix, StateMismatch, ops
 from tests.support.torchrun import torchrun
 
 pytestmark = pytest.mark.slow
@@ -117,3 +117,22 @@ def test_a_language_model_trains_on_lists_of_tokens(tmp_path, server, transforme
             transformers.Trainer(model, args, train_dataset=train).train()
     with pytest.raises(TypeError, match="TrainerMixin first"):
         type("Backwards", (transformers.Trainer, hf.TrainerMixin), {})
+
+
+def test_a_named_mix_is_remixed_on_resuming_only_when_asked(tmp_path, server, transformers):
+    from batchwire import hf
+
+    pq.write_table(pa.table({"input_ids": [[1, 2]] * 40, "labels": [[1, 2]] * 40}), tmp_path / "a.parquet")
+    data = Dataset(tmp_path / "a.parquet", ops=[ops.Pad(["input_ids", "labels"])])
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=3, n_embd=4, n_layer=1, n_head=1))
+
+    def train(weight, steps, resume, **options):
+        args = transformers.TrainingArguments(tmp_path / "out", use_cpu=True, max_steps=steps, report_to=[])
+        with Loader(Mix({"a": (data, 1), "b": (data, weight)}), 2, server=server) as loader:
+            hf.Trainer(model, args, train_dataset=loader, **options).train(resume)
+            return {name: source["rows"] for name, source in loader.stats()["sources"].items()}
+
+    assert train(1, 2, None) == {"a": 2, "b": 2}
+    with pytest.raises(StateMismatch, match="remix=True"):
+        train(0, 4, True)
+    assert train(0, 4, True, remix=True) == {"a": 6, "b": 2}

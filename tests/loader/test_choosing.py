@@ -207,3 +207,13 @@ def test_a_long_list_of_ids_keeps_what_pyarrow_keeps(server, tmp_path, kind):
             expected = pq.read_table(path, filters=[("id", operator, pa.array(asked, kind))])
             data = Dataset(path, filter=[("id", operator, asked)])
             assert read_table(data, 999, server=server) == expected.to_pylist()
+
+
+def test_a_partitions_numbers_keep_their_sides_when_a_word_joins_them(server, tmp_path):
+    def first_side(*users):
+        for user in users:
+            (tmp_path / f"user={user}").mkdir()
+            pq.write_table(pa.table({"x": [str(user)]}), tmp_path / f"user={user}/a.parquet")
+        return set(read_all(Dataset(tmp_path).split([1, 1], by="user")[0], server=server)["x"])
+
+    assert first_side(*range(20)) == first_side("guest") - {"guest"}

@@ -108,8 +108,8 @@ def test_a_version_2_state_resumes_with_the_same_batches(name):
         assert contents(loader.repeat(2)) == golden["rest"]
 
 
-def second_release_loaders():
-    npy, parquet = GOLDEN / "shards" / "npy", GOLDEN / "shards" / "parquet"
+def second_release_loaders(shards):
+    npy, parquet = shards / "npy", shards / "parquet"
     whole = Pack(
         "tokens",
         6,
@@ -133,34 +133,33 @@ def second_release_loaders():
     }
 
 
-def saved_and_resumed(server, name, state=None):
-    """The state after three steps, and what follows that state or another."""
-    data, options = second_release_loaders()[name]
+def saved_and_resumed(server, shards, name, state):
+    """The state after three steps, and what follows the one given."""
+    data, options = second_release_loaders(shards)[name]
     with Loader(data, 4, rank=1, world_size=2, server=server, **options) as loader:
         list(loader.steps(3))
         saved = loader.state_dict()
-        loader.load_state_dict(state or saved)
+        loader.load_state_dict(state)
         found = {"state": saved, "rest": contents(loader.repeat(2))}
     if isinstance(data, Mix):
-        remixed = Mix(
-            {"a": (GOLDEN / "shards" / "npy" / "1.npy", 0.3), "idle": (GOLDEN / "shards" / "npy", 1)}, rows=70
-        )
+        remixed = Mix({"a": (shards / "npy" / "1.npy", 0.3), "idle": (shards / "npy", 1)}, rows=70)
         with Loader(remixed, 3, rank=2, world_size=3, server=server, **options) as loader:
-            loader.load_state_dict(state or saved, remix=True)
+            loader.load_state_dict(state, remix=True)
             found |= {"remixed": contents(loader.steps(20)), "remixed state": loader.state_dict()}
     return found
 
 
-@pytest.mark.parametrize("name", second_release_loaders())
-def test_orders_2_and_3_and_the_rules_of_splits_and_whole_documents_hold(server, name):
+@pytest.mark.parametrize("name", second_release_loaders(GOLDEN))
+def test_orders_2_and_3_and_the_rules_of_splits_and_whole_documents_hold(server, tmp_path, name):
     golden = json.loads((GOLDEN / "states-v3.json").read_text())[name]
-    assert saved_and_resumed(server, name, golden["state"]) == golden
+    shards = shutil.copytree(GOLDEN / "shards", tmp_path / "shards")
+    assert saved_and_resumed(server, shards, name, golden["state"]) == golden
 
 
 def sides(server, folder):
     """For a column of each kind, the part that a split by it gives each row."""
     numbers = np.arange(24)
-    columns = {"float": numbers / 4, "text": list(map(str, numbers)), "day": numbers.astype("M8[D]")}
+    columns = {"float": numbers / 4, "text": [f"n{n}" for n in numbers], "day": numbers.astype("M8[D]")}
     columns |= {"decimal": [Decimal(int(n)) / 4 for n in numbers], "null": [None, *numbers[1:]]}
     pq.write_table(pa.table({"n": numbers, **columns}), path := folder / "a.parquet")
     data = Dataset(path, columns=["n"])

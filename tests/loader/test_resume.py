@@ -173,7 +173,7 @@ def test_a_damaged_or_newer_state_is_refused(server, tmp_path):
         for key in "position", "lane_rows":
             with pytest.raises(ValueError, match=key):
                 loader.load_state_dict({**state, key: 24})
-        for key, newer in ("version", 3), ("order_version", 2):
+        for key, newer in ("version", 99), ("order_version", 99):
             with pytest.raises(StateMismatch, match="Upgrade"):
                 loader.load_state_dict({**state, key: newer})
         with pytest.raises(TypeError, match="state_dict"):

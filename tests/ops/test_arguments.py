@@ -23,6 +23,7 @@ EVERY_OP = [
     ops.Rename("x", "y"),
     ops.Stack(["x", "y"], "z"),
     ops.Map("name"),
+    ops.Tokenize("x", '{"model": {}}', max_length=4),
 ]
 
 

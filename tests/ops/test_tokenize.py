@@ -1,12 +1,14 @@
 """The Tokenize op and `batchwire tokenize`, against the tokenizers library, and Pad's side and multiple."""
 
+import shutil
+
 import grpc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
-from batchwire import Dataset, Loader, Mix, NotFound, ops
+from batchwire import Dataset, Loader, Mix, NotFound, Pack, ops
 from batchwire.v1 import batchwire_pb2 as pb
 from tests.cli.commands import output_of
 from tests.support import writers
@@ -78,6 +80,37 @@ def test_machines_share_the_command_and_it_skips_what_is_done(saved, tmp_path):
     writers.write_jsonl(source / "lang=en/0.jsonl", [{"text": TEXTS[0], "id": 7}])
     assert "of 1 shard to" in output_of(*words)
     assert "never written to" in batchwire(*words[:-1], source / "tokens").stderr
+
+
+def test_a_second_run_neither_repeats_nor_replaces_another_sources_rows(saved, server, tmp_path):
+    def tokenize(*sources):
+        paths = [tmp_path / source for source in sources]
+        return batchwire("tokenize", *paths, "--tokenizer", saved[0], "--keep", "n", "-o", tmp_path / "out")
+
+    lines = {"web/0.jsonl": {"n": 1}, "code/0.jsonl": {"n": 0.5}, "web/1.jsonl": {}}
+    for number, (name, line) in enumerate(lines.items()):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        writers.write_jsonl(tmp_path / name, [{"text": TEXTS[0], **line}])
+        assert not number or tokenize("web", "code").stderr == ""
+    assert [row["n"] for row in read_table(tmp_path / "out", server=server)] == [0.5, 1.0, None]
+    assert "not made from these shards" in tokenize("web").stderr
+    assert "a folder of its own" in tokenize("code").stderr
+
+
+def test_a_pack_of_what_an_op_makes_is_told_that_packing_comes_first(saved, server, tmp_path):
+    writers.write_jsonl(tmp_path / "a.jsonl", [{"text": TEXTS[0]}])
+    data = Dataset(tmp_path, ops=[ops.Tokenize("text", saved[0])], pack=Pack("input_ids", 2))
+    with pytest.raises(NotFound, match="Packing comes first"):
+        read_table(data, server=server)
+
+
+def test_a_configs_tokenizer_lies_beside_it(saved, tmp_path):
+    writers.write_jsonl(tmp_path / "a.jsonl", [{"text": TEXTS[0]}])
+    op = '{op = "Tokenize", column = "text", tokenizer = "t.json"}'
+    (tmp_path / "s.toml").write_text(f'datasets.a = {{source = "a.jsonl", ops = [{op}]}}')
+    assert "datasets.a.ops[0]" in batchwire("serve", "--config", tmp_path / "s.toml", "--check").stderr
+    shutil.copy(saved[0], tmp_path / "t.json")
+    assert batchwire("serve", "--config", tmp_path / "s.toml", "--check").returncode == 0
 
 
 @pytest.mark.parametrize(("length", "width"), [(None, 8), (3, 4)])

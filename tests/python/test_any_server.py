@@ -210,3 +210,26 @@ def test_a_forked_child_gets_a_finisher_of_its_own(table, server):
                 os._exit(2)
         assert [n for batch in steps for n in -batch["n"]] == list(range(8, ROWS))
         assert os.waitpid(child, 0)[1] == 0
+
+
+def test_image_ops_on_either_side_of_the_map_are_checked_against_each_other(server, tmp_path):
+    picture = encode(photo(20, 30), "PNG")
+    path = write(tmp_path / "a.parquet", {"a": [picture], "b": [picture], "boxes": [[2, 3, 10, 12]]})
+
+    def read(first, second):
+        same = ops.Map(lambda row, rng: row, workers=1)
+        with Loader(Dataset(path, ops=[first, ops.Ragged("boxes"), same, second]), server=server) as loader:
+            list(loader)
+
+    with pytest.raises(DataError, match="an earlier Image has changed it"):
+        read(ops.Image("a", size=8, boxes="boxes"), ops.Image("b", size=8, boxes="boxes"))
+    with pytest.warns(UserWarning, match="will not line up"):
+        read(ops.Image("a", size=8, flip=True), ops.Image("b", size=8))
+
+
+def test_new_ranks_take_no_second_stream(serve, table, monkeypatch):
+    data = Dataset(table, columns=["n"], ops=[ops.Map(lambda row, rng: row, workers=1)])
+    with Loader(data, 50, server=serve("--allow", table.parent, "--max-streams", 1).address) as loader:
+        assert len(loader) == 1
+        monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "2")
+        assert [batch.num_rows for batch in loader] == [21]

@@ -173,3 +173,20 @@ def test_warm_says_when_it_can_do_no_good(serve, shared_server, bucket, tmp_path
     ):
         done = batchwire("warm", source, "--server", server.address)
         assert (done.returncode, words in done.stderr) == (code, True), done.stderr
+
+
+def test_inspect_shows_a_jagged_column_as_its_lists(shared_server, tmp_path):
+    pq.write_table(pa.table({"l": [[], [2, 3]]}), tmp_path / "a.parquet")
+    words = "inspect", tmp_path, "--op", 'Jagged("l")'
+    assert json_of(*words, "--server", shared_server.address)["sample"] == json_of(*words)["sample"]
+
+
+def test_locate_keeps_a_hidden_partition_hidden(serve, tmp_path):
+    (tmp_path / "data/sick=yes").mkdir(parents=True)
+    pq.write_table(pa.table({"x": [1]}), path := tmp_path / "data/sick=yes/a.parquet")
+    config = 'datasets.some = {source = "data", columns = ["x"]}\ndatasets.all = {source = "data"}'
+    (tmp_path / "s.toml").write_text(config)
+    address = serve("--config", tmp_path / "s.toml").address
+    for name, shard in ("some", None), ("all", str(path)):
+        with Loader(name, server=address) as loader:
+            assert loader.locate(0) == [{"shard": shard, "row": 0}]

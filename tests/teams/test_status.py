@@ -145,6 +145,14 @@ def test_it_names_what_holds_a_stream_back_even_while_that_is_stuck(service):
             stuck.unlink()
 
 
+def test_it_sees_a_wait_for_a_map_on_the_trainers_host(service):
+    dawdle = ops.Map(lambda row, rng: time.sleep(0.02) or row, workers=1)
+    with job_of("vision", service, Dataset("images", ops=[dawdle])) as job:
+        job.take(15)
+        (stream,) = streams_on(service.address, "vision-secret")
+    assert (stream.slowest_stage, stream.wait_share > 0.3) == ("ops", True)
+
+
 @slow
 def test_watch_prints_again_until_interrupted(service):
     command = [BATCHWIRE, "status", service.address, "--watch", "--json"]

@@ -59,7 +59,7 @@ def locate(session: Session, index: Any, source: Any) -> list[dict[str, Any]]:
         raise TypeError("An iterable source has no stored rows to locate.")
     if source is None and isinstance(data, Mix):
         raise ValueError("In a mix, a row number counts within its source. Pass that too, from batch.source.")
-    if isinstance(source, str):
+    if isinstance(source, str) and names:
         source = names.index(check.choice("source", source, names))
     source = check.integer(
         "source", 0 if source is None else source, most=len(data.sources) - 1 if isinstance(data, Mix) else 0

@@ -116,7 +116,7 @@ class Session:
         options = self.options
         self.plan = plan = previous.plan if previous else self._ask_for_plan()
         if self._finisher:
-            self._finisher.resume(plan)
+            self._finisher.resume(plan, previous._finisher if previous else None)
         if self.is_iterable:
             options.check_suits_iterable(sampled=options.batch_sampler is not None)
         elif options.batch_sampler is None:

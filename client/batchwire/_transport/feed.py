@@ -68,6 +68,8 @@ class Feed(Call[Delivered[T]]):
         self.stage_s: Mapping[str, float] = {}
         self.endpoint: Endpoint | None = None
         """The replica that it has heard from on its present connection."""
+        self._finishing_wait_s = 0.0
+        """For the next report: how long the trainer waited for the last chunk after it had arrived."""
         self._moving = False
         self._balancer: Balancer | None = None
         if resumable and isinstance(endpoints, Replicas) and endpoints.may_be_several:
@@ -113,7 +115,9 @@ class Feed(Call[Delivered[T]]):
             if self._connection:
                 link, leases = self._connection
                 released, retired = leases.returns()
-                link.send(pb.ReadRequest(credits=1, released=released, retired=retired, wait_s=wait_s))
+                report = pb.ReadRequest(credits=1, released=released, retired=retired, wait_s=wait_s)
+                report.finishing_wait_s, self._finishing_wait_s = self._finishing_wait_s, 0.0
+                link.send(report)
         return delivered, wait_s
 
     def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:

@@ -431,7 +431,7 @@ class Shuffle(_message.Message):
     def __init__(self, block_rows: _Optional[int] = ..., window_rows: _Optional[int] = ..., coarse: bool = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("start", "spans", "credits", "released", "retired", "wait_s", "mover")
+    __slots__ = ("start", "spans", "credits", "released", "retired", "wait_s", "mover", "finishing_wait_s")
     START_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     CREDITS_FIELD_NUMBER: _ClassVar[int]
@@ -439,6 +439,7 @@ class ReadRequest(_message.Message):
     RETIRED_FIELD_NUMBER: _ClassVar[int]
     WAIT_S_FIELD_NUMBER: _ClassVar[int]
     MOVER_FIELD_NUMBER: _ClassVar[int]
+    FINISHING_WAIT_S_FIELD_NUMBER: _ClassVar[int]
     start: Start
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     credits: int
@@ -446,7 +447,8 @@ class ReadRequest(_message.Message):
     retired: _containers.RepeatedScalarFieldContainer[int]
     wait_s: float
     mover: bytes
-    def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., credits: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., retired: _Optional[_Iterable[int]] = ..., wait_s: _Optional[float] = ..., mover: _Optional[bytes] = ...) -> None: ...
+    finishing_wait_s: float
+    def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., credits: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., retired: _Optional[_Iterable[int]] = ..., wait_s: _Optional[float] = ..., mover: _Optional[bytes] = ..., finishing_wait_s: _Optional[float] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("data", "digest", "order_version", "seed", "rank", "world_size", "batch_size", "batches_per_step", "last_step")

@@ -42,6 +42,10 @@ class BadRows(DataError):
         self.causes = causes
 
 
+class MisfitCause(str):
+    """The cause of a row that Python made in another form than the first. Fillers would be no cure for it."""
+
+
 class Kept(ABC):
     """What one stage has kept of a run of rows in earlier epochs, by place among them. See `Stage.keeps`."""
 

@@ -7,14 +7,15 @@ import secrets
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchwire import DataError, Dataset, ops
+from batchwire import DataError, Dataset, NotFound, ops
 from batchwire._shared import checks as check
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire._shared.position import short_hash
@@ -75,16 +76,20 @@ def run(arguments: argparse.Namespace) -> None:
         for warning in listing.warnings:
             say(f"Warning: {warning}", sys.stderr)
         entries = [entry for _, entry in listing.places()]
-        targets = _targets(entries, _folder(arguments.output, entries, listing))
+        targets = _targets(entries, folder := _folder(arguments.output, entries, listing))
+        if others := sorted(set(folder.rglob("*.parquet")) - set(targets)):
+            what = f"{str(others[0])!r} is not made from these shards, but will be read with the rest"
+            say(f"Warning: {what}. If it is from an earlier run, remove it.", sys.stderr)
+        schema = _schema(dataset, listing, context, op, keep)
         ours, quiet = range(rank, len(entries), world_size), replace(context, progress=progress.unmeasured())
         progress.begin("tokenizing shards", len(ours))
         written = tokens = 0
         for number in ours:
             file = entries[number].file
-            mark = json.dumps([file.size, file.version, short_hash(op.tokenizer), op.column, keep]).encode()
+            mark = [file.uri, file.size, file.version, short_hash(op.tokenizer), op.column, str(schema)]
             if not _is_done(targets[number], mark):
                 alone = listing.only(iter(place == number for place in range(len(entries))))
-                tokens += _write(_groups(dataset, alone, quiet, op, keep), targets[number], mark)
+                tokens += _write(_groups(dataset, alone, quiet, op, schema), targets[number], mark)
                 written += 1
             progress.advance()
     done = f" {counted(len(ours) - written, 'shard')} had been done before." if written < len(ours) else ""
@@ -113,7 +118,10 @@ def _folder(name: str, entries: Sequence[Entry], listing: Listing) -> Path:
 
 def _targets(entries: Sequence[Entry], folder: Path) -> list[Path]:
     """They keep the shards' folders, and so their partitions and their order."""
-    paths = [Path(entry.name) for entry in entries]
+    roots = [Path(entry.path.removesuffix(entry.name)) for entry in entries]
+    levels = zip(*(root.parts for root in set(roots)), strict=False)
+    above = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    paths = [Path(*root.parts[above:], entry.name) for root, entry in zip(roots, entries, strict=True)]
     if any(path.is_absolute() or ".." in path.parts for path in paths):
         raise ValueError(
             "A shard's name leads out of its folder, so its tokens cannot be written under that name."
@@ -123,13 +131,14 @@ def _targets(entries: Sequence[Entry], folder: Path) -> list[Path]:
         f".{e}" for format in FORMATS.values() for e in (*format.extensions, *format.doubtful_extensions)
     }
     names = [str(path.with_suffix("") if path.suffix.lower() in known else path) for path in paths]
-    if max(Counter(names).values()) > 1:
-        names = [f"{number:06}-{Path(name).name}" for number, name in enumerate(names)]
+    if (repeated := Counter(names).most_common(1)[0])[1] > 1:
+        twins = [entry.path for entry, name in zip(entries, names, strict=True) if name == repeated[0]]
+        raise ValueError(f"{twins[0]!r} and {twins[1]!r} would be written to one file. Leave one out.")
     return [folder / f"{name}.parquet" for name in names]
 
 
-def _is_done(target: Path, mark: bytes) -> bool:
-    """Only our own output is ever replaced."""
+def _is_done(target: Path, mark: list[object]) -> bool:
+    """Only our own output, of the same shard, is ever replaced. A mark starts with its shard."""
     if not target.exists():
         return False
     try:
@@ -140,21 +149,38 @@ def _is_done(target: Path, mark: bytes) -> bool:
         raise ValueError(
             f"{str(target)!r} exists, and is not a whole file that this command wrote. Remove it."
         )
-    return found == mark
+    if (earlier := json.loads(found))[0] != mark[0]:
+        raise ValueError(
+            f"{str(target)!r} holds the tokens of {earlier[0]!r}, not of {mark[0]!r}. Give each source a "
+            "folder of its own."
+        )
+    return earlier == mark
+
+
+def _schema(
+    dataset: Dataset, listing: Listing, context: OpenContext, op: ops.Tokenize, keep: Sequence[str]
+) -> pa.Schema:
+    """A kept column has the type that it has in the whole dataset, so that the outputs open as one."""
+    columns = take_inventory(dataset, listing, context).open(context).columns if keep else ()
+    return pa.schema([(op.into, IDS), *(arrow_field(c) for name in keep for c in columns if c.name == name)])
 
 
 def _groups(
-    dataset: Dataset, listing: Listing, context: OpenContext, op: ops.Tokenize, keep: Sequence[str]
+    dataset: Dataset, listing: Listing, context: OpenContext, op: ops.Tokenize, schema: pa.Schema
 ) -> Iterator[pa.Table]:
     """One shard's row groups. There is always one, though it may be empty."""
     inventory = take_inventory(dataset, listing, context)
     if not any(entry.file.size for _, entry in listing.places()):  # so it has no columns either
-        yield pa.schema([(op.into, IDS), *((name, pa.null()) for name in keep)]).empty_table()
+        yield schema.empty_table()
         return
-    reader: Reader = inventory.open(context)
+    present = {op.column: None}
+    for name in schema.names[1:]:
+        with suppress(NotFound):  # a key that no line of this shard has
+            inventory.open(replace(context, columns=(name,)))
+            present[name] = None
+    reader: Reader = inventory.open(replace(context, columns=tuple(present)))
     stage = TokenizeStage(op, OpInput("tokenize", reader.columns, lambda: iter(()), None))
-    kept = [column for name in keep for column in reader.columns if column.name == name]
-    schema = pa.schema([(op.into, IDS), *map(arrow_field, kept)])
+    columns = {column.name: column for column in reader.columns}
     held: list[pa.RecordBatch] = []
     edges = reader.layout.section_starts.tolist()
     for section, (start, stop) in enumerate(pairwise(edges)):
@@ -164,7 +190,11 @@ def _groups(
             except BadRows as error:
                 place, cause = min(error.causes.items())
                 raise DataError(f"Cannot use {reader.locate(first + place)}: {cause}") from None
-            held.append(pa.record_batch([ids, *(to_arrow(c, rows[c.name]) for c in kept)], schema))
+            kept = (
+                to_arrow(columns[name], rows[name]).cast(kind) if name in rows else pa.nulls(len(ids), kind)
+                for name, kind in zip(schema.names[1:], schema.types[1:], strict=True)
+            )
+            held.append(pa.record_batch([ids, *kept], schema))
             context.progress.advance(0)
             if sum(len(batch[0].values) for batch in held) >= GROUP_TOKENS:
                 yield pa.Table.from_batches(held)
@@ -173,16 +203,15 @@ def _groups(
         yield pa.Table.from_batches(held, schema)
 
 
-def _write(groups: Iterator[pa.Table], target: Path, mark: bytes) -> int:
+def _write(groups: Iterator[pa.Table], target: Path, mark: list[object]) -> int:
     """Returns the number of tokens."""
     first, tokens = next(groups), 0
+    schema = first.schema.with_metadata({_MARK: json.dumps(mark)})
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".batchwire-{secrets.token_hex(8)}")  # listings skip a name with a dot
     try:
         with partial.open("xb") as file:
-            with pq.ParquetWriter(
-                file, first.schema.with_metadata({_MARK: mark}), compression="zstd", write_page_checksum=True
-            ) as writer:
+            with pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer:
                 for group in chain([first], groups):
                     writer.write_table(group, max(len(group), 1))
                     tokens += sum(len(chunk.values) for chunk in group.column(0).chunks)

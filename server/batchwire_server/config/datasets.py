@@ -1,19 +1,22 @@
 """A dataset's options as plain values. Config files and Flight tickets spell them alike."""
 
 import dataclasses
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from batchwire import Dataset, Pack, Raw, ops
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split
 from batchwire._shared.wire import OP_CLASSES, refuse_files
+from batchwire_server.config.options import absolute
 from batchwire_server.config.tables import ConfigTable, at, suggest
 
 OPTIONS = ("format", "columns", "filter", "pack", "ops", "on_error", "missing_columns", "prune", "choose")
 
 
-def dataset_of(table: ConfigTable, source: Any, *, from_caller: bool = False) -> Dataset:
-    """What comes `from_caller` may not have the server read a file, such as a tokenizer."""
+def dataset_of(table: ConfigTable, source: Any, *, folder: str | None) -> Dataset:
+    """`folder` is the config's. A caller has none, and may not have the server read a tokenizer's file."""
     pack, format = table.get("pack", dict), table.get("format", str, dict)
     options = {
         "format": _built(Raw, format, table.name("format")) if isinstance(format, dict) else format,
@@ -21,7 +24,7 @@ def dataset_of(table: ConfigTable, source: Any, *, from_caller: bool = False) ->
         "filter": table.get("filter", list),
         "pack": None if pack is None else _built(Pack, pack, table.name("pack")),
         "ops": [
-            _op(values, f"{table.name('ops')}[{number}]", from_caller=from_caller)
+            _op(values, f"{table.name('ops')}[{number}]", folder)
             for number, values in enumerate(table.get("ops", list, default=[]))
         ],
         "on_error": table.get("on_error", str, default="raise"),
@@ -62,13 +65,17 @@ def _choice(values: Any, where: str) -> Choice:
         return Listed.of(table.need("rows", list))
 
 
-def _op(values: Any, where: str, *, from_caller: bool) -> ops.Op:
+def _op(values: Any, where: str, folder: str | None) -> ops.Op:
     name = ConfigTable(values, where, values).need("op", str)
     if name not in OP_CLASSES:
         raise ValueError(f"{where}: There is no op {name!r}. {suggest(name, OP_CLASSES)}")
-    if from_caller:
+    if folder is None:
         with at(where):
             refuse_files(name, values)
+    elif isinstance(given := values.get("tokenizer"), str) and not given.startswith("{"):
+        path = absolute(given, folder)
+        if given.endswith(".json") or os.path.exists(path):  # else it is a name on the Hub
+            values = values | {"tokenizer": Path(path)}
     return _built(OP_CLASSES[name], {key: value for key, value in values.items() if key != "op"}, where)
 
 

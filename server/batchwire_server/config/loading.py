@@ -185,7 +185,7 @@ def _add_dataset(config: Config, name: str, table: ConfigTable, folder: str, map
     else:
         code = config.code[name] = _code(table, kind, kind)
         source = PythonSource(name, kind, code.workers)
-    dataset = config.datasets[name] = datasets.dataset_of(table, source)
+    dataset = config.datasets[name] = datasets.dataset_of(table, source, folder=folder)
     used = [str(op.f) for op in dataset.ops if isinstance(op, ops.Map)]
     _check_known(used, maps, table.name("ops"), "map")
 

@@ -5,6 +5,8 @@ import difflib
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from batchwire import NotFound
+
 _KINDS = {
     str: "a string",
     int: "an integer",
@@ -64,7 +66,7 @@ def at(where: str) -> Iterator[None]:
     """Say where a constructor's complaint applies."""
     try:
         yield
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, NotFound) as error:
         raise ValueError(f"{where}: {error}" if where else str(error)) from None
 
 

@@ -89,7 +89,7 @@ class Detector:
                 self._report_nothing(source, found, unread)
                 return []
         if len(matches) > 1 and precedence is Precedence.LAST:  # one is data, and the other lies beside it
-            most = max(matches, key=lambda format: _weight(matches[format]))
+            most = _likelier(matches)
             matches = {most: matches[most]}
         for format, entries in matches.items():
             if not self.format:
@@ -218,9 +218,16 @@ def _doubts(entry: Entry, format: Format | None, formats: Sequence[Format], *, n
     return []
 
 
-def _weight(entries: Sequence[Entry]) -> int:
-    """A file that only describes its neighbours does not count."""
-    return sum(not entry.base_name.startswith("metadata.") for entry in entries)
+def _likelier(matches: Matches) -> Format:
+    """The one with far more files, or else with more bytes. A file about its neighbours does not count."""
+    data = {
+        format: [entry for entry in entries if not entry.base_name.startswith("metadata.")]
+        for format, entries in matches.items()
+    }
+    fewer, *_, more = sorted(data, key=lambda format: len(data[format]))
+    if len(data[more]) > suspicions.FEW_FILES * len(data[fewer]):
+        return more
+    return max(data, key=lambda format: sum(entry.file.size for entry in data[format]))
 
 
 def _names(entries: Sequence[Entry]) -> str:

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from batchwire import Dataset, Error
+from batchwire import Dataset, Error, NotFound
 from batchwire._shared.data.dataset import ColumnSources
 from batchwire_server.base import limits
 from batchwire_server.discovery import manifest, suspicions
@@ -69,7 +70,9 @@ def list_files(
     total = changed_ns = 0
     for name, paths in sources.items():
         found[name] = []
-        for path, files in zip(paths, _find(paths, context, report), strict=True):
+        listings = _find(paths, context, report)
+        named = {entry.path for files in listings for entry in files.entries[:1] if entry.explicit}
+        for path, files in zip(paths, listings, strict=True):
             entries = files.entries
             alone = not parallel and len(paths) == len(entries) == 1 and entries[0].explicit
             if alone and manifest.is_manifest(head_of(entries[0], context)):
@@ -79,7 +82,10 @@ def list_files(
             if until_ns is not None:
                 files.entries = [e for e in entries if e.explicit or e.file.modified_ns <= until_ns]
                 files.until_ns = until_ns
-            found[name].append(shards := detector.shards(path, files) if files.entries else [])
+            shards = detector.shards(path, files) if files.entries else []
+            if shards and entries[0].explicit and entries[0].path != shards[0].path in named:
+                shards = []  # an index, whose shard is listed too
+            found[name].append(shards)
             if detector.format:
                 warnings += *files.warnings, *suspicions.of_names(detector.format, shards, files, filtered)
             total, changed_ns = total + len(shards), max(changed_ns, files.changed_ns)
@@ -91,7 +97,13 @@ def list_files(
 def _find(paths: Sequence[str], context: OpenContext, report: Report) -> list[SourceFiles]:
     def find(path: str) -> SourceFiles:
         hidden: set[str] = set()
-        return SourceFiles(context.storage.find(path, context.access, context.progress, hidden), hidden)
+        try:
+            return SourceFiles(context.storage.find(path, context.access, context.progress, hidden), hidden)
+        except NotFound as error:
+            with suppress(Error):  # some libraries name a shard and its index by what the two share
+                if context.storage.stat(f"{path}.idx", context.access):
+                    error = NotFound(f"{error} To read the shard beside {path}.idx, give its extension too.")
+            raise error from None
 
     if len(paths) == 1:
         return [find(paths[0])]

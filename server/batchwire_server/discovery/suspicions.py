@@ -17,6 +17,8 @@ _HOUSEKEEPING = re.compile(
     r"\.|_(?:_MACOSX|_pycache__|temporary|delta_log|change_data|spark_metadata|logs|symlink_format_manifest)\Z"
 )
 _FOLDERS_SEARCHED = 3
+FEW_FILES = 10
+"""So many pictures may be only a README's."""
 
 
 def of_names(
@@ -115,11 +117,21 @@ def of_other_data(
         if rival is format or rival.precedence is Precedence.FIRST:
             continue
         theirs = [entry for entry in others if rival.claims(entry.name)]
+        only_pictures = not format.has_headers and len(shards) <= FEW_FILES
+        if only_pictures:
+            theirs += [
+                entry
+                for entry in others
+                if extension_of(entry.name) in rival.doubtful_extensions and entry.file.size > shard_bytes
+            ]
+            theirs = [entry for entry in theirs if not entry.base_name.startswith("metadata.")]
         nbytes = sum(entry.file.size for entry in theirs)
-        if not rival.has_headers:  # a few pictures may be only a README's
+        if not rival.has_headers:
             likely = len(theirs) > len(shards) + 1 and (
-                nbytes > shard_bytes or len(theirs) > 10 * len(shards)
+                nbytes > shard_bytes or len(theirs) > FEW_FILES * len(shards)
             )
+        elif only_pictures:
+            likely = bool(theirs)
         else:
             twinned = any(entry.name.rpartition(".")[0] in stems for entry in theirs)
             likely = (twinned and rival.precedence is Precedence.USUAL) or (
@@ -147,18 +159,20 @@ def of_hidden_data(format: Format, found: SourceFiles, context: OpenContext) -> 
         if is_data(name) and not name.startswith("._"):
             yield _skipped(path, f"{found.root}**/{name[0]}*.{extension_of(name)}")
             return
-        if not (_HOUSEKEEPING.match(name) or name.isupper()) and ("=" in name or "." not in name):
+        is_marker = format.has_headers and name.isupper()  # such as _SUCCESS. A class may be named so too
+        if not (_HOUSEKEEPING.match(name) or is_marker) and ("=" in name or "." not in name):
             folders.append(path)
     for path in folders[:_FOLDERS_SEARCHED]:
         with suppress(Error):
             entries = context.storage.find(path, context.access, Progress())
             if any(is_data(entry.name) for entry in entries):
-                yield _skipped(path, path)
+                yield _skipped(path, path if format.has_headers else None)  # as a source, it has no label
                 return
 
 
-def _skipped(path: str, cure: str) -> str:
+def _skipped(path: str, source: str | None) -> str:
+    otherwise = f", or add {source!r} to the list of sources" if source else ""
     return (
         f"{path!r} looks like data, but is skipped, as are all names that start with _ or a dot. "
-        f"Rename such files, or add {cure!r} to the list of sources."
+        f"Rename such files{otherwise}."
     )

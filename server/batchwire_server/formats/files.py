@@ -24,12 +24,28 @@ PATH_BYTES = 64
 _LABEL = Column("label", Kind.DENSE, np.dtype(np.int64))
 _CLUTTER = ("thumbs.db", "desktop.ini")
 _NOTES = frozenset("csv json jsonl log md parquet txt xml yaml yml".split())  # noqa: SIM905
+_UNREAD_IMAGES = ("arw", "cr2", "cr3", "dcm", "dng", "exr", "heic", "heif", "jxl", "nef", "psd", "tga")
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 class FilesFormat(Format):
     name, title = "files", "image"
-    extensions = ("jpg", "jpeg", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "avif")
+    extensions = (
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "jp2",
+        "png",
+        "bmp",
+        "gif",
+        "webp",
+        "tif",
+        "tiff",
+        "ppm",
+        "pgm",
+        "avif",
+    )
     precedence, pairs, has_headers = Precedence.LAST, True, False
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
@@ -45,12 +61,13 @@ class FilesFormat(Format):
         candidates = [entry for entry in candidates if entry.base_name.lower() not in _CLUTTER]
         images = [entry for entry in candidates if self.claims(entry.name)]
         others = [entry for entry in candidates if not self.claims(entry.name)]
-        if len(images) <= len(others) or not found.is_folder:
+        if len(images) <= len(others) or (others and not found.is_folder):
             return candidates
-        if strays := [entry for entry in others if extension_of(entry.name) not in _NOTES]:
+        strays = [entry for entry in others if extension_of(entry.name) not in _NOTES]
+        if strays := strays or [e for e in found.entries if extension_of(e.name) in _UNREAD_IMAGES]:
             found.warnings.append(
                 f"{found.root!r} is a folder of images, so other files, such as {strays[0].name!r}, are "
-                f"skipped. To read every file, name {found.root + '**/*'!r}."
+                f'skipped. To read every file, name {found.root + "**/*"!r} with format="files".'
             )
         return images
 
@@ -71,6 +88,12 @@ class FilesFormat(Format):
             yield (
                 f"There is no `label`, because some files, such as {loose[0].path!r}, lie in no class "
                 f"folder. To leave those out, name {loose[0].path.removesuffix(loose[0].name) + '*/'!r}."
+            )
+        elif not loose and len(folders) == 1 and len({e.name.rpartition("/")[0] for e in entries}) > 1:
+            top = entries[0].path.removesuffix(entries[0].name) + folders.pop()
+            yield (
+                f"Every row's `label` is 0, because all the files lie under {top!r}. If the folders in that "
+                "are the classes, name it instead."
             )
 
 

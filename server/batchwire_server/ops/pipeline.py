@@ -12,7 +12,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.registry import Registry
 from batchwire_server.base.rows import BadRows, Destinations, Kept, RowContext
-from batchwire_server.ops.stage import Binder, FirstRows, OpInput, Stage, Varying, unmarked
+from batchwire_server.ops.stage import Binder, FirstRows, ImageUse, OpInput, Stage, Varying, unmarked
 
 OPS: Registry[str, Binder] = Registry(
     {
@@ -95,20 +95,22 @@ class Pipeline:
         bind_map: Callable[..., Stage] | None = None,
         *,
         first_place: int = 0,
+        images: tuple[ImageUse, ...] = (),
     ) -> None:
-        """`sample` is called only if an op must see a row to know its types. `first_place` counts any ops
-        that ran elsewhere before these."""
+        """`sample` is called only if an op must see a row to know its types. `first_place` and `images`
+        tell of any ops that ran elsewhere before these."""
         limits.enforce(len(listed), limits.OPS, "Ops on one dataset", "Join some of them in a Map.")
         self._links: list[_Link] = []
         current = columns
         for place, op in enumerate(listed, first_place):
             name, covered = type(op).__name__, ragged_columns(listed[place - first_place + 1 :])
             for single in _by_column(op):
-                links, earlier = self._links[:], tuple(link.stage for link in self._links)
-                given = OpInput(name, current, _through(links, sample), covered, bind_map, place, earlier)
+                links = self._links[:]
+                given = OpInput(name, current, _through(links, sample), covered, bind_map, place, images)
                 if stage := OPS[name].bind(single, given):
                     self._links.append(_Link(place, stage, {}))
                     current = stage.columns
+                    images += (stage.image_use,) if stage.image_use else ()
         self.columns = unmarked(current)
         self.warnings = [warning for link in self._links for warning in link.stage.warnings]
         self.per_step = any(link.stage.per_step for link in self._links)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,14 @@ FirstRows: TypeAlias = Callable[[], Iterator[tuple[Rows, RowContext]]]
 
 Varying: TypeAlias = frozenset[str] | None
 """The columns whose rows may differ in shape, because an op will see to it. None: all of them."""
+
+
+class ImageUse(NamedTuple):
+    """What a later Image op must know of an earlier one, to tell whether their results line up."""
+
+    column: str
+    draws: bool
+    writes: Sequence[str]
 
 
 class Region(Protocol):
@@ -48,6 +56,7 @@ class Stage(ABC):
     """Whether what it writes may show less than it was given, as a crop does."""
     warnings: tuple[str, ...] = ()
     """Likely mistakes in its arguments, for the plan."""
+    image_use: ImageUse | None = None
     region: Region | None = None
     """What can be pushed down to the reader, if it is the first op."""
     keeps: str | None = None
@@ -92,8 +101,8 @@ class OpInput:
     """How Map reaches the server's Python code, where there is any."""
     place: int = 0
     """The op's, in the dataset's list."""
-    earlier: tuple[Stage, ...] = ()
-    """The stages before it."""
+    earlier_images: tuple[ImageUse, ...] = ()
+    """Those of the ops before it, wherever they ran."""
 
     def column(self, name: str) -> Column:
         for column in self.columns:

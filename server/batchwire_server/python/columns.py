@@ -11,7 +11,7 @@ from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, unknown_column
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, Destinations, RowContext, destination
+from batchwire_server.base.rows import BadRows, Destinations, MisfitCause, RowContext, destination
 from batchwire_server.python.pool import Assignment, Requester, WorkerPool
 from batchwire_server.python.worker import nested, parcel
 from batchwire_server.python.worker.parcel import DENSE, KEPT, NESTED, RAGGED, Field
@@ -74,7 +74,8 @@ class WorkerColumns:
                 count = stop - start
                 for name, values in parcel.read(data, self.fields, shapes, room=count, rows=count).items():
                     arrays[name][start:stop] = values
-                problems.update({start + place: cause for place, cause in bad.items()})
+                for place, (cause, misfit) in bad.items():
+                    problems[start + place] = MisfitCause(cause) if misfit else cause
                 self._row_s = max(seconds / count, 1e-6)
                 return count
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from batchwire import DataError, Dataset, Pack
+from batchwire import DataError, Dataset, NotFound, Pack
 from batchwire._shared.data.choices import Choice, Split, Weighing, Where
 from batchwire._shared.data.dataset import Filter, choices_of
 from batchwire._shared.errors import InvalidRequest
@@ -21,6 +21,11 @@ from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.selection.choosing import arithmetic_subset
 from batchwire_server.selection.fields import stored_column
 from batchwire_server.selection.subsets import Subset, SubsetReader
+
+_PACKING_COMES_FIRST = (
+    "Packing comes first, so it cannot use a column that Map or Tokenize makes. Store the tokens beforehand, "
+    "as `batchwire tokenize` does."
+)
 
 
 @dataclass
@@ -35,6 +40,8 @@ class Selection:
     reader: Reader = field(init=False)
     _subsets: list[Subset] = field(default_factory=list)
     _splits: int = 0
+    _aliases: dict[str, str] = field(default_factory=dict)
+    """How a column was asked for, where that is not its name: "jpg;png" gives `jpg`."""
 
     def make(self, dataset: Dataset) -> None:
         context, pack = self.context, dataset.pack
@@ -42,7 +49,15 @@ class Selection:
             context = replace(
                 context, columns=pack.columns, ragged=frozenset(pack.columns), cropped=frozenset()
             )
-        self.stored = self.reader = self.open_reader(context)
+        try:
+            self.stored = self.reader = self.open_reader(context)
+        except NotFound as error:
+            if pack and dataset.ops:
+                raise NotFound(f"{error} {_PACKING_COMES_FIRST}") from None
+            raise
+        served = zip(self.stored.columns, context.columns or (), strict=False)
+        self._aliases = {column.name: asked for column, asked in served if asked != column.name}
+        self.pairing = [*self.pairing, *self._aliases.values()]  # since scans depend on them too
         if pack:
             from batchwire_server.selection.packing.documents import Documents
 
@@ -59,6 +74,7 @@ class Selection:
     def probe(self, names: Sequence[str], purpose: str) -> Reader:
         """The stored columns that these names read, for the rows kept so far."""
         columns = tuple(dict.fromkeys(stored_column(self.open_reader, self.context, name) for name in names))
+        columns = tuple(self._aliases.get(name, name) for name in columns)
         probe = self.open_reader(replace(self.context, columns=columns, ragged=frozenset()))
         if not np.array_equal(probe.layout.section_rows, self.stored.layout.section_rows):
             raise DataError(

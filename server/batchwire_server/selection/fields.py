@@ -29,7 +29,8 @@ class NamedField:
 
     def __init__(self, name: str, columns: Sequence[Column]) -> None:
         roots = (column for column in columns if name == column.name or name.startswith(column.name + "."))
-        root = max(roots, key=lambda column: len(column.name))
+        if (root := max(roots, key=lambda column: len(column.name), default=None)) is None:
+            raise unknown_column(name, [column.name for column in columns], "the rows")
         self._root, self._path = root.name, list[str]()
         self.column, rest = root, name[len(root.name) + 1 :]
         while rest:

@@ -3,6 +3,7 @@
 Saved states rest on these hashes, and so do users' held-out sets. They can never change.
 """
 
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -25,6 +26,7 @@ from batchwire_server.selection.subsets import Subset
 
 _NULL = 0x6E756C6C6E756C6C
 _PLACES = 1 << 63
+_INTEGER = re.compile(rb"0|-?[1-9][0-9]{0,18}")
 
 
 def side_of_split(
@@ -80,4 +82,5 @@ def _code(value: bytes | Decimal | None) -> int:
     if isinstance(value, Decimal):
         top, bottom = value.as_integer_ratio()
         return top % 2**64 if bottom == 1 else xxhash.xxh3_64_intdigest(f"{top}/{bottom}".encode())
-    return xxhash.xxh3_64_intdigest(value)
+    # A partition key's numbers become text when a word joins them, and must keep their sides.
+    return int(value) % 2**64 if _INTEGER.fullmatch(value) else xxhash.xxh3_64_intdigest(value)

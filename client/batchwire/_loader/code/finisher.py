@@ -96,6 +96,8 @@ class Finisher:
         self._bound = self._closed = False
         self._starting = threading.Lock()
         self._columns: pb.Plan | None = None
+        self._fetched: dict[tuple[int, int], Packet] = {}
+        """First rows, kept so that binding again takes no second stream."""
         self._with_rows: list[int] = []
         """The datasets whose first rows can be asked for."""
 
@@ -110,8 +112,10 @@ class Finisher:
         plan.MergeFrom(self._columns)
         return plan
 
-    def resume(self, plan: pb.Plan) -> None:
-        """Go on from a plan, which an earlier session may have completed."""
+    def resume(self, plan: pb.Plan, earlier: "Finisher | None" = None) -> None:
+        """Go on from a plan, which an earlier session's finisher may have completed."""
+        if earlier:
+            self._fetched = dict(earlier._fetched)
         sizes = [source.rows for source in plan.sources] or [plan.rows] * len(self._rest)
         if plan.kind != pb.PLAN_KIND_ITERABLE:
             self._with_rows = [number for number, rows in enumerate(sizes) if rows]
@@ -164,7 +168,9 @@ class Finisher:
         answer, _ = link.ask(("open", code, rest, self._with_rows))
         with self._first_rows() as first_row:
             while answer[0] == "first row":
-                chunk, body = first_row(*answer[1:])
+                if (wanted := answer[1:]) not in self._fetched:
+                    self._fetched[wanted] = first_row(*wanted)
+                chunk, body = self._fetched[wanted]
                 answer, _ = link.ask((chunk.SerializeToString(),), body)
         found, before = pb.Plan.FromString(answer[1]), self._columns
         if before and (found.columns, found.arrow_schema) != (before.columns, before.arrow_schema):

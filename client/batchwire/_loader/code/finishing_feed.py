@@ -63,7 +63,8 @@ class FinishingFeed(Feed[Any]):
         self.finishing_s.add(chunk.stage_s)
         warnings = [*delivered.warnings, *chunk.warnings]
         finished = Delivered(steps, delivered.last, delivered.bad_rows + chunk.bad_rows, warnings)
-        return finished, wait_s if ready else wait_s + time.perf_counter() - began
+        self._finishing_wait_s = 0.0 if ready else time.perf_counter() - began
+        return finished, wait_s + self._finishing_wait_s
 
     def close(self) -> None:
         super().close()

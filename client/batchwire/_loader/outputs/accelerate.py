@@ -52,6 +52,7 @@ class PreparedLoader:
         self.end_of_dataloader = False
         self.batch: Batch | None = None
         """The latest step's rows. A filler is among them only if it is alone."""
+        self.remix = False
         self.training = True
         """Whether a lone filler deserves a warning."""
 
@@ -96,7 +97,7 @@ class PreparedLoader:
         return self.loader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.loader.load_state_dict(state)
+        self.loader.load_state_dict(state, remix=self.remix)
 
     def gather(self, data: Any, use_gather_object: bool = False) -> Any:
         """What all the ranks made of this step's real rows, however many each has."""

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from batchwire import DataError, Dataset, Denied, Error, Loader, Server, Unavailable
+from batchwire import Batch, DataError, Dataset, Denied, Error, Loader, Server, Unavailable
+from batchwire._shared.columns import VALID, jagged_names
 from batchwire._shared.dialling import Contact
 from batchwire._shared.wire import columns_of, data_to_message
 from batchwire.v1 import batchwire_pb2 as pb
@@ -76,7 +77,7 @@ def _sample(dataset: Dataset, server: Server) -> list[dict[str, Any]]:
     with Loader(dataset, 1, rank=0, world_size=1, server=server) as loader:
         sound = (batch for batch in loader if batch.valid.all())
         try:
-            return [_shown(batch.index[0], batch) for batch in itertools.islice(sound, SHOWN_ROWS)]
+            return [_shown(batch.index[0], _by_row(batch)) for batch in itertools.islice(sound, SHOWN_ROWS)]
         except DataError as error:
             unconverted = error
     # Nulls among integers have no numpy form, and yet are no fault of the data.
@@ -84,6 +85,12 @@ def _sample(dataset: Dataset, server: Server) -> list[dict[str, Any]]:
         rows = [batch.to_pydict() for batch in itertools.islice(loader, SHOWN_ROWS)]
     warnings.warn(str(unconverted), stacklevel=1)
     return [_shown(index, row) for index, row in enumerate(rows)]
+
+
+def _by_row(batch: Batch) -> dict[str, Any]:
+    """A batch of one row, with each Jagged column as a list again."""
+    names = [name for name in batch.to_arrow().schema.names if name != VALID.name]
+    return {name: batch[name] if name in batch else [batch[jagged_names(name)[0]]] for name in names}
 
 
 def _shown(index: int, batch: Any) -> dict[str, Any]:

@@ -25,8 +25,9 @@ from batchwire_server.formats import Reader
 
 FILES_CHANGED = (
     "The dataset's files have changed or been removed since it was opened, or this replica sees other copies "
-    "of them, or cannot tell them from files added since. To go on with the new files, make a new loader. To "
-    "keep one snapshot whatever arrives, read from a manifest that `batchwire index` wrote."
+    "of them, or cannot tell them from files added since. Or its name now stands for others. To go on with "
+    "the new files, make a new loader. To keep one snapshot whatever arrives, read from a manifest that "
+    "`batchwire index` wrote."
 )
 DEFINITION_CHANGED = (
     "The dataset's definition has changed since it was opened: this server has the same files, but another "

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from batchwire._shared.stages import Seconds
 from batchwire_server.base import counters
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, Destinations, RowContext, without_bad_rows
+from batchwire_server.base.rows import BadRows, Destinations, MisfitCause, RowContext, without_bad_rows
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.chosen_source import ChosenSource
@@ -22,7 +22,6 @@ from batchwire_server.formats import Reader
 from batchwire_server.formats.reader import Origin
 from batchwire_server.ops import Pipeline
 from batchwire_server.order.v3.row_shares import RowShares
-from batchwire_server.python.worker.values import MisfitCause
 from batchwire_server.selection import Selection
 
 SAMPLE_ROWS = 1000
@@ -113,6 +112,8 @@ class OpenDataset:
         self.staged_bytes = sum(c.row_bytes for c in source.columns if c.fixed and c.name not in in_place)
         """Of a row's fixed columns that are taken whole for ops to work on, and not straight into a body."""
         self._filler: Rows | None = None
+        self.offered: Sequence[str] | None = None
+        """The only columns that a caller may see, if the operator has said."""
 
     def take_and_transform(
         self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations
@@ -147,8 +148,16 @@ class OpenDataset:
 
     def origins(self, row: int) -> list[Origin]:
         if self.files:
-            return self.files.reader.origins(row)
+            origins = self.files.reader.origins(row)
+            return [origin._replace(shard="") if self._tells(origin.shard) else origin for origin in origins]
         return [Origin("", self.source.stored_row(row) if isinstance(self.source, ChosenSource) else row)]
+
+    def _tells(self, path: str) -> bool:
+        """Whether a shard's path shows a column that is not offered: a file's own, or a partition's."""
+        assert self.files
+        keys = [folder.partition("=")[0] for folder in path.split("/")[:-1] if "=" in folder]
+        shown = ["path"] if self.files.reader.file_per_row else keys
+        return bool(self.offered) and not set(shown) <= set(self.offered or ())
 
     def over(self, source: RowSource) -> "OpenDataset":
         """The same ops and filler, for an iterable's next rows."""
@@ -175,9 +184,7 @@ class OpenDataset:
     def _report(self, row: int, cause: str) -> None:
         where = self.source.locate(row)
         if not self.fill:
-            advice = (
-                "" if isinstance(cause, MisfitCause) else '\nTo pass over such rows, set on_error="fill".'
-            )
+            advice = "" if isinstance(cause, MisfitCause) else _TO_FILL
             raise DataError(f"Cannot use {where}: {cause}{advice}")
         log.warning("A filler stands in for %s: %r", where, cause)
         counters.add("bad_rows")

@@ -84,6 +84,7 @@ class SnapshotOpener:
                     datasets.append(
                         self._open_files(spec, inventory, context, grant, shared=selectors[spec.source] > 1)
                     )
+                    datasets[-1].offered = named.columns if named else None
             elif source.kind == "indexable":
                 indexable = self._catalog.code.indexable(
                     source.obj, context.columns, context.ragged, progress

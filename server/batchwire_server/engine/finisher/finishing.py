@@ -101,7 +101,14 @@ class Finishing:
         for first, source in firsts:
             spec = replace(self._specs[first.number], on_error="fill" if first.fill else "raise")
             sample = first_rows_of(source, progress)
-            pipeline = Pipeline(spec.ops, source.columns, sample, bind_map, first_place=first.first_place)
+            pipeline = Pipeline(
+                spec.ops,
+                source.columns,
+                sample,
+                bind_map,
+                first_place=first.first_place,
+                images=first.earlier_images,
+            )
             datasets[first.number] = OpenDataset(spec, source, pipeline)
             if first.fill:
                 datasets[first.number].filler(progress)  # now, while its rows can be asked for

@@ -93,8 +93,8 @@ class Stream:
             self.segments.release(number)
         for number in request.retired:
             self.segments.retire(number)
-        if 0 < request.wait_s < float("inf"):
-            counters.add("client_wait_seconds", request.wait_s)
+        if 0 < (wait_s := request.wait_s + request.finishing_wait_s) < float("inf"):
+            counters.add("client_wait_seconds", wait_s)
         if request.credits:
             before, self._credited_at = self._credited_at, time.monotonic()
             if request.wait_s > 0:

@@ -20,6 +20,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.streaming.body import Body, Places
 from batchwire_server.ops.finish_on_trainer import UnfinishedStage
+from batchwire_server.ops.stage import ImageUse
 
 
 def is_unfinished(dataset: OpenDataset) -> bool:
@@ -65,6 +66,7 @@ def _write_dataset(body: Body, dataset: OpenDataset, shares: Sequence[tuple[np.n
     return {
         "number": stage.dataset,
         "place": stage.place,
+        "images": stage.earlier_images,
         "rows": dataset.source.layout.rows,
         "fill": dataset.spec.on_error == "fill",
         "columns": body.append(describe_columns(pb.Plan(), stage.inputs).SerializeToString()),
@@ -84,6 +86,7 @@ class UnfinishedRows:
     """The dataset's place in its mix."""
     first_place: int
     """That of the first op that is left, in the whole list."""
+    earlier_images: tuple[ImageUse, ...]
     dataset_rows: int
     fill: bool
     columns: tuple[Column, ...]
@@ -102,7 +105,8 @@ def read_unfinished(chunk: pb.Chunk, body: np.ndarray) -> tuple[np.ndarray, list
         groups = _groups(part(*entry["columns"]), tuple(map(tuple, entry["paddings"])))
         read = (groups.read(pb.Chunk.FromString(part(*extent)), body) for extent in entry["shares"])
         shares = [(places, rows) for rows, places, _ in read]
-        about = entry["number"], entry["place"], entry["rows"], entry["fill"]
+        images = tuple(map(ImageUse._make, entry["images"]))
+        about = entry["number"], entry["place"], images, entry["rows"], entry["fill"]
         found.append(UnfinishedRows(*about, tuple(groups.columns), shares))
     return np.frombuffer(part(*contents["keys"]), np.uint64), found
 

@@ -41,7 +41,8 @@ class JsonlFormat(Format):
         others = [e for e in found.entries if extension_of(e.name) == "json" and e.name not in names]
         for entry in others[:8]:
             head = context.storage.read(entry.file, 0, min(entry.file.size, 1 << 16)).tobytes()
-            if self.recognises(head) and _TWO_LINES.search(head):
+            named_alike = any(".json." in name for name in names) and not _NOTES.fullmatch(entry.base_name)
+            if self.recognises(head) and (named_alike or _TWO_LINES.search(head)):
                 found.warnings.append(
                     f"{entry.path!r} is skipped, since its neighbours are named as JSON Lines and it is not. "
                     "If it is a shard, rename it, or list the files."

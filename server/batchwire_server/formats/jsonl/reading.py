@@ -23,6 +23,18 @@ class JsonlReader(RowGroupReader):
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         super().__init__(shards, context)
         self._starts = [_group_starts(shard) for shard in shards]
+        self.warnings = [*self.warnings, *self._strangers()]
+
+    def _strangers(self) -> Iterator[str]:
+        largest = max(range(len(self.shards)), key=lambda shard: self.shards[shard].entry.file.size)
+        usual = set(self.schema.stored[largest].names)
+        for shard, schema in zip(self.shards, self.schema.stored, strict=True):
+            if schema.names and usual.isdisjoint(schema.names):
+                yield (
+                    f"{shard.entry.path!r} shares no key with {self.shards[largest].entry.path!r}, yet its "
+                    "lines are rows too. If it is not data, use a glob that leaves it out."
+                )
+                return
 
     def decode(self, shard: int, group: int, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:
         entry, compression = self.shards[shard].entry, self.shards[shard].header["compression"]

@@ -19,6 +19,7 @@ from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, check_rows
 from batchwire_server.formats.numpy.stored_array import StoredArray
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.storage import Entry
+from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
 _NOTES = frozenset("csv idx ipynb json jsonl log md pkl py sh sha256 toml tsv txt yaml yml".split())  # noqa: SIM905
 """The extensions of what tokenizers leave beside their output."""
@@ -117,6 +118,8 @@ class RawFormat(Format):
                 f"{entry.path!r} starts with {'an npy' if head.startswith(MAGIC) else 'an llm.c'} header, "
                 "which Raw serves as rows. Leave `format` out, or pass header_bytes."
             )
+        elif packed := [s.entry for s in shards[""] if extension_of(s.entry.name) in COMPRESSED_EXTENSIONS]:
+            yield f"{packed[0].path!r} seems compressed, but Raw serves its bytes as they are. Unpack it."
         elif dtype in (np.dtype("<u2"), np.dtype("<i2")) and not self._raw.shape and entry.file.size % 4 == 0:
             low, high = np.frombuffer(head, "<u2").reshape(-1, 2).T
             if len(low) >= 32 and high.max() < 4 and np.median(low) > 255:

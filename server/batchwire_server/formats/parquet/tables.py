@@ -8,6 +8,7 @@ from batchwire_server.formats import OpenContext, SourceFiles
 from batchwire_server.storage import Entry
 
 _DELTA_LOG, _HUDI_LOG = "_delta_log", ".hoodie"
+_FOLDERS_PROBED = 4
 
 
 def live_files(candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
@@ -33,6 +34,11 @@ def live_files(candidates: list[Entry], found: SourceFiles, context: OpenContext
 
     advice = "Give a list of its current files, or export it as plain parquet."
     logs = {path.rpartition("/")[2]: path.rpartition("/")[0] for path in sorted(found.hidden, reverse=True)}
+    if not found.is_folder:  # a glob may pass through a table's folder without listing it
+        folders = dict.fromkeys(entry.path.rpartition("/")[0] + "/" for entry in candidates)
+        tables = [table for table in dict.fromkeys(map(_above_partitions, folders)) if table != root]
+        for table in tables[:_FOLDERS_PROBED]:
+            logs |= {log: table for log in (_DELTA_LOG, _HUDI_LOG) if files(f"{table}{log}/")}
     iceberg = next((entry for entry in found.entries if entry.name.endswith(".metadata.json")), None)
     if _DELTA_LOG in logs:
         found.warnings.append(_dead_files(logs[_DELTA_LOG], "a Delta Lake", "Name that folder itself."))

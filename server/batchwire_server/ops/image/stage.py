@@ -18,6 +18,7 @@ from batchwire_server.ops.stage import (
     BadCell,
     Binder,
     ChannelsFirst,
+    ImageUse,
     OpInput,
     Stage,
     allocate,
@@ -58,6 +59,7 @@ class ImageStage(Stage):
             self.columns += (self._result,)
         self.writes = (self._result.name, *(labels.column.name for labels in self._labels))
         self._draws_box = op.crop in ("random", "random_resized")
+        self.image_use = ImageUse(op.column, _draws(op), self.writes)
         self.warnings = self._misalignments(given)
         needs_file = op.into or self._labels or op.mode == "stored"
         # Images at their stored size are too large to keep.
@@ -82,10 +84,8 @@ class ImageStage(Stage):
 
     def _bind_labels(self, given: OpInput) -> list[Masks | Boxes]:
         op = self._op
-        for name in (*op.masks, op.boxes):
-            if name and any(
-                isinstance(stage, ImageStage) and name in stage.writes for stage in given.earlier
-            ):
+        for name in filter(None, (*op.masks, op.boxes)):
+            if any(name in earlier.writes for earlier in given.earlier_images):
                 raise given.refuse(
                     given.column(name),
                     "an earlier Image has changed it, so it no longer fits the stored image.",
@@ -96,14 +96,13 @@ class ImageStage(Stage):
         ]
 
     def _misalignments(self, given: OpInput) -> tuple[str, ...]:
-        others = [stage._op for stage in given.earlier if isinstance(stage, ImageStage)]
         return tuple(
             f"The Image ops on columns {other.column!r} and {self._op.column!r} each draw their own crop and "
             f"flip, so their pixels will not line up. If one is a mask of the other, drop its op and name it "
             f"in the other's, as in Image({other.column!r}, ..., masks=[{self._op.column!r}]). To cut two "
             "images alike, use Crop on both."
-            for other in others
-            if other.column != self._op.column and (_draws(other) or _draws(self._op))
+            for other in given.earlier_images
+            if other.column != self._op.column and (other.draws or _draws(self._op))
         )
 
     def _shape(self, height: int, width: int, channels: int) -> tuple[int, ...]:

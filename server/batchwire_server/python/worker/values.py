@@ -17,10 +17,6 @@ class Misfit(Exception):
     """A row cannot be stored as it is. The message says why."""
 
 
-class MisfitCause(str):
-    """A `Misfit` as a bad row's cause. Its cure lies in the code or the ops, so no filler is suggested."""
-
-
 def shows_no_type(name: str, value: Any) -> Misfit:
     return Misfit(
         f"Column {name!r} is {value!r} in the first row, which does not show its type. "

@@ -29,7 +29,7 @@ from batchwire_server.python.worker.code_hash import hash_of_code
 from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain
 from batchwire_server.python.worker.row_generators import generators
 from batchwire_server.python.worker.surroundings import Surroundings
-from batchwire_server.python.worker.values import Misfit, MisfitCause
+from batchwire_server.python.worker.values import Misfit
 
 Asker = tuple[int, int, int]
 """Rank, world size and epoch."""
@@ -164,7 +164,7 @@ class Worker:
                     raise _cannot_change(name)
             schema.put_batch(made, writer)
         except BaseException as error:
-            problems[0] = _explain(error)
+            problems[0] = _explain(error), isinstance(error, Misfit)
         shapes, self._used = writer.finish()
         return shapes, problems, time.perf_counter() - started
 
@@ -261,7 +261,7 @@ class Worker:
             try:
                 put(place, fit(make(place)))
             except BaseException as error:
-                problems[place] = _explain(error)
+                problems[place] = _explain(error), isinstance(error, Misfit)
         shapes, self._used = writer.finish()
         return shapes, problems, time.perf_counter() - started
 
@@ -341,16 +341,14 @@ def _cannot_change(name: str) -> Misfit:
 
 def _explain(error: BaseException) -> str:
     if isinstance(error, Misfit):
-        return MisfitCause(_encodable(str(error)))
-    report = traceback.TracebackException.from_exception(error)
-    while report.stack and os.path.dirname(report.stack[0].filename) == os.path.dirname(__file__):
-        del report.stack[0]
-    trace = "".join(report.format()).rstrip()
-    if len(trace) > _TRACEBACK_CHARACTERS:
-        half = _TRACEBACK_CHARACTERS // 2
-        trace = f"{trace[:half]}\n...\n{trace[-half:]}"
-    return _encodable(f"The worker's code raised {type(error).__name__}:\n{trace}")
-
-
-def _encodable(text: str) -> str:
+        text = str(error)
+    else:
+        report = traceback.TracebackException.from_exception(error)
+        while report.stack and os.path.dirname(report.stack[0].filename) == os.path.dirname(__file__):
+            del report.stack[0]
+        trace = "".join(report.format()).rstrip()
+        if len(trace) > _TRACEBACK_CHARACTERS:
+            half = _TRACEBACK_CHARACTERS // 2
+            trace = f"{trace[:half]}\n...\n{trace[-half:]}"
+        text = f"The worker's code raised {type(error).__name__}:\n{trace}"
     return text.encode(errors="backslashreplace").decode()

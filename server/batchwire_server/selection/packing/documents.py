@@ -148,7 +148,7 @@ class Documents:
         dtype = self.forms[name][0]
         with np.errstate(all="ignore"):
             token = np.array(given).astype(dtype)
-        if dtype.kind in "biu" and token.item() != given:
+        if token.item() != given if dtype.kind in "biu" else np.isinf(token) and np.isfinite(given):
             raise InvalidRequest(f"Pack's {what}, {given}, does not fit the {dtype} of column {name!r}.")
         return token
 

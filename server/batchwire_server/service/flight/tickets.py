@@ -77,7 +77,7 @@ def _data(top: ConfigTable) -> Dataset | Mix:
 def _dataset(table: ConfigTable) -> Dataset:
     named = table.one_of("dataset", "source") == "dataset"
     source = table.need("dataset", str) if named else datasets.source_of(table)
-    return datasets.dataset_of(table, source, from_caller=True)
+    return datasets.dataset_of(table, source, folder=None)
 
 
 def _shuffle(top: ConfigTable) -> Shuffle | bool:

@@ -58,6 +58,7 @@ class Activity:
         self.labels = label_of(start.data, caller.grant, stream.engine.catalog), caller.grant.name
         self._epoch = self._step = self._rows = self._open_spans = self._unread_chunks = 0
         self._wait_s, self._stage_s = 0.0, dict.fromkeys(STAGES, 0.0)
+        self._finishing_s = 0.0
         self._starved_since = time.monotonic()
         self._samples = deque([self._totals()], maxlen=int(RECENT_S / SAMPLE_S) + 1)
 
@@ -69,9 +70,12 @@ class Activity:
             self._epoch, self._step = span.epoch, span.step + span.skip
         self._open_spans += len(request.spans)
         self._unread_chunks = max(0, self._unread_chunks - request.credits)
-        if 0 < request.wait_s < math.inf:
-            self._wait_s += request.wait_s
-            counters.add(("dataset_wait_seconds", *self.labels), request.wait_s)
+        for wait_s in request.wait_s, request.finishing_wait_s:
+            if 0 < wait_s < math.inf:
+                self._wait_s += wait_s
+                counters.add(("dataset_wait_seconds", *self.labels), wait_s)
+        if 0 < request.finishing_wait_s < math.inf:
+            self._finishing_s += request.finishing_wait_s
 
     def sending(self, chunk: pb.Chunk) -> None:
         self.sample()
@@ -127,4 +131,5 @@ class Activity:
         return max(("ops", "decode", "storage"), key=self._stage_s.__getitem__)
 
     def _totals(self) -> _Totals:
-        return _Totals(time.monotonic(), self._rows, self._wait_s, dict(self._stage_s))
+        stage_s = {**self._stage_s, "ops": self._stage_s["ops"] + self._finishing_s}
+        return _Totals(time.monotonic(), self._rows, self._wait_s, stage_s)
