@@ -13,7 +13,7 @@ test: .venv/extra-test
 	$(BIN)/pytest -q -n 3 --dist loadfile -m "not slow"
 
 test-slow: .venv/extra-test-slow
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -q -n 3 --dist loadfile -m slow
 
 # The oldest dependencies that pyproject.toml allows, and the newest Python.
 test-versions: $(BIN)/python

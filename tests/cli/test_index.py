@@ -85,5 +85,5 @@ def test_a_manifest_keeps_the_format_and_says_that_it_keeps_no_filter(tmp_path, 
     refused = batchwire("index", path, "-o", manifest)
     assert refused.returncode == 1 and "--format" in refused.stderr
     options = "--format", "recordio-raw", "--filter", '[("data", "==", b"one")]'
-    assert "lists files only" in batchwire("index", path, "-o", manifest, *options).stderr
+    assert "holds no filter, pack or ops" in batchwire("index", path, "-o", manifest, *options).stderr
     assert read_all(manifest, server=server)["data"].tolist() == [b"one", b"two"]
