@@ -52,6 +52,8 @@ class Scratch:
     def _may_lend(self, nbytes: int, waits_for: Hashable) -> bool:
         if self._lent_bytes + nbytes <= self.limit_bytes:
             return True
+        if self._loans.total() == 1 and self._lent_bytes + nbytes <= 2 * self.limit_bytes:
+            return True  # or a small budget would leave all the decoding to one core
         return waits_for not in self._loans and len(self._loans) < MOST_OVERDRAWN
 
 

@@ -19,7 +19,7 @@ from batchwire_server.engine.cache.spill import Spill, SpillExtent, in_page_cach
 
 ARRAY_BYTES = 512  # of the objects behind one Arrow array, which add up in a wide table
 SAMPLED_ROWS = 64  # of a take, to tell whether spilled rows are still in the page cache
-MAPPED_ROW_BYTES = 8192  # spilled rows of this size are read as quickly with a system call each
+SMALL_ROW_BYTES = 2048  # below this, a system call for each spilled row would cost more than decoding it
 
 _codecs: weakref.WeakKeyDictionary[ColumnGroups, RowCodec | None] = weakref.WeakKeyDictionary()
 
@@ -97,12 +97,13 @@ class Whereabouts:
         self.files = list(files)
         self.addresses, self.nbytes, self._file, self._offset = np.array(table, np.int64).reshape(-1, 4).T
         spilled = self._file >= 0
+        self._mapped = most_mapped_bytes > 0 and bool(self.addresses[spilled].all())
         # Pages that are read through a map stay in the process's resident size until their part goes.
-        self._mapped = bool(self.addresses[spilled].all()) and self.nbytes[spilled].sum() <= most_mapped_bytes
+        self._modest = self.nbytes[spilled].sum() <= most_mapped_bytes
 
     def at_hand(self, part: np.ndarray, starts: np.ndarray, row_bytes: float) -> bool:
         """Whether to use these bytes where they lie. Through a map, a disk would read one at a time."""
-        if not self._mapped or row_bytes >= MAPPED_ROW_BYTES:
+        if not (self._mapped and (self._modest or row_bytes < SMALL_ROW_BYTES)):
             return False
         return in_page_cache((self.addresses[part] + starts)[self._file[part] >= 0])
 
@@ -122,7 +123,7 @@ class Gatherer:
     """Takes any rows from a set of parts. A row that none of them holds is an error, never a gap."""
 
     def __init__(self, groups: ColumnGroups, parts: Sequence[Part], most_mapped_bytes: int = 0) -> None:
-        """Spilled rows are read through their files' maps only if they take `most_mapped_bytes` at most."""
+        """`most_mapped_bytes` bounds the spilled rows that are read through maps, unless they are small."""
         self._most_mapped_bytes = most_mapped_bytes
         self._groups, self._parts = groups, sorted(parts, key=lambda part: part.start)
         self._starts = np.array([part.start for part in self._parts], np.int64)
