@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from benchmarks import by_hand, peers
-from benchmarks.harness import serve
+from benchmarks.harness import DATA, serve
 from tests.support.s3 import S3
 
 
@@ -45,9 +45,10 @@ class Batchwire:
             arguments += ["--direct-listen", "127.0.0.1:0"]
         with serve(*arguments) as process:
             server = Server(process.address, shared_memory=self.transport == "shared_memory", direct=direct)
-            if self.s3:  # so that boto3 is loaded before the clock starts, as it is for the download
-                with contextlib.suppress(NotFound), Loader(f"s3://{S3.BUCKET}/none", server=server) as loader:
-                    len(loader)
+            # So that the client and boto3 are imported before the clock starts, as the peers are.
+            absent = f"s3://{S3.BUCKET}/none" if self.s3 else DATA / "none"
+            with contextlib.suppress(NotFound), Loader(absent, server=server) as loader:
+                len(loader)
             yield server
 
     def open(self, w, server, **options):

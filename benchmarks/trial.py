@@ -26,7 +26,7 @@ from benchmarks.harness import PEER_PYTHON, child, evict, warm
 from benchmarks.loaders import LOADERS, is_ours
 from benchmarks.workloads import IMAGE_COLUMNS, WORKLOADS
 
-STEADY_S = 1.0
+STEADY_S = 2.0
 OWN_NETWORK = ("unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
 
 

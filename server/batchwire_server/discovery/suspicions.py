@@ -34,7 +34,8 @@ def of_names(
 
 
 def _of_splits(shards: Sequence[Entry], found: SourceFiles, filtered: Collection[str]) -> Iterator[str]:
-    tagged = [(entry, split) for entry in shards if (split := split_in(entry.name))]
+    has_train = "train" in "/".join([entry.name for entry in shards]).lower()  # quicker than a search of each
+    tagged = [(entry, split) for entry in shards if (split := split_in(entry.name))] if has_train else []
     examples = {split.kind: (entry, split) for entry, split in reversed(tagged)}
     if "train" in examples and len(examples) > 1 and 2 * len(tagged) >= len(shards):
         entry, split = examples.pop("train")

@@ -20,6 +20,7 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.sizes import format_size
 from batchwire_server.config.loading import Config
 from batchwire_server.engine.engine import Engine, Resources, default_memory_bytes
+from batchwire_server.formats import FORMATS
 from batchwire_server.service.auth import rotation
 from batchwire_server.service.auth.tls import Certificates
 from batchwire_server.service.auth.tokens import Tokens
@@ -122,6 +123,7 @@ def _serve(
     direct: DirectPort | None,
     announce: Callable[[str], None],
 ) -> None:
+    list(FORMATS.values())  # which imports them, so that the first job does not wait for that
     tokens, certificates = definitions.tokens, _certificates(config)
 
     def additions(parts: server.ServerParts) -> contextlib.AbstractAsyncContextManager[object]:
