@@ -139,6 +139,20 @@ def test_a_mix_shares_one_pool_on_this_host_which_ends_with_the_loader(table, sh
     assert children() == before
 
 
+def test_sources_that_disagree_after_their_maps_are_named(table, shared_server):
+    def source(dtype):
+        return Dataset(table, columns=["n"], ops=[ops.Map(lambda row, rng: {"n": dtype(1)}, workers=1)]), 1
+
+    mix = Mix({"web": source(np.int32), "code": source(np.float32)})
+    with (
+        Loader(mix, 8, server=shared_server.address) as loader,
+        pytest.raises(
+            DataError, match=r"int32.* in dataset 'web' of the mix, but float32.* in dataset 'code'"
+        ),
+    ):
+        next(iter(loader))
+
+
 @pytest.mark.slow
 def test_errors_name_their_row_and_a_stuck_function_times_out(table, shared_server):
     def fussy(row, rng):

@@ -20,7 +20,7 @@ from batchwire._loader.saving.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
-from batchwire._shared.data.dataset import DEFAULT_WORKERS, datasets_of
+from batchwire._shared.data.dataset import DEFAULT_WORKERS, datasets_of, source_names
 from batchwire._shared.errors import Error
 from batchwire._shared.newer import refuse_newer_features
 from batchwire._shared.position import Position
@@ -97,7 +97,10 @@ class Session:
         if options.server.address:
             if self._code:
                 rest, timeout_s = cut_off_code(self._data, self._code), options.server.timeout_s
-                self._finisher = Finisher(rest, self._code, self._first_rows, cwd=cwd, timeout_s=timeout_s)
+                names = source_names(options.data)
+                self._finisher = Finisher(
+                    rest, names, self._code, self._first_rows, cwd=cwd, timeout_s=timeout_s
+                )
             self._endpoints = Replicas(options.server, rank=rank, job=self.description_bytes)
         else:
             self._endpoints = Embedded(self._code, cwd=cwd)

@@ -83,14 +83,15 @@ class Finisher:
     def __init__(
         self,
         rest: Sequence[pb.Dataset],
+        names: Sequence[str],
         code: Sequence[Code],
         first_rows: Callable[[], contextlib.AbstractContextManager[FirstRow]],
         *,
         cwd: str,
         timeout_s: float,
     ) -> None:
-        """`rest` has the ops that are left of each dataset."""
-        self._rest, self._code, self._first_rows = rest, code, first_rows
+        """`rest` has the ops that are left of each dataset, and `names` those of a named mix's sources."""
+        self._rest, self._names, self._code, self._first_rows = rest, names, code, first_rows
         self._cwd, self._timeout_s = cwd, timeout_s
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._bound = self._closed = False
@@ -165,7 +166,7 @@ class Finisher:
     def _bind(self, link: FinisherLink) -> None:
         code = [(item.name, item.workers, item.pickled) for item in self._code]
         rest = [pb.Data(dataset=dataset).SerializeToString() for dataset in self._rest]
-        answer, _ = link.ask(("open", code, rest, self._with_rows))
+        answer, _ = link.ask(("open", code, rest, list(self._names), self._with_rows))
         with self._first_rows() as first_row:
             while answer[0] == "first row":
                 if (wanted := answer[1:]) not in self._fetched:

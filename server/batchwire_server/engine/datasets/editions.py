@@ -12,7 +12,7 @@ from batchwire_server.base import limits
 T = TypeVar("T")
 
 
-def datasets_in(data: pb.Data) -> Sequence[pb.Dataset]:
+def datasets_asked(data: pb.Data) -> Sequence[pb.Dataset]:
     """Of a request that has not been checked yet, and so may be of any size."""
     return data.mix.datasets[: limits.MIX_SOURCES] or [data.dataset]
 
@@ -59,6 +59,6 @@ class Editions:
                     return result
 
     def _of(self, data: pb.Data) -> tuple[int, ...]:
-        names = [name for dataset in datasets_in(data) for name in (name_in(dataset), *maps_in(dataset))]
+        names = [name for dataset in datasets_asked(data) for name in (name_in(dataset), *maps_in(dataset))]
         with self._lock:
             return tuple(self._counts[name] for name in names)

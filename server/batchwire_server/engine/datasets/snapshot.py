@@ -1,7 +1,7 @@
 """A dataset or mix as it stood when it was opened, and the plan that describes it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -130,22 +130,34 @@ class Snapshot:
         return describe_columns(plan, self.columns)
 
     def _common_columns(self) -> tuple[Column, ...]:
-        columns = {column.name: column for column in self.datasets[0].columns}
-        for number, (dataset, layout) in enumerate(zip(self.datasets, self.layouts, strict=True)):
-            first, own = (repr(self.names[place]) if self.names else place for place in (0, number))
+        for number, layout in enumerate(self.layouts):
             if self.weights and self.weights[number] and not layout.rows:
-                raise DataError(f"Dataset {own} of the mix has no rows to draw. Leave it out.")
-            theirs = {column.name: column for column in dataset.columns}
-            for name in {**columns, **theirs}:
-                ours, other = columns.get(name), theirs.get(name)
-                if ours is None or other is None or (common := common_column(ours, other)) is None:
-                    raise DataError(
-                        f"Column {name!r} is {ours.describe() if ours else 'missing'} in dataset {first} of "
-                        f"the mix, but {other.describe() if other else 'missing'} in dataset {own}. "
-                        "Make them agree with `columns`, or with ops such as Cast and Rename."
-                    )
-                columns[name] = common
-        return tuple(columns.values())
+                title = _title(number, self.names)
+                raise DataError(f"Dataset {title} of the mix has no rows to draw. Leave it out.")
+        return common_columns(dict(enumerate(self.datasets)), self.names)
+
+
+def _title(number: int, names: Sequence[str]) -> str:
+    return repr(names[number]) if names else str(number)
+
+
+def common_columns(datasets: Mapping[int, OpenDataset], names: Sequence[str]) -> tuple[Column, ...]:
+    """The columns of a mix. `datasets` are by their place in it, and `names` is empty if it has none."""
+    first = min(datasets)
+    columns = {column.name: column for column in datasets[first].columns}
+    for number, dataset in datasets.items():
+        theirs = {column.name: column for column in dataset.columns}
+        for name in {**columns, **theirs}:
+            ours, other = columns.get(name), theirs.get(name)
+            if ours is None or other is None or (common := common_column(ours, other)) is None:
+                raise DataError(
+                    f"Column {name!r} is {ours.describe() if ours else 'missing'} in dataset "
+                    f"{_title(first, names)} of the mix, but {other.describe() if other else 'missing'} in "
+                    f"dataset {_title(number, names)}. Make them agree with `columns`, or with ops such as "
+                    "Cast and Rename."
+                )
+            columns[name] = common
+    return tuple(columns.values())
 
 
 def common_column(a: Column, b: Column) -> Column | None:

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchwire import DataError, Dataset
-from batchwire._shared.columns import Column
+from batchwire import Dataset
 from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.wire import describe_columns
 from batchwire.v1 import batchwire_pb2 as pb
@@ -18,7 +17,7 @@ from batchwire_server.base.rows import RowContext
 from batchwire_server.base.source import RowSource
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, first_rows_of
-from batchwire_server.engine.datasets.snapshot import common_column
+from batchwire_server.engine.datasets.snapshot import common_columns
 from batchwire_server.engine.engine import WAITING_THREADS
 from batchwire_server.engine.finisher.received import ChunkRows, FirstRowsSource
 from batchwire_server.engine.streaming.body import Body, SegmentLender
@@ -34,8 +33,8 @@ _NO_COLUMNS = ColumnGroups(())
 class Finishing:
     """A finisher has one. After `open`, each of its threads calls `finish`, at once."""
 
-    def __init__(self, code: CodeRegistry, specs: Sequence[Dataset]) -> None:
-        self._code, self._specs = code, specs
+    def __init__(self, code: CodeRegistry, specs: Sequence[Dataset], names: Sequence[str]) -> None:
+        self._code, self._specs, self._names = code, specs, names
         self._datasets: dict[int, OpenDataset] = {}
         self._groups = _NO_COLUMNS
         self._gathering_pool = FairPool(machine.cpus(), "gather")
@@ -112,21 +111,4 @@ class Finishing:
             datasets[first.number] = OpenDataset(spec, source, pipeline)
             if first.fill:
                 datasets[first.number].filler(progress)  # now, while its rows can be asked for
-        self._groups, self._datasets = ColumnGroups(_common_columns(datasets)), datasets
-
-
-def _common_columns(datasets: dict[int, OpenDataset]) -> tuple[Column, ...]:
-    first = min(datasets)
-    columns = {column.name: column for column in datasets[first].columns}
-    for number, dataset in datasets.items():
-        theirs = {column.name: column for column in dataset.columns}
-        for name in {**columns, **theirs}:
-            ours, other = columns.get(name), theirs.get(name)
-            if ours is None or other is None or (common := common_column(ours, other)) is None:
-                raise DataError(
-                    f"Column {name!r} is {ours.describe() if ours else 'missing'} in dataset {first} of the "
-                    f"mix, but {other.describe() if other else 'missing'} in dataset {number}. Make them "
-                    "agree with `columns`, or with ops such as Cast and Rename."
-                )
-            columns[name] = common
-    return tuple(columns.values())
+        self._groups, self._datasets = ColumnGroups(common_columns(datasets, self._names)), datasets

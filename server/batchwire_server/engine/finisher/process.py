@@ -56,7 +56,7 @@ class FinisherProcess:
 
     def __init__(self) -> None:
         self.code = CodeRegistry()
-        self.finishing = Finishing(self.code, [])
+        self.finishing = Finishing(self.code, [], [])
         self.links: set[ParentLink] = set()
 
     def add_link(self, link_fd: int, inbox_fd: int, outbox_fd: int) -> None:
@@ -121,12 +121,14 @@ class ParentLink:
         except Exception as error:
             return ("failed", _failure(error).SerializeToString()), 0
 
-    def _open(self, code: list[Any], datasets: list[bytes], with_rows: list[int]) -> pb.Plan:
+    def _open(
+        self, code: list[Any], datasets: list[bytes], names: list[str], with_rows: list[int]
+    ) -> pb.Plan:
         process = self._process
         for name, workers, pickled in code:
             process.code.add(name, Code("map", pickled=pickled, workers=workers))
         specs = [as_dataset(data_from_message(pb.Data.FromString(data))) for data in datasets]
-        process.finishing = Finishing(process.code, specs)
+        process.finishing = Finishing(process.code, specs, names)
         return process.finishing.open(with_rows, self._first_row, self._progress) if with_rows else pb.Plan()
 
     def _first_row(self, dataset: int, row: int) -> UnfinishedRows:

@@ -12,7 +12,7 @@ import grpc
 from batchwire import Denied
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.engine.datasets.catalog import Grant
-from batchwire_server.engine.datasets.editions import datasets_in, maps_in, name_in
+from batchwire_server.engine.datasets.editions import datasets_asked, maps_in, name_in
 from batchwire_server.storage import is_uri
 
 MISSING = "This server needs a token. Pass Server(token=...), or set $BATCHWIRE_TOKEN."
@@ -34,7 +34,7 @@ class Caller:
         before, now = self.grant, self.latest()
         if now is None or now.names != before.names:
             return False
-        return now == before or all(_kept(dataset, before, now) for dataset in datasets_in(data))
+        return now == before or all(_kept(dataset, before, now) for dataset in datasets_asked(data))
 
 
 def _kept(dataset: pb.Dataset, before: Grant, now: Grant) -> bool:

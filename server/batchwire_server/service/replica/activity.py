@@ -10,7 +10,7 @@ from batchwire._shared.stages import NOTICEABLE_WAIT, STAGES, slowest_stage
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import counters
 from batchwire_server.engine.datasets.catalog import Catalog, Grant
-from batchwire_server.engine.datasets.editions import datasets_in, name_in
+from batchwire_server.engine.datasets.editions import datasets_asked, name_in
 from batchwire_server.engine.streaming.stream import Stream
 from batchwire_server.service.auth.callers import Caller
 
@@ -30,7 +30,7 @@ def title_of(data: pb.Data) -> str:
         more = len(paths) > 1 or len(dataset.column_sources) > 1
         return "".join(path[:TITLE_CHARS] for path in paths[:1]) + " ..." * more
 
-    titles = list(map(title, datasets_in(data)[:TITLE_DATASETS]))
+    titles = list(map(title, datasets_asked(data)[:TITLE_DATASETS]))
     if not data.HasField("mix"):
         return titles[0]
     return f"mix({', '.join(titles)}{', ...' * (len(data.mix.datasets) > TITLE_DATASETS)})"

@@ -17,7 +17,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.tracebacks import detached
-from batchwire_server.engine.datasets.editions import datasets_in, maps_in
+from batchwire_server.engine.datasets.editions import datasets_asked, maps_in
 from batchwire_server.engine.engine import Engine
 from batchwire_server.engine.streaming.producers import produce
 from batchwire_server.engine.streaming.stream import Outgoing, Stream
@@ -316,7 +316,7 @@ async def _send(link: Link, stream: Stream, outgoing: Outgoing, sequence: int) -
 def _waited_for(data: pb.Data) -> frozenset[str]:
     """What opening this could hang on: its Map functions, and each dataset's name, bucket or top folder."""
     found = set()
-    for dataset in datasets_in(data):
+    for dataset in datasets_asked(data):
         sources = dataset.column_sources[0].sources if dataset.column_sources else dataset.sources
         found |= {top_folder(source) for source in sources[:1]}
         found |= {f"Map {name}" for name in maps_in(dataset)}
