@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 
 from batchwire import DataError, Dataset, Loader, ops
 from benchmarks.harness import made, report, run_chosen, sampled_memory, serve
+from benchmarks.workloads import WORKLOADS
+from tests.support.operating import next_address, samples, scrape
 from tests.support.recordio import pack, write_records
 
 MIB = 1 << 20
@@ -17,14 +19,15 @@ BUDGET = 256 * MIB
 SKEWED_SIZES = [100] * 3000 + [3_000_000] * 200
 WIDE_STEPS = 16  # Each step draws on the whole window, so a few reach the peak.
 JOBS, JOB_ROWS, JOB_ROW_BYTES = 8, 40_960, 4096  # 160 MiB each: one window fits the budget, and two do not
+WINDOW_BYTES, SPILL_WINDOWS = 512 * MIB, (1, 1.5, 2, 2.5, 3)
 
 
 @contextlib.contextmanager
 def measured(what, step_bytes):
     """Gives a server's address, and then reports the peak of its anonymous and shared memory."""
-    with serve("--memory", BUDGET) as server, sampled_memory(server.pid) as samples:
+    with serve("--memory", BUDGET) as server, sampled_memory(server.pid) as sizes:
         yield server.address
-    times = (max(samples) - samples[0]) / BUDGET
+    times = (max(sizes) - sizes[0]) / BUDGET
     most = 1.5 + step_bytes / BUDGET
     figure = f"{times:.2f}x of {BUDGET // MIB} MiB" + (", over" if times > most else "")
     report(f"Peak over idle: {what}", figure, f"{most:.2f}x (1.5x and one step)")
@@ -109,5 +112,19 @@ def idle_neighbours():
         read_epoch(folder / "0.parquet", 256, address, rows=JOB_ROWS, shuffle=True)
 
 
+def spill():
+    """One stream's pass over data that is far larger than any of these budgets."""
+    for name in "big-tabular", "big-documents":
+        w, shares = WORKLOADS[name], []
+        for windows in SPILL_WINDOWS:
+            with serve("--memory", int(windows * WINDOW_BYTES), "--metrics-listen", "127.0.0.1:0") as server:
+                metrics = next_address(server, "metrics")
+                with Loader(w.dataset(), w.batch, shuffle=True, server=server.address) as loader:
+                    rows = sum(batch.num_rows for batch in loader)
+                spilled = samples(scrape(metrics))["batchwire_spilled_bytes_total"]
+            shares.append(f"{spilled / (rows * w.row_bytes):.0%} at {windows}")
+        report(f"Share of `{w.data}` spilled, by the budget in windows", ", ".join(shares))
+
+
 if __name__ == "__main__":
-    run_chosen(skewed_rows, wide_tables, failing_jobs, idle_neighbours)
+    run_chosen(skewed_rows, wide_tables, failing_jobs, idle_neighbours, spill)
