@@ -67,7 +67,7 @@ def tables(w):
 
 def images(w):
     def convert(folder):
-        jpegs = by_hand.jpegs(w)
+        jpegs = iter(by_hand.jpegs(w))
         for shard in range(w.shards):
             with tf.io.TFRecordWriter(str(folder / str(shard))) as writer:
                 for _ in range(w.shard_rows):
