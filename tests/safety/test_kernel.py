@@ -15,6 +15,7 @@ def either_kernel(request, monkeypatch):
     if request.param == "numpy":
         monkeypatch.setattr(kernel.files, "native", None)
         monkeypatch.setattr(kernel.interleaved, "native", None)
+        monkeypatch.setattr(kernel.sorting, "native", None)
     elif not kernel.native:
         pytest.skip("the kernel was not compiled")
 
@@ -39,6 +40,16 @@ def test_gathering_agrees_with_numpy(widths, parts, count, seed):
     rows[random.integers(count)] = random.choice(np.setdiff1d(np.arange(-1, edges[-1][1] + 1), present))
     with pytest.raises(IndexError):
         records.gather(rows, fields)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 255, 256, 257, 5000, 1 << 16, (1 << 22) + 1])
+def test_hashes_sort_as_numpy_sorts_them(count):
+    hashes = np.random.default_rng(count).integers(2**64, size=count, dtype=np.uint64)
+    hashes[count // 2 :][:3] = hashes[:1]
+    hashes[-2:] = [2**64 - 1, 0][:count]
+    expected = np.sort(hashes)
+    kernel.sort_hashes(hashes)
+    assert np.array_equal(hashes, expected)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire._transport import balancer, evening
 from batchwire._transport.neighbours import ranks_on_host
 from batchwire_server import cli
-from batchwire_server.base import counters, kernel, limits, machine
+from batchwire_server.base import allocator, counters, kernel, limits, machine
 from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.base.kernel import varying
 from batchwire_server.base.layout import Layout

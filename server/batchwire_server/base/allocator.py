@@ -5,14 +5,56 @@ import ctypes
 import gc
 import mmap
 import sys
+import weakref
 
 import numpy as np
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MADV_DONTNEED, _MADV_REMOVE, _MADV_NOHUGEPAGE, _MADV_POPULATE_WRITE = 4, 9, 15, 23
 _ADVISED_BYTES = 256 << 10
+_LARGE_BYTES = 3 << 20
+"""Smaller buffers reuse the heap's pages. From this size each is mapped afresh, and goes back when freed."""
+_LEAST_HEAP_SLACK = 32 << 20
 
 _libc = ctypes.CDLL(None)
+
+
+class _Recycler:
+    """Keeps the last few large buffers that were freed, since fresh pages cost as much as filling them.
+
+    In a pass over more data than fits, each block then takes the pages of the one evicted before it. The
+    collector may call `_keep` on any thread at any moment, so there is no lock: who pops a buffer owns it.
+    """
+
+    def __init__(self) -> None:
+        self.limit_bytes = 0
+        self._kept: dict[int, np.ndarray] = {}  # by id, the oldest first
+
+    def lend(self, nbytes: int) -> np.ndarray:
+        grain = 1 << (nbytes.bit_length() - 5)  # so that sizes within a few percent are the same
+        size = -(-nbytes // grain) * grain
+        popped = (self._kept.pop(key, None) for key, kept in self._kept.copy().items() if len(kept) == size)
+        if (buffer := next((each for each in popped if each is not None), None)) is None:
+            buffer = np.empty(size, np.uint8)
+            _advised(buffer[:nbytes], _MADV_POPULATE_WRITE)
+        # Every view derives from this array, so the buffer comes back only when the last of them has gone.
+        lent = np.frombuffer(buffer.data, np.uint8, nbytes)
+        weakref.finalize(lent, self._keep, buffer)
+        return lent
+
+    def shrink(self) -> None:
+        total = 0
+        for key, kept in reversed(self._kept.copy().items()):
+            if (total := total + len(kept)) > self.limit_bytes:
+                self._kept.pop(key, None)
+
+    def _keep(self, buffer: np.ndarray) -> None:
+        if len(buffer) <= self.limit_bytes:
+            self._kept[id(buffer)] = buffer
+            self.shrink()
+
+
+_recycler = _Recycler()
 
 
 def tune() -> None:
@@ -20,8 +62,16 @@ def tune() -> None:
     gc.set_threshold(20_000, 100)  # or listing many files would spend a third of its time collecting
     with contextlib.suppress(AttributeError):  # there is no glibc
         _libc.mallopt(_M_ARENA_MAX, 1)  # or each thread would keep the most that it ever used
-        _libc.mallopt(_M_MMAP_THRESHOLD, 3 << 20)  # pieces and small blocks reuse pages; large ones go back
-        _libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        _libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
+        _libc.mallopt(_M_TRIM_THRESHOLD, _LEAST_HEAP_SLACK)
+
+
+def keep_for_reuse(nbytes: int) -> None:
+    """How much freed memory may wait to be used again, half as large buffers and half in the heap."""
+    _recycler.limit_bytes = nbytes // 2
+    _recycler.shrink()
+    with contextlib.suppress(AttributeError):
+        _libc.mallopt(_M_TRIM_THRESHOLD, max(nbytes // 2, _LEAST_HEAP_SLACK))
 
 
 def trim() -> None:
@@ -32,6 +82,8 @@ def trim() -> None:
 
 def to_fill(nbytes: int) -> np.ndarray:
     """Unset bytes that are all about to be written. Their pages come in one call, not in a fault each."""
+    if nbytes >= _LARGE_BYTES:
+        return _recycler.lend(int(nbytes))
     return _advised(np.empty(nbytes, np.uint8), _MADV_POPULATE_WRITE)
 
 

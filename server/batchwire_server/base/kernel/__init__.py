@@ -1,4 +1,4 @@
-"""The loops that move every byte: compiled where the install had a compiler, else numpy.
+"""The loops that move every byte, or sort every row: compiled where the install had a compiler, else numpy.
 
 Each writes all of its output or raises, so no caller can hand out a buffer that was never filled.
 """
@@ -6,5 +6,15 @@ Each writes all of its output or raises, so no caller can hand out a buffer that
 from batchwire_server.base.kernel.compiled import native
 from batchwire_server.base.kernel.files import ReadFailed, fold_inode, read_ranges
 from batchwire_server.base.kernel.interleaved import InterleavedRows, as_bytes, interleave
+from batchwire_server.base.kernel.sorting import sort_hashes
 
-__all__ = ["InterleavedRows", "ReadFailed", "as_bytes", "fold_inode", "interleave", "native", "read_ranges"]
+__all__ = [
+    "InterleavedRows",
+    "ReadFailed",
+    "as_bytes",
+    "fold_inode",
+    "interleave",
+    "native",
+    "read_ranges",
+    "sort_hashes",
+]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from batchwire_server.base.allocator import to_fill
 from batchwire_server.base.kernel.compiled import native
 
 Field = tuple[int, np.ndarray]
@@ -24,7 +25,7 @@ def interleave(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
     if len(columns) == 1:
         return columns[0]
     offsets = np.cumsum([0, *(column.shape[1] for column in columns)]).tolist()
-    records = np.empty((rows, offsets[-1]), np.uint8)
+    records = to_fill(rows * offsets[-1]).reshape(rows, offsets[-1])
     fields = list(zip(offsets, columns, strict=False))
     table = _field_table(fields, rows, offsets[-1])
     if native:

@@ -1,5 +1,6 @@
-/* The three copy loops that numpy cannot run without returning to Python for every row.
- * interleaved.py and files.py say what they do, and do the same without this module. None holds the GIL. */
+/* The three copy loops that numpy cannot run without returning to Python for every row, and a sort.
+ * interleaved.py, files.py and sorting.py say what they do, and do the same without this module.
+ * None holds the GIL. */
 #define _GNU_SOURCE
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -24,6 +25,7 @@ typedef struct { int64_t file, offset, length, target; } Range;
 typedef struct { int64_t size, mtime_ns, inode; } Stamp;
 
 #define COUNT(buffer, type) ((buffer).len / (Py_ssize_t)sizeof(type))
+#define EACH_OF(count) _Pragma("GCC unroll 8") for (Py_ssize_t i = 0; i < (count); i++)
 /* A constant width lets the compiler turn memcpy into one move. */
 #define FOR_WIDTH(width, loop) \
     switch (width) { \
@@ -47,8 +49,9 @@ static const char *find_row(const Part *part, Py_ssize_t count, int64_t row, int
 
 static PyObject *gather(PyObject *self, PyObject *args) {
     Py_buffer parts, rows, fields;
-    long long stride;
-    if (!PyArg_ParseTuple(args, "y*Ly*y*", &parts, &stride, &rows, &fields)) return NULL;
+    long long given_stride;
+    if (!PyArg_ParseTuple(args, "y*Ly*y*", &parts, &given_stride, &rows, &fields)) return NULL;
+    const int64_t stride = given_stride; /* a copy, which no write can be thought to change */
     const int64_t *row = rows.buf;
     Py_ssize_t total = COUNT(rows, int64_t), field_count = COUNT(fields, Field), missing = -1;
 
@@ -68,7 +71,7 @@ static PyObject *gather(PyObject *self, PyObject *args) {
                 for (int byte = 0; byte < stride + LINE - 1; byte += LINE) __builtin_prefetch(next[asked] + byte);
             Field field = ((const Field *)fields.buf)[f];
             char *to = (char *)(intptr_t)field.address + at * field.width;
-#define GATHER(width) for (int i = 0; i < count; i++) memcpy(to + i * (width), from[i] + field.offset, width)
+#define GATHER(width) EACH_OF(count) memcpy(to + i * (width), from[i] + field.offset, width)
             FOR_WIDTH(field.width, GATHER)
         }
         count = coming;
@@ -83,18 +86,26 @@ static PyObject *gather(PyObject *self, PyObject *args) {
 
 static PyObject *interleave(PyObject *self, PyObject *args) {
     Py_buffer records, fields;
-    long long stride;
-    if (!PyArg_ParseTuple(args, "w*Ly*", &records, &stride, &fields)) return NULL;
-    Py_ssize_t total = stride ? records.len / stride : 0;
+    long long given_stride;
+    if (!PyArg_ParseTuple(args, "w*Ly*", &records, &given_stride, &fields)) return NULL;
+    const int64_t stride = given_stride;
+    Py_ssize_t total = stride ? records.len / stride : 0, field_count = COUNT(fields, Field);
 
     Py_BEGIN_ALLOW_THREADS
+    /* A table has more columns than the CPU can follow by itself, so the next tile is asked for. */
     for (Py_ssize_t at = 0; at < total; at += TILE) {
         int count = total - at < TILE ? (int)(total - at) : TILE;
-        for (Py_ssize_t f = 0; f < COUNT(fields, Field); f++) {
+        const char *next = (char *)records.buf + (at + TILE) * stride;
+        int64_t asked = 0;
+        for (Py_ssize_t f = 0; f < field_count; f++) {
+            for (; stride <= PREFETCH_BYTES && asked * field_count < (f + 1) * TILE * stride; asked += LINE)
+                __builtin_prefetch(next + asked, 1);
             Field field = ((const Field *)fields.buf)[f];
             const char *from = (const char *)(intptr_t)field.address + at * field.width;
             char *to = (char *)records.buf + at * stride + field.offset;
-#define SPREAD(width) for (int i = 0; i < count; i++) memcpy(to + i * stride, from + i * (width), width)
+            for (int byte = 0; field.width <= 8 && byte < TILE * field.width; byte += LINE)
+                __builtin_prefetch(from + TILE * field.width + byte);
+#define SPREAD(width) EACH_OF(count) memcpy(to + i * stride, from + i * (width), width)
             FOR_WIDTH(field.width, SPREAD)
         }
     }
@@ -103,6 +114,54 @@ static PyObject *interleave(PyObject *self, PyObject *args) {
     PyBuffer_Release(&records);
     PyBuffer_Release(&fields);
     Py_RETURN_NONE;
+}
+
+/* Copies `from` to `to`, in order of the `bits` bits that follow the highest `skipped`.
+ * Afterwards `ends` says where in `to` each value of those bits ends. */
+static void deal(const uint64_t *from, uint64_t *to, Py_ssize_t count, int skipped, int bits, uint32_t *ends) {
+    memset(ends, 0, sizeof(*ends) << bits);
+    for (Py_ssize_t i = 0; i < count; i++) ends[from[i] << skipped >> (64 - bits)]++;
+    for (uint32_t bucket = 0, start = 0; bucket < UINT32_C(1) << bits; bucket++) {
+        uint32_t size = ends[bucket];
+        ends[bucket] = start;
+        start += size;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) to[ends[from[i] << skipped >> (64 - bits)]++] = from[i];
+}
+
+static void insertion_sort(uint64_t *values, Py_ssize_t count) {
+    for (Py_ssize_t i = 1; i < count; i++) {
+        uint64_t value = values[i];
+        Py_ssize_t at = i;
+        for (; at && values[at - 1] > value; at--) values[at] = values[at - 1];
+        values[at] = value;
+    }
+}
+
+/* The first deal makes buckets that fit the CPU's cache. The second leaves each hash in or by its place. */
+static PyObject *sort_hashes(PyObject *self, PyObject *args) {
+    enum { COARSE_BITS = 8, MOST_FINE_BITS = 16 };
+    Py_buffer hashes, spare;
+    if (!PyArg_ParseTuple(args, "w*w*", &hashes, &spare)) return NULL;
+    Py_ssize_t count = COUNT(hashes, uint64_t);
+    int fine_bits = 1;
+    while (fine_bits < MOST_FINE_BITS && count >> (COARSE_BITS + fine_bits - 1)) fine_bits++;
+    uint32_t ends[1 << COARSE_BITS], *fine_ends = malloc(sizeof(uint32_t) << fine_bits);
+    int can = fine_ends && spare.len == hashes.len && count <= UINT32_MAX;
+
+    Py_BEGIN_ALLOW_THREADS
+    if (can) deal(hashes.buf, spare.buf, count, 0, COARSE_BITS, ends);
+    for (uint32_t bucket = 0, start = 0; can && bucket < 1 << COARSE_BITS; start = ends[bucket++]) {
+        uint64_t *sorted = (uint64_t *)hashes.buf + start;
+        deal((uint64_t *)spare.buf + start, sorted, ends[bucket] - start, COARSE_BITS, fine_bits, fine_ends);
+        insertion_sort(sorted, ends[bucket] - start);
+    }
+    Py_END_ALLOW_THREADS
+
+    free(fine_ends);
+    PyBuffer_Release(&hashes);
+    PyBuffer_Release(&spare);
+    return PyBool_FromLong(can);
 }
 
 /* 0, an errno, or CHANGED if the file ends early. `cold` is set if the page cache lacks some of it. */
@@ -199,6 +258,7 @@ static PyMethodDef methods[] = {
     {"gather", gather, METH_VARARGS, NULL},
     {"interleave", interleave, METH_VARARGS, NULL},
     {"read_ranges", read_ranges, METH_VARARGS, NULL},
+    {"sort_hashes", sort_hashes, METH_VARARGS, NULL},
     {NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};

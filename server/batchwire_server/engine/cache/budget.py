@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
+from batchwire_server.base import allocator
 from batchwire_server.base.limits import KIB, MIB
 
 MOST_OVERDRAWN = 4
@@ -84,6 +85,7 @@ class Budget:
         """The most that is decoded in one go."""
         self.chunk_bytes = min(max(total_bytes // 128, 64 * KIB), 8 * MIB)
         """Small steps travel together up to this size."""
+        allocator.keep_for_reuse(min(total_bytes // 12, 128 * MIB))
 
     @property
     def shared_bytes(self) -> int:

@@ -17,7 +17,7 @@ from batchwire_server.order.v1.mixing import MixOrder, Passes
 from batchwire_server.order.v1.steps import PickedSteps, WalkSteps
 
 MAX_DRAWS = 1 << 62
-TABLE_ROW_BYTES = 28  # the tables of three windows, and the hashes of the one being made
+TABLE_ROW_BYTES = 28  # the tables of three windows, and two copies of the hashes of the one being made
 
 
 class OrderV1(Order):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from batchwire_server.base.hashing import derive, scramble
+from batchwire_server.base.kernel import sort_hashes
 
 TABLE_BITS = 22
 ROUNDS = 8
@@ -55,6 +56,6 @@ def _sorted_hashes(size: int, key: int) -> np.ndarray:
     for start in range(0, size, 1 << 15):  # in runs that stay in the CPU's cache
         numbers = np.arange(start, min(start + (1 << 15), size), dtype=np.uint64)
         np.bitwise_or(scramble(key, numbers) & ~low, numbers, out=hashes[start : start + len(numbers)])
-    hashes.sort()
+    sort_hashes(hashes)
     hashes &= low
     return hashes.astype(np.int32)
