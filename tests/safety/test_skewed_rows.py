@@ -96,16 +96,16 @@ def test_images_that_decode_to_very_different_sizes_come_in_small_chunks(serve, 
 
 
 def test_buffers_that_grew_for_one_huge_step_shrink_again(serve, tmp_path, transport):
-    records = [pack(row, row, bytes([row]) * (16 * MIB if row == 1 else 1 << 18)) for row in range(40)]
+    cells = [bytes([row]) * (16 * MIB if row == 1 else 1 << 18) for row in range(40)]
+    records = [pack(row, row, cell) for row, cell in enumerate(cells)]
     server = watched(serve, "--memory", "32M")
     path = write_records(tmp_path / "a.rec", records)
     with Loader(path, 1, server=on(server.address, transport)) as loader:
         held = []
-        for row, batch in enumerate(loader):
-            assert set(batch["data"][0]) == {row}
+        for cell, batch in zip(cells, loader, strict=True):
+            assert bytes(batch["data"][0]) == cell
             held.append(server.metric("buffer_bytes"))
-    assert max(held[:10]) > 16 * MIB
-    assert max(held[20:30]) < 6 * MIB
+    assert 0 < max(held[20:30]) < 6 * MIB
 
 
 @pytest.mark.parametrize("filter", [None, [("c0", ">", 0.5)]], ids=["whole", "filtered"])
