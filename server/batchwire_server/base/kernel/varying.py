@@ -11,6 +11,7 @@ from pyarrow import types as t
 
 from batchwire._shared.columns.arrow_types import is_extension
 from batchwire_server.base import limits
+from batchwire_server.base.allocator import to_fill
 from batchwire_server.base.kernel.compiled import load
 
 native = load("base.kernel._varying")
@@ -44,7 +45,7 @@ class RowCodec:
         nodes[:, _VALIDITY:_FILLED] = [source for array in batch.columns for source in _sources(array)]
         size = native.pack(nodes, places, bytearray())
         limits.enforce(size, 2**32 - 1, "Bytes in rows that are decoded together", "Store smaller rows.")
-        packed = np.empty(max(size, 0), np.uint8)
+        packed = to_fill(max(size, 0))
         if size < 0 or native.pack(nodes, places, packed) != size:
             raise ValueError("A list's offsets lie outside its values.")
         return packed, places
@@ -134,7 +135,7 @@ def _target(node: list[int]) -> _Target:
         data = np.empty(length + 1, f"i{width}")
         data[0] = 0
     elif kind in (_RAW, _FIXED):
-        data = np.empty(length * width, np.uint8)
+        data = to_fill(length * width)
     return length, nulls, [validity, None if data is None else pa.py_buffer(data)]
 
 

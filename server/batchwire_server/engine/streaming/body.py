@@ -19,6 +19,8 @@ Places = slice | np.ndarray
 PlacedRows = tuple[Places, Sequence[Column], Rows]
 """Some of a chunk's rows: where they go, and their values as these columns describe them."""
 
+_STREAM_END_BYTES = 8  # of the mark that closes an Arrow stream
+
 
 class SegmentLender(Protocol):
     """A stream's `Segments`, or what stands for them in a finisher. A segment's bytes are its `array`."""
@@ -82,9 +84,7 @@ class Body:
             chunk.tensors.add(offset=self._offsets[column.name], shape=shapes.get(column.name, column.shape))
         if self._groups.others:
             joined = {column.name: _join(column, shares, order) for column in self._groups.others}
-            chunk.arrow.offset, chunk.arrow.bytes = self.append(
-                self._groups.arrow(joined, self._rows).serialize()
-            )
+            chunk.arrow.offset, chunk.arrow.bytes = self._append_arrow(self._groups.arrow(joined, self._rows))
         for values, extent in (index, chunk.index), (source, chunk.source):
             if values is not None:
                 extent.offset, extent.bytes = self._reserve(values.nbytes), values.nbytes
@@ -97,6 +97,21 @@ class Body:
         offset = self._reserve(array.nbytes)
         np.ndarray(array.shape, array.dtype, self.segment.array, offset)[...] = array
         return offset, array.nbytes
+
+    def _append_arrow(self, batch: pa.RecordBatch) -> tuple[int, int]:
+        """As `append(batch.serialize())`, without the copy.
+
+        pyarrow writes in place only as a stream, so the schema comes first, where nothing points to it.
+        """
+        lead, size = batch.schema.serialize().size, pa.ipc.get_record_batch_size(batch)
+        gap = -lead % ALIGNMENT
+        start = self._reserve(gap + lead + size + _STREAM_END_BYTES) + gap
+        sink = pa.FixedSizeBufferWriter(pa.py_buffer(self.segment.array[start : self._end]))
+        with pa.ipc.new_stream(sink, batch.schema, options=pa.ipc.IpcWriteOptions()) as writer:
+            writer.write_batch(batch)
+        if start + sink.tell() != self._end:
+            raise ValueError("An Arrow message is not of the size that pyarrow gave for it.")
+        return start + lead, size
 
     def _fill(self, column: Column, target: np.ndarray, places: Places, values: np.ndarray) -> None:
         if values is target:

@@ -1,7 +1,7 @@
 """Joins the holds of a mix's datasets, so that a chunk takes their rows at once, straight into its body."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,8 +11,8 @@ from batchwire_server.base.source import Hold, Joiner
 from batchwire_server.engine.datasets.families import Families
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 
-APART_S = 50e-6
-"""About what a chunk loses on each dataset that is taken by itself."""
+APART_S, APART_S_PER_BYTE = 50e-6, 0.2e-9
+"""About what a chunk loses on each dataset that is taken by itself, whose rows are then copied twice."""
 
 
 @dataclass(eq=False)
@@ -48,18 +48,21 @@ class Joins:
                 del join.members[source], self._join_of[source]
         return [source for source in holds if source not in covered]
 
-    def offer(self, holds: Mapping[int, Hold]) -> None:
-        """Join these, which have been waited for, where they can be and it has come to pay."""
-        wanting = Counter[Join]()
+    def offer(self, holds: Mapping[int, Hold], bytes_each: float) -> None:
+        """Join these, which have been waited for, where they can be and it has come to pay.
+
+        `bytes_each` is about what the chunk takes from each.
+        """
+        lost_s = defaultdict[Join, float](float)
         for source, hold in holds.items():
             if (family := self._families.of[source]) and (joiner := hold.joiner()):
                 if (join := self._join_of.get(source)) is None:
                     join = self._joins.get((family, joiner)) or Join(family, joiner)
                     self._joins[family, joiner] = self._join_of[source] = join
                     join.members[source] = hold
-                wanting[join] += 1
-        for join, count in wanting.items():
-            join.owed_s -= count * APART_S
+                lost_s[join] += APART_S + bytes_each * APART_S_PER_BYTE
+        for join, seconds in lost_s.items():
+            join.owed_s -= seconds
             if join.owed_s <= 0 and len(join.members) > 1:
                 self._make(join)
 

@@ -256,7 +256,8 @@ class MixProducer(RowProducer):
         }
         if apart := self._joins.apart(holds):
             self._wait([(datasets[source], holds[source], rows_of(source)) for source in apart])
-            self._joins.offer({source: holds[source] for source in apart})
+            bytes_each = len(mixed.rows) * self._groups.stride / len(holds)
+            self._joins.offer({source: holds[source] for source in apart}, bytes_each)
             apart = self._joins.apart({source: holds[source] for source in apart})
         context = self._context(epoch, mixed.sources, mixed.occurrences)
 
