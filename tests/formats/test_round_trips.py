@@ -232,6 +232,15 @@ def test_a_cut_file_is_refused_unless_nothing_could_show_it(tmp_path, name):
         ), size
 
 
+def test_a_damaged_name_deep_in_an_arrow_schema_is_an_error_of_ours(tmp_path):
+    table, path = pa.table({"outer": [[{"inner": 1}]]}), tmp_path / "a.arrow"
+    with pa.ipc.new_file(path, table.schema) as writer:
+        writer.write_table(table)
+    path.write_bytes(path.read_bytes().replace(b"inner", b"i\xffner"))
+    with pytest.raises(DataError, match=r"a\.arrow.*utf-8"):
+        opened(path)
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_a_damaged_file_gives_an_error_of_ours_or_as_many_rows(tmp_path, name):
     FILES[name](path := tmp_path / name)

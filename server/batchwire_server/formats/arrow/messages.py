@@ -160,6 +160,7 @@ def _header(scan: _Scan, entry: Entry, context: OpenContext, *, is_file: bool) -
         schema_bytes = first.stop if (first := next(messages, None)) else 0
         schema = pa.ipc.read_schema(pa.py_buffer(scan.read(0, schema_bytes)))
     limits.enforce(len(schema), limits.COLUMNS, f"Columns in {entry.path!r}", "Store them as lists.")
+    types.all_names(schema)  # pyarrow decodes a name only when asked, and a damaged one must fail here
     first_nodes = np.cumsum([0, *(_node_count(field.type) for field in schema)])
     nulls, inner_nulls = np.zeros((2, len(schema)), np.int64)
     rows: list[int] = []

@@ -38,6 +38,15 @@ def depth(kind: pa.DataType) -> int:
     return levels
 
 
+def all_names(schema: pa.Schema) -> list[str]:
+    """Of its fields at every depth. Raises `UnicodeDecodeError` for one that is not UTF-8."""
+    names, fields = [], list(schema)
+    while fields:
+        names += [field.name for field in fields]
+        fields = [child for field in fields for child in children(field.type)]
+    return names
+
+
 def repeats_a_name(kind: pa.DataType) -> bool:
     fields = children(kind)
     return len({field.name for field in fields}) < len(fields) or any(repeats_a_name(f.type) for f in fields)

@@ -27,6 +27,8 @@ def is_cold(files: Sequence[File], extents: np.ndarray) -> bool:
     `mincore` would not do, since it tells nothing of files that the server may not write. A probe sets its
     own page loading, so each looks in a new place.
     """
+    if not hasattr(os, "RWF_NOWAIT"):  # as in conda's Pythons, which are built for an old glibc
+        return False
     sample = extents[sorted(_random.sample(range(len(extents)), min(PROBES, len(extents))))]
     byte = bytearray(1)
     with contextlib.closing(_opened(files, sample)) as opened:
