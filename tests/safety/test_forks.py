@@ -14,6 +14,12 @@ on_any_server = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture(autouse=True)
+def forks_are_meant(monkeypatch):
+    """From 3.12, Python warns of any fork beside a thread, which is what these tests are about."""
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore:This process:DeprecationWarning")
+
+
 @pytest.fixture
 def any_server(embedded, transport_server, transport):
     return on(None if embedded else transport_server.address, transport, timeout_s=20)

@@ -11,6 +11,7 @@ import socket
 
 from batchwire._shared.wire import FRAME, SOCKET_PREFIX
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.engine.streaming.segments import memory_file
 from batchwire_server.service.auth.callers import Caller
 from batchwire_server.service.rpc.calls import Calls
 from batchwire_server.service.rpc.sockets import SocketLink, SocketReads
@@ -47,7 +48,7 @@ class SharedMemory(SocketReads):
         """Does nothing where the system has no such sockets or memory: gRPC then carries the bytes."""
         name = SOCKET_PREFIX + secrets.token_hex(16)
         with contextlib.suppress(AttributeError, OSError):
-            os.close(os.memfd_create("batchwire"))
+            os.close(memory_file())
             self._spawn(self._accept(socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=1024)))
             self._name = name
 
