@@ -67,7 +67,10 @@ def test_epochs_that_are_open_at_once_keep_their_own_place_and_draws(registry):
 
 
 def test_rows_travel_through_files_where_there_is_no_memfd(registry, monkeypatch):
-    monkeypatch.delattr("os.memfd_create")
+    def absent(*arguments):
+        raise AttributeError("memfd_create")
+
+    monkeypatch.setattr("os.memfd_create", absent, raising=False)
     big = np.arange(2_000_000).reshape(10, -1)
     source = open_rows(registry, Rows(10, lambda i: {"x": big[i], "blob": bytes([i]) * 300_000}))
     rows = source.take(np.arange(10), context(10), {})

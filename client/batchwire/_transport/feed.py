@@ -11,7 +11,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from batchwire._shared.errors import Unavailable
-from batchwire._shared.wire import checksum, error_from_failure
+from batchwire._shared.frames import checksum
+from batchwire._shared.wire import error_from_failure
 from batchwire._transport.balancer import Balancer
 from batchwire._transport.buffers import Leases
 from batchwire._transport.calls import JOIN_S, Call

@@ -16,17 +16,17 @@ import numpy as np
 
 from batchwire._shared.dialling import CONNECT_S
 from batchwire._shared.errors import Unavailable
-from batchwire._shared.wire import (
+from batchwire._shared.frames import (
     CHECKED_FRAME,
     FRAME,
     KEY_BYTES,
-    SERVICE,
     SOCKET_PREFIX,
     check_message,
     checked_frame,
     decode_response,
     open_frame,
 )
+from batchwire._shared.wire import SERVICE
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.direct import DIAL_S, Place, WrongReplica, first_to_answer, places
 from batchwire._transport.forks import keep_from_children

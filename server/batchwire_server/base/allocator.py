@@ -23,7 +23,8 @@ class _Recycler:
     """Keeps the last few large buffers that were freed, since fresh pages cost as much as filling them.
 
     In a pass over more data than fits, each block then takes the pages of the one evicted before it. The
-    collector may call `_keep` on any thread at any moment, so there is no lock: who pops a buffer owns it.
+    collector may call `_keep` on any thread at any moment, so a lock could deadlock. Instead a
+    buffer belongs to whichever thread pops it from the dict.
     """
 
     def __init__(self) -> None:
@@ -33,8 +34,7 @@ class _Recycler:
     def lend(self, nbytes: int) -> np.ndarray:
         grain = 1 << (nbytes.bit_length() - 5)  # so that sizes within a few percent are the same
         size = -(-nbytes // grain) * grain
-        popped = (self._kept.pop(key, None) for key, kept in self._kept.copy().items() if len(kept) == size)
-        if (buffer := next((each for each in popped if each is not None), None)) is None:
+        if (buffer := self._take(size)) is None:
             buffer = np.empty(size, np.uint8)
             _advised(buffer[:nbytes], _MADV_POPULATE_WRITE)
         # Every view derives from this array, so the buffer comes back only when the last of them has gone.
@@ -47,6 +47,12 @@ class _Recycler:
         for key, kept in reversed(self._kept.copy().items()):
             if (total := total + len(kept)) > self.limit_bytes:
                 self._kept.pop(key, None)
+
+    def _take(self, size: int) -> np.ndarray | None:
+        for key, kept in self._kept.copy().items():
+            if len(kept) == size and self._kept.pop(key, None) is kept:  # another thread may have been first
+                return kept
+        return None
 
     def _keep(self, buffer: np.ndarray) -> None:
         if len(buffer) <= self.limit_bytes:

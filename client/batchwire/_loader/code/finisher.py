@@ -90,7 +90,7 @@ class Finisher:
         cwd: str,
         timeout_s: float,
     ) -> None:
-        """`rest` has the ops that are left of each dataset, and `names` those of a named mix's sources."""
+        """`rest` has the ops that are left of each dataset. `names` names the datasets, in a named mix."""
         self._rest, self._names, self._code, self._first_rows = rest, names, code, first_rows
         self._cwd, self._timeout_s = cwd, timeout_s
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None

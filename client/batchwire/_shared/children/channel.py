@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from batchwire._shared.memfd import new_memfd
+
 POLL_S = 0.05
 _HEADER = struct.Struct("<QQ")  # the sizes of the message and of its bulk
 
@@ -23,7 +25,7 @@ _HEADER = struct.Struct("<QQ")  # the sizes of the message and of its bulk
 def new_shared_file() -> int:
     """A file with no name, for two processes to map. It lies in memory where the system has memfds."""
     try:
-        return os.memfd_create("batchwire-worker")
+        return new_memfd("batchwire-worker")
     except (AttributeError, OSError):
         with tempfile.TemporaryFile() as file:
             return os.dup(file.fileno())

@@ -51,7 +51,7 @@ static PyObject *gather(PyObject *self, PyObject *args) {
     Py_buffer parts, rows, fields;
     long long given_stride;
     if (!PyArg_ParseTuple(args, "y*Ly*y*", &parts, &given_stride, &rows, &fields)) return NULL;
-    const int64_t stride = given_stride; /* a copy, which no write can be thought to change */
+    const int64_t stride = given_stride; /* a copy, so that the compiler need not reload it after each write */
     const int64_t *row = rows.buf;
     Py_ssize_t total = COUNT(rows, int64_t), field_count = COUNT(fields, Field), missing = -1;
 
@@ -118,7 +118,8 @@ static PyObject *interleave(PyObject *self, PyObject *args) {
 
 /* Copies `from` to `to`, in order of the `bits` bits that follow the highest `skipped`.
  * Afterwards `ends` says where in `to` each value of those bits ends. */
-static void deal(const uint64_t *from, uint64_t *to, Py_ssize_t count, int skipped, int bits, uint32_t *ends) {
+static void sort_by_bits(const uint64_t *from, uint64_t *to, Py_ssize_t count, int skipped, int bits,
+                         uint32_t *ends) {
     memset(ends, 0, sizeof(*ends) << bits);
     for (Py_ssize_t i = 0; i < count; i++) ends[from[i] << skipped >> (64 - bits)]++;
     for (uint32_t bucket = 0, start = 0; bucket < UINT32_C(1) << bits; bucket++) {
@@ -138,7 +139,8 @@ static void insertion_sort(uint64_t *values, Py_ssize_t count) {
     }
 }
 
-/* The first deal makes buckets that fit the CPU's cache. The second leaves each hash in or by its place. */
+/* The highest bits part the hashes into buckets that fit the CPU's cache. In a bucket the next bits put each
+ * hash in or near its place, which leaves the insertion sort almost nothing to do. */
 static PyObject *sort_hashes(PyObject *self, PyObject *args) {
     enum { COARSE_BITS = 8, MOST_FINE_BITS = 16 };
     Py_buffer hashes, spare;
@@ -150,11 +152,12 @@ static PyObject *sort_hashes(PyObject *self, PyObject *args) {
     int can = fine_ends && spare.len == hashes.len && count <= UINT32_MAX;
 
     Py_BEGIN_ALLOW_THREADS
-    if (can) deal(hashes.buf, spare.buf, count, 0, COARSE_BITS, ends);
+    if (can) sort_by_bits(hashes.buf, spare.buf, count, 0, COARSE_BITS, ends);
     for (uint32_t bucket = 0, start = 0; can && bucket < 1 << COARSE_BITS; start = ends[bucket++]) {
         uint64_t *sorted = (uint64_t *)hashes.buf + start;
-        deal((uint64_t *)spare.buf + start, sorted, ends[bucket] - start, COARSE_BITS, fine_bits, fine_ends);
-        insertion_sort(sorted, ends[bucket] - start);
+        uint32_t size = ends[bucket] - start;
+        sort_by_bits((uint64_t *)spare.buf + start, sorted, size, COARSE_BITS, fine_bits, fine_ends);
+        insertion_sort(sorted, size);
     }
     Py_END_ALLOW_THREADS
 

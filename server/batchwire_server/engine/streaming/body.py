@@ -84,7 +84,7 @@ class Body:
             chunk.tensors.add(offset=self._offsets[column.name], shape=shapes.get(column.name, column.shape))
         if self._groups.others:
             joined = {column.name: _join(column, shares, order) for column in self._groups.others}
-            chunk.arrow.offset, chunk.arrow.bytes = self._append_arrow(self._groups.arrow(joined, self._rows))
+            chunk.arrow.offset, chunk.arrow.bytes = self.append_arrow(self._groups.arrow(joined, self._rows))
         for values, extent in (index, chunk.index), (source, chunk.source):
             if values is not None:
                 extent.offset, extent.bytes = self._reserve(values.nbytes), values.nbytes
@@ -98,10 +98,11 @@ class Body:
         np.ndarray(array.shape, array.dtype, self.segment.array, offset)[...] = array
         return offset, array.nbytes
 
-    def _append_arrow(self, batch: pa.RecordBatch) -> tuple[int, int]:
-        """As `append(batch.serialize())`, without the copy.
+    def append_arrow(self, batch: pa.RecordBatch) -> tuple[int, int]:
+        """Write a record batch's IPC message after all else. Returns its offset and its size.
 
-        pyarrow writes in place only as a stream, so the schema comes first, where nothing points to it.
+        pyarrow can write into our buffer only as a stream, which starts with the schema and ends with a
+        mark. The offset and size leave both out.
         """
         lead, size = batch.schema.serialize().size, pa.ipc.get_record_batch_size(batch)
         gap = -lead % ALIGNMENT

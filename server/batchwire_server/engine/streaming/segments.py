@@ -1,6 +1,5 @@
 """A stream's outgoing buffers. On one host they are shared memory, which the client holds on lease."""
 
-import ctypes
 import fcntl
 import itertools
 import mmap
@@ -10,26 +9,14 @@ import weakref
 
 import numpy as np
 
+from batchwire._shared.memfd import new_memfd
 from batchwire_server.base import allocator, limits
 from batchwire_server.engine.cache.blocks import BlockCache
 
 MAX_SEGMENTS = 4096
 OVERSIZE = 4
 """A buffer shrinks once it is this many times larger than recent chunks."""
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2  # Linux's
-
-
-def memory_file() -> int:
-    """A descriptor of new shared memory. Raises `AttributeError` where the system has no such thing.
-
-    conda's Pythons are built for an old glibc, so they lack this call and its constants.
-    """
-    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("batchwire", flags)
-    if (fd := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"batchwire", flags))) < 0:
-        raise OSError(ctypes.get_errno(), "memfd_create failed")
-    return fd
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # Linux's values, which conda's Pythons lack
 
 
 class Segment:
@@ -45,7 +32,7 @@ class Segment:
         self.array = self._room = np.zeros(0, np.uint8)
         try:
             if shared:
-                self.fd = memory_file()
+                self.fd = new_memfd("batchwire")
                 weakref.finalize(self, os.close, self.fd)
                 # Or a client could cause a SIGBUS here.
                 fcntl.fcntl(self.fd, _F_ADD_SEALS, _F_SEAL_SHRINK)

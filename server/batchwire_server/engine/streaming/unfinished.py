@@ -59,7 +59,7 @@ def _write_dataset(body: Body, dataset: OpenDataset, shares: Sequence[tuple[np.n
             values = groups.checked(column, rows[column.name], len(places))
             share.tensors.add(offset=body.append(values)[0], shape=values.shape[1:])
         if groups.others:
-            share.arrow.offset, share.arrow.bytes = body.append(groups.arrow(rows, len(places)).serialize())
+            share.arrow.offset, share.arrow.bytes = body.append_arrow(groups.arrow(rows, len(places)))
         share.index.offset, share.index.bytes = body.append(places)
         written.append(body.append(share.SerializeToString()))
     padded = [column for column in stage.inputs if column.padding is not None]

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 
 import pyarrow as pa
 from pyarrow import types as t
@@ -31,20 +32,20 @@ def children(kind: pa.DataType) -> list[pa.Field]:
     return [kind.field(number) for number in range(kind.num_fields)]
 
 
-def depth(kind: pa.DataType) -> int:
-    levels, fields = 0, children(kind)
+def _levels(fields: list[pa.Field]) -> Iterator[list[pa.Field]]:
+    """These fields, then all their children, and so on. It does not recurse, so any depth is safe."""
     while fields:
-        levels, fields = levels + 1, [child for field in fields for child in children(field.type)]
-    return levels
+        yield fields
+        fields = [child for field in fields for child in children(field.type)]
+
+
+def depth(kind: pa.DataType) -> int:
+    return sum(1 for _ in _levels(children(kind)))
 
 
 def all_names(schema: pa.Schema) -> list[str]:
     """Of its fields at every depth. Raises `UnicodeDecodeError` for one that is not UTF-8."""
-    names, fields = [], list(schema)
-    while fields:
-        names += [field.name for field in fields]
-        fields = [child for field in fields for child in children(field.type)]
-    return names
+    return [field.name for level in _levels(list(schema)) for field in level]
 
 
 def repeats_a_name(kind: pa.DataType) -> bool:

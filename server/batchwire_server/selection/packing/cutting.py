@@ -15,7 +15,7 @@ from batchwire._shared.columns import Rows
 from batchwire_server.base.limits import KIB
 from batchwire_server.base.rows import Destinations
 from batchwire_server.formats.reader import OpenContext, Origin
-from batchwire_server.selection.packing.documents import Documents, Tokens
+from batchwire_server.selection.packing.documents import Documents, DocumentTokens
 from batchwire_server.selection.packing.reader import PackedReader
 
 _BEGINS = ""
@@ -213,7 +213,7 @@ class CutDocuments(_Cutter):
             if place != end:
                 return
 
-    def _piece(self, tokens: Tokens, size: int) -> Piece:
+    def _piece(self, tokens: DocumentTokens, size: int) -> Piece:
         if not self._marked:
             return tokens.columns
         begins = np.zeros(size + 1, bool)

@@ -24,8 +24,8 @@ from batchwire_server.selection import scans
 _SCAN_BYTES = limits.MIB
 
 
-class Tokens(NamedTuple):
-    """Some consecutive documents."""
+class DocumentTokens(NamedTuple):
+    """The tokens of some consecutive documents."""
 
     columns: dict[str, np.ndarray]
     """Their tokens, end to end."""
@@ -51,7 +51,7 @@ class Documents:
         row_bytes = pack.length * (self.token_bytes + 4 * bool(pack.positions) + 4 * bool(pack.segments))
         limits.enforce(row_bytes, limits.ROW_BYTES, "Bytes in a packed row", "Use a smaller length.")
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Tokens]:
+    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[DocumentTokens]:
         """For a reader that is not flat. A null document has no tokens, and there are no separators yet."""
         row = int(self.reader.layout.section_starts[section]) + start
         for part in self.reader.read(section, start, stop, part_bytes):
@@ -64,7 +64,7 @@ class Documents:
                         f"{first!r} has {lengths[odd[0]]:,} tokens and {name!r} has {own[odd[0]]:,}. Give "
                         f"them equal lengths."
                     )
-            yield Tokens({name: tokens for name, (tokens, _) in found.items()}, lengths)
+            yield DocumentTokens({name: tokens for name, (tokens, _) in found.items()}, lengths)
             row += len(lengths)
 
     def lengths(self, section: int, context: OpenContext | None = None) -> np.ndarray:
@@ -101,14 +101,14 @@ class Documents:
         limits.enforce(int(counts.max()), limits.DATASET_ROWS, "Tokens in a row group", "Is it damaged?")
         return counts.astype(np.int64)
 
-    def separated(self, tokens: Tokens) -> Tokens:
+    def separated(self, tokens: DocumentTokens) -> DocumentTokens:
         if not self.separators:
             return tokens
         ends = tokens.lengths.cumsum()
         columns = {
             name: np.insert(own, ends, self.separators[name], 0) for name, own in tokens.columns.items()
         }
-        return Tokens(columns, tokens.lengths + 1)
+        return DocumentTokens(columns, tokens.lengths + 1)
 
     def origin(self, row: int, length: int, start: int, stop: int) -> Origin:
         """Of a stretch of the document that is this row and has this length. A separator is no part of it."""

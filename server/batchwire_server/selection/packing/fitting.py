@@ -15,7 +15,7 @@ from batchwire._shared.columns import Rows
 from batchwire_server.base.kernel import as_bytes
 from batchwire_server.formats.reader import OpenContext, Origin
 from batchwire_server.selection import scans
-from batchwire_server.selection.packing.documents import Documents, Tokens
+from batchwire_server.selection.packing.documents import Documents, DocumentTokens
 from batchwire_server.selection.packing.reader import PackedReader
 
 RUN_ROWS = 128
@@ -143,9 +143,9 @@ class FittedDocuments(PackedReader):
         own = order[rows == row - self._run_starts[run]].tolist()
         return [self.documents.origin(first + at, int(lengths[at]), 0, int(sizes[at])) for at in own]
 
-    def _runs(self, edges: Sequence[int], part_bytes: int) -> Iterator[Tokens]:
+    def _runs(self, edges: Sequence[int], part_bytes: int) -> Iterator[DocumentTokens]:
         """The documents between each of these rows of the inner reader and the next."""
-        layout, held, run = self.inner.layout, list[Tokens](), 0
+        layout, held, run = self.inner.layout, list[DocumentTokens](), 0
         first, last = layout.section_of(np.array([edges[0], edges[-1] - 1])).tolist()
         for section in range(first, last + 1):
             base, rows = int(layout.section_starts[section]), int(layout.section_rows[section])
@@ -162,7 +162,7 @@ class FittedDocuments(PackedReader):
                     yield _joined(held)
                     held, run = [], run + 1
 
-    def _rows(self, tokens: Tokens, first_row: int) -> Rows:
+    def _rows(self, tokens: DocumentTokens, first_row: int) -> Rows:
         length, lengths = self.pack.length, tokens.lengths
         sizes = self._sizes(lengths, first_row)
         order, row_of = fit(sizes, length)
@@ -194,15 +194,15 @@ def _copy_stretches(
         written[target : target + nbytes] = read[start : start + nbytes]
 
 
-def _slice(tokens: Tokens, start: int, stop: int) -> Tokens:
+def _slice(tokens: DocumentTokens, start: int, stop: int) -> DocumentTokens:
     first, size = int(tokens.lengths[:start].sum()), int(tokens.lengths[start:stop].sum())
-    return Tokens(
+    return DocumentTokens(
         {name: own[first : first + size] for name, own in tokens.columns.items()}, tokens.lengths[start:stop]
     )
 
 
-def _joined(held: Sequence[Tokens]) -> Tokens:
+def _joined(held: Sequence[DocumentTokens]) -> DocumentTokens:
     if len(held) == 1:
         return held[0]
     columns = {name: np.concatenate([tokens.columns[name] for tokens in held]) for name in held[0].columns}
-    return Tokens(columns, np.concatenate([tokens.lengths for tokens in held]))
+    return DocumentTokens(columns, np.concatenate([tokens.lengths for tokens in held]))

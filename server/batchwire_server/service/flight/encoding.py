@@ -13,8 +13,9 @@ from google.protobuf.wrappers_pb2 import BytesValue
 
 from batchwire._shared.columns.chunks import ColumnGroups, added_columns, added_values
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
+from batchwire._shared.frames import field_header
 from batchwire._shared.spec import ReadSpec
-from batchwire._shared.wire import columns_of, field_header
+from batchwire._shared.wire import columns_of
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from batchwire import Unavailable
 from batchwire._shared.errors import InvalidRequest
-from batchwire._shared.wire import HEARTBEAT_S, PIECE_BYTES, encode_response
+from batchwire._shared.frames import encode_response
+from batchwire._shared.wire import HEARTBEAT_S, PIECE_BYTES
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress

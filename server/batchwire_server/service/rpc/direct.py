@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from batchwire._shared.wire import (
+from batchwire._shared.frames import (
     CHECKED_FRAME,
     KEY_BYTES,
     check_message,

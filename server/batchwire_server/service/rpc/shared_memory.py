@@ -9,9 +9,9 @@ import os
 import secrets
 import socket
 
-from batchwire._shared.wire import FRAME, SOCKET_PREFIX
+from batchwire._shared.frames import FRAME, SOCKET_PREFIX
+from batchwire._shared.memfd import new_memfd
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.engine.streaming.segments import memory_file
 from batchwire_server.service.auth.callers import Caller
 from batchwire_server.service.rpc.calls import Calls
 from batchwire_server.service.rpc.sockets import SocketLink, SocketReads
@@ -48,7 +48,7 @@ class SharedMemory(SocketReads):
         """Does nothing where the system has no such sockets or memory: gRPC then carries the bytes."""
         name = SOCKET_PREFIX + secrets.token_hex(16)
         with contextlib.suppress(AttributeError, OSError):
-            os.close(memory_file())
+            os.close(new_memfd("batchwire"))
             self._spawn(self._accept(socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=1024)))
             self._name = name
 

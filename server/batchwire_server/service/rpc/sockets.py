@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from typing import Any
 
-from batchwire._shared.wire import KEY_BYTES, encode_response
+from batchwire._shared.frames import KEY_BYTES, encode_response
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.service.auth.callers import Caller
