@@ -89,10 +89,12 @@ class Image(_ColumnOp):
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)
     interpolation: Literal["bilinear", "nearest", "bicubic"] = "bilinear"
-    orient: bool = False
+    orient: bool | None = None
     into: str | None = None
     masks: str | Sequence[str] = ()
     boxes: str | None = None
+    box_format: Literal["xyxy", "xywh", "cxcywh"] = "xyxy"
+    normalized: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,7 +109,8 @@ class Image(_ColumnOp):
             antialias=check.flag("antialias", self.antialias),
             scale=_bounds("scale", self.scale, least=0, most=1000),
             ratio=_bounds("ratio", self.ratio, least=0.001, most=1000),
-            orient=check.flag("orient", self.orient),
+            orient=None if self.orient is None else check.flag("orient", self.orient),
+            normalized=None if self.normalized is None else check.flag("normalized", self.normalized),
             into=None if self.into is None else check.text("into", self.into),
             masks=() if self.masks in ((), [], None) else check.names("masks", self.masks),
             boxes=None if self.boxes is None else check.text("boxes", self.boxes),
@@ -115,6 +118,7 @@ class Image(_ColumnOp):
         check.choice("crop", self.crop, (None, "center", "random", "random_resized"))
         check.choice("mode", self.mode, ("RGB", "BGR", "RGBA", "L", "stored"))
         check.choice("interpolation", self.interpolation, ("bilinear", "nearest", "bicubic"))
+        check.choice("box_format", self.box_format, ("xyxy", "xywh", "cxcywh"))
         check.choice("layout", self.layout, ("HWC", "CHW"))
         if self.crop and not size:
             raise ValueError(f"crop={self.crop!r} needs the size to crop to.")
@@ -165,26 +169,36 @@ class Crop(Op):
 
 @dataclass(frozen=True)
 class Pad(_ColumnsOp):
-    """Cut or pad each row's first axis to `length` (default: the batch's longest). Adds `COLUMN_length`.
+    """Pad each row along `axis` to `length` (default: the batch's longest). Adds `COLUMN_length`.
 
-    The padding goes on one `side`, and runs on to a `multiple`.
+    The padding goes on one `side`, and runs on to a `multiple`. Its `value` is by default -100 in a column
+    named `labels`, and 0 in any other. A row longer than `length` is bad, unless `overlong` is "truncate".
+    `mask` names a new column that is 1 on real items and 0 on padding.
     """
 
     length: int | None = None
     _: KW_ONLY
-    value: Any = 0
+    value: Any = None
     side: Literal["right", "left"] = "right"
     multiple: int = 1
+    overlong: Literal["error", "truncate"] = "error"
+    mask: str | None = None
+    axis: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check.choice("side", self.side, ("right", "left"))
-        check.freeze(self, multiple=check.integer("multiple", self.multiple, least=1, most=_MAX_SIZE))
-        length = check.optional_integer("length", self.length, least=1, most=_MAX_SIZE)
-        value = literal(self.value)
-        if value is None or isinstance(value, tuple):
+        check.choice("overlong", self.overlong, ("error", "truncate"))
+        check.freeze(
+            self,
+            length=check.optional_integer("length", self.length, least=1, most=_MAX_SIZE),
+            value=literal(self.value),
+            multiple=check.integer("multiple", self.multiple, least=1, most=_MAX_SIZE),
+            mask=None if self.mask is None else check.text("mask", self.mask),
+            axis=check.integer("axis", self.axis, least=-_MAX_SIZE, most=_MAX_SIZE),
+        )
+        if isinstance(self.value, tuple):
             raise TypeError(f"value must be a single value to pad with, not {self.value!r}.")
-        check.freeze(self, length=length, value=value)
 
 
 @dataclass(frozen=True)
@@ -266,13 +280,21 @@ class Cast(_ColumnsOp):
 
 @dataclass(frozen=True)
 class Normalize(_ColumnOp):
-    """(value - mean) / std, as floats. Each is a number, or a list with one for each channel."""
+    """(value * scale - mean) / std, as floats. `mean` and `std` are numbers, or lists with one a channel."""
 
     mean: Any
     std: Any
+    _: KW_ONLY
+    scale: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.scale is not None:
+            check.freeze(self, scale=_numbers("scale", self.scale))
+            if isinstance(self.scale, tuple) or not self.scale:
+                raise ValueError(
+                    f"scale must be one number other than zero, such as 1/255, not {self.scale}."
+                )
         check.freeze(self, mean=_numbers("mean", self.mean), std=_numbers("std", self.std))
         if not np.all(self.std):
             raise ValueError(f"std must not be zero: {self.std}.")
@@ -391,7 +413,7 @@ def _dtype(value: Any) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Tokenize(_ColumnOp):
-    """Add a column of each text's token ids, with no special tokens, and at most `max_length` of them.
+    """Add a column of each text's token ids, as transformers gives them, and at most `max_length` of them.
 
     `tokenizer` is a tokenizer.json, a name on the Hugging Face Hub, or a fast tokenizer. It is read here.
     """
@@ -400,6 +422,7 @@ class Tokenize(_ColumnOp):
     _: KW_ONLY
     into: str = "input_ids"
     max_length: int | None = None
+    special_tokens: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -408,9 +431,11 @@ class Tokenize(_ColumnOp):
             tokenizer=tokenizer_json(self.tokenizer),
             into=check.text("into", self.into),
             max_length=check.optional_integer("max_length", self.max_length, least=1, most=_MAX_SIZE),
+            special_tokens=check.flag("special_tokens", self.special_tokens),
         )
 
     def __repr__(self) -> str:
         """Ops with equal reprs are taken to be equal, so a hash stands for the tokenizer's megabytes."""
         tokenizer = f"<tokenizer {short_hash(self.tokenizer)}>"
-        return f"Tokenize({self.column!r}, {tokenizer}, into={self.into!r}, max_length={self.max_length})"
+        options = f"into={self.into!r}, max_length={self.max_length}, special_tokens={self.special_tokens}"
+        return f"Tokenize({self.column!r}, {tokenizer}, {options})"

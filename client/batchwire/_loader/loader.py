@@ -111,6 +111,11 @@ class Loader:
         """That of a batch's `to_arrow()`."""
         return lookups.schema_of(self._tracker.current())
 
+    @property
+    def classes(self) -> list[str] | None:
+        """The classes' names, each at the place that is its number. None if the data has none."""
+        return list(self._tracker.current().plan.classes) or None
+
     def take(self, rows: Sequence[int] | np.ndarray) -> Any:
         """One batch of these row numbers, after the ops. It moves nothing."""
         return lookups.take(self._tracker.open(), rows, self._tracker.position().epoch)

@@ -1,6 +1,7 @@
 """Argument checks, so that a bad call fails where it is made."""
 
 import datetime as dt
+import numbers
 import operator
 from collections.abc import Collection, Sequence
 from decimal import Decimal
@@ -30,6 +31,14 @@ def flag(name: str, value: Any) -> bool:
     if isinstance(value, str | float) or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a share from 0 to 1, not {value}.")
+    return float(value)
 
 
 def text(name: str, value: Any) -> str:

@@ -6,7 +6,7 @@ That server ignores the fields that it does not know, so the client has to notic
 import dataclasses
 from collections.abc import Iterator
 
-from batchwire._shared.data.dataset import FIRST_FORMATS, Dataset, datasets_of, source_names
+from batchwire._shared.data.dataset import Dataset, datasets_of, source_names
 from batchwire._shared.errors import Error
 from batchwire._shared.spec import ReadSpec
 
@@ -56,8 +56,6 @@ def _is_default(field: dataclasses.Field, value: object) -> bool:
 
 
 def _newer_in(dataset: Dataset) -> Iterator[str]:
-    if dataset.format not in (None, *FIRST_FORMATS):
-        yield f"format={dataset.format!r}"
     if dataset.pack and (len(dataset.pack.columns) > 1 or isinstance(dataset.pack.separator, dict)):
         yield "a Pack of several columns"
     for op in dataset.ops:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 import decimal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from batchwire._shared.children.finishing import FinishOnTrainer
 from batchwire._shared.columns import Column, Kind, dtype_from_text, dtype_to_text
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.data.dataset import (
+    DEFAULT_MAX_BAD,
     ColumnSources,
     Dataset,
     Mix,
@@ -24,10 +25,12 @@ from batchwire._shared.data.dataset import (
     Raw,
     choices_of,
     datasets_of,
+    rules_of,
     source_names,
     weighing_of,
     weights_of,
 )
+from batchwire._shared.data.rules import LATEST_RULES, Rules
 from batchwire._shared.data.shares import weight_units
 from batchwire._shared.errors import (
     DataError,
@@ -252,6 +255,10 @@ def _dataset_to_message(dataset: Dataset, name_code: NameCode) -> pb.Dataset:
         null_missing_columns=dataset.missing_columns == "null",
         prune=dataset.prune,
         choices=map(_choice_to_message, choices_of(dataset)),
+        classes=dataset.classes,
+        max_bad=dataset.max_bad,
+        accept=dataset.accept,
+        rules=rules_of(dataset),
     )
     if isinstance(raw := dataset.format, Raw):
         message.format = "raw"
@@ -284,7 +291,8 @@ def _dataset_from_message(message: pb.Dataset) -> Dataset:
     format: str | Raw | None = message.format or None
     if message.HasField("raw"):
         raw = message.raw
-        format = Raw(dtype_from_text(raw.dtype), shape=list(raw.shape), header_bytes=raw.header_bytes)
+        header_bytes = raw.header_bytes if raw.HasField("header_bytes") else None
+        format = Raw(dtype_from_text(raw.dtype), shape=list(raw.shape), header_bytes=header_bytes)
     return Dataset(
         {c.column: list(c.sources) for c in message.column_sources} or list(message.sources),
         format=format,
@@ -300,7 +308,11 @@ def _dataset_from_message(message: pb.Dataset) -> Dataset:
         on_error="fill" if message.fill_on_error else "raise",
         missing_columns="null" if message.null_missing_columns else "error",
         prune=message.prune,
+        classes=list(message.classes) or None,
+        max_bad=message.max_bad if message.HasField("max_bad") else DEFAULT_MAX_BAD,
+        accept=list(message.accept),
         _choices=tuple(map(_choice_from_message, message.choices)),
+        _rules=Rules(message.rules or LATEST_RULES),
     )
 
 
@@ -324,34 +336,41 @@ def _choice_from_message(choice: pb.Choice) -> Choice:
 
 
 def _pack_to_message(pack: Pack) -> pb.Pack:
-    by_column = isinstance(pack.separator, dict)
+    def by_column(tokens: Any) -> dict[str, pb.Value]:
+        return {name: _to_value(token) for name, token in tokens.items()} if isinstance(tokens, dict) else {}
+
     return pb.Pack(
         column=pack.columns[0],
         other_columns=pack.columns[1:],
         length=pack.length,
         stride=pack.stride,
         separator=pack.separator if isinstance(pack.separator, int) else None,
-        separators={name: _to_value(token) for name, token in pack.separators.items() if by_column},
+        separators=by_column(pack.separator),
         whole=not pack.split,
-        pads={name: _to_value(token) for name, token in pack.pads.items() if token != 0},
-        truncate=pack.overlong == "truncate",
+        pad=pack.pad if isinstance(pack.pad, int) else None,
+        pads=by_column(pack.pad),
+        overlong=None if pack.overlong == "error" else pack.overlong,
+        remainder=pack.remainder,
         positions=pack.positions,
         segments=pack.segments,
     )
 
 
 def _pack_from_message(pack: pb.Pack) -> Pack:
-    separators = {name: _from_value(token) for name, token in sorted(pack.separators.items())}
+    def by_column(tokens: Mapping[str, pb.Value]) -> dict[str, Any] | None:
+        return {name: _from_value(token) for name, token in sorted(tokens.items())} or None
+
+    choices: dict[str, Any] = {"overlong": pack.overlong or "error", "remainder": pack.remainder or None}
     return Pack(
         [pack.column, *pack.other_columns],
         pack.length,
         stride=pack.stride or None,
-        separator=pack.separator if pack.HasField("separator") else separators or None,
+        separator=pack.separator if pack.HasField("separator") else by_column(pack.separators),
         split=not pack.whole,
-        pad={name: _from_value(token) for name, token in sorted(pack.pads.items())} or 0,
-        overlong="truncate" if pack.truncate else "error",
+        pad=pack.pad if pack.HasField("pad") else by_column(pack.pads),
         positions=pack.positions or None,
         segments=pack.segments or None,
+        **choices,
     )
 
 

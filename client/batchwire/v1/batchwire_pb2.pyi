@@ -67,7 +67,7 @@ class Data(_message.Message):
     def __init__(self, dataset: _Optional[_Union[Dataset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices")
+    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices", "classes", "max_bad", "accept", "rules")
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     COLUMN_SOURCES_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,10 @@ class Dataset(_message.Message):
     NULL_MISSING_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     PRUNE_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    MAX_BAD_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.RepeatedScalarFieldContainer[str]
     column_sources: _containers.RepeatedCompositeFieldContainer[ColumnSource]
     format: str
@@ -92,7 +96,11 @@ class Dataset(_message.Message):
     null_missing_columns: bool
     prune: bool
     choices: _containers.RepeatedCompositeFieldContainer[Choice]
-    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: bool = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: bool = ..., prune: bool = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ...) -> None: ...
+    classes: _containers.RepeatedScalarFieldContainer[str]
+    max_bad: float
+    accept: _containers.RepeatedScalarFieldContainer[str]
+    rules: int
+    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: bool = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: bool = ..., prune: bool = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., max_bad: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ..., rules: _Optional[int] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("split", "slice", "listed", "weighing")
@@ -177,7 +185,7 @@ class Condition(_message.Message):
     def __init__(self, column: _Optional[str] = ..., operator: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
 
 class Pack(_message.Message):
-    __slots__ = ("column", "length", "stride", "separator", "other_columns", "separators", "whole", "pads", "truncate", "positions", "segments")
+    __slots__ = ("column", "length", "stride", "separator", "other_columns", "separators", "whole", "pads", "pad", "overlong", "remainder", "positions", "segments")
     class SeparatorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -200,7 +208,9 @@ class Pack(_message.Message):
     SEPARATORS_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     PADS_FIELD_NUMBER: _ClassVar[int]
-    TRUNCATE_FIELD_NUMBER: _ClassVar[int]
+    PAD_FIELD_NUMBER: _ClassVar[int]
+    OVERLONG_FIELD_NUMBER: _ClassVar[int]
+    REMAINDER_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     column: str
@@ -211,10 +221,12 @@ class Pack(_message.Message):
     separators: _containers.MessageMap[str, Value]
     whole: bool
     pads: _containers.MessageMap[str, Value]
-    truncate: bool
+    pad: int
+    overlong: str
+    remainder: str
     positions: str
     segments: str
-    def __init__(self, column: _Optional[str] = ..., length: _Optional[int] = ..., stride: _Optional[int] = ..., separator: _Optional[int] = ..., other_columns: _Optional[_Iterable[str]] = ..., separators: _Optional[_Mapping[str, Value]] = ..., whole: bool = ..., pads: _Optional[_Mapping[str, Value]] = ..., truncate: bool = ..., positions: _Optional[str] = ..., segments: _Optional[str] = ...) -> None: ...
+    def __init__(self, column: _Optional[str] = ..., length: _Optional[int] = ..., stride: _Optional[int] = ..., separator: _Optional[int] = ..., other_columns: _Optional[_Iterable[str]] = ..., separators: _Optional[_Mapping[str, Value]] = ..., whole: bool = ..., pads: _Optional[_Mapping[str, Value]] = ..., pad: _Optional[int] = ..., overlong: _Optional[str] = ..., remainder: _Optional[str] = ..., positions: _Optional[str] = ..., segments: _Optional[str] = ...) -> None: ...
 
 class Op(_message.Message):
     __slots__ = ("name", "arguments")
@@ -362,7 +374,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "sources", "origins")
+    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "sources", "origins", "classes")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -386,6 +398,7 @@ class Plan(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
     rows: int
     shards: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -402,7 +415,8 @@ class Plan(_message.Message):
     release: str
     sources: _containers.RepeatedCompositeFieldContainer[NamedSource]
     origins: _containers.RepeatedCompositeFieldContainer[Origin]
-    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ...) -> None: ...
+    classes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked")

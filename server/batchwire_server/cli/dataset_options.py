@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from batchwire import Dataset, Pack, Raw, ops
+from batchwire._shared.data.accept import REFUSALS
 from batchwire._shared.data.choices import Listed, Slice, Split
 from batchwire._shared.data.dataset import FORMATS
 
@@ -75,6 +76,17 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
         type=_parser('Image("data", size=224)', ops.Op, _OPS),
         help="""such as 'Image("data", size=224)'; repeatable, and run in order""",
     )
+    group.add_argument(
+        "--classes", type=lambda text: text.split(","), metavar="A,B", help="the classes, numbered from 0"
+    )
+    group.add_argument(
+        "--accept",
+        action="extend",
+        default=[],
+        type=lambda text: text.split(","),
+        metavar="NAME",
+        help=f"lift a refusal: {', '.join(REFUSALS)}; repeatable",
+    )
     parser.set_defaults(refuse=parser.error)
 
 
@@ -94,6 +106,8 @@ def dataset_of(arguments: argparse.Namespace) -> Dataset:
             ops=arguments.op,
             missing_columns=arguments.missing_columns,
             prune=arguments.prune,
+            classes=arguments.classes,
+            accept=arguments.accept,
             _choices=tuple(arguments.choose),
         )
     except (TypeError, ValueError) as error:

@@ -8,11 +8,25 @@ from typing import Any
 
 from batchwire import Dataset, Pack, Raw, ops
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split
+from batchwire._shared.data.dataset import DEFAULT_MAX_BAD
 from batchwire._shared.wire import OP_CLASSES, refuse_files
 from batchwire_server.config.options import absolute
 from batchwire_server.config.tables import ConfigTable, at, suggest
 
-OPTIONS = ("format", "columns", "filter", "pack", "ops", "on_error", "missing_columns", "prune", "choose")
+OPTIONS = (
+    "format",
+    "columns",
+    "filter",
+    "pack",
+    "ops",
+    "on_error",
+    "max_bad",
+    "missing_columns",
+    "prune",
+    "choose",
+    "classes",
+    "accept",
+)
 
 
 def dataset_of(table: ConfigTable, source: Any, *, folder: str | None) -> Dataset:
@@ -30,6 +44,9 @@ def dataset_of(table: ConfigTable, source: Any, *, folder: str | None) -> Datase
         "on_error": table.get("on_error", str, default="raise"),
         "missing_columns": table.get("missing_columns", str, default="error"),
         "prune": table.get("prune", bool, default=False),
+        "max_bad": table.get("max_bad", float, int, default=DEFAULT_MAX_BAD),
+        "classes": table.get("classes", list),
+        "accept": table.strings("accept"),
         "_choices": tuple(
             _choice(values, f"{table.name('choose')}[{number}]")
             for number, values in enumerate(table.get("choose", list, default=[]))

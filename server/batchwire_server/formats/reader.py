@@ -13,6 +13,8 @@ import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns import Column, Rows, unknown_column
+from batchwire._shared.data.accept import how_to_accept
+from batchwire._shared.data.rules import LATEST_RULES, Rules
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.lru import LRU
@@ -72,6 +74,16 @@ class OpenContext:
     """The results of scans that the dataset's manifest holds. They serve this dataset alone."""
     indexing: bool = False
     """Whether a manifest is being written, so that each scan adds its result to `manifest_scans`."""
+    classes: tuple[str, ...] | None = None
+    """The numbering of classes that the user fixed."""
+    accept: frozenset[str] = frozenset()
+    """The refusals that the user has lifted."""
+    rules: Rules = LATEST_RULES
+
+    def refuse(self, name: str, problem: str) -> None:
+        """Raise a DataError, unless the user has accepted `name`. `problem` says where, what and the cure."""
+        if name not in self.accept:
+            raise DataError(f"{problem} {how_to_accept(name)}")
 
 
 class Origin(NamedTuple):

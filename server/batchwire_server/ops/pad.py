@@ -33,7 +33,7 @@ class PadStage(Stage):
         dtype, shape = column_values.form(given, column)
         if not dtype.itemsize:
             raise given.refuse(column, "it takes numbers or times.")
-        self._value = exactly(given, column, op.value, dtype)
+        self._value = exactly(given, column, op.value or 0, dtype)
         self._length, self._multiple, self._left = op.length, op.multiple, op.side == "left"
         self._rest = column_values.settle(given, column, (0, *shape[1:]))[1:]
         self.per_step, self.lossy = op.length is None, op.length is not None

@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import types
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
@@ -14,16 +15,22 @@ import numpy as np
 from batchwire._shared import checks as check
 from batchwire._shared.checks import literal
 from batchwire._shared.columns import dtype_named
+from batchwire._shared.data.accept import accepted_names
 from batchwire._shared.data.choices import Choice, Split, Weighing, checked_shares, selection_of
 from batchwire._shared.data.pack import Pack
+from batchwire._shared.data.rules import LATEST_RULES, Rules
 from batchwire._shared.data.unread_formats import UNREAD_FORMATS
 from batchwire._shared.user_code import MAX_WORKERS
 from batchwire.ops import Op
 
-FIRST_FORMATS = ("npy", "npy-files", "npz", "parquet", "recordio", "insightface", "recordio-raw")
-"""Those that every release reads."""
 FORMATS = (
-    *FIRST_FORMATS,
+    "npy",
+    "npy-files",
+    "npz",
+    "parquet",
+    "recordio",
+    "insightface",
+    "recordio-raw",
     "llmc",
     "megatron",
     "arrow",
@@ -34,6 +41,7 @@ FORMATS = (
     "npz-files",
 )
 OPERATORS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
+DEFAULT_MAX_BAD = 0.05
 DEFAULT_WORKERS = 16  # at most; each holds its own interpreter and imports
 
 Condition = tuple[str, str, Any]
@@ -45,13 +53,14 @@ Filter = tuple[tuple[Condition, ...], ...]
 class Raw:
     """The format of files that are one array with no header: `Raw("uint16")` for nanoGPT's tokens.
 
-    `shape` is that of one row. `header_bytes` are passed over at the start of each file.
+    `shape` is that of one row. `header_bytes` are passed over at the start of each file. Unless they are
+    given, a file that begins with a header that Batchwire knows is refused.
     """
 
     dtype: Any
     _: KW_ONLY
     shape: Sequence[int] = ()
-    header_bytes: int = 0
+    header_bytes: int | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -67,7 +76,7 @@ class Raw:
             self,
             dtype=dtype,
             shape=tuple(check.integer("Each size in shape", size, least=1) for size in sizes),
-            header_bytes=check.integer("header_bytes", self.header_bytes),
+            header_bytes=check.optional_integer("header_bytes", self.header_bytes),
         )
 
 
@@ -88,6 +97,8 @@ class PythonSource:
     worker_init: Callable[[int], None] | None = None
     fingerprint: str | None = None
     """The user's name for an indexable's contents. Only states use it; no server sees it."""
+    sharded: bool | None = None
+    """Whether an iterable shares its items among the ranks and workers by itself. None: it must show so."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +119,11 @@ class Dataset:
     on_error: Literal["raise", "fill"] = "raise"
     missing_columns: Literal["error", "null"] = "error"
     prune: bool = False
+    classes: Sequence[str] | None = None
+    max_bad: float = DEFAULT_MAX_BAD
+    accept: Sequence[str] = ()
     _choices: tuple[Choice, ...] = ()
+    _rules: Rules = LATEST_RULES
 
     def __post_init__(self) -> None:
         _check_format(self.format)
@@ -131,11 +146,16 @@ class Dataset:
             filter=_filter(self.filter),
             ops=tuple(self.ops),
             prune=check.flag("prune", self.prune),
+            classes=None if self.classes is None else _classes(self.classes),
+            max_bad=check.share("max_bad", self.max_bad),
+            accept=accepted_names(self.accept),
         )
         if isinstance(self.source, PythonSource) and (self.format or self.filter or self.pack):
             raise ValueError("format, filter and pack apply to files, not to a Python source.")
-        if isinstance(self.source, PythonSource) and (self.prune or self.missing_columns != "error"):
-            raise ValueError("missing_columns and prune apply to files, not to a Python source.")
+        if isinstance(self.source, PythonSource) and (
+            self.prune or self.missing_columns != "error" or self.classes
+        ):
+            raise ValueError("missing_columns, prune and classes apply to files, not to a Python source.")
 
     def split(self, shares: Sequence[float], *, seed: int = 0, by: str | None = None) -> list["Dataset"]:
         """One dataset for each share. They are disjoint, cover all the rows, and are drawn from all over.
@@ -177,9 +197,19 @@ class Dataset:
 
     @classmethod
     def from_iterable(
-        cls, obj: Any, *, workers: int = 1, worker_init: Callable[[int], None] | None = None, **options: Any
+        cls,
+        obj: Any,
+        *,
+        workers: int = 1,
+        worker_init: Callable[[int], None] | None = None,
+        sharded: bool | None = None,
+        **options: Any,
     ) -> "Dataset":
-        """Serve a stream, which splits itself by `worker_info()`. `options` are as for `from_indexable`."""
+        """Serve a stream. `options` are as for `from_indexable`.
+
+        On several ranks or workers, `sharded=True` says that the object splits itself, and `sharded=False`
+        has each keep every n-th item. By default it must ask for `worker_info()` before its first item.
+        """
         if not isinstance(obj, Iterable):
             raise TypeError(f"{type(obj).__name__} needs __iter__, since it is iterated anew each epoch.")
         if isinstance(obj, types.GeneratorType):
@@ -187,7 +217,8 @@ class Dataset:
         if worker_init is not None and not callable(worker_init):
             raise TypeError(f"worker_init must be a function of the worker's id, not {worker_init!r}.")
         workers = check.integer("workers", workers, least=1, most=MAX_WORKERS)
-        return cls(PythonSource(obj, "iterable", workers, worker_init), **options)
+        sharded = None if sharded is None else check.flag("sharded", sharded)
+        return cls(PythonSource(obj, "iterable", workers, worker_init, sharded=sharded), **options)
 
 
 @dataclass(frozen=True)
@@ -254,6 +285,10 @@ def choices_of(dataset: Dataset) -> tuple[Choice, ...]:
     return dataset._choices
 
 
+def rules_of(data: Dataset | Mix) -> Rules:
+    return min(dataset._rules for dataset in datasets_of(data))
+
+
 def weighing_of(dataset: Dataset) -> Weighing | None:
     return next((choice for choice in dataset._choices if isinstance(choice, Weighing)), None)
 
@@ -301,6 +336,19 @@ def _check_format(format: Any) -> None:
         raise ValueError(unread.refusal)
     if not isinstance(format, Raw):
         check.choice("format", format, (None, *FORMATS))
+
+
+def _classes(given: Any) -> tuple[str, ...]:
+    if not isinstance(given, list | tuple | np.ndarray):
+        raise TypeError(
+            f"classes must be a list of names, each at the place that is its number, not {given!r}."
+        )
+    names = tuple(str(check.text("Each of classes", name)) for name in given)
+    if not names:
+        raise ValueError("classes must name at least one class.")
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"classes holds {twice[0]!r} more than once, so its number is not clear.")
+    return names
 
 
 def _source(source: Any) -> tuple[str, ...] | ColumnSources | PythonSource:

@@ -28,8 +28,9 @@ class Pack:
     stride: int | None = None
     separator: Token | Mapping[str, Token] | None = field(default=None, hash=False)
     split: bool = True
-    pad: Token | Mapping[str, Token] = field(default=0, hash=False)
-    overlong: Literal["error", "truncate"] = "error"
+    pad: Token | Mapping[str, Token] | None = field(default=None, hash=False)
+    overlong: Literal["error", "truncate", "drop"] = "error"
+    remainder: Literal["carry", "pad", "drop"] | None = None
     positions: str | None = None
     segments: str | None = None
 
@@ -42,8 +43,9 @@ class Pack:
             stride=check.optional_integer("stride", self.stride, least=1),
             separator=None if self.separator is None else _tokens("separator", self.separator, columns),
             split=check.flag("split", self.split),
-            pad=_tokens("pad", self.pad, columns),
-            overlong=check.choice("overlong", self.overlong, ("error", "truncate")),
+            pad=None if self.pad is None else _tokens("pad", self.pad, columns),
+            overlong=check.choice("overlong", self.overlong, ("error", "truncate", "drop")),
+            remainder=check.choice("remainder", self.remainder, (None, "carry", "pad", "drop")),
         )
         added = [name for name in (self.positions, self.segments) if name is not None]
         check.names("Pack's column, positions and segments", [*columns, *added])
@@ -69,7 +71,7 @@ class Pack:
     def pads(self) -> dict[str, Token]:
         if isinstance(self.pad, Mapping):
             return {name: self.pad.get(name, 0) for name in self.columns}
-        return dict.fromkeys(self.columns, self.pad)
+        return dict.fromkeys(self.columns, self.pad or 0)
 
 
 def _tokens(name: str, given: Any, columns: Sequence[str]) -> Token | dict[str, Token]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from batchwire import Dataset, Denied, ops
 from batchwire._shared.data.choices import Split, Weighing, Where
-from batchwire._shared.data.dataset import ColumnSources, Filter, choices_of
+from batchwire._shared.data.dataset import DEFAULT_MAX_BAD, ColumnSources, Filter, choices_of, rules_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.engine.datasets.editions import Editions
 from batchwire_server.python import CodeRegistry
@@ -95,7 +95,7 @@ def refuse_unoffered(name: str, named: Dataset, columns: Iterable[str]) -> None:
 
 def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
     """A caller may narrow a named dataset and add ops, but never see more than its operator chose."""
-    for option in "format", "pack":
+    for option in "format", "pack", "classes":
         ours, theirs = getattr(named, option), getattr(asked, option)
         if ours and theirs and ours != theirs:
             raise InvalidRequest(
@@ -125,7 +125,12 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
         on_error="fill" if "fill" in (named.on_error, asked.on_error) else "raise",
         missing_columns="null" if "null" in (named.missing_columns, asked.missing_columns) else "error",
         prune=named.prune or (asked.prune and not choices_of(named)),
+        classes=named.classes or asked.classes,
+        max_bad=named.max_bad if asked.max_bad == DEFAULT_MAX_BAD else asked.max_bad,
+        # Rows that a table has deleted are not the caller's to bring back.
+        accept=(*named.accept, *(name for name in asked.accept if name != "dead_rows")),
         _choices=(*choices_of(named), *later_filter, *choices_of(asked)),
+        _rules=rules_of(asked),
     )
 
 

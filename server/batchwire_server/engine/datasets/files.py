@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from batchwire import DataError, Dataset, Error, LimitExceeded, ops
 from batchwire._shared import checks as check
-from batchwire._shared.data.dataset import weighing_of
+from batchwire._shared.data.dataset import rules_of, weighing_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
@@ -34,6 +34,9 @@ def context_for(spec: Dataset, storage: Storage, access: Access, progress: Progr
             name for op in spec.ops if isinstance(op, ops.Cast) for name in check.names("", op.column)
         ),
         null_missing=spec.missing_columns == "null",
+        classes=None if spec.classes is None else tuple(spec.classes),
+        accept=frozenset(spec.accept),
+        rules=rules_of(spec),
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from batchwire import DataError, Dataset, Pack, ops
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
-from batchwire._shared.data.dataset import Condition, choices_of
+from batchwire._shared.data.dataset import Condition, choices_of, rules_of
 from batchwire._shared.data.shares import weight_units
 from batchwire._shared.position import short_hash
 from batchwire_server.discovery.inventory import Inventory
@@ -135,7 +135,7 @@ def rows_key(spec: Dataset, files: OpenFiles) -> bytes:
     vouched = inventory.checksum if inventory.scans or inventory.format.scans else ""
     facts = [shard.header.get("partition") for shard in files.reader.shards]
     respelt = [name for name in spec.columns or () if name not in {c.name for c in files.reader.columns}]
-    chosen = files.reader.columns, respelt, _spelt_selection(spec), spec.pack
+    chosen = files.reader.columns, respelt, _spelt_selection(spec), spec.pack, spec.classes, rules_of(spec)
     described = pins, paths, facts, vouched, files.fingerprint, chosen
     return hashlib.sha256(repr(described).encode()).digest()
 

@@ -41,7 +41,7 @@ def _shard(entry: Entry, raw: Raw, head: bytes) -> Shard:
 
 
 def _header(raw: Raw) -> dict[str, object]:
-    return {"dtype": dtype_to_text(raw.dtype), "shape": list(raw.shape), "start": raw.header_bytes}
+    return {"dtype": dtype_to_text(raw.dtype), "shape": list(raw.shape), "start": raw.header_bytes or 0}
 
 
 def _raw_of(shard: Shard) -> Raw:
@@ -53,13 +53,14 @@ def stored_array(shard: Shard, raw: Raw) -> StoredArray:
     """All of a shard's file, as rows of this kind."""
     file, where = shard.entry.file, f"Shard {shard.entry.path!r}"
     row_bytes = raw.dtype.itemsize * math.prod(raw.shape)
-    rows, left = divmod(file.size - raw.header_bytes, row_bytes)
+    start = raw.header_bytes or 0
+    rows, left = divmod(file.size - start, row_bytes)
     if rows < 0 or left:
         raise DataError(
-            f"{where} has {file.size:,} bytes, which is not a header of {raw.header_bytes:,} and a whole "
+            f"{where} has {file.size:,} bytes, which is not a header of {start:,} and a whole "
             f"number of rows of {row_bytes:,}. It is truncated, or does not have this dtype and shape."
         )
-    header = NpyHeader(raw.dtype.str, raw.dtype, (rows, *raw.shape), False, raw.header_bytes)
+    header = NpyHeader(raw.dtype.str, raw.dtype, (rows, *raw.shape), False, start)
     check_rows(array := StoredArray(file, where, header))
     return array
 

@@ -22,7 +22,7 @@ class Masks:
 
     def __init__(self, op: ops.Image, given: OpInput, name: str) -> None:
         self._name, self._stored = name, given.column(name)
-        self._decoder = ImageDecoder("stored", name, orient=op.orient)
+        self._decoder = ImageDecoder("stored", name, orient=bool(op.orient))
         try:
             self._cells: Any = column_values.files(given, self._stored)
         except DataError:

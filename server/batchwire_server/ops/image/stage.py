@@ -38,7 +38,7 @@ class ImageStage(Stage):
     def __init__(self, op: ops.Image, given: OpInput) -> None:
         self._op, self._files = op, column_values.files(given, given.column(op.column))
         self._size = cast("tuple[int, int] | None", op.size)
-        self._decoder, self._resizer = ImageDecoder(op.mode, op.column, orient=op.orient), Resizer(op)
+        self._decoder, self._resizer = ImageDecoder(op.mode, op.column, orient=bool(op.orient)), Resizer(op)
         self._cv2: Any = require("cv2", extra="image", purpose="Image")
         self._cv2.setNumThreads(0)  # The server's own threads already fill the cores.
         if self._size:
