@@ -31,7 +31,7 @@ spec:
 
       initContainers:
         - name: batchwire
-          image: batchwire:0.1.0 # yours
+          image: batchwire:0.2.0 # yours
           restartPolicy: Always # makes it a sidecar: it starts first, and ends when the trainer has
           args:
             - serve
@@ -71,7 +71,7 @@ spec:
 
       containers:
         - name: trainer
-          image: trainer:0.1.0 # yours, with the batchwire package installed
+          image: trainer:0.2.0 # yours, with the batchwire package installed
           command: [python, train.py] # yours
           env:
             - {name: BATCHWIRE_SERVER, value: "127.0.0.1:7420"}

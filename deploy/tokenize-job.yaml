@@ -28,7 +28,7 @@ spec:
 
       containers:
         - name: batchwire
-          image: batchwire:0.1.0 # yours
+          image: batchwire:0.2.0 # yours
           args:
             - tokenize
             - s3://my-bucket/text # yours

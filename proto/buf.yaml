@@ -5,6 +5,3 @@ lint:
     - COMMENT_MESSAGE
     - COMMENT_RPC
     - COMMENT_SERVICE
-breaking:
-  use:
-    - WIRE_JSON

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from pyarrow import flight
 
-from batchwire._shared.wire import SERVICE
+from batchwire import Dataset
+from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire.v1 import batchwire_pb2 as pb
 from tests.support.servers import BATCHWIRE, eventually
 from tests.support.tools import tool
@@ -90,7 +91,7 @@ def reload(server):
 
 
 def start_of(source, digest=""):
-    data = pb.Data(dataset=pb.Dataset(sources=[str(source)]))
+    data = data_to_message(Dataset(str(source)), str)
     return pb.Start(data=data, digest=digest, order_version=1, world_size=1, batch_size=10)
 
 

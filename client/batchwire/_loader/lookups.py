@@ -48,7 +48,6 @@ def take(session: Session, rows: Any, epoch: int) -> Any:
         raise ValueError(
             f"There is no row {row}: rows run from 0 to {session.plan.rows - 1:,}, and -1 marks a filler."
         )
-    session.require_newer_server("take")
     batch, collate = session.take(numbers.tolist(), epoch), session.options.collate_fn
     return collate(batch) if collate else batch
 
@@ -66,7 +65,6 @@ def locate(session: Session, index: Any, source: Any) -> list[dict[str, Any]]:
     )
     if (index := check.integer("index", index, least=-1)) < 0:
         raise ValueError("Row number -1 marks a filler, which is stored nowhere.")
-    session.require_newer_server("locate")
     return [
         {"shard": os.fsdecode(origin.shard) or None, "row": origin.row}
         | ({"start": origin.start, "stop": origin.stop} if origin.HasField("start") else {})

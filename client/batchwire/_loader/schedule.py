@@ -23,7 +23,7 @@ class Schedule(ABC):
     """A session has one, of the kind that suits its data. Only the trainer's thread calls it."""
 
     def __init__(self, plan: pb.Plan) -> None:
-        self.order_version, self._known_versions = plan.order_version or 1, list(plan.order_versions) or [1]
+        self.order_version, self._known_versions = plan.order_version, list(plan.order_versions)
 
     def fix(self, position: Position) -> Position:
         """The position with all that governs its epoch filled in."""

@@ -21,8 +21,6 @@ from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedu
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
 from batchwire._shared.data.dataset import DEFAULT_WORKERS, datasets_of, source_names
-from batchwire._shared.errors import Error
-from batchwire._shared.newer import refuse_newer_features
 from batchwire._shared.position import Position
 from batchwire._shared.progress_bar import ProgressBar
 from batchwire._shared.stages import Seconds
@@ -213,10 +211,6 @@ class Session:
             call.start()
             return call.result().origins
 
-    def require_newer_server(self, feature: str) -> None:
-        if not self.plan.release:
-            raise Error(f"{feature} needs a newer server. Upgrade Batchwire there.")
-
     def report(self) -> dict[str, Any]:
         feed = self._feed
         self.stats.transport = (feed and feed.transport) or self.stats.transport
@@ -252,14 +246,7 @@ class Session:
         self._opening = OpenCall(self._endpoints, options.server.timeout_s, open_request(options, self._data))
         with contextlib.closing(self._opening) as opening, contextlib.closing(ProgressBar()) as bar:
             opening.start()
-            try:
-                plan = opening.result(bar.show)
-            except (Error, ValueError) as error:
-                if getattr(error, "release", None) == "":
-                    refuse_newer_features(options)
-                raise
-        if not plan.release:
-            refuse_newer_features(options)
+            plan = opening.result(bar.show)
         if self._finisher:
             self.plan = plan  # whose digest the first rows are asked for by
             self._finisher.complete(plan)

@@ -11,7 +11,6 @@ from batchwire._loader.batch import Batch, BatchForm, copy_of
 from batchwire._loader.options import Options
 from batchwire._loader.outputs.pytree import register_with_jax
 from batchwire._shared.columns.chunks import ColumnGroups, added_columns, added_values
-from batchwire._shared.errors import DataError
 from batchwire._shared.wire import columns_of
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -29,7 +28,7 @@ class Unpacker:
     """Cuts chunks into batches, as views where it can. Each feed has one, and calls it on its own thread."""
 
     def __init__(self, options: Options, plan: pb.Plan, convert: Callable[[Batch], Any] | None) -> None:
-        self._options, self._plan, self._convert = options, plan, convert
+        self._options, self._convert = options, convert
         self._form: BatchForm | None = None
         register_with_jax(Batch)
         if plan.columns:
@@ -41,12 +40,6 @@ class Unpacker:
             return []
         if chunk.HasField("plan") and not self._form:
             self._learn(chunk.plan)
-        elif chunk.plan.fingerprint and not _alike(self._plan, chunk.plan):
-            raise DataError(
-                "The dataset's definition has changed since it was opened: this server gives it other rows "
-                "or columns. Restore the server's config, or make a new loader to read it as it is defined "
-                "now."
-            )
         whole, each = self._whole(chunk, body, batch_rows), self._options.batches_per_step
         row_bytes, any_fillers = chunk.body_bytes / whole.num_rows, whole._index.min() < 0
         steps, start = [], 0
@@ -80,11 +73,3 @@ def form_of(options: Options, plan: pb.Plan) -> BatchForm:
     meta = [] if marks else added  # numpy batches have `valid`, so only their conversions add a mark
     single = options.batch_size is None and options.batch_sampler is None
     return BatchForm({column.name: column for column in (*columns_of(plan), *meta)}, single, marks)
-
-
-def _alike(opened: pb.Plan, found: pb.Plan) -> bool:
-    def outline(plan: pb.Plan) -> object:
-        return plan.rows, [(c.name, c.kind, c.describe()) for c in columns_of(plan)]
-
-    same_data = all(found.fingerprint[part] == value for part, value in opened.fingerprint.items())
-    return same_data and outline(opened) == outline(found)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime as dt
 import decimal
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -36,16 +37,15 @@ from batchwire._shared.errors import (
     DataError,
     Denied,
     Error,
-    InvalidRequest,
     LimitExceeded,
     NotFound,
     ServerFull,
     Unavailable,
     checking_request,
 )
-from batchwire._shared.newer import changed_arguments
 from batchwire._shared.position import PlanGrain, Position, Remix, SourcePosition, short_hash
 from batchwire._shared.spec import ReadSpec
+from batchwire._shared.version import PROTOCOL, VERSION, require_protocol
 from batchwire.v1 import batchwire_pb2 as pb
 
 SERVICE = "batchwire.v1.LoaderService"
@@ -66,25 +66,28 @@ FAILURES: dict[pb.FailureKind, type[Exception]] = {
 }
 
 
-def error_from_failure(failure: pb.Failure) -> Exception:
-    error = FAILURES.get(failure.kind, Error)(failure.message)
-    vars(error)["release"] = failure.release  # the server's, which is empty for the first
-    return error
+def error_of(failure: pb.Failure) -> Exception:
+    return FAILURES.get(failure.kind, Error)(failure.message)
+
+
+def raise_failure(failure: pb.Failure) -> NoReturn:
+    """A server of another protocol may have misread the request, so its own complaint means nothing."""
+    require_protocol("server", failure.protocol, failure.release)
+    raise error_of(failure)
 
 
 def data_to_message(data: Dataset | Mix, name_code: NameCode) -> pb.Data:
-    if isinstance(data, Dataset):
-        return pb.Data(dataset=_dataset_to_message(data, name_code))
     datasets = [_dataset_to_message(dataset, name_code) for dataset in datasets_of(data)]
-    return pb.Data(
-        mix=pb.Mix(datasets=datasets, weights=weights_of(data), rows=data.rows, names=source_names(data))
-    )
+    if isinstance(data, Dataset):
+        return pb.Data(dataset=datasets[0], protocol=PROTOCOL, release=VERSION)
+    mix = pb.Mix(datasets=datasets, weights=weights_of(data), rows=data.rows, names=source_names(data))
+    return pb.Data(mix=mix, protocol=PROTOCOL, release=VERSION)
 
 
 @checking_request()
 def data_from_message(message: pb.Data) -> Dataset | Mix:
     """The same constructors check a request as check the user's arguments."""
-    refuse_unknown_fields(message)
+    require_protocol("client", message.protocol or PROTOCOL, message.release)
     try:
         if not message.HasField("mix"):
             return _dataset_from_message(message.dataset)
@@ -95,15 +98,6 @@ def data_from_message(message: pb.Data) -> Dataset | Mix:
         return Mix(dict(zip(names, pairs, strict=True)) if names else pairs, rows=message.mix.rows or None)
     except (TypeError, ArithmeticError) as error:
         raise ValueError(f"The request is malformed: {error}") from error
-
-
-def refuse_unknown_fields(message: pb.Data | pb.Shuffle) -> None:
-    """A field from a newer client would change the batches, so it is never passed over."""
-    known = type(message)()
-    known.CopyFrom(message)  # type: ignore[arg-type]
-    known.DiscardUnknownFields()
-    if known.ByteSize() != message.ByteSize():
-        raise InvalidRequest("The loader uses a feature that needs a newer server. Upgrade Batchwire there.")
 
 
 def open_request(spec: ReadSpec, data: pb.Data) -> pb.OpenRequest:
@@ -195,9 +189,7 @@ def op_named(name: str, arguments: dict[str, Any]) -> ops.Op:
     if name == FinishOnTrainer.__name__:
         return FinishOnTrainer(**arguments)
     if name not in OP_CLASSES:
-        raise ValueError(
-            f"There is no op {name!r}. If the client is newer than the server, upgrade the server."
-        )
+        raise ValueError(f"There is no op {name!r}.")
     refuse_files(name, arguments)
     return OP_CLASSES[name](**arguments)
 
@@ -281,7 +273,7 @@ def _dataset_to_message(dataset: Dataset, name_code: NameCode) -> pb.Dataset:
     if dataset.pack:
         message.pack.CopyFrom(_pack_to_message(dataset.pack))
     for op in dataset.ops:
-        given = changed_arguments(op)  # an older server need not know the rest
+        given = {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.init}
         arguments = {name: _to_value(name_code(v) if callable(v) else v) for name, v in given.items()}
         message.ops.add(name=type(op).__name__, arguments=arguments)
     return message

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import grpc
 
 from batchwire._shared.errors import Error, Unavailable
-from batchwire._shared.wire import SERVICE, error_from_failure
+from batchwire._shared.wire import SERVICE, raise_failure
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.evening import Bounds, fewest_moves, halfway
 from batchwire._transport.forks import Interrupted
@@ -116,7 +116,7 @@ class Balancer:
     def _survey(self, own: Endpoint) -> dict[Endpoint, int]:
         """The load of each replica that answers. Empty if this stream's own does not know it."""
         answer = self._ask(own)
-        if not (answer and answer.here):  # it is of an older release, or a proxy stands for several
+        if not (answer and answer.here):  # a proxy stands for several
             return {}
         loads, seen = {own: answer.load}, {answer.replica}
         for endpoint in self._known:
@@ -193,7 +193,7 @@ class Balancer:
         for response in call:
             watch.heard_message()
             if response.HasField("failure"):
-                raise error_from_failure(response.failure)
+                raise_failure(response.failure)
             if response.ready:
                 return True
             if response.progress.ticks != ticks:

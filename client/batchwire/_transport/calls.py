@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from batchwire._shared.errors import LimitExceeded, ServerFull, Unavailable
-from batchwire._shared.wire import SERVICE, error_from_failure
+from batchwire._shared.errors import Error, LimitExceeded, ServerFull, Unavailable
+from batchwire._shared.version import ProtocolMismatch, require_protocol
+from batchwire._shared.wire import SERVICE, raise_failure
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.forks import Interrupted
 from batchwire._transport.replicas import Endpoints
@@ -122,7 +123,7 @@ class Call(ABC, Generic[T]):
             if self._fruitless >= FRUITLESS_ATTEMPTS - 1:
                 raise Unavailable(f"Cannot use {self._endpoints.name}: {error}.") from None
             self._failed(endpoint, error)
-        except (Unavailable, ServerFull, OSError) as error:
+        except (Unavailable, ServerFull, ProtocolMismatch, OSError) as error:
             self._failed(endpoint, error)
         return False
 
@@ -135,6 +136,8 @@ class Call(ABC, Generic[T]):
         self._cut_short += self._under_way
         self._problem = f"{endpoint.target}: {problem}" if endpoint else str(problem)
         if not (endpoint and self._endpoints.failed(endpoint, silent=isinstance(problem, TimeoutError))):
+            if isinstance(problem, ProtocolMismatch):
+                raise Error(str(problem))
             # A full server may not yet have seen the end of this loader's last stream.
             if isinstance(problem, ServerFull) and self._fruitless > FRUITLESS_ATTEMPTS:
                 raise LimitExceeded(str(problem))
@@ -170,8 +173,9 @@ class OpenCall(Call[pb.Plan]):
             for response in call:
                 watch.heard_message()
                 if response.HasField("failure"):
-                    raise error_from_failure(response.failure)
+                    raise_failure(response.failure)
                 if response.HasField("plan"):
+                    require_protocol("server", response.plan.protocol, response.plan.release)
                     return self._give(response.plan)
                 self._heard(response.progress)
         raise Unavailable("it sent no plan")

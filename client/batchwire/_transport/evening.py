@@ -27,5 +27,5 @@ def fewest_moves(loads: Sequence[int]) -> Bounds:
 
 
 def halfway(own: int, least: int) -> Bounds:
-    """For when the streams that should go first cannot: those of iterables, Flight or older clients."""
+    """For when the streams that should go first cannot: those of iterables and of Flight clients."""
     return Bounds(-(-(own + least) // 2), (own + least) // 2)

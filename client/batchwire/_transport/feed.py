@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from batchwire._shared.errors import Unavailable
 from batchwire._shared.frames import checksum
-from batchwire._shared.wire import error_from_failure
+from batchwire._shared.wire import raise_failure
 from batchwire._transport.balancer import Balancer
 from batchwire._transport.buffers import Leases
 from batchwire._transport.calls import JOIN_S, Call
@@ -167,7 +167,7 @@ class Feed(Call[Delivered[T]]):
             watch.heard_message()
             kind = response.WhichOneof("kind")
             if kind == "failure":
-                raise self._error_from(response.failure)
+                raise_failure(response.failure)
             self.endpoint = endpoint
             if kind == "progress":
                 self._heard(response.progress)
@@ -187,12 +187,6 @@ class Feed(Call[Delivered[T]]):
             if filled == len(body):
                 self._deliver(chunk, body, copy=leases.held > self._prefetch + SPARE_LEASES)
                 body = None
-
-    def _error_from(self, failure: pb.Failure) -> Exception:
-        """During an upgrade, a replica of the first release takes a newer digest for changed files."""
-        if failure.kind == pb.FAILURE_KIND_DATA and not failure.release and "." in self._start.digest:
-            return Unavailable("it runs an older release than the one that opened this dataset; upgrade it")
-        return error_from_failure(failure)
 
     def _lease(self, chunk: pb.Chunk, leases: Leases, fds: list[int]) -> np.ndarray:
         with self._lock:

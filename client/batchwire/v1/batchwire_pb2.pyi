@@ -59,12 +59,16 @@ LAST_STEP_DROP: LastStep
 LAST_STEP_PAD: LastStep
 
 class Data(_message.Message):
-    __slots__ = ("dataset", "mix")
+    __slots__ = ("dataset", "mix", "protocol", "release")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     MIX_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     dataset: Dataset
     mix: Mix
-    def __init__(self, dataset: _Optional[_Union[Dataset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ...) -> None: ...
+    protocol: int
+    release: str
+    def __init__(self, dataset: _Optional[_Union[Dataset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ..., protocol: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Dataset(_message.Message):
     __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices", "classes", "max_bad", "accept", "rules")
@@ -364,17 +368,19 @@ class Progress(_message.Message):
     def __init__(self, task: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., ticks: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("kind", "message", "release")
+    __slots__ = ("kind", "message", "release", "protocol")
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     kind: FailureKind
     message: str
     release: str
-    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ...) -> None: ...
+    protocol: int
+    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "sources", "origins", "classes")
+    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "protocol", "sources", "origins", "classes")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -396,6 +402,7 @@ class Plan(_message.Message):
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     ORDER_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
@@ -413,10 +420,11 @@ class Plan(_message.Message):
     order_version: int
     order_versions: _containers.RepeatedScalarFieldContainer[int]
     release: str
+    protocol: int
     sources: _containers.RepeatedCompositeFieldContainer[NamedSource]
     origins: _containers.RepeatedCompositeFieldContainer[Origin]
     classes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked")

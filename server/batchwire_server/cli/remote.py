@@ -13,7 +13,7 @@ from batchwire import Error, Server, Unavailable
 from batchwire._shared.addresses import DEFAULT_PORT
 from batchwire._shared.dialling import Contact
 from batchwire._shared.server import with_credentials
-from batchwire._shared.wire import SERVICE, error_from_failure
+from batchwire._shared.wire import SERVICE, raise_failure
 from batchwire.v1 import batchwire_pb2 as pb
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def follow(
         ticks, moved_at = 0, time.monotonic()
         for response in call(request.SerializeToString(), metadata=contact.metadata()):
             if response.HasField("failure"):
-                raise error_from_failure(response.failure)
+                raise_failure(response.failure)
             if not response.HasField("progress"):
                 return response
             show(response.progress)
@@ -86,9 +86,4 @@ def _channel(contact: Contact, method: str) -> Iterator[grpc.Channel]:
         try:
             yield channel
         except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-                raise Unavailable(
-                    f"it has no {method}, which needs a newer Batchwire server. Upgrade it, or check that "
-                    "this is its --listen port."
-                ) from None
             raise contact.translate(error) from None

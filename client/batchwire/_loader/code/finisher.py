@@ -16,7 +16,7 @@ import numpy as np
 from batchwire._shared.children import start_child
 from batchwire._shared.children.channel import POLL_S, Channel, Mailbox, new_shared_file
 from batchwire._shared.errors import DataError, Unavailable
-from batchwire._shared.wire import error_from_failure
+from batchwire._shared.wire import error_of
 from batchwire._transport.embedded import EXIT_WAIT_S, Code
 from batchwire._transport.forks import held_off, keep_from_children
 from batchwire.v1 import batchwire_pb2 as pb
@@ -53,7 +53,7 @@ class FinisherLink:
             self._idle_polls = 0
             answer, data = self._channel.receive()
             if answer[0] == "failed":
-                raise error_from_failure(pb.Failure.FromString(answer[1]))
+                raise error_of(pb.Failure.FromString(answer[1]))
             if answer[0] != "alive":
                 return answer, data
             self._idle()

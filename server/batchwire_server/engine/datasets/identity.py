@@ -1,6 +1,7 @@
 """The one place that answers "is this the same dataset?".
 
-Saved states and running jobs hold these hashes, so the spelling of what goes into them can never change.
+Saved states hold the fingerprints, so the spelling of what goes into those can never change. A digest
+lives only as long as a job, whose replicas all speak one protocol.
 """
 
 import dataclasses
@@ -42,17 +43,14 @@ class Identity:
 
     versions: str
     """A hash of every file's size and version."""
-    definition: str | None = None
-    """A hash of all else that decides the batches. None for a job that a 0.1 server opened."""
-    census: Census | None = None
+    definition: str
+    """A hash of all else that decides the batches."""
+    census: Census
 
     @classmethod
     def parse(cls, digest: str) -> "Identity":
-        versions, dot, rest = digest.partition(".")
-        if not dot:
-            return cls(versions)
-        definition, _, census = rest.partition(".")
         try:
+            versions, definition, census = digest.split(".", 2)
             return cls(versions, definition, Census.parse(census))
         except ValueError:
             raise DataError("The digest is not one that a server gave. Open the dataset again.") from None
@@ -64,7 +62,7 @@ class Identity:
     def require(self, found: "Identity") -> None:
         if found.versions != self.versions:
             raise DataError(FILES_CHANGED)
-        if self.definition not in (None, found.definition):
+        if found.definition != self.definition:
             raise DataError(DEFINITION_CHANGED)
 
 
@@ -204,9 +202,7 @@ def _spelt_pack(pack: Pack) -> list[Any]:
 
 
 def _spelt_op(op: ops.Op) -> list[Any]:
-    """Defaults are left out, so that a release which adds an argument still recognises running jobs."""
-    given = {field: repr(getattr(op, field.name)) for field in dataclasses.fields(op)}
-    return [type(op).__name__, {f.name: text for f, text in given.items() if text != repr(f.default)}]
+    return [type(op).__name__, [repr(getattr(op, field.name)) for field in dataclasses.fields(op)]]
 
 
 def _spelt(value: Any) -> str:

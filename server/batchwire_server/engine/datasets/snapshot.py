@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from batchwire import DataError, Dataset, Mix, __version__
+from batchwire import DataError, Dataset, Mix
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.to_arrow import arrow_field
 from batchwire._shared.data.dataset import source_names, weights_of
 from batchwire._shared.errors import InvalidRequest
+from batchwire._shared.version import PROTOCOL, VERSION
 from batchwire._shared.wire import describe_columns
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
@@ -46,7 +47,8 @@ class IterableSnapshot:
             kind=pb.PLAN_KIND_ITERABLE,
             rows=self.source.length,
             digest=self.identity.digest,
-            release=__version__,
+            release=VERSION,
+            protocol=PROTOCOL,
             fill_on_error=self.spec.on_error == "fill",
         )
         return describe_columns(plan, columns)
@@ -92,7 +94,7 @@ class Snapshot:
         if source >= len(self.datasets) or row >= self.layouts[source].rows:
             rows = self.layouts[source].rows if source < len(self.datasets) else 0
             raise InvalidRequest(f"There is no row {row:,} to locate: that dataset has {rows:,}.")
-        plan = pb.Plan()
+        plan = pb.Plan(release=VERSION, protocol=PROTOCOL)
         for shard, stored_row, tokens in self.datasets[source].origins(row):
             start, stop = tokens or (None, None)
             plan.origins.add(shard=os.fsencode(shard), row=stored_row, start=start, stop=stop)
@@ -108,7 +110,8 @@ class Snapshot:
             shards=self.shards,
             fingerprint=self.fingerprint,
             digest=self.identity.digest,
-            release=__version__,
+            release=VERSION,
+            protocol=PROTOCOL,
             remote=any(layout.remote for layout in self.layouts),
             fill_on_error=any(dataset.fill for dataset in self.datasets),
             warnings=[*dict.fromkeys(text for reader in self._readers for text in reader.warnings)][

@@ -20,7 +20,7 @@ class _Rank:
     warn: Callable[[str], None]
 
     @property
-    def definition(self) -> str | None:
+    def definition(self) -> str:
         """It covers the fingerprint too."""
         return self.snapshot.identity.definition
 

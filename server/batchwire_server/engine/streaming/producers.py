@@ -20,7 +20,6 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import Destinations, RowContext, take_rows
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.engine.datasets.catalog import Grant
-from batchwire_server.engine.datasets.identity import Identity
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.engine.streaming.body import body_bytes
@@ -93,8 +92,6 @@ class RowProducer(Producer):
         if self._unfinished and not all(map(is_unfinished, snapshot.datasets)):
             raise InvalidRequest("FinishOnTrainer must be the last op of every dataset, or of none.")
         self._next: Future[Prepared] | None = None
-        # A job that a 0.1 server opened brings no definition to check, so its client compares plans.
-        self._plan = snapshot.plan(None) if Identity.parse(start.digest).definition is None else None
 
     def run(self) -> None:
         try:
@@ -204,9 +201,6 @@ class RowProducer(Producer):
 
     def _submit(self, chunk: pb.Chunk, draw: Draw, tasks: Sequence[RowTask], cost: Cost) -> None:
         chunk.batch_rows.extend(draw.batch_rows)
-        if self._plan:
-            chunk.plan.CopyFrom(self._plan)
-            self._plan = None
         if isinstance(mixed := draw.by_dataset, MixedRows):
             index, source = mixed.rows.copy(), mixed.sources
         else:

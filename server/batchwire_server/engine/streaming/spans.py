@@ -1,16 +1,18 @@
 """What a Read asks for, checked and put in the order's terms."""
 
 from batchwire._shared.errors import InvalidRequest
+from batchwire._shared.version import require_protocol
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.order import ORDERS, Batching, Order, SpanSteps
 
 
 def batching_of(start: pb.Start) -> Batching:
+    require_protocol("client", start.data.protocol, start.data.release)
     if start.order_version not in ORDERS:
         raise InvalidRequest(
             f"The client asks for order version {start.order_version}, and this server has "
-            f"{', '.join(map(str, ORDERS))}. Upgrade the server."
+            f"{', '.join(map(str, ORDERS))}."
         )
     if not start.batch_size or start.rank >= start.world_size:
         raise InvalidRequest("A Read needs a batch_size of at least 1, and a rank below its world_size.")

@@ -62,7 +62,7 @@ class FlightService:
             yield encoder.schema()
             return
         ranks = spec.rank or 0, spec.world_size or 1
-        start = start_message(spec, data, ticket.digest or plan.digest, plan.order_version or 1, ranks=ranks)
+        start = start_message(spec, data, ticket.digest or plan.digest, plan.order_version, ranks=ranks)
         async with self._calls.stream(start, caller, "flight") as reading:
             stream, inbox, activity = reading
             reading.update(pb.ReadRequest(spans=[span], credits=PREFETCH))

@@ -6,9 +6,9 @@ from typing import NoReturn
 import grpc
 from google.protobuf.message import DecodeError
 
-import batchwire
 from batchwire import Error, LimitExceeded
 from batchwire._shared.errors import InvalidRequest
+from batchwire._shared.version import PROTOCOL, VERSION, ProtocolMismatch
 from batchwire._shared.wire import FAILURES
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import counters
@@ -42,6 +42,8 @@ def failure_of(error: Exception, caller: Caller | str) -> pb.Failure:
         error = LimitExceeded("The server ran out of memory. Lower batch_size or --memory, or give it more.")
     elif isinstance(error, DecodeError):
         error = InvalidRequest("The request is not a batchwire.v1 message.")
+    elif isinstance(error, ProtocolMismatch):
+        error = InvalidRequest(str(error))
     expected = isinstance(error, Error | InvalidRequest)
     kinds = (kind for kind, cls in FAILURES.items() if expected and isinstance(error, cls))
     kind = next(kinds, pb.FAILURE_KIND_UNSPECIFIED)
@@ -60,7 +62,7 @@ def failure_of(error: Exception, caller: Caller | str) -> pb.Failure:
     if len(message) > MAX_MESSAGE_CHARS:
         message = f"{message[: MAX_MESSAGE_CHARS // 2]} [...] {message[-MAX_MESSAGE_CHARS // 2 :]}"
     message = message.encode(errors="backslashreplace").decode()
-    return pb.Failure(kind=kind, message=message, release=batchwire.__version__)
+    return pb.Failure(kind=kind, message=message, release=VERSION, protocol=PROTOCOL)
 
 
 async def abort(context: grpc.aio.ServicerContext, failure: pb.Failure) -> NoReturn:
