@@ -4,8 +4,9 @@ A `Loader` is a thin front on a `Tracker`, which holds its position (`cursor`) a
 `Session`. The session asks its `Schedule` for spans, and submits them to a feed from `_transport`. The feed's
 thread has `unpack` cut each chunk into batches, and the `iterator` hands them over one at a time.
 `outputs` gives them a framework's form, `saving` has states and pickles, and `code` ships users' Python.
+`rank_checks` and `peers` stop a job whose ranks would repeat or lose rows.
 """
 
 from batchwire._loader.loader import Loader
 
-__all__ = ["Loader"]  # release 0.1's pickles look for it here
+__all__ = ["Loader"]  # pickles of format 1 look for it here

@@ -64,6 +64,8 @@ class Batch(Mapping[str, np.ndarray]):
             return self._arrays[name]
         except KeyError:
             if (column := self._form.keys.get(name)) is None:
+                if name == VALID.name and self._form.marks_fillers:
+                    return self.valid
                 raise KeyError(f"There is no column {name!r}. The columns are {list(self)}.") from None
         if column.jagged:
             from batchwire._shared.columns.from_arrow import values_and_offsets
@@ -184,5 +186,10 @@ def copy_of(values: Any) -> Any:
 
 
 def as_tuple(batch: Any) -> tuple[Any, ...]:
-    """A `collate_fn` that gives the columns in order, for `for x, y in loader`."""
+    """A `collate_fn` that gives the columns in order, for `for x, y in loader`.
+
+    Where there may be fillers, the last item is their mark, `_valid`.
+    """
+    if isinstance(batch, Batch):
+        batch = batch._marked()
     return tuple(batch.values() if isinstance(batch, Mapping) else batch.columns)

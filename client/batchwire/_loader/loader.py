@@ -11,9 +11,11 @@ from batchwire._loader.cursor import Cursor
 from batchwire._loader.iterator import CountedSteps, StepIterator
 from batchwire._loader.options import Options
 from batchwire._loader.saving import pickles
-from batchwire._loader.saving.state import MAX_EPOCH, NO_STATE, decode_state, encode_state
+from batchwire._loader.saving.state import MAX_EPOCH, NO_STATE
+from batchwire._loader.saving.state_format import decode_state, encode_state
 from batchwire._loader.tracker import Tracker
 from batchwire._shared import checks as check
+from batchwire._shared.batching import steps_in
 from batchwire._shared.data.dataset import (
     Mix,
     PythonSource,
@@ -23,8 +25,7 @@ from batchwire._shared.data.dataset import (
     is_iterable,
     source_names,
 )
-from batchwire._shared.position import steps_in
-from batchwire._shared.ranks import NOT_A_DATASET, refuse_dataloader_workers
+from batchwire._shared.ranks import NOT_A_DATASET, refuse_dataloader_worker
 from batchwire._shared.server import Server, choose_server
 from batchwire._shared.spec import Shuffle, as_shuffle
 
@@ -59,6 +60,7 @@ class Loader:
         pin_memory: bool = False,
         meta_columns: bool = False,
         prefetch: int = 4,
+        remix: bool = False,
         server: Server | str | Sequence[str] | None = None,
     ) -> None:
         options = Options(
@@ -79,6 +81,7 @@ class Loader:
             pin_memory=pin_memory,
             meta_columns=meta_columns,
             prefetch=prefetch,
+            remix=remix,
             server=choose_server(server),
         )
         self._tracker = Tracker(options, os.getcwd(), Cursor(), None)
@@ -109,7 +112,7 @@ class Loader:
     @property
     def schema(self) -> pa.Schema:
         """That of a batch's `to_arrow()`."""
-        return lookups.schema_of(self._tracker.current())
+        return lookups.schema_of(self._tracker)
 
     @property
     def classes(self) -> list[str] | None:
@@ -144,7 +147,7 @@ class Loader:
 
     def start(self) -> Loader:
         """Begin prefetching now, instead of at the first `next`. It moves nothing."""
-        refuse_dataloader_workers()
+        refuse_dataloader_worker()
         self._tracker.start()
         return self
 
@@ -188,12 +191,13 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
         """Resume from a state saved with any ranks and batch size. A batch_sampler's needs the same.
 
-        With `remix`, a named mix may have other weights and sources, and each name goes on where it stood.
+        With `remix`, here or on the loader, a named mix may have other weights and sources, and each name
+        goes on where it stood.
         """
         if is_iterable(self._tracker.options.data):
             raise TypeError(NO_STATE)
-        load = self._tracker.remix if check.flag("remix", remix) else self._tracker.load
-        load(*decode_state(state))
+        remix = check.flag("remix", remix) or self._tracker.options.remix
+        self._tracker.load(*decode_state(state), remix=remix)
 
     def stats(self) -> dict[str, Any]:
         """What has been delivered, how long the trainer has waited, and the slowest stage."""
@@ -236,7 +240,7 @@ class Loader:
         session = tracker.session or tracker.open()
         if not session.plan.HasField("rows"):
             raise TypeError("This loader has no len, because its iterable source has none.")
-        return session.plan.rows, session.is_iterable
+        return tracker.options.epoch_rows(session.plan.rows, tracker.ranks()[1]), session.is_iterable
 
 
 class _Sampler:

@@ -18,18 +18,19 @@ if TYPE_CHECKING:
     from batchwire._loader.session import Session
 
 
-def schema_of(session: Session) -> pa.Schema:
+def schema_of(tracker: Tracker) -> pa.Schema:
     import pyarrow as pa
 
     from batchwire._loader.unpack import form_of
     from batchwire._shared.columns import VALID
     from batchwire._shared.columns.to_arrow import arrow_field
 
+    session = tracker.current()
     if session.is_iterable:
         raise TypeError(
             "An iterable source's columns are known only from a batch: use batch.to_arrow().schema."
         )
-    form = form_of(session.options, session.plan)
+    form = form_of(session.options, session.plan, marks=session.marks_fillers(tracker.position()))
     return pa.schema(map(arrow_field, [*form.columns.values(), *[VALID] * form.marks_fillers]))
 
 

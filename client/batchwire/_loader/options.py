@@ -25,11 +25,14 @@ class Options(ReadSpec):
     prefetch: int
     server: Server
     pin_memory: bool = False
+    remix: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check.choice("output", self.output, ("numpy", "arrow", "torch", "jax"))
-        check.freeze(self, pin_memory=check.flag("pin_memory", self.pin_memory))
+        check.freeze(
+            self, pin_memory=check.flag("pin_memory", self.pin_memory), remix=check.flag("remix", self.remix)
+        )
         check.freeze(self, prefetch=check.integer("prefetch", self.prefetch, least=1, most=MAX_PREFETCH))
         if self.collate_fn is not None and not callable(self.collate_fn):
             raise TypeError(f"collate_fn must be a function of a batch, not {self.collate_fn!r}.")

@@ -1,10 +1,68 @@
-"""What a loader can learn from a user's batch_sampler, and when it may tell it the epoch."""
+"""A user's batch_sampler: drawing its batches, what can be learnt of it, and when to tell it the epoch."""
 
 from __future__ import annotations
 
+import copy
+import itertools
 import numbers
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from batchwire._shared.data.dataset import runs_once
+from batchwire._shared.errors import StateMismatch
+
+_RESTART = "Pass a list, or an object whose __iter__ starts afresh."
+
+
+class SamplerBatches:
+    """Draws a sampler's batches from a position on, and refuses a sampler that has been used up.
+
+    A generator cannot start again, but prefetching draws from it ahead of the trainer. So its latest batches
+    are kept, and a loop can still go on from the last one handed over, after a peek or an error.
+    """
+
+    def __init__(self, sampler: Iterable[Any], *, keep: int) -> None:
+        self._sampler = sampler
+        self._runs_once = any(map(runs_once, _layers(sampler)))
+        self._iterator: Iterator[Any] | None = None
+        """Of a sampler that runs once, with the epoch that it serves and the batches drawn so far."""
+        self._epoch = self._drawn = 0
+        self._latest: deque[Any] = deque(maxlen=keep)
+
+    def resume(self, epoch: int, consumed: int) -> Iterator[Any]:
+        """An epoch's batches after the first `consumed`."""
+        batches, count = self._replay(epoch, consumed) if self._runs_once else (iter(self._sampler), 0)
+        for batch in batches:
+            count += 1
+            if count > consumed:
+                yield batch
+        if not count and length_of(self._sampler) != 0:
+            raise RuntimeError(f"batch_sampler gave no batch in epoch {epoch}, so it is used up. {_RESTART}")
+        if count < consumed - 1:  # another rank's sampler may be one longer, and have saved the state
+            raise StateMismatch(
+                f"The state was saved after {consumed:,} batches, and the batch_sampler has only {count:,}. "
+                "Resume with the same sampler, or leave the state out and call set_epoch."
+            )
+
+    def _replay(self, epoch: int, consumed: int) -> tuple[Iterator[Any], int]:
+        """The batches that were kept and then the rest, with the number of those before them."""
+        if self._iterator is None:
+            self._iterator, self._epoch = iter(self._sampler), epoch
+        forgotten = self._drawn - len(self._latest)
+        if epoch != self._epoch or consumed < forgotten:
+            self._latest.clear()
+            raise RuntimeError(
+                f"batch_sampler is an iterator that cannot start again, and it is used up. {_RESTART}"
+            )
+        return itertools.chain(list(self._latest), map(self._keep, self._iterator)), forgotten
+
+    def _keep(self, batch: Any) -> Any:
+        self._drawn += 1
+        # A generator may fill the same list again.
+        self._latest.append(batch := list(batch) if isinstance(batch, Iterator) else copy.copy(batch))
+        return batch
 
 
 @dataclass

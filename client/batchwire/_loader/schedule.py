@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from batchwire._loader.options import Options
-from batchwire._shared.data.dataset import runs_once
+from batchwire._loader.sampler import SamplerBatches, length_of
+from batchwire._shared import checks as check
+from batchwire._shared.batching import steps_in
 from batchwire._shared.errors import StateMismatch
-from batchwire._shared.position import Lanes, Position, steps_in
+from batchwire._shared.position import Lanes, Position, Remix
 from batchwire._shared.wire import first_remix, grain_of, walk_span
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -46,6 +47,10 @@ class Schedule(ABC):
     def after(self, position: Position, steps: int) -> Position:
         return replace(position, step=position.step + steps)
 
+    def needs_filler(self, position: Position) -> bool:
+        """Whether some rank will have no row for a last batch, in this epoch or a later one."""
+        return False
+
     def beginning(self) -> Position:
         """Where a run of this loader would begin if no state had ever been loaded."""
         return Position()
@@ -71,26 +76,28 @@ class Schedule(ABC):
 class WalkSchedule(Schedule):
     """The order that the server computes."""
 
-    def __init__(self, options: Options, plan: pb.Plan, world_size: int) -> None:
+    def __init__(self, options: Options, plan: pb.Plan, ranks: tuple[int, int]) -> None:
         super().__init__(plan)
         self._options, self._rows, self._mix = options, plan.rows, plan.kind == pb.PLAN_KIND_MIX
-        self._global_batch = (options.batch_size or 1) * world_size
-        self._step_positions = options.step_rows * world_size
-        self._lanes, self._grain = options.lanes or world_size, grain_of(plan)
+        self._batching = options.batching(ranks)
+        self._lanes, self._grain = options.lanes or self._batching.world_size, grain_of(plan)
         self._own_lanes, self._own_grain = self._lanes, self._grain
         self._first_remix = self._remix = first_remix(options.data, plan)
+        self._adopted: Position | None = None
+        """The latest saved position in a mix, from whose draws those of later epochs go on."""
 
     def fix(self, position: Position) -> Position:
         if position.lanes is None:
-            lanes = Lanes.cut(self._rows, count=self._lanes, global_batch=self._global_batch)
+            lanes = Lanes.cut(self._rows, count=self._lanes, global_batch=self._batching.global_batch)
             remix = self._remix
             if remix and (position.epoch, 0) < (remix.epoch, remix.consumed):  # of which no history is known
                 remix = self._first_remix
-            position = replace(position, lanes=lanes, grain=self._grain, remix=remix)
+            first_draw = self._first_draw(position.epoch, remix) if self._options.endless else None
+            position = replace(position, lanes=lanes, grain=self._grain, remix=remix, first_draw=first_draw)
         return super().fix(position)
 
     def beginning(self) -> Position:
-        lanes = Lanes.cut(self._rows, count=self._own_lanes, global_batch=self._global_batch)
+        lanes = Lanes.cut(self._rows, count=self._own_lanes, global_batch=self._batching.global_batch)
         return Position(lanes=lanes, grain=self._own_grain, remix=self._first_remix)
 
     def adopt(self, position: Position) -> Position:
@@ -105,14 +112,15 @@ class WalkSchedule(Schedule):
             position = replace(position, lanes=lanes, remix=self._remix)
         assert position.lanes
         if self._mix:  # whose passes run on into later epochs, and must keep their order there
-            self._lanes, self._grain = position.lanes.count, position.grain
+            self._lanes, self._grain, self._adopted = position.lanes.count, position.grain, position
         elif position.grain and (given := self._options.shuffle):
             self._grain = replace(
                 position.grain,
                 block_rows=given.block_rows or position.grain.block_rows,
                 window_rows=given.window_rows or position.grain.window_rows,
             )
-        if not (position.consumed or position.finished) and position.lanes.global_batch != self._global_batch:
+        recut = position.lanes.global_batch != self._batching.global_batch
+        if recut and not (position.consumed or position.finished):
             return Position(position.epoch)
         return replace(
             position, finished=position.finished or bool(position.consumed and not self.steps_left(position))
@@ -123,31 +131,47 @@ class WalkSchedule(Schedule):
             yield walk_span(position)
 
     def after(self, position: Position, steps: int) -> Position:
-        consumed = min(self._rows, position.consumed + steps * self._step_positions)
+        consumed = position.consumed + self._batching.rows_in(steps, self._rows_left(position))
         return replace(position, consumed=consumed, step=position.step + steps)
 
     def steps_left(self, position: Position) -> int:
-        return steps_in(
-            self._rows - position.consumed, self._step_positions, drop_last=self._options.drop_last
-        )
+        return self._batching.steps(self._rows_left(position))
+
+    def needs_filler(self, position: Position) -> bool:
+        return any(self._batching.needs_filler(self._rows_left(each)) for each in (position, Position()))
+
+    def _rows_left(self, position: Position) -> int:
+        if self._options.endless:
+            return self._batching.end_of_mix(self._rows, position.consumed) - position.consumed
+        return self._rows - position.consumed
+
+    def _first_draw(self, epoch: int, remix: Remix | None) -> int:
+        """Epochs differ in length with the global batch, so count on from the latest place that is known."""
+        known = Position(remix.epoch, remix.consumed, first_draw=-remix.consumed) if remix else Position()
+        adopted = self._adopted
+        if adopted and remix is self._remix and known.epoch <= adopted.epoch <= epoch:
+            known = adopted
+        first_draw = known.first_draw or 0
+        if epoch > known.epoch:
+            first_draw += known.consumed + self._rows_left(known)
+            first_draw += (epoch - known.epoch - 1) * self._rows_left(Position())
+        return check.integer("The rows drawn from the mix by that epoch", first_draw)
 
 
 class SamplerSchedule(Schedule):
     """The rows that a batch_sampler chooses. It is only ever run on the trainer's own thread."""
 
-    def __init__(self, options: Options, sampler: Iterable[Any], plan: pb.Plan) -> None:
+    def __init__(self, options: Options, batches: SamplerBatches, plan: pb.Plan) -> None:
         super().__init__(plan)
-        self._options, self._sampler, self._rows = options, sampler, plan.rows
-        self._spent = False
+        self._options, self._batches, self._rows = options, batches, plan.rows
 
     def spans(self, position: Position) -> Iterator[pb.Span]:
         if position.finished:
             return
-        if self._spent:
-            self._report_spent(position)
-        self._spent = runs_once(self._sampler)
-        each = self._options.batches_per_step
-        batches = itertools.islice(self._sampler, position.consumed, None)
+        each, batches = (
+            self._options.batches_per_step,
+            self._batches.resume(position.epoch, position.consumed),
+        )
         for step in itertools.count(position.step):
             chosen = [self._checked(batch) for batch in itertools.islice(batches, each)]
             if len(chosen) < (each if self._options.drop_last else 1):
@@ -160,17 +184,10 @@ class SamplerSchedule(Schedule):
         return replace(position, consumed=consumed, step=position.step + steps)
 
     def steps_left(self, position: Position) -> int:
-        if not isinstance(self._sampler, Sized):
+        if (length := length_of(self._options.batch_sampler)) is None:
             raise TypeError("This loader cannot skip steps, because its batch_sampler has no len.")
-        batches = max(len(self._sampler) - position.consumed, 0)
+        batches = max(length - position.consumed, 0)
         return steps_in(batches, self._options.batches_per_step, drop_last=self._options.drop_last)
-
-    def _report_spent(self, position: Position) -> None:
-        problem = "batch_sampler is an iterator that cannot start again, and it has been read before"
-        advice = "Pass a list, or an object whose __iter__ starts afresh."
-        if position.consumed:
-            raise RuntimeError(f"{problem}, so this epoch cannot be taken up in the middle. {advice}")
-        warnings.warn(f"{problem}, so this epoch has only what is left of it. {advice}", stacklevel=1)
 
     def _checked(self, batch: Any) -> np.ndarray:
         rows = np.asarray(list(batch) if isinstance(batch, Iterator | set) else batch)

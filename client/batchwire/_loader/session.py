@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -16,13 +16,17 @@ from batchwire._loader.code.finishing_feed import FinishingFeed, first_rows
 from batchwire._loader.code.naming import cut_off_code, describe_data
 from batchwire._loader.options import Options
 from batchwire._loader.outputs import Output, output_for
+from batchwire._loader.peers.comparing import Peers
+from batchwire._loader.peers.store import group_store
+from batchwire._loader.sampler import SamplerBatches
 from batchwire._loader.saving.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
 from batchwire._shared.data.dataset import DEFAULT_WORKERS, datasets_of, source_names
-from batchwire._shared.position import Position
+from batchwire._shared.position import Position, short_hash
 from batchwire._shared.progress_bar import ProgressBar
+from batchwire._shared.ranks import framework_ranks, launch_id
 from batchwire._shared.stages import Seconds
 from batchwire._shared.wire import open_request, start_message
 from batchwire._transport.calls import OpenCall
@@ -90,6 +94,7 @@ class Session:
         self.options, self.stats, self.pid = options, stats, os.getpid()
         self._rank, self._world_size = rank, world_size
         self._data, self._code = describe_data(options.data)
+        self._job = _job_id(self.description_bytes, rank) if world_size > 1 else ""
         self._endpoints: Endpoints
         self._finisher: Finisher | None = None
         if options.server.address:
@@ -109,27 +114,43 @@ class Session:
         self._opening: OpenCall | None = None
         self.plan = pb.Plan()
         self.schedule: Schedule = IterableSchedule(self.plan)
-        self.compared = False
-        """Whether a note has been left for the other ranks."""
+        self.peers: Peers | None = None
+        self._sampler_batches: SamplerBatches | None = None
+        self._marks_fillers = False
+        """Whether the present feed marks fillers for want of rows to level the ranks."""
 
     def open(self, previous: Session | None) -> None:
-        """`previous` is the session that this one follows, after a fork or a change of ranks."""
+        """`previous` is the session that this one follows, after a fork, or a change of ranks or rules."""
         options = self.options
-        self.plan = plan = previous.plan if previous else self._ask_for_plan()
+        same = previous if previous and previous.options is options else None
+        self.plan = plan = same.plan if same else self._ask_for_plan()
         if self._finisher:
-            self._finisher.resume(plan, previous._finisher if previous else None)
+            self._finisher.resume(plan, same._finisher if same else None)
         if self.is_iterable:
             options.check_suits_iterable(sampled=options.batch_sampler is not None)
         elif options.batch_sampler is None:
-            self.schedule = WalkSchedule(options, plan, self._world_size)
-        else:  # the previous one knows whether a generator has been drawn from
-            self.schedule = (
-                previous.schedule if previous else SamplerSchedule(options, options.batch_sampler, plan)
-            )
+            self.schedule = WalkSchedule(options, plan, self.ranks)
+        else:  # the previous one knows what has been drawn from a generator
+            keep = (options.prefetch + 3) * options.batches_per_step
+            drawn = previous._sampler_batches if previous else None
+            self._sampler_batches = drawn or SamplerBatches(options.batch_sampler, keep=keep)
+            self.schedule = SamplerSchedule(options, self._sampler_batches, plan)
+
+    def meet_peers(self) -> Peers | None:
+        """The other ranks' loaders, if this one shares its epochs with a process group."""
+        wanted = not (self.peers or self.is_iterable or self._world_size == 1)
+        if wanted and (store := group_store()) and (group := framework_ranks()):
+            self.peers = Peers(store, self.options, self.basis, group=group, world_size=self._world_size)
+            self.peers.first_step(self.description_bytes, self.schedule.beginning())
+        return self.peers
+
+    def marks_fillers(self, position: Position) -> bool:
+        """Whether batches from here on have `_valid`, because some rank will need a filler to stay level."""
+        return self._marks_fillers or self.schedule.needs_filler(position)
 
     @cached_property
     def output(self) -> Output:
-        return output_for(self.options, self.ranks, self._rows_left)
+        return output_for(self.options, self.ranks, self._short_rows)
 
     @property
     def ranks(self) -> tuple[int, int]:
@@ -169,8 +190,11 @@ class Session:
         idle = self._current is None or self._current.finished
         if idle and self._upcoming and self._upcoming.origin == position:
             return self._upcoming
-        if self._upcoming or not idle or (self._feed and self._feed_version != position.order_version):
+        marks = self.marks_fillers(position)
+        suits = self._feed_version == position.order_version and marks == self._marks_fillers
+        if self._upcoming or not idle or not suits:
             self.drop_feed()
+        self._marks_fillers = marks
         feed = self._feed or self._new_feed(position.order_version)
         try:
             self._upcoming = Run(self, feed, position)
@@ -195,7 +219,9 @@ class Session:
         unsampled: dict[str, Any] = {"batch_sampler": None, "batches_per_step": 1, "pad_last": False}
         options = dataclasses.replace(self.options, batch_size=len(rows), **unsampled)
         picks = pb.Picks(rows=rows, batch_rows=[len(rows)], as_walked=True)
-        with contextlib.closing(self._started_feed(options, self.schedule.order_version)) as feed:
+        with contextlib.closing(
+            self._started_feed(options, self.schedule.order_version, marks=False)
+        ) as feed:
             feed.submit(pb.Span(epoch=epoch, picks=picks))
             delivered, _ = feed.take()
         for warning in delivered.warnings:
@@ -255,13 +281,14 @@ class Session:
         return plan
 
     def _new_feed(self, order_version: int) -> Feed[Step]:
-        self._feed, self._feed_version = self._started_feed(self.options, order_version), order_version
+        self._feed = self._started_feed(self.options, order_version, marks=self._marks_fillers)
+        self._feed_version = order_version
         return self._feed
 
-    def _started_feed(self, options: Options, order_version: int) -> Feed[Step]:
+    def _started_feed(self, options: Options, order_version: int, *, marks: bool) -> Feed[Step]:
         make = partial(FinishingFeed, self._finisher) if self._finisher else Feed
         feed = self._make_feed(
-            make, options, order_version, Unpacker(options, self.plan, self.output.send).steps
+            make, options, order_version, Unpacker(options, self.plan, self.output.send, marks=marks).steps
         )
         feed.start()
         return feed
@@ -270,9 +297,11 @@ class Session:
         self, make: Callable[..., Feed[Any]], options: Options, order_version: int, unpack: Callable[..., Any]
     ) -> Feed[Any]:
         server = options.server
+        start = start_message(options, self._data, self.plan.digest, order_version, ranks=self.ranks)
+        start.job = self._job
         return make(
             self._endpoints,
-            start_message(options, self._data, self.plan.digest, order_version, ranks=self.ranks),
+            start,
             unpack,
             prefetch=self.prefetch,
             timeout_s=server.timeout_s,
@@ -284,9 +313,24 @@ class Session:
     def _first_rows(self) -> contextlib.AbstractContextManager[FirstRow]:
         return first_rows(partial(self._make_feed, Feed, self.options, self.plan.order_version))
 
-    def _rows_left(self) -> int | None:
-        walks = isinstance(self.schedule, WalkSchedule)
-        return self.plan.rows - self._current.position.consumed if walks and self._current else None
+    def _short_rows(self) -> int | None:
+        """The rows that all the ranks get in the next step, if it is not whole."""
+        if not (isinstance(self.schedule, WalkSchedule) and self._current):
+            return None
+        position = self._current.position
+        rows = self.schedule.after(position, 1).consumed - position.consumed
+        return rows if rows < self.options.step_rows * self._world_size else None
+
+
+_sessions: Counter[tuple[str, int]] = Counter()
+"""How many sessions this process has made of each dataset, for each rank."""
+
+
+def _job_id(description: bytes, rank: int) -> str:
+    """A job that makes one loader after another, on a folder that grows, has an id for each."""
+    key = short_hash(description.hex()), rank
+    _sessions[key] += 1
+    return short_hash([launch_id(), _sessions[key]])
 
 
 def _stage_s(feed: Feed[Any]) -> Seconds:

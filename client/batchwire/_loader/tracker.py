@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import SamplerEpoch, epoch_of, length_of
+from batchwire._loader.saving.earlier_rules import under_rules
 from batchwire._loader.saving.remixing import remixed
 from batchwire._loader.saving.state import (
     MAX_EPOCH,
@@ -18,8 +19,8 @@ from batchwire._loader.saving.state import (
     check_basis,
     check_remixable,
     check_sampler_epoch,
+    check_sampler_length,
     check_sampling,
-    warn_of_other_length,
 )
 from batchwire._loader.stats import Stats
 from batchwire._shared import checks as check
@@ -68,14 +69,16 @@ class Tracker:
 
     def copy_arguments(self) -> tuple[Any, ...]:
         """Those of a tracker that resumes where this one stands, as if it had loaded its state."""
-        session, position, loaded = self.session, self.position(), self._loaded
+        cursor = self.cursor if self.run else self.cursor.without_peek()
+        position = self.position() if self.run else cursor.position
+        session, loaded = self.session, self._loaded
         if session and session.is_iterable:
             position = Position(position.epoch, finished=True) if position.step else position
-        elif session and self._served_pid and not self.cursor.saved:
-            loaded = self._basis(session), session.schedule.fix(Position(position.epoch))
+        elif session and self._served_pid and not cursor.saved:
+            loaded = self._basis(session, position), session.schedule.fix(Position(position.epoch))
         elif session and not loaded:  # the copy may find other ranks, so it is bound to the data alone
             loaded = session.basis, Position(position.epoch)
-        return (self.options, self._cwd, self.cursor.copy_at(position), loaded, self._sampler_epoch)
+        return (self.options, self._cwd, cursor.copy_at(position), loaded, self._sampler_epoch)
 
     @property
     def served(self) -> bool:
@@ -102,33 +105,43 @@ class Tracker:
 
     def open(self) -> Session:
         """This process's session. A forked child or a changed rank gets a new one, at the same position."""
+        self._refuse_if_closed()
+        previous, pid = self.session, os.getpid()
+        if previous and previous.pid == pid and (self._served_pid == pid or previous.ranks == self.ranks()):
+            return previous
+        return self._replace_session(self.options, self._check_loaded)
+
+    def _refuse_if_closed(self) -> None:
         if self._closed:
             raise RuntimeError(
                 "The loader is closed. Make a new one, and load this one's state_dict() to go on."
             )
-        previous, pid = self.session, os.getpid()
-        if previous and previous.pid == pid and (self._served_pid == pid or previous.ranks == self.ranks()):
-            return previous
+
+    def _replace_session(self, options: Options, accept: Callable[[Session], None]) -> Session:
+        """The present session stays if the new one fails to open, or if `accept` raises."""
         from batchwire._loader.session import Session
 
         self.leave_run()
-        rank, world_size = self.ranks()
-        session = Session(self.options, self.stats, rank=rank, world_size=world_size, cwd=self._cwd)
+        previous, (rank, world_size) = self.session, self.ranks()
+        session = Session(options, self.stats, rank=rank, world_size=world_size, cwd=self._cwd)
         close_previous, self._close_session = self._close_session, weakref.finalize(self, session.close)
         try:
             session.open(previous)
-            if self._loaded:
-                check_basis(self._loaded[0], session.basis, self.options.data)
-                session.schedule.adopt(self._loaded[1])
+            accept(session)
         except BaseException:
             self._close_session()
             self._close_session = close_previous
             raise
-        if previous and previous.pid == pid:
+        if previous and previous.pid == os.getpid():
             close_previous()
+        self.session, self.options = session, options
         self.cursor.fit(session.schedule.adopt)
-        self.session = session
         return session
+
+    def _check_loaded(self, session: Session) -> None:
+        if self._loaded:
+            check_basis(self._loaded[0], session.basis, self.options.data)
+            session.schedule.adopt(self._loaded[1])
 
     def current(self) -> Session:
         """A session for the present ranks, to ask but not to read from. A closed loader still has one."""
@@ -156,64 +169,70 @@ class Tracker:
         self.turn += 1
         return self.turn
 
-    def take_over(self) -> int:
-        """As `supersede`, for an iterator that goes on with the present run and what it has prefetched."""
-        if not (self.run and self.run.taken and self.session and self.session.serves(self.run)):
-            return self.supersede()
-        self.turn += 1
+    def start_loop(self, *, keep_run: bool) -> int:
+        """As `supersede`. With `keep_run` the loop goes on with the present run and its stream."""
+        run, session = self.run, self.session
+        if keep_run and run and run.taken and session and session.serves(run) and not self.cursor.may_be_peek:
+            self.cursor.position, self.turn = run.position, self.turn + 1
+        else:
+            self.supersede()
+        self.cursor.start_loop()
         return self.turn
 
     def set_epoch(self, epoch: int) -> None:
-        self.supersede()
+        self._prepare_to_move()
         self.cursor.set_epoch(epoch)
         self.tell_sampler(epoch)
 
     def state(self) -> tuple[StateBasis, Position]:
-        session = self.current()
-        basis, position = self._basis(session), self.position()
+        session, position = self.current(), self.position()
+        basis = self._basis(session, position)
         if sampling := basis.sampling:
             saved = self._loaded[0].sampling if self._loaded and self._resumes_at(position) else None
             sampling = saved or replace(sampling, batches=length_of(self.options.batch_sampler))
         return replace(basis, sampling=sampling), session.schedule.fix(position)
 
-    def load(self, basis: StateBasis, position: Position) -> None:
-        session = self.open()
-        now = session.basis
-        check_basis(basis, now, self.options.data)
-        if (saved := basis.sampling) and (sampling := now.sampling):
-            if self._may_grow_to(saved.world_size, sampling.replicas):
-                sampling = replace(sampling, world_size=saved.world_size)  # `check_resume` has the last word
-            check_sampling(saved, sampling)
-        self._loaded = basis, position
-        self.supersede()
-        self.cursor.load(position)
-        self.cursor.fit(session.schedule.adopt)
-        self.follow_sampler(self.cursor.position.epoch)
+    def load(self, basis: StateBasis, position: Position, *, remix: bool) -> None:
+        """With `remix`, the state may have had other weights and sources."""
 
-    def remix(self, basis: StateBasis, position: Position) -> None:
-        """As `load`, for a state that may have had other weights and sources."""
-        session, data = self.open(), self.options.data
-        if (
-            position.remix
-            or source_names(data)
-            or basis.fingerprint["weights"] != session.basis.fingerprint["weights"]
-        ):
-            check_remixable(basis, position, session.basis, data)
-            basis, position = (
-                session.basis,
-                remixed(position, basis.rows, session.schedule.beginning(), session.plan.rows),
-            )
-        self.load(basis, position)
+        def accept(session: Session) -> None:
+            state = _remixed(basis, position, session) if remix else (basis, position)
+            self._stand_at(*state, session)
+
+        self._refuse_if_closed()
+        if (options := under_rules(self.options, basis, position)) is self.options:
+            accept(self.open())
+        else:  # the state's rules win, and may give other rows
+            self._replace_session(options, accept)
 
     def skip(self, steps: int) -> None:
         session = self.open()
         if self.known_ranks() is None:
             raise unknown_rank()
-        before = self.position()
+        before = self.cursor.without_peek().position if self.cursor.may_be_peek else self.position()
         position = session.schedule.skipping(before, steps)
-        basis = self._basis(session) if position.epoch == before.epoch else session.basis
+        basis = self._basis(session, before) if position.epoch == before.epoch else session.basis
         check.integer("The epoch that skip reaches", position.epoch, most=MAX_EPOCH)
-        self.load(basis, position)
+        self._stand_at(basis, position, session)
+
+    def _stand_at(self, basis: StateBasis, position: Position, session: Session) -> None:
+        now = session.basis
+        check_basis(basis, now, session.options.data)
+        if (saved := basis.sampling) and (sampling := now.sampling):
+            if self._may_grow_to(saved.world_size, sampling.replicas):
+                sampling = replace(sampling, world_size=saved.world_size)  # `check_resume` has the last word
+            check_sampling(saved, sampling)
+        session.schedule.adopt(position)
+        self._loaded = basis, position
+        self._prepare_to_move()
+        self.cursor.load(position)
+        self.cursor.fit(session.schedule.adopt)
+        self.follow_sampler(self.cursor.position.epoch)
+
+    def _prepare_to_move(self) -> None:
+        self.supersede()
+        if self.session and self.session.peers and self.session.pid == os.getpid():
+            self.session.peers.withdraw()
 
     def check_resume(self, session: Session, position: Position) -> None:
         """Before a sampler's batches are skipped, now that the ranks and the sampler's epoch are final."""
@@ -221,13 +240,13 @@ class Tracker:
         if self._loaded and (saved := self._loaded[0].sampling) and self._resumes_at(position):
             check_sampling(saved, session.basis.sampling)
             check_sampler_epoch(saved, position, self._began_in)
-            warn_of_other_length(saved.batches, length_of(self.options.batch_sampler))
+            check_sampler_length(saved, length_of(self.options.batch_sampler))
 
     def start(self) -> None:
         session = self.open()
         running = self.run and session.serves(self.run) and not self.run.finished
         if not running and self.known_ranks():
-            position = self.cursor.upcoming()
+            position = self.cursor.without_peek().next_loop()
             self.follow_sampler(position.epoch)
             session.prepare(position)
             self._prefetched_for = epoch_of(self.options.batch_sampler)
@@ -240,9 +259,9 @@ class Tracker:
         """Tell it whoever is in charge, since the user has asked for this epoch. Only between runs."""
         self._move_sampler(self._sampler_epoch.tell, epoch)
 
-    def _basis(self, session: Session) -> StateBasis:
+    def _basis(self, session: Session, position: Position) -> StateBasis:
         """The session's, with the sampler's epoch if a resume from here would need it."""
-        basis, position = session.basis, self.position()
+        basis = session.basis
         if (
             basis.sampling
             and position.consumed
@@ -270,3 +289,14 @@ class Tracker:
             return False
         ranks = self.known_ranks()
         return ranks is None or (ranks == (0, 1) and sampler_replicas == world_size)
+
+
+def _remixed(basis: StateBasis, position: Position, session: Session) -> tuple[StateBasis, Position]:
+    """A state, as one of the session's mix. For other data it stays as it is."""
+    now, data = session.basis, session.options.data
+    if not (
+        position.remix or source_names(data) or basis.fingerprint["weights"] != now.fingerprint["weights"]
+    ):
+        return basis, position
+    check_remixable(basis, position, now, data)
+    return now, remixed(position, basis.rows, session.schedule.beginning(), now.rows)

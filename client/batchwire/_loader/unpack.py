@@ -27,8 +27,11 @@ class Step(NamedTuple):
 class Unpacker:
     """Cuts chunks into batches, as views where it can. Each feed has one, and calls it on its own thread."""
 
-    def __init__(self, options: Options, plan: pb.Plan, convert: Callable[[Batch], Any] | None) -> None:
-        self._options, self._convert = options, convert
+    def __init__(
+        self, options: Options, plan: pb.Plan, convert: Callable[[Batch], Any] | None, *, marks: bool
+    ) -> None:
+        """`marks` is as for `form_of`."""
+        self._options, self._convert, self._marks = options, convert, marks
         self._form: BatchForm | None = None
         register_with_jax(Batch)
         if plan.columns:
@@ -56,7 +59,10 @@ class Unpacker:
         return steps
 
     def _learn(self, plan: pb.Plan) -> None:
-        self._groups, self._form = ColumnGroups(columns_of(plan)), form_of(self._options, plan)
+        self._groups, self._form = (
+            ColumnGroups(columns_of(plan)),
+            form_of(self._options, plan, marks=self._marks),
+        )
         self._meta = list(self._form.columns.values())[len(plan.columns) :]
 
     def _whole(self, chunk: pb.Chunk, body: np.ndarray, batch_rows: list[int]) -> Batch:
@@ -67,8 +73,9 @@ class Unpacker:
         return Batch(self._form, values, index, source, batch_rows, chunk.epoch, chunk.step)
 
 
-def form_of(options: Options, plan: pb.Plan) -> BatchForm:
-    marks = (options.pad_last or plan.fill_on_error) and not options.meta_columns
+def form_of(options: Options, plan: pb.Plan, *, marks: bool) -> BatchForm:
+    """`marks` says that there will be fillers, though no option asks for them."""
+    marks = (marks or options.pad_last or plan.fill_on_error) and not options.meta_columns
     added = added_columns(plan, meta=options.meta_columns, marked=marks)
     meta = [] if marks else added  # numpy batches have `valid`, so only their conversions add a mark
     single = options.batch_size is None and options.batch_sampler is None

@@ -7,6 +7,8 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from batchwire._shared.data.rules import Rules
+
 
 @dataclass(frozen=True)
 class Lanes:
@@ -47,6 +49,9 @@ class SourcePosition(NamedTuple):
     """This and the next two are those of the pass that was under way, if one was."""
     kept_block_rows: int = 0
     kept_window_rows: int = 0
+    rules: int = Rules.V1
+    """This and the next have the defaults of what was saved before they were recorded."""
+    contents: str = ""
 
 
 @dataclass(frozen=True)
@@ -76,10 +81,9 @@ class Position:
     """0 until a state or a first step fixes it."""
     remix: Remix | None = None
     """For a named mix, once its lanes are fixed."""
-
-
-def steps_in(total: int, each: int, *, drop_last: bool) -> int:
-    return total // each if drop_last else -(-total // each)
+    first_draw: int | None = None
+    """For a mix whose lanes are fixed, the number of the draw at position 0, counted from the start or from
+    the remix. None under the rules of version 1, where every epoch has exactly the mix's rows."""
 
 
 def short_hash(value: object) -> str:

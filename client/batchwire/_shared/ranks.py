@@ -7,6 +7,10 @@ from types import ModuleType
 from batchwire._shared.user_code import worker_info
 
 _TASK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_LAUNCH_VARIABLES = (
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"),
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "JAX_COORDINATOR_ADDRESS"),
+)
 _inherited_group: object = None
 _SHARDING_WRAPPERS = ("IterableDatasetShard", "DataLoaderDispatcher")  # Accelerate's
 
@@ -24,17 +28,20 @@ def joined_torch() -> ModuleType | None:
     )
 
 
-def own_torch() -> ModuleType | None:
-    """As `joined_torch`, but None if a fork gave this process its group: the sockets are the parent's."""
-    distributed = joined_torch()
-    inherited = _inherited_group is not None and distributed and distributed.group.WORLD is _inherited_group
-    return None if inherited or in_dataloader_worker() else distributed
+def owns_group() -> bool:
+    """False if a fork gave this process its process group: the sockets are then the parent's."""
+    return _inherited_group is None or _inherited_group is not _group()
+
+
+def _group() -> object:
+    if distributed := joined_torch():
+        return distributed.group.WORLD
+    return getattr(getattr(sys.modules.get("jax._src.distributed"), "global_state", None), "client", None)
 
 
 def _note_fork() -> None:
     global _inherited_group
-    if distributed := joined_torch():
-        _inherited_group = distributed.group.WORLD
+    _inherited_group = _group()
 
 
 os.register_at_fork(after_in_child=_note_fork)
@@ -87,16 +94,19 @@ def launched_tasks() -> str | None:
     return next((f"${name} is {count_in(name)}" for name in names if count_in(name) > 1), None)
 
 
-def in_dataloader_worker() -> bool:
+def launch_id() -> list[str]:
+    """What a launcher gives all the ranks of one job alike, and no other job's."""
+    return list(map(_variable, _LAUNCH_VARIABLES))
+
+
+def refuse_dataloader_worker() -> None:
     """Batchwire's own workers answer to torch's `get_worker_info` too, and are not meant."""
-    return bool(_dataloader_workers()) and worker_info() is None
-
-
-def refuse_dataloader_workers() -> None:
-    if (workers := _dataloader_workers()) > 1:
+    data = sys.modules.get("torch.utils.data")
+    if data and (info := data.get_worker_info()) and (info.num_workers > 1 or worker_info() is None):
         raise RuntimeError(
-            f"This loader is being iterated in each of a DataLoader's {workers} workers, which "
-            "would repeat every row. It reads in parallel: iterate it directly, or set num_workers=0."
+            f"This loader is being iterated in a DataLoader's worker (one of {info.num_workers}). Each "
+            "worker has its own copy, which would repeat every row, and the same order in every epoch. The "
+            "loader reads in parallel by itself: iterate it directly, or set num_workers=0."
         )
 
 
@@ -109,11 +119,6 @@ def sharded_by_accelerate() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _dataloader_workers() -> int:
-    data = sys.modules.get("torch.utils.data")
-    return info.num_workers if data and (info := data.get_worker_info()) else 0
 
 
 def _variable(name: str) -> str:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from batchwire._shared import checks as check
+from batchwire._shared.batching import Batching
 from batchwire._shared.data.choices import Weighing
 from batchwire._shared.data.dataset import Dataset, Mix, weighed
+from batchwire._shared.data.rules import LATEST_RULES, Rules
 
 MAX_RANKS = 1 << 16
 
@@ -47,6 +49,8 @@ class ReadSpec:
     lanes: int | None = None
     batches_per_step: int = 1
     meta_columns: bool = False
+    rules: Rules = LATEST_RULES
+    """Those of the job's steps. Only a loaded state or pickle changes them."""
 
     def __post_init__(self) -> None:
         check.freeze(
@@ -76,6 +80,28 @@ class ReadSpec:
     def step_rows(self) -> int:
         """On one rank."""
         return (self.batch_size or 1) * self.batches_per_step
+
+    def batching(self, ranks: tuple[int, int] | None = None) -> Batching:
+        """For this rank and world size, or else for those that were given."""
+        rank, world_size = ranks or (self.rank or 0, self.world_size or 1)
+        return Batching(
+            batch_size=self.batch_size or 1,
+            batches_per_step=self.batches_per_step,
+            rank=rank,
+            world_size=world_size,
+            drop_last=self.drop_last,
+            pad_last=self.pad_last,
+            rules=self.rules,
+        )
+
+    def epoch_rows(self, rows: int, world_size: int) -> int:
+        """The rows in a whole epoch, of data that has `rows`."""
+        return self.batching((0, world_size)).end_of_mix(rows, 0) if self.endless else rows
+
+    @property
+    def endless(self) -> bool:
+        """Whether the draws are one sequence, which epochs cut only between whole steps."""
+        return isinstance(self.data, Mix) and self.rules > Rules.V1
 
     def check_suits_iterable(self, *, sampled: bool = False) -> None:
         if self.shuffle or self.lanes or sampled:

@@ -100,6 +100,11 @@ def data_from_message(message: pb.Data) -> Dataset | Mix:
         raise ValueError(f"The request is malformed: {error}") from error
 
 
+@checking_request()
+def rules_from(number: int) -> Rules:
+    return Rules(number or LATEST_RULES)
+
+
 def open_request(spec: ReadSpec, data: pb.Data) -> pb.OpenRequest:
     given = spec.shuffle
     shuffle = pb.Shuffle(block_rows=given.block_rows, window_rows=given.window_rows) if given else None
@@ -119,6 +124,7 @@ def start_message(
         batch_size=spec.batch_size or 1,
         batches_per_step=spec.batches_per_step,
         last_step=pb.LAST_STEP_DROP if spec.drop_last else pb.LAST_STEP_PAD if spec.pad_last else None,
+        rules=spec.rules,
     )
 
 
@@ -148,6 +154,8 @@ def first_remix(data: Dataset | Mix, plan: pb.Plan) -> Remix | None:
                 0,
                 own.grain.block_rows,
                 own.grain.window_rows,
+                rules=int(rules_of(dataset)),
+                contents=own.contents,
             )
             for name, units, own, dataset in sources
         )
@@ -164,7 +172,11 @@ def walk_span(position: Position) -> pb.Span:
     assert position.lanes
     shuffle = vars(position.grain) if position.grain else None
     walk = pb.Walk(
-        position=position.consumed, lanes=position.lanes.count, lane_rows=position.lanes.rows, shuffle=shuffle
+        position=position.consumed,
+        lanes=position.lanes.count,
+        lane_rows=position.lanes.rows,
+        shuffle=shuffle,
+        first_draw=position.first_draw,
     )
     if remix := position.remix:
         walk.remix.epoch, walk.remix.position = remix.epoch, remix.consumed
@@ -304,7 +316,7 @@ def _dataset_from_message(message: pb.Dataset) -> Dataset:
         max_bad=message.max_bad if message.HasField("max_bad") else DEFAULT_MAX_BAD,
         accept=list(message.accept),
         _choices=tuple(map(_choice_from_message, message.choices)),
-        _rules=Rules(message.rules or LATEST_RULES),
+        _rules=rules_from(message.rules),
     )
 
 
@@ -324,7 +336,7 @@ def _choice_from_message(choice: pb.Choice) -> Choice:
     if choice.HasField("slice"):
         return Slice(**{field.name: value for field, value in choice.slice.ListFields()})
     split = choice.split
-    return Split(list(split.shares), split.part, split.seed, split.by or None)
+    return Split(list(split.shares), split.part, split.seed, split.by or None, split.exact)
 
 
 def _pack_to_message(pack: Pack) -> pb.Pack:

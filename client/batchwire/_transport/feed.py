@@ -210,6 +210,7 @@ class Feed(Call[Delivered[T]]):
             raise Unavailable("a chunk arrived for the wrong step")
         steps = self._unpack(chunk, body, copy=copy)
         with self._lock:
+            self._start.job = ""  # a rank that is under way is never turned away
             span.skip += len(steps)
             self._queued += 1
             if chunk.last:

@@ -127,16 +127,18 @@ class Weighing(_message.Message):
     def __init__(self, column: _Optional[str] = ..., balance: bool = ...) -> None: ...
 
 class Split(_message.Message):
-    __slots__ = ("shares", "part", "seed", "by")
+    __slots__ = ("shares", "part", "seed", "by", "exact")
     SHARES_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     BY_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
     shares: _containers.RepeatedScalarFieldContainer[float]
     part: int
     seed: int
     by: str
-    def __init__(self, shares: _Optional[_Iterable[float]] = ..., part: _Optional[int] = ..., seed: _Optional[int] = ..., by: _Optional[str] = ...) -> None: ...
+    exact: bool
+    def __init__(self, shares: _Optional[_Iterable[float]] = ..., part: _Optional[int] = ..., seed: _Optional[int] = ..., by: _Optional[str] = ..., exact: bool = ...) -> None: ...
 
 class Slice(_message.Message):
     __slots__ = ("start", "stop", "step")
@@ -336,14 +338,16 @@ class Origin(_message.Message):
     def __init__(self, shard: _Optional[bytes] = ..., row: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class NamedSource(_message.Message):
-    __slots__ = ("rows", "fingerprint", "grain")
+    __slots__ = ("rows", "fingerprint", "grain", "contents")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     GRAIN_FIELD_NUMBER: _ClassVar[int]
+    CONTENTS_FIELD_NUMBER: _ClassVar[int]
     rows: int
     fingerprint: str
     grain: Shuffle
-    def __init__(self, rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., grain: _Optional[_Union[Shuffle, _Mapping]] = ...) -> None: ...
+    contents: str
+    def __init__(self, rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., grain: _Optional[_Union[Shuffle, _Mapping]] = ..., contents: _Optional[str] = ...) -> None: ...
 
 class OpenResponse(_message.Message):
     __slots__ = ("progress", "plan", "failure")
@@ -473,7 +477,7 @@ class ReadRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., credits: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., retired: _Optional[_Iterable[int]] = ..., wait_s: _Optional[float] = ..., mover: _Optional[bytes] = ..., finishing_wait_s: _Optional[float] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("data", "digest", "order_version", "seed", "rank", "world_size", "batch_size", "batches_per_step", "last_step")
+    __slots__ = ("data", "digest", "order_version", "seed", "rank", "world_size", "batch_size", "batches_per_step", "last_step", "rules", "job")
     DATA_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -483,6 +487,8 @@ class Start(_message.Message):
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     BATCHES_PER_STEP_FIELD_NUMBER: _ClassVar[int]
     LAST_STEP_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
     data: Data
     digest: str
     order_version: int
@@ -492,7 +498,9 @@ class Start(_message.Message):
     batch_size: int
     batches_per_step: int
     last_step: LastStep
-    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., digest: _Optional[str] = ..., order_version: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., batch_size: _Optional[int] = ..., batches_per_step: _Optional[int] = ..., last_step: _Optional[_Union[LastStep, str]] = ...) -> None: ...
+    rules: int
+    job: str
+    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., digest: _Optional[str] = ..., order_version: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., batch_size: _Optional[int] = ..., batches_per_step: _Optional[int] = ..., last_step: _Optional[_Union[LastStep, str]] = ..., rules: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("epoch", "step", "skip", "walk", "picks")
@@ -509,18 +517,20 @@ class Span(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., skip: _Optional[int] = ..., walk: _Optional[_Union[Walk, _Mapping]] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ...) -> None: ...
 
 class Walk(_message.Message):
-    __slots__ = ("position", "lanes", "lane_rows", "shuffle", "remix")
+    __slots__ = ("position", "lanes", "lane_rows", "shuffle", "remix", "first_draw")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     LANE_ROWS_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     REMIX_FIELD_NUMBER: _ClassVar[int]
+    FIRST_DRAW_FIELD_NUMBER: _ClassVar[int]
     position: int
     lanes: int
     lane_rows: int
     shuffle: Shuffle
     remix: Remix
-    def __init__(self, position: _Optional[int] = ..., lanes: _Optional[int] = ..., lane_rows: _Optional[int] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., remix: _Optional[_Union[Remix, _Mapping]] = ...) -> None: ...
+    first_draw: int
+    def __init__(self, position: _Optional[int] = ..., lanes: _Optional[int] = ..., lane_rows: _Optional[int] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., remix: _Optional[_Union[Remix, _Mapping]] = ..., first_draw: _Optional[int] = ...) -> None: ...
 
 class Remix(_message.Message):
     __slots__ = ("epoch", "position", "sources")

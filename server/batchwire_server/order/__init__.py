@@ -14,32 +14,11 @@ from typing import Protocol
 import numpy as np
 
 from batchwire import Dataset, Mix
+from batchwire._shared.batching import Batching
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.registry import Registry
 from batchwire_server.order.v3.row_shares import RowShares
-
-
-@dataclass(frozen=True)
-class Batching:
-    """How one stream cuts rows into steps. It stays the same for the whole stream."""
-
-    batch_size: int
-    batches_per_step: int = 1
-    rank: int = 0
-    world_size: int = 1
-    drop_last: bool = False
-    pad_last: bool = False
-
-    @property
-    def step_rows(self) -> int:
-        """On one rank."""
-        return self.batch_size * self.batches_per_step
-
-    def split(self, rows: int) -> list[int]:
-        """The sizes of the batches that these rows make."""
-        whole, rest = divmod(rows, self.batch_size)
-        return [self.batch_size] * whole + [rest] * bool(rest)
 
 
 class Window(ABC):

@@ -2,24 +2,28 @@
 
 Each wraps a `Reader`, and knows no format. They must count their rows on opening, by arithmetic, by the
 shards' statistics or else by `scans`. `filtering` finds the rows that its `conditions` hold for, and
-`choosing` those of a split or selection; either gives one of the `subsets`. `packing` makes rows of one
+`narrowing` those of a split or selection, with `splitting`, `grouping` and `choosing`. Each gives one of the
+`subsets`. `packing` makes rows of one
 length from documents. `pruning` spares opening the partitions that a filter rules out.
 
 Most are imported late, because they load pyarrow's compute functions, which is slow.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from batchwire import DataError, Dataset, NotFound, Pack
 from batchwire._shared.data.choices import Choice, Split, Weighing, Where
-from batchwire._shared.data.dataset import Filter, choices_of
+from batchwire._shared.data.dataset import choices_of
+from batchwire._shared.data.filters import Filter, meaning_of
+from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import InvalidRequest
-from batchwire_server.formats import OpenContext, Reader
-from batchwire_server.selection.choosing import arithmetic_subset
+from batchwire_server.formats import OpenContext, Reader, Shard
 from batchwire_server.selection.fields import stored_column
+from batchwire_server.selection.narrowing import Narrowing
+from batchwire_server.selection.splitting import NamedShards
 from batchwire_server.selection.subsets import Subset, SubsetReader
 
 _PACKING_COMES_FIRST = (
@@ -34,12 +38,13 @@ class Selection:
 
     open_reader: Callable[[OpenContext], Reader]
     context: OpenContext
-    pairing: Sequence[str]
+    groups: Mapping[str, Sequence[Shard]]
+    """The inventory's shards, by column if they are parallel arrays."""
+    pairing: Sequence[str] = field(init=False)
     """The columns of parallel arrays, in the order of their shards, which alone do not say whose they are."""
     stored: Reader = field(init=False)
     reader: Reader = field(init=False)
-    _subsets: list[Subset] = field(default_factory=list)
-    _splits: int = 0
+    _narrowing: Narrowing = field(init=False)
     _aliases: dict[str, str] = field(default_factory=dict)
     """How a column was asked for, where that is not its name: "jpg;png" gives `jpg`."""
 
@@ -57,7 +62,8 @@ class Selection:
             raise
         served = zip(self.stored.columns, context.columns or (), strict=False)
         self._aliases = {column.name: asked for column, asked in served if asked != column.name}
-        self.pairing = [*self.pairing, *self._aliases.values()]  # since scans depend on them too
+        self.pairing = [*self.groups, *self._aliases.values()]  # since scans depend on them too
+        self._number_rows()
         if pack:
             from batchwire_server.selection.packing.documents import Documents
 
@@ -81,17 +87,30 @@ class Selection:
                 f"In {self.stored.shards[0].entry.path!r} or its neighbours, the columns {columns} of the "
                 f"{purpose} differ in length from those selected. Use columns of equal length."
             )
-        for subset in self._subsets:
+        for subset in self._narrowing.subsets:
             probe = SubsetReader(probe, subset)
         return probe
 
+    def _number_rows(self) -> None:
+        """From here on, a plain split goes by the numbers that the rows have now."""
+        reader = self.reader
+
+        def shards() -> NamedShards:
+            names = [shard.entry.name for shard in self.groups[min(self.groups)]]
+            if reader.file_per_row:
+                return NamedShards.of(names, np.arange(len(names) + 1))
+            return NamedShards.of(names, reader.layout.section_starts[reader.first_sections])
+
+        self._narrowing = Narrowing(reader.layout, shards)
+
     def _filter(self, filter: Filter) -> None:
-        from batchwire_server.selection.conditions import filter_warnings
         from batchwire_server.selection.filtering import matching
 
-        rows, names = self.reader.layout.rows, [name for clause in filter for name, _, _ in clause]
+        filter, names = (
+            meaning_of(filter, self.context.rules),
+            [name for clause in filter for name, _, _ in clause],
+        )
         self._keep(matching(self.probe(names, "filter"), filter, self.context, self.pairing))
-        self._warn(*filter_warnings(filter, rows=rows, kept=self.reader.layout.rows))
 
     def _choose(self, choice: Choice) -> None:
         if isinstance(choice, Weighing):  # which keeps every row, and is the order's business
@@ -102,38 +121,41 @@ class Selection:
             from batchwire_server.selection.grouping import side_of_split
 
             probe = self.probe([choice.by], "split")
-            self._keep(side_of_split(probe, choice, self._splits, self.context, self.pairing))
+            self._keep(side_of_split(probe, choice, self._narrowing.splits, self.context, self.pairing))
         else:
-            self._keep(arithmetic_subset(choice, self.reader.layout, self._splits))
-        self._splits += isinstance(choice, Split)
+            self._keep(self._narrowing.subset_for(choice))
+        self._narrowing.splits += isinstance(choice, Split)
 
     def _pack(self, pack: Pack, columns: Sequence[str] | None, choices: Sequence[Choice]) -> None:
         from batchwire_server.selection.packing import packed
 
         self.reader = packed(self.reader, pack, self.context, self.pairing)
         served = [column.name for column in self.reader.columns]
-        if left_out := [name for name in columns or () if name not in served]:
-            self._warn(
+        left_out = [name for name in columns or () if name not in served]
+        if left_out and self.context.rules > Rules.V1:
+            raise InvalidRequest(
                 f"`columns` names {left_out[0]!r}, but a packed row has only {served}. To keep a column that "
                 "has a value for each token, add it to Pack's columns. Otherwise leave it out."
             )
+        if choices:
+            self._number_rows()
         for choice in choices:
             if isinstance(choice, Where) or (isinstance(choice, Split) and choice.by):
                 raise InvalidRequest(
                     "These shards are flat runs of tokens, so a split counts packed rows, which have no "
                     "column to filter or split by."
                 )
-            if isinstance(choice, Split) and (pack.stride or pack.length) < pack.length:
-                self._warn(
-                    "These shards are flat runs of tokens, and with stride below length, neighbouring rows "
-                    "share tokens. So the parts of this split share them too. Leave stride out, or hold out "
-                    "a stretch with select(slice(...))."
+            # With an overlap of one, a row's last token is only a target, and the next row's first only an
+            # input.
+            overlap = pack.length - (pack.stride or pack.length)
+            if isinstance(choice, Split) and overlap > 1 and self.context.rules > Rules.V1:
+                raise InvalidRequest(
+                    f"These shards are flat runs of tokens, and neighbouring rows share {overlap:,} of "
+                    "them, so the parts of a split would too. Hold out a stretch with select(slice(...)), "
+                    "or raise stride."
                 )
             self._choose(choice)
 
     def _keep(self, subset: Subset) -> None:
-        self._subsets.append(subset)
+        self._narrowing.subsets.append(subset)
         self.reader = SubsetReader(self.reader, subset)
-
-    def _warn(self, *warnings: str) -> None:
-        self.reader.warnings = [*self.reader.warnings, *warnings]

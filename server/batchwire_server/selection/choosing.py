@@ -1,6 +1,7 @@
-"""The subsets that follow from row numbers alone: slices, lists and splits. None keeps anything for each row.
+"""The subsets that follow from row numbers alone: slices, lists and exact splits.
 
-Saved states rest on which rows a split has, so its arithmetic can never change.
+None keeps anything for each row. Saved states rest on which rows a split has, so its arithmetic can never
+change.
 """
 
 from abc import ABC, abstractmethod
@@ -83,11 +84,11 @@ class _Sample(_Rule):
         self.total, self.count, self._key = total, count, key
 
     def at(self, places: np.ndarray) -> np.ndarray:
-        start, stop = (_scaled(edge, self.total, self.count) for edge in (places, places + 1))
+        start, stop = (scaled(edge, self.total, self.count) for edge in (places, places + 1))
         return start + (scramble(self._key, places) % (stop - start).astype(np.uint64)).astype(np.int64)
 
     def before(self, numbers: np.ndarray) -> np.ndarray:
-        stratum = _scaled(numbers + 1, self.count, self.total, less=1)
+        stratum = scaled(numbers + 1, self.count, self.total, less=1)
         return stratum + (self.at(stratum) < numbers)
 
 
@@ -99,7 +100,7 @@ class _Rest(_Rule):
 
     def at(self, places: np.ndarray) -> np.ndarray:
         sample = self._sample
-        stratum = _scaled(places + 1, sample.count, sample.total - sample.count, less=1)
+        stratum = scaled(places + 1, sample.count, sample.total - sample.count, less=1)
         return places + stratum + (sample.at(stratum) <= places + stratum)
 
     def before(self, numbers: np.ndarray) -> np.ndarray:
@@ -122,7 +123,7 @@ def _halvings(split: Split, total: int, earlier_splits: int) -> list[_Rule]:
     return rules
 
 
-def _scaled(numbers: np.ndarray, times: int, over: int, *, less: int = 0) -> np.ndarray:
+def scaled(numbers: np.ndarray, times: int, over: int, *, less: int = 0) -> np.ndarray:
     """(numbers * times - less) // over, exactly, though the product may not fit in 64 bits."""
     guess = (numbers * (times / over)).astype(np.int64)
     return (

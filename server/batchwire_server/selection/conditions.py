@@ -1,4 +1,4 @@
-"""A filter's conditions, bound to the types of their columns. Nulls and NaN follow pyarrow."""
+"""A filter's conditions, bound to the types of their columns. Here nulls and NaN follow pyarrow."""
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import types as t
 
 from batchwire._shared.columns import Column, Rows
-from batchwire._shared.data.dataset import Filter
+from batchwire._shared.data.filters import Filter
 from batchwire_server.formats.reader import Bounds
 from batchwire_server.selection.comparing import Comparison, is_one
 from batchwire_server.selection.fields import NamedField
@@ -51,34 +51,6 @@ class Predicate:
         if any(all(False not in outcomes for outcomes in clause) for clause in clauses):
             return True
         return False if all(any(True not in outcomes for outcomes in clause) for clause in clauses) else None
-
-
-def filter_warnings(filter: Filter, *, rows: int, kept: int) -> list[str]:
-    """The likely mistakes in a filter that has kept `kept` of `rows`."""
-    found = [
-        _comparison_warning(name, op, value)
-        for clause in filter
-        for name, op, value in clause
-        if op in _KERNELS and (value is None or value != value)
-    ]
-    if rows and not kept and not found:
-        return [
-            f"The filter keeps none of the dataset's {rows:,} rows, so every epoch is empty. Check its "
-            "values, their spelling and case, and that its conditions can hold together."
-        ]
-    return list(dict.fromkeys(found))
-
-
-def _comparison_warning(name: str, op: str, value: Any) -> str:
-    written, what = ("None", "nulls") if value is None else ('float("nan")', "NaNs")
-    if op == "!=" and value is not None:
-        effect = "drops no NaN, since NaN differs from everything, itself included"
-    else:
-        effect = f"holds for no row, as that comparison with {'None' if value is None else 'NaN'} never does"
-    return (
-        f'The filter condition ("{name}", "{op}", {written}) {effect}. To drop {what}, write '
-        f'("{name}", "not in", [{written}]). To keep only them, write ("{name}", "in", [{written}]).'
-    )
 
 
 class _Condition:

@@ -21,7 +21,7 @@ from batchwire_server.selection import scans
 from batchwire_server.selection.choosing import share_edges
 from batchwire_server.selection.comparing import Comparison
 from batchwire_server.selection.fields import NamedField
-from batchwire_server.selection.filtering import Matches, marks
+from batchwire_server.selection.matches import Matches, marks
 from batchwire_server.selection.subsets import Subset
 
 _NULL = 0x6E756C6C6E756C6C

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from batchwire._shared.columns import Column, Kind
-from batchwire._shared.data.dataset import Filter
+from batchwire._shared.data.filters import Filter
 from batchwire_server.formats.row_groups.header import schema_from_text
 from batchwire_server.formats.row_groups.partitions import Partitions, logged_values
 from batchwire_server.formats.row_groups.reading import bounds_of

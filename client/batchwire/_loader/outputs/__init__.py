@@ -23,8 +23,8 @@ class Output(NamedTuple):
     """Finishes what `send` returned, on the trainer's thread."""
 
 
-def output_for(options: Options, ranks: tuple[int, int], rows_left: Callable[[], int | None]) -> Output:
-    """Call it on the trainer's thread. `rows_left` counts the epoch's, before the step that is next."""
+def output_for(options: Options, ranks: tuple[int, int], short_rows: Callable[[], int | None]) -> Output:
+    """Call it on the trainer's thread. `short_rows` counts the next step on all ranks, if it is short."""
     if options.output == "torch":
         from batchwire._loader.outputs.torch import DeviceMover
 
@@ -33,6 +33,6 @@ def output_for(options: Options, ranks: tuple[int, int], rows_left: Callable[[],
     if options.output == "jax":
         from batchwire._loader.outputs.jax import Placer
 
-        placer = Placer(options, ranks, rows_left)
+        placer = Placer(options, ranks, short_rows)
         return Output(placer.send, placer.receive)
     return Output((lambda batch: batch.to_arrow()) if options.output == "arrow" else None)

@@ -32,9 +32,11 @@ def import_jax() -> Any:
 class Placer:
     """Build it on the trainer's thread: JAX's settings are each thread's own, and it keeps that one's."""
 
-    def __init__(self, options: Options, ranks: tuple[int, int], rows_left: Callable[[], int | None]) -> None:
+    def __init__(
+        self, options: Options, ranks: tuple[int, int], short_rows: Callable[[], int | None]
+    ) -> None:
         self._jax = jax = import_jax()
-        self._options, self._world_size, self._rows_left = options, ranks[1], rows_left
+        self._options, self._world_size, self._short_rows = options, ranks[1], short_rows
         self._x64 = bool(jax.config.jax_enable_x64)
         self._target = self._resolve(
             jax.config.jax_default_device if options.device is None else options.device
@@ -75,11 +77,11 @@ class Placer:
 
     def _check_ranks_are_even(self) -> None:
         """A rank cannot tell from its own batch that another's is shorter, and all must stop together."""
-        left, whole = self._rows_left(), self._options.step_rows * self._world_size
-        if left is not None and left < whole and left % self._world_size and not self._options.pad_last:
+        left = self._short_rows()
+        if left is not None and left % self._world_size and not self._options.pad_last:
             raise ValueError(
-                f"The epoch's last step has {left} rows, which {self._world_size} ranks cannot share evenly, "
-                f"so it cannot be sharded. {_FILL_OR_DROP}"
+                f"A step at the epoch's end has {left} rows, which {self._world_size} ranks cannot share "
+                f"evenly, so it cannot be sharded. {_FILL_OR_DROP}"
             )
 
     def _place(self, batch: Batch) -> dict[str, Any]:

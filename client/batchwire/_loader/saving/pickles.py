@@ -1,8 +1,8 @@
 """Pickled loaders, and the old names that stored pickles need. Every release must go on loading them all.
 
-A pickle names classes by their modules. So version 2 holds only public classes and plain values, and code is
-free to move. Release 0.1 pickled its private objects whole; `_STORED_NAMES` says where those are now, and
-their attributes can be added to, with defaults on the class, but not renamed.
+A pickle names classes by their modules. So formats 2 and 3 hold only public classes and plain values, and
+code is free to move. They differ in the defaults that they imply. Format 1 held private objects whole;
+`_STORED_NAMES` says where those are now, and their attributes can be added to, with defaults on the class.
 """
 
 import sys
@@ -14,21 +14,23 @@ from batchwire._loader.batch import Batch, BatchForm, as_tuple
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import SamplerEpoch
+from batchwire._loader.saving.earlier_rules import spell_out_earlier_defaults
 from batchwire._loader.saving.state import Sampling, StateBasis
 from batchwire._loader.tracker import Tracker
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.data.choices import Listed, Slice, Split, Weighing
 from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
+from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import Error
 from batchwire._shared.position import Lanes, PlanGrain, Position, Remix, SourcePosition
 from batchwire._shared.server import TLS, Server
 from batchwire._shared.spec import Shuffle
 from batchwire._shared.user_code import WorkerInfo, worker_info
 
-VERSION = 2
+VERSION = 3
 _POSITIONS = ("position", "loaded", "saved")  # a cursor's attributes that hold one
 
-_HELD_BY_DATASETS = (ColumnSources, PythonSource, Listed, Slice, Split, Weighing)
+_HELD_BY_DATASETS = (ColumnSources, PythonSource, Rules, Listed, Slice, Split, Weighing)
 
 _STORED_NAMES: dict[str, dict[str, Any]] = {
     "_batch": {"Batch": Batch, "Form": BatchForm, "as_tuple": as_tuple},
@@ -52,16 +54,18 @@ def loader_to_plain(tracker: Tracker) -> dict[str, Any]:
     options, cwd, cursor, pinned, sampler_epoch = tracker.copy_arguments()
     return {
         "version": VERSION,
-        "options": vars(options),
+        "options": vars(options) | {"rules": int(options.rules)},
         "cwd": cwd,
-        "cursor": {name: _plain(v) if name in _POSITIONS and v else v for name, v in vars(cursor).items()},
+        "cursor": {name: (held := getattr(cursor, name)) and _plain(held) for name in _POSITIONS}
+        | {"_picked_since_load": cursor._picked_since_load},
         "pinned": pinned and [_plain(part) for part in pinned],
         "sampler_epoch": asdict(sampler_epoch),
     }
 
 
 def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
-    if isinstance(plain, Tracker):  # from release 0.1
+    if isinstance(plain, Tracker):  # format 1
+        spell_out_earlier_defaults(plain.options)
         return plain
     if plain["version"] > VERSION:
         raise Error(
@@ -74,9 +78,10 @@ def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
         basis, position = plain["pinned"]
         sampling = basis["sampling"] and Sampling(**basis["sampling"])
         pinned = StateBasis(**basis | {"sampling": sampling}), _position(position)
-    return Tracker(
-        Options(**plain["options"]), plain["cwd"], cursor, pinned, SamplerEpoch(**plain["sampler_epoch"])
-    )
+    options = Options(**plain["options"] | {"rules": Rules(plain["options"].get("rules", Rules.V1))})
+    if plain["version"] < 3:
+        spell_out_earlier_defaults(options)
+    return Tracker(options, plain["cwd"], cursor, pinned, SamplerEpoch(**plain["sampler_epoch"]))
 
 
 def _position(fields: dict[str, Any]) -> Position:

@@ -1,22 +1,17 @@
-"""A position as JSON, with what it is a position in. Every release must go on reading every version.
-
-Versions 2 and 3 only add keys. A state that needs none of them is still written as version 1, which every
-release can load.
-"""
+"""What a state must match to mean the same rows. `state_format` writes and reads it."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import replicas_of
-from batchwire._shared import checks as check
 from batchwire._shared.data.dataset import Dataset, Mix, PythonSource, datasets_of, source_names
+from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import StateMismatch
-from batchwire._shared.position import Lanes, PlanGrain, Position, Remix, SourcePosition, short_hash
+from batchwire._shared.position import Position, short_hash
 
 if TYPE_CHECKING:
     from batchwire.v1 import batchwire_pb2 as pb
@@ -27,7 +22,10 @@ _NAME_THEM = (
     'To change a mix at a checkpoint, name its sources, as in Mix({"web": (web, 0.7), "code": (code, 0.3)}), '
     "save a state from a loader of that, and load it with remix=True. "
 )
-STATE_VERSION = 3
+OF_EXACT_SPLITS = (
+    " A split that was saved with version 0.1 drew its sides by another rule: to keep them, pass "
+    "exact=True to split, or set it where the server's config splits the dataset."
+)
 MAX_EPOCH = 1 << 48
 NO_STATE = "An iterable source has no position to save or load. For exact resumes, use from_indexable."
 
@@ -49,7 +47,8 @@ class Sampling:
 class StateBasis:
     """All that must be the same for a position to mean the same rows.
 
-    None means unknown, and is not compared. Version 1 states and older pickles lack every such field.
+    None means unknown, and is not compared: earlier states and pickles lack those fields, and the
+    fingerprint's "contents".
     """
 
     fingerprint: Mapping[str, str]
@@ -63,6 +62,8 @@ class StateBasis:
     given: str | None = None
     """A hash of what was given as `fingerprint=`, and empty if nothing was."""
     sampling: Sampling | None = None
+    rules: int = Rules.V1
+    """Those of the job's steps and, outside a named mix, of its datasets."""
 
 
 def basis_of(options: Options, plan: pb.Plan, world_size: int) -> StateBasis:
@@ -71,7 +72,7 @@ def basis_of(options: Options, plan: pb.Plan, world_size: int) -> StateBasis:
     if names := source_names(options.data):
         given = [fingerprint for _, fingerprint in sorted(zip(names, given, strict=True))]
     return StateBasis(
-        {part: plan.fingerprint[part] for part in HASHED_PARTS},
+        {part: plan.fingerprint[part] for part in (*HASHED_PARTS, "contents")},
         plan.rows,
         options.seed,
         bool(options.shuffle),
@@ -80,6 +81,7 @@ def basis_of(options: Options, plan: pb.Plan, world_size: int) -> StateBasis:
         columns=plan.fingerprint.get("columns"),
         given=short_hash(given) if any(given) else "",
         sampling=None if sampler is None else Sampling(world_size, replicas_of(sampler)),
+        rules=int(options.rules),
     )
 
 
@@ -97,6 +99,8 @@ def check_basis(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> None
                 if source_names(data)
                 else _NAME_THEM
             )
+        if saved.rules == Rules.V1 and saved.fingerprint["filter"] != now.fingerprint["filter"]:
+            advice += f"{OF_EXACT_SPLITS.strip()} "
         raise StateMismatch(
             f"The state was saved with {'; and with '.join(changes)}. {advice}"
             f"Resume with the same data and options, or {_AFRESH}"
@@ -144,19 +148,21 @@ def check_sampler_epoch(saved: Sampling, position: Position, now: int | None) ->
         )
 
 
-def warn_of_other_length(saved: int | None, now: int | None) -> None:
-    """Only a warning, since one rank's state serves all, and their samplers need not be equally long."""
-    if saved is not None and now is not None and abs(saved - now) > 1:
-        warnings.warn(
-            f"The state was saved with a batch_sampler of {saved:,} batches, and this one has {now:,}. "
-            "Resuming skips batches by their count, so if the batch size or the sharing among ranks has "
-            f"changed, rows will be lost or repeated. Resume with the same sampler, or {_AFRESH}",
-            stacklevel=7,
+def check_sampler_length(saved: Sampling, now: int | None) -> None:
+    """One rank's state serves all, and their samplers may differ by a batch."""
+    if saved.batches is not None and now is not None and abs(saved.batches - now) > (saved.world_size > 1):
+        raise StateMismatch(
+            f"The state was saved with a batch_sampler of {saved.batches:,} batches, and this one has "
+            f"{now:,}. Resuming skips batches by their count, so rows would be lost or repeated. Resume "
+            "with the same sampler, on the rank that saved the state if the ranks' samplers differ, or "
+            f"{_AFRESH}"
         )
 
 
 def _content_changes(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> list[str]:
     changed = {part for part in HASHED_PARTS if saved.fingerprint[part] != now.fingerprint[part]}
+    if not changed and saved.fingerprint.get("contents") not in (None, now.fingerprint["contents"]):
+        changed = {"data"}
     rows = f"{saved.rows:,} rows, not {now.rows:,}" if saved.rows != now.rows else ""
     if len(changed) == len(HASHED_PARTS):  # each is hashed over a list with one entry for each dataset
         changes = ["another number of datasets, or other data, filter, pack and mix weights"]
@@ -213,124 +219,3 @@ def _object_changes(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> 
     if saved.columns and now.columns and saved.columns != now.columns and not vouched_for:
         changes.append("an indexable source whose columns had other names, dtypes or shapes")
     return changes
-
-
-def encode_state(basis: StateBasis, position: Position) -> dict[str, Any]:
-    lanes, grain = position.lanes or Lanes(0, 0, 0), position.grain or PlanGrain(0, 0, False)
-    state = {
-        "version": 1,
-        "order_version": position.order_version,
-        "fingerprint": {name: basis.fingerprint[name] for name in HASHED_PARTS},
-        "rows": basis.rows,
-        "seed": basis.seed,
-        "shuffle": basis.shuffle,
-        "batch_sampler": basis.batch_sampler,
-        "epoch": position.epoch,
-        "position": position.consumed,
-        "step": position.step,
-        "finished": position.finished,
-        "lanes": lanes.count,
-        "lane_rows": lanes.rows,
-        "global_batch": lanes.global_batch,
-        "block_rows": grain.block_rows,
-        "window_rows": grain.window_rows,
-        "coarse": grain.coarse,
-    }
-    sampling = basis.sampling
-    if not (sampling or basis.columns or basis.given or position.remix):
-        return state
-    if sampling and sampling.epoch is not None:
-        state["sampler_epoch"] = sampling.epoch
-    if remix := position.remix:
-        # The kept sizes are left out where they are 0.
-        sources = {
-            source.name: list(source[1 : None if source.kept_lanes else -3])
-            for source in sorted(remix.sources)
-        }
-        state |= {"remix_epoch": remix.epoch, "remix_position": remix.consumed, "sources": sources}
-    return state | {
-        "version": 3 if remix else 2,
-        "shards": basis.shards,
-        "columns": basis.columns,
-        "given_fingerprint": basis.given or None,
-        "world_size": sampling and sampling.world_size,
-        "sampler_replicas": sampling and sampling.replicas,
-        "sampler_batches": sampling and sampling.batches,
-    }
-
-
-def decode_state(state: Any) -> tuple[StateBasis, Position]:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"A state is the dict that state_dict() gave, not {type(state).__name__}.")
-    try:
-        if (version := check.integer("version", state["version"], least=1)) > STATE_VERSION:
-            raise StateMismatch(
-                f"The state has version {version}, and this release knows up to {STATE_VERSION}. Upgrade "
-                "Batchwire."
-            )
-        return _decode(state)
-    except (KeyError, TypeError, ValueError) as error:
-        problem = f"it lacks {error}." if isinstance(error, KeyError) else str(error)
-        raise ValueError(f"This is not a whole state from Loader.state_dict(): {problem}") from None
-
-
-def _decode(state: Mapping[str, Any]) -> tuple[StateBasis, Position]:
-    def number(key: str, **bounds: int) -> int:
-        return check.integer(key, state[key], **bounds)
-
-    def flag(key: str) -> bool:
-        return check.flag(key, state[key])
-
-    fingerprint = {name: check.text("fingerprint", state["fingerprint"][name]) for name in HASHED_PARTS}
-    basis = StateBasis(
-        fingerprint, number("rows"), number("seed", most=2**64 - 1), flag("shuffle"), flag("batch_sampler")
-    )
-    if state["version"] >= 2:
-        basis = _with_version_2(basis, state)
-    lanes = grain = None
-    if not basis.batch_sampler:
-        count = number("lanes", least=1)
-        number("position", most=basis.rows)
-        lanes = Lanes(count, number("lane_rows", most=basis.rows // count), number("global_batch"))
-    if basis.shuffle:
-        grain = PlanGrain(number("block_rows"), number("window_rows"), flag("coarse"))
-    position = Position(
-        number("epoch", most=MAX_EPOCH),
-        number("position"),
-        number("step"),
-        flag("finished"),
-        lanes,
-        grain,
-        number("order_version", least=1),
-        _remix_in(state, basis) if state["version"] >= 3 else None,
-    )
-    return basis, position
-
-
-def _remix_in(state: Mapping[str, Any], basis: StateBasis) -> Remix:
-    sources = tuple(
-        SourcePosition(
-            name, check.text("sources", fingerprint), *(check.integer("sources", n) for n in numbers)
-        )
-        for name, (fingerprint, *numbers) in dict(state["sources"]).items()
-    )
-    if not any(source.weight for source in sources):
-        raise ValueError("none of its sources has a weight.")
-    consumed = check.integer("remix_position", state["remix_position"], most=basis.rows)
-    return Remix(sources, check.integer("remix_epoch", state["remix_epoch"], most=MAX_EPOCH + 1), consumed)
-
-
-def _with_version_2(basis: StateBasis, state: Mapping[str, Any]) -> StateBasis:
-    def number(key: str) -> int | None:
-        return check.optional_integer(key, state[key])
-
-    def text(key: str) -> str | None:
-        return None if state[key] is None else check.text(key, state[key])
-
-    sampling = None
-    if basis.batch_sampler:
-        world_size = check.integer("world_size", state["world_size"], least=1)
-        epoch = check.optional_integer("sampler_epoch", state.get("sampler_epoch"), least=-(2**63))
-        sampling = Sampling(world_size, number("sampler_replicas"), number("sampler_batches"), epoch)
-    given = text("given_fingerprint") or ""
-    return replace(basis, shards=number("shards"), columns=text("columns"), given=given, sampling=sampling)

@@ -21,6 +21,8 @@ class Split:
     part: int
     seed: int = 0
     by: str | None = None
+    exact: bool = field(default=False, repr=False)
+    """It is left out of the repr, by which manifests know the scans that they hold."""
 
     def __post_init__(self) -> None:
         shares = checked_shares(self.shares)
@@ -30,7 +32,14 @@ class Split:
             part=check.integer("part", self.part, most=len(shares) - 1),
             seed=check.integer("seed", self.seed, most=2**64 - 1),
             by=None if self.by is None else check.text("by", self.by),
+            exact=check.flag("exact", self.exact),
         )
+        if self.by and self.exact:
+            raise ValueError("A split `by` a column keeps its values together, so its sizes cannot be exact.")
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A split that was pickled with no `exact` drew by that rule, and must keep its sides."""
+        vars(self).update({"exact": not fields["by"]} | fields)
 
 
 @dataclass(frozen=True)

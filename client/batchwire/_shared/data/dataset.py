@@ -13,10 +13,10 @@ from typing import Any, Literal
 import numpy as np
 
 from batchwire._shared import checks as check
-from batchwire._shared.checks import literal
 from batchwire._shared.columns import dtype_named
 from batchwire._shared.data.accept import accepted_names
 from batchwire._shared.data.choices import Choice, Split, Weighing, checked_shares, selection_of
+from batchwire._shared.data.filters import checked_filter
 from batchwire._shared.data.pack import Pack
 from batchwire._shared.data.rules import LATEST_RULES, Rules
 from batchwire._shared.data.unread_formats import UNREAD_FORMATS
@@ -40,13 +40,8 @@ FORMATS = (
     "files",
     "npz-files",
 )
-OPERATORS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
 DEFAULT_MAX_BAD = 0.05
 DEFAULT_WORKERS = 16  # at most; each holds its own interpreter and imports
-
-Condition = tuple[str, str, Any]
-Filter = tuple[tuple[Condition, ...], ...]
-"""A row is kept if, in any inner tuple, all the conditions hold."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +138,7 @@ class Dataset:
             self,
             source=_source(self.source),
             columns=None if self.columns is None else check.names("columns", self.columns),
-            filter=_filter(self.filter),
+            filter=checked_filter(self.filter),
             ops=tuple(self.ops),
             prune=check.flag("prune", self.prune),
             classes=None if self.classes is None else _classes(self.classes),
@@ -157,17 +152,21 @@ class Dataset:
         ):
             raise ValueError("missing_columns, prune and classes apply to files, not to a Python source.")
 
-    def split(self, shares: Sequence[float], *, seed: int = 0, by: str | None = None) -> list["Dataset"]:
+    def split(
+        self, shares: Sequence[float], *, seed: int = 0, by: str | None = None, exact: bool = False
+    ) -> list["Dataset"]:
         """One dataset for each share. They are disjoint, cover all the rows, and are drawn from all over.
 
-        With `by`, rows with equal values of that column stay together, and keep their side as data is added.
+        A row keeps its side when shards or rows are added, or the filter changes. With `by`, rows with equal
+        values of that column stay together. With `exact`, the sizes are exact, but any change to the rows
+        deals them all out afresh.
         """
         if by is not None and isinstance(self.source, PythonSource):
             raise ValueError(
                 "`by` reads a column of files. For a Python source, work out the rows and select them."
             )
         shares = checked_shares(shares)
-        return [self._choosing(Split(shares, part, seed, by)) for part in range(len(shares))]
+        return [self._choosing(Split(shares, part, seed, by, exact)) for part in range(len(shares))]
 
     def select(self, rows: slice | Sequence[int] | np.ndarray) -> "Dataset":
         """Only these rows: a slice, or increasing row numbers."""
@@ -374,33 +373,3 @@ def _paths(source: Any) -> tuple[str, ...]:
     if any("\0" in path for path in paths):
         raise ValueError("A source must not contain a NUL character.")
     return paths
-
-
-def _filter(given: Any) -> Filter | None:
-    """pyarrow's form: a list of conditions that must all hold, or a list of such lists."""
-    if given is None:
-        return None
-    form = 'filter must be a list of conditions such as [("lang", "==", "en")], or a list of such lists'
-
-    def is_condition(item: Any) -> bool:
-        return isinstance(item, list | tuple) and len(item) == 3 and isinstance(item[0], str)
-
-    if not isinstance(given, list | tuple):
-        raise TypeError(f"{form}, not {given!r}.")
-    if not given:
-        return None
-    clauses = [given] if is_condition(given[0]) else given
-    if not all(isinstance(c, list | tuple) and c and all(map(is_condition, c)) for c in clauses):
-        raise ValueError(f"{form}, not {given!r}.")
-    return tuple(tuple(_condition(*condition) for condition in clause) for clause in clauses)
-
-
-def _condition(column: str, operator: Any, value: Any) -> Condition:
-    operator = check.choice("A filter's operator", "==" if operator == "=" else operator, OPERATORS)
-    if isinstance(value, set | frozenset):
-        value = sorted(value, key=repr)  # a state names its filter, in every process alike
-    value = literal(value)
-    if isinstance(value, tuple) != (operator in ("in", "not in")):
-        wanted = "one value" if isinstance(value, tuple) else "a list of values"
-        raise TypeError(f"The filter's {operator!r} on {column!r} takes {wanted}, not {value!r}.")
-    return column, operator, value

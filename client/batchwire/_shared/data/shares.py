@@ -88,6 +88,11 @@ class Rounds:
         self._shares, self._count = Shares([weight for weight in weights if weight]), len(weights)
         self._lanes, self._rows, self._epoch, self._position = lanes, rows, epoch, position
 
+    @classmethod
+    def endless(cls, weights: Sequence[int], *, lanes: int) -> "Rounds":
+        """Rounds that run on across the ends of epochs, as if all the draws were epoch 0's."""
+        return cls(weights, lanes=lanes, rows=1 << 63, epoch=0, position=0)
+
     def drawn_before(self, epoch: int, position: int) -> np.ndarray:
         """The rows that each source has given by then."""
         counts = np.zeros(self._count, np.int64)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from batchwire import Dataset, Denied, ops
 from batchwire._shared.data.choices import Split, Weighing, Where
-from batchwire._shared.data.dataset import DEFAULT_MAX_BAD, ColumnSources, Filter, choices_of, rules_of
+from batchwire._shared.data.dataset import DEFAULT_MAX_BAD, ColumnSources, choices_of, rules_of
+from batchwire._shared.data.filters import Filter, meaning_of
+from batchwire._shared.data.rules import LATEST_RULES
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.engine.datasets.editions import Editions
 from batchwire_server.python import CodeRegistry
@@ -118,8 +120,11 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
     return replace(
         named,
         format=named.format or asked.format,
-        columns=asked.columns or named.columns,
-        filter=_both(named.filter, None if later_filter else asked.filter),
+        columns=asked.columns or (asked.pack.columns if asked.pack and not named.pack else named.columns),
+        # The caller's rules must not change which rows the operator's filter hides.
+        filter=_both(
+            named.filter and meaning_of(named.filter, LATEST_RULES), None if later_filter else asked.filter
+        ),
         pack=named.pack or asked.pack,
         ops=(*named.ops, *asked.ops),
         on_error="fill" if "fill" in (named.on_error, asked.on_error) else "raise",

@@ -9,19 +9,22 @@ from batchwire._shared.data.dataset import choices_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.base.source import Hold, RowSource
-from batchwire_server.selection.choosing import arithmetic_subset
+from batchwire_server.selection.narrowing import Narrowing
+from batchwire_server.selection.splitting import NamedShards
 from batchwire_server.selection.subsets import Subset
 
 
 def chosen_rows(source: RowSource, spec: Dataset) -> RowSource:
-    splits = 0
+    rows = source.layout.rows
+    narrowing = Narrowing(source.layout, lambda: NamedShards.of([""], np.array([0, rows])))
     for choice in choices_of(spec):
         if isinstance(choice, Where | Weighing) or (isinstance(choice, Split) and choice.by):
             raise InvalidRequest(
                 "A filter, weights and a split `by` a column apply to files, not to a Python source."
             )
-        source = ChosenSource(source, arithmetic_subset(choice, source.layout, splits))
-        splits += isinstance(choice, Split)
+        narrowing.subsets.append(subset := narrowing.subset_for(choice))
+        source = ChosenSource(source, subset)
+        narrowing.splits += isinstance(choice, Split)
     return source
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from batchwire import DataError, Dataset, Error, LimitExceeded, ops
 from batchwire._shared import checks as check
-from batchwire._shared.data.dataset import rules_of, weighing_of
+from batchwire._shared.data.dataset import choices_of, rules_of, weighing_of
+from batchwire._shared.data.filters import meaning_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
@@ -55,7 +56,7 @@ def open_files(
 ) -> OpenFiles:
     """`open_reader` stands in for the inventory's own `open`."""
     context = replace(context, manifest_scans=inventory.scans)
-    selection = Selection(open_reader or inventory.open, context, tuple(inventory.groups))
+    selection = Selection(open_reader or inventory.open, context, inventory.groups)
     selection.make(spec)
     stored, reader = selection.stored, selection.reader
     limits.enforce(stored.layout.rows, limits.DATASET_ROWS, "Rows in the dataset", "Use fewer shards.")
@@ -74,6 +75,22 @@ def open_files(
     return replace(
         files, row_shares=RowShares(weights, groups) if len(weights) else None, weights_hash=weights_hash
     )
+
+
+def why_empty(spec: Dataset, files: OpenFiles | None) -> str:
+    """For a dataset that has no rows. `files` is None for a Python source."""
+    stored = files.selection.stored.layout.rows if files else None
+    advice = []
+    if spec.filter:
+        advice.append("the filter's values, their spelling and case")
+    if choices_of(spec):
+        advice.append("the split or selection")
+    if spec.pack:
+        advice.append("that the pack's length is within the tokens that there are")
+    if stored == 0 or not advice:
+        return "The dataset has no rows, so every epoch would be empty. Check that it has been written."
+    among = f"its {stored:,} rows" if stored else "its rows"
+    return f"The dataset keeps none of {among}, so it has no rows. Check {', and '.join(advice)}."
 
 
 @contextmanager
@@ -100,4 +117,4 @@ def _pruned(spec: Dataset, listing: Listing) -> Listing:
         return listing
     from batchwire_server.selection.pruning import may_match
 
-    return listing.only(iter(may_match(entries, spec.filter)))
+    return listing.only(iter(may_match(entries, meaning_of(spec.filter, rules_of(spec)))))

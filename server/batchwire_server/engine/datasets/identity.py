@@ -15,14 +15,19 @@ from typing import Any
 from batchwire import DataError, Dataset, Pack, ops
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
-from batchwire._shared.data.dataset import Condition, choices_of, rules_of
+from batchwire._shared.data.dataset import choices_of, rules_of
+from batchwire._shared.data.filters import Condition
 from batchwire._shared.data.shares import weight_units
 from batchwire._shared.position import short_hash
+from batchwire_server.base.limits import KIB
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.chosen_source import ChosenSource
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles
-from batchwire_server.formats import Reader
+from batchwire_server.formats import OpenContext, Reader
+from batchwire_server.storage import File
+
+SAMPLED_SHARDS, SAMPLE_BYTES = 128, 4 * KIB
 
 FILES_CHANGED = (
     "The dataset's files have changed or been removed since it was opened, or this replica sees other copies "
@@ -77,6 +82,7 @@ def fingerprint(
     specs = [dataset.spec for dataset in datasets]
     parts: dict[str, object] = {
         "data": [d.files.fingerprint if d.files else _length_hash(d) for d in datasets],
+        "contents": [dataset.contents for dataset in datasets],
         "filter": [_spelt_selection(spec) for spec in specs],
         "pack": [spec.pack and _spelt_pack(spec.pack) for spec in specs],
         "weights": [units, rows] if weights else datasets[0].weights_hash,
@@ -88,8 +94,9 @@ def fingerprint(
 
 
 def source_fingerprint(dataset: OpenDataset) -> str:
-    """What one name of a named mix must keep through a remix."""
-    return short_hash(fingerprint([dataset], None, 0))
+    """What one name of a named mix must keep through a remix, besides its contents."""
+    parts = fingerprint([dataset], None, 0)
+    return short_hash({name: part for name, part in parts.items() if name != "contents"})
 
 
 def block_key(name: str, dataset: OpenDataset) -> str:
@@ -121,6 +128,25 @@ def files_fingerprint(inventory: Inventory, stored: Reader) -> str:
         for name, shards in inventory.groups.items()
     }
     return _compact_hash([stored.format, groups, stored.layout.section_rows.tolist()])
+
+
+def contents_sample(inventory: Inventory, context: OpenContext) -> str:
+    """A hash of some shards' middles and ends, which shows a rewrite that kept a size and a header."""
+    files = [shard.entry.file for name in sorted(inventory.groups) for shard in inventory.groups[name]]
+    files = files[:: -(-len(files) // SAMPLED_SHARDS) or 1]
+
+    def sample(file: File) -> str:
+        if (found := context.memos.get(("sample", file))) is None:
+            length = min(file.size, SAMPLE_BYTES)
+            starts = {(file.size - length) // 2, file.size - length}
+            pieces = (context.storage.read(file, start, length).tobytes() for start in sorted(starts))
+            found = hashlib.sha256(b"".join(pieces) if length else b"").hexdigest()
+            context.memos.put(("sample", file), found, KIB)
+        return found
+
+    context.progress.begin("sampling shards", len(files))
+    remote = any(file.remote for file in files)
+    return _compact_hash(context.storage.each(sample, files, context.progress, remote=remote))
 
 
 def rows_key(spec: Dataset, files: OpenFiles) -> bytes:
@@ -183,8 +209,8 @@ def _spelt_selection(spec: Dataset) -> list[Any]:
 
 def _spelt_choice(choice: Choice) -> dict[str, Any]:
     match choice:
-        case Split(shares, part, seed, by):
-            return {"split": [list(shares), part, seed, by]}
+        case Split(shares, part, seed, by, exact):
+            return {"split" if by or exact else "split by shard": [list(shares), part, seed, by]}
         case Slice(start, stop, step):
             return {"slice": [start or 0, stop, step or 1]}
         case Weighing(column, balance):

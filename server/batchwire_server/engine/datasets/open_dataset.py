@@ -114,6 +114,8 @@ class OpenDataset:
         self._filler: Rows | None = None
         self.offered: Sequence[str] | None = None
         """The only columns that a caller may see, if the operator has said."""
+        self.contents = ""
+        """A hash of a sample of its files' bytes."""
 
     def take_and_transform(
         self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations

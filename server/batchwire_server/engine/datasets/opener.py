@@ -29,7 +29,13 @@ from batchwire_server.engine.datasets.catalog import (
 )
 from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.chosen_source import chosen_rows
-from batchwire_server.engine.datasets.files import advising_to_prune, context_for, find_files, open_files
+from batchwire_server.engine.datasets.files import (
+    advising_to_prune,
+    context_for,
+    find_files,
+    open_files,
+    why_empty,
+)
 from batchwire_server.engine.datasets.keeping import Keeping
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles, first_rows_of
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
@@ -84,6 +90,7 @@ class SnapshotOpener:
                     datasets.append(
                         self._open_files(spec, inventory, context, grant, shared=selectors[spec.source] > 1)
                     )
+                    datasets[-1].contents = identity.contents_sample(inventory, context)
                     datasets[-1].offered = named.columns if named else None
             elif source.kind == "indexable":
                 indexable = self._catalog.code.indexable(
@@ -98,6 +105,8 @@ class SnapshotOpener:
                 iterable = self._catalog.code.iterable(source.obj, context.columns, context.ragged, progress)
                 bind = functools.partial(self._bind, spec)
                 return IterableSnapshot(iterable, spec, bind, identity.identify_iterable(spec, code, census))
+        if isinstance(data, Dataset) and not datasets[0].source.layout.rows:  # a mix has its own rule
+            context.refuse("empty", why_empty(spec, datasets[0].files))
         return Snapshot(datasets, data if isinstance(data, Mix) else None, code, census)
 
     def _resolve(self, data: Dataset | Mix, grant: Grant) -> list[Resolved]:

@@ -46,6 +46,7 @@ class IterableSnapshot:
         plan = pb.Plan(
             kind=pb.PLAN_KIND_ITERABLE,
             rows=self.source.length,
+            order_version=version_for(self.spec),
             digest=self.identity.digest,
             release=VERSION,
             protocol=PROTOCOL,
@@ -122,7 +123,9 @@ class Snapshot:
             dict.fromkeys(text for dataset in self.datasets for text in dataset.pipeline.warnings)
         )
         for dataset, layout in zip(self.datasets if self.names else (), self.layouts, strict=False):
-            plan.sources.add(rows=layout.rows, fingerprint=source_fingerprint(dataset))
+            plan.sources.add(
+                rows=layout.rows, fingerprint=source_fingerprint(dataset), contents=dataset.contents
+            )
         if shuffle is not None:
             order = self.order(plan.order_version)
             for source, grain in zip(plan.sources, order.source_grains(shuffle), strict=True):

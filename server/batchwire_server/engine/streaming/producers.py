@@ -42,7 +42,7 @@ def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
     if isinstance(snapshot, IterableSnapshot):
         IterableProducer(stream, start, snapshot).run()
     else:
-        with stream.engine.ranks.reading(start, grant, snapshot, stream.warn):
+        with stream.engine.ranks.reading(start, grant, snapshot):
             (MixProducer if snapshot.mix else RowProducer)(stream, start, snapshot).run()
 
 

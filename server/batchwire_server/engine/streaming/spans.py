@@ -2,6 +2,7 @@
 
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.version import require_protocol
+from batchwire._shared.wire import rules_from
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.order import ORDERS, Batching, Order, SpanSteps
@@ -23,9 +24,10 @@ def batching_of(start: pb.Start) -> Batching:
         world_size=start.world_size,
         drop_last=start.last_step == pb.LAST_STEP_DROP,
         pad_last=start.last_step == pb.LAST_STEP_PAD,
+        rules=rules_from(start.rules),
     )
     limits.enforce(
-        batching.step_rows * batching.world_size,
+        batching.global_step,
         limits.STEP_ROWS,
         "Rows in one step, on all ranks",
         "Lower batch_size.",
@@ -44,6 +46,8 @@ def steps_of(span: pb.Span, order: Order, batching: Batching, seed: int) -> Span
             raise InvalidRequest(
                 f"A span needs a walk whose lanes and position lie within {order.rows:,} rows."
             )
+        if walk.first_draw < (-walk.position if walk.HasField("remix") else 0):
+            raise InvalidRequest("A walk cannot begin before its mix's first draw.")
         steps = order.walk(span, batching, seed)
     if span.skip >= steps.count:
         raise InvalidRequest(f"A span must have a step to serve, but it skips {span.skip} of {steps.count}.")

@@ -48,14 +48,14 @@ class OrderV1(Order):
             if grain
         )
         if self.weights:
-            limits.enforce(
-                (span.epoch + 1) * self.rows, MAX_DRAWS, "Rows drawn from a mix", "Lower the epoch."
-            )
+            first_draw = walk.first_draw if walk.HasField("first_draw") else span.epoch * self.rows
+            end = self._end_of_mix(walk, batching)
+            limits.enforce(first_draw + end, MAX_DRAWS, "Rows drawn from a mix", "Lower the epoch.")
             if self._passes is None or self._passes[0] != (walk.lanes, grains):
                 self._passes = (walk.lanes, grains), Passes(self.layouts, grains, seed=seed, lanes=walk.lanes)
-            mix = MixOrder(self._shares, self._passes[1], first_draw=span.epoch * self.rows)
+            mix = MixOrder(self._shares, self._passes[1], first_draw=first_draw)
             self.table_bytes += self._pace.most_bytes
-            steps = WalkSteps(mix, batching, rows=self.rows, position=walk.position)
+            steps = WalkSteps(mix, batching, rows=end, position=walk.position)
             return StepsAhead(steps, batching, self._pace)
         tail = self.rows - walk.lanes * walk.lane_rows
         limits.enforce(tail, limits.STEP_ROWS + limits.LANES, "Rows outside the lanes", "Raise lane_rows.")
@@ -79,6 +79,9 @@ class OrderV1(Order):
         # The same, since `derive` takes in one more number n as `scramble` does n + 1.
         by_source = scramble(scramble(derive(seed, epoch), np.arange(source.max() + 1) + 1), 1)
         return scramble(by_source.take(source), occurrences)
+
+    def _end_of_mix(self, walk: pb.Walk, batching: Batching) -> int:
+        return batching.end_of_mix(self.rows, walk.position) if walk.HasField("first_draw") else self.rows
 
     @cached_property
     def _shares(self) -> Shares:

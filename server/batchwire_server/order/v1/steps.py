@@ -14,25 +14,28 @@ class WalkSteps:
 
     def __init__(self, dealer: Dealer, batching: Batching, *, rows: int, position: int) -> None:
         self._dealer, self._batching, self._rows, self._position = dealer, batching, rows, position
-        self._whole, rest = divmod(rows - position, batching.step_rows * batching.world_size)
-        self.count = self._whole + bool(rest and not batching.drop_last)
+        self.count = batching.steps(rows - position)
 
     def draw(self, first: int, count: int) -> Draw:
-        size, rank, ranks = self._batching.batch_size, self._batching.rank, self._batching.world_size
-        step_positions = self._batching.step_rows * ranks
-        start = self._position + first * step_positions
-        batches, rest = divmod(min(count * step_positions, self._rows - start), size * ranks)
+        batching, left = self._batching, self._rows - self._position
+        size, rank, ranks = batching.batch_size, batching.rank, batching.world_size
+        start, stop = (self._position + batching.rows_in(steps, left) for steps in (first, first + count))
+        short = batching.short_batches(left)
+        at = self._rows - sum(short)
+        batches = max(min(stop, at) - start, 0) // batching.global_batch
         slots, batch_rows, fillers = np.empty(0, np.int64), [size] * batches, 0
         if batches:
             share = range(rank * size, (rank + 1) * size)
-            slots = self._dealer.deal(start, batches=batches, width=size * ranks, share=share)
-        if rest:
-            each, extra = divmod(rest, ranks)
-            share = range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
-            fillers = int(not share)
-            last = self._dealer.deal(self._rows - rest, batches=1, width=rest, share=share or range(1))
-            slots = np.concatenate([slots, last])
-            batch_rows.append(len(last))
+            slots = self._dealer.deal(start, batches=batches, width=batching.global_batch, share=share)
+        for width in short:
+            if start <= at < stop:
+                each, extra = divmod(width, ranks)
+                share = range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+                fillers = int(not share)
+                own = self._dealer.deal(at, batches=1, width=width, share=share or range(1))
+                slots = np.concatenate([slots, own])
+                batch_rows.append(len(own))
+            at += width
         if self._batching.pad_last and (lacking := count * self._batching.step_rows - len(slots)):
             slots, fillers = np.concatenate([slots, np.full(lacking, slots[-1])]), fillers + lacking
             batch_rows = self._batching.split(len(slots))

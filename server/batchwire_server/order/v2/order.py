@@ -75,23 +75,23 @@ class OrderV2(OrderV1):
             self._passes = key, _NamedPasses(self.layouts, self.inputs, walk, seed)
         # By name, so that the order of the dict changes nothing.
         by_name, units = sorted(range(len(names)), key=names.__getitem__), weight_units(self.weights or ())
-        rounds = Rounds(
-            [units[n] for n in by_name],
-            lanes=walk.lanes,
-            rows=self.rows,
-            epoch=remix.epoch,
-            position=remix.position,
-        )
+        weights = [units[n] for n in by_name]
+        if walk.HasField("first_draw"):
+            rounds, epoch, offset = Rounds.endless(weights, lanes=walk.lanes), 0, walk.first_draw
+        else:
+            rounds = Rounds(
+                weights, lanes=walk.lanes, rows=self.rows, epoch=remix.epoch, position=remix.position
+            )
+            epoch, offset = span.epoch, 0
         held = (
             min(source.grain.window_rows, layout.rows)
             for source, layout in zip(remix.sources, self.layouts, strict=True)
         )
         tables = sum(rows for rows in held if rows <= 1 << TABLE_BITS) * -(-walk.lanes // batching.world_size)
         self.table_bytes = TABLE_ROW_BYTES * tables + self._pace.most_bytes
-        dealer = _NamedMix(rounds, by_name, self._passes[1], span)
-        return StepsAhead(
-            WalkSteps(dealer, batching, rows=self.rows, position=walk.position), batching, self._pace
-        )
+        dealer = _NamedMix(rounds, by_name, self._passes[1], walk, epoch=epoch, offset=offset)
+        steps = WalkSteps(dealer, batching, rows=self._end_of_mix(walk, batching), position=walk.position)
+        return StepsAhead(steps, batching, self._pace)
 
     def _check(self, span: pb.Span) -> None:
         walk, remix = span.walk, span.walk.remix
@@ -104,7 +104,7 @@ class OrderV2(OrderV1):
                 "Order 2 needs a named mix, and a walk that says where each source stood before it."
             )
         for source in remix.sources:
-            drawn = source.rows + (span.epoch - remix.epoch + 1) * self.rows
+            drawn = source.rows + max(walk.first_draw, (span.epoch - remix.epoch) * self.rows) + self.rows
             limits.enforce(
                 drawn * len(self.layouts),
                 MAX_DRAWS,
@@ -147,15 +147,25 @@ class _NamedPasses(Passes):
 class _NamedMix(MixOrder):
     """One epoch. A slot packs a source's number with its draws since the remix."""
 
-    def __init__(self, rounds: Rounds, by_name: Sequence[int], passes: Passes, span: pb.Span) -> None:
+    def __init__(
+        self,
+        rounds: Rounds,
+        by_name: Sequence[int],
+        passes: Passes,
+        walk: pb.Walk,
+        *,
+        epoch: int,
+        offset: int,
+    ) -> None:
+        """The epoch's first position is at `offset` in this `epoch` of the rounds."""
         self._rounds, self._by_name, self._passes = rounds, by_name, passes
-        self._epoch, self._lanes = span.epoch, span.walk.lanes
-        self._before = np.array([source.rows for source in span.walk.remix.sources], np.int64)
+        self._epoch, self._offset, self._lanes = epoch, offset, walk.lanes
+        self._before = np.array([source.rows for source in walk.remix.sources], np.int64)
         self._sizes = np.array([layout.rows for layout in passes.layouts], np.int64)
 
     def _deal(self, position: int, count: int, width: int, share: range) -> np.ndarray:
         slots, lanes = np.empty(count, np.int64), np.empty(count, np.uint16)
-        for place, places, before in self._rounds.assign(self._epoch, position, count):
+        for place, places, before in self._rounds.assign(self._epoch, self._offset + position, count):
             source, counts = self._by_name[place], np.arange(before, before + len(places))
             slots[places] = counts * len(self._sizes) + source
             if self._lanes > 1:

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from batchwire import Error
 from batchwire._shared.errors import InvalidRequest, checking_request
-from batchwire._shared.position import steps_in
 from batchwire._shared.spec import ReadSpec
 from batchwire._shared.wire import columns_of, data_to_message, open_request
 from batchwire.v1 import batchwire_pb2 as pb
@@ -44,8 +43,9 @@ def metadata_of(spec: ReadSpec, plan: pb.Plan) -> dict[str, str]:
     """A schema's."""
     if plan.kind == pb.PLAN_KIND_ITERABLE:
         return {}
-    steps = steps_in(plan.rows, spec.step_rows * (spec.world_size or 1), drop_last=spec.drop_last)
-    return {"batchwire.rows": str(plan.rows), "batchwire.steps": str(steps), "batchwire.digest": plan.digest}
+    rows = spec.epoch_rows(plan.rows, spec.world_size or 1)
+    steps = spec.batching().steps(rows)
+    return {"batchwire.rows": str(rows), "batchwire.steps": str(steps), "batchwire.digest": plan.digest}
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,11 @@ class _Flight:
 
     def _rows(self) -> int:
         """Without fillers."""
-        spec, rows = self.ticket.spec, self.plan.rows
         if self.plan.kind == pb.PLAN_KIND_ITERABLE:
             return -1
-        return rows - rows % (spec.step_rows * (spec.world_size or 1)) if spec.drop_last else rows
+        batching = self.ticket.spec.batching()
+        rows = self.ticket.spec.epoch_rows(self.plan.rows, batching.world_size)
+        return batching.rows_in(batching.steps(rows), rows)
 
 
 class Describer:

@@ -9,10 +9,12 @@ from typing import TypeVar
 
 import grpc
 
+from batchwire._shared.checks import MAX_INTEGER
 from batchwire._shared.errors import InvalidRequest
-from batchwire._shared.position import Lanes, Position, steps_in
+from batchwire._shared.position import Lanes, Position
 from batchwire._shared.wire import first_remix, grain_of, start_message, walk_span
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import limits
 from batchwire_server.service.auth.callers import Authority, Caller
 from batchwire_server.service.flight.describing import Describer, metadata_of, open_ticket
 from batchwire_server.service.flight.encoding import FlightEncoder, ticket_in
@@ -100,14 +102,18 @@ def _span(ticket: Ticket, plan: pb.Plan) -> pb.Span | None:
         if ticket.step:
             raise InvalidRequest("An iterable source can only be read from its start. Leave `step` out.")
         return pb.Span(epoch=ticket.epoch)
-    steps = steps_in(plan.rows, spec.step_rows * ranks, drop_last=spec.drop_last)
+    rows = spec.epoch_rows(plan.rows, ranks)
+    steps = spec.batching().steps(rows)
     if ticket.step > steps:
         raise InvalidRequest(f"The ticket's step is {ticket.step:,}, but the epoch has only {steps:,}.")
     if ticket.step == steps:
         return None
     lanes = Lanes.cut(plan.rows, count=spec.lanes or ranks, global_batch=spec.step_rows * ranks)
+    first_draw = ticket.epoch * rows if spec.endless else None
+    limits.enforce(first_draw or 0, MAX_INTEGER, "Rows drawn from a mix", "Lower the epoch.")
+    remix = first_remix(spec.data, plan)
     span = walk_span(
-        Position(ticket.epoch, lanes=lanes, grain=grain_of(plan), remix=first_remix(spec.data, plan))
+        Position(ticket.epoch, lanes=lanes, grain=grain_of(plan), remix=remix, first_draw=first_draw)
     )
     span.skip = ticket.step
     return span

@@ -67,9 +67,7 @@ class FlightEncoder:
     """One for each call. It reads chunks as a loader does, and so gives the same batches."""
 
     def __init__(self, spec: ReadSpec, plan: pb.Plan, metadata: dict[str, str]) -> None:
-        # A rank left with no row in the last step gets a filler. A Flight client has only `_valid` to go by.
-        ranks = spec.world_size or 1
-        starved = not spec.drop_last and 0 < plan.rows % (spec.step_rows * ranks) < ranks
+        starved = spec.batching().needs_filler(spec.epoch_rows(plan.rows, spec.world_size or 1))
         marks = spec.pad_last or plan.fill_on_error or (starved and plan.kind != pb.PLAN_KIND_ITERABLE)
         self._groups, self._added = (
             ColumnGroups(columns_of(plan)),

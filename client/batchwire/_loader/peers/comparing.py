@@ -1,0 +1,230 @@
+"""What one loader compares with its fellows on the other ranks, and when.
+
+- At its first step: its files and settings, with loaders of the same dataset as written.
+- At the second step of its first loop: the same, with loaders that name other datasets, as when each rank is
+  given its own list of files.
+- At the second step of an epoch: where it began, and whether another rank has left that epoch early.
+
+A rank may peek by itself, which is why the last two wait for a second step.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+
+from batchwire._loader.options import Options
+from batchwire._loader.peers.store import Store
+from batchwire._loader.saving.state import StateBasis
+from batchwire._shared.data.dataset import Mix
+from batchwire._shared.position import Position, short_hash
+
+PATIENCE_S = 0.5
+"""How long a step lets the store take. A slower store's answer stops a later step."""
+
+Note = dict[str, str]
+"""What ranks must agree on. Each value is worded to follow "with" in the error."""
+
+_ALONE = "A loader that is not shared among the ranks should have rank=0 and world_size=1."
+_SAME_FILES = (
+    "Give every rank the whole dataset, since the loader shares the rows out. If a folder is still growing, "
+    "read it through a manifest from `batchwire index`."
+)
+_SAME_SETTINGS = "Give every rank the same arguments, load the same state on all, and set the same epoch."
+
+_counts: Counter[str] = Counter()
+"""How many notes this process has left under each key."""
+
+
+class Peers:
+    """A session has one if its rank is one of a process group's. The trainer's thread calls it."""
+
+    def __init__(
+        self, store: Store, options: Options, basis: StateBasis, *, group: tuple[int, int], world_size: int
+    ) -> None:
+        """`group` is this process's rank in the group and the group's size, which the loader's may not be."""
+        self._store, self._rank, self._options, self._basis = store, group[0], options, basis
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives its workers
+        # A job's training and validation loaders may share a dataset, so each kind is counted apart.
+        self._kind = f"batchwire/{short_hash([basis.shuffle, basis.batch_sampler, world_size, restart])}"
+        self._spans_group = world_size == group[1] and not basis.batch_sampler
+        self._epochs_differ = (basis.shuffle or isinstance(options.data, Mix)) and not basis.batch_sampler
+        self._note: Note = {}
+        self._dataset = self._loader = ""
+        """The keys of its dataset and, from its first second step, of this loader."""
+        self._first_of_kind = False
+        self._epochs_read = 0
+        self._in_step = True
+        """False from a loop's second step to its epoch's end. Ranks that leave loops early cannot be
+        matched loop for loop."""
+        self._left_by: tuple[int, int, int] | None = None
+        """A rank that has left the present epoch early, the epoch, and the rows that were then consumed."""
+        self._answers: list[Future[str | None]] = []
+
+    def first_step(self, description: bytes, own: Position) -> None:
+        """`own` has the lanes and the grain that this loader's own arguments give."""
+        options, basis = self._options, self._basis
+        extras = {"batches_per_step": options.batches_per_step > 1, "drop_last": options.drop_last}
+        self._note = {
+            "files": f"{basis.rows:,} rows (fingerprint {short_hash([basis.fingerprint, basis.given])})",
+            "seed": f"seed={options.seed}",
+            "batch": f"batch_size={options.batch_size or 1}"
+            + "".join(f" and {name}={getattr(options, name)}" for name, given in extras.items() if given),
+            "grain": _spelt_grain(own),
+        }
+        self._dataset = f"{self._kind}/{short_hash(description.hex())}"
+        self._first_of_kind = _count(self._kind) == 1
+        key = f"{self._dataset}/{options.rules}"
+        self._ask(partial(self._match, key, _count(key), self._note))
+
+    def second_step(self, origin: Position) -> None:
+        """Of a loop that began at `origin`, or the first step of any later epoch in that loop."""
+        if not self._loader:
+            key = f"{self._dataset}/{short_hash([self._note[part] for part in ('seed', 'batch')])}"
+            self._loader = f"{key}/loader/{_count(key)}"
+            self._compare_with_other_datasets()
+        self._left_by = None
+        if self._epochs_differ or not self._epochs_read:
+            self._ask(partial(self._compare_start, self._round, origin, compare=self._in_step))
+        self._in_step = False
+
+    def check(self, position: Callable[[], Position]) -> None:
+        """Before each step. Raises ValueError, now and at every later step, if a disagreement is known."""
+        if self._answers:
+            self._answers = [answer for answer in self._answers if not answer.done() or answer.result()]
+            for answer in self._answers:
+                if answer.done() and (problem := answer.result()):
+                    raise ValueError(problem)
+        if left_by := self._left_by:
+            rank, epoch, consumed = left_by
+            if (now := position()).epoch == epoch and now.consumed >= consumed:
+                raise ValueError(_left_early(rank, epoch, consumed))
+
+    def finish_epoch(self, epoch: int) -> None:
+        if self._loader and self._epochs_differ:
+            self._ask(partial(self._tell, f"{self._round}/finished/{epoch}", str(self._rank)))
+        self._epochs_read, self._in_step, self._left_by = self._epochs_read + 1, True, None
+
+    def leave_epoch(self, position: Position) -> None:
+        """A new loop has moved on to the next epoch, from the middle of this one."""
+
+        def tell(key: str) -> str | None:
+            self._tell(f"{key}/left/{position.epoch}", json.dumps([self._rank, position.consumed]))
+            finished = self._store.get(f"{key}/finished/{position.epoch}")
+            return finished and _left_early(self._rank, position.epoch, position.consumed)
+
+        if self._loader and self._epochs_differ:
+            self._ask(partial(tell, self._round))
+
+    def withdraw(self) -> None:
+        """The user has moved the loader, so a loop that was left no longer says where this rank stands."""
+        if not self._in_step:
+            self._ask(partial(self._tell, f"{self._round}/withdrawn/{self._rank}", "1"))
+
+    @property
+    def _round(self) -> str:
+        """The key of what this loader does between two ends of epochs."""
+        return f"{self._loader}/{self._epochs_read}"
+
+    def _compare_with_other_datasets(self) -> None:
+        if not self._spans_group:
+            return
+        if self._first_of_kind:
+            self._ask(partial(self._match, f"{self._kind}/first", 1, self._note))
+        key, files = f"{self._kind}/files", self._note["files"]
+        if _count(f"{key}/{files}") == 1:
+            self._ask(partial(self._match, key, _count(key), {"files": files}))
+
+    def _ask(self, question: Callable[[], str | None]) -> None:
+        """On another thread, since a store may hang. The question gives the error's message, if any."""
+        answer: Future[str | None] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(question())
+            except Exception:  # a store that has gone, or that lacks a method
+                answer.set_result(None)
+
+        threading.Thread(target=ask, name="batchwire-peers", daemon=True).start()
+        if all(earlier.done() for earlier in self._answers):  # else the store is slow, and not worth a wait
+            wait([answer], PATIENCE_S)
+        self._answers.append(answer)
+
+    def _tell(self, key: str, value: str) -> None:
+        self._store.claim(key, value)
+
+    def _match(self, key: str, number: int, note: Note) -> str | None:
+        """Leave this rank's nth note under a key.
+
+        A rank may have several loaders, and may be ahead of the others. So the note is compared only with
+        ranks that have left n notes too, and any one of theirs may match. To keep to a few requests on any
+        number of ranks, it looks at just two: the first to leave an nth note, and the first to differ from
+        it.
+        """
+        store, digest, signed = self._store, short_hash(note), json.dumps([self._rank, note])
+        self._tell(f"{key}/rank/{self._rank}/{digest}", "1")
+
+        def disagreement(entry: str | None) -> str | None:
+            other, theirs = json.loads(entry or signed)
+            if theirs == note or store.get(f"{key}/rank/{other}/{digest}"):
+                return None
+            return _describe(self._rank, note, other, theirs)
+
+        if problem := disagreement(store.claim(f"{key}/first/{number}", signed)):
+            self._tell(f"{key}/odd/{number}", signed)
+            return problem
+        return disagreement(store.get(f"{key}/odd/{number}"))
+
+    def _compare_start(self, key: str, origin: Position, *, compare: bool) -> str | None:
+        store = self._store
+        if left := store.get(f"{key}/left/{origin.epoch}"):
+            rank, consumed = json.loads(left)
+            self._left_by = None if rank == self._rank else (rank, origin.epoch, consumed)
+        if not compare:
+            return None
+        drawn = f" (draw {origin.first_draw + origin.consumed:,})" if origin.first_draw else ""
+        note = {
+            "place": f"epoch {origin.epoch}, from step {origin.step}{drawn}",
+            "grain": _spelt_grain(origin),
+        }
+        other, theirs = json.loads(store.claim(f"{key}/start", json.dumps([self._rank, note])))
+        if theirs == note or store.get(f"{key}/withdrawn/{other}"):
+            return None
+        return _describe(self._rank, note, other, theirs)
+
+
+def _count(key: str) -> int:
+    _counts[key] += 1
+    return _counts[key]
+
+
+def _spelt_grain(position: Position) -> str:
+    lanes = f"lanes={position.lanes.count}" if position.lanes else "no lanes"
+    if not (grain := position.grain):
+        return lanes
+    remote = (
+        " (those of remote data)" if grain.coarse and not (grain.block_rows and grain.window_rows) else ""
+    )
+    return f"block_rows={grain.block_rows}, window_rows={grain.window_rows}{remote} and {lanes}"
+
+
+def _describe(rank: int, mine: Note, other: int, theirs: Note) -> str:
+    parts = [part for part in mine if mine[part] != theirs[part]]
+    here, there = (", ".join(note[part] for part in parts) for note in (mine, theirs))
+    return (
+        f"Ranks disagree: rank {rank} reads with {here}, and rank {other} with {there}. Rows would be "
+        f"repeated or lost. {_SAME_FILES if 'files' in parts else _SAME_SETTINGS} {_ALONE}"
+    )
+
+
+def _left_early(rank: int, epoch: int, consumed: int) -> str:
+    return (
+        f"Ranks disagree: rank {rank} left epoch {epoch} after {consumed:,} rows and began the next, while "
+        "another rank read on in it. Rows would be repeated or lost. Leave a loop at the same step on every "
+        f"rank, or call set_epoch on all of them before the next. {_ALONE}"
+    )

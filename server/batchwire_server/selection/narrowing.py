@@ -1,0 +1,66 @@
+"""Makes a dataset's splits and selections one after another, for files and for Python sources alike."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from batchwire._shared.data.choices import Listed, Slice, Split
+from batchwire_server.base.layout import Layout
+from batchwire_server.selection.choosing import arithmetic_subset
+from batchwire_server.selection.matches import Matches, marks
+from batchwire_server.selection.splitting import NamedShards, Side
+from batchwire_server.selection.subsets import Subset
+
+_PIECE_ROWS = 1 << 20
+
+
+class Narrowing:
+    """Stored rows, and the subsets taken of them so far. Each subset is of the rows that the one before
+    kept."""
+
+    def __init__(self, stored: Layout, shards: Callable[[], NamedShards]) -> None:
+        """`shards` is called only for a plain split."""
+        self._stored, self._shards = stored, shards
+        self.subsets: list[Subset] = []
+        self._sides: list[Side] = []
+        """The plain splits alone, as if no other subset had been taken."""
+        self.splits = 0
+
+    @property
+    def layout(self) -> Layout:
+        return self.subsets[-1].layout if self.subsets else self._stored
+
+    def subset_for(self, choice: Split | Slice | Listed) -> Subset:
+        """For any choice that reads no column."""
+        if not isinstance(choice, Split) or choice.exact:
+            return arithmetic_subset(choice, self.layout, self.splits)
+        alone = len(self._sides) == len(self.subsets)
+        whole, shards = (
+            (self._sides[-1].layout, self._sides[-1].kept) if self._sides else (self._stored, self._shards())
+        )
+        self._sides.append(side := Side(choice, self.splits, whole, shards))
+        if alone:
+            return side
+        return Matches(
+            self.layout, [marks(self._on_side(section)) for section in range(len(whole.section_rows))]
+        )
+
+    def _on_side(self, section: int) -> Iterator[np.ndarray]:
+        """Which of the rows that are left in a section have stored numbers on the plain splits' side."""
+        if self.layout.section_rows[section]:
+            masks = (self._stored_masks(subsets, section) for subsets in (self._sides, self.subsets))
+            yield from (on_side[left] for on_side, left in zip(*masks, strict=True))
+
+    def _stored_masks(self, subsets: Sequence[Subset], section: int) -> Iterator[np.ndarray]:
+        """Which of a section's stored rows all these subsets keep, a piece at a time."""
+        rows, starts = int(self._stored.section_rows[section]), [0] * len(subsets)
+        for first in range(0, rows, _PIECE_ROWS):
+            mask = np.ones(min(_PIECE_ROWS, rows - first), bool)
+            for number, subset in enumerate(subsets):
+                if count := int(np.count_nonzero(mask)):
+                    start = starts[number]
+                    mask[mask.copy()], starts[number] = (
+                        subset.mask(section, start, start + count),
+                        start + count,
+                    )
+            yield mask
