@@ -18,8 +18,6 @@ from tests.support.reading import read_all
 from tests.support.recordio import pack, write_records
 from tests.support.tables import read_table, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:The filter (condition|keeps none)")
-
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 DAYS = [dt.date(1969, 12, 31), dt.date(1970, 1, 1), dt.date(2024, 2, 29)]
@@ -69,11 +67,13 @@ def conditions(draw):
     value = st.sampled_from(DOMAINS[name][1])
     if "in" in op:
         return name, op, draw(st.lists(value, min_size=1, max_size=3)) + draw(st.sampled_from([[], [None]]))
-    return name, op, draw(value)
+    return name, op, draw(value.filter(lambda each: each == each))
 
 
 def ids(source, filter, server, **options):
-    table = read_table(Dataset(source, filter=filter, columns=["id"]), 50, server=server, **options)
+    table = read_table(
+        Dataset(source, filter=filter, columns=["id"], accept=["empty"]), 50, server=server, **options
+    )
     return table["id"].to_pylist() if table else []
 
 
@@ -96,8 +96,14 @@ EXACT = [
     ([1, 127, None], "int8", "<", 1000, [0, 1]),
     ([1, 127, None], "int8", ">=", 1000, []),
     ([1, 127, None], "int8", "<=", math.inf, [0, 1]),
-    ([1, 127, None], "int8", "<", math.nan, []),
-    ([1, 127, None], "int8", "==", None, []),
+    ([1, 127, None], "int8", "==", None, [2]),
+    ([1, 127, None], "int8", "!=", None, [0, 1]),
+    ([1, 127, None], "int8", "==", math.nan, []),
+    (["a", None], "string", "==", None, [1]),
+    ([1.0, math.nan, None], "float32", "==", None, [2]),
+    ([1.0, math.nan, None], "float32", "!=", None, [0, 1]),
+    ([1.0, math.nan, None], "float64", "==", math.nan, [1]),
+    ([1.0, math.nan, None], "float64", "!=", math.nan, [0]),
     ([1, 127, None], "int8", "not in", [], [0, 1, 2]),
     ([0, 255], "uint8", ">", -1, [0, 1]),
     ([1, 2**63, 2**64 - 1], "uint64", ">", 2**63, [2]),
@@ -153,6 +159,18 @@ def test_a_value_of_another_kind_is_refused(name, value, mixed, server):
     with pytest.raises(ValueError) as error:
         ids(mixed[0], [(name, "==", value)], server)
     assert repr(name) in str(error.value) and repr(value)[:20] in str(error.value)
+
+
+@pytest.mark.parametrize("value", [None, math.nan])
+def test_no_row_is_above_or_below_none_or_nan(mixed, server, value):
+    with pytest.raises(ValueError, match=r'can hold for no row.*"=="'):
+        ids(mixed[0], [("double", "<", value)], server)
+
+
+@pytest.mark.parametrize(("operator", "expected"), [("==", range(90, 120)), ("!=", range(90))])
+def test_pruning_agrees_on_a_null_partition(mixed, server, operator, expected):
+    data = Dataset(mixed[0], filter=[("key", operator, None)], columns=["id"], prune=True)
+    assert read_all(data, server=server)["id"].tolist() == list(expected)
 
 
 def test_a_column_that_is_missing_or_has_many_values_a_row_is_refused(tmp_path, server):
@@ -267,7 +285,9 @@ def test_statistics_partitions_and_the_cache_spare_reads(tmp_path, s3, bucket, s
 
         def rows_and_reads(filter, columns=None):
             proxy.reset()
-            with Loader(Dataset(uri, filter=filter, columns=columns), 1, server=address) as loader:
+            with Loader(
+                Dataset(uri, filter=filter, columns=columns, accept=["empty"]), 1, server=address
+            ) as loader:
                 return len(loader), proxy.stats()["ranges"]
 
         assert rows_and_reads(None)[0] == 100_000

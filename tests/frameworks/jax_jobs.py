@@ -1,5 +1,6 @@
 """Jobs for test_jax.py, which need a JAX of their own: `devices`, or one of two `processes`."""
 
+import contextlib
 import functools
 import sys
 
@@ -20,6 +21,7 @@ early = next(iter(loader(pad_last=True)))
 assert "jax" not in sys.modules
 
 import jax  # noqa: E402
+from jax.experimental import multihost_utils  # noqa: E402
 from jax.sharding import Mesh, NamedSharding, PartitionSpec  # noqa: E402
 
 
@@ -96,6 +98,12 @@ def processes(coordinator, rank):
     next(steps)
     with pytest.raises(ValueError, match=r"29 rows.*pad_last"):
         next(steps)
+
+    for turn in "01":  # JAX's own store shows the later process that the seeds differ
+        if turn == rank:
+            with pytest.raises(ValueError, match="seed=1") if rank == "1" else contextlib.nullcontext():
+                assert list(loader(columns=["n"], shuffle=True, seed=int(rank)))
+        multihost_utils.sync_global_devices(turn)
 
 
 {"devices": devices, "processes": processes}[job](*rest)

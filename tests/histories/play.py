@@ -38,7 +38,7 @@ def play(seed, root, prefix, calm_address):
 if __name__ == "__main__":
     faulthandler.dump_traceback_later(HUNG_S, exit=True)
     warnings.simplefilter("error", UserWarning)  # a false alarm is a failure too
-    warnings.filterwarnings("ignore", "The shuffle is weak|.*filler")
+    warnings.filterwarnings("ignore", "The shuffle is weak")
     balancer.TICK_S = 0.3  # so that streams move all through the history
     seed, root, prefix, calm_address = sys.argv[1:]
     play(int(seed), Path(root), prefix, calm_address)

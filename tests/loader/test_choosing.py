@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from batchwire import DataError, Dataset, Denied, Loader, Mix, Pack, Shuffle, StateMismatch, ops
 from tests.support.internals import Layout, arithmetic_subset, choices_of
 from tests.support.numbered import flat, numbered, ranks
-from tests.support.reading import read_all, read_table, warnings_of
+from tests.support.reading import read_all, read_table
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
+pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 
 def subsets(shares, sizes, seed=0):
-    layout, parts = Layout(np.array(sizes), 1), Dataset("unopened").split(shares, seed=seed)
+    layout, parts = Layout(np.array(sizes), 1), Dataset("unopened").split(shares, seed=seed, exact=True)
     return [arithmetic_subset(*choices_of(part), layout, 0) for part in parts]
 
 
@@ -65,7 +65,7 @@ def test_choices_chain_and_renumber(server, tmp_path, format):
         "parquet": (Dataset(write(tmp_path / "a.parquet")), server),
         "indexable": (Dataset.from_indexable([{"id": n} for n in range(60)], workers=1), None),
     }[format]
-    train, test = data.select(slice(-50, None)).split([0.8, 0.2], seed=1)
+    train, test = data.select(slice(-50, None)).split([0.8, 0.2], seed=1, exact=True)
     held_out, kept = ids(test, server, shuffle=True), ids(train, server)
     assert len(held_out) == 10 and sorted(held_out + kept) == list(range(10, 60))
     assert ids(pickle.loads(pickle.dumps(train.select([0, 5, 39]))), server) == [kept[0], kept[5], kept[39]]
@@ -102,10 +102,6 @@ def test_choices_count_documents_but_the_packed_rows_of_flat_tokens(server, tmp_
         [2, 3],
         [8, 9],
     ]
-    assert (
-        "share"
-        in warnings_of(Dataset(tokens, pack=Pack("data", 2, stride=1)).split([1, 1])[0], server=server)[0]
-    )
 
 
 def test_a_caller_cannot_undo_or_probe_what_the_operator_chose(serve, tmp_path):

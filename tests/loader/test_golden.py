@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import Dataset, Loader, Mix, Pack, Shuffle, ops
+from batchwire import Dataset, Loader, Mix, Pack, Shuffle, StateMismatch, ops
 from tests.support.internals import Batching, EpochOrder, Layout, WalkSteps, choose_grain, derive
 from tests.support.reading import read_all
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch.s last step")
+pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 WINDOWS = Shuffle(block_rows=3, window_rows=24)
@@ -55,17 +55,20 @@ def contents(batches):
     }
 
 
+def resumed_twice(loader, state):
+    """What follows a state, and what follows the same state once this release has saved it again."""
+    loader.load_state_dict(state)
+    again, found = loader.state_dict(), [contents(loader.repeat(2))]
+    loader.load_state_dict(again)
+    return [*found, contents(loader.repeat(2))]
+
+
 @pytest.mark.parametrize("name", loaders(GOLDEN))
 def test_a_version_1_state_resumes_with_the_same_batches(server, tmp_path, name):
     golden = json.loads((GOLDEN / "states-v1.json").read_text())[name]
     data, options = loaders(shutil.copytree(GOLDEN / "shards", tmp_path / "shards"))[name]
     with Loader(data, 4, rank=1, world_size=2, server=server, **options) as loader:
-        batches = loader.repeat(2)
-        for _ in range(3):
-            next(batches)
-        assert loader.state_dict() == golden["state"]
-        loader.load_state_dict(golden["state"])
-        assert contents(loader.repeat(2)) == golden["rest"]
+        assert resumed_twice(loader, golden["state"]) == [golden["rest"]] * 2
 
 
 class Strided:
@@ -100,12 +103,7 @@ def test_a_version_2_state_resumes_with_the_same_batches(name):
     golden = json.loads((GOLDEN / "states-v2.json").read_text())[name]
     data, options = version_2_loaders()[name]
     with Loader(data, rank=1, world_size=2, **options) as loader:
-        batches = loader.repeat(2)
-        for _ in range(3):
-            next(batches)
-        assert loader.state_dict() == golden["state"]
-        loader.load_state_dict(golden["state"])
-        assert contents(loader.repeat(2)) == golden["rest"]
+        assert resumed_twice(loader, golden["state"]) == [golden["rest"]] * 2
 
 
 def second_release_loaders(shards):
@@ -126,34 +124,68 @@ def second_release_loaders(shards):
         "named mix, default grain": (Mix(named, rows=200), {"shuffle": True}),
         "weights": (parquet, {"shuffle": Shuffle(block_rows=3, window_rows=24, weights="id")}),
         "balance": (parquet, {"shuffle": Shuffle(balance="id")}),
-        "split": (Dataset(npy).split([5, 2, 1], seed=3)[0].split([1, 2])[1], {"shuffle": WINDOWS}),
+        "split": (
+            Dataset(npy).split([5, 2, 1], seed=3, exact=True)[0].split([1, 2], exact=True)[1],
+            {"shuffle": WINDOWS},
+        ),
         "split by": (Dataset(parquet).split([2, 1], by="id")[0], {}),
         "select": (Dataset(npy).select(slice(3, None, 2)).select(range(30)), {"shuffle": True}),
         "whole documents": (Dataset(parquet, pack=whole), {"shuffle": True}),
     }
 
 
-def saved_and_resumed(server, shards, name, state):
-    """The state after three steps, and what follows the one given."""
-    data, options = second_release_loaders(shards)[name]
-    with Loader(data, 4, rank=1, world_size=2, server=server, **options) as loader:
-        list(loader.steps(3))
-        saved = loader.state_dict()
-        loader.load_state_dict(state)
-        found = {"state": saved, "rest": contents(loader.repeat(2))}
-    if isinstance(data, Mix):
-        remixed = Mix({"a": (shards / "npy" / "1.npy", 0.3), "idle": (shards / "npy", 1)}, rows=70)
-        with Loader(remixed, 3, rank=2, world_size=3, server=server, **options) as loader:
-            loader.load_state_dict(state, remix=True)
-            found |= {"remixed": contents(loader.steps(20)), "remixed state": loader.state_dict()}
-    return found
-
-
 @pytest.mark.parametrize("name", second_release_loaders(GOLDEN))
 def test_orders_2_and_3_and_the_rules_of_splits_and_whole_documents_hold(server, tmp_path, name):
     golden = json.loads((GOLDEN / "states-v3.json").read_text())[name]
     shards = shutil.copytree(GOLDEN / "shards", tmp_path / "shards")
-    assert saved_and_resumed(server, shards, name, golden["state"]) == golden
+    data, options = second_release_loaders(shards)[name]
+    with Loader(data, 4, rank=1, world_size=2, server=server, **options) as loader:
+        assert resumed_twice(loader, golden["state"]) == [golden["rest"]] * 2
+    if isinstance(data, Mix):
+        remixed = Mix({"a": (shards / "npy" / "1.npy", 0.3), "idle": (shards / "npy", 1)}, rows=70)
+        with Loader(remixed, 3, rank=2, world_size=3, remix=True, server=server, **options) as loader:
+            loader.load_state_dict(golden["state"])
+            assert contents(loader.steps(20)) == golden["remixed"]
+            following = contents(loader.steps(20))
+            loader.load_state_dict(golden["remixed state"])
+            assert contents(loader.steps(20)) == following
+
+
+def test_an_earlier_state_of_a_plain_split_names_exact():
+    state = json.loads((GOLDEN / "states-v3.json").read_text())["split"]["state"]
+    data = Dataset(GOLDEN / "shards" / "npy").split([5, 2, 1], seed=3)[0].split([1, 2])[1]
+    with Loader(data, 4, shuffle=WINDOWS) as loader:
+        before = loader.state_dict()
+        with pytest.raises(StateMismatch, match="exact=True"):
+            loader.load_state_dict(state)
+        assert loader.state_dict() == before
+
+
+def version_4_loaders(shards):
+    npy, parquet = shards / "npy", shards / "parquet"
+    three = {"b": (npy, 0.6), "a": (npy / "1.npy", 0.3), "c": (npy / "0.npy", 0.1)}
+    return {
+        "shared last batches": (npy, {"batch_size": 2, "world_size": 19, "shuffle": WINDOWS}),
+        "mix": (Mix(list(three.values()), rows=50), {"shuffle": WINDOWS}),
+        "named mix": (Mix(three, rows=50), {"shuffle": WINDOWS}),
+        "split": (Dataset(npy).split([5, 2, 1], seed=3)[0].split([1, 2])[1], {"shuffle": WINDOWS}),
+        "split and filter": (Dataset(parquet, filter=[("id", ">", 9)]).split([0.37, 0.63])[1], {}),
+        "carried pack": (Dataset(parquet, pack=Pack("tokens", 4, stride=3, separator=-1)), {"shuffle": True}),
+    }
+
+
+def saved_and_rest(server, shards, name):
+    data, options = version_4_loaders(shards)[name]
+    with Loader(data, server=server, **{"batch_size": 4, "rank": 1, "world_size": 2} | options) as loader:
+        list(loader.steps(2))
+        loader.load_state_dict(state := loader.state_dict())
+        return {"state": state, "rest": contents(loader.repeat(2))}
+
+
+@pytest.mark.parametrize("name", version_4_loaders(GOLDEN))
+def test_version_4_states_and_the_rules_of_version_2_hold(server, tmp_path, name):
+    golden = json.loads((GOLDEN / "states-v4.json").read_text())[name]
+    assert saved_and_rest(server, shutil.copytree(GOLDEN / "shards", tmp_path / "shards"), name) == golden
 
 
 def sides(server, folder):

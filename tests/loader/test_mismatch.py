@@ -3,10 +3,14 @@
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from batchwire import Dataset, Loader, Mix, Pack, StateMismatch, ops
+from batchwire import Dataset, Loader, Mix, Pack, Raw, StateMismatch, ops
 from tests.support.numbered import numbered
+from tests.support.proxy import Proxy
+from tests.support.states import as_version_1
 
 
 def state_of(data, **options):
@@ -38,7 +42,7 @@ def test_it_gives_the_rows_and_the_shards_and_what_they_suggest(server, tmp_path
     change(tmp_path)
     message = refusal(state, tmp_path, batch_sampler=sampler, server=server)
     assert rows in message and shards in message and f"shards were {guess};" in message
-    assert ("there were 3" in message) == bool(sampler)
+    assert "there were 3" in message
 
 
 def test_it_names_every_change_and_does_not_blame_the_files_for_a_filters_rows(server, tmp_path):
@@ -88,7 +92,7 @@ def test_a_fingerprint_must_match_and_then_stands_for_the_columns(plain, named):
 
 
 def test_a_version_1_state_is_not_checked_for_what_it_lacks(plain):
-    assert refusal({**plain, "version": 1}, source(name="y", fingerprint="v1")) is None
+    assert refusal(as_version_1(plain), source(name="y", fingerprint="v1")) is None
 
 
 def test_fingerprints_keep_their_places_in_a_mix_and_the_state_stays_small():
@@ -102,13 +106,40 @@ def test_fingerprints_keep_their_places_in_a_mix_and_the_state_stays_small():
     assert "names, dtypes or shapes" in refusal(state, mix(long, None, shape=3))
 
 
-def test_a_damaged_version_2_state_is_refused(server, tmp_path):
-    with Loader(numbered(tmp_path, [5]), batch_sampler=[[0]], server=server) as loader:
-        state = loader.state_dict()
-        for key in state.keys() - state_of(tmp_path, server=server).keys():
-            for damaged in {k: v for k, v in state.items() if k != key}, {**state, key: -1}:
-                with pytest.raises(ValueError, match="not a whole state"):
-                    loader.load_state_dict(damaged)
+def write_shards(folder, kind, values):
+    """Three shards whose sizes and first 4 KiB do not depend on the values from the 1,000th on."""
+    for number, part in enumerate(values):
+        if kind == "npy":
+            np.save(folder / f"{number}.npy", part)
+        elif kind == "raw":
+            part.tofile(folder / f"{number}.bin")
+        else:
+            options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+            pq.write_table(pa.table({"data": part}), folder / f"{number}.parquet", **options)
+    return Dataset(folder, format=Raw("int64") if kind == "raw" else None)
+
+
+@pytest.mark.parametrize("kind", ["npy", "raw", "parquet"])
+@pytest.mark.parametrize("changed", [slice(1000, None), slice(2500, 2501), slice(-1, None)], ids=str)
+@pytest.mark.parametrize("named", [False, True])
+def test_a_shard_rewritten_behind_the_same_size_and_header_is_refused(server, tmp_path, kind, changed, named):
+    values = np.arange(15000).reshape(3, 5000)
+    data = write_shards(tmp_path, kind, values)
+    data = Mix({"a": (data, 1)}) if named else data
+    state = state_of(data, server=server)
+    write_shards(tmp_path, kind, values)
+    assert refusal(state, data, server=server, remix=named) is None
+    values[1, changed] += 1
+    write_shards(tmp_path, kind, values)
+    assert "other data" in refusal(state, data, server=server, remix=named)
+
+
+def test_the_sample_of_many_shards_is_bounded(serve, s3, bucket, tmp_path):
+    uri = bucket.put(numbered(tmp_path / "data", [1] * 400))
+    with Proxy(s3.endpoint) as proxy:
+        state = state_of(uri, server=serve(env={"AWS_ENDPOINT_URL": proxy.endpoint}).address)
+        assert proxy.stats()["requests"] <= 400 + 128 + 5
+    assert refusal(state, tmp_path / "data") is None
 
 
 @pytest.mark.parametrize(("fingerprint", "error"), [(3, TypeError), (b"v1", TypeError), ("", ValueError)])

@@ -1,7 +1,9 @@
 """A mix meets its weights, and runs through each of its datasets in passes."""
 
+import copy
 import itertools
 import json
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 from batchwire import DataError, Dataset, Loader, Mix, Shuffle, ops
 from tests.support.numbered import flat, numbered, ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
+pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 
 def draws(batches):
@@ -54,7 +56,9 @@ def test_shares_are_met_and_passes_carry_over(
         drawn = np.array([counts.sum() for counts in seen])
         assert np.abs(drawn - drawn.sum() * np.array(weights) / sum(weights)).max() < 2
         assert all(counts.max() - counts.min() <= 1 for counts in seen), "a pass ends before the next begins"
-    assert drawn.sum() == 3 * rows
+    whole_steps = -(-rows // (batch_size * world_size))
+    assert drawn.sum() == 3 * whole_steps * batch_size * world_size
+    assert {len(step) for steps in per_rank for step in steps} == {batch_size}
 
 
 def test_each_pass_is_reshuffled(server, tmp_path):
@@ -130,3 +134,50 @@ def test_an_empty_dataset_in_a_mix_is_named(server, tmp_path):
         pytest.raises(DataError, match="Dataset 1"),
     ):
         len(loader)
+
+
+def endless(folder, named):
+    data = mix(folder, [23, 50, 30], [0.5, 0.2, 0.3])
+    return Mix(dict(zip("abc", data.sources, strict=True))) if named else data
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"pad_last": True}, {"batches_per_step": 2}])
+def test_epochs_cut_one_sequence_of_draws_between_whole_steps(server, tmp_path, named, options):
+    data = endless(tmp_path, named)
+    with Loader(Mix(data.sources, rows=1000), 1000, shuffle=True, server=server) as loader:
+        [sequence] = draws(loader)
+    with Loader(data, 8, shuffle=True, server=server, **options) as loader:
+        step = loader.rows_per_step
+        assert (len(loader), loader.num_rows) == {8: (13, 104), 16: (7, 112)}[step]
+        steps = draws(loader.repeat(3))
+        assert {len(rows) for rows in steps} == {step}
+        assert flat(steps) == sequence[: 3 * loader.num_rows]
+        loader.set_epoch(1)
+        assert flat(draws(loader)) == sequence[loader.num_rows : 2 * loader.num_rows]
+
+
+@pytest.mark.parametrize("named", [False, True])
+@settings(max_examples=15)
+@given(
+    legs=st.lists(st.tuples(st.integers(1, 30), st.integers(0, 12), st.booleans()), min_size=2, max_size=4)
+)
+def test_no_draw_is_lost_or_repeated_when_the_batch_size_changes(server, tmp_path_factory, named, legs):
+    data, state, found = endless(tmp_path_factory.mktemp("mix"), named), None, []
+    with Loader(Mix(data.sources, rows=1500), 1500, shuffle=True, server=server) as loader:
+        [sequence] = draws(loader)
+    for batch_size, steps, pickled in legs:
+        with Loader(data, batch_size, shuffle=True, server=server) as loader:
+            if state:
+                loader.load_state_dict(state)
+            found += flat(draws(loader.steps(steps // 2)))
+            with copy.deepcopy(loader) if pickled else loader as same:
+                found += flat(draws(same.steps(steps - steps // 2)))
+                state = same.state_dict()
+                if named:
+                    counts = Counter("abc"[source] for source, _ in found)
+                    assert {name: each["rows"] for name, each in same.stats()["sources"].items()} == {
+                        name: counts[name] for name in "abc"
+                    }
+    assert len(found) == sum(size * steps for size, steps, _ in legs)
+    assert found == sequence[: len(found)]

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 from batchwire.v1 import batchwire_pb2 as pb
-from tests.support.internals import Batching, EpochOrder, Layout, OrderV1, choose_grain, derive, scramble
+from tests.support.internals import (
+    Batching,
+    EpochOrder,
+    Layout,
+    OrderV1,
+    Rules,
+    choose_grain,
+    derive,
+    scramble,
+)
 
 
 class PlainMix:
@@ -84,7 +93,7 @@ def test_rows_keys_and_windows_are_those_of_the_definition(seed):
     weights = [pick([1.0, 1e-11, chance.uniform(0.01, 10)]) for _ in layouts]
     rows, ranks, last = between(1, 400), pick([1, 1, 2, 5]), pick(["keep", "drop", "pad"])
     batching = Batching(
-        between(1, 9), pick([1, 3]), between(0, ranks - 1), ranks, last == "drop", last == "pad"
+        between(1, 9), pick([1, 3]), between(0, ranks - 1), ranks, last == "drop", last == "pad", Rules.V1
     )
     shuffle = pick([None, {}, {"block_rows": 1, "window_rows": 9}, {"block_rows": 3, "window_rows": 16}])
     walk = pb.Walk(lanes=pick([1, ranks, 6]), position=pick([0, between(0, rows - 1)]), shuffle=shuffle)

@@ -16,7 +16,7 @@ from tests.support.internals import Rounds
 from tests.support.numbered import numbered, ranks
 from tests.support.proxy import Proxy
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
+pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 SIZES = {"web": [23, 0, 18], "code": [13], "math": [1], "books": [30]}
 SHUFFLES = [False, True, Shuffle(block_rows=3, window_rows=20), Shuffle(block_rows=1, window_rows=8)]

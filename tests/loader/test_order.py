@@ -14,7 +14,7 @@ from batchwire import Dataset, Loader, Shuffle
 from tests.support.numbered import checked, flat, global_batches, numbered, ranks
 from tests.support.reading import row_numbers
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
+pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 shuffles = st.booleans() | st.builds(
     Shuffle, block_rows=st.none() | st.integers(1, 9), window_rows=st.none() | st.integers(1, 40)
@@ -44,7 +44,8 @@ def test_each_row_comes_once_and_ranks_stay_level(
         "batches_per_step": joined,
         **({last: True} if last else {}),
     }
-    with ranks(Dataset(data, format="npy"), batch_size, world_size, server=server, **options) as loaders:
+    data = Dataset(data, format="npy", accept=["empty"])
+    with ranks(data, batch_size, world_size, server=server, **options) as loaders:
         per_rank = [checked(loader) for loader in loaders]
         lengths = {len(loader) for loader in loaders}
 
@@ -53,12 +54,16 @@ def test_each_row_comes_once_and_ranks_stay_level(
     rows = flat(global_batches(per_rank))
     assert len(set(rows)) == len(rows) == (total - total % step if last == "drop_last" else total)
     assert set(rows) <= set(range(total))
+    starved = 0 < total % (batch_size * world_size) < world_size
+    shared = starved and not last and batch_size > 1 and total > world_size
     for batches in per_rank:
-        assert all(len(batch) == batch_size * joined for batch in (batches if last else batches[:-1]))
-        assert -1 not in flat(batches[:-1])
+        whole = batches if last else batches[: -1 - shared]
+        assert all(len(batch) == batch_size * joined for batch in whole)
+        assert all(0 < len(batch) <= batch_size * joined for batch in batches)
+        assert -1 not in flat(batches if shared else batches[:-1])
     if per_rank[0] and last != "drop_last":
         shares = [sum(row >= 0 for row in batches[-1]) for batches in per_rank]
-        assert max(shares) - min(shares) <= 1
+        assert max(shares) - min(shares) <= 1 + (shared and joined > 1)
     if not last:
         assert all(flat(batches).count(-1) <= 1 for batches in per_rank)
 
@@ -72,12 +77,25 @@ def test_unshuffled_ranks_each_read_one_run_and_then_share_the_final_rows(server
         ]
 
 
-def test_a_rank_left_with_no_row_gets_one_filler_and_a_warning(server, tmp_path):
-    data = numbered(tmp_path, [7], first=100)
-    with Loader(data, 2, rank=2, world_size=3, server=server) as loader, pytest.warns(match="filler"):
-        last = list(loader)[-1]
-    assert (last.index.tolist(), last.valid.tolist()) == ([-1], [False])
-    assert 100 <= last["data"][0, 0] < 107
+@pytest.mark.parametrize("joined", [1, 2, 3])
+def test_the_last_two_batches_share_their_rows_where_a_rank_would_have_none(server, tmp_path, joined):
+    with ranks(numbered(tmp_path, [33]), 4, 4, batches_per_step=joined, server=server) as loaders:
+        per_rank = [[part for step in loader for part in checked(step.parts())] for loader in loaders]
+    assert [list(map(len, batches)) for batches in per_rank] == [[4, 3, 2], [4, 2, 2], [4, 2, 2], [4, 2, 2]]
+    assert sorted(flat(flat(per_rank))) == list(range(33))
+
+
+@pytest.mark.parametrize(("batch_size", "world_size"), [(4, 4), (2, 3), (1, 2), (3, 9), (5, 1)])
+def test_a_state_between_the_two_resumes_on_any_ranks(server, tmp_path, batch_size, world_size):
+    data = numbered(tmp_path, [33])
+    with ranks(data, 4, 4, shuffle=True, server=server) as loaders:
+        before = [checked(loader.steps(2)) for loader in loaders]
+        state = loaders[0].state_dict()
+    with ranks(data, batch_size, world_size, shuffle=True, server=server) as loaders:
+        for loader in loaders:
+            loader.load_state_dict(state)
+        after = [checked(loader) for loader in loaders]
+    assert sorted(flat(global_batches(before) + global_batches(after))) == list(range(33))
 
 
 @pytest.mark.parametrize("shuffle", [True, Shuffle(block_rows=5, window_rows=50), Shuffle(block_rows=1)])

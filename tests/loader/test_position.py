@@ -1,6 +1,8 @@
 """How iterators, set_epoch and repeat move a loader."""
 
+import copy
 import itertools
+import random
 
 import pytest
 
@@ -43,7 +45,7 @@ def test_batches_know_their_epoch_and_step(make):
     assert loader.epoch == 2
 
 
-@pytest.mark.parametrize("steps", [1, 3, 5])
+@pytest.mark.parametrize("steps", [2, 3, 5])
 def test_after_a_break_the_next_loop_is_the_whole_next_epoch(make, epochs, steps):
     loader = make()
     assert checked(itertools.islice(loader, steps)) == epochs[0][:steps]
@@ -64,7 +66,7 @@ def test_start_in_the_middle_of_an_epoch_disturbs_nothing(make, epochs):
 def test_a_superseded_iterator_raises(make, how):
     loader = make()
     old = iter(loader)
-    next(old)
+    next(old), next(old)
     if how == "iterator":
         assert next(iter(loader)).epoch == 1
     else:
@@ -142,3 +144,94 @@ def test_a_batch_whose_collate_fn_fails_is_not_counted_and_comes_again(make, epo
         next(batches)
     assert (loader.state_dict()["position"], loader.stats()["rows"]) == (5 * at, 5 * at)
     assert checked([*before, *batches]) == epochs[0]
+
+
+def peek(loader):
+    return checked([next(iter(loader))])
+
+
+def test_a_peek_moves_nothing_though_the_state_counts_it_until_the_next_loop(make, epochs):
+    loader = make()
+    assert peek(loader) == peek(loader) == epochs[0][:1]
+    assert loader.state_dict()["position"] == 5
+    with copy.deepcopy(loader.start()) as other:
+        assert checked(loader) == checked(other) == epochs[0]
+
+
+def test_a_peek_on_one_rank_loses_no_row(make):
+    loaders = [make(rank=rank, world_size=2) for rank in range(2)]
+    peek(loaders[0])
+    assert sorted(flat(flat(map(checked, loaders)))) == list(range(23))
+
+
+def test_a_hundred_peeks_in_a_row_are_an_error_that_names_repeat(make, epochs):
+    loader = make()
+    for _ in range(99):
+        assert peek(loader) == epochs[0][:1]
+    with pytest.raises(RuntimeError, match=r"repeat\(\)"):
+        peek(loader)
+    assert checked(loader) == epochs[0]
+    for epoch in range(101):  # as Lightning does with limit_val_batches=1
+        loader.set_epoch(epoch % 2)
+        assert peek(loader) == epochs[epoch % 2][:1]
+
+
+def test_an_epoch_of_one_step_that_is_read_to_its_end_is_no_peek(make):
+    loader = make(batches_per_step=5)
+    assert [next(iter(loader)).epoch for _ in range(2)] == [0, 0]
+    assert [batch.epoch for _ in range(2) for batch in loader] == [0, 1]
+
+
+class Rules:
+    """The table in the manual's "Position", for epochs of five steps, as plainly as it can be put."""
+
+    def __init__(self):
+        self.epoch, self.step, self.begun, self.loaded = 0, 0, False, None
+
+    def read(self, count, *, goes_on=False, repeats=False):
+        """The places of the steps that a loop gives, if it is asked `count` times."""
+        before, places = dict(vars(self)), []
+        if self.begun and not goes_on:
+            self.epoch, self.step = self.epoch + 1, 0
+        self.begun, self.loaded = True, None
+        while len(places) < count:
+            if self.step == 5:
+                self.epoch, self.step = self.epoch + 1, 0
+                if not repeats:
+                    self.begun = False
+                    return places
+            places.append((self.epoch, self.step))
+            self.step += 1
+        if count == 1 and not goes_on:
+            vars(self).update(before)
+        return places
+
+    def set_epoch(self, epoch):
+        self.epoch, self.step = self.loaded if self.loaded and self.loaded[0] == epoch else (epoch, 0)
+        self.begun = False
+
+    def load(self, epoch, step):
+        self.loaded, self.begun = (epoch, step), False
+        self.epoch, self.step = (epoch + 1, 0) if step == 5 else (epoch, step)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_run_of_events_follows_the_rules(make, seed):
+    chance, loader, rules, other = random.Random(seed), make(), Rules(), make()
+    states = {(batch.epoch, batch.step + 1): other.state_dict() for batch in other.repeat(2)}
+    for _ in range(25):
+        event, count = (
+            chance.choice(["loop", "loop", "repeat", "steps", "set_epoch", "load", "start"]),
+            chance.choice([1, 1, 2, 6]),
+        )
+        if event == "set_epoch":
+            loader.set_epoch(count % 2), rules.set_epoch(count % 2)
+        elif event == "load":
+            place = chance.choice(list(states))
+            loader.load_state_dict(states[place]), rules.load(*place)
+        elif event == "start":
+            loader.start()
+        else:
+            batches = {"loop": loader, "repeat": loader.repeat(), "steps": loader.steps(count)}[event]
+            found = [(batch.epoch, batch.step) for batch in itertools.islice(batches, count)]
+            assert found == rules.read(count, goes_on=event == "steps", repeats=event != "loop")

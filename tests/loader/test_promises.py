@@ -22,7 +22,7 @@ from tests.support.servers import ServerProcess
 from tests.support.transports import DIRECT, every_transport
 from tests.support.user_code import jitter
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
+pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 ROWS = 61
 CONFIG = """
@@ -181,8 +181,11 @@ def test_each_row_comes_once_and_ranks_stay_level(standing, feature):
         for s, i in zip(b.source, b.index, strict=True)
         if i >= 0
     ]
-    assert len(rows) == (ROWS - 4 if name == "fill" else ROWS)
-    assert len(set(rows)) == len(rows) or name == "weights"
+    if isinstance(data, Mix):  # whose last step is filled from the sources' next passes
+        assert (len(rows), len(set(rows))) == (6 * 4 * 3, ROWS)
+    else:
+        assert len(rows) == (ROWS - 4 if name == "fill" else ROWS)
+        assert len(set(rows)) == len(rows) or name == "weights"
 
 
 def test_a_resumed_run_has_the_same_values(standing, feature):

@@ -5,7 +5,6 @@ import copy
 import itertools
 import os
 import sys
-import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +12,7 @@ import pytest
 from batchwire import Dataset, Loader, Mix, worker_info
 from tests.support.numbered import checked, numbered
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The epoch's last step")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -105,13 +104,36 @@ def test_a_stream_that_was_started_early_learns_its_rank(join):
         assert [batch["data"].tolist() for batch in loader] == [[1, 1]]
 
 
-def test_ranks_that_join_after_the_first_step_give_a_warning(make, join):
+@pytest.mark.parametrize("same_loop", [False, True])
+def test_ranks_that_join_after_the_first_step_stop_the_next(make, join, same_loop):
     early, explicit = make(), make(rank=0, world_size=1)
-    next(iter(early)), next(iter(explicit))
+    next(batches := iter(early)), next(iter(explicit))
     join()
-    with pytest.warns(UserWarning, match=r"rank 0 of 1.*now rank 1 of 2") as warned:
-        assert [len(list(loader)) for loader in (early, explicit, make())] == [6, 6, 3]
-    assert len(warned) == 1
+    with pytest.raises(RuntimeError, match=r"rank 0 of 1.*now rank 1 of 2"):
+        next(batches if same_loop else iter(early))
+    assert [len(list(loader)) for loader in (explicit, make())] == [6, 3]
+
+
+def test_a_group_that_confirms_the_environments_ranks_changes_nothing(make, join, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    first = next(batches := iter(make()))
+    join()
+    assert checked([first, *batches]) == checked(make(rank=1, world_size=2))
+
+
+@pytest.mark.parametrize("replicas", [None, 1, 2])
+def test_a_sampler_must_show_that_it_shares_the_rows_among_ranks_that_were_detected(
+    server, tmp_path, join, replicas
+):
+    class Sampler(list):
+        num_replicas = replicas
+
+    join()
+    options = {"data": numbered(tmp_path, [4]), "batch_sampler": Sampler([[1, 3]]), "server": server}
+    assert checked(Loader(**options, rank=1, world_size=2)) == [[1, 3]]
+    with contextlib.nullcontext() if replicas == 2 else pytest.raises(ValueError, match="num_replicas"):
+        assert checked(Loader(**options)) == [[1, 3]]
 
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4"}
@@ -131,13 +153,12 @@ LAUNCHES = {
 }
 
 
-@pytest.mark.parametrize(("variables", "warns"), LAUNCHES.values(), ids=LAUNCHES)
-def test_several_tasks_that_each_find_one_rank_are_warned_once(make, monkeypatch, variables, warns):
+@pytest.mark.parametrize(("variables", "refused"), LAUNCHES.values(), ids=LAUNCHES)
+def test_several_tasks_that_each_find_one_rank_are_refused(make, monkeypatch, variables, refused):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     loader = make()
-    len(loader.start())  # the ranks may yet join
-    list(make(rank=0, world_size=1))
-    with warnings.catch_warnings(record=True, action="always") as warned:
-        list(loader.repeat(2))
-    assert sum("is 4, but" in str(w.message) and "every row" in str(w.message) for w in warned) == warns
+    steps = len(loader.start())  # the ranks may yet join
+    assert len(list(make(rank=0, world_size=1))) == 6
+    with pytest.raises(ValueError, match=r"is 4, but.*every row") if refused else contextlib.nullcontext():
+        assert len(list(loader)) == steps

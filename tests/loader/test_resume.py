@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from batchwire import Dataset, Loader, Mix, Pack, Shuffle, StateMismatch
 from tests.support.numbered import checked, flat, global_batches, numbered, ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
+pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 WINDOWS = Shuffle(block_rows=3, window_rows=24)
 
@@ -67,7 +67,7 @@ def resumed(data, state, batch_size, world_size, **options):
 def test_the_same_global_batch_gives_the_same_global_batches_on_any_world_size(
     server, tmp_path, shuffle, steps
 ):
-    data, options = numbered(tmp_path, [100, 109]), {"shuffle": shuffle, "server": server}
+    data, options = numbered(tmp_path, [100, 111]), {"shuffle": shuffle, "server": server}
     whole, _ = saved_on_four_ranks(data, None, **options)
     _, state = saved_on_four_ranks(data, steps, **options)
     for world_size in 2, 3, 6:
@@ -159,21 +159,32 @@ def test_a_changed_run_is_refused_and_the_change_is_named(server, tmp_path):
             assert next(iter(new)).step == 0
 
 
+def test_every_loaders_state_has_the_same_keys_and_only_scalars(server, tmp_path):
+    data = numbered(tmp_path, [23])
+    loaders = [
+        Loader(data, server=server),
+        Loader(data, batch_sampler=[[0]], server=server),
+        Loader(Mix([(data, 1)]), shuffle=True, server=server),
+        Loader(Mix({"a": (data, 1), "b.c": (data, 2)}), server=server),
+        Loader(Dataset.from_indexable(range(3), workers=1, fingerprint="v1")),
+    ]
+    kinds = [{key: type(value) for key, value in loader.state_dict().items()} for loader in loaders]
+    assert all(each == kinds[0] for each in kinds)
+    assert set(kinds[0].values()) == {int, bool, str}
+
+
 def test_a_damaged_or_newer_state_is_refused(server, tmp_path):
     with Loader(numbered(tmp_path, [23]), 5, shuffle=True, server=server) as loader:
         state = loader.state_dict()
         for key in state:
-            for damaged in (
-                {k: v for k, v in state.items() if k != key},
-                {**state, key: "x"},
-                {**state, key: -1},
-            ):
+            wrong = [1, None] if isinstance(state[key], str) else ["x", None, -(2**63)]
+            for damaged in {k: v for k, v in state.items() if k != key}, *({**state, key: v} for v in wrong):
                 with pytest.raises(ValueError, match="not a whole state"):
                     loader.load_state_dict(damaged)
         for key in "position", "lane_rows":
             with pytest.raises(ValueError, match=key):
                 loader.load_state_dict({**state, key: 24})
-        for key, newer in ("version", 99), ("order_version", 99):
+        for key, newer in ("version", 99), ("rules", 99), ("order_version", 99):
             with pytest.raises(StateMismatch, match="Upgrade"):
                 loader.load_state_dict({**state, key: newer})
         with pytest.raises(TypeError, match="state_dict"):

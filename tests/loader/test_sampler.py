@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +11,7 @@ import pytest
 
 from batchwire import Dataset, Loader, StateMismatch, ops
 from tests.support.numbered import checked, flat, numbered
+from tests.support.states import as_version_1
 
 BATCHES = [[5, 5, 0], [22], [7, 1], [13, 12, 11, 10], [2], [3, 4], [9]]
 
@@ -131,14 +131,40 @@ def test_a_generator_is_never_silently_taken_up_again(server, tmp_path):
         assert checked([next(batches)]) == BATCHES[:1]
         state = loader.state_dict()
         assert checked(batches) == BATCHES[1:]
-        with pytest.warns(UserWarning, match="cannot start again"):
-            assert list(loader) == []
+        with pytest.raises(RuntimeError, match="used up"):
+            list(loader)
         loader.load_state_dict(state)
         with pytest.raises(RuntimeError, match="cannot start again"):
             list(loader)
     with Loader(tmp_path, batch_sampler=(b for b in BATCHES), server=server) as loader:
         loader.load_state_dict(state)
         assert checked(loader) == BATCHES[1:]
+
+
+class Once:
+    """An iterator of the user's own, of which nothing shows that it cannot start again."""
+
+    def __init__(self):
+        self.batches = iter(BATCHES)
+
+    def __iter__(self):
+        return self.batches
+
+
+def test_any_sampler_that_is_used_up_is_an_error(server, tmp_path):
+    with Loader(numbered(tmp_path, [23]), batch_sampler=Once(), server=server) as loader:
+        assert checked(loader) == BATCHES
+        with pytest.raises(RuntimeError, match="used up"):
+            list(loader)
+
+
+@pytest.mark.parametrize("joined", [1, 2])
+def test_a_generator_loses_nothing_to_a_peek(server, tmp_path, joined):
+    batches = [[n] for n in range(23)]
+    options = {"batch_sampler": iter(batches), "batches_per_step": joined, "prefetch": 2, "server": server}
+    with Loader(numbered(tmp_path, [23]), **options) as loader:
+        next(iter(loader)), next(iter(loader))
+        assert flat(checked(loader)) == list(range(23))
 
 
 def order(epoch):
@@ -159,6 +185,7 @@ def test_plain_loops_tell_the_sampler_its_epoch_however_they_begin_and_end(make)
     assert flat(checked(loader)) == order(0)
     assert flat(checked(loader.start())) == order(1)
     assert checked(itertools.islice(loader, 1)) == [order(2)[:4]]
+    assert flat(checked(itertools.islice(loader, 2))) == order(2)[:8]
     assert flat(checked(itertools.islice(loader, 5))) == order(3)
     assert flat(checked(loader.start().repeat(5))) == order(4)
     loader.set_epoch(9)
@@ -225,19 +252,34 @@ def test_its_state_loads_only_on_the_same_world_size(make):
         with pytest.raises(StateMismatch, match=r"world size 2, and this is [14].*set_epoch"):
             other.load_state_dict(state)
         assert checked(other) == BATCHES
-        other.load_state_dict({**state, "version": 1})
+        other.load_state_dict(as_version_1(state))
         assert checked(other) == BATCHES[1:]
 
 
 def test_a_sampler_that_shards_itself_is_checked_too(make):
     with pytest.raises(StateMismatch, match="num_replicas=2, and this one has 3"):
         make(Sharded(3)).load_state_dict(after_a_step(make(Sharded(2))))
-    state, longer, uneven = after_a_step(make(BATCHES[::2])), make(BATCHES), make(BATCHES[1::2])
-    longer.load_state_dict(state), uneven.load_state_dict(state)
-    with pytest.warns(UserWarning, match="of 4 batches, and this one has 7"):
-        list(longer)
-    with warnings.catch_warnings(action="error"):
-        assert checked(uneven) == BATCHES[3::2]
+
+
+@pytest.mark.parametrize(("world_size", "length", "loads"), [(1, 5, False), (2, 5, True), (2, 7, False)])
+def test_a_sampler_whose_length_has_changed_is_refused_but_ranks_may_differ_by_one(
+    make, world_size, length, loads
+):
+    state = after_a_step(make(BATCHES[:4], rank=0, world_size=world_size))
+    loader = make(BATCHES[:length], rank=0, world_size=world_size)
+    loader.load_state_dict(state)
+    with (
+        contextlib.nullcontext() if loads else pytest.raises(StateMismatch, match=f"4 batches.*has {length}")
+    ):
+        assert checked(loader) == BATCHES[1:length]
+
+
+def test_so_is_one_with_no_length_that_ends_before_the_state(make):
+    first, shorter = make(Sharded(1)), make(iter(BATCHES[:3]))
+    list(first.steps(6))
+    shorter.load_state_dict(first.state_dict())
+    with pytest.raises(StateMismatch, match=r"after 6 batches.*only 3"):
+        list(shorter)
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
@@ -255,11 +297,10 @@ def test_a_state_loaded_before_the_ranks_join_is_checked_when_they_have(make, mo
 
 
 def test_a_resume_in_another_epoch_of_the_sampler_is_refused(server, tmp_path):
-    """A peek uses up the loader's epoch 0, and a set_epoch(0) after it cannot be told from the loader's
-    own."""
+    """A short loop uses up epoch 0, and a set_epoch(0) after it cannot be told from the loader's own."""
     folder, sampler = numbered(tmp_path, [20]), ByEpoch()
     with Loader(folder, batch_sampler=sampler, server=server) as loader:
-        next(iter(loader))
+        list(itertools.islice(loader, 2))
         sampler.set_epoch(0)
         seen = checked(itertools.islice(loader, 2))
         state = loader.state_dict()

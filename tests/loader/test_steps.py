@@ -12,8 +12,6 @@ from hypothesis import strategies as st
 from batchwire import Dataset, Loader, Mix, Pack, Server, ops
 from tests.support.numbered import numbered
 
-pytestmark = pytest.mark.filterwarnings("ignore:The epoch's last step")
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -66,7 +66,7 @@ def test_a_mix_also_names_each_rows_source(tmp_path, either_server, output):
     for source in 0, 1:
         np.save(tmp_path / f"{source}.npy", 100 * source + np.arange(6))
     mix = Mix([(tmp_path / "0.npy", 1), (tmp_path / "1.npy", 1)])
-    found = steps(mix, 5, shuffle=True, meta_columns=True, output=output, server=either_server)
+    found = steps(mix, 4, shuffle=True, meta_columns=True, output=output, server=either_server)
     places = list(zip(joined(found, "_source"), joined(found, "_index"), strict=True))
     assert sorted(places) == [(source, row) for source in (0, 1) for row in range(6)]
     assert joined(found, "data") == [100 * source + row for source, row in places]

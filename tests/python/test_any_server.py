@@ -16,7 +16,7 @@ from tests.support.servers import eventually
 from tests.support.tables import write
 from tests.support.transports import every_transport
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak", "ignore:The epoch's last step")
+pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 ROWS = 41
 OPTIONS = {"shuffle": True, "seed": 5, "rank": 1, "world_size": 2, "pad_last": True, "batches_per_step": 2}

@@ -1,7 +1,6 @@
 """A loader among torch's own processes: ranks, and a DataLoader's workers."""
 
 import json
-import warnings
 
 import pytest
 
@@ -55,36 +54,29 @@ def wrap(torch):
     return in_dataloader
 
 
-def test_a_dataloader_with_two_workers_raises_rather_than_repeat_rows(numbers, server, wrap):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_dataloaders_workers_raise_rather_than_repeat_rows(numbers, server, wrap, workers):
     with Loader(numbers, 4, output="torch", server=server) as loader:
-        batches = iter(wrap(loader, 2))
-        for _ in range(2):
+        batches = iter(wrap(loader, workers))
+        for _ in range(workers):
             with pytest.raises(RuntimeError, match="repeat every row"):
                 next(batches)
         batches._shutdown_workers()  # left to the cycle collector, torch waits 5 s for each
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("embedded", [False, True], ids=["shared", "embedded"])
-def test_a_dataloader_with_at_most_one_worker_gives_each_row_once(numbers, server, wrap, workers, embedded):
-    with Loader(numbers, 4, output="torch", server=None if embedded else server) as loader:
-        assert [n for batch in wrap(loader, workers) for n in batch["data"].tolist()] == list(range(22))
+def test_a_dataloader_with_no_worker_gives_each_row_once(numbers, server, wrap):
+    with Loader(numbers, 4, output="torch", server=server) as loader:
+        assert [n for batch in wrap(loader, 0) for n in batch["data"].tolist()] == list(range(22))
 
 
-def test_one_dataloader_worker_warns_of_a_repeated_order_unless_the_epoch_is_picked(numbers, server, wrap):
-    with Loader(numbers, 22, shuffle=True, output="torch", server=server) as loader:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "A DataLoader's worker")  # which the fork inherits
-            batches = iter(wrap(loader, 1))
-            with pytest.raises(UserWarning, match="same order"):
-                next(batches)
-            batches._shutdown_workers()
-            orders = []
-            for epoch in range(2):
-                loader.set_epoch(epoch)
-                orders += [batch["data"].tolist() for batch in wrap(loader, 1)]
-        loader.set_epoch(0)
-        assert orders == [batch["data"].tolist() for batch in loader.repeat(2)]
+def test_a_loader_that_accelerate_would_shard_again_raises(numbers, server, wrap, torch):
+    from accelerate.data_loader import prepare_data_loader
+
+    inner = torch.utils.data.DataLoader(
+        wrap(Loader(numbers, 2, rank=0, world_size=2, server=server), 0).dataset
+    )
+    with pytest.raises(RuntimeError, match=r"sharding them again.*hf\.prepare"):
+        list(prepare_data_loader(inner, num_processes=2, process_index=0, dispatch_batches=False))
 
 
 def test_a_dataloader_that_forks_beside_a_running_loader_does_it_no_harm(numbers, either_server, torch):

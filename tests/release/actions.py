@@ -14,9 +14,7 @@ from tests.release.programs import find
 
 EPOCHS = 3
 STEPS_TAKEN = 2
-"""Where a job stands in its epoch when it is saved, or loses its server."""
-
-_running = {}
+"""Where a job stands in its epoch when it is saved."""
 
 
 def plain(value):
@@ -72,7 +70,7 @@ def read_in_loops(root, name, address):
     """Plain loops, a `break` and `set_epoch`, with the epoch that the loader reports after each."""
     seen = []
     with find(root, name).loader(server_at(address)) as loader:
-        for epoch, steps in (None, None), (None, 2), (None, None), (9, None), (None, 1):
+        for epoch, steps in (None, None), (None, 2), (None, None), (9, None), (None, 3):
             if epoch:
                 loader.sampler.set_epoch(epoch)
             seen += [[plain(batch) for batch in itertools.islice(loader, steps)], loader.epoch]
@@ -85,19 +83,6 @@ def states(root, name, address):
         loader.set_epoch(1)
         saved = [loader.state_dict() for _ in loader]
     return saved[STEPS_TAKEN - 1], saved[-1]
-
-
-def begin_jobs(root, names, address, transport):
-    for name in names:
-        loader = find(root, name).loader(server_at(address, transport), prefetch=1)
-        batches = loader.repeat(until=EPOCHS)
-        _running[name, transport] = loader, batches, list(itertools.islice(batches, STEPS_TAKEN))
-
-
-def finish_job(name, transport):
-    loader, batches, taken = _running.pop((name, transport))
-    with loader:
-        return [plain(batch) for batch in (*taken, *batches)], loader.stats()["reconnects"]
 
 
 def pickled_loaders(root, name, address, credentials=None):

@@ -13,9 +13,9 @@ from tests.release.programs import PYTHON
 from tests.release.releases import RELEASES, Release, WorkingTree
 
 
-@pytest.fixture(scope="session", params=RELEASES)
+@pytest.fixture(scope="session", params=RELEASES, ids=lambda commit: commit[:7])
 def release(request, s3, tmp_path_factory):
-    installed = Release(RELEASES[request.param], tmp_path_factory.mktemp("release"))
+    installed = Release(request.param, tmp_path_factory.mktemp("release"))
     yield installed
     installed.close()
 

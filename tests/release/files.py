@@ -25,7 +25,7 @@ source = ["table"]
 format = "parquet"
 columns = ["id", "score", "tokens"]
 filter = [["lang", "==", "en"]]
-ops = [{op = "Pad", column = "tokens", length = 6, value = -1}]
+ops = [{op = "Pad", column = "tokens", length = 8, value = -1}]
 on_error = "raise"
 
 [datasets.packed]

@@ -75,7 +75,7 @@ def served(root):
             data("npz", ops.Stack(["a", "b"], "ab"), ops.Cast("ab", "bfloat16"), ops.Rename("mask", "m"))
         ),
         "nulls": program(data("table", ops.Nullable("count"), ops.FillNull("lang", "?"), ops.Array("cell"))),
-        "lists": program(data("table", ops.Pad("tokens", 4, value=-1), ops.Ragged("vector"))),
+        "lists": program(data("table", ops.Pad("tokens", 8, value=-1), ops.Ragged("vector"))),
         "reinterpret": program(data("bfloat16", ops.Reinterpret("data", "bfloat16"))),
         "whole images": image(),
         "centred images": image(resize=20, size=16, crop="center", mode="L", antialias=False),
@@ -104,7 +104,6 @@ def served(root):
         # Arrow output
         "arrow": program(data("table"), output="arrow", meta_columns=True),
         "arrow tensors": program(data("npz", crop), output="arrow", pad_last=True),
-        "arrow levelling filler": program(npy, output="arrow", rank=3, world_size=4, batch_size=4),
     }
 
 
@@ -162,3 +161,6 @@ SERVED = [*served("/"), *named()]
 PYTHON = list(python("/"))
 STREAMS = ["registered iterable", "iterable"]
 """These have no state, and cannot fail over."""
+CHANGED = ("mix", "levelling filler", "packed parquet", "named pack")
+"""Words in the names of the programs that CHANGELOG.md gives other batches. Their states must keep the
+old."""

@@ -1,4 +1,4 @@
-"""The releases that the working tree must stay compatible with, and how to run one beside it."""
+"""The releases whose programs and stored files the working tree must serve, and how to run one beside it."""
 
 import io
 import os
@@ -14,8 +14,9 @@ from tests.support.servers import BATCHWIRE, ServerProcess
 from tests.support.tools import strict
 
 ROOT = Path(__file__).parents[2]
-RELEASES = dict(line.split() for line in (ROOT / "scripts" / "releases.txt").read_text().splitlines())
-"""Version to commit. `.ci/run` reads the same list, for `buf breaking`."""
+RELEASES = (Path(__file__).with_name("releases.txt")).read_text().split()
+"""Their commits, oldest first."""
+latest_release = pytest.mark.parametrize("release", RELEASES[-1:], indirect=True, ids=["latest"])
 
 
 class WorkingTree:

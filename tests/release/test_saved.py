@@ -9,7 +9,7 @@ import pytest
 import batchwire
 from batchwire import Dataset, Pack, StateMismatch
 from tests.release import actions
-from tests.release.programs import PYTHON, SERVED, STREAMS, find
+from tests.release.programs import CHANGED, PYTHON, SERVED, STREAMS
 from tests.support.certificates import CertificateAuthority
 from tests.support.proxy import Proxy
 
@@ -60,7 +60,9 @@ def test_a_manifest(release, root, its_server, our_server, bucket, folder):
     state = release.call(actions.state_of_source, manifest, its_server)
     assert actions.read_source(manifest, our_server, state) == expected[1:]
     if folder == "table":
-        packed = Dataset(manifest, filter=[("lang", "==", "en")], pack=Pack("tokens", 5, separator=0))
+        packed = Dataset(
+            manifest, filter=[("lang", "==", "en")], pack=Pack("tokens", 5, separator=0, remainder="drop")
+        )
         found = actions.read_source(packed, our_server, seed=7)
         assert found == release.call(actions.read, root, "packed parquet", its_server, batch_size=8)[1]
 
@@ -118,10 +120,9 @@ def test_pickled_batches_and_arguments(release, root, its_server, our_server, re
     pickled, expected = release.call(actions.pickled_batches, root, name, its_server)
     assert actions.unpickled_batches(pickled) == expected
 
-    pickled, program = release.call(actions.pickled_arguments, root, name), find(root, name)
-    assert pickle.loads(pickled) == (program.data, program.options)
-    assert repr(pickle.loads(pickled)) == repr((program.data, program.options))
-    assert actions.read_pickled_arguments(pickled, our_server) == released(name)[1]
+    if not any(word in name for word in CHANGED):
+        pickled = release.call(actions.pickled_arguments, root, name)
+        assert actions.read_pickled_arguments(pickled, our_server) == released(name)[1]
 
 
 def test_pickled_classes_and_functions(release):

@@ -1,4 +1,4 @@
-"""Whatever a release says that it offers, the working tree offers too."""
+"""Whatever the latest release says that it offers, the working tree offers too."""
 
 import json
 import re
@@ -10,10 +10,14 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.release import actions
+from tests.release.releases import latest_release
 from tests.release.surface import python_api
 from tests.support.operating import next_address, scrape
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, latest_release]
+
+CHANGED_DEFAULTS = {"header_bytes", "pad", "orient", "value"}
+"""The arguments whose new defaults CHANGELOG.md gives."""
 
 
 def test_names_and_signatures(release):
@@ -26,7 +30,8 @@ def test_names_and_signatures(release):
             assert name in now, f"{path} has lost {name}"
             new_position, new_default = now.pop(name)
             assert position in (None, new_position), f"{name} has moved in {path}"
-            assert default in (None, new_default), f"{name} has another default in {path}"
+            same = default in (None, new_default) or name in CHANGED_DEFAULTS
+            assert same, f"{name} has another default in {path}"
         assert all(default for _, default in now.values()), f"{path} has a new required argument"
 
 
@@ -72,7 +77,7 @@ def test_metrics(release, ours, root):
     assert not theirs - series(ours)
 
 
-def test_rpcs(its_server, our_server):
+def test_rpcs(release, its_server, our_server):
     def methods(address):
         with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
             database = ProtoReflectionDescriptorDatabase(channel)

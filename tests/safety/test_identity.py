@@ -189,18 +189,30 @@ def test_another_file_cannot_pass_for_a_pinned_one(serve, tmp_path, tmp_path_fac
                 next(iter(loader))
 
 
-def test_ranks_that_open_a_growing_folder_in_turn_are_both_warned(either_server, tmp_path):
+def test_the_later_of_two_ranks_that_open_a_growing_folder_is_refused(either_server, tmp_path):
     folder = numbered(tmp_path / "data", [5000, 5000])
     options = {"world_size": 2, "prefetch": 1, "server": either_server}
     with Loader(folder, 2, rank=0, **options) as early, Loader(folder, 2, rank=1, **options) as late:
         steps = iter(early)
         next(steps)
         add_shards(folder, 1, old=False)
-        with pytest.warns(UserWarning, match="rank 1 has 10,010 rows in 3 shards, but rank 0 has 10,000"):
+        with pytest.raises(ValueError, match="rank 1 has 10,010 rows in 3 shards, but rank 0 has 10,000"):
             next(iter(late))
-        with pytest.warns(UserWarning, match="rank 0 has 10,000 rows") as said:
-            assert 1 + len(list(steps)) == 2500
-        assert [w.category for w in said].count(UserWarning) == 1
+        assert 1 + len(list(steps)) == 2500
+
+
+@pytest.mark.parametrize("told_apart_by", ["launcher", "turn"])
+def test_a_later_job_or_loader_on_the_same_folder_is_not(server, tmp_path, monkeypatch, told_apart_by):
+    folder, options = numbered(tmp_path / "data", [5000]), {"world_size": 2, "prefetch": 1, "server": server}
+    with Loader(folder, 2, rank=0, **options) as early:
+        next(steps := iter(early))
+        if told_apart_by == "launcher":
+            monkeypatch.setenv("MASTER_PORT", "29501")
+        else:
+            len(Loader(folder, 2, rank=1, **options))
+        add_shards(folder, 1, old=False)
+        with Loader(folder, 2, rank=1, **options) as late:
+            assert len(list(late)) > len(list(steps))
 
 
 @pytest.mark.parametrize("other", [{"rank": 0}, {"seed": 1}, {"world_size": 3}])

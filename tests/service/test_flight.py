@@ -115,8 +115,9 @@ def test_a_filler_is_always_marked(address, table):
     def last(**ticket):
         return fetched(address, source=table, columns=["id"], **ticket)[-1].to_pydict()
 
-    ends = [last(batch_size=50, rank=rank, world_size=2) for rank in range(2)]
+    ends = [last(batch_size=1, rank=rank, world_size=2) for rank in range(2)]
     assert sorted(end["_valid"] for end in ends) == [[False], [True]]
+    assert [list(last(batch_size=50, rank=rank, world_size=2)) for rank in range(2)] == [["id"]] * 2
     assert last(batch_size=99, pad_last=True)["_valid"] == [True] * 2 + [False] * 97
     assert last(batch_size=50) == {"id": [100]}
 

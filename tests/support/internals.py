@@ -5,8 +5,10 @@ from batchwire._shared.columns import Column, Kind, object_array
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire._shared.columns.to_numpy import to_numpy
 from batchwire._shared.data.dataset import choices_of
+from batchwire._shared.data.rules import Rules
 from batchwire._shared.data.shares import Rounds
 from batchwire._shared.user_code import dump_code
+from batchwire._shared.version import PROTOCOL
 from batchwire._shared.wire import SERVICE, data_to_message
 from batchwire._transport import balancer, evening
 from batchwire._transport.neighbours import ranks_on_host
@@ -52,6 +54,7 @@ from batchwire_server.python.worker.checking import RowCheck, describe
 from batchwire_server.python.worker.values import Misfit
 from batchwire_server.selection.choosing import arithmetic_subset
 from batchwire_server.selection.packing import fitting
+from batchwire_server.selection.splitting import NamedShards, Side
 from batchwire_server.storage import Access, File, Storage
 from batchwire_server.storage.globs import Glob, natural_order
 from batchwire_server.storage.local import maps

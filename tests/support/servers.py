@@ -10,6 +10,13 @@ import time
 from pathlib import Path
 
 BATCHWIRE = str(Path(sys.executable).with_name("batchwire"))
+LATER_BATCHWIRE = (
+    sys.executable,
+    "-c",
+    "from batchwire._shared import version; version.VERSION, version.PROTOCOL = '9.9', 99\n"
+    "from batchwire_server.cli import main; main()",
+)
+"""The same command, as a release of another protocol would answer."""
 
 
 def free_port():

@@ -128,6 +128,7 @@ class Session:
             self._finisher.resume(plan, same._finisher if same else None)
         if self.is_iterable:
             options.check_suits_iterable(sampled=options.batch_sampler is not None)
+            self.schedule = IterableSchedule(plan)
         elif options.batch_sampler is None:
             self.schedule = WalkSchedule(options, plan, self.ranks)
         else:  # the previous one knows what has been drawn from a generator

@@ -18,6 +18,16 @@ from batchwire._shared.position import Lanes, PlanGrain, Position, Remix, Source
 STATE_VERSION = 4
 _PARTS = (*HASHED_PARTS, "contents")
 _UNKNOWN = -1
+_BOUNDS = {
+    "order_version": (1, check.MAX_INTEGER),
+    "rules": (1, LATEST_RULES),
+    "seed": (0, 2**64 - 1),
+    "epoch": (0, MAX_EPOCH),
+    "remix_epoch": (0, MAX_EPOCH + 1),
+    "first_draw": (-check.MAX_INTEGER, check.MAX_INTEGER),
+    "sampler_batches": (_UNKNOWN, check.MAX_INTEGER),
+    "sampler_epoch": (-check.MAX_INTEGER, check.MAX_INTEGER),
+}
 
 
 def encode_state(basis: StateBasis, position: Position) -> dict[str, Any]:
@@ -74,64 +84,64 @@ def decode_state(state: Any) -> tuple[StateBasis, Position]:
         ) from None
 
 
-def _decode(state: Mapping[str, Any]) -> tuple[StateBasis, Position]:
+def _decode(given: Mapping[str, Any]) -> tuple[StateBasis, Position]:
     """None stands for what an earlier version did not record."""
-
-    def number(key: str, **bounds: int) -> int:
-        return check.integer(key, state[key], **bounds)
-
-    def flag(key: str) -> bool:
-        return check.flag(key, state[key])
-
-    def text(key: str) -> str | None:
-        return state[key] if state[key] in (None, "") else check.text(key, state[key])
-
-    for key in _KEYS:
-        if key not in state:
-            raise KeyError(key)
-    sampling, epoch = None, number("epoch", most=MAX_EPOCH)
-    if flag("batch_sampler") and state["world_size"] is not None:
-        batches, told = number("sampler_batches", least=_UNKNOWN), number("sampler_epoch", least=-(2**63))
+    state = {
+        key: None if given[key] is None and given["version"] < STATE_VERSION else _checked(key, given[key])
+        for key in _BLANK
+    }
+    sampling = None
+    if state["batch_sampler"] and state["world_size"] is not None:
         sampling = Sampling(
-            number("world_size", least=1),
-            number("sampler_replicas") or None,
-            None if batches == _UNKNOWN else batches,
-            None if told == epoch else told,
+            check.integer("world_size", state["world_size"], least=1),
+            state["sampler_replicas"] or None,
+            None if state["sampler_batches"] == _UNKNOWN else state["sampler_batches"],
+            None if state["sampler_epoch"] == state["epoch"] else state["sampler_epoch"],
         )
-    parts = HASHED_PARTS if state["contents_fingerprint"] is None else _PARTS
+    hashes = {part: state[f"{part}_fingerprint"] for part in _PARTS}
     basis = StateBasis(
-        {part: check.text(f"{part}_fingerprint", state[f"{part}_fingerprint"]) for part in parts},
-        number("rows"),
-        number("seed", most=2**64 - 1),
-        flag("shuffle"),
-        flag("batch_sampler"),
-        shards=check.optional_integer("shards", state["shards"]),
-        columns=text("columns") or None,
-        given=text("given_fingerprint"),
+        {part: found for part, found in hashes.items() if found is not None or part != "contents"},
+        state["rows"],
+        state["seed"],
+        state["shuffle"],
+        state["batch_sampler"],
+        shards=state["shards"],
+        columns=state["columns"] or None,
+        given=state["given_fingerprint"],
         sampling=sampling,
-        rules=number("rules", least=1),
+        rules=state["rules"],
     )
-    lanes = grain = first_draw = None
-    if flag("endless"):
-        first_draw = number("first_draw", least=-number("position"))
-    if not basis.batch_sampler:
-        count = number("lanes", least=1)
-        if first_draw is None:
-            number("position", most=basis.rows)
-        lanes = Lanes(count, number("lane_rows", most=basis.rows // count), number("global_batch"))
-    if basis.shuffle:
-        grain = PlanGrain(number("block_rows"), number("window_rows"), flag("coarse"))
-    remix = None
-    if sources := tuple(_source(*item) for item in dict(json.loads(state["sources"])).items()):
+    return basis, _position(state)
+
+
+def _checked(key: str, value: Any) -> Any:
+    if isinstance(_BLANK[key], bool):
+        return check.flag(key, value)
+    if isinstance(_BLANK[key], str):
+        return value if value == "" else check.text(key, value)
+    least, most = _BOUNDS.get(key, (0, check.MAX_INTEGER))
+    return check.integer(key, value, least=least, most=most)
+
+
+def _position(state: Mapping[str, Any]) -> Position:
+    rows, lanes, grain, first_draw, remix = state["rows"], None, None, None, None
+    if state["endless"]:
+        first_draw = check.integer("first_draw", state["first_draw"], least=-state["position"])
+    if not state["batch_sampler"]:
+        count = check.integer("lanes", state["lanes"], least=1)
+        check.integer("position", state["position"], most=check.MAX_INTEGER if state["endless"] else rows)
+        lane_rows = check.integer("lane_rows", state["lane_rows"], most=rows // count)
+        lanes = Lanes(count, lane_rows, state["global_batch"])
+    if state["shuffle"]:
+        grain = PlanGrain(state["block_rows"], state["window_rows"], state["coarse"])
+    sources = tuple(_source(*item) for item in dict(json.loads(state["sources"])).items())
+    if sources or state["order_version"] == 2:
         if not any(source.weight for source in sources):
             raise ValueError("none of its sources has a weight.")
-        remix = Remix(
-            sources, number("remix_epoch", most=MAX_EPOCH + 1), number("remix_position", most=basis.rows)
-        )
-    elif number("order_version") == 2:
-        raise KeyError("sources")
-    place = epoch, number("position"), number("step"), flag("finished")
-    return basis, Position(*place, lanes, grain, number("order_version", least=1), remix, first_draw)
+        consumed = check.integer("remix_position", state["remix_position"], most=rows)
+        remix = Remix(sources, state["remix_epoch"], consumed)
+    place = state["epoch"], state["position"], state["step"], state["finished"]
+    return Position(*place, lanes, grain, state["order_version"], remix, first_draw)
 
 
 def _source(name: str, fields: Any) -> SourcePosition:
@@ -175,4 +185,5 @@ def _upgraded(flat: Mapping[str, Any], version: int) -> dict[str, Any]:
     return state | {"sources": json.dumps(nested("sources"))}
 
 
-_KEYS = list(encode_state(StateBasis(dict.fromkeys(_PARTS, ""), 0, 0, False, False), Position()))
+_BLANK = encode_state(StateBasis(dict.fromkeys(_PARTS, ""), 0, 0, False, False), Position())
+"""Every key, with a value of its type."""
