@@ -112,7 +112,7 @@ class StepIterator:
         if self._handed_over and run is not self._compared:
             self._compared = run
             peers.second_step(run.origin)
-        peers.check(self._tracker.position)
+        peers.check(lambda: run.position)
 
     def _begin(self, session: Session, position: Position) -> Run:
         refuse_dataloader_worker()

@@ -136,6 +136,8 @@ class Peers:
             return
         if self._first_of_kind:
             self._ask(partial(self._match, f"{self._kind}/first", 1, self._note))
+        else:  # for a rank that is behind, and begins with this one
+            self._ask(partial(self._leave, f"{self._kind}/first", self._note))
         key, files = f"{self._kind}/files", self._note["files"]
         if _count(f"{key}/{files}") == 1:
             self._ask(partial(self._match, key, _count(key), {"files": files}))
@@ -158,6 +160,9 @@ class Peers:
     def _tell(self, key: str, value: str) -> None:
         self._store.claim(key, value)
 
+    def _leave(self, key: str, note: Note) -> None:
+        self._tell(f"{key}/rank/{self._rank}/{short_hash(note)}", "1")
+
     def _match(self, key: str, number: int, note: Note) -> str | None:
         """Leave this rank's nth note under a key.
 
@@ -167,7 +172,7 @@ class Peers:
         it.
         """
         store, digest, signed = self._store, short_hash(note), json.dumps([self._rank, note])
-        self._tell(f"{key}/rank/{self._rank}/{digest}", "1")
+        self._leave(key, note)
 
         def disagreement(entry: str | None) -> str | None:
             other, theirs = json.loads(entry or signed)
