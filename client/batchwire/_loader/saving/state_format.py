@@ -86,7 +86,7 @@ def decode_state(state: Any) -> tuple[StateBasis, Position]:
 
 def _decode(given: Mapping[str, Any]) -> tuple[StateBasis, Position]:
     """None stands for what an earlier version did not record."""
-    state = {
+    state: dict[str, Any] = {
         key: None if given[key] is None and given["version"] < STATE_VERSION else _checked(key, given[key])
         for key in _BLANK
     }
