@@ -8,21 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from batchwire._hf import checkpoints
+from batchwire._hf.evaluation import Evaluation
+from batchwire._hf.inputs import ModelInputs
+from batchwire._hf.loops import LoopLoader
+from batchwire._hf.losses import Update, count, setting
+from batchwire._hf.model import ModelNeeds
+from batchwire._loader.batch import Batch
 from batchwire._loader.loader import Loader
 from batchwire._loader.outputs.accelerate import PreparedLoader
-from batchwire._shared.errors import Error, StateMismatch
+from batchwire._shared.errors import Error
 
 __all__ = ["Trainer", "TrainerMixin", "prepare"]  # noqa: F822 (`__getattr__` makes Trainer)
-
-STATE_FILE = "batchwire_state.json"
 
 if TYPE_CHECKING:
     _Base: Any
@@ -30,28 +31,21 @@ else:
     _Base = object
 
 
-def prepare(accelerator: Any, loader: Loader, *, remix: bool = False) -> PreparedLoader:
+def prepare(
+    accelerator: Any, loader: Loader, *, model: Any = None, fit_inputs: bool = True, remix: bool = False
+) -> PreparedLoader:
     """What `accelerator.prepare` does for a DataLoader.
 
-    `accelerator.save_state` and `load_state` then cover the loader, and during a loop over the result
-    `accelerator.gather_for_metrics` gives each row once. `remix` is as for `Loader.load_state_dict`.
+    `accelerator.save_state` and `load_state` then cover the loader. During a loop over the result,
+    `gather_for_metrics` gives each row once, `backward` ignores a filler, and schedules step once an update.
+
+    With `fit_inputs`, padded and packed rows get the masks, positions and labels that `model` needs. By
+    default that is the first transformers model that the accelerator has prepared, if there is one.
+    `remix` is as for `Loader.load_state_dict`.
     """
-    prepared = PreparedLoader(accelerator, loader)
-    prepared.remix = remix
-    if _has_state(loader):
+    prepared = LoopLoader(accelerator, loader, model, fit_inputs=fit_inputs, remix=remix)
+    if prepared.has_state:
         accelerator.register_for_checkpointing(prepared)
-    if "gather_for_metrics" not in vars(accelerator):
-        # Accelerate's own takes the ranks' batches to be of one size, with any repeats at the very end.
-        own, state = accelerator.gather_for_metrics, accelerator.gradient_state
-
-        @functools.wraps(own)
-        def gather_for_metrics(input_data: Any, use_gather_object: bool = False) -> Any:
-            active = state.active_dataloader
-            return (active.gather if isinstance(active, PreparedLoader) else own)(
-                input_data, use_gather_object
-            )
-
-        accelerator.gather_for_metrics = gather_for_metrics
     return prepared
 
 
@@ -61,9 +55,15 @@ class TrainerMixin(_Base):
     Any other kind of dataset is left to that subclass.
     """
 
-    def __init__(self, *arguments: Any, remix: bool = False, **options: Any) -> None:
-        """With `remix`, a named mix may resume with other weights and sources."""
-        self._remix = remix
+    def __init__(self, *arguments: Any, fit_inputs: bool = True, remix: bool = False, **options: Any) -> None:
+        """With `fit_inputs`, padded and packed rows get the masks, positions and labels that the model needs.
+        With `remix`, a named mix may resume with other weights and sources."""
+        self._fit_inputs, self._remix = fit_inputs, remix
+        self._train_loader: PreparedLoader | None = None
+        self._known_needs: tuple[Any, ModelNeeds] | None = None
+        self._update: Update | None = None
+        self._checkpoint: str | None = None
+        self._resumed: checkpoints.Resumed | None = None
         if not hasattr(super(), "_init_training_state") or not hasattr(super(), "get_resumed_dataloader"):
             raise Error(
                 "TrainerMixin must come before a transformers.Trainer among a class's bases, and that must "
@@ -82,100 +82,148 @@ class TrainerMixin(_Base):
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(loader := self.train_dataset, Loader):
+            self._train_loader = None
             return super().get_train_dataloader()
         if self.args.auto_find_batch_size:
             raise ValueError("The loader's batch size is the one used, so turn auto_find_batch_size off.")
         if rows := loader.rows_per_step:
             self._train_batch_size = self.args.per_device_train_batch_size = rows
-        return self._prepare_loader(loader, training=True)
+        self._train_loader = self._prepare_loader(loader)
+        return self._train_loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
         if not isinstance(loader := self.eval_dataset[given] if isinstance(given, str) else given, Loader):
             return super().get_eval_dataloader(eval_dataset)
-        return self._prepare_loader(loader, training=False)
+        return self._prepare_loader(loader)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
-        return self._prepare_loader(test_dataset, training=False)
+        return self._prepare_loader(test_dataset)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if not isinstance(self.train_dataset, Loader):
             return super().get_resumed_dataloader(dataloader, num_batches)
-        return dataloader  # which `_init_training_state` has moved
+        return dataloader  # which `set_initial_training_values` has moved
 
     def num_examples(self, dataloader: Any) -> int:
         if not isinstance(dataloader, PreparedLoader):
             return super().num_examples(dataloader)
-        return dataloader.loader._rows()[0]
+        return dataloader.loader.num_rows
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(dataloader, PreparedLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
         dataloader.set_epoch(0)  # so that evaluations compare, whatever the ops draw
-        evaluation, args = _Evaluation(dataloader, self.args), self.args
+        evaluation = Evaluation(dataloader, self.args, self._needs)
         with contextlib.ExitStack() as changes:
-            changes.enter_context(_setting(self, "gather_function", evaluation.gather))
-            # Each rank's loss is then the mean over its own rows, which is how `gather` weighs it.
-            changes.enter_context(_setting(args, "average_tokens_across_devices", False))
-            if (compute := self.compute_metrics) and not args.batch_eval_metrics:
+            changes.enter_context(setting(self, "gather_function", evaluation.gather))
+            step = functools.partial(evaluation.step, self.prediction_step)
+            changes.enter_context(setting(self, "prediction_step", step))
+            # Each batch's loss is then the mean over its own labels, which is how `evaluation` weighs it.
+            changes.enter_context(setting(self.args, "average_tokens_across_devices", False))
+            changes.enter_context(setting(self, "model_accepts_loss_kwargs", False))
+            if (compute := self.compute_metrics) and not self.args.batch_eval_metrics:
                 in_order = functools.partial(evaluation.compute_in_order, compute)
-                changes.enter_context(_setting(self, "compute_metrics", in_order))
+                changes.enter_context(setting(self, "compute_metrics", in_order))
             output = super().evaluation_loop(dataloader, *arguments, **options)
+        if (loss := f"{options.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
+            output.metrics[loss] = evaluation.mean_loss(self.accelerator)
         return output._replace(
             predictions=evaluation.in_order(output.predictions),
             label_ids=evaluation.in_order(output.label_ids),
             num_samples=evaluation.rows or output.num_samples,
         )
 
+    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+        self._checkpoint, self._resumed = options.get("resume_from_checkpoint"), None
+        replicated = self.accelerator.distributed_type.startswith("MULTI_") and self.get_tp_size() == 1
+        if replicated and self.model_wrapped is self.model:
+            # An evaluation leaves this mark, and Accelerate would then never average the ranks' gradients.
+            self.model._is_accelerate_prepared = False
+        own = self.training_step  # wrapped from outside, since a subclass's may never call this class's
+
+        def training_step(model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+            step = functools.partial(self._update.run_next, own) if self._update else own
+            return step(model, inputs, num_items_in_batch)
+
+        with setting(self, "training_step", training_step):
+            return super()._inner_training_loop(*arguments, **options)
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        loader = self.train_dataset
-        if isinstance(loader, Loader) and _has_state(loader) and self.args.should_save:
+        if (prepared := self._train_loader) is not None and prepared.has_state and self.args.should_save:
             # It goes first, so that a checkpoint which has the trainer's own state has this one too.
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-            folder.mkdir(parents=True, exist_ok=True)
-            saved = {"loader": loader.state_dict(), "steps_per_epoch": _steps_per_epoch(loader)}
-            (folder / STATE_FILE).write_text(json.dumps(saved))
+            checkpoints.save(prepared, folder)
         super()._save_checkpoint(model, trial)
 
-    def _init_training_state(
-        self, max_steps: int, updates_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
-    ) -> tuple[int, int]:
-        """The epoch to go on in, and the batches of it that are done."""
-        found = super()._init_training_state(max_steps, updates_per_epoch, epochs, checkpoint, trial)
-        loader, self._random_state_due = self.train_dataset, None
-        if checkpoint is None or not isinstance(loader, Loader) or self.args.ignore_data_skip:
-            return found
-        _load_state(loader, Path(checkpoint, STATE_FILE), remix=self._remix)
-        done = _steps_done(loader)
-        done -= done % self.args.gradient_accumulation_steps  # after a change of batch size or ranks
-        self._random_state_due = checkpoint if done else None
-        return loader.epoch, done
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        epochs, updates_per_epoch, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        if self._checkpoint and (prepared := self._train_loader) is not None and not args.ignore_data_skip:
+            self._resumed = checkpoints.resume(
+                prepared, Path(self._checkpoint), args.gradient_accumulation_steps
+            )
+            epochs, max_steps = self._resumed.run_length(args, updates_per_epoch, epochs, max_steps)
+        return epochs, updates_per_epoch, *others, max_steps
 
-    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
-        """`Trainer` restores the random state only after the first batches, since it expects to replay. A
-        collator that masks at random would then draw other masks than an unbroken run's."""
+    def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+        """The epoch to go on in, and the batches of it that are done."""
+        found, resumed = super()._init_training_state(*arguments, **options), self._resumed
+        self._random_state_due = self._checkpoint if resumed and resumed.updates_done else None
+        if resumed is None:
+            return found
+        return resumed.epoch, resumed.updates_done * self.args.gradient_accumulation_steps
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any, **options: Any) -> Any:
+        # `Trainer` restores the random state only after the first batches, since it expects to replay. A
+        # collator that masks at random would then draw other masks than an unbroken run's.
         checkpoint, self._random_state_due = getattr(self, "_random_state_due", None), None
         if checkpoint:
             super()._load_rng_state(checkpoint)
-        self._random_state_loaded = bool(checkpoint)
-        return super().get_batch_samples(*arguments, **options)
+        self._random_state_loaded, self._update = bool(checkpoint), None
+        # DeepSpeed's sequence parallelism makes other batches of the loader's, and weighs those itself.
+        if (prepared := self._train_loader) is None or (self.is_deepspeed_enabled and self.get_sp_size() > 1):
+            return super().get_batch_samples(epoch_iterator, *arguments, **options)
+        counts = []
+
+        def counted(inputs: Any) -> Any:
+            assert prepared.batch is not None
+            counts.append(count(prepared.batch, inputs, self._needs))
+            return inputs
+
+        samples = super().get_batch_samples(map(counted, epoch_iterator), *arguments, **options)
+        self._update = Update(self, counts)
+        return samples
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if not getattr(self, "_random_state_loaded", False):
             super()._load_rng_state(checkpoint)
 
-    def _prepare_loader(self, loader: Loader, *, training: bool) -> PreparedLoader:
-        from transformers import DataCollatorWithPadding, default_data_collator
+    @property
+    def _needs(self) -> ModelNeeds:
+        """Of the present model, which `model_init` and FSDP replace."""
+        if self._known_needs is None or self._known_needs[0] is not self.model:
+            self._known_needs = self.model, ModelNeeds(self.model, self.accelerator)
+        return self._known_needs[1]
 
+    def _prepare_loader(self, loader: Loader) -> PreparedLoader:
+        from transformers import DataCollatorWithPadding, Trainer, default_data_collator
+
+        def to_inputs(batch: Batch, inputs: Any) -> Any:
+            collate = None if prepared.has_collate_fn else self._collate_columns
+            if not self._fit_inputs:
+                return collate(inputs) if collate else inputs
+            own_loss = type(self).compute_loss is not Trainer.compute_loss  # which may read any column
+            keep = own_loss and (prepared.has_collate_fn or not self.args.remove_unused_columns)
+            return ModelInputs(self._needs, self.label_names, keep_helpers=keep)(batch, inputs, collate)
+
+        prepared = PreparedLoader(self.accelerator, loader, to_inputs, remix=self._remix)
         implied = self.data_collator is default_data_collator or (
             self.processing_class is not None and type(self.data_collator) is DataCollatorWithPadding
         )
-        if loader._tracker.options.collate_fn and not implied:
+        if prepared.has_collate_fn and not implied:
             raise ValueError("The loader has a collate_fn and the trainer a data_collator. Keep one of them.")
-        prepared = PreparedLoader(self.accelerator, loader, self._collate_columns)
-        prepared.training = training
         return prepared
 
     def _collate_columns(self, columns: dict[str, Any]) -> Any:
@@ -191,63 +239,6 @@ class TrainerMixin(_Base):
         return self.data_collator([dict(zip(columns, row, strict=True)) for row in rows])
 
 
-class _Evaluation:
-    """Gathers for one of `Trainer`'s evaluation loops, and remembers which rows that gave."""
-
-    def __init__(self, prepared: PreparedLoader, args: Any) -> None:
-        self._prepared, self._args = prepared, args
-        self._batch: object = None
-        self._seen: list[np.ndarray] = []
-        """For each step, its real rows on all ranks, as pairs of source and row number."""
-
-    @property
-    def rows(self) -> int:
-        return sum(map(len, self._seen))
-
-    def gather(self, data: Any) -> Any:
-        import torch
-
-        prepared, batch = self._prepared, self._prepared.batch
-        assert batch is not None
-        if batch is not self._batch:
-            self._batch = batch
-            pairs = torch.from_numpy(np.stack([batch.source, batch.index], axis=1))
-            self._seen.append(prepared.gather(pairs.to(self._args.device)).cpu().numpy())
-        # The loss comes repeated for the arguments' batch size, and must count once for each of these rows.
-        if isinstance(data, torch.Tensor) and data.shape == (self._args.eval_batch_size,) != (
-            batch.num_rows,
-        ):
-            data = data[:1].repeat(batch.num_rows)
-        return prepared.gather(data)
-
-    def in_order(self, values: Any) -> Any:
-        """Gathered arrays in the dataset's order, which is not the one in which ranks read it."""
-        if not self._seen or not self._args.eval_do_concat_batches:
-            return values
-        if isinstance(values, Mapping):
-            return {name: self.in_order(item) for name, item in values.items()}
-        if isinstance(values, list | tuple):
-            return type(values)(map(self.in_order, values))
-        if not isinstance(values, np.ndarray) or values.shape[:1] != (self.rows,):
-            return values
-        sources, numbers = np.concatenate(self._seen).T
-        return values[np.lexsort((numbers, sources))]
-
-    def compute_in_order(self, compute_metrics: Any, found: Any) -> Any:
-        parts = ("predictions", "label_ids", "inputs", "losses")
-        return compute_metrics(type(found)(**{name: self.in_order(getattr(found, name)) for name in parts}))
-
-
-@contextlib.contextmanager
-def _setting(target: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(target, name)
-    setattr(target, name, value)
-    try:
-        yield
-    finally:
-        setattr(target, name, before)
-
-
 def _as_labels(name: str, value: Any) -> tuple[str, Any]:
     """As `default_data_collator` names and types a column of labels."""
     if name not in ("label", "label_ids"):
@@ -255,41 +246,6 @@ def _as_labels(name: str, value: Any) -> tuple[str, Any]:
     if hasattr(value, "is_floating_point"):
         value = value.float() if value.is_floating_point() else value.long()
     return "labels", value
-
-
-def _has_state(loader: Loader) -> bool:
-    return not loader._tracker.current().is_iterable
-
-
-def _steps_per_epoch(loader: Loader) -> int | None:
-    with contextlib.suppress(TypeError):  # a batch_sampler may have no length
-        return len(loader)
-    return None
-
-
-def _load_state(loader: Loader, path: Path, *, remix: bool) -> None:
-    if not path.exists():
-        raise StateMismatch(
-            f"{str(path.parent)!r} holds no loader's state: another trainer wrote it, or the source is an "
-            "iterable. To resume the model and start its epoch afresh, set ignore_data_skip=True."
-        )
-    saved = json.loads(path.read_text())
-    loader.load_state_dict(saved["loader"], remix=remix)
-    if (before := saved["steps_per_epoch"]) != (now := _steps_per_epoch(loader)):
-        warnings.warn(
-            f"An epoch had {before} steps when this checkpoint was saved, and now has {now}. The rows go on "
-            "where they stopped, but Trainer counts its schedule and its end in steps. To keep those, keep "
-            "the product of batch_size, the ranks and gradient_accumulation_steps, or set max_steps.",
-            stacklevel=2,
-        )
-
-
-def _steps_done(loader: Loader) -> int:
-    """Of the present epoch, at this batch size and world size, rounded down."""
-    tracker = loader._tracker
-    if (rows := loader.rows_per_step) is None:  # a sampler's position counts its batches
-        return tracker.position().consumed // tracker.options.batches_per_step
-    return tracker.position().consumed // (rows * tracker.ranks()[1])
 
 
 def __getattr__(name: str) -> Any:

@@ -1,17 +1,24 @@
 """What each of two gloo ranks does for test_huggingface.py. Each writes what it found as JSON."""
 
+import contextlib
+import gc
 import json
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
-from accelerate import Accelerator
+from accelerate import Accelerator, ParallelismConfig
 from accelerate.utils import set_seed
 
-from batchwire import Dataset, Loader, hf
+from batchwire import Dataset, Loader, Pack, hf, ops
 
+sys.path.append(str(Path(__file__).parents[2]))
+from tests.frameworks import documents as docs
+
+gc.freeze()  # Each run of a trainer collects garbage, which takes long among so many modules.
 folder, address = Path(sys.argv[1]), sys.argv[2]
 
 
@@ -41,7 +48,7 @@ def noisy(rows):
     return batch | {"x": batch["x"] + torch.rand(batch["x"].shape)}
 
 
-def trainer(name, accumulation=1, batch_size=4, **options):
+def trainer(name, accumulation=1, batch_size=4, args=(), **options):
     args = transformers.TrainingArguments(
         folder / name,
         use_cpu=True,
@@ -54,6 +61,7 @@ def trainer(name, accumulation=1, batch_size=4, **options):
         save_steps=1,
         report_to=[],
         disable_tqdm=True,
+        **dict(args),
     )
     train = loader(batch_size, shuffle=True, output="torch", meta_columns=True)
     return hf.Trainer(Model(), args, train_dataset=train, **options)
@@ -63,7 +71,13 @@ def trained(name, checkpoint=None, **options):
     run = trainer(name, **options)
     run.accelerator.wait_for_everyone()
     run.train(checkpoint and str(folder / checkpoint))
-    return {"weights": run.model.weights(), "seen": run.model.seen, "read": run.train_dataset.stats()["rows"]}
+    return {
+        "weights": run.model.weights(),
+        "seen": run.model.seen,
+        "read": run.train_dataset.stats()["rows"],
+        "updates": run.state.global_step,
+        "rate": run.lr_scheduler.get_last_lr()[0],
+    }
 
 
 def evaluated(**options):
@@ -73,6 +87,11 @@ def evaluated(**options):
     run = trainer("evaluated", eval_dataset=loader(**options), compute_metrics=metrics)
     found, predicted = run.evaluate(), run.predict(run.eval_dataset)
     return [found["eval_loss"], found["eval_numbers"], predicted.predictions.tolist()]
+
+
+def predicted_batches():
+    run = trainer("evaluated", args={"eval_do_concat_batches": False})
+    return [number for batch in run.predict(loader(5)).predictions for number in batch.tolist()]
 
 
 def plain_loop(name, accumulation, save_at=None):
@@ -115,6 +134,55 @@ def warnings_of_a_wrapped_loader():
     return [str(warning.message) for warning in caught]
 
 
+def update_with_a_filler(task, labels, **dataset):
+    """Five documents, one to a batch, leave the second rank a filler in the last of three steps."""
+    rows, rank = docs.documents(labels, [9, 12, 10, 11, 9]), torch.distributed.get_rank()
+    data = Dataset(docs.write(folder / f"documents-{rank}.parquet", rows), **dataset)
+    model = docs.tiny("llama" if task == "CausalLM" else "bert", task)
+    try:
+        docs.assert_as_alone(model, rows, Loader(data, 1, server=address), folder, {"ddp_backend": "gloo"})
+    except AssertionError as error:
+        return str(error)
+    return "as alone"
+
+
+def gradient_with_a_filler(drawn_first):
+    """Of the sum of the rows' numbers, each counted from 1."""
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1, bias=False)
+    wrapped, train = accelerator.prepare(model), hf.prepare(accelerator, loader(1, shuffle=True))
+    for batch in list(train) if drawn_first else train:
+        accelerator.backward(wrapped(batch["number"][:, None] + 1.0).sum() * accelerator.num_processes)
+    return model.weight.grad.item()
+
+
+def rates(loader_first):
+    accelerator, train, found = Accelerator(cpu=True), loader(), []
+    train = hf.prepare(accelerator, train) if loader_first else train
+    optimizer = torch.optim.SGD(Model().parameters(), 1.0)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 0, 2 * len(train))
+    optimizer, schedule = accelerator.prepare(optimizer, schedule)
+    train = train if loader_first else hf.prepare(accelerator, train)
+    for _ in range(2):
+        for _ in train:
+            optimizer.step()
+            schedule.step()
+            found += schedule.get_last_lr()
+    return found
+
+
+def accepted_ranks(**sizes):
+    """Accelerate sets up such parallelism only on GPUs, so it is merely told of it."""
+    accelerator, accepted = Accelerator(cpu=True), []
+    own = accelerator.process_index
+    given = {"found": (None, None), "own": (own, 2), "other's": (1 - own, 2), "all": (0, 1), "4": (own, 4)}
+    with mock.patch.object(Accelerator, "parallelism_config", ParallelismConfig(**sizes)):
+        for name, (rank, world_size) in given.items():
+            with contextlib.suppress(ValueError):
+                hf.prepare(accelerator, loader(rank=rank, world_size=world_size))
+                accepted.append(name)
+    return accepted
+
+
 ENDINGS = {"uneven": {}, "one row": {"batch_size": 5}, "padded": {"pad_last": True, "output": "torch"}}
 found = {
     "whole 1": trained("whole 1"),
@@ -123,6 +191,19 @@ found = {
     "whole 3": trained("whole 3", accumulation=3, data_collator=noisy),
     "resumed 3": trained("resumed", "whole 3/checkpoint-1", accumulation=3, data_collator=noisy),
     "halved": trained("resumed", "whole 1/checkpoint-3", accumulation=2, batch_size=2),
+    "more updates": trained("resumed", "whole 1/checkpoint-10", batch_size=2),
+    "fewer updates": trained("resumed", "whole 1/checkpoint-4", batch_size=8),
+    "by steps": trained("resumed", "whole 1/checkpoint-10", batch_size=2, args={"max_steps": 15}),
+    "batches": predicted_batches(),
+    "fillers": [
+        update_with_a_filler("SequenceClassification", "class", ops=[ops.Pad("input_ids", 12)]),
+        update_with_a_filler(
+            "CausalLM", "same", pack=Pack(["input_ids", "labels"], 16, split=False, positions="at")
+        ),
+    ],
+    "plain fillers": [gradient_with_a_filler(drawn_first) for drawn_first in (False, True)],
+    "rates": [rates(loader_first) for loader_first in (False, True)],
+    "ranks": {axis: accepted_ranks(**{f"{axis}_size": 2}) for axis in ("dp_replicate", "tp", "cp", "sp")},
     "evaluated": [evaluated(**options) for options in (*ENDINGS.values(), {"rank": 0, "world_size": 1})],
     "plain": {
         each: [plain_loop(f"plain {each}", each, 3), plain_loop(f"plain {each}", each)] for each in (1, 3)

@@ -59,6 +59,58 @@ def test_a_trainer_resumes_with_another_batch_size(ranks):
     assert len(seen) == 2 * 61 + 2  # each epoch's last step has one row, and so one filler
 
 
+@pytest.mark.parametrize(("run", "steps", "updates"), [("more updates", 10, 22), ("fewer updates", 4, 10)])
+def test_a_resumed_schedule_ends_with_the_rows_though_an_epoch_has_other_updates(ranks, run, steps, updates):
+    before = [row for found in ranks for row in found["whole 1"]["seen"][: 4 * steps]]
+    assert min(np.bincount(before + ranks[0][run]["seen"] + ranks[1][run]["seen"])) == 2
+    assert [(found[run]["updates"], found[run]["rate"]) for found in ranks] == [(updates, 0)] * 2
+
+
+def test_a_resumed_trainer_reaches_max_steps_though_an_epoch_has_more_updates(ranks):
+    assert (ranks[0]["by steps"]["updates"], ranks[0]["by steps"]["rate"]) == (15, 0)
+
+
+def test_a_lone_filler_adds_nothing_to_a_trainers_loss_or_gradient(ranks):
+    assert [found["fillers"] for found in ranks] == [["as alone"] * 2] * 2
+
+
+def test_a_lone_filler_adds_nothing_to_a_plain_loops_gradient(ranks):
+    assert [found["plain fillers"] for found in ranks] == [[sum(range(1, 62))] * 2] * 2
+
+
+def test_a_bad_rows_filler_adds_nothing_even_when_it_is_a_whole_update(tmp_path, server):
+    from batchwire import hf
+    from tests.frameworks import documents as docs
+
+    rows = docs.documents()
+    path = docs.write(tmp_path / "a.parquet", [*rows, {"input_ids": None, "labels": None}])
+    data = Dataset(path, ops=[ops.Pad(["input_ids", "labels"])], on_error="fill")
+    docs.assert_as_alone(docs.tiny("llama"), rows, Loader(data, 1, server=server), tmp_path)
+
+    weights = []
+    for steps in 8, 9:
+        model, args = docs.tiny("llama"), docs.arguments(tmp_path, max_steps=steps)
+        with Loader(data, 1, server=server) as loader:
+            hf.Trainer(model, args, train_dataset=loader).train()
+        weights.append(docs.flat(model.parameters()))
+    assert weights[0].equal(weights[1])
+
+
+def test_a_schedule_sized_by_len_ends_with_a_plain_loop(ranks):
+    for found in ranks:
+        assert found["rates"] == [pytest.approx([1 - step / 16 for step in range(1, 17)])] * 2
+
+
+def test_ranks_are_checked_against_the_accelerators_layout(ranks):
+    for found in ranks:
+        assert found["ranks"].pop("dp_replicate") == ["found", "own", "all"]
+        assert found["ranks"] == {"tp": ["all"], "cp": ["all"], "sp": ["all"]}
+
+
+def test_predictions_that_stay_in_batches_are_in_order(ranks):
+    assert [found["batches"] for found in ranks] == [ROWS] * 2
+
+
 def test_a_trainer_evaluates_61_rows_as_61_and_in_order(ranks):
     import torch
 

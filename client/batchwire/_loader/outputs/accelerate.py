@@ -1,8 +1,7 @@
-"""A loader as Accelerate expects a prepared DataLoader to be. Only `batchwire.hf` imports this."""
+"""A loader as Accelerate expects a prepared DataLoader to be. Only `batchwire.hf` uses this."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -20,10 +19,6 @@ if TYPE_CHECKING:
     from batchwire._loader.unpack import Step
 
 _META = {INDEX.name, SOURCE.name, VALID.name}
-_ONLY_A_FILLER = (
-    "This rank has no real row in this step, so it got a copy of one to stay level with the others. Metrics "
-    "leave it out, but training does not. To train on each row at most once, set drop_last=True."
-)
 
 
 class PreparedLoader:
@@ -37,9 +32,14 @@ class PreparedLoader:
     """How many gathered rows Accelerate's own code should keep of the last step. 0 means all."""
 
     def __init__(
-        self, accelerator: Any, loader: Loader, collate: Callable[[dict[str, Any]], Any] | None = None
+        self,
+        accelerator: Any,
+        loader: Loader,
+        to_inputs: Callable[[Batch, Any], Any],
+        *,
+        remix: bool = False,
     ) -> None:
-        """`collate` stands in where the loader has no `collate_fn`."""
+        """`to_inputs` is given each step's rows, and their columns or what the loader's `collate_fn` made."""
         if not isinstance(loader, Loader):
             raise TypeError(f"Expected a batchwire.Loader, not {type(loader).__name__}.")
         options = loader._tracker.options
@@ -47,14 +47,11 @@ class PreparedLoader:
             raise ValueError(f'Hugging Face needs tensors, so use output="torch", not {options.output!r}.')
         if loader.rows_per_step == 1 and options.batch_size is None:
             raise ValueError("Hugging Face needs a batch axis, so give the loader a batch_size.")
-        self.loader, self._accelerator, self._collate = loader, accelerator, collate
+        self.loader, self._accelerator, self._to_inputs, self._remix = loader, accelerator, to_inputs, remix
         self._check_ranks()
         self.end_of_dataloader = False
         self.batch: Batch | None = None
         """The latest step's rows. A filler is among them only if it is alone."""
-        self.remix = False
-        self.training = True
-        """Whether a lone filler deserves a warning."""
 
     def __iter__(self) -> Iterator[Any]:
         tracker, state = self.loader._tracker, self._accelerator.gradient_state
@@ -87,6 +84,22 @@ class PreparedLoader:
         return self.loader.rows_per_step
 
     @property
+    def has_state(self) -> bool:
+        return not self.loader._tracker.current().is_iterable
+
+    @property
+    def has_collate_fn(self) -> bool:
+        return self.loader._tracker.options.collate_fn is not None
+
+    @property
+    def steps_done(self) -> int:
+        """Of the present epoch, at this batch size and world size, rounded down."""
+        tracker = self.loader._tracker
+        if (rows := self.loader.rows_per_step) is None:  # a sampler's position counts its batches
+            return tracker.position().consumed // tracker.options.batches_per_step
+        return tracker.position().consumed // (rows * tracker.ranks()[1])
+
+    @property
     def dataset(self) -> NoReturn:
         raise AttributeError(
             "A prepared loader has no dataset. It needs no skip_first_batches either: "
@@ -97,7 +110,7 @@ class PreparedLoader:
         return self.loader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.loader.load_state_dict(state, remix=self.remix)
+        self.loader.load_state_dict(state, remix=self._remix)
 
     def gather(self, data: Any, use_gather_object: bool = False) -> Any:
         """What all the ranks made of this step's real rows, however many each has."""
@@ -123,15 +136,27 @@ class PreparedLoader:
         return torch.cat([by_rank[rank] for rank in sorted(by_rank)])
 
     def _check_ranks(self) -> None:
-        if self.loader._tracker.options.rank is not None:
-            return
-        accelerator, found = self._accelerator, self.loader._tracker.ranks()[1]
-        sharing = getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1)
-        if found != (wanted := accelerator.num_processes // sharing):
+        accelerator, tracker = self._accelerator, self.loader._tracker
+        sharing = _processes_per_batch(accelerator)
+        wanted = accelerator.process_index // sharing, accelerator.num_processes // sharing
+        found = tracker.ranks()
+        reads_alone = sharing == 1 and tracker.options.rank is not None and found == (0, 1)
+        if found != wanted and not reads_alone and accelerator.distributed_type != "MEGATRON_LM":
             raise ValueError(
-                f"The loader finds {found} ranks, but Accelerate shares the data between {wanted}. "
-                "Give the loader the data-parallel rank and world_size."
+                f"The loader reads as rank {found[0]} of {found[1]}, but Accelerate gives each batch to "
+                f"{sharing} of its {accelerator.num_processes} processes, and this one is data-parallel rank "
+                f"{wanted[0]} of {wanted[1]}. Give the loader rank=accelerator.process_index // {sharing} "
+                f"and world_size={wanted[1]}."
             )
+
+
+def _processes_per_batch(accelerator: Any) -> int:
+    """They are neighbours, since tensor, context and sequence parallelism are a mesh's innermost axes."""
+    if accelerator.distributed_type == "DEEPSPEED":
+        # Under its sequence parallelism, each process reads batches of its own, and they exchange those.
+        config = accelerator.state.deepspeed_plugin.deepspeed_config
+        return max(1, config.get("tensor_parallel", {}).get("autotp_size", 1))
+    return getattr(accelerator.parallelism_config, "non_data_parallel_size", 1)
 
 
 class _RealSteps(StepIterator):
@@ -147,13 +172,11 @@ class _RealSteps(StepIterator):
         if step.fillers:
             batch = batch._only(np.flatnonzero(batch.valid) if step.rows else np.zeros(1, np.int64))
             payload = send(batch) if send else batch
-            if not step.rows and prepared.training and torch.is_grad_enabled():
-                warnings.warn(_ONLY_A_FILLER, stacklevel=5)
         prepared.batch, payload = batch, receive(payload) if receive else payload
-        if options.collate_fn not in (None, as_tuple):
-            return _for_model(options.collate_fn(payload))
-        collate = options.collate_fn or prepared._collate
-        return collate(_for_model(payload)) if collate else _for_model(payload)
+        if options.collate_fn is as_tuple:
+            return as_tuple(_for_model(payload))
+        payload = options.collate_fn(payload) if options.collate_fn else payload
+        return prepared._to_inputs(batch, _for_model(payload))
 
 
 def _for_model(payload: Any) -> Any:
