@@ -218,7 +218,16 @@ def describe_columns(plan: pb.Plan, columns: Sequence[Column]) -> pb.Plan:
     for c in columns:
         dtype = dtype_to_text(c.dtype) if c.kind is not Kind.ARROW else ""
         plan.columns.add(
-            name=c.name, kind=c.kind, dtype=dtype, shape=c.shape, has_nulls=c.has_nulls, masked=c.masked
+            name=c.name,
+            kind=c.kind,
+            dtype=dtype,
+            shape=c.shape,
+            has_nulls=c.has_nulls,
+            masked=c.masked,
+            role=c.role,
+            lengths=c.lengths,
+            pads_left=c.pads_left,
+            pad_token=c.pad_token,
         )
     typed = [
         pa.field(column.name, column.arrow_type, metadata=_JAGGED if column.jagged else None)
@@ -243,6 +252,10 @@ def columns_of(plan: pb.Plan) -> tuple[Column, ...]:
             has_nulls=c.has_nulls,
             masked=c.masked,
             jagged=c.name in jagged,
+            role=c.role,
+            lengths=c.lengths,
+            pads_left=c.pads_left,
+            pad_token=c.pad_token if c.HasField("pad_token") else None,
         )
         for c in plan.columns
     )

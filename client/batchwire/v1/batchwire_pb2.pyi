@@ -419,20 +419,28 @@ class Plan(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Column(_message.Message):
-    __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked")
+    __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked", "role", "lengths", "pads_left", "pad_token")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     HAS_NULLS_FIELD_NUMBER: _ClassVar[int]
     MASKED_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    PADS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    PAD_TOKEN_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: ColumnKind
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     has_nulls: bool
     masked: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ColumnKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_nulls: bool = ..., masked: bool = ...) -> None: ...
+    role: str
+    lengths: str
+    pads_left: bool
+    pad_token: int
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ColumnKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_nulls: bool = ..., masked: bool = ..., role: _Optional[str] = ..., lengths: _Optional[str] = ..., pads_left: bool = ..., pad_token: _Optional[int] = ...) -> None: ...
 
 class Shuffle(_message.Message):
     __slots__ = ("block_rows", "window_rows", "coarse")

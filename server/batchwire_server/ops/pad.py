@@ -45,9 +45,11 @@ class PadStage(Stage):
             (self._rounded(op.length or 0) or -1, *self._rest),
             padding=padding,
             pads_left=self._left,
+            role=column.role or "padded",
+            lengths=f"{op.column}_length",
         )
         check_row_bytes(given, result)
-        lengths = Column(f"{op.column}_length", Kind.DENSE, np.dtype(np.int64))
+        lengths = Column(result.lengths, Kind.DENSE, np.dtype(np.int64), role="lengths")
         given.require_unused(lengths.name)
         self.columns, self.writes = (*given.replacing(result), lengths), (result.name, lengths.name)
 

@@ -14,7 +14,10 @@ class RenameStage(Stage):
         self.renames = {op.old: op.new}
         if op.new != op.old:
             given.require_unused(op.new)
-        self.columns = tuple(dataclasses.replace(c, name=op.new) if c is column else c for c in given.columns)
+        renamed = (dataclasses.replace(c, name=op.new) if c is column else c for c in given.columns)
+        self.columns = tuple(
+            dataclasses.replace(c, lengths=op.new) if c.lengths == op.old else c for c in renamed
+        )
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         return {self.renames.get(name, name): values for name, values in rows.items()}

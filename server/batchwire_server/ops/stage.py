@@ -169,8 +169,10 @@ class ColumnStage(Stage):
 
 def retyped(column: Column, kind: Kind, dtype: np.dtype, shape: Iterable[int], **fields: Any) -> Column:
     """`column` as numpy values, forgetting how it was stored."""
+    shape = tuple(shape)
     fields = {"arrow_type": None, "has_nulls": False, "masked": False, "padding": None, **fields}
-    return dataclasses.replace(column, kind=kind, dtype=dtype, shape=tuple(shape), **fields)
+    fields.setdefault("lengths", column.lengths if shape[:1] == column.shape[:1] else "")
+    return dataclasses.replace(column, kind=kind, dtype=dtype, shape=shape, **fields)
 
 
 def unmarked(columns: tuple[Column, ...]) -> tuple[Column, ...]:

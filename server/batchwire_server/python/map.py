@@ -43,7 +43,7 @@ class MapStage(Stage):
             if not isinstance(found, str):
                 self._table: WorkerColumns | None = WorkerColumns(pool, found, None)
                 known = self._inputs | {
-                    name: _keeping_zone(column, self._inputs.get(name))
+                    name: _keeping_role(_keeping_zone(column, self._inputs.get(name)), self._inputs)
                     for name, column in self._table.columns.items()
                 }
                 self.writes = tuple(field.name for field in self._table.fields)
@@ -148,6 +148,17 @@ def _keeping_zone(made: Column, given: Column | None) -> Column:
     if zoned is None or made.kind is not Kind.DENSE or made.shape or made.dtype != f"M8[{zoned.unit}]":
         return made
     return dataclasses.replace(made, arrow_type=zoned)
+
+
+def _keeping_role(made: Column, inputs: dict[str, Column]) -> Column:
+    """A column is taken to stay what its name was. A new one may be made of padded or packed rows."""
+    if (given := inputs.get(made.name)) and given.role:
+        lengths = given.lengths if given.shape == made.shape else ""
+        return dataclasses.replace(made, role=given.role, lengths=lengths, pads_left=given.pads_left)
+    for other in inputs.values() if made.shape and not given else ():
+        if other.role == "packed" or (other.role == "padded" and other.shape == made.shape):
+            return dataclasses.replace(made, role=other.role, pads_left=other.pads_left)
+    return made
 
 
 def _kind_if_handed_on(column: Column) -> str:

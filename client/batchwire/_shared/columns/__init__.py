@@ -52,9 +52,16 @@ class Column:
     padding: Any = None
     """What fills out the varying axes of a DENSE column. It stays on the server."""
     pads_left: bool = False
-    """Whether that padding goes before a row's values on its first axis. It stays there too."""
+    """Whether that padding goes before a row's values on its first axis."""
     jagged: bool = False
     """The client gives this ARROW column of lists as two arrays, under its `jagged_names`."""
+    role: str = ""
+    """What Pad or a pack made it, for a trainer: "padded" on its first axis, with its "lengths"; "packed" of
+    whole documents; or a pack's "positions" or "segments"."""
+    lengths: str = ""
+    """Of a padded column: the one that counts each row's real items, unless an op has made that untrue."""
+    pad_token: int | None = None
+    """Of a packed column of integers: what fills out a row."""
 
     @property
     def fixed(self) -> bool:

@@ -171,7 +171,12 @@ def common_column(a: Column, b: Column) -> Column | None:
             a.kind is Kind.RAGGED
             or (a.shape, str(a.padding), a.pads_left) == (b.shape, str(b.padding), b.pads_left)
         )
-        return a if same and (None in (a.arrow_type, b.arrow_type) or a.arrow_type == b.arrow_type) else None
+        if not (same and (None in (a.arrow_type, b.arrow_type) or a.arrow_type == b.arrow_type)):
+            return None
+        lengths = "" if a.role and b.role and a.lengths != b.lengths else a.lengths or b.lengths
+        role = "packed" if b.role == "packed" else a.role or b.role
+        pad_token = a.pad_token if a.pad_token == b.pad_token else None
+        return replace(a, role=role, lengths=lengths, pad_token=pad_token)
     # Only one of them may be known to have no nulls. The other's form can hold both.
     if Kind.RAGGED not in (a.kind, b.kind) and arrow_field(a).type == arrow_field(b).type:
         return replace(a if a.kind is Kind.ARROW else b, has_nulls=a.has_nulls or b.has_nulls)

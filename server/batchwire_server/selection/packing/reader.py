@@ -21,14 +21,20 @@ class PackedReader(Reader):
         self.documents, self.inner, self.pack = documents, inner, pack
         self.format, self.shards, self.warnings = inner.format, inner.shards, inner.warnings
         forms = documents.forms | {name: (_MARK, ()) for name in (pack.positions, pack.segments) if name}
-        self.columns = tuple(
-            Column(name, Kind.DENSE, dtype, (pack.length, *shape)) for name, (dtype, shape) in forms.items()
-        )
+        self.columns = tuple(self._column(name, *form) for name, form in forms.items())
         limits.enforce(int(rows.sum()), limits.DATASET_ROWS, "Packed rows", "Use a larger stride.")
         # The marks are left out, so that adding them changes no order.
         self.layout = Layout(
             rows, max(1, pack.length * documents.token_bytes), sequential, inner.layout.remote
         )
+
+    def _column(self, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Column:
+        pack = self.pack
+        marks = {pack.positions: "positions", pack.segments: "segments"}
+        role = marks.get(name, "" if pack.split else "packed")
+        counted = role == "packed" and np.can_cast(dtype, np.int64)
+        pad_token = int(self.documents.pads[name]) if counted else None
+        return Column(name, Kind.DENSE, dtype, (pack.length, *shape), role=role, pad_token=pad_token)
 
     def column_costs(self, section: int) -> dict[str, ColumnCost]:
         """Columns are cut together, so they count as one."""
