@@ -7,7 +7,7 @@ import enum
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -52,9 +52,17 @@ class Column:
     padding: Any = None
     """What fills out the varying axes of a DENSE column. It stays on the server."""
     pads_left: bool = False
-    """Whether that padding goes before a row's values on its first axis. It stays there too."""
+    """Whether that padding goes before a row's values on its first axis."""
     jagged: bool = False
     """The client gives this ARROW column of lists as two arrays, under its `jagged_names`."""
+    # The next three are left out of the repr, by which manifests know the scans that they hold.
+    role: str = field(default="", repr=False)
+    """What Pad or a pack made it, for a trainer: "padded" on its first axis, with its "lengths"; "packed" of
+    whole documents; or a pack's "positions" or "segments"."""
+    lengths: str = field(default="", repr=False)
+    """Of a padded column: the one that counts each row's real items, unless an op has made that untrue."""
+    pad_token: int | None = field(default=None, repr=False)
+    """Of a packed column of integers: what fills out a row."""
 
     @property
     def fixed(self) -> bool:
