@@ -4,7 +4,6 @@ import contextlib
 import gc
 import json
 import sys
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -123,15 +122,16 @@ def gathered(**options):
     return [numbers, names]
 
 
-def warnings_of_a_wrapped_loader():
+def error_of_a_wrapped_loader():
     class Wrapper(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(loader(columns=["number"], output="torch", drop_last=True))
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    try:
         list(Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(Wrapper(), batch_size=None)))
-    return [str(warning.message) for warning in caught]
+    except RuntimeError as error:
+        return str(error)
+    return ""
 
 
 def update_with_a_filler(task, labels, **dataset):
@@ -209,7 +209,7 @@ found = {
         each: [plain_loop(f"plain {each}", each, 3), plain_loop(f"plain {each}", each)] for each in (1, 3)
     },
     "gathered": [gathered(**options) for options in ENDINGS.values()],
-    "wrapped": warnings_of_a_wrapped_loader(),
+    "wrapped": error_of_a_wrapped_loader(),
 }
 (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(found))
 torch.distributed.barrier()

@@ -56,7 +56,7 @@ def test_a_trainer_resumes_at_an_epochs_end(ranks):
 def test_a_trainer_resumes_with_another_batch_size(ranks):
     seen = [row for found in ranks for row in found["whole 1"]["seen"][:12] + found["halved"]["seen"]]
     assert set(seen) == set(ROWS) and min(np.bincount(seen)) == 2
-    assert len(seen) == 2 * 61 + 2  # each epoch's last step has one row, and so one filler
+    assert len(seen) == 2 * 61
 
 
 @pytest.mark.parametrize(("run", "steps", "updates"), [("more updates", 10, 22), ("fewer updates", 4, 10)])
@@ -138,8 +138,8 @@ def test_a_plain_loop_gathers_61_rows_as_61(ranks):
             assert names == list(map(str, numbers))
 
 
-def test_a_loader_that_accelerate_shards_again_warns(ranks):
-    assert any("Accelerate is sharding them again" in warning for warning in ranks[0]["wrapped"])
+def test_a_loader_that_accelerate_would_shard_again_raises(ranks):
+    assert all("Accelerate is sharding them again" in found["wrapped"] for found in ranks)
 
 
 def test_a_language_model_trains_on_lists_of_tokens(tmp_path, server, transformers):

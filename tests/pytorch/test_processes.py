@@ -69,16 +69,6 @@ def test_a_dataloader_with_no_worker_gives_each_row_once(numbers, server, wrap):
         assert [n for batch in wrap(loader, 0) for n in batch["data"].tolist()] == list(range(22))
 
 
-def test_a_loader_that_accelerate_would_shard_again_raises(numbers, server, wrap, torch):
-    from accelerate.data_loader import prepare_data_loader
-
-    inner = torch.utils.data.DataLoader(
-        wrap(Loader(numbers, 2, rank=0, world_size=2, server=server), 0).dataset
-    )
-    with pytest.raises(RuntimeError, match=r"sharding them again.*hf\.prepare"):
-        list(prepare_data_loader(inner, num_processes=2, process_index=0, dispatch_batches=False))
-
-
 def test_a_dataloader_that_forks_beside_a_running_loader_does_it_no_harm(numbers, either_server, torch):
     other = torch.utils.data.DataLoader(range(4), 4, num_workers=1, multiprocessing_context="fork")
     rows = []
