@@ -11,9 +11,9 @@ from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations
 from batchwire_server.formats import Format, Precedence, ShardsByColumn, SourceFiles, extension_of
+from batchwire_server.formats.class_folders import LABEL, folder_labels, noting_folders
 from batchwire_server.formats.reader import OpenContext, Origin, Reader, Shard, chosen_columns, read_by_taking
-from batchwire_server.formats.splits import is_split
-from batchwire_server.storage import Entry
+from batchwire_server.storage import Entry, Storage
 
 LFS_MAGIC = b"version https://git-lfs.github.com/spec/"
 LFS_ADVICE = "is a Git LFS pointer, not the data itself. Run `git lfs pull` in its repository."
@@ -21,9 +21,13 @@ _LFS_BYTES = 200  # no pointer is longer
 
 PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
 PATH_BYTES = 64
-_LABEL = Column("label", Kind.DENSE, np.dtype(np.int64))
+_LABEL = Column(LABEL, Kind.DENSE, np.dtype(np.int64))
 _CLUTTER = ("thumbs.db", "desktop.ini")
-_NOTES = frozenset("csv json jsonl log md parquet txt xml yaml yml".split())  # noqa: SIM905
+_NOTES = frozenset(
+    "cfg csv html ini ipynb json jsonl log lst md md5 parquet pdf py rst sh sha256 toml tsv txt xml yaml "  # noqa: SIM905
+    "yml".split()
+)
+_NOTE_NAMES = ("readme", "licence", "license", "copying", "citation", "notice", "makefile")
 _UNREAD_IMAGES = ("arw", "cr2", "cr3", "dcm", "dng", "exr", "heic", "heif", "jxl", "nef", "psd", "tga")
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
@@ -53,26 +57,29 @@ class FilesFormat(Format):
         if found.entries[0].explicit:
             return candidates
         for entry in (entry for entry in found.entries if entry.base_name in _METADATA):
-            found.warnings.append(
-                f"{entry.path!r} is not read: every image is a row, listed there or not, and has none of its "
-                "columns. Look them up by `path`, or write the dataset as parquet."
+            context.refuse(
+                "skipped_files",
+                f"{entry.path!r} would not be joined to the files: each would be a row, listed there or not, "
+                "with none of its columns. Write the dataset as parquet, or name only the files, with a glob "
+                f"such as {found.root + '**/*.jpg'!r}, and look their rows up by `path`.",
             )
-            break
         candidates = [entry for entry in candidates if entry.base_name.lower() not in _CLUTTER]
         images = [entry for entry in candidates if self.claims(entry.name)]
         others = [entry for entry in candidates if not self.claims(entry.name)]
         if len(images) <= len(others) or (others and not found.is_folder):
-            return candidates
-        strays = [entry for entry in others if extension_of(entry.name) not in _NOTES]
+            return noting_folders(candidates, found, context)
+        strays = [entry for entry in others if not _is_note(entry)]
         if strays := strays or [e for e in found.entries if extension_of(e.name) in _UNREAD_IMAGES]:
-            found.warnings.append(
-                f"{found.root!r} is a folder of images, so other files, such as {strays[0].name!r}, are "
-                f'skipped. To read every file, name {found.root + "**/*"!r} with format="files".'
+            context.refuse(
+                "skipped_files",
+                f"{found.root!r} is a folder of images, so other files, such as {strays[0].name!r}, would be "
+                f'skipped. To read every file, name {found.root + "**/*"!r} with format="files". To read '
+                f"some, use a glob such as {found.root + '**/*.' + images[0].name.rpartition('.')[2]!r}.",
             )
-        return images
+        return noting_folders(images, found, context)
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
-        return Shard(entry, {}, "")
+        return Shard(entry, dict(entry.facts), "")
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         return FilesReader({"data": shards}, context, paired=False)
@@ -80,24 +87,13 @@ class FilesFormat(Format):
     def open_paired(self, shards: ShardsByColumn, context: OpenContext) -> Reader:
         return FilesReader(shards, context, paired=True)
 
-    def warnings(self, shards: ShardsByColumn, context: OpenContext, *, detected: bool) -> Iterator[str]:
-        entries = [shard.entry for shard in shards.get("", ())]
-        loose = [entry for entry in entries if "/" not in entry.name]
-        folders = {entry.name.partition("/")[0] for entry in entries if "/" in entry.name}
-        if loose and len(folders) > 1 and 2 * len(loose) < len(entries):
-            yield (
-                f"There is no `label`, because some files, such as {loose[0].path!r}, lie in no class "
-                f"folder. To leave those out, name {loose[0].path.removesuffix(loose[0].name) + '*/'!r}."
-            )
-        elif not loose and len(folders) == 1 and len({e.name.rpartition("/")[0] for e in entries}) > 1:
-            top = entries[0].path.removesuffix(entries[0].name) + folders.pop()
-            yield (
-                f"Every row's `label` is 0, because all the files lie under {top!r}. If the folders in that "
-                "are the classes, name it instead."
-            )
-
 
 FILES = FilesFormat()
+
+
+def _is_note(entry: Entry) -> bool:
+    """Whether it tells of the data, as a README or a script does, and so is no loss."""
+    return extension_of(entry.name) in _NOTES or entry.base_name.lower().startswith(_NOTE_NAMES)
 
 
 def paths_of(shards: Sequence[Shard], rows: np.ndarray) -> pa.Array:
@@ -174,9 +170,12 @@ class FilesReader(FilePerRowReader):
         self._cells = {name: FileColumn(shards, context) for name, shards in groups.items()}
         super().__init__(list(self._cells.values()))
         known = [Column(name, Kind.ARROW, arrow_type=pa.large_binary()) for name in groups]
-        self._labels = np.empty(0, np.int64) if paired else _labels(self.shards)
         if not paired:
-            known += [PATH, _LABEL] if len(self._labels) else [PATH]
+            labels, self.classes = folder_labels(self.shards, context)
+            known.append(PATH)
+            if labels is not None:
+                self._labels = labels
+                known.append(_LABEL)
         self.columns = chosen_columns(known, context, f"files such as {self.shards[0].entry.path!r}")
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
@@ -190,12 +189,5 @@ class FilesReader(FilePerRowReader):
                 taken[column.name] = self._cells[column.name].take(rows)
         return taken
 
-
-def _labels(shards: Sequence[Shard]) -> np.ndarray:
-    """As torchvision numbers them: by the top folders, in plain string order. Empty with no classes."""
-    parts = [shard.entry.name.partition("/") for shard in shards]
-    classes = sorted({folder for folder, _, _ in parts})
-    if not all(slash for _, slash, _ in parts) or (len(classes) > 1 and all(map(is_split, classes))):
-        return np.empty(0, np.int64)
-    numbers = {name: number for number, name in enumerate(classes)}
-    return np.array([numbers[folder] for folder, _, _ in parts], np.int64)
+    def section_key(self, section: int, storage: Storage | None) -> str:
+        return super().section_key(section, storage) + self.classes.change

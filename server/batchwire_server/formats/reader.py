@@ -20,12 +20,15 @@ from batchwire_server.base.limits import MIB
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations
+from batchwire_server.formats.classes import Classes
 from batchwire_server.storage import Access, Entry, File, FileMaps, Storage
 
 PARTS_FETCHED = 8
 """A reader that streams holds at most this many times `part_bytes` of stored bytes."""
 PAGE_BYTES = 2 << 20
 """What such a reader usually holds for each column: a decompressed page and a dictionary."""
+CLASS_NAMES = "classes"
+"""The item of a header that names the shard's classes."""
 
 
 class ColumnCost(NamedTuple):
@@ -123,6 +126,8 @@ class Reader(ABC):
     """Whether a shard is one array, so that a column of scalars is a run of tokens that Pack can cut."""
     date_partitions: frozenset[str] = frozenset()
     """Columns of text that come from folders' names, and hold only ISO dates."""
+    classes: Classes = Classes()
+    """How its labels are numbered. A reader that changes their numbers must say so in `section_key` too."""
     maps: FileMaps | None = None
     """Its files, if rows can be copied from maps just as they lie. Then `extents` and `take_mapped` work."""
 
@@ -241,14 +246,14 @@ class Reader(ABC):
 
 
 def _key_of(shards: Sequence[Shard], storage: Storage | None) -> str:
-    """The header counts, since a manifest may have said anything of a file."""
+    """The header counts, since a manifest may have said anything of a file. Names alone change no value."""
     found = hashlib.sha256()
     for shard in shards:
         files = shard.entry.file, *shard.companions
         pins = [storage.pin_text(file) if storage else [file.uri, file.size, file.version] for file in files]
-        found.update(
-            json.dumps([pins, shard.entry.path, shard.entry.name, shard.header], sort_keys=True).encode()
-        )
+        if CLASS_NAMES in (header := shard.header):
+            header = {key: value for key, value in header.items() if key != CLASS_NAMES}
+        found.update(json.dumps([pins, shard.entry.path, shard.entry.name, header], sort_keys=True).encode())
     return found.hexdigest()
 
 

@@ -16,7 +16,7 @@ from batchwire_server.storage.streams import StoredFile
 
 
 class ArrowReader(RowGroupReader):
-    format = "arrow"
+    format, names_classes = "arrow", True
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         super().__init__(shards, context)

@@ -14,6 +14,7 @@ from batchwire_server.formats.parquet import thrift
 from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
+from batchwire_server.formats.row_groups.class_labels import class_header
 from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, blaming, group_header
 from batchwire_server.storage import Entry
 
@@ -46,7 +47,11 @@ class Footer:
         self.metadata, self.content_hash, path = metadata, content_hash, entry.path
         limits.enforce(metadata.num_columns, limits.COLUMNS, f"Columns in {path!r}", "Store them as lists.")
         decoder = self.decoder(pa.BufferReader(b""))
-        self.schema: pa.Schema = decoder.schema_arrow.remove_metadata()
+        schema = decoder.schema_arrow
+        self.schema: pa.Schema = schema.remove_metadata()
+        self.class_header = class_header(
+            schema.with_metadata((metadata.metadata or {}) | (schema.metadata or {}))
+        )
         self.groups = thrift.row_groups(encoded)
         self.rows = [group.rows for group in self.groups]  # some writers leave the footer's own total at zero
         for rows, chunks in self.groups:
@@ -139,7 +144,7 @@ def _summary(footer: Footer) -> dict[str, Any]:
         else:
             nulls[name] = "u" if None in counts or _looks_null(footer, name, chunks) else "n"
     letters = "".join(nulls.get(name, "u") for name in footer.schema.names)
-    return group_header(footer.schema, footer.rows, size, letters)
+    return group_header(footer.schema, footer.rows, size, letters) | footer.class_header
 
 
 def _looks_null(footer: Footer, name: str, chunks: list[tuple[Leaf, ColumnChunk]]) -> bool:

@@ -18,7 +18,7 @@ from batchwire_server.formats.row_groups.reading import RowGroupReader
 
 
 class ParquetReader(RowGroupReader):
-    format = "parquet"
+    format, names_classes = "parquet", True
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         super().__init__(shards, context)
@@ -48,7 +48,8 @@ class ParquetReader(RowGroupReader):
         yield known
         shard, group = self.group_of(section)
         found = self._footer(shard)
-        stored = [c for c in self.columns if c.name not in known and not types.children(c.arrow_type)]
+        unlike_stored = {*known, *(path[0] for path in self.renumbering(shard))}
+        stored = [c for c in self.columns if c.name not in unlike_stored and not types.children(c.arrow_type)]
         with blaming("parquet", self.shards[shard].entry.path):
             bounds = {column.name: statistics.of_chunk(found, group, column) for column in stored}
         yield {**known, **bounds}

@@ -41,19 +41,25 @@ def group_header(
 
 
 def schema_to_text(schema: pa.Schema) -> str:
-    return _deflated(schema.serialize().to_pybytes())
-
-
-@functools.lru_cache(16)
-def _deflated(serialized: bytes) -> str:
-    return base64.b64encode(zlib.compress(serialized)).decode()
+    return deflated(schema.serialize().to_pybytes())
 
 
 def schema_from_text(text: str) -> pa.Schema:
     try:
-        serialized = zlib.decompressobj().decompress(base64.b64decode(text), limits.PARQUET_FOOTER_BYTES)
-        return pa.ipc.read_schema(pa.py_buffer(serialized))
-    except (zlib.error, EOFError) as error:
+        return pa.ipc.read_schema(pa.py_buffer(inflated(text)))
+    except EOFError as error:
+        raise ValueError(str(error)) from error
+
+
+@functools.lru_cache(16)
+def deflated(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data)).decode()
+
+
+def inflated(text: str) -> bytes:
+    try:
+        return zlib.decompressobj().decompress(base64.b64decode(text), limits.PARQUET_FOOTER_BYTES)
+    except zlib.error as error:
         raise ValueError(str(error)) from error
 
 

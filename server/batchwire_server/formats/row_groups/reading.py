@@ -10,11 +10,14 @@ from batchwire._shared.columns import Column, Kind, Rows, Values
 from batchwire._shared.columns.from_arrow import to_tensor
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
+from batchwire_server.formats import FORMATS
 from batchwire_server.formats.reader import Bounds, OpenContext, Reader, Shard
 from batchwire_server.formats.row_groups import arrays
 from batchwire_server.formats.row_groups.arrays import Arrays
+from batchwire_server.formats.row_groups.class_labels import ClassLabels, Tables, renumbered
 from batchwire_server.formats.row_groups.header import blaming
 from batchwire_server.formats.row_groups.schema import UnifiedSchema
+from batchwire_server.storage import Storage
 
 
 class RowGroupReader(Reader):
@@ -22,6 +25,8 @@ class RowGroupReader(Reader):
 
     schemaless = False
     """Whether its shards' columns and types follow from their rows, and so are expected to differ."""
+    names_classes = False
+    """Whether its shards' headers have a `class_header`."""
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self.shards, self.context = shards, context
@@ -42,6 +47,11 @@ class RowGroupReader(Reader):
             remote=any(shard.entry.file.remote for shard in shards),
         )
         self.first_sections = np.cumsum([0, *(len(shard.header["rows"]) for shard in shards)])
+        self._labels: ClassLabels | None = None
+        if self.names_classes:
+            served = [column.name for column in self.columns]
+            self._labels = ClassLabels(FORMATS[self.format], shards, self.schema.stored, served, context)
+            self.classes = self._labels.classes
 
     @abstractmethod
     def decode(self, shard: int, group: int, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:
@@ -54,26 +64,37 @@ class RowGroupReader(Reader):
             return
         shard, group = self.group_of(section)
         path, constants = self.shards[shard].entry.path, self.schema.constants[shard]
+        tables = self.renumbering(shard)
         names = [column.name for column in self.columns if column.name not in constants]
         # It is called even with only partition keys to serve, so that the file can vouch for the row count.
         decoded = self.decode(shard, group, names, part_bytes)
         for part in decoded if names else _blanks(stop, part_bytes):
             rows = len(next(iter(part.values())))
             part |= {name: pa.repeat(value, rows) for name, value in constants.items()}
-            yield {column.name: self._served(part[column.name], column, path) for column in self.columns}
+            yield {c.name: self._served(part[c.name], c, path, tables) for c in self.columns}
 
     def statistics(self, section: int) -> Iterator[Mapping[str, Bounds]]:
         constants = self.schema.constants[self.shard_of(section)]
         yield {c.name: bounds_of(constants[c.name], c) for c in self.columns if c.name in constants}
+
+    def section_key(self, section: int, storage: Storage | None) -> str:
+        key = super().section_key(section, storage)
+        return key + self._labels.key(self.shard_of(section)) if self._labels and self.classes.change else key
+
+    def renumbering(self, shard: int) -> Tables:
+        return self._labels.tables(shard) if self._labels else {}
 
     def group_of(self, section: int) -> tuple[int, int]:
         """A section's shard, and its number among that shard's groups."""
         shard = self.shard_of(section)
         return shard, int(section - self.first_sections[shard])
 
-    def _served(self, array: pa.Array, column: Column, path: str) -> Values:
+    def _served(self, array: pa.Array, column: Column, path: str, tables: Tables) -> Values:
         with blaming(self.format, path, column.name):
             array = arrays.conform(array, column.arrow_type)
+            for (name, *fields), table in tables.items():
+                if name == column.name:
+                    array = renumbered(array, fields, table)
             if column.kind is Kind.DENSE:
                 values, nulls = to_tensor(array)
                 if nulls is not None:

@@ -1,0 +1,108 @@
+"""Labels from folders' names. As in torchvision, a source's top folders are numbered in plain string order.
+
+A folder that gives no row keeps its number, so that a train and a test set agree whatever each lacks. The
+listing notes such folders in one shard's header, where a manifest keeps them.
+"""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchwire import DataError
+from batchwire._shared.data.rules import Rules
+from batchwire._shared.position import short_hash
+from batchwire_server.formats import SourceFiles
+from batchwire_server.formats.classes import Classes, Numbering, clash, merged
+from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.splits import is_split
+from batchwire_server.storage import Entry
+
+LABEL = "label"
+_FOLDERS = "folders"  # in a header
+
+
+def noting_folders(rows: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
+    """One source's files. The first also lists its class folders, if the files' names may not show all."""
+    if context.rules is Rules.V1 or not rows or not all("/" in entry.name for entry in rows):
+        return rows
+    folders = {entry.name.partition("/")[0] for entry in rows}
+    others = context.storage.other_folders(found.root, folders, context.progress)
+    if found.until_ns is not None:
+        others = {name: changed for name, changed in others.items() if changed <= found.until_ns}
+    found.changed_ns = max([found.changed_ns, *others.values()])
+    # A file that is reached twice is read once, which may leave a folder of links with no rows.
+    if not others and len({entry.file.uri for entry in rows}) == len(rows):
+        return rows
+    return [rows[0]._replace(facts=((_FOLDERS, json.dumps(sorted([*folders, *others]))),)), *rows[1:]]
+
+
+def folder_labels(shards: Sequence[Shard], context: OpenContext) -> tuple[np.ndarray | None, Classes]:
+    """Each file's number, or None if the files do not lie in class folders."""
+    entries = [shard.entry for shard in shards]
+    folders = [entry.name.partition("/")[0] if "/" in entry.name else "" for entry in entries]
+    plain = tuple(sorted(set(folders)))
+    wanted = LABEL in (context.columns or [LABEL])
+    if context.classes:
+        numbering = context.classes
+        folders = [name or entry.path.split("/")[-2] for name, entry in zip(folders, entries, strict=True)]
+        if unknown := set(folders).difference(numbering):
+            raise DataError(
+                f"{entries[folders.index(min(unknown))].path!r} lies in the folder {min(unknown)!r}, which "
+                "`classes` does not name. Add it, or leave the folder out with a glob."
+            )
+    else:
+        if wanted and context.rules > Rules.V1:
+            _refuse_unclear(shards, folders, context)
+        if "" in plain or _are_splits(plain):
+            return None, Classes()
+        numbering = plain if context.rules is Rules.V1 else _all_folders(shards, folders, agreeing=wanted)
+        if _are_splits(numbering):
+            return None, Classes()
+    numbers = {name: number for number, name in enumerate(numbering)}
+    is_plain = numbering[: len(plain)] == plain
+    change = "" if is_plain else short_hash([[name, numbers[name]] for name in sorted(set(folders))])
+    return np.array([numbers[name] for name in folders], np.int64), Classes({(LABEL,): numbering}, change)
+
+
+def _are_splits(folders: Numbering) -> bool:
+    return len(folders) > 1 and all(map(is_split, folders))
+
+
+def _all_folders(shards: Sequence[Shard], folders: Sequence[str], *, agreeing: bool) -> Numbering:
+    """Those with rows and those without. If `agreeing`, each source by itself must number them so too."""
+    by_root: dict[str, set[str]] = {}
+    for shard, folder in zip(shards, folders, strict=True):
+        names = by_root.setdefault(_root(shard.entry), set())
+        names.add(folder)
+        if shard.header:
+            names.update(map(str, json.loads(shard.header[_FOLDERS])))
+    _, conflict = merged({root: tuple(sorted(names)) for root, names in by_root.items()})
+    if conflict and agreeing:
+        first, second, how = conflict
+        raise DataError(clash(f"The folders {first!r}", repr(second), how, (LABEL,)))
+    return tuple(sorted(set().union(*by_root.values())))
+
+
+def _refuse_unclear(shards: Sequence[Shard], folders: Sequence[str], context: OpenContext) -> None:
+    """Layouts that look as if they had classes, but not in the top folders alone."""
+    entries, distinct = [shard.entry for shard in shards], set(folders)
+    unlabelled = 'For files with no labels, pass columns=["data"].'
+    few_loose = len(distinct) > 2 and 0 < 2 * folders.count("") < len(folders)
+    if few_loose and not shards[0].from_manifest:  # for which `index` has been told to go on
+        loose = entries[folders.index("")]
+        context.refuse(
+            "stray_shards",
+            f"Some files, such as {loose.path!r}, lie in no class folder, so the rows would have no `label`. "
+            f"To leave those out, name {_root(loose) + '*/'!r}. {unlabelled}",
+        )
+    elif len(distinct) == 1 and len({entry.name.rpartition("/")[0] for entry in entries}) > 1:
+        raise DataError(
+            f"Every row would have the same `label`, because all the files lie under "
+            f"{_root(entries[0]) + folders[0]!r}. If the folders in that are the classes, name it instead. "
+            f"If it is one class, pass classes=[{folders[0]!r}]. {unlabelled}"
+        )
+
+
+def _root(entry: Entry) -> str:
+    return entry.path.removesuffix(entry.name)
