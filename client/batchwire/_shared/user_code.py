@@ -41,7 +41,9 @@ def set_worker_info(info: WorkerInfo) -> None:
 _ALIGNMENT = 64
 
 
-def dump_code(obj: Any, worker_init: Callable[[int], None] | None = None) -> bytes:
+def dump_code(
+    obj: Any, worker_init: Callable[[int], None] | None = None, sharded: bool | None = None
+) -> bytes:
     """Whatever the main script defines goes by value, so that no worker has to run the script.
 
     Arrays and tensors lie outside the pickle, aligned, so that workers can share one copy of them.
@@ -60,7 +62,7 @@ def dump_code(obj: Any, worker_init: Callable[[int], None] | None = None) -> byt
     body = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     try:
-        Pickler(body, protocol=5, buffer_callback=buffers.append).dump((obj, worker_init))
+        Pickler(body, protocol=5, buffer_callback=buffers.append).dump((obj, worker_init, sharded))
     except Exception as error:
         name = getattr(obj, "__qualname__", type(obj).__qualname__)
         also = "" if worker_init is None else " or its worker_init"
@@ -81,7 +83,7 @@ def _as_tensor(array: Any) -> Any:
     return torch.from_numpy(array)
 
 
-def load_code(data: memoryview) -> tuple[Any, Callable[[int], None] | None]:
+def load_code(data: memoryview) -> tuple[Any, Callable[[int], None] | None, bool | None]:
     """Take on the parent's surroundings, and rebuild what it dumped. Arrays are views of `data`."""
     end = 8 + int.from_bytes(data[:8], "little")
     path, sys.argv, folder, recursion_limit, sizes = pickle.loads(data[8:end])

@@ -36,7 +36,10 @@ class IterableSource:
         self._lock = threading.Lock()
 
     def epoch(self, context: RowContext, rows_per_take: int) -> "IterableEpoch":
-        """Nothing is read until its first `take`. The caller must `close` it."""
+        """Nothing is read until its first `take`. The caller must `close` it.
+
+        The context's first key is the rank's own, and its last is the same on every rank.
+        """
         return IterableEpoch(self, context, rows_per_take)
 
     def learn(self, found: Any) -> WorkerColumns:
@@ -118,7 +121,8 @@ class IterableEpoch:
 
     def _begin(self) -> deque[WorkerRows]:
         pool, context, stream = self._pool, self._context, self._stream
-        request = "begin", (self._number, asker(context), int(context.keys[0]), stream.wanted)
+        own_key, common_key = int(context.keys[0]), int(context.keys[-1])
+        request = "begin", (self._number, asker(context), own_key, common_key, stream.wanted)
         assignments = [pool.submit(Assignment(self._owner, request), worker) for worker in range(pool.size)]
         table = stream.table
         for worker, assignment in enumerate(assignments):

@@ -35,6 +35,8 @@ class Code:
     worker_init: str | None = None
     """A target too."""
     workers: int | None = None
+    sharded: bool | None = None
+    """As for `from_iterable`. A pickle holds its own."""
 
 
 class Died(Exception):
@@ -72,7 +74,8 @@ class WorkerProcess:
                 environment=environment,
             )
         arguments = pickle.dumps(dict(code.arguments))
-        return self.ask(("load", (code.kind, pickle_fd, code.target, arguments, code.worker_init)))[0]
+        request = "load", (code.kind, pickle_fd, code.target, arguments, code.worker_init, code.sharded)
+        return self.ask(request)[0]
 
     def ask(self, request: Any, parts: Sequence[Any] = ()) -> tuple[Any, np.ndarray]:
         """The result, and its bulk, which is good until the next call. After an exception, `end` it."""

@@ -74,7 +74,7 @@ class CodeRegistry:
         code = pool.code
         workers = pool.size if kind == "iterable" else None  # only an iterable's rows depend on it
         parts = [code.target, code.arguments, code.worker_init, workers, pool.source_hash]
-        return json.dumps(parts, sort_keys=True, default=repr)
+        return json.dumps(parts + ["in turns"] * (code.sharded is False), sort_keys=True, default=repr)
 
     def _open(self, name: str, kind: str, progress: Progress) -> WorkerPool:
         if self._closed:

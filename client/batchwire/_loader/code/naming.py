@@ -20,7 +20,7 @@ def describe_data(data: Dataset | Mix) -> tuple[pb.Data, list[Code]]:
     def name_code(obj: Any) -> str:
         name = f"<python {len(code)}>"
         if isinstance(obj, PythonSource):
-            code[name] = Code(name, obj.kind, obj.workers, dump_code(obj.obj, obj.worker_init))
+            code[name] = Code(name, obj.kind, obj.workers, dump_code(obj.obj, obj.worker_init, obj.sharded))
             return name
         if id(obj) not in by_identity:
             pickled = dump_code(obj)

@@ -3,4 +3,7 @@
 `main` starts the `worker`, which calls the user's code in the right `surroundings`, turns what that returns
 into `values`, and `checking` holds those to the first row's columns. Rows cross to the server as a `parcel`,
 over a `channel`; the server imports those two as well.
+
+`generator_search` finds the random generators that the code holds. `held_generators` seeds them for each row,
+and `iterable_generators` for each epoch of an iterable, whose items `sharing` divides among the workers.
 """

@@ -1,7 +1,9 @@
-"""The process-wide state that users' code reads: `worker_info()`, the global generators, and torch's."""
+"""The process-wide state that users' code reads: `worker_info()`, the global generators, and the ways in
+which torch and WebDataset learn who is reading."""
 
 import random
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -9,22 +11,34 @@ from typing import Any
 import numpy as np
 
 from batchwire._shared.user_code import WorkerInfo, set_worker_info, worker_info
+from batchwire_server.python.worker.sharing import Sharing, place_of, refusal
+from batchwire_server.python.worker.values import Misfit
 
 
 class Surroundings:
-    """Also an import hook, so that torch is set up whenever the user's code gets round to importing it."""
+    """Also an import hook, so that each library is set up whenever the user's code imports it."""
 
     def __init__(self) -> None:
         self._torch: Any = None
         self._key = self._shared_key = 0
+        self._sharing = Sharing(None)
+        self._takes_turns = False
+        self._adopters: dict[str, Callable[[Any], None]] = {
+            "torch": self._adopt_torch,
+            "webdataset": self._adopt_webdataset,
+        }
         sys.meta_path.insert(0, self)
-        if "torch" in sys.modules:
-            self._adopt(sys.modules["torch"])
+        for name in self._adopters.keys() & sys.modules.keys():
+            self._adopters[name](sys.modules[name])
 
-    def enter(self, info: WorkerInfo, shared_key: int) -> None:
-        """`shared_key` is the same in every worker."""
+    def enter(self, info: WorkerInfo, shared_key: int, sharing: Sharing | None = None) -> None:
+        """`shared_key` is the same in every worker. Only an iterable has a `sharing`."""
         set_worker_info(info)
         self._shared_key = shared_key
+        if sharing:
+            if not self._takes_turns and sharing.sharded is False:
+                self._replace_entropy()
+            self._sharing, self._takes_turns = sharing, sharing.sharded is False
         self._tell_torch()
 
     def seed(self, key: int) -> None:
@@ -51,7 +65,7 @@ class Surroundings:
             self._torch.set_rng_state(torch)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch":
+        if name not in self._adopters:
             return None
         specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)
@@ -61,22 +75,75 @@ class Surroundings:
             def execute_and_adopt(module: ModuleType) -> None:
                 state = self.save()  # the row that happens to import torch must draw what any other would
                 execute(module)
-                self._adopt(module)
+                self._adopters[name](module)
                 self.restore(state)
 
             spec.loader.exec_module = execute_and_adopt  # type: ignore[method-assign]
         return spec
 
-    def _adopt(self, torch: Any) -> None:
+    def _adopt_torch(self, torch: Any) -> None:
         self._torch = torch
         torch.set_num_threads(1)
+        from torch.utils.data._utils.worker import WorkerInfo as TorchInfo
+
+        surroundings = self
+
+        class WatchedInfo(TorchInfo):
+            def __getattribute__(self, name: str) -> Any:
+                if name == "num_workers":  # its `id` alone is often read just to make a seed
+                    surroundings._sharing.by_worker = True
+                return super().__getattribute__(name)
+
+        self._torch_info: Any = WatchedInfo
         self._tell_torch()
 
     def _tell_torch(self) -> None:
         if self._torch and (info := worker_info()):
             from torch.utils.data._utils import worker
 
-            seed = (self._shared_key >> 2) + info.id  # as in torch, `seed - id` is common to all workers
-            worker._worker_info = worker.WorkerInfo(
-                id=info.id, num_workers=info.num_workers, seed=seed, dataset=info.dataset
+            _, _, number, workers = self._place(info)
+            seed = (self._shared_key >> 2) + number  # as in torch, `seed - id` is common to all workers
+            worker._worker_info = self._torch_info(
+                id=number, num_workers=workers, seed=seed, dataset=info.dataset
             )
+
+    def _place(self, info: WorkerInfo) -> tuple[int, int, int, int]:
+        """Where workers take turns, libraries are told that they read alone, or they would split again."""
+        return (0, 1, 0, 1) if self._takes_turns else place_of(info)
+
+    def _adopt_webdataset(self, webdataset: Any) -> None:
+        """It would take its rank from $RANK or a process group, of which a worker may have neither."""
+        try:
+            ask, pick = webdataset.utils.pytorch_worker_info, webdataset.filters.pick
+        except AttributeError:  # a release that is laid out otherwise is left to itself
+            return
+
+        def who(group: Any = None) -> Any:
+            if not (info := worker_info()):
+                return ask(group)
+            caller, sharing = sys._getframe(1), self._sharing
+            name, has_ranks = caller.f_code.co_name, place_of(info)[1] > 1
+            if name == "single_node_only" and has_ranks and not self._takes_turns:
+                raise Misfit(refusal("its ranks") + " Or give it nodesplitter=webdataset.split_by_node.")
+            resampled = caller.f_back and caller.f_back.f_code.co_qualname == "ResampledShards.__iter__"
+            by_worker = sharing.by_worker or name == "split_by_worker" or bool(resampled)
+            own_ranks = ask(group)[:2]  # this reads torch's `num_workers`, which then shows nothing
+            sharing.by_worker = by_worker
+            sharing.by_rank |= name == "split_by_node" or bool(resampled)
+            place = self._place(info)
+            return place if has_ranks else (*own_ranks, *place[2:])
+
+        webdataset.utils.pytorch_worker_info = who
+        # Its shuffles are seeded by the clock, and workers that take turns must shuffle alike.
+        webdataset.filters.pick = lambda buffer, rng: pick(buffer, random if self._takes_turns else rng)
+
+    @staticmethod
+    def _replace_entropy() -> None:
+        """Workers that take turns must make the same items, even from a generator made with no seed."""
+        seed = random.Random.seed
+
+        def seed_alike(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            seed(generator, random.getrandbits(128) if a is None else a, version)
+
+        random.Random.seed = seed_alike  # type: ignore[method-assign, assignment]
+        np.random.bit_generator.randbits = random.getrandbits  # type: ignore[attr-defined]

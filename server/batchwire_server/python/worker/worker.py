@@ -26,8 +26,11 @@ from batchwire._shared.user_code import WorkerInfo
 from batchwire_server.base.hashing import derive
 from batchwire_server.python.worker.checking import RowCheck, batch_of, copy_row, describe, named
 from batchwire_server.python.worker.code_hash import hash_of_code
+from batchwire_server.python.worker.held_generators import HeldGenerators
+from batchwire_server.python.worker.iterable_generators import EpochGenerators, GeneratorHistory
 from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain
 from batchwire_server.python.worker.row_generators import generators
+from batchwire_server.python.worker.sharing import FirstOrders, Sharing, is_shared
 from batchwire_server.python.worker.surroundings import Surroundings
 from batchwire_server.python.worker.values import Misfit
 
@@ -37,6 +40,8 @@ Wanted = tuple[tuple[str, ...] | None, frozenset[str] | None]
 """The columns selected, and those that may be ragged."""
 
 _END = object()
+_BY_ROW = frozenset(["probe_row", "take", "probe_map", "map", "probe_batch", "map_batch"])
+"""The requests that can be run again, with the same result."""
 _TRACEBACK_CHARACTERS = 6000
 
 
@@ -47,6 +52,8 @@ class OpenEpoch:
     rows: Iterator[Any]
     info: WorkerInfo
     key: int
+    sharing: Sharing
+    held: EpochGenerators
     first: Mapping[Any, Any] | None = None
     problem: str | None = None
     generators: tuple[Any, ...] = ()
@@ -62,22 +69,35 @@ class Worker:
         self._length: int | None = None
         self._source_hash = ""
         self._worker_init: Callable[[int], None] | None = None
+        self._held = HeldGenerators(None)
+        self._sharded: bool | None = None
+        self._sharings: dict[tuple[int, int], Sharing] = {}
+        """By rank and world size."""
+        self._history = GeneratorHistory()
+        self._first_orders = FirstOrders()
         self._readings: dict[int, OpenEpoch] = {}
         self._current: OpenEpoch | None = None
         self._reported = time.monotonic()
 
     def load(
-        self, kind: str, pickle_fd: int | None, target: str | None, arguments: bytes, init: str | None
+        self,
+        kind: str,
+        pickle_fd: int | None,
+        target: str | None,
+        arguments: bytes,
+        init: str | None,
+        sharded: bool | None,
     ) -> Any:
         """Returns as `loaded` does. The code is named by `target`, or else pickled in `pickle_fd`."""
         data: Any = None
+        self._sharded = sharded
         if pickle_fd is not None:
             data = mmap.mmap(pickle_fd, 0, access=mmap.ACCESS_COPY)  # shared with other workers until written
             os.close(pickle_fd)
 
         def make() -> Any:
             if target is None:
-                found, self._worker_init = user_code.load_code(memoryview(data))
+                found, self._worker_init, self._sharded = user_code.load_code(memoryview(data))
                 return found
             found = pkgutil.resolve_name(target)
             options = pickle.loads(arguments)
@@ -88,6 +108,7 @@ class Worker:
 
         self._surroundings.seed(0)  # an object that draws as it is built must be the same in every worker
         self._make, self._object = make, make()
+        self._held = HeldGenerators(self._object)
         if init is not None:
             self._worker_init = pkgutil.resolve_name(init)
         if kind == "indexable":
@@ -105,7 +126,7 @@ class Worker:
     def probe_row(self, row: int, wanted: Wanted) -> Any:
         """Returns what `_describe` does, or what is wrong with the row."""
         self._enter((0, 1, 0))
-        self._surroundings.seed(0)
+        self._seed(0)
         try:
             return _describe(named(self._object[row]), wanted)
         except BaseException as error:
@@ -121,7 +142,7 @@ class Worker:
         """`kinds` says what becomes of a column of Python objects that the function hands on as it came."""
         given = MapInputs(self._bulk, inputs).row(0)
         self._enter(asker)
-        self._surroundings.seed(key)
+        self._seed(key)
         try:
             made = self._call(dict(given), np.random.default_rng(key))
             handed_on = {
@@ -137,7 +158,7 @@ class Worker:
         """As `probe_map`, for a batched function and a batch of one row."""
         given = MapInputs(self._bulk, inputs).row(0)
         self._enter(asker)
-        self._surroundings.seed(key)
+        self._seed(key)
         try:
             made = batch_of(self._call(dict(given), np.random.default_rng(key)), 1)
             handed_on = {
@@ -154,7 +175,7 @@ class Worker:
         given, schema = MapInputs(self._bulk, inputs).row(0), _schema(fields, False)
         kept = {field.name: _pickles(given[field.name]) for field in schema.fields if field.kind == KEPT}
         self._enter(asker)
-        self._surroundings.seed(key)
+        self._seed(key)
         started = time.perf_counter()
         writer, problems = ParcelWriter(self._channel.outbox, schema.fields, rows), {}
         try:
@@ -186,23 +207,36 @@ class Worker:
 
         return self._fill(asker, schema, keys, make)
 
-    def begin(self, number: int, asker: Asker, key: int, wanted: Wanted) -> Any:
-        """Open an epoch. Returns as `probe_row` does for its first row, or None if it has none."""
+    def begin(self, number: int, asker: Asker, key: int, common_key: int, wanted: Wanted) -> Any:
+        """Open an epoch. Returns as `probe_row` does for its first row, or None if it has none.
+
+        `key` is the rank's own, and `common_key` is the same on every rank.
+        """
         self._switch(None)
         source = self._object
         if runs_once(source):
             source, self._object = source, self._remake()  # a generator runs only once
         elif any(reading.info.dataset is source for reading in self._readings.values()):
             source = copy.copy(source)  # it may keep its place in its own attributes
-        info = self._enter(asker, source, key)
-        self._surroundings.seed(derive(key, self._id))
-        reading = self._current = self._readings[number] = OpenEpoch(iter(()), info, key)
+        sharing = self._sharings.setdefault(asker[:2], Sharing(self._sharded))
+        takes_turns = sharing.sharded is False
+        key = common_key if takes_turns else key
+        info = self._enter(asker, source, key, sharing)
+        own_key = derive(key, 0 if takes_turns else self._id)
+        self._surroundings.seed(own_key)
+        splits_itself = is_shared(info) and not takes_turns
+        held = EpochGenerators(source, own_key, common_key if splits_itself else None, self._history)
+        if is_shared(info) and (takes_turns or held.search.held) and held.may_shuffle_in_place:
+            self._first_orders.restore(source)
+        reading = self._current = self._readings[number] = OpenEpoch(iter(()), info, key, sharing, held)
         try:
-            reading.rows = iter(source)
+            reading.rows = sharing.share(iter(source), info)
             if (row := next(reading.rows, _END)) is _END:
                 reading.rows = iter(())
                 return None
             reading.first = copy_row(named(row), wanted[0])
+            held.after_first_item()
+            sharing.check(info, held.search.foreign_iterables)
         except BaseException as error:
             reading.problem = _explain(error)
             return reading.problem
@@ -243,7 +277,8 @@ class Worker:
                 continue
             self._used = 0
             try:
-                answer = "done", getattr(self, method)(*arguments)
+                request = functools.partial(getattr(self, method), *arguments)
+                answer = "done", self._held.repeatably(request) if method in _BY_ROW else request()
             except BaseException as error:
                 answer = "failed", _explain(error)
             self._channel.send(answer, self._used)
@@ -253,7 +288,7 @@ class Worker:
         self._enter(asker)
         started = time.perf_counter()
         writer, problems = ParcelWriter(self._channel.outbox, schema.fields, len(keys)), {}
-        wanted, seed, put, fit = self._wanted, self._surroundings.seed, writer.put, schema.fit
+        wanted, seed, put, fit = self._wanted, self._seed, writer.put, schema.fit
         for place, key in enumerate(keys):
             if not wanted():
                 break
@@ -271,9 +306,16 @@ class Worker:
             raise Misfit(f"Map's function must return a dict of columns, not {type(result).__name__}.")
         return result
 
-    def _enter(self, asker: Asker, source: Any = None, key: int | None = None) -> WorkerInfo:
+    def _seed(self, key: int) -> None:
+        self._surroundings.seed(key)
+        self._held.seed(key)
+
+    def _enter(
+        self, asker: Asker, source: Any = None, key: int | None = None, sharing: Sharing | None = None
+    ) -> WorkerInfo:
         info = WorkerInfo(self._id, self._workers, *asker, self._object if source is None else source)
-        self._surroundings.enter(info, derive(info.epoch) if key is None else key)
+        info = sharing.watched(info) if sharing else info
+        self._surroundings.enter(info, derive(info.epoch) if key is None else key, sharing)
         if init := self._worker_init:  # only now is the rank known
             self._worker_init = None
             init(self._id)
@@ -285,13 +327,15 @@ class Worker:
         return found
 
     def _switch(self, reading: OpenEpoch | None) -> None:
-        """Each epoch has the global generators to itself, however the requests of several interleave."""
+        """Each epoch has the generators to itself, however the requests of several interleave."""
         if reading is not self._current:
             if self._current:
                 self._current.generators = self._surroundings.save()
+                self._current.held.save()
             if reading:
-                self._surroundings.enter(reading.info, reading.key)
+                self._surroundings.enter(reading.info, reading.key, reading.sharing)
                 self._surroundings.restore(reading.generators)
+                reading.held.restore()
             self._current = reading
 
     def _wanted(self) -> bool:
