@@ -15,10 +15,7 @@ WARNED = {
     "not_adjacent.tar": "lie apart",
     "links.tar": "links among its members",
     "hf_dict": "several splits",
-    "metadata_csv": "metadata.csv' is not read",
     "metadata_jsonl": "several splits",
-    "train": "metadata.jsonl' is not read",
-    "test": "metadata.jsonl' is not read",
 }
 REFUSED = {
     "choices_val.bin": "multiple-choice",
@@ -93,7 +90,7 @@ def test_each_gives_its_values_or_a_clear_refusal(server, uploaded, path, entry)
     format = Raw(entry["dtype"]) if entry.get("kind") == "raw" else None
     format = "webdataset" if path.name == "img2dataset" else format
     for source, shuffle in (path, False), (f"{uploaded}/{name}", True):
-        data = Dataset(source, format=format)
+        data = Dataset(source, format=format, accept=["skipped_files"] * ("metadata" in str(name)))
         if path.name in REFUSED:
             assert "refuse" in entry or "may_refuse" in entry
             with pytest.raises(DataError, match=REFUSED[path.name]):

@@ -60,7 +60,6 @@ def write(path, **columns):
         ("t/a.parquet t/_delta_log/0.json", "a Delta Lake table*Name that folder"),
         ("data/a.parquet metadata/v1.metadata.json", "an Iceberg table"),
         ("0.parquet 0.tar", 'format="webdataset"'),
-        ("cat/a.jpg cat/b.jpg dog/a.jpg preview.png", "no `label`"),
         ("k=en/a.parquet k=NULL/a.parquet", "gives the text 'NULL'"),
     ],
 )

@@ -49,9 +49,9 @@ def run(arguments: argparse.Namespace) -> None:
     sizes = [shard["file"][1] for group in written["groups"] for shard in group["shards"]]
     shards = counted(len(sizes), f"{written['format']} shard")
     say(f"Wrote {name!r}: {shards}, {format_size(sum(sizes))}.")
-    if dataset.filter or dataset.pack or dataset.ops:
+    if dataset.filter or dataset.pack or dataset.ops or dataset.classes:
         say(
-            "A manifest holds no filter, pack or ops: give them again when you read it.",
+            "A manifest holds no filter, pack or ops, and no classes: give them again when you read it.",
             sys.stderr,
         )
 

@@ -47,7 +47,7 @@ class SubsetReader(Reader):
         self.format, self.columns, self.shards = inner.format, inner.columns, inner.shards
         self.random_access, self.file_per_row, self.flat = inner.random_access, inner.file_per_row, inner.flat
         self.warnings, self.first_sections = inner.warnings, inner.first_sections
-        self.date_partitions = inner.date_partitions
+        self.date_partitions, self.classes = inner.date_partitions, inner.classes
         if self.layout.rows < inner.layout.rows:  # the nulls that statistics show may be among those dropped
             self.columns = tuple(replace(column, has_nulls=False) for column in inner.columns)
         if self.layout.rows >= _MAPPED_SHARE * inner.layout.rows:

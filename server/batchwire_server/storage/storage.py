@@ -15,7 +15,7 @@ from batchwire_server.base.kernel.maps import CAN_MAP
 from batchwire_server.base.progress import Progress
 from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import Entry, File, check_range
-from batchwire_server.storage.globs import natural_order
+from batchwire_server.storage.globs import HIDDEN, natural_order
 from batchwire_server.storage.local import LocalStore
 from batchwire_server.storage.local import reading as local
 from batchwire_server.storage.local.maps import FileMaps, MapKeeper
@@ -59,6 +59,15 @@ class Storage:
                 f"There are no files at {path!r}. Folders and wildcards skip names starting with _ or a dot."
             )
         return [entries[number] for number in natural_order([entry.name for entry in entries])]
+
+    def other_folders(self, root: str, known: set[str], progress: Progress) -> dict[str, int]:
+        """The folders in the root of a listing, but for `known` and hidden ones, and when each changed."""
+        store = self._store(scheme_of(root))
+        with counters.waiting_for_storage():
+            names = [name for name in store.folders(root) - known if not name.startswith(HIDDEN)]
+            paths = [root + name for name in names]
+            times = self.each(store.folder_changed_ns, paths, progress, remote=bool(scheme_of(root)))
+        return dict(zip(names, times, strict=True))
 
     def stat(self, path: str, access: Access) -> File | None:
         """One literal path or URI as it is now, or None if there is no such file."""

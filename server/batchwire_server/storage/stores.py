@@ -28,6 +28,14 @@ class Store(ABC):
         """
 
     @abstractmethod
+    def folders(self, root: str) -> set[str]:
+        """The names of the folders directly in this one, which ends with a slash. Empty ones count."""
+
+    @abstractmethod
+    def folder_changed_ns(self, path: str) -> int:
+        """A time at which this folder existed, and which stays the same while the folder does."""
+
+    @abstractmethod
     def stat(self, path: str, access: Access) -> File | None:
         """One literal path as it is now, or None if there is no such file."""
 

@@ -16,6 +16,7 @@ from batchwire_server.cli.inspect.reading import Examination
 from batchwire_server.cli.inspect.shuffle import rate_shuffle
 from batchwire_server.cli.terminal import clipped
 from batchwire_server.discovery.describing import take_inventory, without_misfits
+from batchwire_server.engine.datasets.classes import common_classes, served_classes
 from batchwire_server.engine.datasets.files import context_for, find_files, open_files
 from batchwire_server.engine.datasets.open_dataset import OpenFiles
 from batchwire_server.formats import OpenContext
@@ -23,7 +24,18 @@ from batchwire_server.storage import Access, Storage
 
 SHOWN_ROWS, SHOWN_ITEMS, SHOWN_CHARACTERS = 3, 12, 80
 _MAGIC = {b"\xff\xd8\xff": "JPEG", b"\x89PNG": "PNG", b"\x93NUMPY": "npy", b"PK\x03\x04": "zip or npz"}
-_KEYS = "format", "rows", "row_bytes", "shards", "columns", "sample", "shuffle", "verified_rows", "preview"
+_KEYS = (
+    "format",
+    "rows",
+    "row_bytes",
+    "shards",
+    "columns",
+    "classes",
+    "sample",
+    "shuffle",
+    "verified_rows",
+    "preview",
+)
 
 
 def examine(
@@ -46,6 +58,7 @@ def examine(
         with problems.noting():  # if the ops do not suit, the columns as stored show why
             reading = Examination(reader, dataset.ops, progress, passed)
         found["columns"] = list(map(described, reading.columns))
+        found["classes"] = common_classes([dataset], [served_classes(dataset, opened)], [""]) or None
         warnings += [_untyped(column) for column in reading.columns if _is_raw(column)]
         with problems.noting():
             found["sample"] = _sample(reading, warnings)

@@ -39,6 +39,7 @@ def examine_served(dataset: Dataset, address: str, progress: Progress, *, verify
         "rows": plan.rows if plan.HasField("rows") else None,
         "shards": {"count": plan.shards, "bytes": None, "smallest": None, "largest": None},
         "columns": list(map(described, columns)),
+        "classes": list(plan.classes) or None,
     }
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)

@@ -7,7 +7,7 @@ from batchwire_server.base.sizes import format_size
 from batchwire_server.cli.inspect.problems import PROBLEMS_KEPT
 from batchwire_server.cli.terminal import AS_FLAGS, clipped, counted, printable, screen_width, table, wrapped
 
-SHOWN_COLUMNS, SHOWN_PROBLEMS, NAME_WIDTH = 60, 100, 32
+SHOWN_COLUMNS, SHOWN_CLASSES, SHOWN_PROBLEMS, NAME_WIDTH = 60, 10, 100, 32
 _PLACES = {"local": "on disk", "s3": "on S3"}
 
 
@@ -16,6 +16,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     sections = [
         _overview(report),
         _columns(report),
+        _classes(report["classes"]),
         _sample(report),
         _shuffle(report["shuffle"]),
         _listed("Warnings", warnings, len(warnings)),
@@ -54,6 +55,14 @@ def _columns(report: dict[str, Any]) -> list[str]:
     ]
     rest = len(columns) - len(rows)
     return ["Columns", *table(rows), *[f"  ... and {rest:,} more, which --json lists."] * bool(rest)]
+
+
+def _classes(names: list[str] | None) -> list[str]:
+    if not names:
+        return []
+    rest = len(names) - SHOWN_CLASSES
+    rows = [(str(number), name) for number, name in enumerate(names[:SHOWN_CLASSES])]
+    return ["Classes", *table(rows), *[f"  ... and {rest:,} more, which --json lists."] * (rest > 0)]
 
 
 def _sample(report: dict[str, Any]) -> list[str]:

@@ -14,6 +14,7 @@ from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.inventory import WHOLE, Inventory
 from batchwire_server.discovery.listing import Listing, Report, list_files, stop
 from batchwire_server.engine.datasets import identity
+from batchwire_server.engine.datasets.classes import require_classes
 from batchwire_server.engine.datasets.open_dataset import OpenFiles
 from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.ops import cropped_columns, ragged_columns
@@ -58,6 +59,7 @@ def open_files(
     selection = Selection(open_reader or inventory.open, context, tuple(inventory.groups))
     selection.make(spec)
     stored, reader = selection.stored, selection.reader
+    require_classes(spec, stored.classes)
     limits.enforce(stored.layout.rows, limits.DATASET_ROWS, "Rows in the dataset", "Use fewer shards.")
     limits.enforce(len(reader.columns), limits.COLUMNS, "Columns in the dataset", "Select fewer `columns`.")
     files = OpenFiles(inventory, selection, identity.files_fingerprint(inventory, stored))

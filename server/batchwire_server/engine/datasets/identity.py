@@ -122,7 +122,8 @@ def files_fingerprint(inventory: Inventory, stored: Reader) -> str:
         name: [(shard.entry.name, shard.entry.file.size, shard.content_hash) for shard in shards]
         for name, shards in inventory.groups.items()
     }
-    return _compact_hash([stored.format, groups, stored.layout.section_rows.tolist()])
+    parts = [stored.format, groups, stored.layout.section_rows.tolist()]
+    return _compact_hash([*parts, stored.classes.change] if stored.classes.change else parts)
 
 
 def rows_key(spec: Dataset, files: OpenFiles) -> bytes:

@@ -19,6 +19,7 @@ from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.chosen_source import ChosenSource
 from batchwire_server.engine.datasets.keeping import Keeping
 from batchwire_server.formats import Reader
+from batchwire_server.formats.classes import FieldPath, Numbering
 from batchwire_server.formats.reader import Origin
 from batchwire_server.ops import Pipeline
 from batchwire_server.order.v3.row_shares import RowShares
@@ -114,6 +115,8 @@ class OpenDataset:
         self._filler: Rows | None = None
         self.offered: Sequence[str] | None = None
         """The only columns that a caller may see, if the operator has said."""
+        self.classes: dict[FieldPath, Numbering] = {}
+        """The numberings of the labels that a caller may see."""
 
     def take_and_transform(
         self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations

@@ -29,6 +29,7 @@ from batchwire_server.engine.datasets.catalog import (
 )
 from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.chosen_source import chosen_rows
+from batchwire_server.engine.datasets.classes import refuse_renumbering, visible_classes
 from batchwire_server.engine.datasets.files import advising_to_prune, context_for, find_files, open_files
 from batchwire_server.engine.datasets.keeping import Keeping
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles, first_rows_of
@@ -85,6 +86,7 @@ class SnapshotOpener:
                         self._open_files(spec, inventory, context, grant, shared=selectors[spec.source] > 1)
                     )
                     datasets[-1].offered = named.columns if named else None
+                    datasets[-1].classes = visible_classes(datasets[-1], named, progress)
             elif source.kind == "indexable":
                 indexable = self._catalog.code.indexable(
                     source.obj, context.columns, context.ragged, progress
@@ -168,6 +170,8 @@ class SnapshotOpener:
     ) -> None:
         """What a caller adds to a named dataset must not show more than its operator chose to."""
         context = self._context(named, Access(), progress)
+        if asked.classes and not named.classes:
+            refuse_renumbering(str(asked.source[0]), named, inventory, context)
         probed = [stored_column(inventory.open, context, name) for name in selecting_columns(asked)]
         refuse_unoffered(str(asked.source[0]), named, probed)
         if asked.pack and choices_of(named) and not named.pack and inventory.open(context).flat:

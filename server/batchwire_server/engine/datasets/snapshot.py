@@ -16,6 +16,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.source import RowSource
 from batchwire_server.engine.datasets.census import Census
+from batchwire_server.engine.datasets.classes import common_classes
 from batchwire_server.engine.datasets.families import Families
 from batchwire_server.engine.datasets.identity import (
     Identity,
@@ -71,6 +72,8 @@ class Snapshot:
         self.rows = (mix and mix.rows) or sum(layout.rows for layout in self.layouts)
         limits.enforce(self.rows, limits.DATASET_ROWS, "Rows in an epoch", "Use fewer, and more epochs.")
         self.columns = self._common_columns()
+        titles = [_title(number, self.names) for number in range(len(datasets))]
+        self.classes = common_classes([d.spec for d in datasets], [d.classes for d in datasets], titles)
         self.fingerprint = fingerprint(datasets, self.weights, self.rows, self.names)
         self.identity = identify(datasets, self.fingerprint, code, census, self.names)
         self._readers = [dataset.files.reader for dataset in datasets if dataset.files]
@@ -106,6 +109,7 @@ class Snapshot:
             order_version=version_for(self.mix or self.datasets[0].spec),
             order_versions=ORDERS,
             shards=self.shards,
+            classes=self.classes,
             fingerprint=self.fingerprint,
             digest=self.identity.digest,
             release=__version__,

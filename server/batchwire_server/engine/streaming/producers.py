@@ -288,7 +288,7 @@ class IterableProducer(Producer):
             span = self._stream.next_span()
             if span.skip or span.WhichOneof("rows"):
                 raise InvalidRequest("An iterable source can only be read from its start, in its own order.")
-            context = self._context(span.epoch, self._batching.rank, np.array([-1]))
+            context = self._context(span.epoch, np.array([self._batching.rank, 0]), np.array([-1, -1]))
             with contextlib.closing(self._snapshot.source.epoch(context, self._batching.step_rows)) as epoch:
                 step = 0
                 while True:

@@ -18,6 +18,7 @@ from batchwire._shared.columns.arrow_types import is_extension
 from batchwire_server.base import limits
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
+from batchwire_server.formats.row_groups.class_labels import class_header
 from batchwire_server.formats.row_groups.header import blaming, group_header
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import StoredFile
@@ -203,6 +204,7 @@ def _header(scan: _Scan, entry: Entry, context: OpenContext, *, is_file: bool) -
         "sizes": sizes,
         "dictionaries": dictionaries,
         "problems": problems,
+        **class_header(schema),
     }
 
 

@@ -6,5 +6,7 @@ from batchwire_server.storage.stores import Store
 
 class LocalStore(Store):
     find = staticmethod(listing.find)
+    folders = staticmethod(listing.folders)
+    folder_changed_ns = staticmethod(listing.folder_changed_ns)
     stat = staticmethod(reading.stat)
     read_ranges = staticmethod(reading.read_ranges)

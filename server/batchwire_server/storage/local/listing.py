@@ -35,6 +35,18 @@ def find(source: str, access: Access, progress: Progress, hidden: set[str]) -> l
     return [Entry(local.pin(real, found), root, parts[-1], explicit=True)]
 
 
+def folders(root: str) -> set[str]:
+    try:
+        with os.scandir(root) as items:
+            return {item.name for item in items if item.name != _SALVAGE and item.is_dir()}
+    except OSError as error:
+        raise local.failure(root, error.errno) from None
+
+
+def folder_changed_ns(path: str) -> int:
+    return found.st_mtime_ns if (found := local.status(local.real_path(path), path)) else 0
+
+
 def _literal_parts(parts: list[str], access: Access) -> int:
     """How many leading components are names. One that exists is a name, whatever characters it holds."""
     plain = first_wildcard(parts)

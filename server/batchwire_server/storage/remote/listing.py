@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from batchwire_server.storage.remote.store import RemoteStore
 
 UNKNOWN_SIZE = -1
-_FOLDER_MARKERS = ("/", "_$folder$")  # the console's, and Hadoop's
+_HADOOP_MARKER = "_$folder$"
+_FOLDER_MARKERS = ("/", _HADOOP_MARKER)  # the first is the console's
 _FEW_FOLDERS = 8
 
 
@@ -52,6 +53,21 @@ def find(
             if count == plain:
                 raise
     raise NotFound(f"{source!r} does not exist.")
+
+
+def folders(store: "RemoteStore", root: str) -> set[str]:
+    """A store shows a folder that has any object under it, or a marker."""
+    found = set()
+    for files, below in store.pages(root, deep=False):
+        found |= {folder[:-1] for folder in below}
+        found |= {f.uri.removesuffix(_HADOOP_MARKER) for f in files if f.uri.endswith(_HADOOP_MARKER)}
+    return {path[len(root) :] for path in found} - {""}
+
+
+def folder_changed_ns(store: "RemoteStore", path: str) -> int:
+    """When its first object was written."""
+    pages = store.pages(path + "/", deep=True, size=1)
+    return next((files[0].modified_ns for files, _ in pages if files), 0)
 
 
 def _list(store: "RemoteStore", root: str, glob: Glob, progress: Progress, hidden: set[str]) -> list[Entry]:

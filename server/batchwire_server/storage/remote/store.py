@@ -66,6 +66,12 @@ class RemoteStore(Store):
     def find(self, source: str, access: Access, progress: Progress, hidden: set[str]) -> list[Entry]:
         return listing.find(self, source, access, progress, hidden)
 
+    def folders(self, root: str) -> set[str]:
+        return listing.folders(self, root)
+
+    def folder_changed_ns(self, path: str) -> int:
+        return listing.folder_changed_ns(self, path)
+
     def stat(self, path: str, access: Access) -> File | None:
         access.check(path)
         return self.head(path)
