@@ -51,6 +51,7 @@ from batchwire_server.order.v1.steps import WalkSteps
 from batchwire_server.python import Code, CodeRegistry
 from batchwire_server.python.worker import row_generators
 from batchwire_server.python.worker.checking import RowCheck, describe
+from batchwire_server.python.worker.generator_search import Search
 from batchwire_server.python.worker.values import Misfit
 from batchwire_server.selection.choosing import arithmetic_subset
 from batchwire_server.selection.packing import fitting
