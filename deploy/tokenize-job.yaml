@@ -32,7 +32,7 @@ spec:
           args:
             - tokenize
             - s3://my-bucket/text # yours
-            - --tokenizer=/data/tokenizer.json # yours
+            - --tokenizer=/data/tokenizer.json # yours: a tokenizer_config.json beside it is read too
             - -o
             - /data/tokens # yours
             - --rank=$(RANK)

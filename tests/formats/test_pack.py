@@ -1,4 +1,4 @@
-"""`Pack` cuts the rows that a plain loop over each shard's tokens would."""
+"""`Pack` cuts the rows that a plain loop over the tokens would."""
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +14,19 @@ from tests.support.tables import write
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
 
 
-def reference(shards, pack):
+def reference(shards, pack, *, flat=False):
     """`shards` holds each shard's documents."""
-    rows = []
+    rows, after = [], [] if pack.separator is None else [pack.separator]
+    if not (pack.remainder == "drop" or (flat and pack.remainder == "pad")):
+        shards = [[document for documents in shards for document in documents]]
     for documents in shards:
-        after = [] if pack.separator is None else [pack.separator]
         tokens = [token for document in documents for token in [*(document or []), *after]]
-        starts = range(0, len(tokens) - pack.length + 1, pack.stride or pack.length)
-        rows += [tokens[start : start + pack.length] for start in starts]
+        covered = 0
+        for start in range(0, len(tokens), pack.stride or pack.length):
+            row = tokens[start : start + pack.length]
+            if len(row) == pack.length or (pack.remainder == "pad" and covered < len(tokens)):
+                rows.append(row + [0] * (pack.length - len(row)))
+                covered = start + pack.length
     return rows
 
 
@@ -31,10 +36,15 @@ def packed(data, server, batch_size=16, **options):
     return found[data.pack.column].tolist() if found else []
 
 
-def packs(column):
+def packs(column, remainders):
     lengths = st.integers(1, 12)
     return st.builds(
-        Pack, st.just(column), lengths, stride=st.none() | lengths, separator=st.none() | st.just(0)
+        Pack,
+        st.just(column),
+        lengths,
+        stride=st.none() | lengths,
+        separator=st.none() | st.just(0),
+        remainder=st.sampled_from(remainders),
     )
 
 
@@ -45,13 +55,13 @@ SHUFFLES = st.sampled_from([False, True, Shuffle(block_rows=2, window_rows=5)])
 @settings(max_examples=30)
 @given(
     shards=st.lists(DOCUMENTS, min_size=1, max_size=3),
-    pack=packs("tokens"),
+    pack=packs("tokens", [None, "carry", "pad", "drop"]),
     kind=st.sampled_from([pa.list_(pa.uint8()), pa.large_list(pa.int32())]),
     group_rows=st.integers(1, 5),
     filtered=st.booleans(),
     shuffle=SHUFFLES,
 )
-def test_parquet_lists_are_packed_across_row_groups_and_within_shards(
+def test_parquet_lists_are_packed_across_row_groups_and_shards(
     shards, pack, kind, group_rows, filtered, shuffle, shared_server, tmp_path_factory
 ):
     folder = tmp_path_factory.mktemp("lists")
@@ -59,28 +69,28 @@ def test_parquet_lists_are_packed_across_row_groups_and_within_shards(
         columns = {"tokens": pa.array(documents, kind), "n": np.arange(len(documents)) % 3}
         write(folder / f"{number}.parquet", columns, row_group_size=group_rows)
     kept = [[d for row, d in enumerate(documents) if row % 3 != 1 or not filtered] for documents in shards]
-    data = Dataset(folder, pack=pack, filter=[("n", "!=", 1)] if filtered else None)
+    data = Dataset(folder, pack=pack, filter=[("n", "!=", 1)] if filtered else None, accept=["empty"])
     assert packed(data, shared_server.address, shuffle=shuffle) == reference(kept, pack)
 
 
 @settings(max_examples=30)
 @given(
     shards=st.lists(st.lists(st.integers(1, 255), max_size=40), min_size=1, max_size=3),
-    pack=packs("data"),
+    pack=packs("data", ["carry", "pad", "drop"]),
     dtype=st.sampled_from(["u1", "<u2", ">i4"]),
     save=st.sampled_from([np.save, np.savez, np.savez_compressed]),
     filtered=st.booleans(),
     shuffle=SHUFFLES,
 )
-def test_numpy_tokens_are_packed_within_shards(
+def test_numpy_tokens_are_packed_as_their_remainder_says(
     shards, pack, dtype, save, filtered, shuffle, shared_server, tmp_path_factory
 ):
     folder = tmp_path_factory.mktemp("arrays")
     for number, tokens in enumerate(shards):
         save(folder / str(number), **{"arr" if save is np.save else "data": np.array(tokens, dtype)})
     kept = [[[token for token in tokens if token > 50 or not filtered]] for tokens in shards]
-    data = Dataset(folder, pack=pack, filter=[("data", ">", 50)] if filtered else None)
-    assert packed(data, shared_server.address, shuffle=shuffle) == reference(kept, pack)
+    data = Dataset(folder, pack=pack, filter=[("data", ">", 50)] if filtered else None, accept=["empty"])
+    assert packed(data, shared_server.address, shuffle=shuffle) == reference(kept, pack, flat=True)
 
 
 @pytest.mark.slow
@@ -97,7 +107,7 @@ def test_shards_of_many_parts_are_packed_from_disk_and_s3(tmp_path, bucket, serv
             (tmp_path / name, 200_000, 300_000),
             (bucket.put(tmp_path / name), 1025, 1024),
         ]:
-            data = Dataset(source, pack=Pack("data", length, stride=stride))
+            data = Dataset(source, pack=Pack("data", length, stride=stride, remainder="drop"))
             found = read_all(data, 1 + 100_000 // length, shuffle=True, server=address)["data"]
             assert found.dtype == np.uint16
             np.testing.assert_array_equal(

@@ -13,9 +13,7 @@ from tests.support.internals import fitting
 from tests.support.opening import opened, rows_of
 from tests.support.reading import read_all, read_table, warnings_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:Pack drops")
-
-SHARDS = st.lists(st.lists(st.integers(0, 9), max_size=12), min_size=1, max_size=2)
+SHARDS = st.lists(st.lists(st.integers(0, 9), max_size=12), min_size=1, max_size=4)
 MARKS = {"positions": "pos", "segments": "seg"}
 
 
@@ -66,27 +64,34 @@ def traced(reader, row, stored):
     st.booleans(),
     st.booleans(),
     st.sampled_from(["parquet", "megatron"]),
+    st.sampled_from([None, "pad", "drop"]),
 )
 def test_columns_are_cut_alike_and_marked_at_the_real_boundaries(
-    tmp_path_factory, shards, length, stride, separated, marked, format
+    tmp_path_factory, shards, length, stride, separated, marked, format, remainder
 ):
     stored = write(folder := tmp_path_factory.mktemp("cut"), shards, format)
     columns = ["tokens", "labels"][: 1 + (format == "parquet")]
     separator = {name: 1 if name == "tokens" else -1 for name in columns} if separated else None
     expected = []
-    for documents in stored:
+    for documents in stored if remainder == "drop" else [[each for own in stored for each in own]]:
         tokens = [
             (token, owner) for owner, each in enumerate(documents) for token in [*each, *[1] * separated]
         ]
-        for start in range(0, len(tokens) - length + 1, stride):
-            values, owners = map(list, zip(*tokens[start : start + length], strict=True))
-            row = {"tokens": values, "labels": [-value for value in values]}
+        starts = list(range(0, len(tokens) - length + 1, stride))
+        if remainder == "pad" and len(tokens) > (starts[-1] + max(length, stride) if starts else 0):
+            starts.append(len(starts) * stride)
+        for start in starts:
+            padded = [*tokens[start:], *[(0, None)] * length][:length]
+            values, owners = map(list, zip(*padded, strict=True))
+            row = {"tokens": values, "labels": [-value or -100 for value in values]}
             expected.append({name: row[name] for name in columns} | (marks_of(owners) if marked else {}))
-    pack = Pack(columns, length, stride=stride, separator=separator, **(MARKS if marked else {}))
-    reader = opened(folder, pack=pack).reader
+    pack = Pack(
+        columns, length, stride=stride, separator=separator, remainder=remainder, **(MARKS if marked else {})
+    )
+    reader = opened(folder, pack=pack, accept=["empty"]).reader
     assert rows_of(reader, 30) == expected
     for number, row in enumerate(expected):
-        assert traced(reader, number, stored) == [token for token in row["tokens"] if token != 1]
+        assert traced(reader, number, stored) == [token for token in row["tokens"] if token > 1]
         if not reader.layout.sequential:  # so that a block may start anywhere
             section = int(reader.layout.section_of(np.array(number)))
             start = number - int(reader.layout.section_starts[section])
@@ -100,16 +105,17 @@ def test_columns_are_cut_alike_and_marked_at_the_real_boundaries(
     st.booleans(),
     st.sampled_from(["parquet", "megatron"]),
     st.sampled_from([1, 2, 128]),
+    st.sampled_from(["truncate", "drop"]),
 )
 def test_every_document_comes_once_and_whole(
-    tmp_path_factory, monkeypatch, shards, length, separated, format, run_rows
+    tmp_path_factory, monkeypatch, shards, length, separated, format, run_rows, overlong
 ):
     monkeypatch.setattr(fitting, "RUN_ROWS", run_rows)
     stored = write(folder := tmp_path_factory.mktemp("whole"), shards, format)
     pack = Pack(
-        "tokens", length, split=False, separator=1 if separated else None, pad=2, overlong="truncate", **MARKS
+        "tokens", length, split=False, separator=1 if separated else None, pad=2, overlong=overlong, **MARKS
     )
-    reader, found = opened(folder, pack=pack).reader, []
+    reader, found = opened(folder, pack=pack, accept=["empty"]).reader, []
     for number, row in enumerate(rows_of(reader, 30)):
         owners = [segment or None for segment in row["seg"]]
         assert {"pos": row["pos"], "seg": row["seg"]} == marks_of(owners) and owners[0] == 1
@@ -120,9 +126,8 @@ def test_every_document_comes_once_and_whole(
             np.array(row["tokens"])[np.equal(row["seg"], n)].tolist() for n in set(filter(None, owners))
         ]
         assert traced(reader, number, stored) == [token for token in row["tokens"] if token > 2]
-    assert sorted(found) == sorted(
-        [*each, *[1] * separated][:length] for own in stored for each in own if each
-    )
+    whole = [[*each, *[1] * separated] for own in stored for each in own if each]
+    assert sorted(found) == sorted(d[:length] for d in whole if len(d) <= length or overlong == "truncate")
 
 
 def test_whole_documents_fill_their_rows(server, tmp_path):
@@ -144,7 +149,7 @@ def test_any_array_is_cut_along_its_first_axis(server, tmp_path, bucket, stride,
     for number, array in enumerate(series):
         array.tofile(tmp_path / f"{number}.f32")
     source = tmp_path if where == "disk" else bucket.put(tmp_path)
-    data = Dataset(source, format=Raw("f4", shape=[2]), pack=Pack("data", 4, stride=stride))
+    data = Dataset(source, format=Raw("f4", shape=[2]), pack=Pack("data", 4, stride=stride, remainder="drop"))
     expected = [
         array[at : at + 4].tolist() for array in series for at in range(0, len(array) - 3, stride or 4)
     ]
@@ -175,6 +180,5 @@ def test_mistakes_name_their_place_and_cure(server, tmp_path):
         Dataset(path, ops=[ops.Map(len), Pack("a", 2)])
     with pytest.raises(ValueError, match="separator needs a token for 'b'"):
         Pack(["a", "b"], 2, separator={"a": 0})
-    assert not warnings_of(Dataset(path, pack=Pack("a", 3)), server=server)
-    assert "drops 33% of the tokens" in warnings_of(Dataset(path, pack=Pack("a", 2)), server=server)[0]
+    assert not warnings_of(Dataset(path, pack=Pack("a", 2)), server=server)
     assert "names 'n'" in warnings_of(Dataset(path, columns=["a", "n"], pack=Pack("a", 3)), server=server)[0]

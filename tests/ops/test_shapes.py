@@ -52,7 +52,11 @@ def test_the_corpus_ragged_samples_are_exact(server):
 
 def test_pad_cuts_or_pads_to_a_length(either_server, tmp_path):
     found = run(
-        either_server, parquet(tmp_path, t=TOKENS), ops.Pad("t", 3, value=-1), shuffle=True, batch_size=3
+        either_server,
+        parquet(tmp_path, t=TOKENS),
+        ops.Pad("t", 3, value=-1, overlong="truncate"),
+        shuffle=True,
+        batch_size=3,
     )
     same(found["t"], padded(TOKENS, 3, -1))
     same(found["t_length"], [min(len(row), 3) for row in TOKENS])

@@ -35,16 +35,17 @@ def saved(tmp_path_factory):
     return path, expected
 
 
-def test_ids_are_the_librarys_with_nothing_added_or_cut(server, saved, tmp_path):
+def test_ids_are_the_librarys_with_nothing_padded_or_cut(server, saved, tmp_path):
     tokenizer, expected = saved
     path = writers.write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in [*TEXTS, None]])
     for given in tokenizer, str(tokenizer.parent), Tokenizer.from_file(str(tokenizer)):
-        rows = read_table(Dataset(path, ops=[ops.Tokenize("text", given)]), shuffle=True, server=server)
-        assert rows == [
-            {"text": t, "input_ids": ids} for t, ids in zip([*TEXTS, None], [*expected, None], strict=True)
-        ]
+        for opening in [], [0]:
+            op = ops.Tokenize("text", given, special_tokens=bool(opening))
+            rows = read_table(Dataset(path, ops=[op]), shuffle=True, server=server)
+            assert [row["text"] for row in rows] == [*TEXTS, None]
+            assert [row["input_ids"] for row in rows] == [*(opening + ids for ids in expected), None]
     short = Dataset(path, ops=[ops.Tokenize("text", tokenizer, into="text", max_length=3)]).select(slice(4))
-    assert read_table(short, server=server) == [{"text": ids[:3]} for ids in expected]
+    assert read_table(short, server=server) == [{"text": [0, *ids[:2]]} for ids in expected]
     with pytest.raises(NotFound, match="no tokenizer at"):
         ops.Tokenize("text", tmp_path / "missing.json")
 
@@ -75,7 +76,7 @@ def test_machines_share_the_command_and_it_skips_what_is_done(saved, tmp_path):
         "1.parquet",
         "2.parquet",
     ]
-    rows = [{"input_ids": ids, "id": n} for n, ids in enumerate(expected)]
+    rows = [{"input_ids": [0, *ids], "id": n} for n, ids in enumerate(expected)]
     assert all(pq.ParquetFile(path).read().to_pylist() == rows for path in out.glob("*/*"))
     writers.write_jsonl(source / "lang=en/0.jsonl", [{"text": TEXTS[0], "id": 7}])
     assert "of 1 shard to" in output_of(*words)
@@ -83,9 +84,11 @@ def test_machines_share_the_command_and_it_skips_what_is_done(saved, tmp_path):
 
 
 def test_a_second_run_neither_repeats_nor_replaces_another_sources_rows(saved, server, tmp_path):
-    def tokenize(*sources):
+    def tokenize(*sources, accept=()):
         paths = [tmp_path / source for source in sources]
-        return batchwire("tokenize", *paths, "--tokenizer", saved[0], "--keep", "n", "-o", tmp_path / "out")
+        return batchwire(
+            "tokenize", *paths, "--tokenizer", saved[0], "--keep", "n", "-o", tmp_path / "out", *accept
+        )
 
     lines = {"web/0.jsonl": {"n": 1}, "code/0.jsonl": {"n": 0.5}, "web/1.jsonl": {}}
     for number, (name, line) in enumerate(lines.items()):
@@ -93,7 +96,9 @@ def test_a_second_run_neither_repeats_nor_replaces_another_sources_rows(saved, s
         writers.write_jsonl(tmp_path / name, [{"text": TEXTS[0], **line}])
         assert not number or tokenize("web", "code").stderr == ""
     assert [row["n"] for row in read_table(tmp_path / "out", server=server)] == [0.5, 1.0, None]
-    assert "not made from these shards" in tokenize("web").stderr
+    assert "not made from these shards" in (again := tokenize("web")).stderr and again.returncode == 1
+    assert not (tmp_path / "out/0.parquet").exists()
+    assert tokenize("web", accept=["--accept", "stray_shards"]).returncode == 0
     assert "a folder of its own" in tokenize("code").stderr
 
 
@@ -115,7 +120,7 @@ def test_a_configs_tokenizer_lies_beside_it(saved, tmp_path):
 
 @pytest.mark.parametrize(("length", "width"), [(None, 8), (3, 4)])
 def test_padding_goes_on_either_side_and_runs_on_to_a_multiple(server, tmp_path, length, width):
-    pad = ops.Pad("t", length, value=-1, side="left", multiple=4)
+    pad = ops.Pad("t", length, value=-1, side="left", multiple=4, overlong="truncate", mask="real")
     cells = {"a": [1, 2], "b": [1, 2, 3, 4, 5]}
     for name, cell in cells.items():
         pq.write_table(pa.table({"t": [cell]}), tmp_path / f"{name}.parquet")
@@ -128,4 +133,5 @@ def test_padding_goes_on_either_side_and_runs_on_to_a_multiple(server, tmp_path,
         [batch] = loader
     kept = [cells["ab"[source]][:length] for source in batch.source]
     assert batch["t"].tolist() == [[-1] * (width - len(cell)) + cell for cell in kept]
+    assert batch["real"].tolist() == [[0] * (width - len(cell)) + [1] * len(cell) for cell in kept]
     assert batch["t_length"].tolist() == list(map(len, kept))

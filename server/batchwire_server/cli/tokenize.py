@@ -1,23 +1,24 @@
 """`batchwire tokenize`. Each shard is done alone, so that many machines can share the work."""
 
 import argparse
-import json
 import os
 import secrets
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, pairwise, takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchwire import DataError, Dataset, NotFound, ops
+from batchwire import DataError, Dataset, Error, NotFound, ops
 from batchwire._shared import checks as check
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
+from batchwire._shared.data.tokenizer import saved_json
 from batchwire._shared.position import short_hash
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import BadRows
@@ -26,22 +27,31 @@ from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.listing import Listing
 from batchwire_server.engine.datasets.files import context_for, find_files
 from batchwire_server.formats import FORMATS, OpenContext, Reader
+from batchwire_server.formats.parquet.tokenized import VERSION, Record
 from batchwire_server.formats.reader import read_counted
 from batchwire_server.ops.stage import OpInput
-from batchwire_server.ops.tokenize import IDS, TokenizeStage
+from batchwire_server.ops.tokenize import IDS, TokenizeStage, behaviour_hash, special_ids
 from batchwire_server.storage import Access, Entry, Storage, is_uri
 from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
 GROUP_TOKENS = 1 << 20
 _PART_BYTES = 8 * MIB
-_MARK = b"batchwire.tokenize"
-"""The key in an output's metadata, whose value says what it was made from."""
+
+
+class _Earlier(NamedTuple):
+    """A file that this command has written."""
+
+    record: Record
+    columns: list[str]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="SOURCE", help="a file, folder, glob, URI or manifest")
     parser.add_argument(
-        "--tokenizer", required=True, help="a tokenizer.json, or a name on the Hugging Face Hub"
+        "--tokenizer", required=True, help="a tokenizer.json or its folder, or a name on the Hugging Face Hub"
+    )
+    parser.add_argument(
+        "--no-special-tokens", action="store_true", help="add none of the tokenizer's, such as BOS and EOS"
     )
     parser.add_argument("-o", "--output", required=True, metavar="FOLDER", help="where the parquet files go")
     parser.add_argument("--column", default="text", help="the column of text (default: text)")
@@ -52,6 +62,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=[name for name, f in FORMATS.items() if f.has_headers and f.detected],
         metavar="FORMAT",
+    )
+    parser.add_argument(
+        "--accept",
+        action="extend",
+        default=[],
+        type=lambda text: text.split(","),
+        metavar="NAME",
+        help="lift a refusal",
     )
     parser.add_argument("--rank", type=int, help="this machine's number, from 0")
     parser.add_argument("--world-size", type=int, help="how many machines share the work")
@@ -64,11 +82,15 @@ def run(arguments: argparse.Namespace) -> None:
         "--world-size", 1 if arguments.world_size is None else arguments.world_size, least=1
     )
     rank = check.integer("--rank", arguments.rank or 0, most=world_size - 1)
-    op, keep = ops.Tokenize(arguments.column, arguments.tokenizer), list(dict.fromkeys(arguments.keep))
+    op = ops.Tokenize(arguments.column, arguments.tokenizer, special_tokens=not arguments.no_special_tokens)
+    keep = list(dict.fromkeys(arguments.keep))
     if op.into in keep:
         raise ValueError(f"The tokens are written as {op.into!r}, so a column of that name cannot be kept.")
     dataset = Dataset(
-        arguments.paths, format=arguments.format, columns=list(dict.fromkeys([op.column, *keep]))
+        arguments.paths,
+        format=arguments.format,
+        columns=list(dict.fromkeys([op.column, *keep])),
+        accept=arguments.accept,
     )
     with showing_progress() as progress:
         context = context_for(dataset, Storage(), Access(), progress)
@@ -77,19 +99,29 @@ def run(arguments: argparse.Namespace) -> None:
             say(f"Warning: {warning}", sys.stderr)
         entries = [entry for _, entry in listing.places()]
         targets = _targets(entries, folder := _folder(arguments.output, entries, listing))
-        if others := sorted(set(folder.rglob("*.parquet")) - set(targets)):
-            what = f"{str(others[0])!r} is not made from these shards, but will be read with the rest"
-            say(f"Warning: {what}. If it is from an earlier run, remove it.", sys.stderr)
+        earlier, saved = _earlier_files(folder, targets, entries, context), saved_json(arguments.tokenizer)
+        saved_hash = short_hash(saved or op.tokenizer)
+        begun_bare = any(f.record.version == 1 and f.record.saved == saved_hash for f in earlier.values())
+        if begun_bare and not op.special_tokens:  # release 0.1 read no file beside the tokenizer.json
+            op = replace(op, tokenizer=saved)
         schema = _schema(dataset, listing, context, op, keep)
+        settings = Record(
+            [], op.column, str(schema), saved_hash, behaviour_hash(op.tokenizer), special_ids(op)
+        )
+        _require_same_settings(
+            earlier, settings, schema.names, behaviour_hash(saved) if saved and begun_bare else None
+        )
         ours, quiet = range(rank, len(entries), world_size), replace(context, progress=progress.unmeasured())
         progress.begin("tokenizing shards", len(ours))
         written = tokens = 0
         for number in ours:
-            file = entries[number].file
-            mark = [file.uri, file.size, file.version, short_hash(op.tokenizer), op.column, str(schema)]
-            if not _is_done(targets[number], mark):
+            record, found = (
+                settings._replace(source=list(entries[number].file[:3])),
+                earlier.get(targets[number]),
+            )
+            if not found or (found.record.source, found.record.schema) != (record.source, record.schema):
                 alone = listing.only(iter(place == number for place in range(len(entries))))
-                tokens += _write(_groups(dataset, alone, quiet, op, schema), targets[number], mark)
+                tokens += _write(_groups(dataset, alone, quiet, op, schema), targets[number], record)
                 written += 1
             progress.advance()
     done = f" {counted(len(ours) - written, 'shard')} had been done before." if written < len(ours) else ""
@@ -137,24 +169,69 @@ def _targets(entries: Sequence[Entry], folder: Path) -> list[Path]:
     return [folder / f"{name}.parquet" for name in names]
 
 
-def _is_done(target: Path, mark: list[object]) -> bool:
-    """Only our own output, of the same shard, is ever replaced. A mark starts with its shard."""
-    if not target.exists():
-        return False
-    try:
-        found = (pq.read_metadata(target).metadata or {}).get(_MARK)
-    except pa.ArrowException:
-        found = None
-    if found is None:
-        raise ValueError(
-            f"{str(target)!r} exists, and is not a whole file that this command wrote. Remove it."
+def _earlier_files(
+    folder: Path, targets: Sequence[Path], entries: Sequence[Entry], context: OpenContext
+) -> dict[Path, _Earlier]:
+    """Only our own output, of the same shard, is ever replaced. Whatever else is there is read with it."""
+    sources = {target: entry.file.uri for target, entry in zip(targets, entries, strict=True)}
+    uris, found = set(sources.values()), {}
+    for path in sorted(folder.rglob("*.parquet")):
+        record = None
+        with suppress(pa.ArrowException, OSError):
+            schema = pq.read_schema(path)
+            if record := Record.among(schema.metadata):
+                found[path] = _Earlier(record, schema.names)
+        if path not in sources:
+            if not record or record.source[0] in uris or not _is_there(record.source, context):
+                problem = "is not made from these shards, and may repeat them or be out of date"
+                context.refuse(
+                    "stray_shards", f"{str(path)!r} {problem}, yet would be read with them. Remove it."
+                )
+        elif not record:
+            raise ValueError(
+                f"{str(path)!r} exists, and is not a whole file that this command wrote. Remove it."
+            )
+        elif record.source[0] != sources[path]:
+            raise ValueError(
+                f"{str(path)!r} holds the tokens of {record.source[0]!r}, not of {sources[path]!r}. Give "
+                "each source a folder of its own."
+            )
+    return found
+
+
+def _is_there(source: list[object], context: OpenContext) -> bool:
+    """Whether the shard that a record names is still as it was."""
+    with suppress(Error, OSError, ValueError):
+        return bool(
+            (file := context.storage.stat(str(source[0]), context.access)) and list(file[:3]) == source
         )
-    if (earlier := json.loads(found))[0] != mark[0]:
+    return False
+
+
+def _require_same_settings(
+    earlier: Mapping[Path, _Earlier], settings: Record, columns: Sequence[str], bare: str | None
+) -> None:
+    """`bare` is the hash of the tokenizer.json alone, if a record of version 1 names that."""
+    for path, (record, own_columns) in earlier.items():
+        tokenizer = record.tokenizer or (bare if record.saved == settings.saved else None)
+        if record.version > VERSION:
+            other = "a later release of Batchwire"
+        elif tokenizer != settings.tokenizer and (record.tokenizer or not tokenizer):
+            other = "another tokenizer"
+        elif tokenizer != settings.tokenizer or (settings.special_tokens and not record.special_tokens):
+            other = "no special tokens, as by --no-special-tokens"
+        elif list(record.special_tokens) != settings.special_tokens:
+            other = f"the special tokens {record.special_tokens}"
+        elif record.column != settings.column:
+            other = f"--column {record.column}"
+        elif set(own_columns) != set(columns):
+            other = f"--keep {' '.join(own_columns[1:])}" if own_columns[1:] else "no --keep"
+        else:
+            continue
         raise ValueError(
-            f"{str(target)!r} holds the tokens of {earlier[0]!r}, not of {mark[0]!r}. Give each source a "
-            "folder of its own."
+            f"{str(path)!r} was written with {other}. Go on with the tokenizer and settings that began this "
+            "folder, or write to another."
         )
-    return earlier == mark
 
 
 def _schema(
@@ -203,10 +280,10 @@ def _groups(
         yield pa.Table.from_batches(held, schema)
 
 
-def _write(groups: Iterator[pa.Table], target: Path, mark: list[object]) -> int:
+def _write(groups: Iterator[pa.Table], target: Path, record: Record) -> int:
     """Returns the number of tokens."""
     first, tokens = next(groups), 0
-    schema = first.schema.with_metadata({_MARK: json.dumps(mark)})
+    schema = first.schema.with_metadata(record.metadata())
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".batchwire-{secrets.token_hex(8)}")  # listings skip a name with a dot
     try:

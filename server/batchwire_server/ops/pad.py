@@ -1,5 +1,6 @@
-"""Pad: rows of different lengths as one array, with a column of their lengths."""
+"""Pad: rows of different lengths as one array, with a column of their lengths and perhaps a mask."""
 
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -8,13 +9,12 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire._shared.columns import Column, Kind, Rows
-from batchwire._shared.columns.arrow_types import (
-    is_list,
-)
+from batchwire._shared.columns.arrow_types import is_list
 from batchwire._shared.columns.from_arrow import list_elements, plain, to_tensor
+from batchwire._shared.data.pack import default_padding, widened
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
-from batchwire_server.ops.numbers import exactly
+from batchwire_server.ops.numbers import exactly, is_number
 from batchwire_server.ops.stage import (
     Binder,
     OpInput,
@@ -22,60 +22,101 @@ from batchwire_server.ops.stage import (
     allocate,
     check_row_bytes,
     each,
+    reject,
     retyped,
 )
+
+_COUNT = np.dtype(np.int64)
+
+
+@dataclass(frozen=True)
+class _Mask(Column):
+    """One that a Pad has made, and that the other columns of its list therefore share."""
 
 
 class PadStage(Stage):
     def __init__(self, op: ops.Pad, given: OpInput) -> None:
-        self._input = column = given.column(op.column)
+        self._op, self._input = op, (column := given.column(op.column))
         column_values.require_unpadded(given, column)
-        dtype, shape = column_values.form(given, column)
-        if not dtype.itemsize:
+        self._stored, shape = column_values.form(given, column)
+        if not self._stored.itemsize:
             raise given.refuse(column, "it takes numbers or times.")
-        self._value = exactly(given, column, op.value or 0, dtype)
-        self._length, self._multiple, self._left = op.length, op.multiple, op.side == "left"
-        self._rest = column_values.settle(given, column, (0, *shape[1:]))[1:]
+        value = op.value
+        if value is None:
+            value = default_padding(column.name) if is_number(self._stored) else 0
+        dtype = widened(column.name, self._stored, value)
+        self._value = exactly(given, column, value or 0, dtype)
+        shape = shape or (1,)  # a scalar is also a list of one
+        if not -len(shape) <= op.axis < len(shape):
+            raise given.refuse(column, f"a row has no axis {op.axis}.")
+        self._axis = axis = op.axis % len(shape)
+        settled = column_values.settle(given, column, (*shape[:axis], 0, *shape[axis + 1 :]))
+        self._before, self._after = settled[:axis], settled[axis + 1 :]
         self.per_step, self.lossy = op.length is None, op.length is not None
+        width, left = self._rounded(op.length or 0) or -1, op.side == "left"
         padding = self._value[()] if self.per_step else None
-        result = retyped(
-            column,
-            Kind.DENSE,
-            dtype,
-            (self._rounded(op.length or 0) or -1, *self._rest),
-            padding=padding,
-            pads_left=self._left,
-        )
+        result = retyped(column, Kind.DENSE, dtype, self._shape(width), padding=padding, pads_left=left)
+        added: list[Column] = [Column(f"{op.column}_length", Kind.DENSE, _COUNT)]
+        if op.mask:
+            mask = _Mask(
+                op.mask, Kind.DENSE, _COUNT, (width,), padding=0 if self.per_step else None, pads_left=left
+            )
+            added += [] if mask in given.columns else [mask]
+        self.columns, self.writes = given.replacing(result), (result.name, *(new.name for new in added))
         check_row_bytes(given, result)
-        lengths = Column(f"{op.column}_length", Kind.DENSE, np.dtype(np.int64))
-        given.require_unused(lengths.name)
-        self.columns, self.writes = (*given.replacing(result), lengths), (result.name, lengths.name)
+        for new in added:
+            replace(given, columns=self.columns).require_unused(new.name)
+            check_row_bytes(given, new)
+            self.columns += (new,)
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
-        name, lengths_name = self.writes
+        op, (name, lengths_name, *_) = self._op, self.writes
         cells = self._cells(rows[name])
-        lengths = allocate(lengths_name, (len(cells),), np.dtype(np.int64), out.get(lengths_name))
-        lengths[:] = [len(cell) for cell in cells]
-        length = self._length or int(lengths.max(initial=0))
-        width = self._rounded(length)
+        lengths = allocate(lengths_name, (len(cells),), _COUNT, out.get(lengths_name))
+        lengths[:] = [cell.shape[self._axis] for cell in cells]
+        length = op.length or int(lengths.max(initial=0))
+        if op.overlong == "error":
+            cure = 'Raise `length`, or pass overlong="truncate".'
+            reject(
+                name,
+                lengths > length,
+                lambda row: f"has {lengths[row]:,} items, but Pad's length is {length:,}. {cure}",
+            )
         np.minimum(lengths, length, out=lengths)
-        result = allocate(name, (len(cells), width, *self._rest), self._value.dtype, out.get(name))
+        width = self._rounded(length)
+        starts = width - lengths if op.side == "left" else np.zeros_like(lengths)
+        result = allocate(name, (len(cells), *self._shape(width)), self._value.dtype, out.get(name))
         result[...] = self._value
-        for row, (cell, kept) in enumerate(zip(cells, lengths.tolist(), strict=True)):
-            start = width - kept if self._left else 0
-            result[row, start : start + kept] = cell[:kept]
-        return {**rows, name: result, lengths_name: lengths}
+        along = result.swapaxes(1, 1 + self._axis)
+        cells = [cell.swapaxes(0, self._axis) for cell in cells] if self._axis else cells
+        for row, (cell, start, kept) in enumerate(zip(cells, starts.tolist(), lengths.tolist(), strict=True)):
+            along[row, start : start + kept] = cell[:kept]
+        if self._stored == np.uint64 != result.dtype:
+            too_large = np.array([cell.max(initial=0) >= 1 << 63 for cell in cells])
+            reject(name, too_large, lambda _: "is too large for int64, which -100 needs. Give Pad a `value`.")
+        made = {name: result, lengths_name: lengths}
+        if op.mask and op.mask in self.writes:
+            made[op.mask] = mask = allocate(op.mask, (len(cells), width), _COUNT, out.get(op.mask))
+            places = np.arange(width)
+            mask[...] = places >= starts[:, None] if op.side == "left" else places < lengths[:, None]
+        elif op.mask:
+            problem = f"differs in length from the column that {op.mask!r} marks. Give it a Pad of its own."
+            reject(name, rows[op.mask].sum(axis=1) != lengths, lambda _: problem)
+        return {**rows, **made}
+
+    def _shape(self, width: int) -> tuple[int, ...]:
+        return (*self._before, width, *self._after)
 
     def _rounded(self, length: int) -> int:
-        return length + -length % self._multiple
+        return length + -length % self._op.multiple
 
     def _cells(self, values: Any) -> list[np.ndarray]:
-        if isinstance(values, pa.Array) and is_list(values.type) and not self._rest:
+        if isinstance(values, pa.Array) and is_list(values.type) and not (self._before or self._after):
             elements, bounds = list_elements(values)
             if not (values.null_count or plain(elements).null_count):  # plain tokens need no check by row
                 flat = to_tensor(elements)[0]
                 return [flat[start:stop] for start, stop in pairwise(bounds.tolist())]
-        dtype, shape = self._value.dtype, (-1, *self._rest)
+        dtype, shape = self._stored, self._shape(-1)
         cells = column_values.cells(self._input, values)
         return each(self._input.name, cells, lambda cell: column_values.check_cell(cell, dtype, shape))
 

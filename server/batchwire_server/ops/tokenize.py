@@ -11,27 +11,64 @@ import pyarrow as pa
 from batchwire import DataError, ops
 from batchwire._shared.columns import Column, Kind, Rows, Values
 from batchwire._shared.columns.arrow_types import is_bytes, is_text
+from batchwire._shared.data.tokenizer_config import SETTINGS
 from batchwire._shared.errors import require
+from batchwire._shared.position import short_hash
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops.stage import BadCell, Binder, OpInput, Stage, each
 
 IDS = pa.large_list(pa.int32())
+_PROBE = "  Ünï ﬁne É\u0301\x00 l'Été's  12345 \uff10 港口,a_b!?\t\r\n\n x "
+"""A text on which the steps before the vocabulary show how they differ. Folders hold hashes of that."""
 
 
-@functools.lru_cache(8)
-def _loaded(text: str) -> Any:
-    """A tokenizer that gives all of a text's ids, and the same ones every time."""
+def _loaded(text: str, max_length: int | None = None) -> Any:
+    """A tokenizer that pads nothing, cuts only at `max_length`, and gives the same ids every time."""
     tokenizers = require("tokenizers", extra="text", purpose="Tokenizing")
     try:
         saved = json.loads(text) | {"padding": None, "truncation": None}
+        settings = saved.pop(SETTINGS, {})
         if saved["model"].get("dropout"):
             saved["model"]["dropout"] = None
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(saved))
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step since 1.0
+        if max_length:
+            tokenizer.enable_truncation(
+                max_length, direction="left" if settings.get("truncate_left") else "right"
+            )
+        if settings.get("split_special_tokens"):
+            tokenizer.encode_special_tokens = True
+        return tokenizer
     except BaseException as error:  # a panic in Rust is no Exception
         raise DataError(
             f"The tokenizer cannot be loaded ({str(error)[:200]}). Is it a tokenizer.json?"
         ) from None
+
+
+@functools.lru_cache(8)
+def _compiled(text: str, max_length: int | None) -> Any:
+    tokenizer = _loaded(text, max_length)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step since 1.0
+
+
+def special_ids(op: ops.Tokenize) -> list[int]:
+    """Those that it adds to every text."""
+    return list(_compiled(op.tokenizer, None).encode("", add_special_tokens=op.special_tokens).ids)
+
+
+def behaviour_hash(text: str) -> str:
+    """Equal for tokenizers that give a text the same ids, whichever release saved them and in which form.
+
+    The special tokens around a text are left out. Folders hold this, so its spelling can never change.
+    """
+    tokenizer, saved = _loaded(text), json.loads(text)
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in saved["model"].get("merges", ())]
+    added = tokenizer.get_added_tokens_decoder().values()
+    probe = tokenizer.normalizer.normalize_str(_PROBE) if tokenizer.normalizer else _PROBE
+    words = (
+        [word for word, _ in steps.pre_tokenize_str(probe)] if (steps := tokenizer.pre_tokenizer) else [probe]
+    )
+    matched = sorted((token.content, token.lstrip, token.rstrip, token.single_word) for token in added)
+    return short_hash([sorted(tokenizer.get_vocab().items()), merges, matched, words])
 
 
 class TokenizeStage(Stage):
@@ -43,7 +80,9 @@ class TokenizeStage(Stage):
             holds_text = column.kind is Kind.DENSE and column.dtype.kind in "US" and not column.shape
         if not holds_text:
             raise given.refuse(column, "it takes one text a row.")
-        self._op, self._tokenizer = op, _loaded(op.tokenizer)
+        if op.max_length and op.max_length < (added := len(special_ids(op))):
+            raise given.refuse(column, f"max_length has no room for the tokenizer's {added} special tokens.")
+        self._op, self._tokenizer = op, _compiled(op.tokenizer, op.max_length)
         ids = Column(op.into, Kind.ARROW, arrow_type=IDS)
         if op.into != op.column:
             given.require_unused(op.into)
@@ -60,12 +99,12 @@ class TokenizeStage(Stage):
         # Before 1.0, the plain one also works out where in the text each token lies.
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
         try:
-            encoded = encode(texts, add_special_tokens=False)
+            encoded = encode(texts, add_special_tokens=self._op.special_tokens)
         except KeyboardInterrupt:
             raise
         except BaseException:
             encoded = each(self._op.column, texts, self._encode_alone)
-        lists = [encoding.ids[: self._op.max_length] for encoding in encoded]
+        lists = [() if cell is None else encoding.ids for cell, encoding in zip(cells, encoded, strict=True)]
         edges = np.cumsum([0, *map(len, lists)], dtype=np.int64)
         flat = np.fromiter(itertools.chain.from_iterable(lists), np.int32, edges[-1])
         nulls = pa.array([cell is None for cell in cells]) if None in cells else None
@@ -73,7 +112,7 @@ class TokenizeStage(Stage):
 
     def _encode_alone(self, text: str) -> Any:
         try:
-            return self._tokenizer.encode(text, add_special_tokens=False)
+            return self._tokenizer.encode(text, add_special_tokens=self._op.special_tokens)
         except KeyboardInterrupt:
             raise
         except BaseException as error:

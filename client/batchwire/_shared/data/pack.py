@@ -10,16 +10,20 @@ import numpy as np
 from batchwire._shared import checks as check
 
 Token = int | float
+LABELS, IGNORED_LABEL = "labels", -100
+"""The column that trainers take their targets from, and the value in it that their losses pass over."""
 
 
 @dataclass(frozen=True)
 class Pack:
-    """Join documents within each shard, and cut rows of `length` every `stride` tokens.
+    """Join documents, and cut rows of `length` every `stride` tokens.
 
     `column` may be a list of columns, which are cut alike. `separator` is a token to put after each document.
-    Each shard's remainder is dropped. With `split=False` documents stay whole, and `pad` fills each row out.
-    `separator` and `pad` may be dicts by column. `positions` and `segments` name new columns that mark where
-    documents begin.
+    The tokens at a shard's end that fill no row are its `remainder`. By default that of documents is carried
+    into the next shard, and that of a flat array is dropped. With `split=False` documents stay whole, and
+    `pad` fills each row out: by default with -100 in a column named `labels`, and 0 in any other. `separator`
+    and `pad` may be dicts by column. `positions` and `segments` name new columns that mark where documents
+    begin.
     """
 
     column: str | Sequence[str]
@@ -69,9 +73,20 @@ class Pack:
 
     @property
     def pads(self) -> dict[str, Token]:
-        if isinstance(self.pad, Mapping):
-            return {name: self.pad.get(name, 0) for name in self.columns}
-        return dict.fromkeys(self.columns, self.pad or 0)
+        if self.pad is not None and not isinstance(self.pad, Mapping):
+            return dict.fromkeys(self.columns, self.pad)
+        return {name: (self.pad or {}).get(name, default_padding(name)) for name in self.columns}
+
+
+def default_padding(column: str) -> int:
+    return IGNORED_LABEL if column == LABELS else 0
+
+
+def widened(column: str, dtype: np.dtype, padding: object) -> np.dtype:
+    """The dtype of a column once it is padded. Unsigned labels become signed, to hold the ignored label."""
+    if column == LABELS and dtype.kind in "bu" and padding == IGNORED_LABEL:
+        return np.dtype(np.int64) if dtype == np.uint64 else np.promote_types(dtype, np.int8)
+    return dtype
 
 
 def _tokens(name: str, given: Any, columns: Sequence[str]) -> Token | dict[str, Token]:

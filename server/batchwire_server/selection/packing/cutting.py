@@ -1,62 +1,59 @@
-"""Rows cut from each shard's tokens, laid end to end.
-
-A shard's row r starts at its token r * stride. It belongs to the section in which it starts, and may run on
-into those that follow.
-"""
+"""Rows cut from a dataset's tokens, laid end to end. A row may run on into the sections after its own."""
 
 import collections
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from batchwire._shared.columns import Rows
-from batchwire_server.base.limits import KIB
+from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.base.rows import Destinations
 from batchwire_server.formats.reader import OpenContext, Origin
-from batchwire_server.selection.packing.documents import Documents, DocumentTokens
+from batchwire_server.selection.packing.cuts import Cuts, carrying_matters
+from batchwire_server.selection.packing.documents import Documents
 from batchwire_server.selection.packing.reader import PackedReader
 
 _BEGINS = ""
-"""Among a piece's columns, the one that marks each document's first token."""
+"""Among a piece's columns, the one that marks the first token of each document, and that of the padding."""
+_DOCUMENT, _PADDING = 1, 2
+_MOST_ASSEMBLED = 1 / 256
+"""The share of rows that may have to be put together one by one, before caching blocks is quicker."""
 
 Piece = dict[str, np.ndarray]
 
 
 class _Cutter(PackedReader):
-    def __init__(self, documents: Documents, tokens: np.ndarray) -> None:
-        """`tokens` counts each section's, with their separators."""
-        pack, firsts = documents.pack, documents.reader.first_sections
+    def __init__(self, documents: Documents, tokens: np.ndarray, remainder: str, *, apart: bool) -> None:
+        """`tokens` counts each section's, with separators. With `apart`, "pad" carries nothing."""
+        inner, pack, firsts = documents.reader, documents.pack, documents.reader.first_sections
         self._tokens, self._length, self._stride = tokens, pack.length, pack.stride or pack.length
         self._marked = bool(pack.positions or pack.segments)
-        edges = np.append(0, tokens.cumsum())
-        self._shard = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))
-        self._starts = edges[:-1] - edges[firsts[self._shard]]  # of each section's tokens, in its shard
-        shard_tokens = np.diff(edges[firsts])
-        shard_rows = np.maximum((shard_tokens - self._length) // self._stride + 1, 0)
-        self._first_rows = np.minimum(-(-self._starts // self._stride), shard_rows[self._shard])
-        stop_rows = np.minimum(-(-(self._starts + tokens) // self._stride), shard_rows[self._shard])
-        super().__init__(
-            documents, stop_rows - self._first_rows, sequential=documents.reader.layout.sequential
-        )
+        shard_tokens = np.diff(np.append(0, tokens.cumsum())[firsts])
+        carries = remainder == "carry" or (remainder == "pad" and not apart)
+        carries = carries and carrying_matters(shard_tokens, self._length, self._stride)
+        chains = firsts[[0, -1]] if carries else firsts
+        self._cuts = Cuts(tokens, chains, self._length, self._stride, pad=remainder == "pad")
+        if carries and inner.layout.sequential and len(inner.shards) == len(shard_tokens):
+            stored_bytes = [shard.entry.file.size for shard in inner.shards]
+            self._cuts.bunch(firsts, np.maximum(stored_bytes, shard_tokens * documents.token_bytes))
+        super().__init__(documents, self._cuts.rows, sequential=inner.layout.sequential)
         self.first_sections = firsts
-        reached = np.where(
-            shard_rows > 0, (shard_rows - 1) * self._stride + max(self._length, self._stride), 0
-        )
-        dropped = int(np.maximum(shard_tokens - reached, 0).sum())
-        cause = "since each shard's remainder makes no whole row. Write larger shards, or lower `length`."
-        self.warn_of_dropped(dropped, int(edges[-1]), cause)
+        self.remainder = "pad" if self._cuts.padded else "carry" if carries else "drop"
 
     @abstractmethod
-    def _stream(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Piece]:
-        """Tokens `start` to `stop`, counted from the section's first. It may give more."""
+    def _pieces(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Piece]:
+        """Tokens `start` to `stop` of one section. It may go on to the section's end."""
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start == stop:
             return
         length, stride, left = self._length, self._stride, stop - start
-        first, most = self._first_token(section, start), max(part_bytes // self.layout.row_bytes, 1)
+        first, most = (
+            int(self._cuts.starts[section]) + start * stride,
+            max(part_bytes // self.layout.row_bytes, 1),
+        )
         pieces: list[Piece] = []
         held = 0  # tokens from the next row's start on. Negative in the gap between two rows.
         for piece in self._stream(
@@ -92,83 +89,152 @@ class _Cutter(PackedReader):
             pieces = [_from(tokens, count * stride)] if held > 0 else []
         raise self.miscounted(section)
 
+    def _stream(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Piece]:
+        """Tokens `start` to `stop` of the dataset, for some rows of this section. It may give more."""
+        end = min(stop, int(self._cuts.ends[section]))
+        for number in self._cuts.sections(start, end):
+            edge, size = int(self._cuts.edges[number]), int(self._tokens[number])
+            place, wanted, own_bytes = max(start - edge, 0), min(end - edge, size), part_bytes
+            if number > section and wanted < size:  # as a rule only a row's end, so decode and fetch little
+                own_bytes = min(part_bytes, max(2 * wanted * self.documents.token_bytes, 32 * KIB))
+            for piece in self._pieces(number, place, wanted, own_bytes):
+                if (place := place + len(piece[self.columns[0].name])) > size:
+                    break
+                yield piece
+            if not wanted <= place <= size:
+                raise self.miscounted(section)
+        if end < stop:
+            yield self._piece(self._repeated(self.documents.pads, stop - end), [0], _PADDING)
+
+    def _repeated(self, tokens: Mapping[str, np.ndarray], count: int) -> Piece:
+        return {name: np.full((count, *self.documents.forms[name][1]), own) for name, own in tokens.items()}
+
+    def _piece(self, tokens: Piece, begins: np.ndarray | list[int], mark: int = _DOCUMENT) -> Piece:
+        """`begins` has the places to mark, of which any at the very end are those of empty documents."""
+        if not self._marked:
+            return tokens
+        marks = np.zeros(len(tokens[self.columns[0].name]) + 1, np.uint8)
+        marks[begins] = mark
+        return tokens | {_BEGINS: marks[:-1]}
+
     def _rows(self, windows: Piece) -> Rows:
         if not self._marked:
             return dict(windows)
-        begins = windows.pop(_BEGINS).copy()
-        begins[:, 0] = True
-        return windows | self.marks(np.diff(np.flatnonzero(begins), append=begins.size))
+        marks = windows.pop(_BEGINS).copy()
+        marks[:, 0] = _DOCUMENT
+        begins = np.flatnonzero(marks != 0)
+        is_padding = marks.reshape(-1)[begins] == _PADDING if self._cuts.padded else None
+        return windows | self.marks(np.diff(begins, append=marks.size), is_padding)
 
-    def _first_token(self, section: int, row: int) -> int:
-        """Of one of a section's rows, counted from the section's first token."""
-        return (int(self._first_rows[section]) + row) * self._stride - int(self._starts[section])
-
-    def _place_of(self, row: int) -> tuple[int, int]:
-        """A row's section, and its `_first_token`."""
-        section = int(self.layout.section_of(np.asarray(row)))
-        return section, self._first_token(section, row - int(self.layout.section_starts[section]))
+    def _stretches(self, row: int) -> Iterator[tuple[int, int, int]]:
+        """Each section that a row has tokens of, with the row's start and stop as that section counts."""
+        own = int(self.layout.section_of(np.asarray(row)))
+        start = int(self._cuts.starts[own]) + (row - int(self.layout.section_starts[own])) * self._stride
+        stop = min(start + self._length, int(self._cuts.ends[own]))
+        for section in self._cuts.sections(start, stop):
+            edge = int(self._cuts.edges[section])
+            yield section, max(start - edge, 0), stop - edge
 
 
 class CutArrays(_Cutter):
     """Each section is a shard and one document, and each of its rows a token.
 
-    Rows that lie in their files just as they are delivered have random access.
+    Rows that lie in their files just as they are delivered have random access. The few among them that cross
+    a shard's end are put together one by one.
     """
 
-    def __init__(self, documents: Documents, traced: Documents | None = None) -> None:
+    def __init__(self, documents: Documents, remainder: str, traced: Documents | None = None) -> None:
         """`traced` has the documents that the arrays were joined from, if they were."""
-        super().__init__(documents, documents.reader.layout.section_rows + bool(documents.separators))
-        self._traced = traced
-        plain = not (documents.separators or self._marked)
-        if windows := self.inner.windows(self._length, self._stride) if plain else None:
+        inner = documents.reader
+        tokens = inner.layout.section_rows + bool(documents.separators)
+        super().__init__(documents, tokens, remainder, apart=traced is None)
+        self._traced, self._aligned = traced, self.remainder == "drop"
+        self._offsets = self._cuts.starts - self._cuts.edges[:-1]
+        """Where each section's first row starts in it."""
+        self._inside = np.clip(
+            (tokens - self._offsets - self._length) // self._stride + 1, 0, self._cuts.rows
+        )
+        """How many of each section's rows also end in it."""
+        as_stored = all(documents.forms[column.name][0] == column.dtype for column in inner.columns)
+        few_cross = self.layout.rows - int(self._inside.sum()) <= _MOST_ASSEMBLED * self.layout.rows
+        plain = as_stored and few_cross and not (documents.separators or self._marked)
+        # Rows that are not aligned with their shards' starts are picked from windows at every token.
+        if windows := inner.windows(self._length, self._stride if self._aligned else 1) if plain else None:
             self._windows, self.random_access, self.maps = windows, True, windows.maps
 
+    def dropped_tokens(self) -> int:
+        """Where each shard's remainder is dropped."""
+        return int(np.maximum(self.inner.layout.section_rows - self._cuts.reached, 0).sum())
+
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        return self._windows.take(rows, out)
+        return self._take(self._windows.take, rows, out)
 
     def take_mapped(self, rows: np.ndarray, out: Destinations) -> Rows:
-        return self._windows.take_mapped(rows, out)
+        return self._take(self._windows.take_mapped, rows, out)
 
     def mapped_sections(self) -> Mapping[str, np.ndarray]:
-        return self._windows.mapped_sections()
+        return self._windows.mapped_sections() if self._aligned else {}
 
     def extents(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        if not self._aligned:
+            (starts, _), (lasts, _) = self._nearest_windows(starts), self._nearest_windows(stops - 1)
+            stops = lasts + 1
         return self._windows.extents(starts, stops)
 
+    def _take(
+        self, take: Callable[[np.ndarray, Destinations], Rows], rows: np.ndarray, out: Destinations
+    ) -> Rows:
+        if self._aligned:
+            return take(rows, out)
+        windows, crossing = self._nearest_windows(rows)
+        taken = take(windows, out)
+        for place in np.flatnonzero(crossing).tolist():
+            section = int(self.layout.section_of(rows[place]))
+            row = int(rows[place] - self.layout.section_starts[section])
+            for name, values in next(self.read(section, row, row + 1, MIB)).items():
+                taken[name][place] = values[0]
+        return taken
+
+    def _nearest_windows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's window, and whether that only stands in for it because the row crosses a shard's end."""
+        sections, firsts = self.layout.section_of(rows), self._windows.layout.section_starts
+        within = rows - self.layout.section_starts[sections]
+        windows = firsts[sections] + self._offsets[sections] + within * self._stride
+        return np.minimum(windows, np.maximum(firsts[sections + 1] - 1, 0)), within >= self._inside[sections]
+
     def origins(self, row: int) -> list[Origin]:
-        section, start = self._place_of(row)
-        if self._traced:
-            return _origins(self._traced, range(section, section + 1), start)
+        found: list[Origin] = []
+        for section, start, stop in self._stretches(row):
+            if self._traced:
+                found += _origins(self._traced, section, self._traced.lengths(section).cumsum(), start, stop)
+            elif size := int(self.inner.layout.section_rows[section]):
+                [first] = self.inner.origins(int(self.inner.layout.section_starts[section]))
+                found.append(Origin(first.shard, 0, (start, min(stop, size))))
+        return found
+
+    def _pieces(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Piece]:
         size = int(self.inner.layout.section_rows[section])
-        path = self.inner.origins(int(self.inner.layout.section_starts[section]))[0].shard if size else ""
-        return [Origin(path, 0, (start, min(start + self._length, size)))]
+        first, last = (0, size) if self.layout.sequential else (start, min(stop, size))
+        # A checksum comes at a shard's end. It is read to there, unless a block of its own will do that.
+        checks = self.layout.sequential and not self._is_glance(section, stop)
+        parts, place = self.inner.read(section, first, last, part_bytes) if first < last else iter(()), first
+        for part in parts:
+            begin, place = place, place + len(part[self.columns[0].name])
+            if checks and stop <= place:
+                collections.deque(parts, maxlen=0)
+            yield _from(self._piece(self.documents.served(part), [] if begin else [0]), max(start - begin, 0))
+        if self.documents.separators and stop > size:
+            yield self._piece(self._repeated(self.documents.separators, 1), [] if size else [0])
 
-    def _stream(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Piece]:
-        name, size = self.columns[0].name, int(self.inner.layout.section_rows[section])
-        if self.layout.sequential:  # so it is asked for whole, and `start` is 0
-            # Even the dropped remainder is read, because the checksum comes at its end.
-            parts, place = self.inner.read(section, 0, size, part_bytes), 0
-            for part in parts:
-                place += len(part[name])
-                if place >= stop:
-                    collections.deque(parts, maxlen=0)
-                yield self._unmarked(part)
-        elif start < size:
-            yield from map(self._unmarked, self.inner.read(section, start, min(stop, size), part_bytes))
-        if separators := self.documents.separators:
-            forms = self.documents.forms
-            yield self._unmarked({n: np.full((1, *forms[n][1]), token) for n, token in separators.items()})
-
-    def _unmarked(self, tokens: Piece) -> Piece:
-        return (
-            tokens | {_BEGINS: np.zeros(len(tokens[self.columns[0].name]), bool)} if self._marked else tokens
-        )
+    def _is_glance(self, section: int, stop: int) -> bool:
+        """Whether a read that stops at this token is for a row before the section's own."""
+        return bool(self._cuts.rows[section] and stop < self._offsets[section] + self._length)
 
 
 class CutDocuments(_Cutter):
     """Each row of a section is a document."""
 
-    def __init__(self, documents: Documents, context: OpenContext, pairing: object) -> None:
+    def __init__(self, documents: Documents, remainder: str, context: OpenContext, pairing: object) -> None:
         layout, separators = documents.reader.layout, int(bool(documents.separators))
         self._ends: list[np.ndarray] = []
         """Where each document ends in its section, if a section can be entered in the middle."""
@@ -180,71 +246,43 @@ class CutDocuments(_Cutter):
                 for own in documents.all_lengths(context, pairing)
             ]
             tokens = np.array([ends[-1] if len(ends) else 0 for ends in self._ends], np.int64)
-        super().__init__(documents, tokens)
+        super().__init__(documents, tokens, remainder, apart=False)
 
     def origins(self, row: int) -> list[Origin]:
-        section, start = self._place_of(row)
-        return _origins(self.documents, self._sections_from(section), start, self._ends)
-
-    def _sections_from(self, section: int) -> range:
-        return range(section, int(self.first_sections[self._shard[section] + 1]))
-
-    def _stream(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Piece]:
-        end = 0
-        for number in self._sections_from(section):
-            place, end = end, end + int(self._tokens[number])
-            if number > section:  # only the last row's end lies here, so decode and fetch little
-                part_bytes = min(part_bytes, max(2 * (stop - place) * self.documents.token_bytes, 32 * KIB))
-            first, last = 0, int(self.inner.layout.section_rows[number])
-            if self._ends and last:
-                ends = self._ends[number]
-                first, last = (
-                    int(ends.searchsorted(start - place, "right")),
-                    min(int(ends.searchsorted(stop - place)) + 1, last),
-                )
-                place, end_read = place + (int(ends[first - 1]) if first else 0), place + int(ends[last - 1])
+        documents, found = self.documents, list[Origin]()
+        for section, start, stop in self._stretches(row):
+            if self._ends:
+                ends = self._ends[section]
             else:
-                end_read = end
-            for tokens in map(self.documents.separated, self.documents.read(number, first, last, part_bytes)):
-                size = int(tokens.lengths.sum())
-                if (place := place + size) > end_read:
-                    return
-                yield _from(self._piece(tokens, size), max(start - place + size, 0))
-            if place != end:
-                return
+                ends = (documents.lengths(section) + bool(documents.separators)).cumsum()
+            found += _origins(documents, section, ends, start, stop)
+        return found
 
-    def _piece(self, tokens: DocumentTokens, size: int) -> Piece:
-        if not self._marked:
-            return tokens.columns
-        begins = np.zeros(size + 1, bool)
-        begins[tokens.lengths.cumsum() - tokens.lengths] = True
-        return tokens.columns | {_BEGINS: begins[:-1]}
+    def _pieces(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Piece]:
+        first, last, place = 0, int(self.inner.layout.section_rows[section]), 0
+        if self._ends:
+            ends = self._ends[section]
+            first, last = int(ends.searchsorted(start, "right")), int(ends.searchsorted(stop)) + 1
+            place = int(ends[first - 1]) if first else 0
+        for columns, lengths in map(
+            self.documents.separated, self.documents.read(section, first, last, part_bytes)
+        ):
+            begin, place = place, place + int(lengths.sum())
+            yield _from(self._piece(columns, lengths.cumsum() - lengths), max(start - begin, 0))
 
 
 def _from(piece: Piece, start: int) -> Piece:
     return {name: tokens[start:] for name, tokens in piece.items()}
 
 
-def _origins(
-    documents: Documents, sections: range, start: int, ends: list[np.ndarray] | None = None
-) -> list[Origin]:
-    """Of the row that starts at this token of the first of these sections."""
-    found, stop, separator = [], start + documents.pack.length, int(bool(documents.separators))
-    for section in sections:
-        own = ends[section] if ends else (documents.lengths(section) + separator).cumsum()
-        first_row = int(documents.reader.layout.section_starts[section])
-        for row in range(
-            int(own.searchsorted(max(start, 0), "right")), min(int(own.searchsorted(stop)) + 1, len(own))
-        ):
-            begin, end = int(own[row - 1]) if row else 0, int(own[row])
-            if begin < end:
-                found.append(
-                    documents.origin(
-                        first_row + row, end - begin - separator, max(start - begin, 0), stop - begin
-                    )
-                )
-        size = int(own[-1]) if len(own) else 0
-        if (stop := stop - size) <= 0:
-            break
-        start -= size
-    return found
+def _origins(documents: Documents, section: int, ends: np.ndarray, start: int, stop: int) -> Iterator[Origin]:
+    """Of these tokens of a section, whose documents end at `ends`."""
+    first_row, separator = int(documents.reader.layout.section_starts[section]), bool(documents.separators)
+    for row in range(
+        int(ends.searchsorted(start, "right")), min(int(ends.searchsorted(stop)) + 1, len(ends))
+    ):
+        begin, end = int(ends[row - 1]) if row else 0, int(ends[row])
+        if begin < end:
+            yield documents.origin(
+                first_row + row, end - begin - separator, max(start - begin, 0), stop - begin
+            )

@@ -4,7 +4,9 @@ A token is whatever lies along a cell's first axis, and may itself be an array. 
 one token, and each shard one document.
 """
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -16,12 +18,15 @@ from batchwire import DataError, Pack
 from batchwire._shared.columns import Column, Kind, Values
 from batchwire._shared.columns.arrow_types import Form, is_any_list, is_text, numpy_form
 from batchwire._shared.columns.from_arrow import list_elements, to_tensor
+from batchwire._shared.data.pack import widened
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
+from batchwire_server.formats.parquet import tokenized
 from batchwire_server.formats.reader import OpenContext, Origin, Reader
 from batchwire_server.selection import scans
 
 _SCAN_BYTES = limits.MIB
+_SAMPLED_DOCUMENTS = 64
 
 
 class DocumentTokens(NamedTuple):
@@ -37,7 +42,13 @@ class Documents:
 
     def __init__(self, reader: Reader, pack: Pack) -> None:
         self.reader, self.pack = reader, pack
-        self.forms = {column.name: self._token_form(column) for column in reader.columns}
+        self._stored = {column.name: self._token_form(column) for column in reader.columns}
+        pads = pack.pads if pack.remainder == "pad" or not pack.split else {}
+        self.forms = dict(self._stored)
+        """The dtype and shape of each column's tokens, as they are served."""
+        for name, token in (*pack.separators.items(), *pads.items()):
+            dtype, shape = self.forms[name]
+            self.forms[name] = widened(name, dtype, token), shape
         if reader.flat and not pack.split:
             raise InvalidRequest(
                 f"split=False keeps documents whole, but {reader.shards[0].entry.path!r} is one flat run of "
@@ -46,8 +57,9 @@ class Documents:
         self.separators = {
             name: self._token("separator", name, token) for name, token in pack.separators.items()
         }
-        self.pads = {name: self._token("pad", name, token) for name, token in pack.pads.items()}
-        self.token_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.forms.values())
+        self.pads = {name: self._token("pad", name, token) for name, token in pads.items()}
+        self.token_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self._stored.values())
+        """As stored, so that the order does not depend on the padding."""
         row_bytes = pack.length * (self.token_bytes + 4 * bool(pack.positions) + 4 * bool(pack.segments))
         limits.enforce(row_bytes, limits.ROW_BYTES, "Bytes in a packed row", "Use a smaller length.")
 
@@ -64,8 +76,19 @@ class Documents:
                         f"{first!r} has {lengths[odd[0]]:,} tokens and {name!r} has {own[odd[0]]:,}. Give "
                         f"them equal lengths."
                     )
-            yield DocumentTokens({name: tokens for name, (tokens, _) in found.items()}, lengths)
+            yield DocumentTokens(self.served({name: tokens for name, (tokens, _) in found.items()}), lengths)
             row += len(lengths)
+
+    def served(self, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Stored tokens, in the dtypes of `forms`."""
+        found = {name: own.astype(self.forms[name][0], copy=False) for name, own in columns.items()}
+        for name, own in columns.items():
+            if own.dtype == np.uint64 != found[name].dtype and (found[name] < 0).any():
+                raise DataError(
+                    f"Column {name!r} of {self.reader.shards[0].entry.path!r} or its neighbours has a value "
+                    "too large for int64, which its padding of -100 needs. Give Pack another `pad`."
+                )
+        return found
 
     def lengths(self, section: int, context: OpenContext | None = None) -> np.ndarray:
         """Of one section's documents, without separators."""
@@ -109,6 +132,29 @@ class Documents:
             name: np.insert(own, ends, self.separators[name], 0) for name, own in tokens.columns.items()
         }
         return DocumentTokens(columns, tokens.lengths + 1)
+
+    def refuse_second_separator(self) -> None:
+        """Looks at the first documents of each kind of shard that `batchwire tokenize` wrote."""
+        if (separator := self.separators.get(tokenized.COLUMN)) is None:
+            return
+        firsts, kinds = self.reader.first_sections.tolist(), defaultdict[str, list[int]](list)
+        for number, shard in enumerate(self.reader.shards):
+            if tokenized.HEADER in shard.header:
+                kinds[str(shard.header[tokenized.HEADER])] += range(firsts[number], firsts[number + 1])
+        for sections in kinds.values():
+            lasts = itertools.islice(self._last_tokens(sections), _SAMPLED_DOCUMENTS)
+            if next(lasts, None) == separator and all(token == separator for token in lasts):
+                raise DataError(
+                    f"The documents of {self.reader.shards[self.reader.shard_of(sections[0])].entry.path!r} "
+                    f"already end with token {separator}, so Pack's `separator` would put it there twice. "
+                    "Leave `separator` out, or tokenize with --no-special-tokens."
+                )
+
+    def _last_tokens(self, sections: list[int]) -> Iterator[int]:
+        for section in sections:
+            rows = int(self.reader.layout.section_rows[section])
+            for columns, lengths in self.read(section, 0, rows, 32 * limits.KIB):
+                yield from columns[tokenized.COLUMN][lengths.cumsum()[lengths > 0] - 1].tolist()
 
     def origin(self, row: int, length: int, start: int, stop: int) -> Origin:
         """Of a stretch of the document that is this row and has this length. A separator is no part of it."""
@@ -154,7 +200,7 @@ class Documents:
 
     def _flattened(self, name: str, cells: Values, row: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of these documents, the first of which is `row`, and their lengths."""
-        dtype, shape = self.forms[name]
+        dtype, shape = self._stored[name]
         if isinstance(cells, pa.Array):
             elements, bounds = list_elements(cells)
             lengths = np.diff(bounds).astype(np.int64)

@@ -67,12 +67,12 @@ class FittedDocuments(PackedReader):
         self._edges = [0]
         """The row of the inner reader at which each run starts, and then their number."""
         first_runs, first_sections, run_rows = [0], [0], list[int]()
-        kept = total = 0
+        self.overlong_documents = 0
         context.progress.begin("fitting documents", len(inner.first_sections) - 1)
         for first, stop in pairwise(inner.first_sections.tolist()):
             stored = np.concatenate([np.zeros(0, np.int64), *lengths[first:stop]])
             sizes = self._sizes(stored, int(starts[first]))
-            kept, total = kept + int(np.minimum(stored, pack.length).sum()), total + int(stored.sum())
+            self.overlong_documents += int(self._overlong(stored).sum())
             for edges in self._runs_by_section(sizes, starts[first : stop + 1] - starts[first]):
                 self._edges += [int(starts[first]) + edge for edge in edges[1:]]
                 first_runs.append(len(self._edges) - 1)
@@ -83,21 +83,30 @@ class FittedDocuments(PackedReader):
         self._first_runs, self._run_starts = first_runs, np.cumsum([0, *run_rows])
         super().__init__(documents, np.diff(self._run_starts[first_runs]), sequential=True)
         self.first_sections = np.array(first_sections)
-        self.warn_of_dropped(
-            total - kept, total, "by cutting the documents that are too long. Raise `length`."
-        )
+
+    def _overlong(self, lengths: np.ndarray) -> np.ndarray:
+        return lengths > self.pack.length - bool(self.documents.separators)
 
     def _sizes(self, lengths: np.ndarray, first_row: int) -> np.ndarray:
-        """What each document takes of a row."""
-        sizes = lengths + (lengths > 0) * bool(self.documents.separators)
-        if self.pack.overlong == "error" and len(overlong := np.flatnonzero(sizes > self.pack.length)):
-            where = self.documents.reader.locate(first_row + int(overlong[0]))
+        """What each document takes of a row. One that is empty or left out takes nothing."""
+        sizes, overlong = lengths + (lengths > 0) * bool(self.documents.separators), self._overlong(lengths)
+        if self.pack.overlong == "error" and overlong.any():
+            first = int(overlong.argmax())
             raise DataError(
-                f"The document in {where} has {sizes[overlong[0]]:,} tokens"
-                f"{' with its separator' if self.documents.separators else ''}, so it does not fit a row of "
-                f'{self.pack.length:,}. Raise `length`, or pass overlong="truncate".'
+                f"The document in {self.documents.reader.locate(first_row + first)} has {sizes[first]:,} "
+                f"tokens{' with its separator' if self.documents.separators else ''}, so it does not fit a "
+                f'row of {self.pack.length:,}. Raise `length`, or pass overlong="truncate" or "drop".'
             )
-        return np.minimum(sizes, self.pack.length)
+        return np.where(overlong, self.pack.length if self.pack.overlong == "truncate" else 0, sizes)
+
+    def _kept(self, tokens: DocumentTokens) -> DocumentTokens:
+        """Empties the documents that are left out, since a run may have any number of them."""
+        if self.pack.overlong != "drop" or (fits := ~self._overlong(tokens.lengths)).all():
+            return tokens
+        kept = np.repeat(fits, tokens.lengths)
+        return DocumentTokens(
+            {name: own[kept] for name, own in tokens.columns.items()}, tokens.lengths * fits
+        )
 
     def _runs_by_section(self, sizes: np.ndarray, groups: np.ndarray) -> Iterator[list[int]]:
         """For each section of one shard, the documents at which its runs start, and where the last ends."""
@@ -153,7 +162,7 @@ class FittedDocuments(PackedReader):
                 (0, rows) if layout.sequential else (max(edges[0] - base, 0), min(edges[-1] - base, rows))
             )
             at = base + start
-            for tokens in self.documents.read(section, start, stop, part_bytes):
+            for tokens in map(self._kept, self.documents.read(section, start, stop, part_bytes)):
                 begin, at = at, at + len(tokens.lengths)
                 while run + 1 < len(edges) and edges[run] < at:
                     held.append(_slice(tokens, max(edges[run] - begin, 0), min(edges[run + 1], at) - begin))

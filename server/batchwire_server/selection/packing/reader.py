@@ -10,11 +10,15 @@ from batchwire_server.formats.reader import ColumnCost, Reader
 from batchwire_server.selection.packing.documents import Documents
 
 _MARK = np.dtype(np.int32)
-_MOST_DROPPED = 0.05
 
 
 class PackedReader(Reader):
     """A subclass says how many rows each of its sections has, and makes them."""
+
+    remainder = "drop"
+    """What becomes of the shards' remainders. It is "drop" wherever that would give the same rows."""
+    overlong_documents: int | None = None
+    """Where documents are kept whole, how many are too long for a row, and so are cut or left out."""
 
     def __init__(self, documents: Documents, rows: np.ndarray, *, sequential: bool) -> None:
         inner, pack = documents.reader, documents.pack
@@ -55,11 +59,6 @@ class PackedReader(Reader):
                 numbers[is_padding] = 0
             found[self.pack.segments] = np.repeat(numbers.astype(_MARK), stretches).reshape(-1, length)
         return found
-
-    def warn_of_dropped(self, dropped: int, total: int, cause: str) -> None:
-        if dropped > _MOST_DROPPED * total:
-            share = f"{dropped / total:.0%} of the tokens ({dropped:,} of {total:,})"
-            self.warnings = [*self.warnings, f"Pack drops {share}, {cause}"]
 
     def miscounted(self, section: int) -> DataError:
         where = self.locate(int(self.layout.section_starts[section]))
