@@ -27,8 +27,8 @@ from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.listing import Listing
 from batchwire_server.engine.datasets.files import context_for, find_files
 from batchwire_server.formats import FORMATS, OpenContext, Reader
-from batchwire_server.formats.parquet.tokenized import VERSION, Record
 from batchwire_server.formats.reader import read_counted
+from batchwire_server.formats.tokenized import VERSION, Record
 from batchwire_server.ops.stage import OpInput
 from batchwire_server.ops.tokenize import IDS, TokenizeStage, behaviour_hash, special_ids
 from batchwire_server.storage import Access, Entry, Storage, is_uri
@@ -176,6 +176,9 @@ def _earlier_files(
     sources = {target: entry.file.uri for target, entry in zip(targets, entries, strict=True)}
     uris, found = set(sources.values()), {}
     for path in sorted(folder.rglob("*.parquet")):
+        hidden = any(name.startswith(".") for name in path.relative_to(folder).parts)
+        if (hidden or path.is_dir()) and path not in sources:  # so no listing takes it for a shard
+            continue
         record = None
         with suppress(pa.ArrowException, OSError):
             schema = pq.read_schema(path)

@@ -21,7 +21,7 @@ from batchwire._shared.columns.from_arrow import list_elements, to_tensor
 from batchwire._shared.data.pack import widened
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
-from batchwire_server.formats.parquet import tokenized
+from batchwire_server.formats import tokenized
 from batchwire_server.formats.reader import OpenContext, Origin, Reader
 from batchwire_server.selection import scans
 
