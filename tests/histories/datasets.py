@@ -101,8 +101,8 @@ class FilteredParquet(Kind):
 
 class PackedParquet(Kind):
     suffix = ".parquet"
-    options = {"pack": {"column": "tokens", "length": 33, "stride": 32, "separator": -1}}
-    edit = {"pack": {"column": "tokens", "length": 33, "stride": 32, "separator": -2}}
+    options = {"pack": {"column": "tokens", "length": 33, "stride": 32, "separator": -1, "remainder": "drop"}}
+    edit = {"pack": options["pack"] | {"separator": -2}}
 
     def documents(self, ids):
         return [values[: id % 61] for id, values in zip(ids, values_of(ids), strict=True)]
@@ -191,7 +191,8 @@ class WholeDocuments(Kind):
     def check(self, columns, rows):
         for place, pair in enumerate(rows):
             tokens, padding = values_of(pair)[:, :8].ravel().tolist(), [0] * (21 - 8 * len(pair))
-            assert columns["ids"][place].tolist() == (-columns["labels"][place]).tolist() == tokens + padding
+            assert columns["ids"][place].tolist() == tokens + padding
+            assert (-columns["labels"][place]).tolist() == tokens + [100] * len(padding)
             assert columns["segments"][place].tolist() == [1 + n // 8 for n in range(len(tokens))] + padding
 
 

@@ -72,6 +72,9 @@ def folder(tmp_path_factory):
     )
     writers.write_arrow(folder / "table.arrow", pa.table(table)[:ROWS], rows=9, stream=True)
     writers.write_megatron(folder / "documents", [[n] * (3 + n % 2) for n in range(2 * ROWS)])
+    (folder / "carried").mkdir()
+    for number, size in enumerate([100, 2, 80]):
+        pq.write_table(pa.table({"t": [[number] * size]}), folder / f"carried/{number}.parquet")
     writers.write_llmc(folder / "llmc.bin", range(2 * ROWS))
     deltalake.write_deltalake(
         folder / "delta",
@@ -125,6 +128,7 @@ def features(folder):
         "filter": (Dataset(table, filter=half, ops=[ops.Nullable("maybe"), ops.Pad("tokens")]), {}),
         "numbers": (Dataset(table, filter=half, ops=[*tidy, ops.Stack(["id", "maybe"], "both")]), {}),
         "pack": (Dataset(table, pack=Pack("tokens", 3, stride=4, separator=-1)), {}),
+        "carried pack": (Dataset(folder / "carried", pack=Pack("t", 3, remainder="pad")), {}),
         "crop": (Dataset(x, ops=[ops.Crop("data", (3, 3)), ops.Normalize("data", 1, 2)]), {}),
         "image": (Dataset(folder / "images.rec", ops=[augment]), {}),
         "fill": (Dataset(folder / "damaged.rec", ops=[augment], on_error="fill"), {}),

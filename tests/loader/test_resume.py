@@ -147,7 +147,11 @@ def test_a_changed_run_is_refused_and_the_change_is_named(server, tmp_path):
         "other data": (a, tmp_path / "other", {}),
         "100 rows, not 200": (a, [a, b], {}),
         "filter": (Dataset(a, filter=[("data", "<", 50)]), Dataset(a, filter=[("data", ">=", 50)]), {}),
-        "pack": (Dataset(a, pack=Pack("data", 40)), Dataset(a, pack=Pack("data", 41)), {}),
+        "pack": (
+            Dataset(a, pack=Pack("data", 40, remainder="drop")),
+            Dataset(a, pack=Pack("data", 41, remainder="drop")),
+            {},
+        ),
         "weights": (Mix([(a, 1), (b, 2)]), Mix([(a, 2), (b, 1)]), {}),
         "seed=0, not 1": (a, a, {"seed": 1}),
         "shuffle=False, not True": (a, a, {"shuffle": True}),

@@ -91,9 +91,7 @@ def test_locate_names_the_shard_and_the_stored_row(server, folder, tmp_path):
     with Loader(
         Dataset(path, filter=[("n", "!=", 1)], pack=Pack("t", 2, stride=2)).select([0, 2]), server=server
     ) as loader:
-        with pytest.warns(UserWarning, match="drops"):
-            found = loader.locate(1)
-        assert found == [
+        assert loader.locate(1) == [
             {"shard": str(path), "row": 0, "start": 2, "stop": 3},
             {"shard": str(path), "row": 3, "start": 0, "stop": 1},
         ]

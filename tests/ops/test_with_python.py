@@ -15,7 +15,7 @@ def test_ops_work_on_python_rows_and_around_a_map():
         ops.Image("x", size=9),
         ops.Cast("n", "int16"),
         ops.Map(lambda row, rng: {"red": row["x"][:, :, 0], "twice": np.tile(row["n"], 2)}),
-        ops.Pad("twice", 4, value=-1),
+        ops.Pad("twice", 4, value=-1, overlong="truncate"),
         ops.Rename("red", "x"),
     ]
     found = read_all(Dataset.from_indexable(rows, workers=1, ops=chain), 2)

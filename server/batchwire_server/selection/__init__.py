@@ -10,6 +10,7 @@ Most are imported late, because they load pyarrow's compute functions, which is 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,6 +22,9 @@ from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.selection.choosing import arithmetic_subset
 from batchwire_server.selection.fields import stored_column
 from batchwire_server.selection.subsets import Subset, SubsetReader
+
+if TYPE_CHECKING:
+    from batchwire_server.selection.packing.reader import PackedReader
 
 _PACKING_COMES_FIRST = (
     "Packing comes first, so it cannot use a column that Map or Tokenize makes. Store the tokens beforehand, "
@@ -38,6 +42,7 @@ class Selection:
     """The columns of parallel arrays, in the order of their shards, which alone do not say whose they are."""
     stored: Reader = field(init=False)
     reader: Reader = field(init=False)
+    packed: "PackedReader | None" = field(init=False, default=None)
     _subsets: list[Subset] = field(default_factory=list)
     _splits: int = 0
     _aliases: dict[str, str] = field(default_factory=dict)
@@ -110,7 +115,7 @@ class Selection:
     def _pack(self, pack: Pack, columns: Sequence[str] | None, choices: Sequence[Choice]) -> None:
         from batchwire_server.selection.packing import packed
 
-        self.reader = packed(self.reader, pack, self.context, self.pairing)
+        self.reader = self.packed = packed(self.reader, pack, self.context, self.pairing)
         served = [column.name for column in self.reader.columns]
         if left_out := [name for name in columns or () if name not in served]:
             self._warn(

@@ -52,7 +52,7 @@ class Column:
     padding: Any = None
     """What fills out the varying axes of a DENSE column. It stays on the server."""
     pads_left: bool = False
-    """Whether that padding goes before a row's values on its first axis. It stays there too."""
+    """Whether that padding goes before a row's values. It stays there too."""
     jagged: bool = False
     """The client gives this ARROW column of lists as two arrays, under its `jagged_names`."""
 

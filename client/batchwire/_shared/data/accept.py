@@ -13,6 +13,7 @@ REFUSALS = (
     "partial_index",
     "empty",
     "independent_crops",
+    "mixed_tokenizers",
 )
 
 

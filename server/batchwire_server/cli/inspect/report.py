@@ -23,7 +23,18 @@ from batchwire_server.storage import Access, Storage
 
 SHOWN_ROWS, SHOWN_ITEMS, SHOWN_CHARACTERS = 3, 12, 80
 _MAGIC = {b"\xff\xd8\xff": "JPEG", b"\x89PNG": "PNG", b"\x93NUMPY": "npy", b"PK\x03\x04": "zip or npz"}
-_KEYS = "format", "rows", "row_bytes", "shards", "columns", "sample", "shuffle", "verified_rows", "preview"
+_KEYS = (
+    "format",
+    "rows",
+    "row_bytes",
+    "shards",
+    "columns",
+    "sample",
+    "shuffle",
+    "verified_rows",
+    "preview",
+    "overlong_documents",
+)
 
 
 def examine(
@@ -39,6 +50,9 @@ def examine(
         warnings += reader.warnings
         found.update(
             format=reader.format, rows=layout.rows, row_bytes=layout.row_bytes, shards=_shards(opened)
+        )
+        found["overlong_documents"] = (
+            packed.overlong_documents if (packed := opened.selection.packed) else None
         )
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
         passed = Problems() if verify or (reader.file_per_row and problems.count) else problems

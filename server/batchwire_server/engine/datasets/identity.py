@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from batchwire import DataError, Dataset, Pack, ops
+from batchwire import DataError, Dataset, ops
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.data.dataset import Condition, choices_of, rules_of
@@ -80,7 +80,7 @@ def fingerprint(
     parts: dict[str, object] = {
         "data": [d.files.fingerprint if d.files else _length_hash(d) for d in datasets],
         "filter": [_spelt_selection(spec) for spec in specs],
-        "pack": [spec.pack and _spelt_pack(spec.pack) for spec in specs],
+        "pack": list(map(_spelt_pack, datasets)),
         "weights": [units, rows] if weights else datasets[0].weights_hash,
     }
     # All that a state can know of a Python object, besides its length.
@@ -196,11 +196,19 @@ def _spelt_choice(choice: Choice) -> dict[str, Any]:
     return {"filter": sorted(map(_spelt_clause, choice.filter))}
 
 
-def _spelt_pack(pack: Pack) -> list[Any]:
+def _spelt_pack(dataset: OpenDataset) -> list[Any] | None:
     """Pads and marks are left out: like ops, they change what a row holds, and not which row it is."""
+    if not (dataset.files and (packed := dataset.files.selection.packed)):
+        return None
+    pack = packed.pack
     separator = pack.separators if isinstance(pack.separator, dict) else pack.separator
     spelt = [pack.column, pack.length, pack.stride or pack.length, separator]
-    return spelt if pack.split else [*spelt, "whole"]
+    if pack.split:
+        return spelt if packed.remainder == "drop" else [*spelt, packed.remainder]
+    return [
+        *spelt,
+        "whole, or left out" if pack.overlong == "drop" and packed.overlong_documents else "whole",
+    ]
 
 
 def _spelt_op(op: ops.Op) -> list[Any]:

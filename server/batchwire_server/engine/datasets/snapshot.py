@@ -8,6 +8,7 @@ from functools import cached_property
 from batchwire import DataError, Dataset, Mix, __version__
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.to_arrow import arrow_field
+from batchwire._shared.data.accept import how_to_accept
 from batchwire._shared.data.dataset import source_names, weights_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.wire import describe_columns
@@ -25,6 +26,7 @@ from batchwire_server.engine.datasets.identity import (
     source_fingerprint,
 )
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
+from batchwire_server.formats import tokenized
 from batchwire_server.order import ORDERS, Order, OrderInputs, version_for
 from batchwire_server.python import IterableSource
 
@@ -71,6 +73,7 @@ class Snapshot:
         self.rows = (mix and mix.rows) or sum(layout.rows for layout in self.layouts)
         limits.enforce(self.rows, limits.DATASET_ROWS, "Rows in an epoch", "Use fewer, and more epochs.")
         self.columns = self._common_columns()
+        self._require_one_tokenizer()
         self.fingerprint = fingerprint(datasets, self.weights, self.rows, self.names)
         self.identity = identify(datasets, self.fingerprint, code, census, self.names)
         self._readers = [dataset.files.reader for dataset in datasets if dataset.files]
@@ -128,6 +131,18 @@ class Snapshot:
             plan.shuffle.CopyFrom(resolved)
             plan.warnings.extend(warnings)
         return describe_columns(plan, self.columns)
+
+    def _require_one_tokenizer(self) -> None:
+        if not self.mix or any("mixed_tokenizers" in dataset.spec.accept for dataset in self.datasets):
+            return
+        places = (
+            (made, f"dataset {_title(number, self.names)} of the mix")
+            for number, dataset in enumerate(self.datasets)
+            if dataset.files
+            for made in tokenized.tokenizers_of(dataset.files.reader)
+        )
+        if problem := tokenized.clash(places):
+            raise DataError(f"{problem} {how_to_accept('mixed_tokenizers')}")
 
     def _common_columns(self) -> tuple[Column, ...]:
         for number, layout in enumerate(self.layouts):

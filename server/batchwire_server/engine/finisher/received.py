@@ -90,8 +90,10 @@ def _joined(column: Column, pieces: list[np.ndarray]) -> np.ndarray:
     shape = np.max([piece.shape[1:] for piece in pieces], axis=0)  # each share was padded to its own longest
     joined, at = np.full((sum(map(len, pieces)), *shape), column.padding, column.dtype), 0
     for piece in pieces:
-        width = piece.shape[1]
-        start = shape[0] - width if column.pads_left else 0
-        joined[at : at + len(piece), start : start + width] = piece
+        box = (
+            slice(most - n, None) if column.pads_left else slice(n)
+            for most, n in zip(shape, piece.shape[1:], strict=True)
+        )
+        joined[(slice(at, at + len(piece)), *box)] = piece
         at += len(piece)
     return joined

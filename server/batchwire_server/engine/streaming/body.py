@@ -122,7 +122,8 @@ class Body:
         # numpy skips the copy where the values are already these very bytes.
         box = list(map(slice, values.shape[1:]))
         if column.pads_left and not column.fixed:
-            box[0] = slice(target.shape[1] - values.shape[1], None)
+            axis = column.shape.index(-1)
+            box[axis] = slice(target.shape[1 + axis] - values.shape[1 + axis], None)
         target[(places, *box)] = values
 
     def _append_padded(self, column: Column, shares: Sequence[PlacedRows]) -> tuple[int, ...]:

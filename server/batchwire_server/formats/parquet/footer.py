@@ -10,6 +10,7 @@ import xxhash
 from batchwire import DataError, LimitExceeded
 from batchwire_server.base import limits
 from batchwire_server.base.limits import KIB
+from batchwire_server.formats import tokenized
 from batchwire_server.formats.parquet import thrift
 from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import OpenContext, Shard
@@ -122,7 +123,8 @@ def load(entry: Entry, context: OpenContext) -> Footer:
 def describe(entry: Entry, context: OpenContext) -> Shard:
     footer = load(entry, context)
     with blaming("parquet", entry.path):
-        return Shard(entry, _summary(footer), footer.content_hash)
+        record = tokenized.Record.among(footer.metadata.metadata)
+        return Shard(entry, _summary(footer) | (record.header() if record else {}), footer.content_hash)
 
 
 def _summary(footer: Footer) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns import Kind
+from batchwire_server.formats import tokenized
 from batchwire_server.formats.parquet import footer, statistics
 from batchwire_server.formats.parquet.decoding import RowGroupDecoder, column_cost
 from batchwire_server.formats.parquet.footer import Footer
@@ -23,6 +24,8 @@ class ParquetReader(RowGroupReader):
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         super().__init__(shards, context)
         self._checked: set[int] = set()
+        if problem := tokenized.clash(tokenized.tokenizers_of(self).items()):
+            context.refuse("mixed_tokenizers", problem)
 
     def decode(self, shard: int, group: int, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:
         uneven = {column.name for column in self.columns if column.kind is not Kind.DENSE}
