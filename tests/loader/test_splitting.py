@@ -162,6 +162,15 @@ def test_flat_tokens_are_split_by_packed_rows_unless_those_overlap(server, tmp_p
             )
 
 
+def test_flat_tokens_whose_rows_span_shards_need_an_exact_split(server, tmp_path):
+    for number in range(2):
+        np.save(tmp_path / f"{number}.npy", np.arange(10))
+    data = Dataset(tmp_path, pack=Pack("data", 4, remainder="carry"))
+    assert Loader(data.split([4, 1], exact=True)[0], server=server).num_rows == 4
+    with pytest.raises(ValueError, match="exact=True"):
+        len(Loader(data.split([4, 1])[0], server=server))
+
+
 def test_a_dataset_with_no_rows_is_refused_until_that_is_accepted(server, tmp_path):
     pq.write_table(pa.table({"id": [1, 2], "t": [[1], [2]]}), path := tmp_path / "a.parquet")
     pq.write_table(pa.table({"id": pa.array([], pa.int64())}), nothing := tmp_path / "b.parquet")

@@ -11,6 +11,7 @@ Most are imported late, because they load pyarrow's compute functions, which is 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from batchwire_server.selection.fields import stored_column
 from batchwire_server.selection.narrowing import Narrowing
 from batchwire_server.selection.splitting import NamedShards
 from batchwire_server.selection.subsets import Subset, SubsetReader
+
+if TYPE_CHECKING:
+    from batchwire_server.selection.packing.reader import PackedReader
 
 _PACKING_COMES_FIRST = (
     "Packing comes first, so it cannot use a column that Map or Tokenize makes. Store the tokens beforehand, "
@@ -45,6 +49,7 @@ class Selection:
     stored: Reader = field(init=False)
     reader: Reader = field(init=False)
     _narrowing: Narrowing = field(init=False)
+    packed: "PackedReader | None" = field(init=False, default=None)
     _aliases: dict[str, str] = field(default_factory=dict)
     """How a column was asked for, where that is not its name: "jpg;png" gives `jpg`."""
 
@@ -129,7 +134,7 @@ class Selection:
     def _pack(self, pack: Pack, columns: Sequence[str] | None, choices: Sequence[Choice]) -> None:
         from batchwire_server.selection.packing import packed
 
-        self.reader = packed(self.reader, pack, self.context, self.pairing)
+        self.reader = self.packed = packed(self.reader, pack, self.context, self.pairing)
         served = [column.name for column in self.reader.columns]
         left_out = [name for name in columns or () if name not in served]
         if left_out and self.context.rules > Rules.V1:
@@ -153,6 +158,12 @@ class Selection:
                     f"These shards are flat runs of tokens, and neighbouring rows share {overlap:,} of "
                     "them, so the parts of a split would too. Hold out a stretch with select(slice(...)), "
                     "or raise stride."
+                )
+            if isinstance(choice, Split) and not choice.exact and self.packed.remainder == "carry":
+                raise InvalidRequest(
+                    "These shards are flat runs of tokens whose remainders are carried, so adding a shard "
+                    'would move tokens between the sides of a split. Pass remainder="drop" or "pad", or '
+                    "split with exact=True."
                 )
             self._choose(choice)
 

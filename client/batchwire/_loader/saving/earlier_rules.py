@@ -64,3 +64,5 @@ def spell_out_earlier_defaults(options: Options) -> None:
         for part in dataset, dataset.source, dataset.format, dataset.pack, *dataset.ops:
             for name, value in _EARLIER_DEFAULTS.get(type(part), {}).items():
                 vars(part).setdefault(name, value)
+        if dataset.pack and isinstance(pads := dataset.pack.pad, dict):  # a column that it left out had 0
+            vars(dataset.pack)["pad"] = dict.fromkeys(dataset.pack.columns, 0) | pads

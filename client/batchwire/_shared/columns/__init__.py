@@ -52,13 +52,13 @@ class Column:
     padding: Any = None
     """What fills out the varying axes of a DENSE column. It stays on the server."""
     pads_left: bool = False
-    """Whether that padding goes before a row's values on its first axis."""
+    """Whether that padding goes before a row's values."""
     jagged: bool = False
     """The client gives this ARROW column of lists as two arrays, under its `jagged_names`."""
     # The next three are left out of the repr, by which manifests know the scans that they hold.
     role: str = field(default="", repr=False)
-    """What Pad or a pack made it, for a trainer: "padded" on its first axis, with its "lengths"; "packed" of
-    whole documents; or a pack's "positions" or "segments"."""
+    """What Pad or a pack made it, for a trainer: "padded" on its first axis, with its "lengths" and any
+    "mask"; "packed" of whole documents; or a pack's "positions" or "segments"."""
     lengths: str = field(default="", repr=False)
     """Of a padded column: the one that counts each row's real items, unless an op has made that untrue."""
     pad_token: int | None = field(default=None, repr=False)

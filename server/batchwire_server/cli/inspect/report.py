@@ -35,6 +35,7 @@ _KEYS = (
     "shuffle",
     "verified_rows",
     "preview",
+    "overlong_documents",
 )
 
 
@@ -51,6 +52,9 @@ def examine(
         warnings += reader.warnings
         found.update(
             format=reader.format, rows=layout.rows, row_bytes=layout.row_bytes, shards=_shards(opened)
+        )
+        found["overlong_documents"] = (
+            packed.overlong_documents if (packed := opened.selection.packed) else None
         )
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
         passed = Problems() if verify or (reader.file_per_row and problems.count) else problems
