@@ -45,7 +45,8 @@ def train(folder: Path) -> None:
     augment = ops.Image(
         "image", size=32, crop="random_resized", scale=(0.3, 1), flip=True, layout="CHW", masks=["mask"]
     )
-    data = Dataset(folder, ops=[augment, ops.Normalize("image", 100, 70), ops.Cast("mask", "int64")])
+    normalize = ops.Normalize("image", mean=0.4, std=0.27, scale=1 / 255)
+    data = Dataset(folder, ops=[augment, normalize, ops.Cast("mask", "int64")])
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, len(COLOURS), 1))
     optimizer = torch.optim.Adam(model.parameters(), 0.02)

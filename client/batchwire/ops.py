@@ -74,8 +74,11 @@ class Image(_ColumnOp):
     """Decode bytes, or a Hugging Face image struct, to pixels: uint8, unless `mode` is "stored".
 
     `resize` sets the shorter side. `crop` then takes a region of `size`, an int or (height, width);
-    `size` alone scales the whole image to it. `flip` mirrors half of the rows. The columns `masks` and
-    `boxes` get the same. With `into`, the pixels go to a new column and the bytes stay.
+    `size` alone scales the whole image to it. `flip` mirrors half of the rows. With `into`, the pixels go to
+    a new column and the bytes stay. Images are first turned upright by their EXIF, unless `orient` is False.
+
+    The columns `masks` and `boxes` get the same crop and flip. `boxes` may name a field, as "objects.bbox"
+    does. They have `box_format`, in pixels, or with `normalized` in fractions of the image's size.
     """
 
     _: KW_ONLY
@@ -267,7 +270,7 @@ class FillNull(_ColumnsOp):
 
 @dataclass(frozen=True)
 class Cast(_ColumnsOp):
-    """Convert values to `dtype`. A value that an integer type cannot hold exactly is an error."""
+    """Convert values to `dtype`. One that would wrap, be cut or overflow makes its row bad."""
 
     dtype: Any
 
@@ -280,7 +283,10 @@ class Cast(_ColumnsOp):
 
 @dataclass(frozen=True)
 class Normalize(_ColumnOp):
-    """(value * scale - mean) / std, as floats. `mean` and `std` are numbers, or lists with one a channel."""
+    """(value * scale - mean) / std, as floats. `mean` and `std` are numbers, or lists with one a channel.
+
+    Constants for values from 0 to 1, such as torchvision's, need `scale=1/255` on uint8 pixels.
+    """
 
     mean: Any
     std: Any

@@ -71,6 +71,32 @@ def devices():
         next(iter(loader(columns=["big"], output="jax")))
     with jax.enable_x64(True):
         assert next(iter(loader(2, columns=["big"], output="jax")))["big"].tolist() == [0, 2**32]
+    narrowing()
+
+
+def narrowing():
+    """JAX would wrap each of these columns, or make it infinite."""
+    cases = [
+        ("big", []),
+        ("big", [ops.Cast("big", "uint64")]),
+        ("bigs", [ops.Pad("bigs")]),
+        ("bigs", [ops.Jagged("bigs")]),
+        ("huge", []),
+        ("huge", [ops.Cast("huge", "complex128")]),
+    ]
+    for column, listed in cases:
+        with pytest.raises(DataError, match=f"'{column}.*x64"):
+            next(iter(loader(2, [column], listed, output="jax")))
+        batch = next(iter(loader(2, [column], listed)))
+        for hand_over in jax.device_put, jax.jit(lambda batch: batch):
+            with pytest.raises(DataError, match=f"'{column}.*x64"):
+                hand_over(batch)
+            with jax.enable_x64(True):
+                assert all(array.tolist() == batch[name].tolist() for name, array in hand_over(batch).items())
+    with pytest.raises(DataError, match="'big'"):
+        jax.device_put(list(loader(None, ["big"]))[1])
+    (batch,) = loader(61, ["n", "maybe"], [ops.Cast("maybe", "float64")], output="jax")
+    assert (batch["n"].dtype, batch["maybe"].dtype) == (np.int32, np.float32)
 
 
 def processes(coordinator, rank):

@@ -23,6 +23,8 @@ def run(tmp_path, shared_server):
         "n": numbers,
         "x": pa.FixedSizeListArray.from_arrays(numbers.repeat(3).astype("f4"), 3),
         "big": numbers << 32,
+        "huge": numbers * 1e300,
+        "bigs": [[n << 32] for n in range(61)],
         "list": [[n] * (n % 3) for n in range(61)],
         "maybe": [n if n % 2 else None for n in range(61)],
     }

@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -34,9 +35,9 @@ def samples(folder, arrays):
     return path
 
 
-def run(server, source, *ops, format=None, columns=None, batch_size=7, **options):
+def run(server, source, *ops, format=None, columns=None, accept=(), batch_size=7, **options):
     """Whole columns after these ops, in the dataset's order."""
-    data = Dataset(source, format=format, columns=columns, ops=ops)
+    data = Dataset(source, format=format, columns=columns, ops=ops, accept=accept)
     return read_all(data, batch_size, server=server, **options)
 
 
@@ -64,8 +65,14 @@ def encode(image, format="JPEG", **options):
     return file.getvalue()
 
 
+def exif(turn, endian=">"):
+    tags = PIL.Image.Exif()
+    tags.endian, tags[0x010F], tags[0x0112] = endian, "a camera", turn
+    return tags.tobytes()
+
+
 def pillow(data, mode="RGB"):
-    return PIL.Image.open(io.BytesIO(data)).convert(mode)
+    return PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data))).convert(mode)
 
 
 def corpus_entry(kind, name):

@@ -39,6 +39,7 @@ def every_kind():
         encode(image, progressive=True),
         encode(image, keep_rgb=True),
         encode(image, exif=turned),
+        encode(image.convert("CMYK"), exif=turned),
         encode(image, restart_marker_rows=1),
         encode(image) + b"trailing bytes",
         encode(image)[:-2] + bytes(40) + b"\xff\xd9",
@@ -162,7 +163,7 @@ def test_decoding_part_of_a_jpeg_changes_no_pixel_and_no_verdict(server, serve, 
             data[rng.integers(data.index(b"\xff\xda"), len(data))] ^= 1 << rng.integers(8)
         files.append(bytes(data))
     crop = ops.Image("x", size=64, crop="random_resized", antialias=False)
-    data = Dataset(parquet(tmp_path, x=files), ops=[crop], on_error="fill")
+    data = Dataset(parquet(tmp_path, x=files), ops=[crop], on_error="fill", max_bad=1)
     batches = []
     for address in server, Server(serve(env={"BATCHWIRE_NO_KERNEL": "1"}).address):
         with Loader(data, len(files), server=address) as loader:
@@ -244,7 +245,10 @@ def test_the_corpus_hugging_face_images_are_exact(server):
     [case for case in corpus.entries("recordio") if "decoded" in (case.values[1] or ["decoded"])],
 )
 def test_the_corpus_records_decode(server, path, expected):
-    found, decoded = run(server, path, ops.Image("data"), columns=["data"])["data"], expected["decoded"]
+    found, decoded = (
+        run(server, path, ops.Image("data", orient=False), columns=["data"])["data"],
+        expected["decoded"],
+    )
     assert [list(image.shape) for image in found] == decoded["shapes"]
     np.testing.assert_allclose([image.mean(axis=(0, 1)) for image in found], decoded["rgb_mean"], atol=2)
     if "sha256" in decoded:

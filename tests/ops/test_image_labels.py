@@ -123,26 +123,11 @@ def test_into_gives_several_views_and_keeps_the_bytes(server, tmp_path):
     assert not np.array_equal(first["a"], first["b"])
 
 
-def test_two_ops_that_draw_apart_warn(server, labelled):
-    def open_with(**options):
-        return len(
-            Loader(
-                Dataset(labelled[0], ops=[ops.Image(name, **options) for name in ("x", "rows")]),
-                server=server,
-            )
-        )
-
-    with pytest.warns(UserWarning, match=r"will not line up.*masks=\['rows'\]"):
-        open_with(flip=True)
-    with warnings.catch_warnings(action="error"):
-        open_with(size=8, crop="center")
-
-
 def test_arrays_and_low_depths_keep_their_ids(server, tmp_path):
     ids, image = np.arange(12, dtype=np.uint8).reshape(3, 4) % 3, png(photo(3, 4))
     masks = [png(palette(ids), bits=2), png(np.dstack([ids] * 3)), encode(palette(ids), "TIFF"), png(ids > 0)]
     path = parquet(tmp_path, x=[image] * 4, m=masks, b=[None, [], [[0, 0, 1, 1]], []])
-    found = run(server, path, ops.Image("x", size=(3, 4), masks="m", boxes="b"))
+    found = run(server, path, ops.Image("x", size=(3, 4), masks="m", boxes="b", normalized=False))
     same(found["m"], [ids, ids, ids, np.minimum(ids, 1)])
     assert [boxes.shape for boxes in found["b"]] == [(0, 4), (0, 4), (1, 4), (0, 4)]
     path = npz(tmp_path, x=np.frombuffer(image, np.uint8)[None], m=ids[None].astype("i2"), b=[[0, 0, 2, 3]])

@@ -14,7 +14,7 @@ import simplejpeg
 import tifffile
 
 from batchwire import DataError, Dataset, Loader, ops
-from tests.ops.data import encode, parquet, photo, pillow, run, same
+from tests.ops.data import encode, exif, parquet, photo, pillow, run, same
 
 DEEP = np.random.default_rng(0).integers(0, 2**16, (6, 9, 5), np.uint16)
 BYTES = DEEP.astype(np.uint8)
@@ -91,39 +91,120 @@ def test_stored_pixels_are_resized_by_channel_and_ids_never_blended(server, tmp_
         decode(server, tmp_path, [deep])
 
 
-@pytest.mark.parametrize(
-    ("file", "loss"),
-    [
-        (encode(PALETTE, "PNG"), "palette"),
-        (encode(DEEP[..., 0], "PNG"), "16 bits"),
-        (DEEP_COLOUR, "16 bits"),
-        (PAGES, "further channels"),
-        (EXTRA_SAMPLE, "further channels"),
-    ],
-    ids=range(5),
-)
-def test_a_mode_that_throws_values_away_warns(server, tmp_path, file, loss):
-    with pytest.warns(UserWarning, match=f'{loss}.*mode="stored"'):
-        decode(server, tmp_path, [encode(photo(6, 9), "TIFF"), file])
+DARK = DEEP >> 4
+OPAQUE = np.full((6, 9, 1), 65535, np.uint16)
+
+
+def pages(*arrays):
+    with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        for array in arrays:
+            writer.write(array)
+    return file.getvalue()
+
+
+def with_undeclared_fourth_sample(pixels):
+    file = tiff(pixels, photometric="rgb", extrasamples=["unspecified"])
+    return file.replace(struct.pack("<HHI", 338, 3, 1), struct.pack("<HHI", 65000, 3, 1))
+
+
+LOSSY = {
+    "gray png": encode(DARK[..., 0], "PNG"),
+    "gray png under 256": encode(DEEP[..., 0] >> 8, "PNG"),
+    "colour png": cv2.imencode(".png", DARK[..., :3])[1].tobytes(),
+    "colour png under 256": cv2.imencode(".png", DEEP[..., :3] >> 8)[1].tobytes(),
+    "opaque png": cv2.imencode(".png", np.dstack([DARK[..., :3], OPAQUE]))[1].tobytes(),
+    "gray and alpha png": gray_png(np.dstack([DARK[..., :1], OPAQUE]).astype(">u2"), 9, 16, 4),
+    "gray tiff": tiff(DARK[..., 0], byteorder=">"),
+    "colour tiff": tiff(DEEP[..., :3] >> 8, photometric="rgb"),
+    "ppm": b"P6 9 6 65535\n" + DARK[..., :3].astype(">u2").tobytes(),
+    "jpeg 2000": encode(DARK[..., 0], "JPEG2000"),
+    "colour jpeg 2000": cv2.imencode(".jp2", np.tile(DARK[..., :3] >> 1, (8, 8, 1)))[1].tobytes(),
+    "pages": PAGES,
+    "a page after a thumbnail": pages(BYTES[..., 0], BYTES[:3, :3, 0], BYTES[..., 1]),
+    "extra sample": EXTRA_SAMPLE,
+    "undeclared sample": with_undeclared_fourth_sample(BYTES[..., :4]),
+}
+
+
+@pytest.mark.parametrize("name", LOSSY)
+def test_an_image_that_its_mode_would_lose_is_bad(server, tmp_path, name):
+    path = parquet(tmp_path, x=[encode(photo(6, 9), "TIFF"), LOSSY[name]])
+    for op in ops.Image("x"), ops.Image("x", size=4, mode="L"):
+        assert len(run(server, path, op, accept="lossy_images")["x"]) == 2  # whose pixels may be kept
+        with pytest.raises(DataError, match=r'row 1 .*mode="stored".*lossy_images'):
+            run(server, path, op)
+    assert len(run(server, path, ops.Image("x", mode="stored"))["x"]) == 2
+
+
+def test_images_that_lose_little_are_converted_in_silence(server, tmp_path):
+    thirteen_bits = np.maximum(DARK, 4096 * np.eye(6, 9, dtype=np.uint16)[..., None])
+    cases = [
+        (encode(PALETTE, "PNG"), PALETTE.convert("RGB")),
+        (DEEP_COLOUR, DEEP[..., :3] >> 8),
+        (encode(thirteen_bits[..., 0], "PNG"), thirteen_bits[..., [0, 0, 0]] >> 8),
+        (tiff(thirteen_bits[..., :3], photometric="rgb"), thirteen_bits[..., :3] >> 8),
+        (encode(0 * DEEP[..., 0], "PNG"), 0 * DEEP[..., :3]),
+        (cv2.imencode(".png", 0 * DEEP[..., :3])[1].tobytes(), 0 * DEEP[..., :3]),
+        (encode(BYTES[..., :4], "TIFF"), BYTES[..., :3]),
+        (pages(BYTES[..., :3], BYTES[:3, :4, :3]), BYTES[..., :3]),
+    ]
+    with warnings.catch_warnings(action="error"):
+        found = decode(server, tmp_path, [file for file, _ in cases])
+    same(np.stack(found), np.uint8([expected for _, expected in cases]))
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("mode", ["RGB", "stored"])
-def test_only_orient_turns_an_image(server, tmp_path, format, mode):
+def test_an_image_is_turned_upright_unless_orient_is_false(server, tmp_path, format, mode):
     files, upright = [], []
     plain = pillow(encode(photo(16, 24), format))
     for turn in range(1, 9):
         plain.getexif()[0x0112] = turn
-        files.append(encode(photo(16, 24), format, exif=plain.getexif().tobytes()))
+        files.append(encode(photo(16, 24), format, exif=exif(turn, "<>"[turn % 2])))
         upright.append(PIL.ImageOps.exif_transpose(plain))
-    same(np.stack(decode(server, tmp_path, files, mode=mode)), [plain] * 8)
+    same(np.stack(decode(server, tmp_path, files, mode=mode, orient=False)), [plain] * 8)
     cropped = decode(server, tmp_path, files, mode=mode, orient=True, size=(8, 12), crop="center")
     for whole, middle, expected in zip(
-        decode(server, tmp_path, files, mode=mode, orient=True), cropped, upright, strict=True
+        decode(server, tmp_path, files, mode=mode), cropped, upright, strict=True
     ):
         same(whole, expected)
         top, left = (expected.height - 8) // 2, (expected.width - 12) // 2
         same(middle, whole[top : top + 8, left : left + 12])
+
+
+def segment(marker, body):
+    return bytes([0xFF, marker]) + struct.pack(">H", len(body) + 2) + body
+
+
+def test_an_orientation_is_found_wherever_pillow_finds_it(server, tmp_path):
+    jpeg, png = encode(photo(16, 24)), encode(photo(16, 24), "PNG")
+    xmp = segment(0xE1, b'http://ns.adobe.com/xap/1.0/\0<a tiff:Orientation="8"/>')
+    turned, scan = segment(0xE1, exif(6)), jpeg.index(b"\xff\xda")
+    thumbnail = encode(photo(8, 8), exif=exif(6))
+    profile = f"Raw profile type exif\0\nexif\n{len(exif(6))}\n{exif(6).hex()}".encode()
+    headers = [
+        xmp,
+        xmp + turned,
+        segment(0xE1, exif(1)) + xmp,
+        segment(0xE2, bytes(60_000)) + b"\xff\xff" + turned,
+        segment(0xED, thumbnail),
+        segment(0xE1, exif(0)),
+        segment(0xE1, exif(9)),
+    ]
+    files = [
+        *(jpeg[:2] + header + jpeg[2:] for header in headers),
+        jpeg[:scan] + turned + jpeg[scan:],
+        jpeg + thumbnail,
+        png[:-12] + chunk(b"eXIf", exif(6)[6:]) + png[-12:],
+        png[:-12] + chunk(b"tEXt", profile) + png[-12:],
+        png[:33] + chunk(b"tEXt", profile) + png[33:],
+    ]
+    found = decode(server, tmp_path, files)
+    assert [len(pixels) for pixels in found] == [24, 24, 16, 24, 16, 16, 16, 24, 16, 24, 24, 24]
+    for pixels, file in zip(found, files, strict=True):
+        same(pixels, pillow(file))
+    cut_short = [jpeg[:2] + segment(0xE1, exif(6)[:end]) + jpeg[2:] for end in range(34)]
+    same(np.stack(decode(server, tmp_path, cut_short)), [pillow(jpeg)] * 34)
 
 
 def test_a_png_with_a_large_profile_or_text_is_decoded(server, tmp_path):
@@ -167,7 +248,9 @@ def test_damage_that_leaves_bytes_over_is_still_an_error(server, tmp_path):
             simplejpeg.decode_jpeg(data)
         except ValueError as error:
             damaged += [bytes(data)] * ("before marker 0xd9" in str(error))
-    data = Dataset(parquet(tmp_path, x=[file, *damaged]), ops=[ops.Image("x", size=8)], on_error="fill")
+    data = Dataset(
+        parquet(tmp_path, x=[file, *damaged]), ops=[ops.Image("x", size=8)], on_error="fill", max_bad=1
+    )
     with Loader(data, 500, server=server) as loader:
         [batch] = loader
     assert len(damaged) > 10 and batch.valid.tolist() == [True] + [False] * len(damaged)

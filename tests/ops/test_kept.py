@@ -91,7 +91,7 @@ def test_a_crop_of_kept_pixels_is_that_of_an_image_that_is_never_kept(server, tm
 def test_two_columns_after_other_ops_and_beside_text(server, tmp_path):
     path = parquet(tmp_path, a=images(), b=images(20), name=list("abcdefg"))
     listed = [ops.Image("a", **KEEPING[0]), ops.Rename("b", "c"), ops.Image("c", **KEEPING[0])]
-    data = Dataset(path, ops=listed)
+    data = Dataset(path, ops=listed, accept="independent_crops")
     agree(epochs(data, server), unkept(data, path, server=server))
 
 

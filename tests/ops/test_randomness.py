@@ -52,5 +52,7 @@ def test_draws_are_the_same_after_a_resume(server, data):
 
 def test_each_op_draws_for_itself(server, tmp_path):
     x = np.tile(np.arange(1000), (ROWS, 1))
-    found = run(server, npz(tmp_path, a=x, b=x), ops.Crop("a", 1), ops.Crop("b", 1))
+    found = run(
+        server, npz(tmp_path, a=x, b=x), ops.Crop("a", 1), ops.Crop("b", 1), accept="independent_crops"
+    )
     assert (found["a"] != found["b"]).sum() >= ROWS - 2

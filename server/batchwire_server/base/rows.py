@@ -1,5 +1,6 @@
 """What passes between readers, ops and the engine besides the rows themselves."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +19,8 @@ Destinations: TypeAlias = Mapping[str, np.ndarray]
 They hold stale bytes, so whoever returns one must have written all of it.
 """
 
+_PARTICULARS = re.compile(r"""(column '[^']*')|(?<![ac-zA-Z])(['"])(?:\\.|(?!\2)[^\\])*\2|-?\d[\d.,]*""")
+
 
 def destination(out: Destinations, column: Column, rows: int) -> np.ndarray:
     """Where to write `rows` rows of a fixed column: its part of the outgoing buffer, else a new array."""
@@ -27,7 +30,7 @@ def destination(out: Destinations, column: Column, rows: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RoundedLabel(Column):
-    """Marks labels that their format stores as float32, whatever the writer meant, so that Cast can warn."""
+    """Marks labels that their format stores as float32, whatever the writer meant, for Cast to check."""
 
 
 class BadRows(DataError):
@@ -40,6 +43,11 @@ class BadRows(DataError):
     def __init__(self, causes: Mapping[int, str]) -> None:
         super().__init__(next(iter(causes.values())))
         self.causes = causes
+
+
+def kind_of(cause: str) -> str:
+    """A cause without its numbers and quoted values, so that rows that are bad alike can be counted."""
+    return _PARTICULARS.sub(r"\1", cause)
 
 
 class MisfitCause(str):

@@ -1,4 +1,4 @@
-"""Cast: values as another dtype, refusing any that would wrap or be cut."""
+"""Cast: values as another dtype, refusing any that would wrap, overflow or be cut."""
 
 import dataclasses
 from typing import Any
@@ -7,25 +7,22 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire import ops
-from batchwire._shared.columns import Column, Kind, Rows, dtype_named
-from batchwire._shared.columns.arrow_types import (
-    is_text,
-)
-from batchwire_server.base.rows import Destinations, RoundedLabel, RowContext
+from batchwire._shared.columns import Column, Kind, dtype_named
+from batchwire._shared.columns.arrow_types import is_text
+from batchwire._shared.columns.from_arrow import to_tensor
+from batchwire._shared.data.accept import how_to_accept
+from batchwire_server.base.rows import RoundedLabel
 from batchwire_server.ops import column_values
-from batchwire_server.ops.numbers import elementwise, exactly, is_number
-from batchwire_server.ops.stage import (
-    BadCell,
-    Binder,
-    ColumnStage,
-    OpInput,
-    Stage,
-    each,
-    reject,
-)
+from batchwire_server.ops.numbers import elementwise, exactly, is_float, is_number, overflows, too_large
+from batchwire_server.ops.stage import BadCell, Binder, ColumnStage, OpInput, each, reject
 
 EXACT_FLOAT32 = 1 << 24
 """From here on, one float32 stands for several integers."""
+_ROUNDED = (
+    "holds a label of 2^24 (16,777,216) or more. RecordIO stores labels as float32, so it may have lost its "
+    "low bits when it was written. Store such numbers in the record's `id`, which is exact, or take them as "
+    f"they are. {how_to_accept('rounded_labels')}"
+)
 
 
 def misfits(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
@@ -49,33 +46,7 @@ def misfits(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     return bad if bad.any() else None
 
 
-class _LabelCast(Stage):
-    """A cast of RecordIO labels to integers, which warns on meeting one that float32 may have rounded."""
-
-    def __init__(self, inner: ColumnStage) -> None:
-        self._inner, self.columns, self.writes = inner, inner.columns, inner.writes
-
-    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
-        (name,) = self.writes
-        rows = self._inner.apply(rows, context, out)
-        labels = rows[name]
-        cells = labels if labels.dtype == object else [labels]
-        if any(cell.size and max(int(cell.max()), -int(cell.min())) >= EXACT_FLOAT32 for cell in cells):
-            context.progress.warnings.add(
-                f"Cast makes integers of column {name!r}, which has values of 2^24 (16,777,216) or more. "
-                "RecordIO stores labels as float32, so these lost their low bits when they were written, and "
-                "different labels may now be equal. Store such numbers in the record's `id`, which is exact."
-            )
-        return rows
-
-
-def cast(op: ops.Cast, given: OpInput) -> Stage | None:
-    stage, column, dtype = _cast(op, given), given.column(op.column), dtype_named(op.dtype)
-    from_floats = isinstance(column, RoundedLabel) and column_values.form(given, column)[0].kind == "f"
-    return _LabelCast(stage) if stage and from_floats and dtype.kind in "iu" else stage
-
-
-def _cast(op: ops.Cast, given: OpInput) -> ColumnStage | None:
+def cast(op: ops.Cast, given: OpInput) -> ColumnStage | None:
     column, dtype = given.column(op.column), dtype_named(op.dtype)
     kind = column.arrow_type if column.kind is Kind.ARROW else None
     if kind is not None and (pa.types.is_decimal(kind) or is_text(kind)) and is_number(dtype):
@@ -93,6 +64,9 @@ def _cast(op: ops.Cast, given: OpInput) -> ColumnStage | None:
         raise given.refuse(column, f"{dtype} needs a unit near that of {source}, such as [ms] or [ns].")
     if source.kind == "c" and dtype.kind != "c":
         raise given.refuse(column, f"{dtype} would lose the imaginary parts.")
+    from_labels = isinstance(column, RoundedLabel) and source.kind == "f" and dtype.kind in "iu"
+    refuses_rounded = from_labels and "rounded_labels" not in given.accept
+    refuses_overflow = is_float(dtype) and "overflow" not in given.accept
 
     def write(values: np.ndarray, result: np.ndarray) -> None:
         if values.dtype != source and not (is_number(values.dtype) and values.dtype.kind != "c"):
@@ -100,13 +74,29 @@ def _cast(op: ops.Cast, given: OpInput) -> ColumnStage | None:
         if (bad := misfits(values, dtype)) is not None:
             first = lambda row: values[row, ...][bad[row, ...]][0]  # noqa: E731
             reject(column.name, bad, lambda row: f"holds {first(row)}, which {dtype} cannot hold exactly.")
-        np.copyto(result, values, casting="unsafe")
+        if refuses_rounded:
+            reject(column.name, np.abs(values) >= EXACT_FLOAT32, lambda _: _ROUNDED)
+        if not refuses_overflow:
+            np.copyto(result, values, casting="unsafe")
+        elif not _cast_in_range(values, result) and (bad := overflows(values, result)) is not None:
+            reject(column.name, bad, lambda _: too_large(dtype))
 
     if column.padding is not None:
         column = dataclasses.replace(column, padding=exactly(given, column, column.padding, dtype)[()])
     stage = elementwise(given, column, dtype, write)
     stage.lossy = dtype.kind in "bMm"  # a bool, or a coarser time
     return stage
+
+
+def _cast_in_range(values: np.ndarray, result: np.ndarray) -> bool:
+    """Casts, and returns whether nothing can have overflowed. numpy says so at no cost, for its own types."""
+    try:
+        with np.errstate(over="raise"):
+            np.copyto(result, values, casting="unsafe")
+    except FloatingPointError:
+        np.copyto(result, values, casting="unsafe")
+        return False
+    return values.dtype.type.__module__ == result.dtype.type.__module__ == "numpy"
 
 
 def _units_convert(source: np.dtype, dtype: np.dtype) -> bool:
@@ -120,9 +110,10 @@ def _parse(op: ops.Cast, given: OpInput, column: Column, dtype: np.dtype) -> Col
     """Decimals and text go by way of Arrow's widest number of the kind wanted."""
     wide = {"i": pa.int64(), "u": pa.uint64(), "b": pa.bool_()}.get(dtype.kind, pa.float64())
     widened = given.replacing(dataclasses.replace(column, arrow_type=wide))
-    stage = _cast(op, dataclasses.replace(given, columns=widened))
+    stage = cast(op, dataclasses.replace(given, columns=widened))
     assert stage
     narrow = stage.convert
+    may_overflow = is_text(column.arrow_type) and is_float(dtype) and "overflow" not in given.accept
 
     def check(value: pa.Scalar) -> None:
         try:
@@ -136,6 +127,11 @@ def _parse(op: ops.Cast, given: OpInput, column: Column, dtype: np.dtype) -> Col
         except pa.ArrowException:
             each(column.name, values, check)
             raise
+        if may_overflow and (infinite := np.isinf(to_tensor(numbers)[0])).any():  # such as "1e999"
+            import pyarrow.compute as pc  # slow to import, and numbers never need it
+
+            spelt_out = pc.match_substring(values.cast(pa.large_string()), "inf", ignore_case=True)
+            reject(column.name, infinite & ~to_tensor(spelt_out)[0], lambda _: too_large(dtype))
         return narrow(numbers, out)
 
     stage.convert = convert

@@ -154,7 +154,7 @@ def files(given: OpInput, column: Column) -> Callable[[Any], list[memoryview | N
 
 
 def arrow_cells(name: str, array: pa.Array, dtype: np.dtype | None = None) -> np.ndarray:
-    """An object array of each row's array, or None. A null inside a row is the NaN of `dtype`, if given."""
+    """An object array of each row's array, or None. Integers with nulls get NaN if `dtype` has one."""
     array = plain(array)
     absent = null_mask(array)
     levels: list[tuple[list[int], np.ndarray | None]] = []
@@ -165,7 +165,8 @@ def arrow_cells(name: str, array: pa.Array, dtype: np.dtype | None = None) -> np
         leaves = plain(elements)
     values, nulls = to_tensor(leaves)
     if nulls is not None:
-        values = values if dtype is None or missing_value(dtype) is None else values.astype(dtype)
+        if dtype is not None and missing_value(values.dtype) is None and missing_value(dtype) is not None:
+            values = values.astype(dtype if dtype.kind in "Mm" else float)  # A narrower float could overflow.
         if (missing := missing_value(values.dtype)) is not None:
             values, nulls = np.where(nulls, missing, values), None
 

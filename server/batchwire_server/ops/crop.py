@@ -10,6 +10,7 @@ from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops import column_values, draws
+from batchwire_server.ops.history import Cut
 from batchwire_server.ops.stage import (
     Binder,
     ChannelsFirst,
@@ -96,6 +97,7 @@ class CropStage(Stage):
         for result in results:
             check_row_bytes(given, result)
         self.columns, self.writes = given.replacing(*results), tuple(op.columns)
+        self.cut = Cut("Crop", self.writes, self.writes, op.start == "random")
         self.region = CropRegion(self) if plain_slices else None
 
     def _problem(self, sizes: tuple[int, ...], first: str, first_sizes: tuple[int, ...]) -> str | None:

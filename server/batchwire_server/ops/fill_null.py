@@ -68,8 +68,8 @@ def _fill_arrow(value: Any, given: OpInput, column: Column) -> ColumnStage:
     kind = empty.type
     while items and is_list(kind):
         kind = kind.value_type
-    if (form := column_values.arrow_form(kind)) and form[0].kind in "biu":
-        exactly(given, column, value, form[0])  # Arrow would cut 0.5 to 0
+    if (form := column_values.arrow_form(kind)) and form[0].kind in "biuf":
+        exactly(given, column, _without_nulls(value), form[0])  # Arrow would cut 0.5 to 0, and overflow
 
     def fill(array: pa.Array, out: np.ndarray | None = None) -> pa.Array:
         array = plain(array)
@@ -87,6 +87,14 @@ def _fill_arrow(value: Any, given: OpInput, column: Column) -> ColumnStage:
     return ColumnStage(
         given, dataclasses.replace(column, arrow_type=kind, has_nulls=False, masked=False), fill
     )
+
+
+def _without_nulls(value: Any) -> Any:
+    """The items of a list at any depth, of which some may be None."""
+    if not isinstance(value, tuple):
+        return value
+    nested = (_without_nulls(item) if isinstance(item, tuple) else [item] for item in value)
+    return [item for items in nested for item in items if item is not None]
 
 
 BINDER = Binder(fill_null)

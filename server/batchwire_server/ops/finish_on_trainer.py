@@ -20,7 +20,7 @@ class UnfinishedStage(Stage):
         if op.mapped:
             check_inputs(given)
         self.dataset, self.place, self.inputs = op.dataset, given.place, unmarked(given.columns)
-        self.earlier_images = given.earlier_images
+        self.history = given.history
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         return rows

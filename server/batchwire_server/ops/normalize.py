@@ -1,14 +1,17 @@
-"""Normalize: (value - mean) / std."""
+"""Normalize: (value * scale - mean) / std."""
 
-from typing import Any
+import itertools
 
 import numpy as np
 
-from batchwire import ops
+from batchwire import DataError, ops
 from batchwire._shared.columns import Column
+from batchwire_server.base.rows import BadRows
 from batchwire_server.ops import column_values
-from batchwire_server.ops.numbers import elementwise, is_number
-from batchwire_server.ops.stage import BadCell, Binder, ChannelsFirst, ColumnStage, OpInput
+from batchwire_server.ops.numbers import elementwise, is_number, too_large
+from batchwire_server.ops.stage import BadCell, Binder, ChannelsFirst, ColumnStage, OpInput, reject
+
+_SAMPLED_ROWS = 8
 
 
 def normalize(op: ops.Normalize, given: OpInput) -> ColumnStage:
@@ -18,10 +21,23 @@ def normalize(op: ops.Normalize, given: OpInput) -> ColumnStage:
         raise given.refuse(column, "it takes real numbers.")
     column_values.require_unpadded(given, column)
     dtype = source if source.kind == "f" and source.itemsize > 4 else np.dtype(np.float32)
-    mean, std = np.broadcast_arrays(np.array(op.mean, dtype), np.array(op.std, dtype))
+    if op.scale is None and _suits_unit_range(op) and (brightest := _brightest(given, column)):
+        raise DataError(
+            f"Normalize has a mean and std for values from 0 to 1, but column {column.name!r} has those of "
+            f"uint{brightest.bit_length()}, which run to {brightest}. Pass scale=1/{brightest} to divide "
+            "them first, as torchvision's ToTensor does; or scale=1 if they are 0 and 1, as in a mask."
+        )
+    # The scale goes into the constants, which saves a pass over the values.
+    with np.errstate(all="ignore"):
+        mean, std = (np.divide(each, op.scale or 1).astype(dtype) for each in (op.mean, op.std))
+    if not (np.isfinite(mean).all() and np.isfinite(std).all() and std.all()):
+        raise given.refuse(column, f"{dtype} cannot hold this mean and std. Cast it to float64 first.")
+    mean, std = np.broadcast_arrays(mean, std)
     if mean.size == 1:
         mean, std = mean.reshape(()), std.reshape(())
     elif mean.ndim == 1 and len(shape) > 1 and _channels_come_first(column, shape, len(mean)):
+        if len(shape) > 3 and shape[1] == len(mean):  # such as three frames, each of three channels
+            raise given.refuse(column, "its channels may be on either axis. Nest the lists to say which.")
         mean, std = (array.reshape(-1, *[1] * (len(shape) - 1)) for array in (mean, std))
     if not _spreads_over(mean.shape, shape):
         raise given.refuse(column, f"a mean and std of shape {mean.shape} do not match its channels.")
@@ -29,32 +45,46 @@ def normalize(op: ops.Normalize, given: OpInput) -> ColumnStage:
         # numpy is several times quicker over whole lines of pixels than over three channels at a time.
         mean, std = (np.tile(array, (shape[-2], 1)) for array in (mean, std))
 
-    def write(values: np.ndarray, result: np.ndarray) -> None:
-        if not is_number(values.dtype) or not _spreads_over(mean.shape, values.shape[1:]):  # a ragged cell
-            raise BadCell(f"is {values.dtype} of shape {values.shape[1:]}, which mean and std do not match.")
+    def compute(values: np.ndarray, result: np.ndarray) -> None:
         if values.dtype.kind in "iu" and values.itemsize > 2:  # float32 would round them before subtracting
             np.divide(values - mean.astype(np.float64), std, out=result, casting="same_kind")
         else:
             np.copyto(result, values, casting="unsafe")
             np.divide(np.subtract(result, mean, out=result), std, out=result)
 
-    stage = elementwise(given, column, dtype, write)
-    if source == np.uint8 and _suits_unit_range(np.array(op.mean), np.array(op.std)):
-        stage.warnings = (
-            f"Normalize has a mean and std for values from 0 to 1, but column {column.name!r} is uint8, and "
-            "is not divided by 255 first. If these are torchvision's constants, multiply them by 255: "
-            f"mean={_times_255(op.mean)}, std={_times_255(op.std)}.",
-        )
-    return stage
+    def write(values: np.ndarray, result: np.ndarray) -> None:
+        if not is_number(values.dtype) or not _spreads_over(mean.shape, values.shape[1:]):  # a ragged cell
+            raise BadCell(f"is {values.dtype} of shape {values.shape[1:]}, which mean and std do not match.")
+        try:
+            with np.errstate(over="ignore" if "overflow" in given.accept else "raise"):
+                compute(values, result)
+        except FloatingPointError:
+            compute(values, result)
+            reject(column.name, np.isfinite(values) & ~np.isfinite(result), lambda _: too_large(dtype))
+
+    return elementwise(given, column, dtype, write)
 
 
-def _suits_unit_range(mean: np.ndarray, std: np.ndarray) -> bool:
-    """A mean of 0 only scales, and a std of 1 only shifts, which may suit any range."""
-    return bool(((mean >= 0) & (mean <= 1)).all() and mean.any() and ((std > 0) & (std < 1)).all())
+def _suits_unit_range(op: ops.Normalize) -> bool:
+    """Zeros and ones alone only shift the values, which may suit any range."""
+    constants = np.append(op.mean, op.std)
+    return bool(((constants >= 0) & (constants <= 1)).all() and (constants % 1).any())
 
 
-def _times_255(values: Any) -> Any:
-    return np.round(np.array(values, float) * 255, 4).tolist()
+def _brightest(given: OpInput, column: Column) -> int | None:
+    """The top of the column's range, if it holds pixels that nothing has scaled."""
+    if not (pixels := given.history.pixels_in(column)):
+        return None
+    if pixels.certain:
+        return pixels.brightest
+    for rows, _ in itertools.islice(given.sample(), _SAMPLED_ROWS):  # Only its rows tell what a Map has done.
+        try:
+            cell = column_values.cells(column, rows[column.name])[0]
+        except BadRows:
+            continue
+        if cell is not None and (cell > 2).any() and (cell >= 0).all():
+            return pixels.brightest
+    return None
 
 
 def _channels_come_first(column: Column, shape: tuple[int, ...], channels: int) -> bool:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from batchwire._shared.columns import Column, Kind, object_array
 from batchwire._shared.columns.from_arrow import missing_value, to_tensor
 from batchwire._shared.columns.to_arrow import from_tensor
+from batchwire._shared.data.accept import how_to_accept
 from batchwire_server.ops import column_values
 from batchwire_server.ops.stage import (
     ColumnStage,
@@ -24,8 +25,57 @@ def is_number(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" or dtype.name.startswith(("bfloat", "float"))
 
 
+def is_float(dtype: np.dtype) -> bool:
+    """Real or complex."""
+    return is_number(dtype) and dtype.kind not in "biu"
+
+
+def _finfo(dtype: np.dtype) -> Any:
+    if dtype.type.__module__ == "numpy":
+        return np.finfo(dtype)
+    import ml_dtypes  # slow to import, and numpy's own types never need it
+
+    return ml_dtypes.finfo(dtype)
+
+
+def overflows(values: np.ndarray, result: np.ndarray) -> np.ndarray | None:
+    """Marks the values that `result`, a cast of them to floats, has lost by more than rounding.
+
+    What is too large becomes infinite, or NaN or the largest value in a type that has no infinity. None if
+    there are no such values.
+    """
+    if not is_float(result.dtype) or values.dtype.kind == "b" or not values.size:
+        return None
+    if values.dtype.kind == "c":
+        parts = (np.stack([array.real, array.imag]) for array in (values, result))
+        bad = overflows(*parts)
+        return None if bad is None else bad[0] | bad[1]
+    limits, result = _finfo(result.dtype), result.real
+    least, most = float(limits.min), float(limits.max)
+    if values.dtype.kind in "iu" or result.itemsize > 1:  # The smallest types may lack infinity or NaN.
+        source = np.iinfo(values.dtype) if values.dtype.kind in "iu" else _finfo(values.dtype)
+        if least <= float(source.min) and float(source.max) <= most:
+            return None
+    with np.errstate(all="ignore"):
+        if least <= float(values.min()) and float(values.max()) <= most:  # which a NaN fails
+            return None
+        finite = np.isfinite(values)
+        bad = (finite != np.isfinite(result)) | (np.isnan(values) != np.isnan(result))
+        if result.itemsize == 1:
+            bad |= finite & (np.abs(values.astype(float)) > most * (1 + float(limits.eps) / 2))
+    return bad if bad.any() else None
+
+
+def too_large(dtype: np.dtype) -> str:
+    """The cause of a row that `overflows`."""
+    return (
+        f"holds a value that {dtype} cannot hold: its largest is {float(_finfo(dtype).max):g}. Use "
+        f"a wider type, or scale the values first. They can be left to overflow. {how_to_accept('overflow')}"
+    )
+
+
 def exactly(given: OpInput, column: Column, value: Any, dtype: np.dtype) -> np.ndarray:
-    """A user's `value` as `dtype`, refused where that would wrap, cut or parse it."""
+    """A user's `value` as `dtype`, refused where that would wrap, cut, overflow or parse it."""
     try:
         wanted = np.array(value, dtype if dtype.kind in "Mm" else None)
         if dtype.kind in "SU":
@@ -35,7 +85,11 @@ def exactly(given: OpInput, column: Column, value: Any, dtype: np.dtype) -> np.n
         if fits:
             with np.errstate(all="ignore"):
                 stored = wanted.astype(dtype)
-            if dtype.kind not in "biu" or stored.tolist() == wanted.tolist():
+            if dtype.kind in "biu":
+                fits = stored.tolist() == wanted.tolist()
+            elif "overflow" not in given.accept:
+                fits = overflows(wanted, stored) is None
+            if fits:
                 return stored
         elif value == 0:
             return np.zeros((), dtype)
@@ -52,7 +106,7 @@ def elementwise(
 
     def convert(values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         result = allocate(name, values.shape, dtype, out)
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             write(values, result)
         return result
 

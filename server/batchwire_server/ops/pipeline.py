@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from batchwire import ops
@@ -12,7 +12,8 @@ from batchwire_server.base import limits
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.registry import Registry
 from batchwire_server.base.rows import BadRows, Destinations, Kept, RowContext
-from batchwire_server.ops.stage import Binder, FirstRows, ImageUse, OpInput, Stage, Varying, unmarked
+from batchwire_server.ops.history import History
+from batchwire_server.ops.stage import Binder, FirstRows, OpInput, Stage, Varying, unmarked
 
 OPS: Registry[str, Binder] = Registry(
     {
@@ -94,25 +95,27 @@ class Pipeline:
         sample: FirstRows,
         bind_map: Callable[..., Stage] | None = None,
         *,
+        accept: Collection[str] = (),
         first_place: int = 0,
-        images: tuple[ImageUse, ...] = (),
+        history: History | None = None,
     ) -> None:
-        """`sample` is called only if an op must see a row to know its types. `first_place` and `images`
+        """`sample` is called only if an op must see a row to know its types. `first_place` and `history`
         tell of any ops that ran elsewhere before these."""
         limits.enforce(len(listed), limits.OPS, "Ops on one dataset", "Join some of them in a Map.")
         self._links: list[_Link] = []
-        current = columns
+        current, history = columns, history or History()
         for place, op in enumerate(listed, first_place):
             name, covered = type(op).__name__, ragged_columns(listed[place - first_place + 1 :])
             for single in _by_column(op):
-                links = self._links[:]
-                given = OpInput(name, current, _through(links, sample), covered, bind_map, place, images)
+                first_rows = _through(self._links[:], sample)
+                given = OpInput(name, current, first_rows, covered, bind_map, place, history, accept)
                 if stage := OPS[name].bind(single, given):
+                    if stage.cut and "independent_crops" not in accept:
+                        history.refuse_misaligned(stage.cut)
                     self._links.append(_Link(place, stage, {}))
+                    history = history.after(name, current, stage.columns, stage.writes, stage.cut)
                     current = stage.columns
-                    images += (stage.image_use,) if stage.image_use else ()
         self.columns = unmarked(current)
-        self.warnings = [warning for link in self._links for warning in link.stage.warnings]
         self.per_step = any(link.stage.per_step for link in self._links)
         self.last = self._links[-1].stage if self._links else None
         self.batched = any(link.stage.batched for link in self._links)

@@ -6,7 +6,8 @@ from batchwire import ops
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
-from batchwire_server.ops.numbers import is_number
+from batchwire_server.ops.cast import misfits
+from batchwire_server.ops.numbers import is_float, is_number
 from batchwire_server.ops.stage import Binder, FirstRows, OpInput, Stage, allocate, check_row_bytes, reject
 
 
@@ -26,7 +27,10 @@ class StackStage(Stage):
             try:
                 if not (is_number(dtype) and is_number(its_dtype)) and its_dtype.kind != dtype.kind:
                     raise TypeError
-                dtype = np.result_type(dtype, its_dtype)
+                common = np.result_type(dtype, its_dtype)
+                # numpy takes it that a float8 holds any int8.
+                too_narrow = dtype != its_dtype and is_float(common) and common.itemsize == 1
+                dtype = np.dtype(np.float32) if too_narrow else common
             except TypeError:
                 raise given.refuse(column, f"{unlike}, and no type holds both. Cast them first.") from None
         self._readers = {name: read for name, (_, _, read) in zip(op.columns, forms, strict=True)}
@@ -39,10 +43,11 @@ class StackStage(Stage):
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         name, dtype = self._result.name, self._result.dtype
         parts = [read(rows[column]) for column, read in self._readers.items()]
-        if dtype.kind in "fc":
-            for column, values in zip(self._readers, parts, strict=True):
-                if values.dtype.kind in "iu" and values.itemsize == 8:
-                    _refuse_rounding(column, values, name)
+        for column, values in zip(self._readers, parts, strict=True):
+            if dtype.kind in "fc" and values.dtype.kind in "iu" and values.itemsize == 8:
+                _refuse_rounding(column, values, name)
+            elif dtype.kind in "Mm" and (bad := misfits(values, dtype)) is not None:
+                reject(column, bad, lambda _: f"holds a time that {dtype} cannot hold. Cast to one unit.")
         result = allocate(name, (len(parts[0]), *self._result.shape), dtype, out.get(name))
         np.stack(parts, axis=1, out=result, casting="unsafe")
         return {c.name: result if c is self._result else rows[c.name] for c in self.columns}

@@ -2,10 +2,10 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,20 +13,13 @@ from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, jagged_names, unknown_column
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
+from batchwire_server.ops.history import Cut, History
 
 FirstRows: TypeAlias = Callable[[], Iterator[tuple[Rows, RowContext]]]
 """Yields the first rows, one at a time: a bounded number, perhaps none."""
 
 Varying: TypeAlias = frozenset[str] | None
 """The columns whose rows may differ in shape, because an op will see to it. None: all of them."""
-
-
-class ImageUse(NamedTuple):
-    """What a later Image op must know of an earlier one, to tell whether their results line up."""
-
-    column: str
-    draws: bool
-    writes: Sequence[str]
 
 
 class Region(Protocol):
@@ -54,9 +47,8 @@ class Stage(ABC):
     """Whether it reads the context's keys."""
     lossy: bool = False
     """Whether what it writes may show less than it was given, as a crop does."""
-    warnings: tuple[str, ...] = ()
-    """Likely mistakes in its arguments, for the plan."""
-    image_use: ImageUse | None = None
+    cut: Cut | None = None
+    """What it crops or flips, so that the pipeline can tell whether its columns still line up."""
     region: Region | None = None
     """What can be pushed down to the reader, if it is the first op."""
     keeps: str | None = None
@@ -101,8 +93,10 @@ class OpInput:
     """How Map reaches the server's Python code, where there is any."""
     place: int = 0
     """The op's, in the dataset's list."""
-    earlier_images: tuple[ImageUse, ...] = ()
-    """Those of the ops before it, wherever they ran."""
+    history: History = field(default_factory=History)
+    """What the ops before it have done, wherever they ran."""
+    accept: Collection[str] = ()
+    """The names of the refusals that the dataset lifts."""
 
     def column(self, name: str) -> Column:
         for column in self.columns:

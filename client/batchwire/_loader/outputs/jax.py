@@ -10,6 +10,7 @@ import numpy as np
 
 from batchwire._loader.batch import Batch
 from batchwire._loader.options import Options
+from batchwire._loader.outputs.pytree import refuse_narrowing
 from batchwire._shared.columns import Kind, jagged_names
 from batchwire._shared.errors import DataError, Error
 
@@ -116,7 +117,7 @@ class Placer:
         return arrays
 
     def _fitted(self, name: str, value: Any) -> np.ndarray:
-        """In a dtype that JAX has. JAX itself would wrap the integers that it narrows."""
+        """In a dtype that JAX has, and with values that it will keep."""
         if not isinstance(value, np.ndarray) or value.dtype.hasobject:
             raise DataError(
                 f"Column {name!r} holds text, objects or rows of varying shape, and a JAX array cannot. "
@@ -129,16 +130,9 @@ class Placer:
             raise DataError(
                 f"Column {name!r} holds {dtype}, which JAX lacks. Use ops.Cast or ops.Reinterpret."
             )
-        if self._x64 or dtype.kind not in "iu" or dtype.itemsize < 8:
-            return value
-        narrow = value.astype(f"{dtype.kind}4")
-        if (wrapped := narrow != value).any():
-            raise DataError(
-                f"Column {name!r} holds {value[wrapped].flat[0]}, which JAX's {narrow.dtype} cannot. Call "
-                'jax.config.update("jax_enable_x64", True) first, or bring it into range with an op such as '
-                "Hash."
-            )
-        return narrow
+        if not self._x64:
+            refuse_narrowing(name, value)
+        return value
 
     def _replicate(self, array: np.ndarray) -> Any:
         """For a jagged column, whose arrays do not run over the rows."""

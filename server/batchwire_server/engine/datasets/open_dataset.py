@@ -2,8 +2,10 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +15,14 @@ from batchwire._shared.stages import Seconds
 from batchwire_server.base import counters
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, Destinations, MisfitCause, RowContext, without_bad_rows
+from batchwire_server.base.rows import (
+    BadRows,
+    Destinations,
+    MisfitCause,
+    RowContext,
+    kind_of,
+    without_bad_rows,
+)
 from batchwire_server.base.source import Hold, RowSource
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.chosen_source import ChosenSource
@@ -31,12 +40,19 @@ _TO_FILL = '\nTo pass over such rows, set on_error="fill".'
 log = logging.getLogger(__name__)
 
 
+class Fault(NamedTuple):
+    """Why one row is bad."""
+
+    where: str
+    cause: str
+
+
 @dataclass
 class Transformed:
     """Rows after their ops. Each bad row's place is in `bad`, and is missing from `rows`."""
 
     rows: Rows | None
-    bad: list[int]
+    bad: dict[int, Fault]
     seconds: Seconds
 
 
@@ -118,31 +134,35 @@ class OpenDataset:
     def take_and_transform(
         self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations
     ) -> Transformed:
-        seconds = Seconds()
+        seconds, bad = Seconds(), {}
 
         def attempt(places: np.ndarray) -> Rows:
             if len(places) == len(rows):
                 return self._run(hold, rows, context, out, seconds)
             return self._run(hold, rows[places], context.only(places), {}, seconds)
 
-        made, good = without_bad_rows(
-            len(rows), attempt, lambda at, cause: self._report(int(rows[at]), cause)
-        )
-        bad = [] if len(good) == len(rows) else np.setdiff1d(np.arange(len(rows)), good).tolist()
+        def report(place: int, cause: str) -> None:
+            bad[place] = self._reported(Fault(self.source.locate(int(rows[place])), cause))
+
+        made, _ = without_bad_rows(len(rows), attempt, report)
         return Transformed(made, bad, seconds)
 
     def filler(self, progress: Progress) -> Rows:
         """What stands in for a bad row: always the first good one, so that every replica agrees."""
         if self._filler is None:
+            causes = []
             for hold, row, context in hold_first_rows(self.source, progress):
                 try:
                     self._filler = self._run(hold, row, context, {}, Seconds())
                     break
                 except BadRows as error:
-                    cause = str(error)
+                    causes.append(str(error))
             else:
+                ((kind, _),) = Counter(map(kind_of, causes)).most_common(1)
+                cause = next(cause for cause in causes if kind_of(cause) == kind)
                 raise DataError(
-                    f"No row from {self.source.locate(0)} on can be decoded to serve as a filler. {cause}"
+                    f"The first {len(causes):,} rows, from {self.source.locate(0)} on, are all bad, so none "
+                    f"can serve as a filler, whatever max_bad is. The commonest cause: {cause}"
                 )
         return self._filler
 
@@ -181,10 +201,10 @@ class OpenDataset:
         )
         return result
 
-    def _report(self, row: int, cause: str) -> None:
-        where = self.source.locate(row)
+    def _reported(self, fault: Fault) -> Fault:
         if not self.fill:
-            advice = "" if isinstance(cause, MisfitCause) else _TO_FILL
-            raise DataError(f"Cannot use {where}: {cause}{advice}")
-        log.warning("A filler stands in for %s: %r", where, cause)
+            advice = "" if isinstance(fault.cause, MisfitCause) else _TO_FILL
+            raise DataError(f"Cannot use {fault.where}: {fault.cause}{advice}")
+        log.warning("A filler stands in for %s: %r", *fault)
         counters.add("bad_rows")
+        return fault

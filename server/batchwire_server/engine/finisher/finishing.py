@@ -19,7 +19,7 @@ from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, first_rows_of
 from batchwire_server.engine.datasets.snapshot import common_columns
 from batchwire_server.engine.engine import WAITING_THREADS
-from batchwire_server.engine.finisher.received import ChunkRows, FirstRowsSource
+from batchwire_server.engine.finisher.received import ChunkRows, FirstRow, FirstRowsSource
 from batchwire_server.engine.streaming.body import Body, SegmentLender
 from batchwire_server.engine.streaming.chunk_build import ChunkBuild, RowTask
 from batchwire_server.engine.streaming.stream import CHUNK_S
@@ -40,16 +40,14 @@ class Finishing:
         self._gathering_pool = FairPool(machine.cpus(), "gather")
         self._waiting_pool = FairPool(WAITING_THREADS, "wait")
         self._row_s = 0.0
-        self._warned: set[str] = set()
 
     def open(
-        self, numbers: Sequence[int], first_row: Callable[[int, int], UnfinishedRows], progress: Progress
+        self, numbers: Sequence[int], first_row: Callable[[int, int], FirstRow], progress: Progress
     ) -> pb.Plan:
-        """Binds these datasets. The plan has just columns and warnings. Only this calls `first_row`."""
+        """Binds these datasets. The plan has just columns. Only this calls `first_row`."""
         sources = [FirstRowsSource(functools.partial(first_row, n)) for n in numbers]
         self._bind([(source.first, source) for source in sources], progress)
-        warnings = dict.fromkeys(text for each in self._datasets.values() for text in each.pipeline.warnings)
-        return describe_columns(pb.Plan(warnings=warnings), self._groups.columns)
+        return describe_columns(pb.Plan(), self._groups.columns)
 
     def finish(
         self, given: pb.Chunk, body: np.ndarray, context: RowContext, segments: SegmentLender
@@ -59,7 +57,6 @@ class Finishing:
         if not self._datasets:  # an iterable, whose first rows are those of its first step
             (first,) = read_unfinished(given, body.copy())[1]
             self._bind([(first, ChunkRows(first, index.copy(), mixed=False))], context.progress)
-            context.progress.warnings.update(self._datasets[0].pipeline.warnings)
         keys, received = read_unfinished(given, body)
         tasks = []
         for rows in received:
@@ -68,15 +65,13 @@ class Finishing:
             own = replace(context, keys=keys[places])
             where = slice(0, len(index)) if len(places) == len(index) else places
             tasks.append(RowTask(self._datasets[rows.number].over(hold), hold, places, own, where))
-        chunk = pb.Chunk(epoch=given.epoch, step=given.step, batch_rows=given.batch_rows)
+        chunk = pb.Chunk(epoch=given.epoch, step=given.step, batch_rows=given.batch_rows, bad=given.bad)
         self._build(
             ChunkBuild(chunk, Body(self._groups, len(index), segments, working_bytes=0), index, source), tasks
         )
         if given.plan.kind == pb.PLAN_KIND_ITERABLE:
             chunk.plan.CopyFrom(given.plan)
             describe_columns(chunk.plan, self._groups.columns)
-        chunk.warnings.extend(context.progress.warnings - self._warned)
-        self._warned.update(chunk.warnings)
         return chunk
 
     def _build(self, build: ChunkBuild, tasks: Sequence[RowTask]) -> None:
@@ -98,17 +93,18 @@ class Finishing:
     def _bind(self, firsts: Sequence[tuple[UnfinishedRows, RowSource]], progress: Progress) -> None:
         bind_map, datasets = functools.partial(self._code.bind_map, progress=progress), {}
         for first, source in firsts:
-            spec = replace(self._specs[first.number], on_error="fill" if first.fill else "raise")
+            spec = replace(self._specs[first.number], **first.options)
             sample = first_rows_of(source, progress)
             pipeline = Pipeline(
                 spec.ops,
                 source.columns,
                 sample,
                 bind_map,
+                accept=spec.accept,
                 first_place=first.first_place,
-                images=first.earlier_images,
+                history=first.history,
             )
             datasets[first.number] = OpenDataset(spec, source, pipeline)
-            if first.fill:
+            if datasets[first.number].fill:
                 datasets[first.number].filler(progress)  # now, while its rows can be asked for
         self._groups, self._datasets = ColumnGroups(common_columns(datasets, self._names)), datasets

@@ -24,7 +24,8 @@ from batchwire_server.base import allocator
 from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.base.rows import RowContext
 from batchwire_server.engine.finisher.finishing import Finishing
-from batchwire_server.engine.streaming.unfinished import UnfinishedRows, read_unfinished
+from batchwire_server.engine.finisher.received import FirstRow
+from batchwire_server.engine.streaming.unfinished import read_unfinished
 from batchwire_server.python import Code, CodeRegistry
 
 POLL_S = 0.25
@@ -131,10 +132,11 @@ class ParentLink:
         process.finishing = Finishing(process.code, specs, names)
         return process.finishing.open(with_rows, self._first_row, self._progress) if with_rows else pb.Plan()
 
-    def _first_row(self, dataset: int, row: int) -> UnfinishedRows:
+    def _first_row(self, dataset: int, row: int) -> FirstRow:
         self._send(("first row", dataset, row), 0)
-        (chunk,), body = self._receive()
-        return read_unfinished(pb.Chunk.FromString(chunk), body.copy())[1][0]
+        (message,), body = self._receive()
+        chunk = pb.Chunk.FromString(message)
+        return FirstRow(read_unfinished(chunk, body.copy())[1][0], chunk.bad[0].cause if chunk.bad else "")
 
     def _receive(self) -> tuple[Any, np.ndarray]:
         received = self._channel.receive()

@@ -1,6 +1,7 @@
 """A shared server's unfinished rows, as a source for the ops that are left."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -52,12 +53,18 @@ class ChunkRows(_AtHand):
         )
 
 
+class FirstRow(NamedTuple):
+    rows: UnfinishedRows
+    cause: str
+    """Why it is bad, if it is."""
+
+
 class FirstRowsSource(_AtHand):
     """A dataset's first rows, one at a time, for ops to learn their types from and for its filler."""
 
-    def __init__(self, fetch: Callable[[int], UnfinishedRows]) -> None:
+    def __init__(self, fetch: Callable[[int], FirstRow]) -> None:
         self._fetch, self._fetched = fetch, {0: fetch(0)}
-        self.first = self._fetched[0]
+        self.first = self._fetched[0].rows
         self.columns, self.layout = (
             self.first.columns,
             Layout(np.array([self.first.dataset_rows]), row_bytes=1),
@@ -67,8 +74,8 @@ class FirstRowsSource(_AtHand):
         (row,) = rows.tolist()
         if row not in self._fetched:
             self._fetched[row] = self._fetch(row)
-        if not (shares := self._fetched[row].shares):
-            raise BadRows({0: _BAD})
+        if not (shares := self._fetched[row].rows.shares):
+            raise BadRows({0: self._fetched[row].cause})
         return dict(shares[0][1])
 
     def locate(self, row: int) -> str:

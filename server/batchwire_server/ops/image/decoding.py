@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from batchwire._shared.data.accept import how_to_accept
 from batchwire._shared.errors import Error, require
 from batchwire_server.base import limits
 from batchwire_server.base.kernel import compiled
-from batchwire_server.ops.image import coded_size, oddities, stored
+from batchwire_server.ops.image import coded_size, oddities, orientation, stored
 from batchwire_server.ops.stage import BadCell
 
 CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
@@ -54,10 +55,9 @@ def _damage(problem: str) -> Iterator[None]:
 class ImageDecoder:
     """Raises `BadCell` for a truncated or corrupt image, and never fills in what is missing."""
 
-    def __init__(self, mode: str, column: str, *, orient: bool = False) -> None:
-        self._mode, self._column, self._orient = mode, column, orient
-        self.losses: set[str] = set()
-        """What its mode has thrown away so far. See `stored.losses`."""
+    def __init__(self, mode: str, column: str, *, orient: bool, lossy: bool = False) -> None:
+        """With `lossy`, it also converts the images of which `mode` keeps too little: see `stored.loss`."""
+        self._mode, self._column, self._orient, self._lossy = mode, column, orient, lossy
         self._jpeg = require("simplejpeg", extra="image", purpose="Image")
         self._pillow: Any = require("PIL.Image", extra="image", purpose="Image")
         vars(self._pillow)["MAX_IMAGE_PIXELS"] = None  # `header` applies our own limit
@@ -67,33 +67,35 @@ class ImageDecoder:
     def header(self, data: memoryview | None) -> ImageHeader:
         if data is None:
             raise BadCell("has no image bytes: it is null, or holds only a path, which is never opened.")
-        header = self._stored_header(data)
+        header, image = self._stored_header(data)
         if not (header.height > 0 and header.width > 0):
             raise BadCell("holds an image with no pixels.")
         self.check_pixels(header.height, header.width)
         if header.height * header.width > coded_size.ORDINARY_PIXELS_PER_BYTE * len(data):
             self._check_coded_size(data, header)
-        return header._replace(height=header.width, width=header.height) if header.turn > 4 else header
+        if image and self._orient:  # after the checks, since finding a PNG's orientation may decode it
+            header = header._replace(turn=orientation.of_image(image, data))
+        if orientation.swaps_axes(header.turn):
+            return header._replace(height=header.width, width=header.height)
+        return header
 
-    def _stored_header(self, data: memoryview) -> ImageHeader:
+    def _stored_header(self, data: memoryview) -> tuple[ImageHeader, Any]:
+        """With the image as Pillow has opened it, if that was needed. Its `turn` is then still to find."""
         if data[:2] == b"\xff\xd8":
-            with contextlib.suppress(
-                ValueError, KeyError
-            ):  # Pillow may know better, as of a rare subsampling.
+            # Pillow may know better, as of a rare subsampling.
+            with contextlib.suppress(ValueError, KeyError):
                 height, width, colors = self._jpeg.decode_jpeg_header(data)[:3]
-                return ImageHeader(
-                    height, width, colors, stored.orientation(self._open(data)) if self._orient else 1
-                )
+                turn = orientation.of_jpeg(data) if self._orient else 1
+                return ImageHeader(height, width, colors, turn), None
         if self._is_stored_tiff(data):
             tiff = self._tiff(data)
             self.check_pixels(tiff.height, tiff.width * -(-tiff.channels // 4))
             turn = tiff.orientation if self._orient else 1
-            return ImageHeader(tiff.height, tiff.width, None, turn, tiff.palette, tiff.channels)
+            return ImageHeader(tiff.height, tiff.width, None, turn, tiff.palette, tiff.channels), None
         image = self._open(data)
         width, height = (image.tag_v2[256], image.tag_v2[257]) if image.format == "TIFF" else image.size
-        self.check_pixels(height, width)  # since finding a PNG's orientation may decode it
         ids = self._mode == "stored" and image.mode in ("P", "PA")
-        return ImageHeader(height, width, None, stored.orientation(image) if self._orient else 1, ids)
+        return ImageHeader(height, width, None, ids=ids), image
 
     def _check_coded_size(self, data: memoryview, header: ImageHeader) -> None:
         try:
@@ -119,7 +121,7 @@ class ImageDecoder:
         pixels = self._with_turbo(data, header) if header.colors else None
         if pixels is None:
             pixels = self._with_tifffile(data) if self._is_stored_tiff(data) else self._with_pillow(data)
-        pixels = stored.turned(pixels, header.turn)
+        pixels = orientation.turned(pixels, header.turn)
         if pixels.shape[:2] != header[:2]:
             raise BadCell("holds an image whose size is not the one in its header.")
         return pixels[top : top + height, left : left + width]
@@ -179,7 +181,7 @@ class ImageDecoder:
         if space in (mode, "GRAY"):
             return pixels
         raw = "CMYK;I" if space == "CMYK" else space  # Adobe stores inks inverted
-        return self._convert(self._pillow.frombytes(space, (header.width, header.height), pixels, "raw", raw))
+        return self._convert(self._pillow.frombytes(space, pixels.shape[1::-1], pixels, "raw", raw))
 
     def _open(self, data: memoryview) -> Any:
         self._pillow.init()
@@ -241,14 +243,18 @@ class ImageDecoder:
                 self._open(data).verify()  # Decoding alone skips the checksums.
             if self._mode == "stored":
                 return stored.from_pillow(image, data)
-            lost = list(stored.losses(image, data))
-            pixels = stored.load_unturned(image, self._convert)
-            self.losses.update(lost)
-            return pixels
+            turn = stored.turn_on_loading(image)
+            if self._lossy or not (loss := stored.loss(image, data, self._mode)):
+                return orientation.turned(self._convert(image), turn)
+        raise BadCell(
+            f'holds {loss} under mode={self._mode!r}. Use mode="stored" to keep its values, or name a mask '
+            f"in its image's masks=. It can be converted all the same. {how_to_accept('lossy_images')}"
+        )
 
     def _convert(self, image: Any) -> np.ndarray:
         if self._mode == "stored":
             return np.atleast_3d(np.asarray(image))
+        image.load()
         if image.mode.startswith("I;16"):  # Pillow would clip at 255. Its 16-bit colour keeps the high byte.
             image = self._pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif "transparency" in image.info:

@@ -18,7 +18,10 @@ _FLIP, _TOP, _LEFT, _AREAS, _RATIOS = 0, 1, 2, 3, 3 + _TRIES  # the numbers of a
 class Placement(NamedTuple):
     """What is done to one image, in order. Sizes are (height, width)."""
 
+    turn: int
+    """The EXIF orientation by which it is first turned upright."""
     stored: tuple[int, int]
+    """Its size after that."""
     scaled: list[int]
     box: list[int]
     """Top, left, height and width, once it is scaled. A centre crop may overrun it."""

@@ -4,21 +4,22 @@ from typing import Any, cast
 
 import numpy as np
 
-from batchwire import ops
+from batchwire import DataError, ops
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire._shared.errors import require
 from batchwire_server.base import limits
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
+from batchwire_server.ops.history import Cut
 from batchwire_server.ops.image import geometry
+from batchwire_server.ops.image.boxes import Boxes, FieldBoxes, bind_boxes
 from batchwire_server.ops.image.decoding import CHANNELS, ImageDecoder, ImageHeader
-from batchwire_server.ops.image.labels import Boxes, Masks
+from batchwire_server.ops.image.masks import Masks
 from batchwire_server.ops.image.resizing import Resizer
 from batchwire_server.ops.stage import (
     BadCell,
     Binder,
     ChannelsFirst,
-    ImageUse,
     OpInput,
     Stage,
     allocate,
@@ -38,7 +39,9 @@ class ImageStage(Stage):
     def __init__(self, op: ops.Image, given: OpInput) -> None:
         self._op, self._files = op, column_values.files(given, given.column(op.column))
         self._size = cast("tuple[int, int] | None", op.size)
-        self._decoder, self._resizer = ImageDecoder(op.mode, op.column, orient=bool(op.orient)), Resizer(op)
+        lossy = "lossy_images" in given.accept
+        self._decoder = ImageDecoder(op.mode, op.column, orient=op.orient is not False, lossy=lossy)
+        self._resizer = Resizer(op)
         self._cv2: Any = require("cv2", extra="image", purpose="Image")
         self._cv2.setNumThreads(0)  # The server's own threads already fill the cores.
         if self._size:
@@ -52,15 +55,17 @@ class ImageStage(Stage):
         )
         check_row_bytes(given, self._result)
         self.per_step = not op.size
-        self._labels = self._bind_labels(given)
+        label_names = [*op.masks, *([op.boxes] if op.boxes else [])]
+        self._labels = self._bind_labels(given, label_names)
         self.columns = given.replacing(self._result, *(labels.column for labels in self._labels))
         if op.into:
             given.require_unused(op.into)
             self.columns += (self._result,)
         self.writes = (self._result.name, *(labels.column.name for labels in self._labels))
         self._draws_box = op.crop in ("random", "random_resized")
-        self.image_use = ImageUse(op.column, _draws(op), self.writes)
-        self.warnings = self._misalignments(given)
+        self.cut = Cut(
+            "Image", [op.column, *label_names], [self._result.name, *label_names], op.flip or self._draws_box
+        )
         needs_file = op.into or self._labels or op.mode == "stored"
         # Images at their stored size are too large to keep.
         if not needs_file and (op.resize or (op.size and not self._draws_box)):
@@ -82,28 +87,17 @@ class ImageStage(Stage):
         first = np.empty((1, 1, 1), np.uint8) if first is None else first
         return first.dtype, first.shape[2] if self._size else -1
 
-    def _bind_labels(self, given: OpInput) -> list[Masks | Boxes]:
+    def _bind_labels(self, given: OpInput, names: list[str]) -> list[Masks | Boxes | FieldBoxes]:
         op = self._op
-        for name in filter(None, (*op.masks, op.boxes)):
-            if any(name in earlier.writes for earlier in given.earlier_images):
-                raise given.refuse(
-                    given.column(name),
-                    "an earlier Image has changed it, so it no longer fits the stored image.",
-                )
-        return [
-            *(Masks(op, given, name) for name in op.masks),
-            *([Boxes(given, op.boxes)] if op.boxes else []),
-        ]
-
-    def _misalignments(self, given: OpInput) -> tuple[str, ...]:
-        return tuple(
-            f"The Image ops on columns {other.column!r} and {self._op.column!r} each draw their own crop and "
-            f"flip, so their pixels will not line up. If one is a mask of the other, drop its op and name it "
-            f"in the other's, as in Image({other.column!r}, ..., masks=[{self._op.column!r}]). To cut two "
-            "images alike, use Crop on both."
-            for other in given.earlier_images
-            if other.column != self._op.column and (other.draws or _draws(self._op))
-        )
+        if moved := next(filter(given.history.has_decoded, names), None):
+            raise DataError(
+                f"Image cannot take column {moved!r}: an earlier Image has changed it, so it no longer fits "
+                "the stored image."
+            )
+        labels = [bind_boxes(op, given, n) if n == op.boxes else Masks(op, given, n) for n in names]
+        if labels and labels[-1].column.name == self._result.name:
+            raise given.refuse(labels[-1].column, "its pixels would replace its boxes. Give Image an `into`.")
+        return labels
 
     def _shape(self, height: int, width: int, channels: int) -> tuple[int, ...]:
         return (channels, height, width) if self._op.layout == "CHW" else (height, width, channels)
@@ -165,23 +159,15 @@ class ImageStage(Stage):
                         self._decoder.drop_buffer()
 
         each(op.column, range(len(files)), render)
-        if self._decoder.losses:
-            context.progress.warnings.update(map(self._loss_warning, self._decoder.losses.copy()))
         made = {name: result}
         for labels in self._labels:
             placements = [
-                geometry.Placement(header[:2], size, box, self._size or (box[2], box[3]), flip)
+                geometry.Placement(header.turn, header[:2], size, box, self._size or (box[2], box[3]), flip)
                 for header, size, box, flip in zip(headers, scaled, boxes, flips, strict=True)
             ]
             own = labels.column.name
             made[own] = labels.apply(rows[own], placements, context, out.get(own))
         return {**rows, **made}
-
-    def _loss_warning(self, loss: str) -> str:
-        return (
-            f"Column {self._op.column!r} holds {loss} under mode={self._op.mode!r}. To keep the values, use "
-            'mode="stored". If the column is a mask, name it in its image\'s masks=[...] instead.'
-        )
 
     def _worth_keeping(
         self, header: ImageHeader, scaled: list[int], box: list[int], context: RowContext
@@ -261,10 +247,6 @@ class ImageStage(Stage):
         if pixels.shape != target.shape:
             pixels = self._resizer.resize(pixels, target.shape[0], target.shape[1], ids=ids)
         target[...] = pixels[:, ::-1] if flip else pixels
-
-
-def _draws(op: ops.Image) -> bool:
-    return op.flip or op.crop in ("random", "random_resized")
 
 
 def _varying(op: ops.Image, after: frozenset[str]) -> frozenset[str]:

@@ -5,55 +5,36 @@ the second.
 """
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from batchwire._shared.errors import require
+from batchwire_server.ops.image import orientation
 
 TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_SUBFILE_TYPE, _BITS, _ORIENTATION, _SAMPLES = 254, 258, 274, 277  # TIFF's tags
+_SUBFILE_TYPE, _BITS, _SAMPLES, _EXTRA_SAMPLES = 254, 258, 277, 338  # TIFF's tags
+_TWELVE_BITS = 1 << 12
 _THUMBNAIL_OR_MASK = 0b101
 _PNG_CHANNELS = {2: [2, 1, 0], 4: [0, 3], 6: [2, 1, 0, 3]}  # by colour type, among OpenCV's BGRA
 _SPREAD_GRAYS = {"L;2": 85, "L;4": 17}  # Pillow multiplies values of fewer bits by these
 
 
-def orientation(image: Any) -> int:
-    """EXIF's number, from 1 to 8. One that cannot be read is 1, which is upright."""
-    try:
-        found = image.getexif().get(_ORIENTATION)
-    except Exception:  # Pillow's parsers raise all kinds
-        return 1
-    return found if type(found) is int and 1 <= found <= 8 else 1
+def turn_on_loading(image: Any) -> int:
+    """Pillow turns a TIFF upright as it loads it, and no other format. Before that, this gives the turn that
+    will undo it."""
+    turn = orientation.of_image(image) if image.format == "TIFF" else 1
+    return {6: 8, 8: 6}.get(turn, turn)
 
 
-def turned(pixels: np.ndarray, turn: int) -> np.ndarray:
-    """Upright, given their `orientation`."""
-    if turn == 1:
-        return pixels
-    pixels = pixels.swapaxes(0, 1) if turn > 4 else pixels
-    down, across = -1 if turn in (3, 4, 7, 8) else 1, -1 if turn in (2, 3, 6, 7) else 1
-    return np.ascontiguousarray(pixels[::down, ::across])
-
-
-def load_unturned(image: Any, read: Callable[[Any], np.ndarray]) -> np.ndarray:
-    """Pillow turns a TIFF upright as it loads it, and no other format, so that is undone."""
-    turn = orientation(image) if image.format == "TIFF" else 1
-    image.load()
-    return turned(read(image), {6: 8, 8: 6}.get(turn, turn))
-
-
-def losses(image: Any, data: memoryview) -> Iterator[str]:
-    """Of an image that Pillow has opened but not loaded. Each is worded to follow "holds"."""
-    if image.mode in ("P", "PA"):
-        yield "palette images, whose ids become colours"
-    if _is_deep(image, data):
-        yield "images of 16 bits a sample, of which only the high 8 are kept"
-    if image.format == "TIFF" and (
-        image.tag_v2.get(_SAMPLES, 1) > len(image.getbands()) or _has_pages(image)
-    ):
-        yield "TIFFs with further channels or pages, which are left out"
+def loss(image: Any, data: memoryview, mode: str) -> str | None:
+    """What `mode` would leave out of an image that Pillow has opened, worded to follow "holds"."""
+    if image.format == "TIFF" and (_has_pages(image) or _has_further_samples(image, mode)):
+        return "a TIFF with further channels or pages, which would be left out"
+    if _is_deep(image, data) and _is_dark(image, data):
+        return "a 16-bit image that uses 12 bits or fewer, whose high 8 would be black or nearly so"
+    return None
 
 
 def from_pillow(image: Any, data: memoryview) -> np.ndarray:
@@ -78,8 +59,7 @@ class Tiff:
         first = pages[0]
         self.height, self.width = first.imagelength, first.imagewidth
         self.palette = first.photometric == tifffile.PHOTOMETRIC.PALETTE
-        turn = first.tags.valueof(_ORIENTATION, 1)
-        self.orientation = int(turn) if turn in range(1, 9) else 1
+        self.orientation = orientation.valid(first.tags.valueof(orientation.TAG))
         self._pages = {
             number: page
             for number, page in enumerate(page.aspage() for page in pages)
@@ -104,7 +84,9 @@ class Tiff:
         try:
             image = open_in_pillow()
             image.seek(number)
-            pixels = load_unturned(image, _native)
+            turn = turn_on_loading(image)
+            image.load()
+            pixels = orientation.turned(_native(image), turn)
         except Exception:
             raise problem from None
         inverted, partial = not page.photometric, pixels.shape[2] != page.samplesperpixel
@@ -130,18 +112,44 @@ def _is_deep(image: Any, data: memoryview) -> bool:
             return max(image.tag_v2.get(_BITS, (1,))) > 8
         case "PPM" if image.mode == "RGB":
             return image.tile[0][0] != "raw" and image.tile[0][3][-1] > 255
+        case "JPEG2000" if image.mode == "RGB":
+            size_marker = bytes(data).find(b"\xff\x4f\xff\x51")
+            return size_marker >= 0 and data[size_marker + 42] == 15  # the first channel's bits, less one
     return image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
 
 
+def _is_dark(image: Any, data: memoryview) -> bool:
+    """Of a deep image. One that is black throughout loses nothing."""
+    image.load()
+    pixels = np.atleast_3d(np.asarray(image))[:, :, :3]  # without alpha
+    if pixels.dtype == np.uint8:  # Of colours, Pillow has only the high bytes, which it may have rounded up.
+        if pixels.max() > _TWELVE_BITS >> 8:
+            return False
+        cv2: Any = require("cv2", extra="image", purpose="Image")
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
+    return pixels is None or 0 < pixels.max() < _TWELVE_BITS
+
+
+def _has_further_samples(image: Any, mode: str) -> bool:
+    """Pillow takes a fourth sample for alpha even where the file does not say so. It may be infrared."""
+    if image.tag_v2.get(_SAMPLES, 1) > len(image.getbands()):
+        return True
+    guessed = image.mode == "RGBA" != mode and _EXTRA_SAMPLES not in image.tag_v2
+    return guessed and image.getextrema()[3] != (255, 255)
+
+
 def _has_pages(image: Any) -> bool:
-    """Whether a TIFF's second page is like its first, and so no thumbnail."""
+    """Whether any later page of a TIFF is like its first, and so no thumbnail."""
     if not image.is_animated:
         return False
     size = image.size
     try:
-        image.seek(1)
-        return image.size == size and not image.tag_v2.get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK
-    except Exception:
+        for number in range(1, image.n_frames):
+            image.seek(number)
+            if image.size == size and not image.tag_v2.get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK:
+                return True
+    except Exception:  # a page of a kind that Pillow lacks
         return True
     finally:
         image.seek(0)
+    return False

@@ -1,4 +1,4 @@
-"""An image's masks and boxes, given the same crop, resize and flip as its pixels."""
+"""An image's masks, given the same crop, resize and flip as its pixels."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -6,9 +6,10 @@ from typing import Any, cast
 import numpy as np
 
 from batchwire import DataError, ops
-from batchwire._shared.columns import Column, Kind, object_array
+from batchwire._shared.columns import Column, Kind
 from batchwire_server.base.rows import RowContext
 from batchwire_server.ops import column_values
+from batchwire_server.ops.image import orientation
 from batchwire_server.ops.image.decoding import ImageDecoder
 from batchwire_server.ops.image.geometry import Placement
 from batchwire_server.ops.image.resizing import nearest
@@ -21,12 +22,13 @@ class Masks:
     """One column of masks: encoded images, or arrays of height and width. Its dtype is the first row's."""
 
     def __init__(self, op: ops.Image, given: OpInput, name: str) -> None:
-        self._name, self._stored = name, given.column(name)
-        self._decoder = ImageDecoder("stored", name, orient=bool(op.orient))
+        self._name, self._stored, self._orient = name, given.column(name), op.orient
+        self._decoder = ImageDecoder("stored", name, orient=op.orient is not False)
         try:
             self._cells: Any = column_values.files(given, self._stored)
         except DataError:
-            dtype, shape = _form(given, self._stored)
+            column_values.require_unpadded(given, self._stored)
+            dtype, shape = column_values.form(given, self._stored)
             if dtype.kind not in "biuf" or len(shape) not in (2, 3):
                 raise given.refuse(self._stored, "a mask is an encoded image, or a 2-D array.") from None
             self._cells = lambda values: column_values.cells(self._stored, values)
@@ -48,22 +50,22 @@ class Masks:
         def place(row: int) -> None:
             height, width = placements[row].stored
             with context.scratch(_PIXEL_BYTES * height * width):
-                result[row] = self._fitted(_placed(self._ids(cells[row], (height, width)), placements[row]))
+                result[row] = self._fitted(_placed(self._ids(cells[row], placements[row]), placements[row]))
                 self._decoder.drop_buffer()
 
         each(self._name, range(len(cells)), place)
         return result
 
-    def _ids(self, cell: Any, size: tuple[int, int] | None = None) -> np.ndarray:
-        """`size` is that of its image."""
+    def _ids(self, cell: Any, image: Placement | None = None) -> np.ndarray:
         if cell is None:
             raise BadCell("has no mask: it is null, or holds only a path, which is never opened.")
         if isinstance(cell, np.ndarray):
-            _check_size(cell.shape[:2] if cell.ndim in (2, 3) else cell.shape, size)
+            turn = self._turn(cell.shape[:2] if cell.ndim in (2, 3) else cell.shape, 1, image)
         else:
             header = self._decoder.header(cell)
-            _check_size(header[:2], size)
+            turn = self._turn(header[:2], header.turn, image)
             cell = self._decoder.decode(cell, header, (0, 0, header.height, header.width))
+        cell = orientation.turned(cell, turn)
         if cell.ndim == 2:
             return cell
         if cell.shape[2] != 1 and not (cell.shape[2] == 3 and (cell == cell[:, :, :1]).all()):
@@ -72,6 +74,27 @@ class Masks:
                 "or gray image, or turn its colours into ids with a Map."
             )
         return cell[:, :, 0]
+
+    def _turn(self, size: tuple[int, ...], own_turn: int, image: Placement | None) -> int:
+        """What a mask of this size needs, after its own orientation, to line up with its image.
+
+        Where only the image says which way is up, the mask's shape may tell which way it was drawn.
+        """
+        if image is None:
+            return 1
+        if self._orient is None and own_turn == 1 != image.turn and sorted(size) == sorted(image.stored):
+            if not orientation.swaps_axes(image.turn) or size[0] == size[1]:
+                raise BadCell(
+                    "holds the mask of an image that its EXIF orientation turns. Pass orient=True if it was "
+                    "drawn on the upright image, or orient=False if on the image as it is stored."
+                )
+            return 1 if size == image.stored else image.turn
+        if size != image.stored:
+            advice = "" if image.turn == own_turn else " If it was drawn as stored, pass orient=False."
+            raise BadCell(
+                f"holds a mask of height and width {size}, but its image has {image.stored}.{advice}"
+            )
+        return 1
 
     def _fitted(self, ids: np.ndarray) -> np.ndarray:
         fitted = ids.astype(self.column.dtype, copy=False)
@@ -83,16 +106,6 @@ class Masks:
         return fitted
 
 
-def _form(given: OpInput, column: Column) -> tuple[np.dtype, tuple[int, ...]]:
-    column_values.require_unpadded(given, column)
-    return column_values.form(given, column)
-
-
-def _check_size(found: tuple[int, ...], size: tuple[int, int] | None) -> None:
-    if size and tuple(found) != size:
-        raise BadCell(f"holds a mask of height and width {tuple(found)}, but its image has {size}.")
-
-
 def _placed(ids: np.ndarray, placement: Placement) -> np.ndarray:
     """Each step picks whole rows or columns, so they are joined into one pick for each axis."""
     for axis in 0, 1:
@@ -102,38 +115,3 @@ def _placed(ids: np.ndarray, placement: Placement) -> np.ndarray:
         ids = ids.take(nearest(placement.stored[axis], scaled).take(picks, mode="clip"), axis)
         ids.swapaxes(0, axis)[(picks < 0) | (picks >= scaled)] = 0  # the margin of a centre crop
     return ids
-
-
-class Boxes:
-    """One column of boxes, each (x1, y1, x2, y2) in pixels. A row may have any number."""
-
-    def __init__(self, given: OpInput, name: str) -> None:
-        self._stored = given.column(name)
-        dtype, shape = _form(given, self._stored)
-        if dtype.kind not in "iuf" or len(shape) not in (1, 2) or shape[-1] not in (-1, 4):
-            raise given.refuse(self._stored, "boxes are lists of (x1, y1, x2, y2).")
-        self.column = Column(name, Kind.RAGGED, np.dtype(np.float32), (-1, 4))
-
-    def apply(
-        self, values: Any, placements: Sequence[Placement], context: RowContext, out: Any
-    ) -> np.ndarray:
-        pairs = zip(column_values.cells(self._stored, values), placements, strict=True)
-        return object_array(each(self.column.name, pairs, lambda pair: _moved(*pair)))
-
-
-def _moved(cell: np.ndarray | None, placement: Placement) -> np.ndarray:
-    if cell is None or not cell.size:
-        return np.empty((0, 4), np.float32)
-    if cell.ndim not in (1, 2) or cell.shape[-1] != 4:
-        raise BadCell(f"has the shape {cell.shape}, but a box is four numbers: (x1, y1, x2, y2).")
-    corners = cell.astype(float).reshape(-1, 2, 2)[:, :, ::-1]  # as (y, x), like the sizes
-    if (backwards := (corners[:, 1] < corners[:, 0]).any(axis=1)).any():
-        raise BadCell(
-            f"holds the box {cell.reshape(-1, 4)[backwards][0].tolist()}, which ends before it starts. "
-            "Boxes are (x1, y1, x2, y2): convert any that give a width and height."
-        )
-    corners = corners * placement.scaled / placement.stored - placement.box[:2]
-    corners = np.clip(corners * placement.size / placement.box[2:], 0, placement.size)
-    if placement.flip:
-        corners[:, :, 1] = placement.size[1] - corners[:, ::-1, 1]
-    return corners[:, :, ::-1].reshape(-1, 4).astype(np.float32)
