@@ -43,12 +43,19 @@ def test_the_sheet_shows_a_spread_of_images_after_their_ops(tmp_path):
     assert colours(sheet, 32) == [COLOURS[place * 40 // 32] for place in range(32)]
 
 
-def test_masks_are_tinted_and_boxes_outlined(tmp_path):
+@pytest.mark.parametrize(
+    ("box", "named"),
+    [
+        ([[8, 8, 16, 16]], 'boxes="box"'),
+        ({"at": [[0.5] * 4]}, 'boxes="box.at", box_format="xywh", normalized=True'),
+    ],
+)
+def test_masks_are_tinted_and_boxes_outlined(tmp_path, box, named):
     mask = np.zeros((16, 16), np.uint8)
     mask[:8, :4], mask[:8, 4:8] = 1, 2
     columns = {"x": [encode(np.zeros((16, 16, 3), np.uint8), "PNG")], "mask": [encode(mask, "PNG")]}
-    path = write(tmp_path / "a.parquet", {**columns, "box": [[[8, 8, 16, 16]]]})
-    op = 'Image("x", into="view", masks=["mask"], boxes="box")'
+    path = write(tmp_path / "a.parquet", {**columns, "box": [box]})
+    op = f'Image("x", into="view", masks=["mask"], {named})'
     assert "column 'view'" in output_of("inspect", path, "--op", op, "--preview", tmp_path / "sheet.png")
     [cell] = cells(tmp_path / "sheet.png", 1)
     one, two, background, inside, edge = (

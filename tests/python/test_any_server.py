@@ -237,7 +237,7 @@ def test_image_ops_on_either_side_of_the_map_are_checked_against_each_other(serv
 
     with pytest.raises(DataError, match="an earlier Image has changed it"):
         read(ops.Image("a", size=8, boxes="boxes"), ops.Image("b", size=8, boxes="boxes"))
-    with pytest.warns(UserWarning, match="will not line up"):
+    with pytest.raises(DataError, match="would not line up"):
         read(ops.Image("a", size=8, flip=True), ops.Image("b", size=8))
 
 

@@ -111,6 +111,9 @@ class StepIterator:
 
     def _payload(self, session: Session, step: Step) -> Any:
         options, receive = self._tracker.options, session.output.receive
+        if session.plan.fill_on_error:
+            batch = step.batch
+            self._tracker.bad_rows.count(batch.epoch, batch.step, batch._index, batch._source, step.bad)
         payload = receive(step.payload) if receive else step.payload
         if options.collate_fn:
             payload = options.collate_fn(payload)

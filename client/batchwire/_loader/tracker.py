@@ -23,6 +23,7 @@ from batchwire._loader.saving.state import (
 )
 from batchwire._loader.stats import Stats
 from batchwire._shared import checks as check
+from batchwire._shared.bad_rows import BadRowTally
 from batchwire._shared.data.dataset import source_names
 from batchwire._shared.position import Position
 from batchwire._shared.ranks import detect_ranks, unknown_rank
@@ -51,7 +52,7 @@ class Tracker:
         self.options, self.cursor, self._cwd = options, cursor, cwd
         self._loaded = loaded
         """The latest state loaded. Its shuffle sizes outlast its epoch, so each new session needs it."""
-        self.stats = Stats()
+        self.stats, self.bad_rows = Stats(), BadRowTally()
         self.session: Session | None = None
         self.run: Run | None = None
         self.turn = 0

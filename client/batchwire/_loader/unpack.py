@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from batchwire._loader.batch import Batch, BatchForm, copy_of
 from batchwire._loader.options import Options
 from batchwire._loader.outputs.pytree import register_with_jax
+from batchwire._shared.bad_rows import bad_rows_by_step
 from batchwire._shared.columns.chunks import ColumnGroups, added_columns, added_values
 from batchwire._shared.errors import DataError
 from batchwire._shared.wire import columns_of
@@ -23,6 +24,7 @@ class Step(NamedTuple):
     nbytes: int
     batch: Batch
     """What `payload` was made of."""
+    bad: Sequence[pb.BadRows]
 
 
 class Unpacker:
@@ -49,7 +51,7 @@ class Unpacker:
             )
         whole, each = self._whole(chunk, body, batch_rows), self._options.batches_per_step
         row_bytes, any_fillers = chunk.body_bytes / whole.num_rows, whole._index.min() < 0
-        steps, start = [], 0
+        steps, start, bad = [], 0, bad_rows_by_step(chunk, each)
         for step, at in enumerate(range(0, len(batch_rows), each), chunk.step):
             sizes = batch_rows[at : at + each]
             rows = sum(sizes)
@@ -59,7 +61,9 @@ class Unpacker:
                 batch._values = {name: copy_of(values) for name, values in batch._values.items()}
             fillers = int(np.count_nonzero(batch._index < 0)) if any_fillers else 0
             payload = self._convert(batch) if self._convert else batch
-            steps.append(Step(payload, rows - fillers, fillers, int(rows * row_bytes), batch))
+            steps.append(
+                Step(payload, rows - fillers, fillers, int(rows * row_bytes), batch, bad.get(step, ()))
+            )
         return steps
 
     def _learn(self, plan: pb.Plan) -> None:

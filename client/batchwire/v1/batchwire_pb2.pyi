@@ -565,7 +565,7 @@ class ReadResponse(_message.Message):
     def __init__(self, piece: _Optional[bytes] = ..., checksum: _Optional[int] = ..., sequence: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("epoch", "step", "batch_rows", "last", "body_bytes", "tensors", "arrow", "index", "source", "bad_rows", "segment", "stage_s", "plan", "warnings")
+    __slots__ = ("epoch", "step", "batch_rows", "last", "body_bytes", "tensors", "arrow", "index", "source", "bad_rows", "segment", "stage_s", "plan", "warnings", "bad")
     class StageSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -587,6 +587,7 @@ class Chunk(_message.Message):
     STAGE_S_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    BAD_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
     batch_rows: _containers.RepeatedScalarFieldContainer[int]
@@ -601,7 +602,28 @@ class Chunk(_message.Message):
     stage_s: _containers.ScalarMap[str, float]
     plan: Plan
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., last: bool = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    bad: _containers.RepeatedCompositeFieldContainer[BadRows]
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., last: bool = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., bad: _Optional[_Iterable[_Union[BadRows, _Mapping]]] = ...) -> None: ...
+
+class BadRows(_message.Message):
+    __slots__ = ("batch", "source", "max_bad", "count", "rows", "kind", "where", "cause")
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    MAX_BAD_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    batch: int
+    source: int
+    max_bad: float
+    count: int
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    kind: int
+    where: str
+    cause: str
+    def __init__(self, batch: _Optional[int] = ..., source: _Optional[int] = ..., max_bad: _Optional[float] = ..., count: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., kind: _Optional[int] = ..., where: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("offset", "shape")

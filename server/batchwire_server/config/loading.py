@@ -25,10 +25,11 @@ from batchwire_server.storage import Access, is_remote
 _NAME = re.compile(r"\w[\w.-]*")
 _TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 _PASTED = re.compile("[\u00a0\u2000-\u200b\u202f\u2018\u2019\u201c\u201d\ufeff]")
+_PYTHON_KEYS = "arguments", "workers", "worker_init", "columns", "ops", "on_error", "max_bad", "accept"
 _DATASET_KEYS = {
     "source": ("source", *datasets.OPTIONS),
-    "indexable": ("indexable", "arguments", "workers", "worker_init", "columns", "ops", "on_error"),
-    "iterable": ("iterable", "arguments", "workers", "worker_init", "columns", "ops", "on_error"),
+    "indexable": ("indexable", *_PYTHON_KEYS),
+    "iterable": ("iterable", *_PYTHON_KEYS),
 }
 
 

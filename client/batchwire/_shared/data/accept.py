@@ -13,6 +13,9 @@ REFUSALS = (
     "partial_index",
     "empty",
     "independent_crops",
+    "lossy_images",
+    "overflow",
+    "rounded_labels",
 )
 
 

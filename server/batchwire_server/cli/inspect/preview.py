@@ -14,6 +14,7 @@ from batchwire._shared.errors import require
 from batchwire_server.base.hashing import scramble
 from batchwire_server.cli.inspect.reading import Examination, NumberedRows
 from batchwire_server.cli.terminal import clipped
+from batchwire_server.ops.image.boxes import corners_of
 
 IMAGES, ACROSS = 32, 8
 CELL, GAP, CAPTION = 160, 8, 16  # pixels
@@ -59,9 +60,12 @@ def _labelled(image: Any, scale: float, op: ops.Image, reading: Examination, run
     """With each id of its masks but 0 tinted in a colour of its own, and its boxes outlined."""
     from PIL import Image, ImageDraw
 
-    cells = {
-        c.name: to_numpy(c, run.rows[c.name])[0] for c in reading.columns if c.name in (*op.masks, op.boxes)
-    }
+    root, _, field = (op.boxes or "").partition(".")
+    wanted = *op.masks, op.boxes, root
+    cells = {c.name: to_numpy(c, run.rows[c.name])[0] for c in reading.columns if c.name in wanted}
+    if isinstance(objects := cells.get(root), dict | list):  # a struct, or a list of them
+        found = objects.get(field) if isinstance(objects, dict) else [o and o.get(field) for o in objects]
+        cells[op.boxes or ""] = [box for box in (() if found is None else found) if np.shape(box) == (4,)]
     for mask in (cells[name] for name in op.masks if np.ndim(cells.get(name, ())) == 2):
         ids = np.nan_to_num(mask).astype(np.int64)
         tint = scramble(1, ids).astype(np.uint32).view(np.uint8).reshape(*ids.shape, 4)
@@ -70,10 +74,11 @@ def _labelled(image: Any, scale: float, op: ops.Image, reading: Examination, run
             image, Image.fromarray(tint).resize(image.size, Image.Resampling.NEAREST)
         )
     if np.shape(boxes := cells.get(op.boxes or "", ()))[1:] == (4,):
-        for x1, y1, x2, y2 in np.multiply(boxes, scale).tolist():
+        corners = corners_of(np.asarray(boxes), op.box_format) * (image.size if op.normalized else scale)
+        for (x1, y1), (x2, y2) in corners.tolist():
             if x1 < x2 and y1 < y2:  # not cropped away, nor padding
-                corners = x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)
-                ImageDraw.Draw(image).rectangle(corners, outline=_OUTLINE, width=2)
+                outline = x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)
+                ImageDraw.Draw(image).rectangle(outline, outline=_OUTLINE, width=2)
     return image
 
 

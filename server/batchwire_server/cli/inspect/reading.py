@@ -37,11 +37,16 @@ class Examination:
     """The engine's reader and pipeline, without its cache. What would end a job is noted as a problem."""
 
     def __init__(
-        self, reader: Reader, listed: Sequence[ops.Op], progress: Progress, problems: Problems
+        self,
+        reader: Reader,
+        listed: Sequence[ops.Op],
+        progress: Progress,
+        problems: Problems,
+        accept: Sequence[str] = (),
     ) -> None:
         self.reader, self.ops, self._progress, self._problems = reader, listed, progress, problems
-        self._pipeline = Pipeline(listed, reader.columns, self._sample)
-        self.columns, self.warnings = self._pipeline.columns, self._pipeline.warnings
+        self._pipeline = Pipeline(listed, reader.columns, self._sample, accept=accept)
+        self.columns, self.accept = self._pipeline.columns, accept
         fixed = sum(column.row_bytes for column in self.columns if column.fixed)
         self._rows_at_once = max(1, VERIFY_BYTES // max(1, fixed))
         if any(isinstance(op, ops.Image | ops.Array | ops.Pad) for op in listed):
@@ -49,7 +54,7 @@ class Examination:
 
     def with_op(self, op: ops.Op) -> "Examination":
         """A trial: what goes wrong in it is not the dataset's problem."""
-        return Examination(self.reader, [*self.ops, op], self._progress, Problems())
+        return Examination(self.reader, [*self.ops, op], self._progress, Problems(), self.accept)
 
     def first(self, count: int) -> list[NumberedRows]:
         """The first sound rows, one to a run."""

@@ -44,7 +44,7 @@ def examine(
         passed = Problems() if verify or (reader.file_per_row and problems.count) else problems
         reading = Examination(reader, (), progress, passed)
         with problems.noting():  # if the ops do not suit, the columns as stored show why
-            reading = Examination(reader, dataset.ops, progress, passed)
+            reading = Examination(reader, dataset.ops, progress, passed, dataset.accept)
         found["columns"] = list(map(described, reading.columns))
         warnings += [_untyped(column) for column in reading.columns if _is_raw(column)]
         with problems.noting():
@@ -58,8 +58,9 @@ def examine(
             with problems.noting():
                 found["preview"] = draw_preview(reading, preview)
         if verify:
-            found["verified_rows"] = Examination(reader, reading.ops, progress, problems).verify(storage)
-        warnings += [*reading.warnings, *sorted(progress.warnings)]
+            whole = Examination(reader, reading.ops, progress, problems, dataset.accept)
+            found["verified_rows"] = whole.verify(storage)
+        warnings += sorted(progress.warnings)
     return report_of(found, warnings, problems, opens=opens)
 
 

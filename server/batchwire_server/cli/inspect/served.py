@@ -100,7 +100,7 @@ def _shown(index: int, batch: Any) -> dict[str, Any]:
 
 def _verify(dataset: Dataset, server: Server, batch_size: int, progress: Progress, problems: Problems) -> int:
     """Reads in the stored order, so a filler's place is the number of the row that it stands for."""
-    filling, read, sound = dataclasses.replace(dataset, on_error="fill"), 0, 0
+    filling, read, sound = dataclasses.replace(dataset, on_error="fill", max_bad=1), 0, 0
     loader = Loader(filling, batch_size, rank=0, world_size=1, server=server, output="arrow")
     with problems.noting(), contextlib.closing(loader):
         for batch in loader:

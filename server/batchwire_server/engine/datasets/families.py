@@ -30,7 +30,8 @@ class Families:
         for number, dataset in enumerate(datasets):
             # Fillers, workers and what ops keep are each dataset's own.
             if dataset.files and not (dataset.fill or dataset.waits_for or dataset.pipeline.keeps):
-                alike.setdefault((dataset.source.columns, repr(dataset.spec.ops)), []).append(number)
+                key = dataset.source.columns, repr(dataset.spec.ops), dataset.spec.accept
+                alike.setdefault(key, []).append(number)
         for numbers in alike.values():
             first = datasets[numbers[0]]
             if len(numbers) > 1 and (pipeline := _bind_unseen(first)):
@@ -50,7 +51,7 @@ def _bind_unseen(dataset: OpenDataset) -> Pipeline | None:
         raise _NeedsRows
 
     try:
-        return Pipeline(dataset.spec.ops, dataset.source.columns, refuse)
+        return Pipeline(dataset.spec.ops, dataset.source.columns, refuse, accept=dataset.spec.accept)
     except _NeedsRows:
         return None
 

@@ -146,7 +146,7 @@ class SnapshotOpener:
         replaces = None if source.layout.remote else rows
         shelves = {
             place: self._loading.cache.shelves.shelf(
-                (rows, pins, grant, repr(spec.ops[: place + 1])), replaces
+                (rows, pins, grant, spec.accept, repr(spec.ops[: place + 1])), replaces
             )
             for place in pipeline.keeps
         }
@@ -159,9 +159,9 @@ class SnapshotOpener:
 
     def _bind(self, spec: Dataset, source: RowSource, progress: Progress) -> OpenDataset:
         bind_map = functools.partial(self._catalog.code.bind_map, progress=progress)
-        return OpenDataset(
-            spec, source, Pipeline(spec.ops, source.columns, first_rows_of(source, progress), bind_map)
-        )
+        sample = first_rows_of(source, progress)
+        pipeline = Pipeline(spec.ops, source.columns, sample, bind_map, accept=spec.accept)
+        return OpenDataset(spec, source, pipeline)
 
     def _check_narrowing(
         self, asked: Dataset, named: Dataset, inventory: Inventory, progress: Progress

@@ -115,9 +115,6 @@ class Snapshot:
                 :MOST_WARNINGS
             ],
         )
-        plan.warnings.extend(
-            dict.fromkeys(text for dataset in self.datasets for text in dataset.pipeline.warnings)
-        )
         for dataset, layout in zip(self.datasets if self.names else (), self.layouts, strict=False):
             plan.sources.add(rows=layout.rows, fingerprint=source_fingerprint(dataset))
         if shuffle is not None:

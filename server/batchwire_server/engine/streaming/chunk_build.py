@@ -19,6 +19,7 @@ from batchwire_server.base.source import Hold
 from batchwire_server.base.threads import FairPool
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
+from batchwire_server.engine.streaming.bad_rows import BadRow, describe_bad_rows
 from batchwire_server.engine.streaming.body import Body, PlacedRows, Places
 from batchwire_server.engine.streaming.unfinished import UnfinishedWriter, is_unfinished
 
@@ -85,6 +86,7 @@ class ChunkBuild:
         self.task_count = 0
         self.seconds = Seconds()
         self._shares: list[PlacedRows] = []
+        self._bad: list[BadRow] = []
         self._unfinished: UnfinishedWriter | None = None
         self._lock = threading.Lock()
 
@@ -168,9 +170,10 @@ class ChunkBuild:
         shares: list[PlacedRows] = [(task.places, dataset.columns, made.rows or {})]
         if made.bad:
             places = np.arange(len(self._index))[task.places]
-            shares = [(np.delete(places, made.bad), dataset.columns, made.rows)] if made.rows else []
+            bad = list(made.bad)
+            shares = [(np.delete(places, bad), dataset.columns, made.rows)] if made.rows else []
             filler = {} if self._unfinished else dataset.filler(progress)  # a finisher has its own
-            shares += [(np.array([place]), dataset.columns, filler) for place in places[made.bad]]
+            shares += [(np.array([place]), dataset.columns, filler) for place in places[bad]]
         if self._unfinished and made.rows:
             self._unfinished.add(dataset, shares[0][0], made.rows)
         began = time.perf_counter()
@@ -179,12 +182,15 @@ class ChunkBuild:
         with self._lock:
             self._shares += shares
             self.seconds.add(made.seconds)
-            if made.bad:
-                self.chunk.bad_rows += int((self._index[places[made.bad]] >= 0).sum())
-                self._index[places[made.bad]] = -1
+            for among, fault in made.bad.items():
+                if (row := int(self._index[places[among]])) >= 0:  # and not a filler already
+                    self._bad.append(BadRow(int(places[among]), row, fault, dataset.spec.max_bad))
+                    self._index[places[among]] = -1
         progress.advance()
 
     def _finish(self, context: RowContext) -> None:
+        if self._bad:
+            describe_bad_rows(self.chunk, self._bad, self._source)
         ragged = (rows[c.name] for _, columns, rows in self._shares for c in columns if c.kind is Kind.RAGGED)
         nbytes = sum(cell.nbytes for cells in ragged for cell in cells if cell is not None)
         with context.scratch(COPIES * nbytes):

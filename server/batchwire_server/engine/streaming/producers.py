@@ -310,7 +310,6 @@ class IterableProducer(Producer):
             return False
         if self._dataset is None:
             self._dataset = self._snapshot.bind(step_source, progress)
-            progress.warnings.update(self._dataset.pipeline.warnings)
             if self._dataset.fill:
                 self._dataset.filler(progress)
         dataset = self._dataset.over(step_source)

@@ -20,7 +20,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.streaming.body import Body, Places
 from batchwire_server.ops.finish_on_trainer import UnfinishedStage
-from batchwire_server.ops.stage import ImageUse
+from batchwire_server.ops.history import History
 
 
 def is_unfinished(dataset: OpenDataset) -> bool:
@@ -66,9 +66,9 @@ def _write_dataset(body: Body, dataset: OpenDataset, shares: Sequence[tuple[np.n
     return {
         "number": stage.dataset,
         "place": stage.place,
-        "images": stage.earlier_images,
+        "history": stage.history,
         "rows": dataset.source.layout.rows,
-        "fill": dataset.spec.on_error == "fill",
+        "options": {name: getattr(dataset.spec, name) for name in ("on_error", "max_bad", "accept")},
         "columns": body.append(describe_columns(pb.Plan(), stage.inputs).SerializeToString()),
         "paddings": [
             (column.name, np.array(column.padding, column.dtype).tobytes().hex(), column.pads_left)
@@ -86,9 +86,10 @@ class UnfinishedRows:
     """The dataset's place in its mix."""
     first_place: int
     """That of the first op that is left, in the whole list."""
-    earlier_images: tuple[ImageUse, ...]
+    history: History
     dataset_rows: int
-    fill: bool
+    options: dict[str, Any]
+    """Those of the dataset's arguments that the ops which are left need, as the server resolved them."""
     columns: tuple[Column, ...]
     shares: list[tuple[np.ndarray, Rows]]
     """Places in the chunk, and the rows there, which may be views of the body."""
@@ -105,8 +106,8 @@ def read_unfinished(chunk: pb.Chunk, body: np.ndarray) -> tuple[np.ndarray, list
         groups = _groups(part(*entry["columns"]), tuple(map(tuple, entry["paddings"])))
         read = (groups.read(pb.Chunk.FromString(part(*extent)), body) for extent in entry["shares"])
         shares = [(places, rows) for rows, places, _ in read]
-        images = tuple(map(ImageUse._make, entry["images"]))
-        about = entry["number"], entry["place"], images, entry["rows"], entry["fill"]
+        history = History.from_json(entry["history"])
+        about = entry["number"], entry["place"], history, entry["rows"], entry["options"]
         found.append(UnfinishedRows(*about, tuple(groups.columns), shares))
     return np.frombuffer(part(*contents["keys"]), np.uint64), found
 

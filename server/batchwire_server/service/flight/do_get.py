@@ -16,6 +16,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.service.auth.callers import Authority, Caller
 from batchwire_server.service.flight.describing import Describer, metadata_of, open_ticket
 from batchwire_server.service.flight.encoding import FlightEncoder, ticket_in
+from batchwire_server.service.flight.tallies import Tallies, count_chunk
 from batchwire_server.service.flight.tickets import Ticket, parse_ticket
 from batchwire_server.service.rpc.calls import HEARTBEAT, Calls
 from batchwire_server.service.rpc.servicer import RpcContext, guarded, write
@@ -31,7 +32,7 @@ class FlightService:
     credits."""
 
     def __init__(self, calls: Calls, authority: Authority) -> None:
-        self._calls, self._authority = calls, authority
+        self._calls, self._authority, self._tallies = calls, authority, Tallies()
 
     def handler(self) -> grpc.GenericRpcHandler:
         guard, describer = functools.partial(guarded, self._authority), Describer(self._calls)
@@ -63,6 +64,7 @@ class FlightService:
             return
         ranks = spec.rank or 0, spec.world_size or 1
         start = start_message(spec, data, ticket.digest or plan.digest, plan.order_version or 1, ranks=ranks)
+        tally = self._tallies.of(caller.grant, start, ticket) if plan.fill_on_error else None
         async with self._calls.stream(start, caller, "flight") as reading:
             stream, inbox, activity = reading
             reading.update(pb.ReadRequest(spans=[span], credits=PREFETCH))
@@ -78,6 +80,8 @@ class FlightService:
                     encoder = FlightEncoder(spec, chunk.plan if segment else plan, metadata)
                     yield encoder.schema()
                 if segment:
+                    if tally:
+                        count_chunk(tally, chunk, segment.array, spec.batches_per_step)
                     encode = functools.partial(encoder.batches, chunk, segment.array[: chunk.body_bytes])
                     messages = await self._off_the_loop(stream, encode)
                     stream.update(pb.ReadRequest(credits=1, released=[segment.number]))
