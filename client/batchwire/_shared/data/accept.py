@@ -14,6 +14,9 @@ REFUSALS = (
     "empty",
     "independent_crops",
     "mixed_tokenizers",
+    "lossy_images",
+    "overflow",
+    "rounded_labels",
 )
 
 
