@@ -137,7 +137,8 @@ def error_of_a_wrapped_loader():
 def update_with_a_filler(task, labels, **dataset):
     """Five documents, one to a batch, leave the second rank a filler in the last of three steps."""
     rows, rank = docs.documents(labels, [9, 12, 10, 11, 9]), torch.distributed.get_rank()
-    data = Dataset(docs.write(folder / f"documents-{rank}.parquet", rows), **dataset)
+    (copy := folder / f"copy-{rank}").mkdir(exist_ok=True)
+    data = Dataset(docs.write(copy / "documents.parquet", rows), **dataset)
     model = docs.tiny("llama" if task == "CausalLM" else "bert", task)
     try:
         docs.assert_as_alone(model, rows, Loader(data, 1, server=address), folder, {"ddp_backend": "gloo"})
