@@ -13,29 +13,11 @@ from hypothesis import strategies as st
 
 from batchwire import DataError, Dataset, Error, Raw
 from tests.support import writers
-from tests.support.internals import arrow_messages, jsonl_scanning
+from tests.support.internals import arrow_messages
 from tests.support.opening import manifest_of, opened, rows_of, signed
 
 ROUNDS = int(os.environ.get("BATCHWIRE_FUZZ_ROUNDS", "60"))
 TEXT = st.text(st.characters(codec="utf-8"), max_size=8)
-KINDS = st.recursive(
-    st.sampled_from(
-        [
-            st.booleans(),
-            st.integers(-(2**63), 2**63 - 1),
-            st.floats(allow_nan=False),
-            TEXT,
-            st.just("2021-03-04"),
-        ]
-    ),
-    lambda kinds: (
-        kinds.map(lambda kind: st.lists(st.none() | kind, max_size=3))
-        | st.dictionaries(st.sampled_from("abc"), kinds, max_size=3).map(
-            lambda fields: st.fixed_dictionaries({}, optional={k: st.none() | v for k, v in fields.items()})
-        )
-    ),
-    max_leaves=4,
-)
 
 
 def without_nulls(value):
@@ -47,35 +29,7 @@ def without_nulls(value):
 
 @pytest.fixture
 def small_groups(monkeypatch):
-    monkeypatch.setattr(jsonl_scanning, "GROUP_BYTES", 40)
-    monkeypatch.setattr(jsonl_scanning, "_STRETCH_BYTES", 100)
-    monkeypatch.setattr(jsonl_scanning, "_SAMPLE_LINES", 1)
     monkeypatch.setattr(arrow_messages, "GROUP_BYTES", 100)
-
-
-@settings(max_examples=ROUNDS)
-@given(
-    st.data(),
-    st.dictionaries(TEXT.filter(bool), KINDS, min_size=1, max_size=3),
-    st.sampled_from(["", ".gz", ".zst"]),
-)
-def test_json_lines_have_the_values_that_json_loads_gives(
-    tmp_path_factory, small_groups, data, kinds, suffix
-):
-    folder = tmp_path_factory.mktemp("jsonl")
-    lines = st.fixed_dictionaries(
-        {"_": st.just(1)}, optional={k: st.none() | v for k, v in kinds.items() if k != "_"}
-    )
-    shards = data.draw(st.lists(st.lists(lines, max_size=8), min_size=1, max_size=3))
-    for number, objects in enumerate(shards):
-        writers.write_jsonl(
-            folder / f"{number}.jsonl{suffix}", objects, ensure_ascii=data.draw(st.booleans())
-        )
-    found = rows_of(opened(folder).reader, data.draw(st.sampled_from([1, 1 << 20])))
-    expected = [each for objects in shards for each in objects]
-    assert json.dumps(without_nulls(found), sort_keys=True) == json.dumps(
-        without_nulls(expected), sort_keys=True
-    )
 
 
 @settings(max_examples=ROUNDS)
@@ -280,8 +234,6 @@ def test_a_manifest_gives_the_same_rows_and_a_lying_one_an_error_of_ours(tmp_pat
         ('{"a": 1}\nnull\n', "Line 2 .* not a JSON object"),
         ('{\n "a": 1\n}\n', "one JSON document"),
         ('{"a": 9007199254740993}\n{"a": 0.5}\n', "Line 1 .* 9007199254740993 lies among floats"),
-        ('{"a": -1}\n{"a": 18446744073709551615}\n', "do not fit in 64 bits"),
-        ('{"a": 1}\n{"a": true}\n', "both numbers and true or false"),
         ('{"a": "\\udc00"}\n', "Line 1 .* surrogate"),
         ('{"a": ' + "[" * 100_000 + "]" * 100_000 + "}", "Line 1 .* is not JSON"),
         ('{"a": "é"}'.encode("latin-1"), "not UTF-8"),

@@ -113,7 +113,7 @@ def test_a_null_among_a_dictionarys_values_is_a_null():
 def test_extension_types_are_objects():
     one = uuid.UUID(int=1)
     assert from_arrow(pa.array([one.bytes, None], pa.uuid())).tolist() == [one, None]
-    assert from_arrow(pa.array(["{}", None], pa.json_())).tolist() == ["{}", None]
+    assert from_arrow(pa.array(["{}", None], pa.json_())).tolist() == [{}, None]
 
 
 @pytest.mark.parametrize("permutation", [[0, 1, 2], [2, 0, 1], [1, 2, 0], [1, 0, 2]])

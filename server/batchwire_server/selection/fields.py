@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchwire import NotFound
+from batchwire import DataError, NotFound
 from batchwire._shared.columns import Column, Kind, Rows, Values, unknown_column
 from batchwire._shared.columns.from_arrow import plain
+from batchwire._shared.columns.json_text import JSON, NotJson, is_json, json_array, parsed
 from batchwire_server.formats import OpenContext, Reader
 
 
@@ -18,14 +20,17 @@ def stored_column(open_reader: Callable[[OpenContext], Reader], context: OpenCon
     prefix = name
     while "." in name and prefix:
         with suppress(NotFound):
-            open_reader(replace(context, columns=(prefix,), ragged=frozenset()))
+            open_reader(replace(context, columns=(prefix,), ragged=frozenset(), comparing=True))
             return prefix
         prefix = prefix.rpartition(".")[0]
     return name
 
 
 class NamedField:
-    """A column, or a field in one. Where a struct is null, so are its fields."""
+    """A column, or a field in one. Where a struct is null, so are its fields.
+
+    A field of JSON is JSON too, and is null in each row that lacks it.
+    """
 
     def __init__(self, name: str, columns: Sequence[Column]) -> None:
         roots = (column for column in columns if name == column.name or name.startswith(column.name + "."))
@@ -33,7 +38,7 @@ class NamedField:
             raise unknown_column(name, [column.name for column in columns], "the rows")
         self._root, self._path = root.name, list[str]()
         self.column, rest = root, name[len(root.name) + 1 :]
-        while rest:
+        while rest and not is_json(self.column.arrow_type):
             fields = _fields_of(self.column)
             fitting = [field for field in fields if rest == field or rest.startswith(field + ".")]
             if not fitting:
@@ -43,6 +48,9 @@ class NamedField:
                 replace(fields[step], name=f"{self.column.name}.{step}"),
                 rest[len(step) + 1 :],
             )
+        self._in_json, self.holds_json = rest, is_json(self.column.arrow_type)
+        if rest:
+            self.column = Column(name, Kind.ARROW, arrow_type=JSON)
 
     def values(self, rows: Rows) -> Values:
         values = rows[self._root]
@@ -52,7 +60,24 @@ class NamedField:
             else:
                 struct = plain(values)
                 values = struct.flatten()[struct.type.get_field_index(step)]
-        return values
+        if not self.holds_json:
+            return values
+        try:
+            return json_array(_at(value, self._in_json) for value in parsed(values))
+        except NotJson as error:
+            raise DataError(f"Column {self._root!r} {error}, so it cannot be compared. Rewrite it.") from None
+
+
+def _at(value: Any, name: str) -> Any:
+    """What a dotted name leads to. As among columns, a key may have dots of its own, and the longest wins."""
+    while name:
+        key = name if isinstance(value, dict) else ""
+        while key and key not in value:
+            key = key.rpartition(".")[0]
+        if not key:
+            return None
+        value, name = value[key], name[len(key) + 1 :]
+    return value
 
 
 def _fields_of(column: Column) -> dict[str, Column]:

@@ -22,6 +22,7 @@ from batchwire._shared.columns.arrow_types import (
     scalar_form,
     tensor_axes,
 )
+from batchwire._shared.columns.json_text import NotJson, is_json, parsed
 from batchwire._shared.errors import DataError
 
 
@@ -29,7 +30,12 @@ def from_arrow(column: Column, array: pa.Array) -> np.ndarray:
     """Always a copy, since Arrow's memory is read-only."""
     array = _decoded(array)
     if fixed_form(array.type) is None:
-        objects = object_array(_objects(array))
+        try:
+            objects = object_array(_objects(array))
+        except NotJson as error:
+            raise DataError(
+                f"Column {column.name!r} {error}. Rewrite it, or read it as Arrow, which gives the text."
+            ) from None
         if column.masked:
             return np.ma.MaskedArray(objects, np.array([cell is None for cell in objects], bool))
         return objects
@@ -86,9 +92,10 @@ def list_elements(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """Without dictionary encoding, or any extension type but a tensor's."""
+    """Without dictionary encoding, or any extension type but a tensor's or JSON's."""
     array = _decoded(array)
-    return plain(array.storage) if is_extension(array.type) and not is_tensor(array.type) else array
+    kept = not is_extension(array.type) or is_tensor(array.type) or is_json(array.type)
+    return array if kept else plain(array.storage)
 
 
 def null_mask(array: pa.Array) -> np.ndarray | None:
@@ -177,6 +184,8 @@ def _objects(array: pa.Array) -> list[Any]:
     if is_tensor(kind) and fixed_form(kind):
         values, nulls = _dense(array)
         cells = [_cell(values, nulls, row) for row in range(len(array))]
+    elif is_json(kind):
+        return parsed(array)
     elif is_extension(kind):
         return array.to_pylist() if isinstance(kind, pa.UuidType | pa.Bool8Type) else _objects(array.storage)
     elif scalar:

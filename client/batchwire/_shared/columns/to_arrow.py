@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import math
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire._shared.columns import Column, Kind, Values, dtype_to_text
 from batchwire._shared.columns.arrow_types import fixed_form, is_extension, is_list
+from batchwire._shared.columns.json_text import JSON, is_json, json_array
 from batchwire._shared.errors import DataError
 
 NUMPY_DTYPE = b"batchwire.numpy_dtype"
@@ -37,6 +40,21 @@ def to_arrow(column: Column, values: Values) -> pa.Array:
             f"Column {column.name!r} has no exact Arrow form: {error}. "
             "Read it as numpy, or leave it out of `columns`."
         ) from error
+
+
+def as_json(array: pa.Array) -> pa.Array:
+    """The same values as JSON, from any type that `json_holds`."""
+
+    def loaded(value: Any, kind: pa.DataType) -> Any:
+        if value is None or not (kind.num_fields or is_json(kind)):
+            return value
+        if is_json(kind):
+            return json.loads(value)
+        if is_list(kind):
+            return [loaded(item, kind.value_type) for item in value]
+        return {field.name: loaded(value[field.name], field.type) for field in kind}
+
+    return array if array.type == JSON else json_array(loaded(cell, array.type) for cell in array.to_pylist())
 
 
 def rebased(array: pa.Array) -> pa.Array:

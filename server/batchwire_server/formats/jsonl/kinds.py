@@ -1,4 +1,8 @@
-"""The Arrow type that holds some of `json.loads`'s values, and those values as that type."""
+"""The Arrow type that has room for some of `json.loads`'s values, and those values as that type.
+
+The type has a field for every key that any object has, floats wherever any number is one, and Arrow's JSON
+type wherever nothing else fits. So filters can use it, but it may not be `faithful`.
+"""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -7,47 +11,38 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types as t
 
+from batchwire._shared.columns.json_text import JSON, dumped, is_json
 from batchwire_server.base import limits
 from batchwire_server.formats.row_groups import types
 
-_NAMES = {
-    bool: "true or false",
-    int: "numbers",
-    float: "numbers",
-    str: "text",
-    list: "lists",
-    dict: "objects",
-}
-
-
-class NoType(Exception):
-    """Its text continues a sentence whose subject is the column."""
+EXACT = 2.0**53
+"""Below this, a float holds every integer."""
+_SCALARS = {bool: pa.bool_(), str: pa.string(), float: pa.float64()}
 
 
 def type_of(values: Sequence[Any], depth: int = 0) -> pa.DataType:
-    classes = set(map(type, values)) - {type(None)}
-    if len(names := sorted({_NAMES[kind] for kind in classes})) > 1:
-        raise NoType(f"has both {names[0]} and {names[1]} in one place, and no type holds both")
-    if not classes or classes <= {bool, str}:
-        return pa.null() if not classes else pa.bool_() if bool in classes else pa.string()
-    if float in classes:
+    if not (classes := set(map(type, values)) - {type(None)}):
+        return pa.null()
+    if classes == {int, float}:
         return pa.float64()
+    if len(classes) > 1:
+        return JSON
+    if (only := classes.pop()) in _SCALARS:
+        return _SCALARS[only]
     present = [value for value in values if value is not None]
-    if int in classes:
+    if only is int:
         least, most = min(present), max(present)
         if least >= -(2**63) and most < 2**63:
             return pa.int64()
-        if least >= 0 and most < 2**64:
-            return pa.uint64()
-        raise NoType(f"has integers from {_short(least)} to {_short(most)}, which do not fit in 64 bits")
+        return pa.uint64() if least >= 0 and most < 2**64 else JSON
     if depth >= limits.NESTING_DEPTH:
-        raise NoType(f"is nested more than {limits.NESTING_DEPTH} levels deep")
-    if list in classes:
+        return JSON
+    if only is list:
         return pa.list_(type_of(list(chain.from_iterable(present)), depth + 1))
     fields = by_key(present)
-    if len(fields) > limits.JSON_FIELDS:
-        raise _too_wide()
-    return pa.struct([(_checked(key), type_of(own, depth + 1)) for key, own in fields.items()])
+    if len(fields) > limits.JSON_FIELDS or not all(map(is_unicode, fields)):
+        return JSON
+    return pa.struct([(key, type_of(own, depth + 1)) for key, own in fields.items()])
 
 
 def by_key(objects: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -60,15 +55,28 @@ def by_key(objects: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def widened(a: pa.DataType, b: pa.DataType) -> pa.DataType:
-    if (kind := types.common(a, b, loosely=True)) is None:
-        raise NoType(f"is {a} in some lines and {b} in others, and no type holds both")
-    if kind.num_fields and _field_count(kind) > limits.JSON_FIELDS:
-        raise _too_wide()
-    return kind
+    """The type that has room for the values of both."""
+    kind = _joined(a, b)
+    return JSON if kind != a and _field_count(kind) > limits.JSON_FIELDS else kind
+
+
+def _joined(a: pa.DataType, b: pa.DataType) -> pa.DataType:
+    if a == b:
+        return a
+    if t.is_list(a) and t.is_list(b):
+        return pa.list_(_joined(a.value_type, b.value_type))
+    if t.is_struct(a) and t.is_struct(b):
+        fields = {field.name: field.type for field in a}
+        fields |= {field.name: _joined(fields.get(field.name, pa.null()), field.type) for field in b}
+        return pa.struct(fields.items())
+    common = types.common(a, b, loosely=True)
+    return JSON if common is None else common
 
 
 def exactly(value: Any, kind: pa.DataType) -> Any:
-    """The value with its integers as floats where the type has floats. Raises `ValueError` if that rounds."""
+    """The value as `pa.array` takes it for this type's storage. Raises `ValueError` if that would round."""
+    if is_json(kind):
+        return dumped(value)
     if type(value) is int and t.is_floating(kind):
         if float(value) != value:
             raise ValueError(f"the integer {_short(value)} lies among floats, which cannot hold it exactly")
@@ -80,19 +88,13 @@ def exactly(value: Any, kind: pa.DataType) -> Any:
     return value
 
 
-def _checked(key: str) -> str:
-    try:
-        return key.encode().decode()
-    except UnicodeError:
-        raise NoType(f"has the key {key!r}, which is not Unicode") from None
+def is_unicode(key: str) -> bool:
+    """False if it holds half of a surrogate pair."""
+    return key.isascii() or key.encode(errors="replace").decode() == key
 
 
 def _field_count(kind: pa.DataType) -> int:
     return sum(1 + _field_count(field.type) for field in types.children(kind))
-
-
-def _too_wide() -> NoType:
-    return NoType(f"has over {limits.JSON_FIELDS:,} different keys in it. Store such an object as text")
 
 
 def _short(number: int) -> str:

@@ -14,13 +14,14 @@ import pyarrow as pa
 import pyarrow.json
 from pyarrow import types as t
 
+from batchwire._shared.columns.json_text import is_json
 from batchwire_server.base import limits
 from batchwire_server.formats.jsonl import kinds
-from batchwire_server.formats.row_groups import arrays
+from batchwire_server.formats.jsonl.outline import Outline
+from batchwire_server.formats.row_groups import arrays, types
 from batchwire_server.storage.streams import ByteStream
 
 _NEWLINE, _BRACE = b"\n{"
-_EXACT = 2.0**53  # below this, a float holds every integer
 
 
 class BadLine(Exception):
@@ -85,17 +86,22 @@ class Lines:
         return table.combine_chunks().to_batches()[0] if len(table) == self._objects else None
 
     def columns(self, schema: pa.Schema) -> dict[str, pa.Array]:
-        """Raises `BadLine`."""
-        batch = self.parsed(pa.schema([(field.name, _parsable(field.type)) for field in schema]), whole=False)
+        """Of lines that have been scanned. Raises `BadLine`."""
+        typed = [field for field in schema if not types.has_json(field.type)]
+        batch = self.parsed(pa.schema([(field.name, _storage(field.type)) for field in typed]), whole=False)
+        found = {}
         if batch is not None and not any(map(_may_be_rounded, batch.columns)):
-            return {field.name: arrays.conform(batch[field.name], field.type) for field in schema}
-        objects = self.objects()
-        return {field.name: _column(objects, field) for field in schema}
+            found = {field.name: arrays.conform(batch[field.name], field.type) for field in typed}
+        if whole := [field.name for field in schema if is_json(field.type)]:
+            found |= Outline(self.data).texts(whole)
+        objects = self.objects() if len(found) < len(schema) else {}
+        return {f.name: found[f.name] if f.name in found else _column(objects, f) for f in schema}
 
 
 def _column(objects: dict[int, dict[str, Any]], field: pa.Field) -> pa.Array:
     def convert(values: list[dict[str, Any]]) -> pa.Array:
-        return pa.array([kinds.exactly(each.get(field.name), field.type) for each in values], field.type)
+        cells = [kinds.exactly(each.get(field.name), field.type) for each in values]
+        return arrays.conform(pa.array(cells, _storage(field.type)), field.type)
 
     errors = (pa.ArrowException, ValueError, OverflowError, TypeError)
     try:
@@ -112,18 +118,18 @@ def _column(objects: dict[int, dict[str, Any]], field: pa.Field) -> pa.Array:
         raise
 
 
-def _parsable(kind: pa.DataType) -> pa.DataType:
-    """pyarrow builds lists of nulls wrongly, so it is told that those are bools."""
+def _storage(kind: pa.DataType) -> pa.DataType:
+    """The type in which pyarrow can build these values. It gets lists of nulls wrong, so those are bools."""
     if t.is_list(kind):
-        return pa.list_(_parsable(kind.value_type))
+        return pa.list_(_storage(kind.value_type))
     if t.is_struct(kind):
-        return pa.struct([(field.name, _parsable(field.type)) for field in kind])
-    return pa.bool_() if t.is_null(kind) else kind
+        return pa.struct([(field.name, _storage(field.type)) for field in kind])
+    return pa.bool_() if t.is_null(kind) else kind.storage_type if is_json(kind) else kind
 
 
 def _may_be_rounded(column: pa.Array) -> bool:
     floats = (leaf for leaf in arrays.leaves(column) if t.is_floating(leaf.type))
-    return any((np.abs(leaf.to_numpy(zero_copy_only=False)) >= _EXACT).any() for leaf in floats)
+    return any((np.abs(leaf.to_numpy(zero_copy_only=False)) >= kinds.EXACT).any() for leaf in floats)
 
 
 def _cause(error: Exception) -> str:
@@ -137,6 +143,10 @@ def _cause(error: Exception) -> str:
 def _advice(line: bytes) -> str:
     if line.lstrip().startswith(b"[") or line.strip() == b"{":
         return "The file seems to be one JSON document. Write it as JSON Lines, with one object on each line"
+    if b"}\r{" in line:
+        return "Its lines end in carriage returns alone. End them with line feeds"
+    if line.lstrip().startswith((b"#", b"//", b"```")):
+        return "JSON Lines has no comments or fences, so remove that line"
     if b"\0" in line:
         return "If the file is UTF-16, save it as UTF-8"
     return "The file may be truncated or damaged. Mend or remove that line"

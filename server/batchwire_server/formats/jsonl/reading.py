@@ -1,44 +1,75 @@
 """A dataset of JSON Lines."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire import DataError
+from batchwire._shared.columns.json_text import JSON
 from batchwire_server.base import limits
+from batchwire_server.formats.jsonl import faithful, kinds
 from batchwire_server.formats.jsonl.lines import BadLine, Lines, pieces
-from batchwire_server.formats.jsonl.scanning import GROUP_BYTES
+from batchwire_server.formats.jsonl.scanning import GROUP_BYTES, describe
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.rescanning import rescanned
+from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.arrays import Arrays
-from batchwire_server.formats.row_groups.header import blaming
+from batchwire_server.formats.row_groups.header import blaming, schema_from_text
 from batchwire_server.formats.row_groups.reading import RowGroupReader
+from batchwire_server.formats.row_groups.schema import Holders, UnifiedSchema
 from batchwire_server.storage.streams import CODECS, ByteStream
 
 
-class JsonlReader(RowGroupReader):
-    format, schemaless = "jsonl", True
+class JsonlSchema(UnifiedSchema):
+    """Each shard has whatever keys its own lines happen to have, so the shards are expected to differ."""
+
+    schemaless = True
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        self._irregular = {name for shard in shards for name in shard.header.get("irregular", ())}
+        super().__init__(shards, context)
+
+    def _unified(self, name: str, found: Holders) -> pa.DataType:
+        if name in self._partitions.keys and any(name in own for own in self.constants):
+            return super()._unified(name, found)
+        stored = [each.type for each in found]
+        kind = functools.reduce(kinds.widened, stored)
+        regular = name not in self._irregular and all(faithful.holds_type(kind, own) for own in stored)
+        return kind if regular or self._context.comparing else JSON
+
+
+class JsonlReader(RowGroupReader):
+    format, schema_class = "jsonl", JsonlSchema
+
+    def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        shards = rescanned(shards, context, outdated=lambda s: _is_outdated(s, context), describe=describe)
         super().__init__(shards, context)
         self._starts = [_group_starts(shard) for shard in shards]
-        self.warnings = [*self.warnings, *self._strangers()]
+        self._types = {column.name: column.arrow_type for column in self.columns}
+        self._refuse_unrelated()
 
-    def _strangers(self) -> Iterator[str]:
+    def _refuse_unrelated(self) -> None:
+        """A config or a note that a folder or glob has led to would make rows that are all null."""
         largest = max(range(len(self.shards)), key=lambda shard: self.shards[shard].entry.file.size)
         usual = set(self.schema.stored[largest].names)
         for shard, schema in zip(self.shards, self.schema.stored, strict=True):
-            if schema.names and usual.isdisjoint(schema.names):
-                yield (
+            if (
+                schema.names
+                and usual.isdisjoint(schema.names)
+                and not (shard.entry.explicit or shard.from_manifest)
+            ):
+                self.context.refuse(
+                    "stray_shards",
                     f"{shard.entry.path!r} shares no key with {self.shards[largest].entry.path!r}, yet its "
-                    "lines are rows too. If it is not data, use a glob that leaves it out."
+                    "lines would be rows too. If it is not data, use a glob that leaves it out.",
                 )
-                return
 
     def decode(self, shard: int, group: int, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:
         entry, compression = self.shards[shard].entry, self.shards[shard].header["compression"]
-        schema = pa.schema([self.schema.stored[shard].field(name) for name in names])
+        schema = pa.schema([(name, self._types[name]) for name in names])
         if compression:
             stream, line = ByteStream(self.context.storage, entry, compression), 0
             groups = pieces(stream, min(part_bytes, GROUP_BYTES), entry.path)
@@ -54,6 +85,17 @@ class JsonlReader(RowGroupReader):
             line += lines.count
             if len(part[names[0]]):
                 yield part
+
+
+def _is_outdated(shard: Shard, context: OpenContext) -> bool:
+    """Release 0.1 did not record which columns are irregular. That matters only for those with objects."""
+    if "irregular" in shard.header:
+        return False
+    wanted = [f for f in schema_from_text(shard.header["schema"]) if f.name in (context.columns or [f.name])]
+    return any(
+        field.name in shard.header["problems"] or (types.has_struct(field.type) and not context.comparing)
+        for field in wanted
+    )
 
 
 def _group_starts(shard: Shard) -> np.ndarray:

@@ -9,9 +9,10 @@ import xxhash
 
 from batchwire import DataError
 from batchwire_server.base import limits
-from batchwire_server.formats.jsonl import kinds
+from batchwire_server.formats.jsonl import faithful, kinds
 from batchwire_server.formats.jsonl.lines import BadLine, Lines, pieces
 from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.header import group_header
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import ByteStream, compression_of
@@ -34,7 +35,8 @@ class _Columns:
 
     def __init__(self) -> None:
         self.types: dict[str, pa.DataType] = {}
-        self.problems: dict[str, str] = {}
+        self.irregular: set[str] = set()
+        """The keys whose types are not `faithful` to their values."""
         self.values = Counter[str]()
         """That are not null."""
 
@@ -42,10 +44,7 @@ class _Columns:
         """Returns the number of rows."""
         if not self.types:
             self._widen(kinds.by_key(list(lines.objects(_SAMPLE_LINES).values())))
-        if (
-            not self.problems
-            and (batch := lines.parsed(pa.schema(self.types.items()), whole=True)) is not None
-        ):
+        if (batch := self._parsed(lines)) is not None:
             self.values.update({name: len(batch) - batch[name].null_count for name in self.types})
             return len(batch)
         objects = list(lines.objects().values())
@@ -54,25 +53,31 @@ class _Columns:
         return len(objects)
 
     def join(self, later: "_Columns") -> None:
-        self.problems = later.problems | self.problems
+        self.irregular |= later.irregular
         self.values += later.values
         for name, kind in later.types.items():
             self._include(name, kind)
 
+    def _parsed(self, lines: Lines) -> pa.RecordBatch | None:
+        """By pyarrow, if that shows that the lines have nothing new."""
+        if any(types.has_json(self.types[name]) for name in self.irregular):
+            return None
+        batch = lines.parsed(pa.schema(self.types.items()), whole=True)
+        return (
+            batch if batch is not None and faithful.holds_parsed(batch, lines.data, self.irregular) else None
+        )
+
     def _widen(self, found: dict[str, list[Any]]) -> None:
         for name, values in found.items():
-            try:
-                kind = kinds.type_of(values)
-            except kinds.NoType as error:
-                kind = pa.null()
-                self.problems.setdefault(name, str(error))
-            self._include(name, kind)
+            self._include(name, kinds.type_of(values))
+            if name not in self.irregular and not faithful.holds_values(self.types[name], values):
+                self.irregular.add(name)
 
     def _include(self, name: str, kind: pa.DataType) -> None:
-        try:
-            self.types[name] = kinds.widened(self.types.get(name, pa.null()), kind)
-        except kinds.NoType as error:
-            self.problems.setdefault(name, str(error))
+        before = self.types.get(name, pa.null())
+        self.types[name] = wide = kinds.widened(before, kind)
+        if not (faithful.holds_type(wide, before) and faithful.holds_type(wide, kind)):
+            self.irregular.add(name)
 
 
 class _Stretch(NamedTuple):
@@ -118,7 +123,7 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
     header = group_header(
         pa.schema(columns.types.items()), [sum(rows)] if compression else rows, sum(sizes), nulls
     )
-    header |= {"compression": compression, "problems": columns.problems}
+    header |= {"compression": compression, "irregular": sorted(columns.irregular)}
     header |= {} if compression else {"sizes": sizes, "lines": lines}
     return Shard(entry, header, xxhash.xxh3_64_hexdigest(b"".join(group.hash for group in groups)))
 
@@ -151,9 +156,5 @@ def _check_keys(columns: _Columns, entry: Entry) -> None:
     limits.enforce(
         len(columns.types), limits.COLUMNS, f"Keys in {entry.path!r}", "Nest some of them in a text."
     )
-    if odd := [
-        name
-        for name in columns.types
-        if not name.isascii() and name.encode(errors="replace").decode() != name
-    ]:
+    if odd := [name for name in columns.types if not kinds.is_unicode(name)]:
         raise DataError(f"The key {odd[0]!r} in {entry.path!r} holds half of a surrogate pair. Rename it.")

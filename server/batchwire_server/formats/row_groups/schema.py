@@ -8,6 +8,8 @@ import pyarrow as pa
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, unknown_column
 from batchwire._shared.columns.arrow_types import is_tensor
+from batchwire._shared.columns.json_text import is_json
+from batchwire._shared.data.rules import Rules
 from batchwire_server.base import limits
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
@@ -21,6 +23,10 @@ class _Stored(NamedTuple):
     type: pa.DataType
     nulls: str
     """A letter, as in a header's `nulls`, or [e]mpty for shards with no rows."""
+
+
+Holders = dict[_Stored, int]
+"""Each way in which a column is held, with a shard that holds it so."""
 
 
 class _Variant:
@@ -54,9 +60,11 @@ class _Variant:
 class UnifiedSchema:
     """The columns of a dataset, each with a type that holds every shard's values."""
 
-    def __init__(self, shards: Sequence[Shard], context: OpenContext, *, schemaless: bool) -> None:
-        """Shards that are `schemaless` have whatever columns and fields their own rows happen to have."""
-        self._shards, self._context, self._schemaless = shards, context, schemaless
+    schemaless = False
+    """Whether a shard's columns follow from its rows, so that one which it lacks is null."""
+
+    def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        self._shards, self._context = shards, context
         self._variants = _variants(shards)
         self._partitions = Partitions([shard.entry for shard in shards])
         self.constants: list[dict[str, pa.Scalar]] = [{} for _ in shards]
@@ -73,14 +81,14 @@ class UnifiedSchema:
         for name in names:
             if name not in known:
                 raise unknown_column(name, known, repr(self._path(0)))
-        if not names and (not schemaless or any(any(shard.header["rows"]) for shard in shards)):
+        if not names and (not self.schemaless or any(any(shard.header["rows"]) for shard in shards)):
             raise DataError(f"{self._path(0)!r} has no columns.")
         self._refuse_problems(names)
         self.columns = tuple(map(self._column, names))
         self.date_partitions = frozenset(self._partitions.dates.difference(in_files))
         self.warnings = [text for key, text in self._partitions.warnings.items() if key not in in_files]
         self.warnings += {
-            f"Column {field.name!r} holds Ray tensors whose shape is pickled, and so is not read. Its rows "
+            f"Column {field.name!r} holds Ray tensors whose pickled shape cannot be read. Its rows "
             f"are flat: give them their shape in a Map, or in the trainer."
             for variant in self._variants
             for field in variant.stored
@@ -102,6 +110,13 @@ class UnifiedSchema:
     def _column(self, name: str) -> Column:
         found = self._holders(name)
         kind = self._unified(name, found)
+        if (
+            is_json(kind)
+            and self._context.comparing
+            and self._context.rules == Rules.V1
+            and not self.schemaless
+        ):
+            kind = kind.storage_type  # whose text was compared
         nulls = {"a" if pa.types.is_null(s.type) and s.nulls != "e" else s.nulls for s in found}
         dense = types.dense_form(kind)
         if dense and nulls <= {"n", "e"}:
@@ -113,12 +128,11 @@ class UnifiedSchema:
         counted = bool(dense) or not types.children(kind)
         return Column(name, Kind.ARROW, arrow_type=kind, has_nulls=counted and bool(nulls & {"s", "a"}))
 
-    def _holders(self, name: str) -> dict[_Stored, int]:
-        """Each way in which the column is held, with a shard that holds it so."""
-        found: dict[_Stored, int] = {}
+    def _holders(self, name: str) -> Holders:
+        found: Holders = {}
         lacking = []
         values = self._partitions.values(name) if name in self._partitions.keys else {}
-        nulls_allowed = self._schemaless or self._context.null_missing
+        nulls_allowed = self.schemaless or self._context.null_missing
         for variant in self._variants:
             if stored := variant.find(name, self._path(variant.shards[0])):
                 found.setdefault(stored, variant.shards[0])
@@ -143,11 +157,11 @@ class UnifiedSchema:
             )
         return found
 
-    def _unified(self, name: str, found: dict[_Stored, int]) -> pa.DataType:
+    def _unified(self, name: str, found: Holders) -> pa.DataType:
         # A writer has to guess the type of a column with no values, so that guess binds nobody.
         binding = [s for s in found if s.nulls != "e" and (s.nulls != "a" or types.children(s.type))]
         first, *waiting = binding or found
-        kind, loosely = first.type, self._schemaless or name in self._context.cast
+        kind, loosely = first.type, name in self._context.cast
         while waiting:  # two types may fit only once a third has widened them
             misfits = []
             for stored in waiting:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickletools
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -15,9 +16,12 @@ from batchwire._shared.columns.arrow_types import (
     numpy_form,
     scalar_form,
 )
+from batchwire._shared.columns.json_text import is_json
 
 _UNITS = ("s", "ms", "us", "ns")
 _RAY_TENSORS = (b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2")
+_PICKLED_SIZES = ("BININT", "BININT1", "BININT2")
+_PICKLED_TUPLE = ("PROTO", "FRAME", "MARK", "TUPLE", "EMPTY_TUPLE", "BINPUT", "MEMOIZE", "STOP")
 
 
 def is_permuted(kind: pa.DataType) -> bool:
@@ -41,6 +45,14 @@ def _levels(fields: list[pa.Field]) -> Iterator[list[pa.Field]]:
 
 def depth(kind: pa.DataType) -> int:
     return sum(1 for _ in _levels(children(kind)))
+
+
+def has_json(kind: pa.DataType) -> bool:
+    return is_json(kind) or any(has_json(field.type) for field in children(kind))
+
+
+def has_struct(kind: pa.DataType) -> bool:
+    return t.is_struct(kind) or any(has_struct(field.type) for field in children(kind))
 
 
 def all_names(schema: pa.Schema) -> list[str]:
@@ -67,6 +79,8 @@ def served(kind: pa.DataType) -> pa.DataType:
             [kind.shape[axis] for axis in kind.permutation],
             dim_names=kind.dim_names and [kind.dim_names[axis] for axis in kind.permutation],
         )
+    if is_json(kind):
+        return pa.json_(served(kind.storage_type))
     if is_extension(kind):
         storage = served(kind.storage_type)
         return kind if storage == kind.storage_type else storage
@@ -100,24 +114,36 @@ def dense_form(kind: pa.DataType) -> Form | None:
 
 def declared(field: pa.Field) -> pa.DataType:
     """A field's served type, with the shape that Ray's tensors keep in their metadata."""
-    kind, metadata = served(field.type), field.metadata or {}
-    if metadata.get(b"ARROW:extension:name") not in _RAY_TENSORS or not is_any_list(kind):
+    kind = served(field.type)
+    shape = _ray_shape(field) if _is_ray_tensor(field) and is_any_list(kind) else None
+    if not (shape and len(shape) > 1 and min(shape) > 0 and math.prod(shape) < 2**31):
         return kind
-    try:
-        shape = json.loads(metadata.get(b"ARROW:extension:metadata", b""))
-    except (ValueError, RecursionError):  # some releases pickle it
-        return kind
-    sound = type(shape) is list and all(type(size) is int and size > 0 for size in shape)
-    if not (sound and len(shape) > 1 and math.prod(shape) < 2**31 and scalar_form(kind.value_type)):
-        return kind
-    return pa.fixed_shape_tensor(kind.value_type, shape)
+    return pa.fixed_shape_tensor(kind.value_type, shape) if scalar_form(kind.value_type) else kind
 
 
 def loses_shape(field: pa.Field) -> bool:
-    """Whether it holds tensors whose shape is recorded only as a pickle."""
-    metadata = field.metadata or {}
-    is_ray_tensor = metadata.get(b"ARROW:extension:name") in _RAY_TENSORS
-    return is_ray_tensor and not metadata.get(b"ARROW:extension:metadata", b"").startswith(b"[")
+    """Whether it holds tensors whose shape is recorded in a way that cannot be read."""
+    return _is_ray_tensor(field) and _ray_shape(field) is None
+
+
+def _is_ray_tensor(field: pa.Field) -> bool:
+    return (field.metadata or {}).get(b"ARROW:extension:name") in _RAY_TENSORS
+
+
+def _ray_shape(field: pa.Field) -> list[int] | None:
+    """Some releases pickle it. Such a pickle's opcodes are only listed, and never run."""
+    recorded = field.metadata.get(b"ARROW:extension:metadata", b"")
+    try:
+        if recorded.startswith(b"["):
+            shape = json.loads(recorded)
+        else:
+            codes = [
+                code for code in pickletools.genops(recorded) if not code[0].name.startswith(_PICKLED_TUPLE)
+            ]
+            shape = [value if code.name in _PICKLED_SIZES else None for code, value, _ in codes]
+    except (ValueError, RecursionError):
+        return None
+    return shape if all(type(size) is int for size in shape) else None
 
 
 def common(a: pa.DataType, b: pa.DataType, *, loosely: bool = False) -> pa.DataType | None:
@@ -179,6 +205,8 @@ def _holds(wide: pa.DataType, narrow: pa.DataType) -> bool:
     if any(same(wide) and same(narrow) for same in (t.is_timestamp, t.is_duration, t.is_time)):
         same_zone = getattr(wide, "tz", None) == getattr(narrow, "tz", None)
         return same_zone and _UNITS.index(wide.unit) > _UNITS.index(narrow.unit)
+    if is_json(wide) and is_json(narrow):
+        return _holds(wide.storage_type, narrow.storage_type)
     if t.is_fixed_size_binary(narrow):
         return wide in (pa.binary(), pa.large_binary())
     return (wide, narrow) in ((pa.large_string(), pa.string()), (pa.large_binary(), pa.binary()))
