@@ -1,6 +1,7 @@
 """The corpus's tokens, tars, Arrow, JSON Lines, TFRecords, folders and tables, against their own readers."""
 
 import hashlib
+import json
 import warnings
 
 import numpy as np
@@ -12,8 +13,6 @@ from tests.support import corpus
 
 KINDS = ("tokens", "webdataset", "arrow", "jsonl", "tfrecord", "folders", "tables")
 WARNED = {
-    "not_adjacent.tar": "lie apart",
-    "links.tar": "links among its members",
     "hf_dict": "several splits",
     "metadata_csv": "metadata.csv' is not read",
     "metadata_jsonl": "several splits",
@@ -24,7 +23,6 @@ REFUSED = {
     "choices_val.bin": "multiple-choice",
     "repeated_key.tar": "'a.txt' twice",
     "version1.feather": "version 1",
-    "mixed_types.jsonl": "both numbers and text",
     "array.json": "one JSON document",
     "sequence_example.tfrecord": "SequenceExample",
     "column_mapping": "column mapping",
@@ -51,13 +49,19 @@ def read(data, server, *, shuffle):
         return {}, said
     index = np.concatenate([batch.index for batch in batches])
     assert sorted(index) == list(range(len(index)))
-    return plain(pa.Table.from_batches(b.to_arrow() for b in batches).take(index.argsort()).to_pydict()), said
+    table = pa.Table.from_batches(batch.to_arrow() for batch in batches).take(index.argsort())
+    found = table.to_pydict()
+    for name in (field.name for field in table.schema if field.type == pa.json_()):
+        found[name] = [text and json.loads(text) for text in found[name]]
+    return plain(found), said
 
 
-def expected_columns(kind, entry):
+def expected_columns(kind, name, entry):
     columns = dict(entry.get("without_dot_files", entry)["columns"])
-    if kind == "jsonl":  # a key that a nested object lacks is null
-        columns |= {k: v for k, v in entry["pyarrow"].get("differs", {}).items() if k == "meta"}
+    if name == "not_adjacent.tar":  # the webdataset library gives each half of a sample as a row
+        columns = {"__key__": columns["__key__"][:3], "cls": columns["cls"][:3], "txt": columns["txt"][3:]}
+    if name == "links.tar":  # and drops the two links to the first image
+        columns["jpg"] = columns["jpg"][:1] * 3
     if kind == "tfrecord":
         scalars = [name for name, cells in columns.items() if all(cell and len(cell) == 1 for cell in cells)]
         columns |= {name: [cell[0] for cell in columns[name]] for name in scalars}
@@ -111,7 +115,7 @@ def test_each_gives_its_values_or_a_clear_refusal(server, uploaded, path, entry)
             assert {key: [cells[row] for row in order] for key, cells in found.items()} == entry["columns"]
             assert list(found) == list(entry["columns"])
         elif entry["rows"] is not None:
-            assert found == expected_columns(kind, entry)
+            assert found == expected_columns(kind, path.name, entry)
 
 
 @pytest.mark.parametrize(("path", "entry"), corpus.entries("tables"))

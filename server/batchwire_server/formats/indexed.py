@@ -99,30 +99,37 @@ class ScannedReader(IndexedReader):
     def decode(self, records: Sequence[memoryview]) -> Rows:
         """The columns of these records. Raises `BadRows`."""
 
+    def stored(self, rows: np.ndarray) -> RecordPlaces:
+        """The ranges of bytes that make these rows' records, end to end."""
+        return self.places(rows)
+
+    def decompressed(self, section: int, rows: np.ndarray, part_bytes: int) -> Iterator[tuple[slice, Any]]:
+        """Runs of these consecutive rows of a compressed shard, each with the bytes of its records."""
+        shard, sizes = self.shards[section], self._rooms[rows]
+        stream = ByteStream(self.storage, shard.entry, shard.header["compression"])
+        stream.skip(int(self._offsets[rows[0]]))
+        for run in runs(sizes, part_bytes):
+            yield run, stream.read(int(sizes[run].sum()))
+
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        places = self.places(rows)
-        limits.enforce_step_bytes(int(places.rooms.sum()))
+        limits.enforce_step_bytes(int((sizes := self._rooms[rows]).sum()))
+        places = self.stored(rows)
         buffer, _ = fetch(self.storage, places, places.rooms)
-        return self.decode(_cut(buffer.data, places.rooms))
+        return self.decode(_cut(buffer.data, sizes))
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        shard, first = self.shards[section], int(self.layout.section_starts[section])
-        if not shard.header["compression"] or start == stop:
+        if not self.shards[section].header["compression"] or start == stop:
             yield from super().read(section, start, stop, part_bytes)
             return
-        stream, sizes = (
-            ByteStream(self.storage, shard.entry, shard.header["compression"]),
-            self._rooms[first : first + stop],
-        )
-        stream.skip(int(self._offsets[first]))
-        for run in runs(sizes, part_bytes):
-            if len(data := stream.read(int(sizes[run].sum()))) < sizes[run].sum():
+        rows = np.arange(start, stop) + self.layout.section_starts[section]
+        for run, data in self.decompressed(section, rows, part_bytes):
+            if len(data) < (sizes := self._rooms[rows[run]]).sum():
                 return  # the caller counts the rows
             try:
-                yield self.decode(_cut(memoryview(data), sizes[run]))
+                yield self.decode(_cut(memoryview(data), sizes))
             except BadRows as error:
                 place, cause = min(error.causes.items())
-                raise DataError(f"Cannot read {self.locate(first + run.start + place)}: {cause}") from None
+                raise DataError(f"Cannot read {self.locate(int(rows[run][place]))}: {cause}") from None
 
 
 def scanned_header(offsets: Sequence[int], end: int, compression: str | None) -> dict[str, Any]:

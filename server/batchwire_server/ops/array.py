@@ -1,5 +1,6 @@
-"""Array: cells that each hold a whole .npy or .npz file, as Petastorm writes them."""
+"""Array: cells that each hold a whole .npy or .npz file, as Petastorm writes them, gzipped or not."""
 
+import gzip
 import io
 import zipfile
 import zlib
@@ -23,7 +24,7 @@ from batchwire_server.ops.stage import (
     retyped,
 )
 
-_ZIP = b"PK\3\4"
+_ZIP, _GZIP = b"PK\3\4", b"\x1f\x8b\x08"
 
 
 def array(op: ops.Array, given: OpInput) -> ColumnStage:
@@ -49,7 +50,7 @@ def array(op: ops.Array, given: OpInput) -> ColumnStage:
     if given.is_covered(name) or dtype.kind in "SU":
         stage = ColumnStage(given, retyped(column, Kind.RAGGED, dtype, [-1] * len(shape)), load_all)
         heads = (data[:4] for rows, _ in given.sample() for data in files(rows[name]) if data is not None)
-        stage.per_step = next(heads, None) == _ZIP  # an .npz may inflate to any size
+        stage.per_step = bytes(next(heads, b"")).startswith((_ZIP, _GZIP))  # which may inflate to any size
         return stage
 
     def load_dense(values: Any, out: np.ndarray | None) -> np.ndarray:
@@ -66,6 +67,8 @@ def array(op: ops.Array, given: OpInput) -> ColumnStage:
 
 
 def _load(data: memoryview, name: str) -> np.ndarray:
+    if data[:3] == _GZIP:
+        data = memoryview(_gunzipped(data, name))
     if data[:4] == _ZIP:
         data = memoryview(_only_member(data, name))
     if data[:6] != b"\x93NUMPY":
@@ -74,6 +77,18 @@ def _load(data: memoryview, name: str) -> np.ndarray:
         return load_npy(data, f"A cell of column {name!r}")
     except DataError as error:
         raise BadCell(f"holds an unreadable array: {error}") from None
+
+
+def _gunzipped(data: memoryview, name: str) -> bytearray:
+    found, what = bytearray(), f"Bytes in a decompressed cell of column {name!r}"
+    try:
+        with gzip.open(io.BytesIO(data)) as stream:
+            while piece := stream.read(limits.MIB):
+                found += piece
+                limits.enforce(len(found), limits.ROW_BYTES, what, "Store smaller arrays.")
+    except (zlib.error, EOFError, OSError) as error:
+        raise BadCell(f"holds a damaged gzip stream: {error}") from None
+    return found
 
 
 def _only_member(data: memoryview, name: str) -> bytes:

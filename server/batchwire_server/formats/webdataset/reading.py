@@ -2,29 +2,32 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, unknown_column
+from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import InvalidRequest
+from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import BadRows
-from batchwire_server.formats.indexed import ScannedReader
-from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.indexed import RecordPlaces, ScannedReader
+from batchwire_server.formats.reader import OpenContext, Shard, runs
+from batchwire_server.formats.rescanning import rescanned
 from batchwire_server.formats.webdataset import tar
+from batchwire_server.formats.webdataset.regrouping import Pieces, gather
+from batchwire_server.formats.webdataset.scanning import describe, is_padding
+from batchwire_server.formats.webdataset.tar import KEY
+from batchwire_server.storage.streams import ByteStream
 
-KEY = "__key__"
 _TYPES = {KEY: pa.string(), "cls": pa.int64(), "txt": pa.large_string(), "json": pa.large_string()}
 _INTEGER = re.compile(rb"\s*[-+]?[0-9]{1,19}\s*")
-_NOTES = {
-    "link": "has links among its members, such as {!r}. They are not followed, and count as missing. "
-    "Write it again with tar's --dereference and --hard-dereference.",
-    "scattered": "has members, such as {!r}, that lie apart from the others with their key, and so make rows "
-    "of their own. Write it again with tar's --sort=name.",
-}
+_PASS_BYTES = 128 * MIB
+"""Of a compressed tar that is regrouped, so many bytes of samples are gathered in one pass through it."""
 
 
 class WebDatasetReader(ScannedReader):
@@ -33,6 +36,10 @@ class WebDatasetReader(ScannedReader):
     format = "webdataset"
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        self._pieces: dict[int, Pieces] = {}
+        """By the number of each shard that is regrouped."""
+        if context.rules != Rules.V1:
+            shards = self._regrouped(rescanned(shards, context, outdated=_is_outdated, describe=describe))
         super().__init__(shards, context)
         counts = Counter({KEY: self.layout.rows})
         for shard in shards:
@@ -48,10 +55,46 @@ class WebDatasetReader(ScannedReader):
             self._choices[choices[0]] = choices
         self.columns = tuple(self._column(name, counts) for name in self._choices)
         self.warnings = [
-            f"{shard.entry.path!r} {text.format(shard.header['notes'][note])}"
-            for note, text in _NOTES.items()
-            for shard in [shard for shard in shards if note in shard.header["notes"]][:1]
-        ]
+            f"{shard.entry.path!r} is compressed, and has links or samples whose members lie apart, so each "
+            "epoch may decompress it many times. Decompress it, or write it again with tar's --sort=name."
+            for shard in (shards[number] for number in self._pieces)
+            if shard.header["compression"] and shard.header["end"] > 2 * _PASS_BYTES
+        ][:1]
+
+    def _regrouped(self, shards: Sequence[Shard]) -> list[Shard]:
+        result = list(shards)
+        for number, shard in enumerate(shards):
+            if problem := shard.header.get("problem"):
+                raise DataError(f"{shard.entry.path!r} {problem}.")
+            if regrouped := shard.header.get("regrouped"):
+                result[number] = replace(shard, header=shard.header | regrouped)
+                self._pieces[number] = Pieces.of(regrouped)
+        return result
+
+    def stored(self, rows: np.ndarray) -> RecordPlaces:
+        places = self.places(rows)
+        if not self._pieces:
+            return places
+        found = []
+        for row in np.stack([self.layout.section_of(rows), *places[1:]], 1).tolist():
+            shard, file, offset, room = row
+            own = self._pieces[shard].within(offset, room) if shard in self._pieces else [(offset, room)]
+            found += [(file, *piece) for piece in own]
+        return RecordPlaces(places.files, *np.array(found, np.int64).reshape(-1, 3).T)
+
+    def decompressed(self, section: int, rows: np.ndarray, part_bytes: int) -> Iterator[tuple[slice, Any]]:
+        if section not in self._pieces:
+            yield from super().decompressed(section, rows, part_bytes)
+            return
+        shard, sizes = self.shards[section], self.sizes(rows, rows + 1)
+        for whole in runs(sizes, _PASS_BYTES):
+            places = self.stored(rows[whole])
+            stream = ByteStream(self.storage, shard.entry, shard.header["compression"])
+            data = gather(stream, places.offsets, places.rooms)
+            for run in runs(sizes[whole], part_bytes):
+                length = int(sizes[whole][run].sum())
+                yield slice(whole.start + run.start, whole.start + run.stop), data[:length]
+                data = data[length:]
 
     def _column(self, name: str, counts: Counter[str]) -> Column:
         column = Column(name, Kind.ARROW, arrow_type=_TYPES.get(name, pa.large_binary()))
@@ -66,7 +109,7 @@ class WebDatasetReader(ScannedReader):
         causes = {}
         for place, record in enumerate(records):
             try:
-                sample = _sample(record)
+                sample = _sample(record, follow_links=bool(self._pieces))
                 for column in self.columns:
                     cells[column.name].append(self._cell(column, sample))
             except tar.BadTar as error:
@@ -84,13 +127,30 @@ class WebDatasetReader(ScannedReader):
         return None
 
 
-def _sample(record: memoryview) -> dict[str, memoryview]:
+def _is_outdated(shard: Shard) -> bool:
+    """Release 0.1 only noted the tars that need regrouping, and did not look at the length of the padding."""
+    header = shard.header
+    if "problem" in header:
+        return False
+    return bool(header["notes"]) or not (
+        header["compression"] or is_padding(header["end"], shard.entry.file.size)
+    )
+
+
+def _sample(record: memoryview, *, follow_links: bool) -> dict[str, memoryview]:
     """Its members' data, by extension."""
-    found = [member for member in tar.members(tar.MemorySource(record), whole=False) if not member.is_link]
-    if len({member.key for member in found}) != 1:
+    sample, keys = {}, set()
+    members = tar.members(tar.MemorySource(record), whole=False)
+    for member in members:
+        if member.extension and (follow_links or member.link is None):
+            file = member if member.link is None else next(members, None)
+            if file is None:
+                raise tar.BadTar("has a link that it did not have when the tar was scanned")
+            sample[member.extension] = record[file.start : file.start + file.size]
+            keys.add(member.key)
+    if len(keys) != 1:
         raise tar.BadTar("is not where it was when the tar was scanned")
-    sample = {member.extension: record[member.start : member.start + member.size] for member in found}
-    sample[KEY] = memoryview(found[0].key)
+    sample[KEY] = memoryview(keys.pop())
     return sample
 
 

@@ -11,9 +11,11 @@ from typing import NamedTuple, Protocol
 from batchwire_server.base import limits
 
 BLOCK = 512
+KEY = "__key__"
 _ZEROS = bytes(BLOCK)
 _FILES, _LINKS = b"0\x007", b"12"
-_LONG_NAME, _PAX, _SPARSE = b"LxS"
+_LONG_NAME, _LONG_LINK, _PAX, _SPARSE = b"LKxS"
+_SYMBOLIC = ord("2")
 _BARE = b"123456"  # the kinds that have no data, whatever size they state
 _MOST_NOTE_BYTES = limits.MIB  # of a long name, or of pax records
 
@@ -33,12 +35,24 @@ class Source(Protocol):
 class Member(NamedTuple):
     key: bytes
     extension: str
+    """Empty if it is of no sample."""
     first: int
     """Where its first header starts."""
     start: int
     """Where its data starts."""
     size: int
-    is_link: bool
+    path: bytes
+    link: bytes | None = None
+    """The path that it leads to, if it is a link."""
+    symbolic: bool = False
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.size + -self.size % BLOCK
+
+    @property
+    def name(self) -> str:
+        return self.path.decode(errors="backslashreplace")
 
 
 class MemorySource:
@@ -67,7 +81,7 @@ def is_header(block: bytes) -> bool:
 
 
 def members(source: Source, *, whole: bool) -> Iterator[Member]:
-    """The files and links that belong to samples. With `whole`, the source must have an end marker."""
+    """Its files and links. With `whole`, the source must have an end marker."""
     first = source.position
     notes: dict[bytes, bytes] = {}
     while (block := source.read(BLOCK)) != _ZEROS:
@@ -78,10 +92,11 @@ def members(source: Source, *, whole: bool) -> Iterator[Member]:
         if not is_header(block):
             raise BadTar(f"is damaged or no tar: there is no header at byte {source.position - BLOCK:,}")
         kind, size = block[156], _number(block[124:136])
-        if kind in (_LONG_NAME, _PAX):
+        if kind in (_LONG_NAME, _LONG_LINK, _PAX):
             if size > _MOST_NOTE_BYTES or len(data := source.read(size + -size % BLOCK)) < size:
                 raise BadTar(f"is truncated or damaged, in the header at byte {first:,}")
-            notes |= _pax_records(data[:size]) if kind == _PAX else {b"path": data.partition(b"\0")[0]}
+            field = b"path" if kind == _LONG_NAME else b"linkpath"
+            notes |= _pax_records(data[:size]) if kind == _PAX else {field: data.partition(b"\0")[0]}
             continue
         if kind == _SPARSE or (notes and any(name.startswith(b"GNU.sparse") for name in notes)):
             raise BadTar("has a sparse member. Write it again without tar's --sparse")
@@ -89,10 +104,13 @@ def members(source: Source, *, whole: bool) -> Iterator[Member]:
         start = source.position
         if not source.skip(size + -size % BLOCK):
             raise BadTar(f"is truncated, in the member at byte {first:,}")
-        if kind != ord("K"):  # a link's long target, which comes before the link
-            if (kind in _FILES or kind in _LINKS) and (named := _split(notes.get(b"path") or _name(block))):
-                yield Member(*named, first, start, size, kind in _LINKS)
-            first, notes = source.position, {}
+        path = notes.get(b"path") or _name(block)
+        if kind in _FILES:
+            yield Member(*_split(path), first, start, size, path)
+        elif kind in _LINKS:
+            link = notes.get(b"linkpath") or block[157:257].partition(b"\0")[0]
+            yield Member(*_split(path), first, start, size, path, link, kind == _SYMBOLIC)
+        first, notes = source.position, {}
     if notes:
         raise BadTar(f"is damaged: the header at byte {first:,} has no member")
 
@@ -104,13 +122,13 @@ def _name(block: bytes) -> bytes:
     return name
 
 
-def _split(path: bytes) -> tuple[bytes, str] | None:
-    """A member's key and extension, as the webdataset library finds them. None if it is of no sample."""
+def _split(path: bytes) -> tuple[bytes, str]:
+    """A member's key and extension, as the webdataset library finds them. Empty if it is of no sample."""
     folder, slash, name = path.rpartition(b"/")
     stem, _, extension = name.partition(b".")
     top = path.partition(b"/")[0]
     if not (stem and extension) or (top.startswith(b"__") and top.endswith(b"__")):
-        return None  # which includes the "._" files that macOS adds
+        return b"", ""  # which includes the "._" files that macOS adds
     return folder + slash + stem, extension.decode(errors="backslashreplace").lower()
 
 
