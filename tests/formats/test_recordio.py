@@ -10,7 +10,7 @@ import pytest
 from batchwire import DataError, Dataset, Loader, NotFound, Shuffle, ops
 from tests.support import corpus
 from tests.support.opening import manifest_of
-from tests.support.reading import read_all
+from tests.support.reading import read_all, warnings_of
 from tests.support.recordio import MAGIC, frame, pack, write_records
 
 LARGE = 40_000  # local rows of this size are read one by one, and smaller ones in runs
@@ -48,18 +48,29 @@ def ids(source, server, size=10, **options):
     return found["id"].tolist()
 
 
+def refusal_of(source, server):
+    with Loader(source, server=server) as loader, pytest.raises(DataError) as caught:
+        len(loader)
+    return str(caught.value)
+
+
 @pytest.fixture(scope="module")
 def uploaded(s3, tmp_path_factory):
     return s3.prefix(tmp_path_factory.mktemp("corpus").name).put(corpus.ROOT / "recordio")
 
 
-@pytest.mark.filterwarnings("ignore:.*does not list")
 @pytest.mark.parametrize(("path", "expected"), corpus.entries("recordio"))
 def test_mxnets_own_files_give_the_values_that_it_reads(path, expected, uploaded, either_server):
     columns, raw = expected["columns"], expected["payload"] == "raw"
     varying = not raw and columns["label"]["shape"][1] is None and "insightface" not in expected
+    partial = expected.get("idx") and len(expected["idx"]["keys"]) < expected["rows"]
     for source in path, f"{uploaded}/{path.relative_to(corpus.ROOT / 'recordio')}":
-        dataset = Dataset(source, format="recordio-raw" if raw else None, ops=[ops.Ragged("label")] * varying)
+        dataset = Dataset(
+            source,
+            format="recordio-raw" if raw else None,
+            ops=[ops.Ragged("label")] * varying,
+            accept=["partial_index"] * bool(partial),
+        )
         for shuffle in False, True:
             found = read_all(dataset, 5, shuffle=shuffle, server=either_server)
             if raw:
@@ -67,7 +78,7 @@ def test_mxnets_own_files_give_the_values_that_it_reads(path, expected, uploaded
             elif faces := expected.get("insightface"):
                 assert corpus.digest(found["data"]) == faces["data_sha256"]
                 assert (found["label"].tolist(), found["label"].dtype) == (faces["classes"], np.int64)
-            elif expected.get("idx") and len(expected["idx"]["keys"]) < expected["rows"]:
+            elif partial:
                 records = list(map(pack, found["label"], found["id"], found["data"]))
                 assert corpus.digest(records) == expected["idx"]["record_sha256"]
             else:
@@ -154,20 +165,54 @@ def test_an_index_reads_the_same_however_it_was_saved(tmp_path, server, spelling
 
 @pytest.mark.parametrize("size", [10, LARGE])
 @pytest.mark.parametrize("names", [("a.rec", "a.idx"), ("A.B.REC", "A.B.IDX")])
-def test_a_filtered_index_gives_its_records_in_file_order_with_a_warning(tmp_path, server, size, names):
+def test_a_filtered_index_gives_its_records_in_file_order_once_it_is_accepted(tmp_path, server, size, names):
     path = numbered(tmp_path / "new.rec", size=size)
     write_index(path, [index_lines(path)[number] for number in (9, 2, 5, 6)])
     path.with_suffix(".idx").rename(tmp_path / names[1])
-    with pytest.warns(Warning, match="does not list"):
-        assert ids(path.rename(tmp_path / names[0]), server, size, shuffle=True) == [2, 5, 6, 9]
+    data = Dataset(path := path.rename(tmp_path / names[0]), accept=["partial_index"])
+    assert "partial_index" in refusal_of(path, server)
+    assert ids(data, server, size, shuffle=True) == [2, 5, 6, 9]
+    assert not warnings_of(data, server=server)
+
+
+@pytest.mark.parametrize(("count", "size"), [(300, 10), (300, 5000)], ids=["small", "large"])
+@pytest.mark.parametrize("keys", ["ascending", "shuffled", "names"])
+def test_one_missing_line_is_refused_on_opening(tmp_path, bucket, server, count, size, keys):
+    names = {"ascending": range(count), "shuffled": np.random.default_rng(0).permutation(count).tolist()}
+    path = numbered(tmp_path / "a.rec", count, size, keys=names.get(keys, [f"k{n}" for n in range(count)]))
+    lines = index_lines(path)
+    for lost in 0, 101, count - 1:
+        write_index(path, lines[:lost] + lines[lost + 1 :])
+        for source in path, bucket.put(tmp_path):
+            assert "partial_index" in refusal_of(source, server)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "fill"])
+@pytest.mark.parametrize("before", [b"", MAGIC], ids=["whole", "split"])
+def test_a_gap_that_opening_cannot_see_is_refused_when_it_is_met(tmp_path, server, on_error, before):
+    payloads = [bytes(LARGE)] * 50 + [before, b""] + [bytes(LARGE)] * 50
+    keys = [*range(51), 0, *range(51, 101)]
+    path = write_records(tmp_path / "a.rec", [pack(0, 0, data) for data in payloads], keys)
+    write_index(path, [line for number, line in enumerate(index_lines(path)) if number != 51])
+    with pytest.raises(DataError, match="partial_index"):
+        read_all(Dataset(path, on_error=on_error), server=server)
+    assert len(read_all(Dataset(path, accept=["partial_index"]), server=server)["id"]) == 101
+
+
+def test_a_manifest_does_not_hide_a_partial_index(tmp_path, server):
+    path = numbered(tmp_path / "a.rec")
+    write_index(path, index_lines(path)[:5])
+    with pytest.raises(DataError, match="partial_index"):
+        manifest_of(path)
+    (manifest := tmp_path / "manifest.json").write_bytes(manifest_of(path, accept=["partial_index"]))
+    assert ids(Dataset(manifest, accept=["partial_index"]), server) == list(range(5))
 
 
 def test_an_edited_index_is_seen_by_a_server_that_has_read_the_old_one(tmp_path, server):
     path = numbered(tmp_path / "a.rec")
     assert ids(path, server) == list(range(12))
     write_index(path, index_lines(path)[:3])
-    with pytest.warns(Warning, match="does not list"):
-        assert ids(path, server) == [0, 1, 2]
+    assert ids(Dataset(path, accept=["partial_index"]), server) == [0, 1, 2]
 
 
 def test_repeated_keys_lose_no_record_and_repeated_lines_add_none(tmp_path, server):
@@ -241,7 +286,6 @@ def test_another_kind_of_file_is_called_that(tmp_path, server, index):
         read_all(path, server=server)
 
 
-@pytest.mark.filterwarnings("ignore:.*does not list")
 @pytest.mark.parametrize("size", [100, LARGE])
 @pytest.mark.parametrize("row", [0, 5])
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import json
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -42,8 +42,9 @@ def describe(path, format):
     return dataclasses.replace(shard, header=json.loads(json.dumps(shard.header)))
 
 
-def open_reader(path, format):
-    return FORMATS[format].open([describe(path, format)], REQUEST)
+def open_reader(path, format, accept=("partial_index",)):
+    context = dataclasses.replace(REQUEST, accept=frozenset(accept))
+    return FORMATS[format].open([describe(path, format)], context)
 
 
 def as_tuples(columns):
@@ -72,6 +73,8 @@ def test_any_listed_records_come_back_in_runs_and_singly(paths, rows, index, hea
         kept = random.sample(range(len(rows)), random.randint(0, len(rows)))
         lines = path.with_suffix(".idx").read_text().splitlines()
         path.with_suffix(".idx").write_text("\n".join(lines[number] for number in kept))
+        with pytest.raises(DataError, match="partial_index") if len(kept) < len(rows) else nullcontext():
+            open_reader(path, "recordio", accept=())
         rows = [rows[number] for number in sorted(kept)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reading, "_LARGE_BYTES", 1 if heads_first else 1 << 30)

@@ -20,15 +20,16 @@ from batchwire_server.formats.recordio.index import NO_KEY, Index, find_index, r
 from batchwire_server.formats.recordio.insightface import find_images
 from batchwire_server.storage import Entry, File, Storage
 
+UNLISTED = "unlisted"
 NOTES = {
-    "unlisted": "holds records that its .idx does not list, and they are left out. If the .idx was not "
-    "filtered on purpose, write it again, or remove it to read every record.",
     "repeated keys": "has an .idx that gives one key to several records. All of them are read.",
     "repeated records": "has an .idx that lists some records more than once. Each is read once.",
     "unsure": "is read without an .idx: S3 refused the request for one, as it does for a missing key "
     "when the caller lacks s3:ListBucket.",
 }
 
+_SUSPECTS = 16
+_SMALL_BYTES, _MODEST_BYTES = MIB, 64 * MIB
 _SAMPLES = 8  # the layout's row size rests on them, so saved states do too
 _HASHED_BYTES = 4 * KIB
 
@@ -60,8 +61,8 @@ def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
     if index_file:
         _check_agreement(storage, samples, index_file, file, start)
     gaps = any(sample.size < sample.room for sample in samples if not sample.fault)
-    if gaps or (offsets[0] if len(offsets) else file.size):
-        notes.append("unlisted")
+    if index and _leaves_out(storage, file, index, offsets, room):
+        notes.append(UNLISTED)
 
     if format != RAW:
         images = find_images(storage, file, offsets, room, index, told=format == INSIGHTFACE)
@@ -93,6 +94,37 @@ def _listed(index: Index, index_file: File, file: File, start: bytes) -> np.ndar
     return offsets
 
 
+def _leaves_out(storage: Storage, file: File, index: Index, offsets: np.ndarray, room: np.ndarray) -> bool:
+    """Whether the file is seen to hold a record that its index does not list.
+
+    Only reading every record's length could prove that it holds none. So in a large file the likeliest
+    places are looked at, and the reader refuses any other gap when it comes to it.
+    """
+    if not len(offsets) or offsets[0]:
+        return bool(file.size)
+    order = index.keys.argsort(kind="stable")
+    holes = order[np.flatnonzero(np.diff(index.keys[order]) > 1)]  # the lines whose next key is missing
+    whole = file.size <= (_MODEST_BYTES if len(holes) and not file.remote else _SMALL_BYTES)
+    rows = np.arange(len(offsets))
+    if not whole and len(rows) > _SUSPECTS:
+        roomiest = room.argpartition(-_SUSPECTS)[-_SUSPECTS:]
+        before_holes = offsets.searchsorted(index.offsets[holes[:_SUSPECTS]])
+        rows = _distinct(np.concatenate([_spread(len(rows)), roomiest, before_holes]))
+    if whole:
+        words = storage.read(file, 0, file.size & ~3).view("<u4")[offsets // 4 + 1]
+    else:
+        places = RecordPlaces([file], np.zeros_like(rows), offsets[rows], room[rows])
+        words = fetch(storage, places, np.full(len(rows), FRAME_BYTES))[0].view("<u4")[1::2]
+    unfilled = rows[framing.framed(words.astype(np.int64)) != room[rows]].tolist()
+    return any(framing.has_follower(storage, file, int(offsets[row]), int(room[row])) for row in unfilled)
+
+
+def _spread(count: int) -> np.ndarray:
+    """The first of so many, the last, and a few between them."""
+    some = min(count, _SAMPLES)
+    return np.arange(some) * (count - 1) // max(some - 1, 1)
+
+
 def _repeats(index: Index, records: int) -> list[str]:
     notes = ["repeated records"] if records < len(index.offsets) else []
     counted = index.keys != NO_KEY
@@ -106,9 +138,7 @@ def _distinct(numbers: np.ndarray) -> np.ndarray:
 
 
 def _sample(storage: Storage, file: File, offsets: np.ndarray, room: np.ndarray) -> list[_Sample]:
-    """The first record, the last, and a few between them."""
-    count = min(len(offsets), _SAMPLES)
-    rows = np.arange(count) * (len(offsets) - 1) // max(count - 1, 1)
+    rows = _spread(len(offsets))
     places = RecordPlaces([file], np.zeros_like(rows), offsets[rows], room[rows])
     spans = np.minimum(places.rooms, FRAME_BYTES + 4)
     buffer, starts = fetch(storage, places, spans)

@@ -114,6 +114,19 @@ def read_record(storage: Storage, file: File, offset: int, room: int, fetched: n
     return _join(get, room)
 
 
+def has_follower(storage: Storage, file: File, offset: int, room: int) -> bool:
+    """Whether a sound record lies here, and another starts after it within the same room."""
+    at, inside = 0, False
+    while at + FRAME_BYTES <= room:
+        magic, word = struct.unpack("<II", storage.read(file, offset + at, FRAME_BYTES).data)
+        if part_fault(magic, word >> KIND_SHIFT, inside=inside):
+            break
+        if at and not inside:
+            return True
+        at, inside = at + framed(word & LENGTH_MASK), word >> KIND_SHIFT in (FIRST, MIDDLE)
+    return False
+
+
 def _check_length(storage: Storage, file: File, offset: int, room: int) -> None:
     """Hops over a record's parts, so that none is read if together they are too long."""
     at = total = 0

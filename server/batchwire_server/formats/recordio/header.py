@@ -26,7 +26,7 @@ class RecordHeader:
     reach: int
     """How much to read at most for a record of unknown length. A multiple of 4."""
     notes: list[str]
-    """The kinds of oddity to warn of."""
+    """The kinds of oddity that opening found."""
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"rows": len(self.offsets), "offsets": pack_offsets(self.offsets // 4)}

@@ -7,15 +7,19 @@ import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, object_array
+from batchwire._shared.data.accept import how_to_accept
+from batchwire._shared.data.rules import Rules
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RoundedLabel
 from batchwire_server.formats.indexed import IndexedReader, RecordPlaces, rooms
 from batchwire_server.formats.reader import OpenContext, Shard, chosen_columns
-from batchwire_server.formats.recordio.describing import NOTES
+from batchwire_server.formats.recordio.describing import NOTES, UNLISTED
 from batchwire_server.formats.recordio.framing import (
     FRAME_BYTES,
     HEADER_BYTES,
     FetchedRecords,
+    framed,
+    has_follower,
     read_heads,
     read_records,
 )
@@ -23,6 +27,10 @@ from batchwire_server.formats.recordio.header import INSIGHTFACE, RAW, RecordHea
 
 _LABEL_WORD, _ID_WORD, _LABELS_WORD = 1, 2, HEADER_BYTES // 4
 _LARGE_BYTES = 16 * limits.KIB  # from here on, a second read of a local record costs less than a copy
+_PARTIAL = (
+    "holds records that its .idx does not list, so they would be left out. If the .idx is stale or cut "
+    "short, write it again, or remove it to read every record."
+)
 
 
 class RecordioReader(IndexedReader):
@@ -45,6 +53,9 @@ class RecordioReader(IndexedReader):
         ]
         self._largest = np.where(gaps, self._reaches, limits.RECORD_BYTES)
         self.warnings = _warnings(shards, headers)
+        _check_indexes(shards, headers, context)
+        # InsightFace's rows have its other records between them.
+        self._refuses_gaps = "partial_index" not in context.accept and self.format != INSIGHTFACE
 
         self.columns = chosen_columns(self._all_columns(context.ragged), context, repr(shards[0].entry.path))
 
@@ -73,6 +84,8 @@ class RecordioReader(IndexedReader):
         large = total >= len(rows) * _LARGE_BYTES > 0 and not any(file.remote for file in places.files)
         heads = self._read_heads(places) if large else None
         records = heads or read_records(self.storage, places, spans)
+        if self._refuses_gaps and not heads:
+            self._check_gaps(places, records)
         causes = {
             place: f"the record at byte {places.offsets[place]:,} {fault}, so no column can be read. "
             "The file is damaged, or its .idx is stale."
@@ -88,6 +101,13 @@ class RecordioReader(IndexedReader):
             else:
                 columns["data"] = _copy_payloads(records.buffer, records.starts + skipped, lengths)
         return {column.name: columns[column.name] for column in self.columns}
+
+    def _check_gaps(self, places: RecordPlaces, records: FetchedRecords) -> None:
+        """For those that opening did not see. A row was lost, so no filler makes up for it."""
+        for place in np.flatnonzero(framed(records.lengths) != places.rooms).tolist():
+            file = places.files[places.numbers[place]]
+            if has_follower(self.storage, file, int(places.offsets[place]), int(places.rooms[place])):
+                raise DataError(f"{file.uri!r} {_PARTIAL} {how_to_accept('partial_index')}")
 
     def _read_heads(self, places: RecordPlaces) -> FetchedRecords | None:
         """Knowing each payload's exact place first, we can read it straight into its column."""
@@ -192,6 +212,17 @@ def _common_format(filled: Sequence[tuple[Shard, RecordHeader]]) -> str | None:
                 f"format={INSIGHTFACE!r} if all their labels are classes."
             )
     return filled[0][1].format if filled else None
+
+
+def _check_indexes(shards: Sequence[Shard], headers: Sequence[RecordHeader], context: OpenContext) -> None:
+    for shard, header in zip(shards, headers, strict=True):
+        if UNLISTED in header.notes:
+            context.refuse("partial_index", f"{shard.entry.path!r} {_PARTIAL}")
+        if "unsure" in header.notes and "partial_index" in context.accept and context.rules != Rules.V1:
+            raise DataError(
+                f"An .idx is to choose the records of {shard.entry.path!r}, but S3 refused the request for "
+                "it. Give the server access to the .idx, or s3:ListBucket if there is none."
+            )
 
 
 def _warnings(shards: Sequence[Shard], headers: Sequence[RecordHeader]) -> list[str]:
