@@ -1,5 +1,6 @@
 """A stored file as a Python file, and as the bytes that it holds once decompressed."""
 
+import gzip
 import io
 import zlib
 from collections.abc import Callable
@@ -12,9 +13,15 @@ from batchwire_server.storage.files import Entry, File
 from batchwire_server.storage.storage import Storage
 
 COMPRESSED_EXTENSIONS = ("gz", "gzip", "zst", "zstd", "bz2")
-_MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2"}
-CODECS = tuple(_MAGIC.values())
+_MAGIC = {
+    b"\x1f\x8b\x08": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+}
+_MAGIC |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
+CODECS = frozenset(_MAGIC.values())
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after one byte. pzstd's files start with such a frame
+_LONG_WINDOW = "requires too much memory"  # zstd's words. pyarrow has no way to raise its limit
+_TAR_RECORD_BYTES = 10240
 _FETCH_BYTES = 8 * MIB
 
 
@@ -31,6 +38,13 @@ def inflated_head(head: bytes) -> bytes:
         return zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head, len(head))
     except zlib.error:
         return b""
+
+
+def _may_be_padded(storage: Storage, file: File) -> bool:
+    """bsdtar pads what it compresses into a pipe with zeros, to a whole record. pyarrow refuses those."""
+    if not file.size or file.size % _TAR_RECORD_BYTES:
+        return False
+    return storage.read(file, 0, 1)[0] == 0x1F and storage.read(file, file.size - 1, 1)[0] == 0
 
 
 class StoredFile(io.RawIOBase):
@@ -74,7 +88,10 @@ class ByteStream:
         ahead_bytes = _FETCH_BYTES if entry.file.remote else MIB if compression else 8 * KIB
         self._file = io.BufferedReader(StoredFile(storage, entry.file), max(1, min(ahead_bytes, self._size)))
         if compression:
-            inner = pa.CompressedInputStream(pa.PythonFile(self._file, "r"), compression)
+            if compression == "gzip" and _may_be_padded(storage, entry.file):
+                inner = gzip.open(self._file)  # noqa: SIM115 (it holds no descriptor)
+            else:
+                inner = pa.CompressedInputStream(pa.PythonFile(self._file, "r"), compression)
             self._file = io.BufferedReader(inner, 256 * KIB)
         self.position = 0
 
@@ -97,7 +114,13 @@ class ByteStream:
     def _counted(self, read: Callable[[int], bytes], most: int) -> bytes:
         try:
             data = read(most if self._compression else min(most, self._size - self.position))
-        except (pa.ArrowException, OSError) as error:
+        except (pa.ArrowException, OSError, EOFError, zlib.error) as error:
+            if _LONG_WINDOW in str(error):
+                raise DataError(
+                    f"{self._path!r} was compressed with a zstd window of over 128 MiB, as by --long=28 or "
+                    "more, which is not read. Decompress it with `zstd -d --long=31`, or compress it again "
+                    "with --long=27 or less."
+                ) from error
             raise DataError(
                 f"{self._path!r} is truncated or damaged: its {self._compression} stream cannot be read "
                 f"({str(error).strip()}). Write or copy it again."

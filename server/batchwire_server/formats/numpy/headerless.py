@@ -2,14 +2,16 @@
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import xxhash
 
 from batchwire import DataError, Raw
 from batchwire._shared.columns import dtype_from_text, dtype_to_text
-from batchwire_server.formats import Format, ShardsByColumn, SourceFiles, extension_of
+from batchwire._shared.data.rules import Rules
+from batchwire_server.formats import Format, SourceFiles, extension_of
 from batchwire_server.formats.files import LFS_ADVICE, LFS_MAGIC
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.numpy.header import MAGIC, NpyHeader
@@ -18,11 +20,13 @@ from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, check_rows
 from batchwire_server.formats.numpy.stored_array import StoredArray
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
+from batchwire_server.formats.rescanning import rescanned
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
 _NOTES = frozenset("csv idx ipynb json jsonl log md pkl py sh sha256 toml tsv txt yaml yml".split())  # noqa: SIM905
 """The extensions of what tokenizers leave beside their output."""
+_PACKED = (*COMPRESSED_EXTENSIONS, "xz", "lz4", "zip", "npz", "tar", "parquet", "arrow", "pt", "safetensors")
 _LLMC_HEADER = struct.Struct("<3i")  # magic, version, tokens
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -97,37 +101,58 @@ class RawFormat(Format):
         return first
 
     def wrote(self, shard: Shard) -> bool:
-        return self._raw is None or shard.header == _header(self._raw)
+        return self._raw is None or _header(self._raw).items() <= shard.header.items()
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         assert self._raw
         if (head := _head(entry, context)).startswith(LFS_MAGIC):
             raise DataError(f"{entry.path!r} {LFS_ADVICE}")
-        return _shard(entry, self._raw, head)
+        problem = _misreading(entry, head, self._raw) if self._raw.header_bytes is None else ""
+        try:
+            shard = _shard(entry, self._raw, head)
+        except DataError:
+            _refuse(entry, problem)  # which is the likelier cause
+            raise
+        return replace(shard, header=shard.header | {"problem": problem})
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
-        return _open(RawFormat(self._raw or _raw_of(shards[0])), shards, context)
+        raw = self._raw or _raw_of(shards[0])
+        if context.rules != Rules.V1 and (self._raw is None or raw.header_bytes is None):
+            unsaid = RawFormat(replace(raw, header_bytes=None))
+            for shard in rescanned(shards, context, outdated=_is_unchecked, describe=unsaid.describe):
+                _refuse(shard.entry, shard.header.get("problem", ""))
+        # The reader holds a manifest's headers against the files, and no problem counts from here on.
+        cleared = [replace(shard, header=shard.header | {"problem": ""}) for shard in shards]
+        return _open(RawFormat(replace(raw, header_bytes=raw.header_bytes or 0)), cleared, context)
 
-    def warnings(self, shards: ShardsByColumn, context: OpenContext, *, detected: bool) -> Iterator[str]:
-        """Any bytes may be tokens, so none of these is an error."""
-        if not (self._raw and shards[""]) or self._raw.header_bytes:
-            return
-        entry, dtype = shards[""][0].entry, self._raw.dtype
-        head = _head(entry, context)
-        if head.startswith(MAGIC) or LLMC.recognises(head):
-            yield (
-                f"{entry.path!r} starts with {'an npy' if head.startswith(MAGIC) else 'an llm.c'} header, "
-                "which Raw serves as rows. Leave `format` out, or pass header_bytes."
+
+def _misreading(entry: Entry, head: bytes, raw: Raw) -> str:
+    """A sign that a file is not a bare array of this dtype, with the cure. Empty if there is none."""
+    if head.startswith(MAGIC) and b"'descr'" in head:
+        return "starts with an npy header, which Raw would serve as rows. Leave `format` out"
+    if LLMC.recognises(head):
+        return "starts with an llm.c header, which Raw would serve as rows. Leave `format` out"
+    if (extension := extension_of(entry.name)) in _PACKED:
+        return f"is named as a .{extension} file, whose stored bytes Raw would serve as rows. Unpack it"
+    if raw.dtype in (np.dtype("<u2"), np.dtype("<i2")) and not raw.shape and entry.file.size % 4 == 0:
+        low, high = np.frombuffer(head, "<u2").reshape(-1, 2).T
+        if len(low) >= 32 and high.max() < 4 and np.median(low) > 255:
+            return (
+                f'starts as 32-bit tokens do: as {raw.dtype}, every second value is tiny. Use Raw("uint32")'
             )
-        elif packed := [s.entry for s in shards[""] if extension_of(s.entry.name) in COMPRESSED_EXTENSIONS]:
-            yield f"{packed[0].path!r} seems compressed, but Raw serves its bytes as they are. Unpack it."
-        elif dtype in (np.dtype("<u2"), np.dtype("<i2")) and not self._raw.shape and entry.file.size % 4 == 0:
-            low, high = np.frombuffer(head, "<u2").reshape(-1, 2).T
-            if len(low) >= 32 and high.max() < 4 and np.median(low) > 255:
-                yield (
-                    f"Every second value at the start of {entry.path!r} is tiny, as when 32-bit tokens are "
-                    f'read as {dtype}. Try Raw("uint32").'
-                )
+    return ""
+
+
+def _refuse(entry: Entry, problem: str) -> None:
+    if problem:
+        raise DataError(
+            f"{entry.path!r} {problem}, or give Raw its header_bytes. With header_bytes=0, all is data."
+        )
+
+
+def _is_unchecked(shard: Shard) -> bool:
+    """Whether its header is from a manifest of release 0.1, and skips no bytes."""
+    return "problem" not in shard.header and not shard.header["start"]
 
 
 class LlmcFormat(Format):
