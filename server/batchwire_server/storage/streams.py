@@ -4,6 +4,7 @@ import gzip
 import io
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import pyarrow as pa
 
@@ -89,7 +90,7 @@ class ByteStream:
         self._file = io.BufferedReader(StoredFile(storage, entry.file), max(1, min(ahead_bytes, self._size)))
         if compression:
             if compression == "gzip" and _may_be_padded(storage, entry.file):
-                inner = gzip.open(self._file)  # noqa: SIM115 (it holds no descriptor)
+                inner: Any = gzip.open(self._file)  # noqa: SIM115 (it holds no descriptor)
             else:
                 inner = pa.CompressedInputStream(pa.PythonFile(self._file, "r"), compression)
             self._file = io.BufferedReader(inner, 256 * KIB)
