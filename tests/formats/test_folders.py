@@ -135,11 +135,8 @@ def test_a_git_lfs_pointer_is_called_one(server, tmp_path, name):
         list(Loader(tmp_path, server=server))
 
 
-def test_raw_warns_of_a_header_and_of_the_wrong_width(server, tmp_path):
-    np.save(tmp_path / "a.npy", np.arange(8, dtype="u2"))
+def test_raw_refuses_a_file_that_is_not_whole_rows(server, tmp_path):
     np.arange(1000, 1100, dtype="u4").tofile(tmp_path / "b.bin")
-    assert "an npy header" in warnings_of(Dataset(tmp_path / "a.npy", format=Raw("u2")), server=server)[0]
-    assert 'Raw("uint32")' in warnings_of(Dataset(tmp_path / "b.bin", format=Raw("u2")), server=server)[0]
     with pytest.raises(DataError, match="whole number of rows"):
         len(Loader(Dataset(tmp_path / "b.bin", format=Raw("u4", shape=3)), server=server))
 

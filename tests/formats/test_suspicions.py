@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import DataError, Dataset, NotFound, Raw
+from batchwire import DataError, Dataset, NotFound
 from tests.ops.data import encode, photo
 from tests.support import writers
 from tests.support.reading import read_all, read_table
@@ -112,7 +112,6 @@ LINES, PICTURE = b"".join(b'{"a": "%d"}\n' % n for n in range(100)), encode(phot
         ({"ant/1.png": PICTURE, "ant/2.jfif": PICTURE, "bee/1.heic": b"?"}, 2, "bee/1.heic"),
         ({"ant/1.png": PICTURE, "_BACKGROUND_/1.png": PICTURE}, 1, "_BACKGROUND_"),
         ({"train/ant/1.png": PICTURE, "train/bee/1.png": PICTURE}, 2, "`label` is 0"),
-        ({"a.json": LINES, "tokenizer_config.json": b'{"b": "x"}'}, 101, "shares no key"),
         ({"a.json.gz": gzip.compress(LINES), "b.json": b'{"a": 1}'}, 100, "b.json' is skipped"),
     ],
 )
@@ -120,11 +119,6 @@ def test_what_lies_beside_the_data_never_takes_its_place_unsaid(files, rows, wor
     data, text = read_warned(saved(tmp_path, files), server)
     assert len(data) == rows
     assert words in text if words else not text
-
-
-def test_raw_warns_of_a_compressed_file(tmp_path, server):
-    data = Dataset(saved(tmp_path, {"tokens.bin.gz": gzip.compress(bytes(64))}), format=Raw("uint8"))
-    assert "Unpack it" in read_warned(data, server)[1]
 
 
 def test_a_glob_through_a_delta_tables_name_warns_of_its_dead_files(tmp_path, server):

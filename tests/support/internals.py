@@ -5,6 +5,7 @@ from batchwire._shared.columns import Column, Kind, object_array
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire._shared.columns.to_numpy import to_numpy
 from batchwire._shared.data.dataset import choices_of
+from batchwire._shared.data.rules import Rules
 from batchwire._shared.data.shares import Rounds
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.wire import SERVICE, data_to_message
@@ -40,6 +41,7 @@ from batchwire_server.formats.parquet import pages
 from batchwire_server.formats.parquet.footer import Footer
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.formats.recordio import framing, reading
+from batchwire_server.formats.webdataset import reading as webdataset_reading
 from batchwire_server.ops.stage import OpInput
 from batchwire_server.order import Batching
 from batchwire_server.order.v1.epoch import EpochOrder

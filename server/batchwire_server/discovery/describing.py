@@ -137,7 +137,7 @@ def _admit(listing: Listing, option: str | Raw | None, context: OpenContext, rep
                     report(error)
                     groups[name].append(None)
                 context.progress.advance()
-    return dataclasses.replace(inventory, groups=_complete(groups))
+    return dataclasses.replace(inventory, format=format, groups=_complete(groups))
 
 
 def _complete(groups: Mapping[str, Sequence[Shard | None]]) -> dict[str, list[Shard]]:

@@ -70,6 +70,8 @@ class OpenContext:
     """Columns that a Cast names, whose shards may therefore differ in having integers or floats."""
     null_missing: bool = False
     """Whether a column that a shard lacks is null there."""
+    comparing: bool = False
+    """Whether the columns are only to be compared, as by a filter, so that a missing key may be a null."""
     manifest_scans: dict[str, bytes] = field(default_factory=dict)
     """The results of scans that the dataset's manifest holds. They serve this dataset alone."""
     indexing: bool = False

@@ -16,6 +16,7 @@ from batchwire._shared.columns.arrow_types import (
     scalar_form,
 )
 from batchwire._shared.columns.from_arrow import list_elements, missing_value, null_mask, plain, to_tensor
+from batchwire._shared.columns.json_text import is_json
 from batchwire_server.ops.stage import BadCell, OpInput, allocate, each, reject
 
 IS_NULL = "is null. Use Ragged to keep nulls, FillNull to replace them, or a filter to leave them out."
@@ -27,7 +28,7 @@ def arrow_form(kind: pa.DataType) -> Form | None:
 
     def scalar(kind: pa.DataType) -> Form | None:
         if is_extension(kind):
-            return arrow_form(kind.storage_type)
+            return None if is_json(kind) else arrow_form(kind.storage_type)
         if is_text(kind):
             return np.dtype("U"), ()
         return None if pa.types.is_time(kind) else scalar_form(kind)

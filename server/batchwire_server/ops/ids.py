@@ -9,6 +9,7 @@ import pyarrow as pa
 from batchwire._shared.columns import Column, Kind, object_array
 from batchwire._shared.columns.arrow_types import is_any_list, is_bytes, is_tensor, is_text, scalar_form
 from batchwire._shared.columns.from_arrow import list_elements, null_mask, plain, to_tensor
+from batchwire._shared.columns.json_text import is_json
 from batchwire_server.base.rows import BadRows
 from batchwire_server.ops import column_values
 from batchwire_server.ops.stage import BadCell, ColumnStage, OpInput, each, retyped
@@ -79,7 +80,8 @@ def ids_stage(given: OpInput, column: Column, numbering: Numbering) -> ColumnSta
 def _storage(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
         return _storage(kind.value_type)
-    return _storage(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
+    wraps = isinstance(kind, pa.BaseExtensionType) and not is_json(kind)
+    return _storage(kind.storage_type) if wraps else kind
 
 
 def _ids_type(kind: pa.DataType) -> pa.DataType:

@@ -10,14 +10,16 @@ import numpy as np
 
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows
+from batchwire._shared.columns.json_text import json_holds
 from batchwire._shared.columns.to_numpy import to_numpy
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, take_rows
+from batchwire_server.formats.row_groups.types import has_json
 from batchwire_server.ops.stage import FirstRows, OpInput, Stage, zoned_type
 from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, ask, asker
 from batchwire_server.python.pool import WorkerPool
-from batchwire_server.python.worker.parcel import BYTES, KEPT, TEXT, pack_batch, pack_inputs
+from batchwire_server.python.worker.parcel import BYTES, JSON, KEPT, TEXT, pack_batch, pack_inputs
 
 
 class MapStage(Stage):
@@ -152,5 +154,7 @@ def _keeping_zone(made: Column, given: Column | None) -> Column:
 
 def _kind_if_handed_on(column: Column) -> str:
     """For a first value that does not show its type, such as a null, or that only Arrow can hold."""
+    if column.arrow_type is not None and has_json(column.arrow_type) and json_holds(column.arrow_type):
+        return JSON
     name = str(column.arrow_type).removeprefix("large_")
     return {"string": TEXT, "binary": BYTES}.get(name, KEPT)

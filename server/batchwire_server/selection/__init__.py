@@ -75,7 +75,7 @@ class Selection:
         """The stored columns that these names read, for the rows kept so far."""
         columns = tuple(dict.fromkeys(stored_column(self.open_reader, self.context, name) for name in names))
         columns = tuple(self._aliases.get(name, name) for name in columns)
-        probe = self.open_reader(replace(self.context, columns=columns, ragged=frozenset()))
+        probe = self.open_reader(replace(self.context, columns=columns, ragged=frozenset(), comparing=True))
         if not np.array_equal(probe.layout.section_rows, self.stored.layout.section_rows):
             raise DataError(
                 f"In {self.stored.shards[0].entry.path!r} or its neighbours, the columns {columns} of the "

@@ -14,6 +14,7 @@ from batchwire._shared.data.dataset import Filter
 from batchwire_server.formats.reader import Bounds
 from batchwire_server.selection.comparing import Comparison, is_one
 from batchwire_server.selection.fields import NamedField
+from batchwire_server.selection.json_conditions import JsonCondition
 
 _KERNELS = {
     "==": "equal",
@@ -34,7 +35,12 @@ class Predicate:
             name: Comparison(field.column, holds_dates=name in date_partitions)
             for name, field in self._fields.items()
         }
-        self._clauses = [[_Condition(self._scales[name], op, value) for name, op, value in c] for c in filter]
+        self._clauses = [[self._bound(*condition) for condition in clause] for clause in filter]
+
+    def _bound(self, name: str, op: str, value: Any) -> "_Condition | JsonCondition":
+        if self._fields[name].holds_json:
+            return JsonCondition(name, op, value)
+        return _Condition(self._scales[name], op, value)
 
     def mask(self, rows: Rows) -> np.ndarray:
         """Which rows are kept. With no negation above the conditions, a null counts as false."""

@@ -3,6 +3,7 @@
 Saved states rest on these hashes, and so do users' held-out sets. They can never change.
 """
 
+import json
 import re
 from decimal import Decimal
 
@@ -13,6 +14,7 @@ from pyarrow import types as t
 
 from batchwire import DataError
 from batchwire._shared.columns.from_arrow import to_tensor
+from batchwire._shared.columns.json_text import is_json
 from batchwire._shared.data.choices import Split
 from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.base.rows import BadRows
@@ -61,8 +63,9 @@ def value_codes(comparison: Comparison, values: np.ndarray | pa.Array) -> np.nda
     if t.is_null(kind):
         return np.full(len(array), _NULL, np.uint64)
     if t.is_large_binary(kind) or t.is_decimal(kind):
+        code = _json_code if is_json(comparison.column.arrow_type) else _code
         encoded = array.dictionary_encode(null_encoding="encode")
-        return np.array(list(map(_code, encoded.dictionary.to_pylist())), np.uint64)[
+        return np.array(list(map(code, encoded.dictionary.to_pylist())), np.uint64)[
             encoded.indices.to_numpy()
         ]
     numbers, nulls = to_tensor(array)
@@ -74,6 +77,16 @@ def value_codes(comparison: Comparison, values: np.ndarray | pa.Array) -> np.nda
         nanoseconds = int(comparison.seconds * 10**9) if t.is_temporal(comparison.stored) else 1
         codes = numbers.astype(np.uint64) * np.uint64(max(nanoseconds, 1) % 2**64)
     return codes if nulls is None else np.where(nulls, np.uint64(_NULL), codes)
+
+
+def _json_code(text: bytes | None) -> int:
+    """The code that the value would have in a column of its own type."""
+    value = text and json.loads(text)
+    if isinstance(value, float) and not (abs(value) < 2.0**63 and value.is_integer()):
+        return int(np.float64(value).view(np.uint64))
+    if isinstance(value, int | float):
+        return int(value) % 2**64
+    return _code(value.encode(errors="surrogatepass") if isinstance(value, str) else text)
 
 
 def _code(value: bytes | Decimal | None) -> int:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from batchwire import DataError, Dataset, Mix, __version__
 from batchwire._shared.columns import Column, Kind
+from batchwire._shared.columns.json_text import JSON, json_holds
 from batchwire._shared.columns.to_arrow import arrow_field
 from batchwire._shared.data.dataset import source_names, weights_of
 from batchwire._shared.errors import InvalidRequest
@@ -25,6 +26,7 @@ from batchwire_server.engine.datasets.identity import (
     source_fingerprint,
 )
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
+from batchwire_server.formats.row_groups.types import has_json, has_struct
 from batchwire_server.order import ORDERS, Order, OrderInputs, version_for
 from batchwire_server.python import IterableSource
 
@@ -175,4 +177,8 @@ def common_column(a: Column, b: Column) -> Column | None:
     # Only one of them may be known to have no nulls. The other's form can hold both.
     if Kind.RAGGED not in (a.kind, b.kind) and arrow_field(a).type == arrow_field(b).type:
         return replace(a if a.kind is Kind.ARROW else b, has_nulls=a.has_nulls or b.has_nulls)
+    # Objects whose keys or types differ between the datasets, as they may between one dataset's lines.
+    kinds = [column.arrow_type for column in (a, b)]
+    if None not in kinds and all(map(json_holds, kinds)) and any(has_struct(k) or has_json(k) for k in kinds):
+        return Column(a.name, Kind.ARROW, arrow_type=JSON, masked=a.masked)
     return None

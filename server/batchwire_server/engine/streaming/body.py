@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from batchwire._shared.columns import Column, Kind, Rows, Values
 from batchwire._shared.columns.chunks import ColumnGroups
-from batchwire._shared.columns.to_arrow import to_arrow
+from batchwire._shared.columns.json_text import JSON
+from batchwire._shared.columns.to_arrow import as_json, to_arrow
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.rows import Destinations
@@ -151,7 +152,8 @@ def _join(column: Column, shares: Sequence[PlacedRows], order: np.ndarray | None
     pieces = []
     for _, columns, rows in shares:
         own = next(theirs for theirs in columns if theirs.name == column.name)
-        pieces.append(rows[column.name] if own.kind is column.kind else to_arrow(own, rows[column.name]))
+        piece = rows[column.name] if own.kind is column.kind else to_arrow(own, rows[column.name])
+        pieces.append(as_json(piece) if column.arrow_type == JSON else piece)
     if order is None:
         return pieces[0]
     joined = pa.concat_arrays(pieces) if column.kind is Kind.ARROW else np.concatenate(pieces)

@@ -20,12 +20,11 @@ from batchwire_server.formats.row_groups.schema import UnifiedSchema
 class RowGroupReader(Reader):
     """A subclass sets `format`, and says how to `decode` one group."""
 
-    schemaless = False
-    """Whether its shards' columns and types follow from their rows, and so are expected to differ."""
+    schema_class = UnifiedSchema
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self.shards, self.context = shards, context
-        self.schema = UnifiedSchema(shards, context, schemaless=self.schemaless)
+        self.schema = self.schema_class(shards, context)
         self.columns, self.warnings = self.schema.columns, self.schema.warnings
         self.date_partitions = self.schema.date_partitions
         group_rows = [rows for shard in shards for rows in shard.header["rows"]]

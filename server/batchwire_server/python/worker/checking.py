@@ -12,6 +12,7 @@ from batchwire_server.python.worker import nested
 from batchwire_server.python.worker.parcel import (
     BYTES,
     DENSE,
+    JSON,
     KEPT,
     NESTED,
     RAGGED,
@@ -145,6 +146,8 @@ def _fit(field: Field, dtype: np.dtype, value: Any) -> Any:
         return None
     if kind in (TEXT, BYTES):
         return as_bytes(name, value, text=kind == TEXT)
+    if kind == JSON:
+        return nested.as_json(name, value)
     if kind == NESTED:
         return marshal.dumps(nested.fitted(name, form, value))
     array = as_array(name, value)

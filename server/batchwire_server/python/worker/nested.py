@@ -5,12 +5,13 @@ A worker holds each value to that form and makes it plain, since pyarrow would d
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchwire_server.python.worker.parcel import BYTES, TEXT
+from batchwire_server.python.worker.parcel import BYTES, JSON, TEXT
 from batchwire_server.python.worker.values import BINARY, Misfit, as_array, as_bytes, convert, shows_no_type
 
 if TYPE_CHECKING:
@@ -26,6 +27,20 @@ def is_nested(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(isinstance(item, (str, *BINARY)) or is_nested(item) for item in value)
     return isinstance(value, Mapping)
+
+
+def is_json_object(value: Any) -> bool:
+    """Whether it is a dict, or a list with one inside, that holds only what `json.loads` could give."""
+    classes, pending = set(), [value]
+    while pending:
+        classes.add(type(item := pending.pop()))
+        if type(item) is dict and all(type(key) is str for key in item):
+            pending += item.values()
+        elif type(item) is list:
+            pending += item
+        elif type(item) not in (str, int, float, bool, type(None)):
+            return False
+    return dict in classes
 
 
 def form_of(name: str, value: Any) -> NestedType:
@@ -72,6 +87,26 @@ def fitted(name: str, form: NestedType, value: Any) -> Any:
     return convert(name, array, np.dtype(dtype)).tolist()
 
 
+def as_json(name: str, value: Any) -> bytes:
+    """Arrays become lists. `json` would also turn a key such as 1 into text, so that is refused first."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufO":
+            return plain(value.tolist())
+        if value is None or isinstance(value, str | int | float):
+            return value
+        raise Misfit(
+            f"Column {name!r} is JSON, which cannot hold this {type(value).__name__}. "
+            "Return text, numbers, bools, and lists of them or dicts whose keys are text."
+        )
+
+    return json.dumps(plain(value), ensure_ascii=False).encode(errors="backslashreplace")
+
+
 def arrow_type(form: NestedType) -> pa.DataType:
     import pyarrow as pa
 
@@ -80,6 +115,8 @@ def arrow_type(form: NestedType) -> pa.DataType:
             return pa.struct({key: arrow_type(its) for key, its in forms.items()})
         case ("list", its):
             return pa.list_(arrow_type(its))
+        case (kind,) if kind == JSON:
+            return pa.json_()
         case ("number", dtype):
             return pa.from_numpy_dtype(np.dtype(dtype))
         case ("array", dtype, rest):

@@ -18,6 +18,7 @@ from batchwire._shared.columns import dtype_from_text, dtype_to_text, object_arr
 
 DENSE, RAGGED, TEXT, BYTES = "dense", "ragged", "text", "bytes"
 NESTED = "nested"  # a dict or list, which travels as marshalled bytes
+JSON = "json"  # any value that JSON can hold, which travels as its text
 KEPT = "kept"  # a column that Map hands on untouched, such as a struct; it need not travel back
 
 Shapes = list[tuple[int, ...] | None]

@@ -24,9 +24,10 @@ from batchwire._shared.children.channel import POLL_S, Channel
 from batchwire._shared.data.dataset import runs_once
 from batchwire._shared.user_code import WorkerInfo
 from batchwire_server.base.hashing import derive
+from batchwire_server.python.worker import nested
 from batchwire_server.python.worker.checking import RowCheck, batch_of, copy_row, describe, named
 from batchwire_server.python.worker.code_hash import hash_of_code
-from batchwire_server.python.worker.parcel import KEPT, Field, MapInputs, ParcelWriter, plain
+from batchwire_server.python.worker.parcel import JSON, KEPT, Field, MapInputs, ParcelWriter, plain
 from batchwire_server.python.worker.row_generators import generators
 from batchwire_server.python.worker.surroundings import Surroundings
 from batchwire_server.python.worker.values import Misfit
@@ -127,7 +128,7 @@ class Worker:
             handed_on = {
                 name: kind for name, kind in kinds.items() if name in made and made[name] is given[name]
             }
-            return _describe_mapped(made, handed_on, wanted)
+            return _describe_mapped(made, handed_on, wanted, kinds)
         except BaseException as error:
             return _explain(error)
 
@@ -145,7 +146,8 @@ class Worker:
                 for name, kind in kinds.items()
                 if name in made and (made[name] is given[name] or made[name][0] is given[name][0])
             }
-            return _describe_mapped({name: values[0] for name, values in made.items()}, handed_on, wanted)
+            first = {name: values[0] for name, values in made.items()}
+            return _describe_mapped(first, handed_on, wanted, kinds)
         except BaseException as error:
             return _explain(error)
 
@@ -315,11 +317,14 @@ def _describe(row: Mapping[Any, Any], wanted: Wanted) -> tuple[list[Any], list[s
 
 
 def _describe_mapped(
-    row: Mapping[Any, Any], handed_on: dict[str, str], wanted: Wanted
+    row: Mapping[Any, Any], handed_on: dict[str, str], wanted: Wanted, kinds: dict[str, str]
 ) -> tuple[list[Any], list[str]]:
     fields = []
     for name, value in row.items():
-        if name not in handed_on or isinstance(value, str | bytes):
+        from_json = JSON in kinds.values() and name not in handed_on and nested.is_json_object(value)
+        if from_json or handed_on.get(name) == JSON:
+            fields.append(Field(name, JSON, shape=(len(nested.as_json(name, value)),)))
+        elif name not in handed_on or isinstance(value, str | bytes):
             fields.append(describe(name, value, wanted[1]))
         elif type(value) is np.ndarray and not value.dtype.hasobject:
             fields.append(describe(name, value, {name}))  # a list column, so lengths vary
