@@ -128,6 +128,12 @@ class Selection:
             probe = self.probe([choice.by], "split")
             self._keep(side_of_split(probe, choice, self._narrowing.splits, self.context, self.pairing))
         else:
+            if isinstance(choice, Split) and not choice.exact and "table" in self.stored.shards[0].header:
+                raise DataError(
+                    f"{self.stored.shards[0].entry.path!r} belongs to a Delta table, whose rows move between "
+                    "files when it is updated or compacted, and so would change sides in a split. Split by a "
+                    'column, as in by="id". If the table will not change, pass exact=True.'
+                )
             self._keep(self._narrowing.subset_for(choice))
         self._narrowing.splits += isinstance(choice, Split)
 

@@ -29,8 +29,20 @@ _MOST_HASHED = 1000
 
 
 class Predicate:
-    def __init__(self, filter: Filter, columns: Sequence[Column], date_partitions: Collection[str]) -> None:
-        self._fields = {name: NamedField(name, columns) for clause in filter for name, _, _ in clause}
+    def __init__(
+        self,
+        filter: Filter,
+        columns: Sequence[Column],
+        date_partitions: Collection[str],
+        *,
+        json_by_text: bool = False,
+    ) -> None:
+        self._fields = {
+            name: NamedField(name, columns, by_text=json_by_text)
+            for clause in filter
+            for name, _, _ in clause
+        }
+        self.parses_json = any(field.holds_json for field in self._fields.values())
         self._scales = {
             name: Comparison(field.column, holds_dates=name in date_partitions)
             for name, field in self._fields.items()

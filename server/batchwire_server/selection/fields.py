@@ -29,10 +29,11 @@ def stored_column(open_reader: Callable[[OpenContext], Reader], context: OpenCon
 class NamedField:
     """A column, or a field in one. Where a struct is null, so are its fields.
 
-    A field of JSON is JSON too, and is null in each row that lacks it.
+    A field of JSON is JSON too, and is null in each row that lacks it. With `by_text`, a name that
+    ends at a whole cell of JSON gives the cell's text.
     """
 
-    def __init__(self, name: str, columns: Sequence[Column]) -> None:
+    def __init__(self, name: str, columns: Sequence[Column], *, by_text: bool = False) -> None:
         roots = (column for column in columns if name == column.name or name.startswith(column.name + "."))
         if (root := max(roots, key=lambda column: len(column.name), default=None)) is None:
             raise unknown_column(name, [column.name for column in columns], "the rows")
@@ -48,6 +49,8 @@ class NamedField:
                 replace(fields[step], name=f"{self.column.name}.{step}"),
                 rest[len(step) + 1 :],
             )
+        if by_text and not rest and is_json(self.column.arrow_type):
+            self.column = replace(self.column, arrow_type=pa.large_string())
         self._in_json, self.holds_json = rest, is_json(self.column.arrow_type)
         if rest:
             self.column = Column(name, Kind.ARROW, arrow_type=JSON)

@@ -2,6 +2,7 @@
 
 from batchwire import DataError
 from batchwire._shared.data.filters import Filter
+from batchwire._shared.data.rules import Rules
 from batchwire_server.base.rows import BadRows
 from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.selection import scans
@@ -12,7 +13,9 @@ from batchwire_server.selection.subsets import Subset
 
 def matching(probe: Reader, filter: Filter, context: OpenContext, pairing: object) -> Subset:
     """`probe` reads the filter's columns."""
-    predicate = Predicate(filter, probe.columns, probe.date_partitions)
+    by_text = context.rules is Rules.V1 and probe.format != "jsonl"
+    predicate = Predicate(filter, probe.columns, probe.date_partitions, json_by_text=by_text)
+    purpose = (filter, pairing, "parsed") if predicate.parses_json else (filter, pairing)
 
     def match(section: int) -> bytes:
         for known in probe.statistics(section):
@@ -21,6 +24,6 @@ def matching(probe: Reader, filter: Filter, context: OpenContext, pairing: objec
         return marks(map(predicate.mask, scans.parts(probe, section, context)))
 
     try:
-        return Matches(probe.layout, scans.scan(probe, context, "filtering rows", (filter, pairing), match))
+        return Matches(probe.layout, scans.scan(probe, context, "filtering rows", purpose, match))
     except BadRows as error:  # no filler can stand in for a row that may or may not be in the dataset
         raise DataError(f"The filter cannot be applied to {probe.shards[0].entry.path!r}: {error}") from error

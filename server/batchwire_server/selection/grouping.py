@@ -35,7 +35,9 @@ def side_of_split(
     probe: Reader, split: Split, earlier_splits: int, context: OpenContext, pairing: object
 ) -> Subset:
     assert split.by
-    field, key = NamedField(split.by, probe.columns), derive(split.seed, earlier_splits)
+    # In JSON Lines, one more line can turn a column of strings into JSON, which must move no row.
+    field = NamedField(split.by, probe.columns, by_text=probe.format != "jsonl")
+    key = derive(split.seed, earlier_splits)
     comparison = Comparison(field.column, user="A split")
     low, high = map(np.uint64, share_edges(split.shares, _PLACES)[split.part : split.part + 2])
 
