@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from pyarrow import flight
 
 from batchwire import DataError, Dataset, Loader, Mix, NotFound, ops
 from tests.support import writers
-from tests.support.internals import jsonl_scanning, to_numpy
+from tests.support.internals import Rules, jsonl_scanning, to_numpy
 from tests.support.opening import manifest_of, opened, parts_of, signed
 from tests.support.reading import read_all
 
@@ -202,6 +203,21 @@ def test_a_value_keeps_its_side_of_a_split_when_its_field_becomes_json(tmp_path,
         side, _ = Dataset(lines_of(tmp_path / name, values + more)).split([0.5, 0.5], by="x.user")
         sides.append([row for row in read_all(side, server=server)["id"].tolist() if row < 60])
     assert sides[0] == sides[1]
+
+
+def test_a_whole_cell_of_stored_json_is_split_by_its_text_and_filtered_by_its_value(tmp_path, server):
+    texts = [json.dumps(f"g{number % 10}") for number in range(20)]
+    table = pa.table({"id": range(20), "x": pa.array(texts, pa.json_()), "text": texts})
+    pq.write_table(table, path := tmp_path / "a.parquet")
+
+    def ids(dataset):
+        return read_all(dataset, server=server)["id"].tolist()
+
+    assert ids(Dataset(path).split([0.5, 0.5], by="x")[0]) == ids(
+        Dataset(path).split([0.5, 0.5], by="text")[0]
+    )
+    assert ids(Dataset(path, filter=[("x", "==", "g1")])) == [1, 11]
+    assert ids(replace(Dataset(path, filter=[("x", "==", '"g1"')]), _rules=Rules.V1)) == [1, 11]
 
 
 @pytest.mark.parametrize("storage", [pa.string(), pa.large_string(), pa.string_view()], ids=str)
