@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from batchwire import Loader
-from tests.cli.commands import json_of, output_of
+from tests.cli.commands import flowed, json_of, output_of
+from tests.support.folders import fill, numbers_in
 from tests.support.numbered import checked, flat, numbered
 from tests.support.operating import batchwire
 from tests.support.reading import read_all
@@ -87,3 +88,12 @@ def test_a_manifest_keeps_the_format_and_says_that_it_keeps_no_filter(tmp_path, 
     options = "--format", "recordio-raw", "--filter", '[("data", "==", b"one")]'
     assert "holds no filter, pack or ops" in batchwire("index", path, "-o", manifest, *options).stderr
     assert read_all(manifest, server=server)["data"].tolist() == [b"one", b"two"]
+
+
+def test_it_refuses_what_opening_does_and_records_what_it_was_told_to_accept(tmp_path, server):
+    folder, manifest = fill(tmp_path / "data", "s-000.npy s-001.npy s-003.npy"), tmp_path / "a.json"
+    refused = batchwire("index", folder, "-o", manifest)
+    assert refused.returncode == 1 and "missing_shards" in refused.stderr and not manifest.exists()
+    assert batchwire("index", folder, "-o", manifest, "--accept", "missing_shards").returncode == 0
+    assert numbers_in(manifest, server) == [0, 1, 2]
+    assert "Accepted missing_shards" in flowed(output_of("inspect", manifest))

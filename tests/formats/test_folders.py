@@ -1,4 +1,4 @@
-"""Folders that are not what they seem, files that are not what their names say, and writers' habits."""
+"""Files that are not what their names say, and writers' habits."""
 
 import datetime as dt
 import json
@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import DataError, Dataset, Error, Loader, Pack, Raw, StateMismatch, ops
-from tests.cli.commands import output_of
+from batchwire import DataError, Dataset, Error, Loader, NotFound, Pack, Raw, StateMismatch, ops
 from tests.support import corpus, writers
+from tests.support.folders import fill
 from tests.support.operating import batchwire
 from tests.support.proxy import Proxy
 from tests.support.reading import read_all, read_table, warnings_of
@@ -20,21 +20,6 @@ from tests.support.servers import free_port
 
 FAULTS = corpus.ROOT.parent / "faults" / "files"
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 12345\n"
-
-
-def fill(folder, names):
-    """Each parquet, JSON Lines or tar file gets one row. The rest are not read."""
-    for number, name in enumerate(names.split()):
-        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name.endswith(".parquet"):
-            pq.write_table(pa.table({"x": [number]}), path)
-        elif name.endswith(".jsonl"):
-            writers.write_jsonl(path, [{"x": number}])
-        elif name.endswith(".tar"):
-            writers.write_tar(path, [{"__key__": "k", "cls": number}])
-        else:
-            path.write_text("{}" if name.endswith(".json") else "unread")
-    return folder
 
 
 def write(path, **columns):
@@ -46,82 +31,19 @@ def write(path, **columns):
 @pytest.mark.parametrize(
     ("names", "words"),
     [
-        ("data/train-0.parquet data/test-0.parquet", "several splits*/data/train*'"),
-        ("train/a.jsonl validation/a.jsonl", "several splits*/train'"),
-        ("train/cat/a.jpg train/dog/a.jpg val/cat/a.jpg", "several splits*/train'"),
-        ("en/c4-train.0.jsonl de/c4-train.0.jsonl en/c4-validation.0.jsonl", "several splits*/**/*train*'"),
-        ("p-00000-of-00003.parquet p-00002-of-00003.parquet", "there are 3*number 1 is missing"),
-        ("p-1-of-3.jsonl p-3-of-3.jsonl", "number 2 is missing"),
-        ("p-0-of-1.parquet p-0-of-2.parquet p-1-of-2.parquet", "sets of 1 and of 2"),
-        ("s-000.tar s-001.tar s-003.tar", "number 2 is missing"),
-        ("a.parquet _b.parquet", "_b.parquet' looks like data"),
-        ("a.parquet _key=1/b.parquet", "_key=1' looks like data"),
-        ("cat/a.jpg dog/_DSC1.jpg dog/b.jpg", "_DSC1.jpg' looks like data"),
-        ("t/a.parquet t/_delta_log/0.json", "a Delta Lake table*Name that folder"),
-        ("data/a.parquet metadata/v1.metadata.json", "an Iceberg table"),
-        ("0.parquet 0.tar", 'format="webdataset"'),
-        ("cat/a.jpg cat/b.jpg dog/a.jpg preview.png", "no `label`"),
-        ("k=en/a.parquet k=NULL/a.parquet", "gives the text 'NULL'"),
-    ],
-)
-def test_a_folder_that_is_not_what_it_seems_gets_one_warning(server, tmp_path, bucket, names, words):
-    folder = fill(tmp_path / "d", names)
-    for source in folder, bucket.put(folder):
-        [warning] = warnings_of(source, server=server)
-        first, _, rest = words.partition("*")
-        assert first in warning and rest in warning
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        "train-00000-of-00002.parquet train-00001-of-00002.parquet README.md _SUCCESS .a.parquet.crc "
-        "._a.parquet",
-        "part-00000-ab12.parquet part-00003-ab12.parquet part-00004-ab12.parquet part-00005-ab12.parquet",
-        "a.parquet _temporary/0/b.parquet _metadata .cache/c.parquet logo.png stats.json",
-        "20240101.jsonl 20240102.jsonl 20240103.jsonl 20240105.jsonl stats.json logo.png",
-        "train/a.jpg plane/a.jpg test_tube/a.jpg car/a.jpg boat/a.jpg labels.json",
-        "s-001.tar s-002.tar s-001_stats.json",
-        "contest.parquet training_set.parquet",
-    ],
-)
-def test_a_clean_folder_is_silent(server, tmp_path, names):
-    assert not warnings_of(fill(tmp_path, names), server=server)
-
-
-def test_files_that_were_chosen_on_purpose_are_silent(server, tmp_path):
-    fill(tmp_path, "split=train/0-of-3.parquet split=train/1-of-3.parquet split=test/a.parquet")
-    assert not warnings_of(tmp_path / "split=train/0-of-*", server=server)
-    assert not warnings_of(sorted(tmp_path.glob("*/*")), server=server)
-
-
-def test_inspect_lists_a_warning_in_place_of_no_problems(tmp_path):
-    text = output_of("inspect", fill(tmp_path, "train.parquet test.parquet"))
-    assert "several splits" in text and "No problems" not in text
-
-
-def test_a_released_format_wins_whatever_lies_beside_it(server, tmp_path):
-    fill(tmp_path, "a.parquet b.jsonl c.tar d.jpg e.arrow f.bin")
-    with pytest.warns(UserWarning, match="is read as parquet"):
-        assert read_table(tmp_path, server=server) == [{"x": 0}]
-
-
-@pytest.mark.parametrize(
-    ("names", "words"),
-    [
         ("a.csv", "does not read CSV.*read_csv"),
         ("a.csv.gz meta.json", "does not read CSV"),
         ("a.h5", "does not read HDF5.*from_indexable"),
         ("a.zarr/zarr.json a.zarr/c/0", "does not read Zarr"),
         ("x/.zarray x/0.0", "does not read Zarr"),
         ("index.json shard.00000.mds", "MDS.*LocalDataset"),
-        ("train.bin prepare.py", r'Raw\("uint16"\)'),
-        ("a.npy", r'not in npy format.*Raw\("uint16"\)'),
+        ("train.bin:text prepare.py", r'Raw\("uint16"\)'),
+        ("a.npy:text", r'not in npy format.*Raw\("uint16"\)'),
     ],
 )
 def test_what_is_not_read_is_named_with_the_way_forward(server, tmp_path, names, words):
     fill(tmp_path, names)
-    for source in tmp_path, *([tmp_path / names] if " " not in names else []):
+    for source in tmp_path, *([tmp_path / names.partition(":")[0]] if " " not in names else []):
         with pytest.raises(Error, match=words):
             len(Loader(source, server=server))
 
@@ -148,7 +70,8 @@ def test_each_npz_may_be_one_row(server, tmp_path):
     images = np.random.default_rng(0).integers(0, 255, (12, 3, 4, 4), np.uint8)
     for number, image in enumerate(images):
         np.savez_compressed(tmp_path / f"{number}.npz", image=image, label=number, box=np.ones(number))
-    assert "npz-files" in warnings_of(Dataset(tmp_path, columns=["image"]), server=server)[0]
+    with pytest.raises(DataError, match="npz-files"):
+        read_all(Dataset(tmp_path, columns=["image"]), server=server)
     found = read_all(
         Dataset(tmp_path, format="npz-files", ops=[ops.Ragged("box")]), shuffle=True, server=server
     )
@@ -226,6 +149,11 @@ def test_a_filter_takes_dotted_fields_unless_a_column_has_that_name(server, tmp_
 def test_an_older_spelling_of_a_null_partition_is_one_among_numbers(server, tmp_path, null):
     fill(tmp_path, f"year=2024/a.parquet year={null}/a.parquet")
     assert {row["x"]: row["year"] for row in read_table(tmp_path, server=server)} == {0: 2024, 1: None}
+
+
+def test_such_a_spelling_is_a_word_among_words(server, tmp_path):
+    fill(tmp_path, "lang=en/a.parquet lang=nan/a.parquet")
+    assert [row["lang"] for row in read_table(tmp_path, server=server)] == ["en", "nan"]
 
 
 def test_nulls_that_a_filter_has_removed_do_no_harm(server, tmp_path):
@@ -333,3 +261,31 @@ def test_a_second_server_opens_without_scanning_again(serve, s3, bucket, tmp_pat
         assert Loader(data, server=second).num_rows == len(expected)
         assert proxy.stats()["bytes"] - before <= 3 * 1024
         assert read_table(data, 99, server=second) == expected
+
+
+def test_one_columns_unknown_sort_order_leaves_the_others_bounds_in_use(server, tmp_path):
+    path, ours, unknown = tmp_path / "a.parquet", b"\x1c\x00\x00", b"\x7c\x00\x00"
+    pq.write_table(pa.table({"a": range(20), "b": range(20)}), path, row_group_size=10)
+    first, data = pq.ParquetFile(path).metadata.row_group(1).column(0), bytearray(path.read_bytes())
+    assert data[:-8].endswith(ours * 2 + b"\0")  # the footer ends with each column's order
+    data[-12:-9] = unknown
+    start, stop = first.dictionary_page_offset, first.dictionary_page_offset + 2 * first.total_compressed_size
+    data[start:stop] = bytes([255]) * (stop - start)  # so that a scan of the second group shows
+    path.write_bytes(data)
+    assert len(read_table(Dataset(path, filter=[("a", "<", 5)]), server=server)) == 5
+    with pytest.raises(DataError):
+        read_table(Dataset(path, filter=[("b", "<", 5)]), server=server)
+
+
+def test_a_list_of_both_halves_of_a_megatron_pair_gives_its_documents_once(tmp_path, server):
+    writers.write_megatron(tmp_path / "a", [[1, 2], [3]])
+    assert len(read_table(sorted(tmp_path.iterdir()), server=server)) == 2
+    with pytest.raises(NotFound, match="give its extension too"):
+        read_table(tmp_path / "a", server=server)
+
+
+def test_a_filter_sees_a_tars_column_as_it_is_served(tmp_path, server):
+    writers.write_tar(tmp_path / "a.tar", [{"__key__": "1", "jpg": b"j"}, {"__key__": "2", "png": b"p"}])
+    for asked, expected in ("jpg", [b"j"]), ("jpg;png", [b"j", b"p"]):
+        data = Dataset(tmp_path, columns=[asked], filter=[("jpg", "not in", [None])])
+        assert [row["jpg"] for row in read_table(data, server=server)] == expected

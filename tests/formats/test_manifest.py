@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import DataError, Dataset, Denied
+from batchwire import DataError, Dataset, Denied, Pack
+from tests.support.folders import fill, numbers_in
 from tests.support.internals import counters
 from tests.support.opening import columns_of, manifest_of, opened, problems_of, signed
 from tests.support.reading import read_all
@@ -129,7 +130,7 @@ def test_a_manifest_that_cannot_be_used_says_why(folder, tmp_path, server):
     with pytest.raises(DataError, match="format npy, not npy-files"):
         read_all(Dataset(path, format="npy-files"), server=server)
     for changed, words in [
-        (text.replace('"batchwire_manifest":1', '"batchwire_manifest":2'), "version 2.*Upgrade"),
+        (text.replace('"batchwire_manifest":2', '"batchwire_manifest":3'), "version 3.*Upgrade"),
         (text.replace("<i8", "<f8"), "checksum"),
         (text[:-20], "damaged"),
         ('{"batchwire_manifest":' + "[" * 100_000, "damaged"),
@@ -151,3 +152,67 @@ def test_a_manifest_of_version_1_is_read_for_good(s3, tmp_path):
         "x": b"x_1x_1x_2x_2",
         "y": b"y_1y_1y_2y_2",
     }
+
+
+@pytest.fixture(scope="module")
+def released(s3):
+    """Manifests that commit 1dadf57 wrote, with their files on S3. The first two hold scans."""
+    s3.prefix("golden-manifests").put(GOLDEN.with_name("manifests-v1") / "files")
+    return lambda name, **options: Dataset(
+        s3.prefix("golden-manifests").put(GOLDEN.with_name("manifests-v1") / f"{name}.json"), **options
+    )
+
+
+def test_released_manifests_of_ordinary_folders_open_with_their_scans(released, server):
+    assert numbers_in(released("parquet", filter=[("odd", "==", 1)]), server) == [1, 3, 5, 7, 9]
+    packed = released("jsonl", filter=[("x", "not in", [2, 7])], pack=Pack("t", 4))
+    assert (
+        read_all(packed, server=server)["t"].ravel().tolist()
+        == np.repeat([0, 1, 3, 4, 5, 6, 8, 9], 2).tolist()
+    )
+    for name, rows in {"parquet": 10, "jsonl": 10, "tar": 2, "tfrecord": 2, "megatron": 2}.items():
+        assert numbers_in(released(name), server) == list(range(rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "refusal", "rows"),
+    [
+        ("splits", "several_splits", [0, 1]),
+        ("gap", "missing_shards", [0, 1, 2]),
+        ("stray", "stray_shards", [0, 1]),
+        ("overlap", "stray_shards", [0, 1, 1]),
+    ],
+)
+def test_a_released_manifest_whose_names_show_a_fault_is_refused(released, server, name, refusal, rows):
+    with pytest.raises(DataError, match=refusal):
+        numbers_in(released(name), server)
+    assert numbers_in(released(name, accept=[refusal]), server) == rows
+
+
+def test_a_manifest_of_version_1_is_refused_for_two_versions_of_a_hudi_file(tmp_path, server):
+    folder = fill(tmp_path / "d", "f1-0_0-1-2_20240101120000000.parquet f1-0_0-3-4_20240102120000000.parquet")
+    path = index(folder, tmp_path / "m", lambda manifest, shard: manifest.update(batchwire_manifest=1))
+    with pytest.raises(DataError, match=r"Hudi.*dead_rows"):
+        numbers_in(path, server)
+
+
+def test_a_manifest_keeps_what_was_accepted_or_listed_and_so_does_one_made_from_it(tmp_path, server):
+    folder = fill(tmp_path / "d", "test.npy train-000.npy train-001.npy train-003.npy")
+    with pytest.raises(DataError, match="missing_shards"):
+        manifest_of(folder, accept=["several_splits"])
+    accepted = index(folder, tmp_path / "a", accept=["several_splits", "missing_shards"])
+    for path in accepted, index(accepted, tmp_path / "b"):
+        assert json.loads(path.read_text())["accept"] == ["missing_shards", "several_splits"]
+        assert numbers_in(path, server) == [0, 1, 2, 3]
+    assert numbers_in(index(sorted(folder.iterdir()), tmp_path / "c"), server) == [0, 1, 2, 3]
+
+
+def test_a_manifest_does_not_hide_splits_that_only_its_filter_chose_among(tmp_path, server):
+    folder, train = (
+        fill(tmp_path / "d", "split=test/a.parquet split=train/a.parquet"),
+        [("split", "==", "train")],
+    )
+    path = index(folder, tmp_path / "m", filter=train)
+    assert numbers_in(Dataset(path, filter=train), server) == [1]
+    with pytest.raises(DataError, match="several_splits"):
+        numbers_in(path, server)

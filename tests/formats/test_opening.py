@@ -62,22 +62,12 @@ def test_parts_with_no_extension_go_by_magic_and_a_damaged_one_is_an_error(tmp_p
         values(tmp_path, server)
 
 
-def test_leftovers_that_look_like_shards_are_never_passed_over_in_silence(tmp_path):
-    save(tmp_path / "a.npy", 1)
-    save(tmp_path / "a.npy.1", 1)
-    (tmp_path / "b.npy.gz").write_bytes(b"\x1f\x8b")
-    reader = opened(tmp_path).reader
-    assert reader.layout.rows == 2
-    assert "a.npy.1" in reader.warnings[0] and "b.npy.gz" in reader.warnings[1]
-
-
 @pytest.mark.parametrize("ending", [".bak", "~", ".TMP", "._COPYING_"])
 def test_a_backup_or_unfinished_copy_is_skipped_beside_shards_and_read_alone(tmp_path, server, ending):
     save_parquet(tmp_path / f"a.parquet{ending}", 1)
     assert values(tmp_path, server) == [1]
     save_parquet(tmp_path / "a.parquet", 2)
-    with pytest.warns(UserWarning, match="unfinished copies"):
-        assert values(tmp_path, server) == [2]
+    assert values(tmp_path, server) == [2]
 
 
 def test_two_formats_in_a_folder_are_an_error_until_one_is_chosen(tmp_path, server):

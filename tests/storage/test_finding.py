@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchwire import DataError, LimitExceeded, Loader, NotFound
+from batchwire import DataError, Dataset, LimitExceeded, Loader, NotFound
 from tests.support.internals import Access, Glob, Progress, Storage, natural_order
 from tests.support.reading import read_all
 
@@ -57,7 +57,8 @@ def root(request, tmp_path_factory, s3):
 
 
 def names_read(source, server):
-    return [(NAMES + HIDDEN)[number] for number in read_all(source, server=server)["data"]]
+    data = Dataset(source, accept=["skipped_files"])
+    return [(NAMES + HIDDEN)[number] for number in read_all(data, server=server)["data"]]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,7 @@ def test_home_relative_paths_and_file_uris_work_on_the_embedded_server(tmp_path,
     monkeypatch.chdir(tmp_path)
     sources = ["~/a b.npy", "*.npy", (tmp_path / "a b.npy").as_uri(), f"file://localhost{tmp_path}"]
     with Loader(sources, 4) as loader:
-        assert next(iter(loader))["data"].tolist() == [4] * 4
+        assert next(iter(loader))["data"].tolist() == [4]  # they are one file, so it is read once
     for source in sources:
         assert Storage().find(source, Access(), Progress())[0].name == "a b.npy"
 

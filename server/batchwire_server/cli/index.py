@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
     sizes = [shard["file"][1] for group in written["groups"] for shard in group["shards"]]
     shards = counted(len(sizes), f"{written['format']} shard")
     say(f"Wrote {name!r}: {shards}, {format_size(sum(sizes))}.")
+    if written["accept"]:
+        say(f"Its readers will accept {', '.join(written['accept'])} without being asked.", sys.stderr)
     if dataset.filter or dataset.pack or dataset.ops:
         say(
             "A manifest holds no filter, pack or ops: give them again when you read it.",
@@ -68,7 +70,7 @@ def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
         )
     elif inventory.format.columns_align or dataset.columns:
         inventory.open(context)  # shards that disagree must not be written down
-    return manifest.write(inventory)
+    return manifest.write(replace(inventory, accept=inventory.accept | context.accept))
 
 
 def _destination(name: str) -> Path:

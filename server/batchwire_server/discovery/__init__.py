@@ -1,9 +1,10 @@
 """From a dataset's sources to its shards, in two steps.
 
-1. `listing.list_files` finds the files, and `detection` says which are shards and of what format.
-   `suspicions` warns of a folder that is not what it seems, and `strangers` names what cannot be read.
+1. `listing.list_files` finds the files. `detection` says which are shards and of what format, and
+   `foreign_files` names what cannot be read. `checks` refuses a folder that would give the wrong rows, and
+   `repeats` leaves out a file that is reached a second time.
 2. `describing.take_inventory` has the `Format` read each one's header, after `pairing` for parallel arrays.
 
 The result is an `Inventory`, which opens as a `Reader`. A `manifest` is an inventory written down, and stands
-in for both steps. A loader stops at the first bad file; for `inspect`, a `Report` collects them all instead.
+in for both steps. A loader stops at the first problem; for `inspect`, a `Report` collects them all instead.
 """

@@ -2,46 +2,44 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from batchwire import DataError, Dataset, Error, Raw
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.discovery import manifest
+from batchwire_server.discovery import checks, manifest
 from batchwire_server.discovery.detection import detectable, head_of
+from batchwire_server.discovery.foreign_files import impostor
 from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
-from batchwire_server.discovery.listing import Listing, Report, each_reporting, stop
+from batchwire_server.discovery.listing import Listing, each_reporting, without_repeats
 from batchwire_server.discovery.pairing import pair
-from batchwire_server.discovery.strangers import impostor
 from batchwire_server.formats import Format, format_for
-from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.reader import OpenContext, Report, Shard
 from batchwire_server.storage import Entry, File
 
 _HEADERS = "headers, version 1"  # in the disk cache's keys
 
 
-def take_inventory(
-    dataset: Dataset, listing: Listing, context: OpenContext, report: Report = stop
-) -> Inventory:
+def take_inventory(dataset: Dataset, listing: Listing, context: OpenContext) -> Inventory:
     if listing.manifest:
-        return _admit(listing, dataset.format, context, report)
+        inventory = _admit(listing, dataset.format, context)
+        with distrusting(inventory.manifest):
+            checks.check_manifest(inventory, dataset, inventory.accepting(context))
+        return inventory
     format, found = listing.format, listing.sources
-    if WHOLE in found:
-        groups = {WHOLE: [entry for entries in found[WHOLE] for entry in entries]}
-    elif format.pairs:
-        groups = pair(found, report)
-    else:
-        raise DataError(
-            f'Parallel arrays must be .npy files, or have format="files", but these are {format.name}. '
-            "To choose among the columns of other formats, use `columns`."
-        )
-    shards = _complete({name: _describe(group, format, context, report) for name, group in groups.items()})
-    warnings = [
-        *listing.warnings,
-        *_found_twice(chain.from_iterable(found.values())),
-        *format.warnings(shards, context, detected=not dataset.format),
-    ]
+    if WHOLE not in found:
+        if not format.pairs:
+            raise DataError(
+                f'Parallel arrays must be .npy files, or have format="files", but these are {format.name}. '
+                "To choose among the columns of other formats, use `columns`."
+            )
+        paired = dataclasses.replace(listing, sources=pair(found, context.report))
+        found = without_repeats(paired, dataset, context).sources
+    shards = _complete({name: _describe(list(chain(*own)), format, context) for name, own in found.items()})
+    if not dataset.format:
+        checks.check_headers(format, shards, context)
+    warnings = [*listing.warnings, *format.warnings(shards, context, detected=not dataset.format)]
     return Inventory(format, shards, warnings)
 
 
@@ -65,9 +63,7 @@ def without_misfits(inventory: Inventory, context: OpenContext, report: Report) 
     return dataclasses.replace(inventory, groups=fitting)
 
 
-def _describe(
-    entries: Sequence[Entry], format: Format, context: OpenContext, report: Report
-) -> Sequence[Shard | None]:
+def _describe(entries: Sequence[Entry], format: Format, context: OpenContext) -> Sequence[Shard | None]:
     if not format.has_headers:  # so threads and the memos would only cost time
         return [format.describe(entry, context) for entry in entries]
 
@@ -80,9 +76,7 @@ def _describe(
         return dataclasses.replace(shard, header=shard.header | dict(entry.facts)) if entry.facts else shard
 
     context.progress.begin("reading headers", len(entries))
-    return each_reporting(
-        describe, entries, context, report, remote=any(entry.file.remote for entry in entries)
-    )
+    return each_reporting(describe, entries, context, remote=any(entry.file.remote for entry in entries))
 
 
 def _recalled_or_described(
@@ -114,7 +108,7 @@ def _described(entry: Entry, format: Format, context: OpenContext) -> Shard:
         raise
 
 
-def _admit(listing: Listing, option: str | Raw | None, context: OpenContext, report: Report) -> Inventory:
+def _admit(listing: Listing, option: str | Raw | None, context: OpenContext) -> Inventory:
     """A manifest's inventory, once its files have been checked."""
     inventory = listing.manifest
     assert inventory and inventory.manifest
@@ -134,7 +128,7 @@ def _admit(listing: Listing, option: str | Raw | None, context: OpenContext, rep
                 try:
                     groups[name].append(manifest.admitted(shard, find, inventory.manifest))
                 except DataError as error:
-                    report(error)
+                    context.report(error)
                     groups[name].append(None)
                 context.progress.advance()
     return dataclasses.replace(inventory, groups=_complete(groups))
@@ -147,16 +141,3 @@ def _complete(groups: Mapping[str, Sequence[Shard | None]]) -> dict[str, list[Sh
         name: [shard for number, shard in enumerate(shards) if shard and number not in gaps]
         for name, shards in groups.items()
     }
-
-
-def _found_twice(listings: Iterable[Sequence[Entry]]) -> Iterator[str]:
-    """Each listing has the shards of one folder or glob. A list of sources may repeat a file on purpose."""
-    for entries in listings:
-        paths: dict[str, str] = {}
-        for entry in entries:
-            if (first := paths.setdefault(entry.file.uri, entry.path)) != entry.path:
-                yield (
-                    f"{first!r} and {entry.path!r} are one file, through a link, so its rows come twice. "
-                    "If that is not meant, remove the link, or use a glob that leaves it out."
-                )
-                return

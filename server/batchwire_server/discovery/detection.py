@@ -1,129 +1,180 @@
 """Which of the files found are shards, and of what format."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from batchwire import DataError, Error, NotFound, Raw
-from batchwire_server.discovery import strangers, suspicions
+from batchwire import DataError, NotFound, Raw
+from batchwire._shared.data.rules import Rules
+from batchwire_server.discovery import foreign_files
 from batchwire_server.discovery.manifest import is_manifest
-from batchwire_server.formats import FORMATS, Format, Precedence, SourceFiles, extension_of, format_for
-from batchwire_server.formats.reader import OpenContext
+from batchwire_server.formats import (
+    FORMATS,
+    Format,
+    OpenContext,
+    Precedence,
+    SourceFiles,
+    extension_of,
+    format_for,
+    sidecars,
+)
 from batchwire_server.storage import Entry
+from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
-_STRAYS = frozenset(
-    "idx lst crc md5 sha1 sha256 json jsonl yaml yml toml xml ini cfg txt md rst html pdf csv tsv log lock "  # noqa: SIM905
-    "py pyc ipynb sh jpg jpeg png gif bmp tif tiff webp wav mp3 flac mp4 pt pth pkl".split()
-)
-"""Files with these extensions are passed over unread, as there may be one for every shard."""
-_LEFTOVER = re.compile(
-    r"(?:~|\.(?:bak|backup|old|orig|te?mp|part|partial|incomplete|inprogress|(?:cr)?download|_copying_))\Z",
-    re.IGNORECASE,
-)
-"""What follows a shard's extension in a backup, which would repeat its rows, or in an unfinished copy."""
 HEAD_BYTES = 1024
-_MOST_WARNINGS = 5
+FEW_PICTURES = 10
+"""So many may be only a README's."""
 _NUMBERS = re.compile(r"[0-9a-f]*[0-9][0-9a-f]*")
 
-Matches = dict[Format, list[Entry]]
+Kinds = dict[Format | None, list[Entry]]
+"""Files by their format, and under None those that have none."""
 
 
-def head_of(entry: Entry, context: OpenContext) -> bytes:
-    return context.storage.read(entry.file, 0, min(entry.file.size, HEAD_BYTES)).tobytes()
+def head_of(entry: Entry, context: OpenContext, length: int = HEAD_BYTES) -> bytes:
+    return context.storage.read(entry.file, 0, min(entry.file.size, length)).tobytes()
 
 
 def detectable() -> list[Format]:
-    return [format for format in FORMATS.values() if format.detected and not format.variant_of]
+    """In the order in which they are preferred."""
+    formats = (format for format in FORMATS.values() if format.detected and not format.variant_of)
+    return sorted(formats, key=lambda format: format.precedence)
+
+
+def base_of(format: Format) -> Format:
+    return FORMATS[format.variant_of] if format.variant_of else format
+
+
+def is_data(entry: Entry, format: Format) -> bool:
+    """Whether a file of this format counts as data even where there are files of another."""
+    if not format.has_headers:
+        return not sidecars.is_illustration(entry.name)
+    return not sidecars.is_description(entry.name)
 
 
 class Detector:
     """Sorts the files of one dataset, source by source."""
 
-    def __init__(
-        self, format: str | Raw | None, context: OpenContext, report: Callable[[Error], None]
-    ) -> None:
+    def __init__(self, format: str | Raw | None, context: OpenContext) -> None:
         self._given = None if format is None else format_for(format)
         self.format = self._given
         """As given, or else as found so far."""
-        self._context, self._report = context, report
+        self._context, self._formats = context, detectable()
         self._heads: dict[Entry, bytes] = {}
+        self._claims: dict[str, Format | None] = {}
         self._example = ""
 
-    def shards(self, source: str, found: SourceFiles) -> list[Entry]:
-        """Those of a source's files that are shards."""
+    def sort(self, source: str, found: SourceFiles) -> tuple[list[Entry], Kinds]:
+        """Those of a source's files that are shards, and the files that are not of the dataset's format."""
         self._heads = {}
-        candidates = (
-            self._of_given(self._given, source, found) if self._given else self._detect(source, found)
-        )
-        if not (self.format and candidates):
-            return []
-        shards = self.format.shards_among(candidates, found, self._context)
-        if not (shards and found.entries[0].explicit):
-            if not self._given:
-                found.warnings += suspicions.of_other_data(self.format, shards, found, detectable())
-            found.warnings += suspicions.of_hidden_data(self.format, found, self._context)
-        return shards
+        kinds = self._of_given(self._given, source, found) if self._given else self._detect(source, found)
+        if not (self.format and (candidates := kinds.pop(base_of(self.format), None))):
+            return [], {}
+        return self.format.shards_among(candidates, found, self._context), kinds
 
-    def _of_given(self, format: Format, source: str, found: SourceFiles) -> list[Entry]:
-        base = FORMATS[format.variant_of] if format.variant_of else format
-        if found.entries[0].explicit:
-            self._refuse_manifest(found.entries[0])
-            return list(found.entries)
-        if not (base.has_headers and base.detected):  # any file could be one of its own
-            return list(found.entries)
-        rivals = [other for other in detectable() if other.precedence is base.precedence is Precedence.FIRST]
-        kept = self._match(rivals or [base], found).get(base) or self._doubtful([base], found).get(base)
+    def _of_given(self, format: Format, source: str, found: SourceFiles) -> Kinds:
+        base, first = base_of(format), found.entries[0]
+        if first.explicit:
+            self._refuse_manifest(first)
+        if first.explicit or not (base.has_headers and base.detected):  # any file could be one of its own
+            return {base: list(found.entries)}
+        if base in (kinds := self._classify(found, [base])):
+            return kinds
+        if doubtful := self._doubtful([base], found):
+            return kinds | doubtful
         # The names may mislead. If not, reading the files says what is wrong.
-        if kept := kept or [entry for entry in found.entries if extension_of(entry.name) not in _STRAYS]:
-            return kept
+        if kept := [entry for entry in found.entries if not self._never_a_shard(entry)]:
+            return {base: kept}
         raise NotFound(f"There are no {base.name} shards in {source!r}, only {_names(found.entries)}.")
 
-    def _detect(self, source: str, found: SourceFiles) -> list[Entry]:
-        formats = detectable()
-        for precedence in Precedence:
-            if matches := self._match([each for each in formats if each.precedence is precedence], found):
-                break
-        else:
-            unread = strangers.unread_format(found, self._heads)
-            matches = {} if unread else self._doubtful(formats, found)
-            if not matches:
+    def _detect(self, source: str, found: SourceFiles) -> Kinds:
+        kinds = self._classify(found, self._formats)
+        npy = FORMATS["npy"]
+        if FORMATS["megatron"] in kinds and npy in kinds:
+            kinds[npy] = [entry for entry in kinds[npy] if not sidecars.is_megatron_cache(entry.name)]
+        present = [format for format in self._formats if kinds.get(format)]
+        if not present:
+            unread = foreign_files.unread_format(found, self._heads)
+            if unread or not (doubtful := self._doubtful(self._formats, found)):
                 self._report_nothing(source, found, unread)
-                return []
-        if len(matches) > 1 and precedence is Precedence.LAST:  # one is data, and the other lies beside it
-            most = _likelier(matches)
-            matches = {most: matches[most]}
-        for format, entries in matches.items():
-            if not self.format:
-                self.format, self._example = format, entries[0].path
-            for entry in entries if format is not self.format else ():
-                self._report(self._two_formats(entry, format))
-        return matches.get(self.format, []) if self.format else []
-
-    def _match(self, formats: Sequence[Format], found: SourceFiles) -> Matches:
-        """The files that are in these formats, by their names or else by their first bytes."""
-        entries = _without_leftovers(formats, found)
-        by_name = [_named(formats, entry.name) for entry in entries]
-        telling = set() if any(by_name) else {e for format in formats for e in format.companion_extensions}
-        if formats[0].precedence is Precedence.FIRST:
-            telling.clear()
-        unknown = [
-            entry
-            for entry, format in zip(entries, by_name, strict=True)
-            if not format and (entry.explicit or extension_of(entry.name) in telling or not _is_stray(entry))
-        ]
-        by_content = self._by_content(formats, unknown)
-        for entry, format in by_content.items():
-            if len(found.warnings) < _MOST_WARNINGS:
-                found.warnings += _doubts(entry, format, formats, named=any(by_name))
-        matches: Matches = {}
-        for entry, format in zip(entries, by_name, strict=True):
-            if format := format or by_content.get(entry):
-                matches.setdefault(format, []).append(entry)
-        return matches
-
-    def _by_content(self, formats: Sequence[Format], entries: Sequence[Entry]) -> dict[Entry, Format | None]:
-        """Manifests are left out."""
-        if not entries:
+                return {}
+            kinds |= doubtful
+            present = [format for format in self._formats if format in kinds]
+        elif len(found.entries) > 1 and "skipped_files" not in self._context.accept:
+            present = self._holding_data(present, kinds, found)
+        chosen = present[0]
+        if len(present) > 1 and chosen.precedence is Precedence.LAST:
+            chosen = _likelier(present, kinds)
+        if not self.format:
+            self.format, self._example = chosen, kinds[chosen][0].path
+        if chosen is not self.format:
+            for entry in kinds[chosen]:
+                self._context.report(self._two_formats(entry, chosen))
             return {}
+        return kinds
+
+    def _holding_data(self, present: list[Format], kinds: Kinds, found: SourceFiles) -> list[Format]:
+        """A logo or a list of labels must not take the place of the data that it lies beside."""
+        if data := [f for f in present if any(is_data(entry, f) for entry in kinds[f])]:
+            return data
+        if sum(len(kinds[format]) for format in present) <= FEW_PICTURES:
+            for format, entries in self._doubtful(self._formats, found).items():
+                if format and any(is_data(entry, format) for entry in entries):
+                    kinds[format] = entries
+                    return [format]
+        return present
+
+    def _classify(self, found: SourceFiles, wanted: Sequence[Format]) -> Kinds:
+        """Each file's format by its name, or else, if it is one of those wanted, by its first bytes."""
+        formats = [self._named(entry.name) for entry in found.entries]
+        named = set(formats).intersection(wanted)
+        least = min((format.precedence for format in wanted if format in named), default=None)
+        # An index is opened only where it may be all that shows a shard, as there may be thousands.
+        indexes = {e for format in wanted for e in format.companion_extensions if least != Precedence.USUAL}
+
+        def is_unknown(entry: Entry, format: Format | None) -> bool:
+            if format:
+                return format in doubted and (entry.explicit or not self._never_a_shard(entry))
+            if self._never_a_shard(entry):
+                return entry.explicit or extension_of(entry.name) in indexes
+            end = sidecars.LEFTOVER.search(entry.name[-16:])
+            original = end and self._named(entry.name[: -len(end[0])])
+            # Where there is no other shard, a leftover is the file that the user means.
+            return not (original and least is not None and least <= original.precedence)
+
+        # A name may mislead, so the content counts where the file would be skipped, or under the first rules.
+        first_rules = self._context.rules is Rules.V1
+        doubted = {f for f in self._formats if f.scans and (first_rules or f not in wanted)}
+        suspects = (n for n, format in enumerate(formats) if not format or format in doubted)
+        unknown = [number for number in suspects if is_unknown(found.entries[number], formats[number])]
+        by_content = self._by_content(wanted, [found.entries[number] for number in unknown])
+        for number, format in zip(unknown, by_content, strict=True):
+            if not formats[number] or (format and format.precedence is Precedence.USUAL):
+                formats[number] = format
+        kinds: Kinds = {}
+        for entry, format in zip(found.entries, formats, strict=True):
+            kinds.setdefault(format, []).append(entry)
+        return kinds
+
+    def _named(self, name: str) -> Format | None:
+        stem, dot, extension = name.rpartition(".")
+        if not dot or "/" in extension:
+            return None
+        if extension not in self._claims and extension.lower() in COMPRESSED_EXTENSIONS:
+            extension = f"{extension_of(stem)}.{extension}"
+        if extension not in self._claims:
+            self._claims[extension] = next((f for f in self._formats if f.claims(f"a.{extension}")), None)
+        return self._claims[extension]
+
+    def _never_a_shard(self, entry: Entry) -> bool:
+        """Whether its name shows that it has no header to recognise."""
+        extension = entry.name.rpartition(".")[2].lower()
+        if extension in sidecars.SIDECAR_EXTENSIONS or extension in sidecars.MEDIA_EXTENSIONS:
+            return True
+        return bool((format := self._named(entry.name)) and not format.has_headers)
+
+    def _by_content(self, formats: Sequence[Format], entries: Sequence[Entry]) -> list[Format | None]:
+        """A manifest has no format."""
+        if not entries:
+            return []
         context = self._context
 
         def sniff(entry: Entry) -> Format | None:
@@ -135,14 +186,17 @@ class Detector:
         found = context.storage.each(sniff, entries, context.progress, remote=entries[0].file.remote)
         self._refuse_manifest(entries[0])
         # A file named like its neighbours, but for their numbers, is one of them with a damaged start.
-        patterns = {_pattern(entry): format for entry, format in zip(entries, found, strict=True) if format}
-        return {
-            entry: format or patterns.get(_pattern(entry))
+        recognised = [(entry, format) for entry, format in zip(entries, found, strict=True) if format]
+        recognised.sort(key=lambda pair: -pair[1].precedence)
+        patterns = {_pattern(entry): format for entry, format in recognised}
+        return [
+            format
+            if is_manifest(self._heads[entry]) or (format and format.precedence is Precedence.USUAL)
+            else patterns.get(_pattern(entry))
             for entry, format in zip(entries, found, strict=True)
-            if not is_manifest(self._heads[entry])
-        }
+        ]
 
-    def _doubtful(self, formats: Sequence[Format], found: SourceFiles) -> Matches:
+    def _doubtful(self, formats: Sequence[Format], found: SourceFiles) -> Kinds:
         for format in formats:
             entries = [e for e in found.entries if extension_of(e.name) in format.doubtful_extensions]
             if entries := [entry for entry in entries if not is_manifest(self._head(entry))]:
@@ -155,10 +209,7 @@ class Detector:
         return self._heads[entry]
 
     def _refuse_manifest(self, entry: Entry) -> None:
-        named = any(
-            format.precedence is Precedence.FIRST and format.claims(entry.name) for format in detectable()
-        )
-        if entry.explicit and not named and is_manifest(self._head(entry)):
+        if entry.explicit and not self._named(entry.name) and is_manifest(self._head(entry)):
             raise DataError(
                 f"Manifest {entry.path!r} must be a dataset's only source. Join several with Mix."
             )
@@ -167,7 +218,7 @@ class Detector:
         first = found.entries[0]
         if first.explicit:
             what = f"File {first.path!r} is in no format that is read, going by its name and first bytes."
-            self._report(DataError(f"{what} {unread or 'Check the file, or pass `format`.'}"))
+            self._context.report(DataError(f"{what} {unread or 'Check the file, or pass `format`.'}"))
             return
         advice = unread or 'If each file is one row, pass format="files".'
         raise NotFound(f"There are no shards in {source!r}, only {_names(found.entries)}. {advice}")
@@ -181,51 +232,15 @@ class Detector:
         )
 
 
-def _named(formats: Sequence[Format], name: str) -> Format | None:
-    for format in formats:
-        if format.claims(name):
-            return format
-    return None
-
-
-def _is_stray(entry: Entry) -> bool:
-    return entry.path.rpartition(".")[2].lower() in _STRAYS
-
-
-def _without_leftovers(formats: Sequence[Format], found: SourceFiles) -> Sequence[Entry]:
-    """If there is no other shard, these are the files that the user means."""
-    ends = ((entry, _LEFTOVER.search(entry.name[-16:])) for entry in found.entries)
-    leftovers = {entry: None for entry, end in ends if end and _named(formats, entry.name[: -len(end[0])])}
-    if not leftovers or not any(_named(formats, entry.name) for entry in found.entries):
-        return found.entries
-    found.warnings.append(
-        f"Backups and unfinished copies, such as {next(iter(leftovers)).path!r}, are skipped. "
-        "If one is a shard, rename it."
-    )
-    return [entry for entry in found.entries if entry not in leftovers]
-
-
-def _doubts(entry: Entry, format: Format | None, formats: Sequence[Format], *, named: bool) -> list[str]:
-    """About a file whose name did not say what it is. `named` is whether its neighbours' names did."""
-    if format and named:
-        return [
-            f"{entry.path!r} is taken for {format.name} by its content, though its neighbours are "
-            "named as shards and it is not. If it is a leftover, remove it, or use a glob."
-        ]
-    extensions = set(entry.name.lower().split(".")[1:])
-    if not (format or entry.explicit) and any(extensions.intersection(each.extensions) for each in formats):
-        return [f"{entry.path!r} is skipped: it is not a shard as it stands. Is it compressed?"]
-    return []
-
-
-def _likelier(matches: Matches) -> Format:
+def _likelier(formats: Sequence[Format], kinds: Kinds) -> Format:
     """The one with far more files, or else with more bytes. A file about its neighbours does not count."""
     data = {
-        format: [entry for entry in entries if not entry.base_name.startswith("metadata.")]
-        for format, entries in matches.items()
+        format: [entry for entry in kinds[format] if not entry.base_name.startswith("metadata.")]
+        for format in kinds
+        if format and format in formats
     }
     fewer, *_, more = sorted(data, key=lambda format: len(data[format]))
-    if len(data[more]) > suspicions.FEW_FILES * len(data[fewer]):
+    if len(data[more]) > FEW_PICTURES * len(data[fewer]):
         return more
     return max(data, key=lambda format: sum(entry.file.size for entry in data[format]))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchwire import DataError
 from batchwire_server.formats import Format, OpenContext, Reader, Shard
@@ -26,8 +26,16 @@ class Inventory:
     """What that manifest holds of the counts that a filter or pack needs."""
     checksum: str = ""
     """That manifest's."""
+    accept: frozenset[str] = frozenset()
+    """The refusals that were lifted when that manifest was written. They stay lifted for its readers."""
+    checked: bool = True
+    """False for a manifest from before `batchwire index` refused anything."""
+
+    def accepting(self, context: OpenContext) -> OpenContext:
+        return replace(context, accept=context.accept | self.accept) if self.accept else context
 
     def open(self, context: OpenContext) -> Reader:
+        context = self.accepting(context)
         with distrusting(self.manifest):
             if WHOLE in self.groups:
                 reader = self.format.open(self.groups[WHOLE], context)

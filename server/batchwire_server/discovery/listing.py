@@ -1,31 +1,28 @@
 """Finding the files of a dataset's sources."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from batchwire import Dataset, Error, NotFound
+from batchwire import Dataset, Denied, Error, NotFound
 from batchwire._shared.data.dataset import ColumnSources
+from batchwire._shared.data.rules import Rules
 from batchwire_server.base import limits
-from batchwire_server.discovery import manifest, suspicions
+from batchwire_server.base.progress import Progress
+from batchwire_server.discovery import checks, manifest
 from batchwire_server.discovery.detection import Detector, head_of
 from batchwire_server.discovery.inventory import WHOLE, Inventory
+from batchwire_server.discovery.repeats import first_visits
 from batchwire_server.formats import FORMATS, Format, SourceFiles
-from batchwire_server.formats.reader import OpenContext
+from batchwire_server.formats.reader import OpenContext, stop
 from batchwire_server.storage import Entry, is_remote
 
 _MOST_WARNINGS = 8
 
 T = TypeVar("T")
-Report = Callable[[Error], None]
-"""Told of a problem with one file. If it returns, the work goes on without that file."""
-
-
-def stop(error: Error) -> None:
-    """The `Report` of a loader, which never skips a file."""
-    raise error
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,8 @@ class Listing:
     """If the source is a manifest, what it says. Its files are not yet checked."""
     changed_ns: int = 0
     """As in `SourceFiles`."""
+    with_repeats: "Listing | None" = None
+    """The same with every path to each file, if some were left out."""
 
     def places(self) -> Iterator[tuple[str, Entry]]:
         """Each entry, with a label for the source that gave it."""
@@ -57,20 +56,18 @@ class Listing:
         return dataclasses.replace(self, sources=sources)
 
 
-def list_files(
-    dataset: Dataset, context: OpenContext, report: Report = stop, until_ns: int | None = None
-) -> Listing:
-    """With `until_ns`, folders and globs pass over whatever was written later, shard or not."""
+def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = None) -> Listing:
+    """With `until_ns`, it looks for the files of a running job, which were checked when that job began.
+
+    Folders and globs then pass over whatever was written later, shard or not.
+    """
     parallel = isinstance(dataset.source, ColumnSources)
-    sources = dict(dataset.source.columns) if parallel else {WHOLE: dataset.source}
-    detector = Detector(dataset.format, context, report)
-    found: dict[str, list[list[Entry]]] = {}
-    filtered = {column for clause in dataset.filter or () for column, _, _ in clause}
-    warnings: list[str] = []
-    total = changed_ns = 0
-    for name, paths in sources.items():
+    detector = Detector(dataset.format, context)
+    found: dict[str, list[checks.Source]] = {}
+    total = 0
+    for name, paths in _paths_of(dataset).items():
         found[name] = []
-        listings = _find(paths, context, report)
+        listings = _find(paths, context)
         named = {entry.path for files in listings for entry in files.entries[:1] if entry.explicit}
         for path, files in zip(paths, listings, strict=True):
             entries = files.entries
@@ -82,38 +79,81 @@ def list_files(
             if until_ns is not None:
                 files.entries = [e for e in entries if e.explicit or e.file.modified_ns <= until_ns]
                 files.until_ns = until_ns
-            shards = detector.shards(path, files) if files.entries else []
+            shards, others = detector.sort(path, files) if files.entries else ([], {})
             if shards and entries[0].explicit and entries[0].path != shards[0].path in named:
                 shards = []  # an index, whose shard is listed too
-            found[name].append(shards)
-            if detector.format:
-                warnings += *files.warnings, *suspicions.of_names(detector.format, shards, files, filtered)
-            total, changed_ns = total + len(shards), max(changed_ns, files.changed_ns)
+            found[name].append(checks.Source(files, shards, others))
+            total += len(shards)
             limits.enforce(total, limits.SHARDS, "Shards in the dataset", "Use fewer, larger shards.")
     format = detector.format or next(iter(FORMATS.values()))  # there is none only if every file was reported
-    return Listing(format, found, list(dict.fromkeys(warnings))[:_MOST_WARNINGS], changed_ns=changed_ns)
+    for sources in found.values() if until_ns is None else ():
+        checks.check_sources(format, sources, dataset, context)
+    every = [source.found for sources in found.values() for source in sources]
+    listing = Listing(
+        format,
+        {name: [source.shards for source in sources] for name, sources in found.items()},
+        list(dict.fromkeys(warning for files in every for warning in files.warnings))[:_MOST_WARNINGS],
+        changed_ns=max(files.changed_ns for files in every),
+    )
+    return listing if parallel else without_repeats(listing, dataset, context)
 
 
-def _find(paths: Sequence[str], context: OpenContext, report: Report) -> list[SourceFiles]:
+def without_repeats(listing: Listing, dataset: Dataset, context: OpenContext) -> Listing:
+    """Parallel arrays must have been paired."""
+    if context.rules is Rules.V1:
+        return listing
+    paths = list(zip(*_paths_of(dataset).values(), strict=True))
+    kept = first_visits(paths, list(zip(*listing.sources.values(), strict=True)), context.storage)
+    if all(kept):
+        return listing
+    return dataclasses.replace(listing.only(iter(kept * len(listing.sources))), with_repeats=listing)
+
+
+def _paths_of(dataset: Dataset) -> dict[str, Sequence[str]]:
+    source = dataset.source
+    return dict(source.columns) if isinstance(source, ColumnSources) else {WHOLE: source}
+
+
+def _find(paths: Sequence[str], context: OpenContext) -> list[SourceFiles]:
+    storage, access = context.storage, context.access
+
+    @functools.cache
+    def nearby(path: str) -> list[Entry]:
+        with suppress(Denied, NotFound):
+            return storage.find(path, access, Progress())
+        return []
+
     def find(path: str) -> SourceFiles:
         hidden: set[str] = set()
         try:
-            return SourceFiles(context.storage.find(path, context.access, context.progress, hidden), hidden)
+            files = SourceFiles(storage.find(path, access, context.progress, hidden), hidden, nearby=nearby)
         except NotFound as error:
             with suppress(Error):  # some libraries name a shard and its index by what the two share
-                if context.storage.stat(f"{path}.idx", context.access):
+                if storage.stat(f"{path}.idx", access):
                     error = NotFound(f"{error} To read the shard beside {path}.idx, give its extension too.")
             raise error from None
+        if not files.entries[0].explicit:
+            files.glob = _parts(access.spell(path))[len(_parts(files.root)) :]
+            if context.rules is Rules.V1:  # which hid partitions such as _year=2020, unless they were spelled
+                spelled = f"/{'/'.join(files.glob)}".count("/_")
+                files.entries = [
+                    e for e in files.entries if f"/{e.name}".count("/_") <= spelled
+                ] or files.entries
+        return files
 
     if len(paths) == 1:
         return [find(paths[0])]
     context.progress.begin("listing files", len(paths))
-    found = each_reporting(find, paths, context, report, remote=any(map(is_remote, paths)))
+    found = each_reporting(find, paths, context, remote=any(map(is_remote, paths)))
     return [files or SourceFiles([]) for files in found]
 
 
+def _parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
+
+
 def each_reporting(
-    work: Callable[..., T], items: Sequence[object], context: OpenContext, report: Report, *, remote: bool
+    work: Callable[..., T], items: Sequence[object], context: OpenContext, *, remote: bool
 ) -> list[T | None]:
     """`work` in parallel, with None for each item that was reported."""
 
@@ -121,12 +161,12 @@ def each_reporting(
         try:
             return work(item)
         except Error as error:
-            if report is stop:  # at once, not after thousands of other reads
+            if context.report is stop:  # at once, not after thousands of other reads
                 raise
             return error
 
     results = context.storage.each(attempt, items, context.progress, remote=remote)
     for result in results:
         if isinstance(result, Error):
-            report(result)
+            context.report(result)
     return [None if isinstance(result, Error) else result for result in results]

@@ -20,7 +20,8 @@ from batchwire_server.formats import FORMATS
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.storage import Entry, File, is_remote
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no `accept`, and its shards were written down without `discovery.checks`."""
 _KEY = "batchwire_manifest"
 _AGAIN = "Run `batchwire index` again."
 
@@ -56,6 +57,7 @@ def write(inventory: Inventory) -> bytes:
         for name, shards in inventory.groups.items()
     ]
     body = json.loads(json.dumps({"format": inventory.format.name, "groups": groups, "values": values}))
+    body["accept"] = sorted(inventory.accept)
     if inventory.scans:
         body["scans"] = {
             key: base64.b64encode(data).decode() for key, data in sorted(inventory.scans.items())
@@ -80,10 +82,10 @@ def read(entry: Entry, context: OpenContext) -> Inventory:
     data = context.storage.read(entry.file, 0, entry.file.size).tobytes()
     with distrusting(entry.path):
         body = json.loads(data)
-        if (version := _typed(body.pop(_KEY), int)) != VERSION:
+        if not 1 <= (version := _typed(body.pop(_KEY), int)) <= VERSION:
             raise DataError(
                 f"Manifest {entry.path!r} has version {version}, but this Batchwire reads only "
-                f"version {VERSION}. Upgrade the server, or run `batchwire index` with this release."
+                f"versions 1 to {VERSION}. Upgrade the server, or run `batchwire index` with this release."
             )
         if (checksum := body.pop("checksum")) != _checksum(body):
             raise DataError(
@@ -104,7 +106,16 @@ def read(entry: Entry, context: OpenContext) -> Inventory:
         if not fits or len(lengths) != 1 or 0 in lengths or len(groups) != len(body["groups"]):
             raise ValueError("its format and shards do not make a dataset")
         scans = {key: base64.b64decode(text) for key, text in body.get("scans", {}).items()}
-    return Inventory(format, groups, manifest=entry.path, scans=scans, checksum=checksum)
+        accept = frozenset(_typed(name, str) for name in _typed(body["accept"] if version > 1 else [], list))
+    return Inventory(
+        format,
+        groups,
+        manifest=entry.path,
+        scans=scans,
+        checksum=checksum,
+        accept=accept,
+        checked=version > 1,
+    )
 
 
 def _shard(item: dict[str, Any], values: list[Any]) -> Shard:

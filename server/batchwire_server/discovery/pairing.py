@@ -9,7 +9,7 @@ from batchwire_server.storage import Entry
 
 def pair(
     found: Mapping[str, Sequence[Sequence[Entry]]], report: Callable[[Error], None]
-) -> dict[str, list[Entry]]:
+) -> dict[str, list[list[Entry]]]:
     """Line up each column's files, given as a list for each source, and report those with no partner.
 
     The nth source of one column pairs only with the nth of another.
@@ -18,9 +18,11 @@ def pair(
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{column!r} has {count}" for column, count in counts.items())
         raise DataError(f"Parallel arrays pair in order, so each column needs as many sources, but {listed}.")
-    paired: dict[str, list[Entry]] = {column: [] for column in found}
+    paired: dict[str, list[list[Entry]]] = {column: [] for column in found}
     for sources in zip(*found.values(), strict=True):
         key = _key(sources)
+        for own in paired.values():
+            own.append([])
         keyed = {
             c: {key(entry): entry for entry in entries} for c, entries in zip(found, sources, strict=True)
         }
@@ -37,7 +39,7 @@ def pair(
                 )
                 continue
             for column, entries in keyed.items():
-                paired[column].append(entries[text])
+                paired[column][-1].append(entries[text])
     return paired
 
 

@@ -6,7 +6,7 @@ rows, and `indexed` for records at scanned offsets. docs/extending.md adds one s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -32,10 +32,8 @@ ShardsByColumn = Mapping[str, Sequence[Shard]]
 
 
 class Precedence(IntEnum):
-    """Where a folder holds files of several formats, those that come first here are its shards."""
+    """Which format a folder of several is read as. Among equals, it is the first in `FORMATS`."""
 
-    FIRST = 0
-    """The first release's formats, so that a folder which it opened always opens the same."""
     USUAL = 1
     LAST = 2
     """Files that often lie beside other data without being data."""
@@ -48,6 +46,10 @@ class SourceFiles:
     entries: Sequence[Entry]
     hidden: set[str] = field(default_factory=set)
     """Paths that were passed over for starting with _ or a dot."""
+    glob: Sequence[str] = ()
+    """The parts of the source that follow `root`."""
+    nearby: Callable[[str], list[Entry]] = lambda path: []
+    """The files of another path, folder or glob, such as a table's log. Empty if missing or forbidden."""
     until_ns: int | None = None
     """Set where the files are wanted as they were at an earlier time."""
     warnings: list[str] = field(default_factory=list)
@@ -119,7 +121,7 @@ class Format(ABC):
         return self.recognises(head)
 
     def claims(self, name: str) -> bool:
-        """Whether a file's name says that it is of this format."""
+        """Whether a file's extension says that it is of this format."""
         return extension_of(name, under_compression=self.compressible) in self.extensions
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
@@ -145,8 +147,12 @@ class Format(ABC):
     def open_paired(self, shards: ShardsByColumn, context: OpenContext) -> Reader:
         raise DataError(f"Files in {self.name} format cannot be parallel arrays.")
 
+    def like_samples(self, shards: Sequence[Shard]) -> bool:
+        """Whether each file seems to be one row. Only a format with a variant named NAME-files may say so."""
+        return False
+
     def warnings(self, shards: ShardsByColumn, context: OpenContext, *, detected: bool) -> Iterable[str]:
-        """Signs that a folder can be read, but probably not as its owner means."""
+        """What the shards show that is worth saying. Whatever would give wrong rows is refused instead."""
         return ()
 
     def header_problems(self, shards: ShardsByColumn, context: OpenContext) -> list[Error]:

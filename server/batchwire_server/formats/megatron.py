@@ -1,4 +1,8 @@
-"""Megatron's token files. A .bin holds tokens end to end, and the .idx beside it says where documents lie."""
+"""Megatron's token files. A .bin holds tokens end to end, and the .idx beside it says where documents lie.
+
+Its relatives' indexes differ in small ways. fairseq's has no table of documents, and the merges of GPT-NeoX
+and NeMo leave that table empty. Each sequence is then a document.
+"""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -27,7 +31,8 @@ from batchwire_server.storage import Entry, File
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, and documents plus one
-_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
+_FAIRSEQ_HEADER_BYTES = _HEADER.size - 8
+_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2", "<u4", "<u8"], 1))
 _CODES = {np.dtype(name).str: code for code, name in _DTYPES.items()}
 _CHECKED_AT_ONCE = 1 << 20  # sequences
 _TOKENS = "tokens"
@@ -104,18 +109,34 @@ def _read_index(entry: Entry, index: File, context: OpenContext) -> tuple[np.dty
     )
     head = storage.read(index, 0, min(index.size, _HEADER.size)).tobytes().ljust(_HEADER.size, b"\0")
     magic, version, code, sequences, bound_count = _HEADER.unpack(head)
-    if magic != _MAGIC or version != 1 or code not in _DTYPES:
-        raise damaged("has no header of a known version")
-    starts_at, bounds_at = _HEADER.size + 4 * sequences, _HEADER.size + 12 * sequences
+    if magic != _MAGIC:
+        raise DataError(
+            f"{index.uri!r} does not start as Megatron's indexes do. It is damaged, or is in fairseq's older "
+            "form, which is not read. Copy it again, or write it with --dataset-impl mmap."
+        )
+    if version != 1 or code not in _DTYPES:
+        raise DataError(
+            f"The Megatron index of {entry.path!r} has version {version} and dtype code {code}, but only "
+            f"version 1 and codes 1 to {len(_DTYPES)} are known. To read the .bin as one run of tokens, give "
+            'its dtype: format=Raw("uint16").'
+        )
+    lengths_at = _HEADER.size
+    if index.size == _FAIRSEQ_HEADER_BYTES + 12 * sequences:  # which no index of Megatron's can be
+        lengths_at, bound_count = _FAIRSEQ_HEADER_BYTES, 0
+    starts_at, bounds_at = lengths_at + 4 * sequences, lengths_at + 12 * sequences
     if index.size - bounds_at - 8 * bound_count not in (0, sequences):  # multimodal files add a byte for each
         raise damaged(f"has {index.size:,} bytes, which does not fit its header")
     bounds, dtype = numbers("<i8", bounds_at, 0, bound_count), np.dtype(_DTYPES[code])
-    if not len(bounds) or bounds[0] or bounds[-1] != sequences or (np.diff(bounds) < 0).any():
+    if len(bounds) < 2 and not bounds.any():
+        bounds = np.arange(sequences + 1)
+    if bounds[0] or bounds[-1] != sequences or (np.diff(bounds) < 0).any():
         raise damaged("has documents that do not cover its sequences")
+    if dtype.kind == "f" and (count := int(numbers("<i4", lengths_at, 0, sequences).sum(dtype=np.int64))):
+        dtype = np.dtype("<f4" if entry.file.size == 4 * count else "<f8")  # forks swap the two codes
     offsets, total = np.zeros(len(bounds), np.int64), 0
     for first in range(0, sequences, _CHECKED_AT_ONCE):
         last = min(first + _CHECKED_AT_ONCE, sequences)
-        lengths = numbers("<i4", _HEADER.size, first, last)
+        lengths = numbers("<i4", lengths_at, first, last)
         ends = total + lengths.cumsum(dtype=np.int64)
         if (lengths < 0).any() or (
             numbers("<i8", starts_at, first, last) != (ends - lengths) * dtype.itemsize
@@ -145,8 +166,11 @@ class MegatronReader(Reader):
             int(rows.max()), limits.DATASET_ROWS, "Documents in a shard", "Is its manifest damaged?"
         )
         self._dtype = np.result_type(*self._dtypes)
-        if len({dtype.kind == "f" for dtype in self._dtypes}) > 1:
-            raise DataError(f"Some shards beside {shards[0].entry.path!r} hold floats, and some integers.")
+        if len({dtype.kind == "f" for dtype in (*self._dtypes, self._dtype)}) > 1:
+            raise DataError(
+                f"Some shards beside {shards[0].entry.path!r} hold floats and some integers, or uint64 "
+                "beside signed integers. Choose those of one dtype with a glob."
+            )
         known = [Column(_TOKENS, Kind.ARROW, arrow_type=pa.large_list(pa.from_numpy_dtype(self._dtype)))]
         self.columns = chosen_columns(known, context, repr(shards[0].entry.path))
         files = [shard.entry.file for shard in shards]

@@ -14,7 +14,11 @@ _KINDS = {
     "test": "test",
     "testing": "test",
 }
-_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(_KINDS)})(?![a-z])", re.IGNORECASE)
+_ALL_KINDS = _KINDS | {"trainval": "train", "evaluation": "test", "holdout": "test", "heldout": "test"}
+STEMS = ("train", "val", "dev", "test", "holdout", "heldout")
+"""Every split's name holds one of these, which are quick to search for."""
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_ALL_KINDS)})(?:set|data)?(?![a-z])", re.IGNORECASE | re.ASCII)
+_ONLY_NUMBERS = re.compile(r"(?:[0-9_-]|of)*(?:\..*)?")
 
 
 class SplitName(NamedTuple):
@@ -26,17 +30,24 @@ class SplitName(NamedTuple):
     """Matches that folder, or all such files."""
     partition_key: str | None
     """For a folder such as `split=train`."""
+    is_folder: bool
+    exact: bool
+    """Whether the name has no other word, as in `val2017/` and `test-0.parquet` but not `test_tube/`."""
 
 
-def split_in(name: str) -> SplitName | None:
-    if not (match := _WORD.search(name)):
+def split_in(name: str, after: int = 0) -> SplitName | None:
+    """The first that starts at `after` or later."""
+    if not (match := _WORD.search(name, after)):
         return None
     start = name.rfind("/", 0, match.start()) + 1
-    part, is_folder, _ = name[start:].partition("/")
-    glob = part if is_folder else "*" * (match.start() > start) + match[0] + "*"
-    return SplitName(_KINDS[match[0].lower()], start, glob, part.partition("=")[0] if "=" in part else None)
+    part, slash, _ = name[start:].partition("/")
+    before, rest = name[start : match.start()], part[match.end() - start :]
+    glob = part if slash else ("*" if match.start() > max(start, after) else before) + match[0] + "*"
+    key = part.partition("=")[0] if slash and "=" in part else None
+    exact = match.start() in (start, after) and bool(_ONLY_NUMBERS.fullmatch(rest))
+    return SplitName(_ALL_KINDS[match[1].lower()], start, glob, key, bool(slash), exact)
 
 
 def is_split(folder: str) -> bool:
-    """Whether this is all of a folder's name, but for a year or the like."""
+    """Whether this is all of a folder's name, but for a year or the like. Saved states rest on it."""
     return folder.lower().rstrip("0123456789") in _KINDS

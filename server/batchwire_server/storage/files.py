@@ -1,11 +1,14 @@
 """A file, pinned to the version that was seen when its dataset was opened."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from batchwire import DataError
+
+_BLOB = re.compile(r"[0-9a-f]{30}[^/]*\Z")
 
 
 class File(NamedTuple):
@@ -44,6 +47,14 @@ class Entry(NamedTuple):
     @property
     def base_name(self) -> str:
         return self.name.rpartition("/")[2]
+
+
+def is_blob(file: File) -> bool:
+    """Whether it is named by a hash of its content, as in the caches of the Hub, DVC and git-annex.
+
+    A dataset's files are links into such a cache, and two of them share a blob if they happen to be equal.
+    """
+    return bool(_BLOB.search(file.uri))
 
 
 def changed(file: File, how: str) -> DataError:

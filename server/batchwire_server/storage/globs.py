@@ -12,6 +12,7 @@ States: TypeAlias = dict[int, tuple[str, ...]]
 """How far a walk has come: each part of the glob that may match next, and the wildcards' text so far."""
 
 _NUMBER = re.compile(r"([0-9]+)")
+_PARTITION = re.compile(r"_\w*=")
 _WILDCARD = re.compile(r"(\*+|\?|\[!?+\]?+[^\]/]*\])")
 
 
@@ -20,14 +21,18 @@ def natural_order(names: Sequence[str]) -> list[int]:
 
     Names that differ only in leading zeros go by code point. Saved states rest on this order.
     """
-    keys = []
-    for name in names:
-        pieces = _NUMBER.split(name.replace("/", "\0"))
-        for at in range(1, len(pieces), 2):
-            digits = pieces[at].lstrip("0")
-            pieces[at] = f"0{chr(48 + len(digits))}{digits}"
-        keys.append(f"{''.join(pieces)}\0\0\0{name}")
+    # Numbers repeat from name to name, and one pass over all the text costs less than one for each name.
+    pieces = _NUMBER.split("/".join([name.replace("/", "\0") for name in names]))
+    numbers = pieces[1::2]
+    spelt = {number: f"0{chr(48 + len(digits := number.lstrip('0')))}{digits}" for number in set(numbers)}
+    pieces[1::2] = map(spelt.__getitem__, numbers)
+    keys = [f"{key}\0\0\0{name}" for key, name in zip("".join(pieces).split("/"), names, strict=False)]
     return sorted(range(len(names)), key=keys.__getitem__)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether folders and wildcards pass over it. As in Spark, a partition such as _year=2020 is not."""
+    return name.startswith(HIDDEN) and not _PARTITION.match(name)
 
 
 def first_wildcard(parts: Sequence[str]) -> int:
@@ -52,14 +57,17 @@ class Glob:
         """The text that every match starts with."""
         return _WILDCARD.split(self.parts[0])[0] if self.parts else ""
 
-    def step(self, states: States, name: str) -> States:
+    def step(self, states: States, name: str, *, hiding: bool = True) -> States:
         """The states after one more component. Empty if nothing at or under it can match."""
+        hidden = hiding and name.startswith(HIDDEN) and is_hidden(name)  # the first test spares most a call
+        if not self.parts:
+            return {} if hidden else states
         after: States = {}
         for at, texts in states.items():
             if at < len(self._patterns) and (pattern := self._patterns[at]):
-                if match := pattern.fullmatch(name):
+                if (not hidden or self.parts[at].startswith(HIDDEN)) and (match := pattern.fullmatch(name)):
                     self._enter(after, at + 1, texts + match.groups())
-            elif name.startswith(HIDDEN):
+            elif hidden:
                 continue
             elif at == len(self._patterns):
                 after.setdefault(at, texts)
@@ -68,10 +76,15 @@ class Glob:
         return after
 
     def hides(self, states: States, name: str) -> bool:
-        """Whether a component that does not match would do so but for its first character."""
-        return (
-            name.startswith(HIDDEN) and not name.endswith(".crc") and bool(self.step(states, "a" + name[1:]))
-        )
+        """Whether a component that does not match would do so if it were not hidden."""
+        return is_hidden(name) and not name.endswith(".crc") and bool(self.step(states, name, hiding=False))
+
+    def covers(self, name: str) -> bool:
+        """Whether a file's relative path would match, if no name were hidden."""
+        states = self.start
+        for part in name.split("/"):
+            states = self.step(states, part, hiding=False)
+        return self.matched(states) is not None
 
     def matched(self, states: States) -> tuple[str, ...] | None:
         """The text of each wildcard, if a file in these states is a match."""
@@ -88,7 +101,7 @@ class Glob:
 def _compile(part: str) -> re.Pattern[str]:
     """One component, with a group for each wildcard."""
     if not part:
-        return re.compile(r"[^_.].*", re.DOTALL)
+        return re.compile(r".+", re.DOTALL)
     runs = [""]  # what lies between the stars
     for at, piece in enumerate(_WILDCARD.split(part)):
         if at % 2 == 0:
@@ -100,5 +113,4 @@ def _compile(part: str) -> re.Pattern[str]:
     # Atomic groups keep a pattern of many stars from backtracking for ever.
     middle = "".join(f"(?>(.*?){run})" for run in runs[1:-1])
     last = f"(.*){runs[-1]}" if len(runs) > 1 else ""
-    visible = "" if part.startswith(HIDDEN) else "(?![_.])"
-    return re.compile(visible + runs[0] + middle + last, re.DOTALL)
+    return re.compile(runs[0] + middle + last, re.DOTALL)

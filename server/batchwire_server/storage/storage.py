@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import Entry, File, check_range
 from batchwire_server.storage.globs import natural_order
 from batchwire_server.storage.local import LocalStore
+from batchwire_server.storage.local import listing as local_listing
 from batchwire_server.storage.local import reading as local
 from batchwire_server.storage.local.maps import FileMaps, MapKeeper
 from batchwire_server.storage.remote.disk_cache import DiskCache
@@ -65,6 +66,10 @@ class Storage:
         path = access.spell(path)
         with counters.waiting_for_storage():
             return self._store(scheme_of(path)).stat(path, access)
+
+    def identity(self, entry: Entry) -> Hashable:
+        """Equal for entries that are one file, whatever links lead to it. It may take system calls."""
+        return entry.file.uri if entry.file.remote else local_listing.identity(entry)
 
     def finder(self, access: Access) -> Callable[[File, str], File | None]:
         """For the files of a manifest. Given one and the path that it was listed by, finds it as it is now.

@@ -1,6 +1,7 @@
 """All that `inspect` finds, as the JSON object that docs/cli.md describes. Its keys are public."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ def examine(
         found.update(
             format=reader.format, rows=layout.rows, row_bytes=layout.row_bytes, shards=_shards(opened)
         )
+        found["accepted"] = sorted(opened.inventory.accepting(context).accept)
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
         passed = Problems() if verify or (reader.file_per_row and problems.count) else problems
         reading = Examination(reader, (), progress, passed)
@@ -70,6 +72,7 @@ def report_of(
         "ok": not problems.count,
         "opens": opens,
         **dict.fromkeys(_KEYS),
+        "accepted": [],
         **found,
         "warnings": warnings,
         "problem_count": problems.count,
@@ -82,22 +85,24 @@ def open_despite_problems(
 ) -> tuple[OpenFiles | None, bool]:
     """The dataset and True; or else its sound shards, if it has any, and False."""
     with problems.noting():
-        listing = find_files(dataset, context, problems.add)
-        inventory, files = take_inventory(dataset, listing, context, problems.add), None
+        context = dataclasses.replace(context, report=problems.add)
+        inventory, files = take_inventory(dataset, find_files(dataset, context), context), None
         if not all(inventory.groups.values()):
             return None, False
-        opens, failure = not problems.count, None
+        failure = None
         try:
             files = open_files(dataset, inventory, context)
         except (Error, InvalidRequest) as error:
-            opens, failure = False, error
+            failure = error
+        opens, earlier = not (failure or problems.count), problems.count
+        context = dataclasses.replace(context, report=lambda error: None)  # each refusal has been listed
         if failure or not verify:  # which would read each header anyway
             for problem in inventory.format.header_problems(inventory.groups, context):
                 problems.add(problem)
         if failure:
             report = problems.add if inventory.format.has_headers else lambda error: None
             inventory = without_misfits(inventory, context, report)
-            if not problems.count:
+            if problems.count == earlier:
                 raise failure
             with contextlib.suppress(Error, ValueError):
                 files = open_files(dataset, inventory, context) if all(inventory.groups.values()) else None

@@ -41,6 +41,8 @@ def _overview(report: dict[str, Any]) -> list[str]:
     if shards["smallest"]["bytes"] < shards["largest"]["bytes"]:
         for end in "smallest", "largest":
             rows.append((f"  {end}", f"{format_size(shards[end]['bytes'])}, {shards[end]['path']}"))
+    if report["accepted"]:
+        rows.append(("Accepted", ", ".join(report["accepted"])))
     note = [] if report["opens"] else ["The dataset does not open. Without the shards at fault, it is:", ""]
     return note + table(rows, indent="")
 

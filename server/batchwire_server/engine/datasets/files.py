@@ -12,7 +12,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.inventory import WHOLE, Inventory
-from batchwire_server.discovery.listing import Listing, Report, list_files, stop
+from batchwire_server.discovery.listing import Listing, list_files
 from batchwire_server.engine.datasets import identity
 from batchwire_server.engine.datasets.open_dataset import OpenFiles
 from batchwire_server.formats import OpenContext, Reader
@@ -40,10 +40,11 @@ def context_for(spec: Dataset, storage: Storage, access: Access, progress: Progr
     )
 
 
-def find_files(
-    spec: Dataset, context: OpenContext, report: Report = stop, until_ns: int | None = None
-) -> Listing:
-    listing = list_files(spec, context, report, until_ns)
+def find_files(spec: Dataset, context: OpenContext, until_ns: int | None = None) -> Listing:
+    if until_ns is not None:
+        # What is wrong with a file is passed over: it is either a later one, or will be found missing.
+        context = replace(context, report=lambda error: None)
+    listing = list_files(spec, context, until_ns)
     return _pruned(spec, listing) if spec.prune else listing
 
 
@@ -54,7 +55,7 @@ def open_files(
     open_reader: Callable[[OpenContext], Reader] | None = None,
 ) -> OpenFiles:
     """`open_reader` stands in for the inventory's own `open`."""
-    context = replace(context, manifest_scans=inventory.scans)
+    context = replace(inventory.accepting(context), manifest_scans=inventory.scans)
     selection = Selection(open_reader or inventory.open, context, tuple(inventory.groups))
     selection.make(spec)
     stored, reader = selection.stored, selection.reader

@@ -10,6 +10,7 @@ from contextlib import suppress
 from batchwire import DataError, Denied, NotFound
 from batchwire_server.base.limits import MIB
 from batchwire_server.formats import Format, OpenContext, Reader, Shard, SourceFiles
+from batchwire_server.formats.sidecars import is_datasets_cache
 from batchwire_server.storage import Entry
 
 _CONTINUATION = b"\xff\xff\xff\xff"
@@ -38,11 +39,13 @@ class ArrowFormat(Format):
         for folder, entries in by_folder.items():
             if (names := _saved_names(folder, entries, context)) is None:
                 names = [name for name in entries if not name.startswith("cache-")] or list(entries)
-                if len(names) < len(entries):
-                    found.warnings.append(
-                        f"The cache-*.arrow files in {folder!r} are skipped, as what Hugging Face's `map` "
-                        f"and `shuffle` leave. To read one, name it."
-                    )
+                for name in entries.keys() - set(names):
+                    if not is_datasets_cache(name):
+                        context.refuse(
+                            "skipped_files",
+                            f"{folder + name!r} would be skipped, as it is named like Hugging Face's caches. "
+                            "To read it, rename it or list it. To leave it out, use a glob.",
+                        )
             elif found.is_folder and (missing := [name for name in names if name not in entries]):
                 raise DataError(
                     f"{folder + 'state.json'!r} lists {missing[0]!r}, which is missing. Finish the copy or "

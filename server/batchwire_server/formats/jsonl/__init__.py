@@ -9,14 +9,11 @@ import re
 from collections.abc import Sequence
 
 from batchwire_server.formats import Format, OpenContext, Precedence, Reader, Shard, SourceFiles, extension_of
+from batchwire_server.formats.sidecars import is_writers_json
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import inflated_head
 
 _OBJECT = re.compile(rb'\s*\{\s*["}]')
-_TWO_LINES = re.compile(rb"\}\s*\n\{")
-_NOTES = re.compile(
-    r"(?:dataset_info|dataset_infos|features|state|stats|.*_stats|config|meta|metadata)\.json"
-)
 
 
 class JsonlFormat(Format):
@@ -37,18 +34,7 @@ class JsonlFormat(Format):
         )
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
-        names = {entry.name for entry in candidates}
-        others = [e for e in found.entries if extension_of(e.name) == "json" and e.name not in names]
-        for entry in others[:8]:
-            head = context.storage.read(entry.file, 0, min(entry.file.size, 1 << 16)).tobytes()
-            named_alike = any(".json." in name for name in names) and not _NOTES.fullmatch(entry.base_name)
-            if self.recognises(head) and (named_alike or _TWO_LINES.search(head)):
-                found.warnings.append(
-                    f"{entry.path!r} is skipped, since its neighbours are named as JSON Lines and it is not. "
-                    "If it is a shard, rename it, or list the files."
-                )
-                break
-        return [entry for entry in candidates if not _NOTES.fullmatch(entry.base_name)] or candidates
+        return [entry for entry in candidates if not is_writers_json(entry.base_name)] or candidates
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         from batchwire_server.formats.jsonl.scanning import describe

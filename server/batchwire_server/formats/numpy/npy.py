@@ -1,13 +1,15 @@
 """The npy format: each file is a shard, whose first axis is its rows."""
 
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import xxhash
 
 from batchwire import DataError
 from batchwire_server.base.limits import MIB
-from batchwire_server.formats import Format, Precedence, ShardsByColumn
+from batchwire_server.formats import Format, ShardsByColumn
 from batchwire_server.formats.numpy.header import MAGIC, NpyHeader, check_size, header_bytes, parse_header
 from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, check_rows
@@ -17,9 +19,9 @@ from batchwire_server.storage import Entry, File, Storage
 
 DIGEST_BYTES = 4096
 """Fingerprints rest on this, so it can never change."""
-SOME_FILES, _MANY_FILES = 10, 100
+_SOME_FILES, _MANY_FILES = 10, 100
 _SMALL_BYTES = 1 * MIB
-SHARD_WORD = re.compile(r"(?<![a-z])(shard|part|chunk|block|batch)(?![a-z])", re.IGNORECASE)
+_SHARD_WORD = re.compile(r"(?<![a-z])(shard|part|chunk|block|batch)(?![a-z])", re.IGNORECASE)
 _SAMPLE_WORD = re.compile(r"(?<![a-z])(sample|example|item|image|img|frame)(?![a-z])", re.IGNORECASE)
 
 
@@ -43,7 +45,6 @@ def array_of(shard: Shard) -> StoredArray:
 class NpyFormat(Format):
     name = title = "npy"
     extensions = ("npy",)
-    precedence = Precedence.FIRST
     pairs = True
     smaller_blocks = "save the arrays in C order"
 
@@ -76,33 +77,45 @@ class NpyFormat(Format):
             sections.append(ArraySet(partners, arrays))
         return ArrayReader(self, sections, context)
 
-    def warnings(self, shards: ShardsByColumn, context: OpenContext, *, detected: bool) -> Iterator[str]:
-        if detected and all(map(_like_samples, shards.values())):
-            yield (
-                f"Files such as {next(iter(shards.values()))[0].entry.path!r} look like one sample each, "
-                'but are read as shards whose first axis is their rows. Pass format="npy-files" if each is a '
-                'sample, or format="npy" if this is right.'
-            )
+    def like_samples(self, shards: Sequence[Shard]) -> bool:
+        return like_samples(shards, lambda shard: [shard.header])
 
 
 NPY = NpyFormat()
 
 
-def _like_samples(shards: Sequence[Shard]) -> bool:
+def like_samples(shards: Sequence[Shard], arrays_of: Callable[[Shard], list[dict[str, Any]]]) -> bool:
+    """Whether every file seems to be one sample. `arrays_of` gives the headers of a file's arrays."""
+    count = len({shard.entry.path for shard in shards})
+
     def like_sample(shard: Shard) -> bool:
-        name, shape = shard.entry.name.rpartition("/")[2], shard.header["shape"]
-        if SHARD_WORD.search(name) or not isinstance(shard.header["descr"], str):
+        name = shard.entry.base_name
+        arrays = [array for array in arrays_of(shard) if isinstance(array["descr"], str)]
+        if _SHARD_WORD.search(name) or not arrays:
             return False
-        if like_image(shape):
+        if count < _SOME_FILES:
+            return any(map(_is_photo, arrays))
+        if any(_like_image(array["shape"]) for array in arrays):
             return True
-        square = len(shape) == 2 and shape[0] == shape[1]
-        hinted = square or len(shards) >= _MANY_FILES or bool(_SAMPLE_WORD.search(name))
+        largest = max(arrays, key=lambda array: math.prod(array["shape"]))
+        shape, kind = largest["shape"], largest["descr"][1:]
+        is_table = len(shape) == 2
+        grey = is_table and kind == "u1" and 16 <= max(shape) < 2 * min(shape)
+        # Many small arrays are embeddings or features, unless they are tables of integers, such as tokens.
+        features = count >= _MANY_FILES and not (is_table and kind.startswith(("i", "u")))
+        hinted = (is_table and shape[0] == shape[1]) or grey or features or bool(_SAMPLE_WORD.search(name))
         return hinted and shard.entry.file.size < _SMALL_BYTES
 
-    return len(shards) >= SOME_FILES and not shards[0].entry.explicit and all(map(like_sample, shards))
+    return count > 1 and all(map(like_sample, shards))
 
 
-def like_image(shape: Sequence[int]) -> bool:
+def _is_photo(array: dict[str, Any]) -> bool:
+    """Colour pixels are hardly ever rows, however few files there are."""
+    shape = array["shape"]
+    return array["descr"] == "|u1" and _like_image(shape) and shape[2] in (3, 4) and min(shape[:2]) >= 16
+
+
+def _like_image(shape: Sequence[int]) -> bool:
     """With its channels first or last, or square with any number of them, as a volume is."""
     if len(shape) != 3:
         return False

@@ -3,7 +3,7 @@
 import io
 import struct
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import xxhash
@@ -11,10 +11,10 @@ import xxhash
 from batchwire import DataError, LimitExceeded
 from batchwire._shared.columns import unknown_column
 from batchwire_server.base import limits
-from batchwire_server.formats import Format, Precedence, ShardsByColumn
+from batchwire_server.formats import Format
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.numpy.header import BadArray, NpyHeader, check_size, header_bytes, parse_header
-from batchwire_server.formats.numpy.npy import DIGEST_BYTES, SHARD_WORD, SOME_FILES, like_image
+from batchwire_server.formats.numpy.npy import DIGEST_BYTES, like_samples
 from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import ArraySet, check_rows
 from batchwire_server.formats.numpy.stored_array import Inflater, StoredArray
@@ -165,9 +165,8 @@ def _is_sparse(shard: Shard) -> bool:
     return {"data", "format", "shape"} <= names and bool(names & {"indptr", "row", "coords", "offsets"})
 
 
-def _like_sample(shard: Shard) -> bool:
-    shapes = [member["shape"] for member in shard.header["members"] if "shape" in member]
-    return not SHARD_WORD.search(shard.entry.base_name) and any(map(like_image, shapes))
+def _arrays_of(shard: Shard) -> list[dict[str, Any]]:
+    return [member for member in shard.header["members"] if "shape" in member]
 
 
 def _section(shard: Shard, wanted: Sequence[str] | None, *, first: bool) -> ArraySet:
@@ -211,7 +210,6 @@ def _section(shard: Shard, wanted: Sequence[str] | None, *, first: bool) -> Arra
 class NpzFormat(Format):
     name = title = "npz"
     extensions = ("npz",)
-    precedence = Precedence.FIRST
     columns_align = False
     smaller_blocks = "write smaller files, or uncompressed ones in C order"
 
@@ -226,18 +224,8 @@ class NpzFormat(Format):
         sections = [_section(shard, context.columns, first=not number) for number, shard in enumerate(shards)]
         return ArrayReader(self, sections, context)
 
-    def warnings(self, shards: ShardsByColumn, context: OpenContext, *, detected: bool) -> Iterator[str]:
-        if not (own := shards[""]):
-            return
-        if context.columns and _is_sparse(own[0]):
-            yield f"{own[0].entry.path!r} {_SPARSE}"
-        if detected and len(own) >= SOME_FILES and not own[0].entry.explicit and all(map(_like_sample, own)):
-            yield (
-                f"Files such as {own[0].entry.path!r} look like one sample each, but are read as shards "
-                f'whose first axis is their rows. Pass format="npz-files" if each is a sample, or '
-                f'format="npz" if this '
-                "is right."
-            )
+    def like_samples(self, shards: Sequence[Shard]) -> bool:
+        return like_samples(shards, _arrays_of)
 
 
 NPZ = NpzFormat()

@@ -2,12 +2,12 @@
 
 `footer` and `thrift` parse a file's footer, and `statistics` says what that proves. `fetching` reads a row
 group's bytes, and `decoding` turns them into parts. They are imported late, since pyarrow.parquet is slow to.
-`tables` and `delta` choose the files of a folder that is a managed table.
+`tables` and `delta` choose the files of a folder that is a Delta table.
 """
 
 from collections.abc import Sequence
 
-from batchwire_server.formats import Format, OpenContext, Precedence, Reader, Shard, SourceFiles
+from batchwire_server.formats import Format, OpenContext, Reader, Shard, SourceFiles
 from batchwire_server.formats.parquet.tables import live_files
 from batchwire_server.storage import Entry
 
@@ -15,7 +15,7 @@ from batchwire_server.storage import Entry
 class ParquetFormat(Format):
     name = title = "parquet"
     extensions = ("parquet", "parq", "pq")
-    precedence, partitioned = Precedence.FIRST, True
+    partitioned = True
     smaller_blocks = "write smaller row groups"
 
     def recognises(self, head: bytes) -> bool:

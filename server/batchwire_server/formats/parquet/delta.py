@@ -45,13 +45,11 @@ class _Table(NamedTuple):
 
 
 class DeltaLog:
-    """One version of one table: the latest, or the one that stood at `until_ns`."""
+    """One version of one table: the latest that `log` has."""
 
     def __init__(self, root: str, log: Sequence[Entry], found: SourceFiles, context: OpenContext) -> None:
         self._root, self._found, self._context = root, found, context
         versions = {entry: match for entry in log if (match := _LOG_FILE.fullmatch(entry.name))}
-        if found.until_ns is not None:
-            versions = {entry: m for entry, m in versions.items() if entry.file.modified_ns <= found.until_ns}
         # The newest checkpoint may still be being written, so the one before it is kept too.
         checkpoints = sorted({match[1] for match in versions.values() if match[2]})
         self._files = [
@@ -59,6 +57,9 @@ class DeltaLog:
         ]
         found.changed_ns = max((entry.file.modified_ns for entry in self._files), default=0)
         self._log = root + "_delta_log"
+        self._commits = [
+            entry for entry, match in versions.items() if match[1] > max(checkpoints, default="")
+        ]
 
     def live(self, candidates: Sequence[Entry]) -> list[Entry]:
         """Of a folder, all that the log lists there. Of a glob, those that it matches."""
@@ -90,6 +91,15 @@ class DeltaLog:
     def _read(self) -> _Table:
         with tempfile.TemporaryDirectory(prefix="batchwire-") as folder:
             self._copy_to(Path(folder, "_delta_log"))
+            for commit in self._commits:  # the library takes an empty one for a commit that changed nothing
+                if (
+                    commit.file.size < KIB
+                    and not Path(folder, "_delta_log", commit.name).read_bytes().strip()
+                ):
+                    raise self._refusal(
+                        f"its commit {commit.path!r} is empty, so the log is truncated",
+                        "Restore that file, or remove it to read the version before.",
+                    )
             try:
                 table = deltalake.DeltaTable(folder)
                 self._check_features(table)

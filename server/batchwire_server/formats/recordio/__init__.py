@@ -6,7 +6,7 @@ choose the rows, and stores what it learns as a `header`. `reading` turns record
 
 from collections.abc import Sequence
 
-from batchwire_server.formats import Format, OpenContext, Precedence, Reader, Shard
+from batchwire_server.formats import Format, OpenContext, Reader, Shard
 from batchwire_server.formats.recordio import header
 from batchwire_server.formats.recordio.describing import describe
 from batchwire_server.formats.recordio.framing import MAGIC_BYTES
@@ -18,7 +18,7 @@ from batchwire_server.storage import Entry, File
 class RecordioFormat(Format):
     title = "RecordIO"
     extensions, companion_extensions = ("rec", "recordio"), ("idx",)
-    precedence, scans = Precedence.FIRST, True
+    scans = True
 
     def __init__(self, name: str, variant_of: str | None = None) -> None:
         self.name, self.variant_of = name, variant_of

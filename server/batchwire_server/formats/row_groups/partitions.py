@@ -30,7 +30,6 @@ class Partitions:
         below = {key for entry in entries for key in _pairs(entry.name)}
         if len(entries) > 1 and all(entry.explicit for entry in entries):
             below = set.intersection(*(_nearest_keys(entry.path) for entry in entries))
-        self.warnings: dict[str, str] = {}
         self.dates: set[str] = set()
         """The keys whose `values` have turned out to be ISO dates."""
         self.keys: list[str] = []
@@ -62,11 +61,6 @@ class Partitions:
             decoded, distinct = (
                 {shard: None if text in nulls else text for shard, text in decoded.items()},
                 others,
-            )
-        elif nulls - {""}:
-            self.warnings[key] = (
-                f"The folder {key}={max(nulls)} gives the text {max(nulls)!r}, though some writers mean a "
-                f"null by it. If yours does, rename it to {key}={_NULL}."
             )
         kind = _type_of(distinct)
         scalars: dict[str | None, pa.Scalar] = {None: pa.scalar(None, kind)}

@@ -1,17 +1,21 @@
 """Finding the files of a path, folder or glob on disk."""
 
 import os
+import re
+from collections.abc import Hashable
 from stat import S_ISDIR, S_ISREG
 
 from batchwire import DataError, NotFound
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.storage.access import Access, denied
-from batchwire_server.storage.files import Entry
+from batchwire_server.storage.files import Entry, is_blob
 from batchwire_server.storage.globs import MOST_HIDDEN, Glob, States, first_wildcard
 from batchwire_server.storage.local import reading as local
 
 _SALVAGE = "lost+found"  # at the top of most volumes, where only root may read it
+_REVISION = re.compile(r"/snapshots/[^/]+/")
+_MOST_LINKS = 40
 
 
 def find(source: str, access: Access, progress: Progress, hidden: set[str]) -> list[Entry]:
@@ -33,6 +37,26 @@ def find(source: str, access: Access, progress: Progress, hidden: set[str]) -> l
     if not S_ISREG(found.st_mode):
         raise DataError(f"{source!r} is a pipe, socket or device. Shards must be ordinary files.")
     return [Entry(local.pin(real, found), root, parts[-1], explicit=True)]
+
+
+def identity(entry: Entry) -> Hashable:
+    """As `Storage.identity`."""
+    file, path = entry.file, entry.path
+    if is_blob(file):  # the dataset's file is then the last link on the way, in whichever revision
+        for _ in range(_MOST_LINKS):
+            folder, name = os.path.split(path)
+            link = os.path.join(local.real_path(folder), name)
+            try:
+                path = os.path.join(os.path.dirname(link), os.readlink(link))
+            except OSError:
+                break
+            if not os.path.islink(path):
+                if is_blob(file._replace(uri=link)):  # a shard may be named by a hash too
+                    break
+                return file.uri, _REVISION.sub("/", link)
+    # Some mounts give many files one inode number, so it counts only where the file has hard links.
+    found = local.status(file.uri, entry.path)
+    return (found.st_dev, found.st_ino) if found and found.st_nlink > 1 else file.uri
 
 
 def _literal_parts(parts: list[str], access: Access) -> int:

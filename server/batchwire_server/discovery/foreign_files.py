@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from batchwire._shared.data.unread_formats import UNREAD_FORMATS
-from batchwire_server.formats import SourceFiles, extension_of
+from batchwire_server.formats import SourceFiles, extension_of, sidecars
 from batchwire_server.formats.files import LFS_ADVICE, LFS_MAGIC
 from batchwire_server.storage import Entry
 
@@ -16,11 +16,11 @@ _IMPOSTORS = {
     b"<!doctype html": "is a web page, such as a failed download leaves. Download the data again.",
     b"<html": "is a web page, such as a failed download leaves. Download the data again.",
     b"\x89hdf": f"is an HDF5 file. {UNREAD_FORMATS['h5'].refusal}",
+    b"tntidx": "is an index in fairseq's older form, which is not read. Write it with --dataset-impl mmap.",
     b"\xfd7zxz": "is compressed with xz, which is not read. Decompress it, or compress it with zstd.",
 }
 """By a file's first bytes, in lower case. Each text continues a sentence that starts with its name."""
 _MARKER_FILES = {"zarr.json": "zarr", ".zarray": "zarr", ".zgroup": "zarr"}
-_TEXT = ("txt", "csv", "tsv")
 
 
 def impostor(entry: Entry, head: bytes) -> str | None:
@@ -47,6 +47,8 @@ def unread_format(found: SourceFiles, heads: Mapping[Entry, bytes]) -> str | Non
         extension = extension_of(entry.name, under_compression=True)
         if extension == "bin":
             return f"{entry.path!r} {_HEADERLESS}"
-        if extension in UNREAD_FORMATS and (entry is by_size[0] or extension not in _TEXT):
+        if extension in UNREAD_FORMATS and (
+            entry is by_size[0] or extension not in sidecars.SIDECAR_EXTENSIONS
+        ):
             return UNREAD_FORMATS[extension].refusal
     return None

@@ -1,0 +1,185 @@
+"""Data that lies in a source and is not among its shards."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+from batchwire import Denied
+from batchwire_server.discovery.checks.source import Source, folder_of
+from batchwire_server.discovery.detection import FEW_PICTURES, base_of, detectable, head_of, is_data
+from batchwire_server.formats import FORMATS, Format, OpenContext, Precedence, extension_of, sidecars
+from batchwire_server.storage import Entry
+from batchwire_server.storage.globs import Glob
+
+_UNREAD_SHARDS = ("orc", "avro", "h5", "hdf5", "mds")
+_UNREAD_FILES = ("bin", "csv", "tsv")
+"""These are as often a model or a list of labels, so they count only beside a README's pictures."""
+_TWO_LINES, _RECORDS = re.compile(rb"\}\s*\n\{"), re.compile(rb"\s*\[?\s*\{")
+_JSON_FILES_READ, _JSON_BYTES, _HIDDEN_FOLDERS_SEARCHED = 8, 1 << 16, 64
+
+
+def skipped_data(
+    format: Format, folders: Sequence[Source], sources: Sequence[Source], context: OpenContext, detected: bool
+) -> Iterator[str]:
+    """`folders` are those of the `sources` to check. What one skips, another may read."""
+    format = base_of(format)
+    read = functools.cache(lambda: {entry.path for source in sources for entry in source.shards})
+
+    def is_skipped(entry: Entry) -> bool:
+        return entry.path not in read()
+
+    for source in folders:
+        if source.logged:
+            continue
+        loose = list(filter(is_skipped, source.others.get(None, ())))
+        if detected:
+            yield from _other_kinds(format, source, loose, context)
+        if entry := _unreadable(format, source, loose, detected):
+            yield (
+                f"{entry.path!r} would be skipped: it is compressed, renamed or unfinished, and not a shard "
+                f"as it stands. Unpack or rename it, or leave it out with a glob: {_glob(source)!r}."
+            )
+        if (detected or format.name == "jsonl") and (entry := _json_data(format, source, loose, context)):
+            yield _second_kind(format, source, entry, "JSON", f"name {entry.path!r}")
+        yield from _hidden(format, source, is_skipped, context)
+
+
+def _other_kinds(format: Format, source: Source, loose: list[Entry], context: OpenContext) -> Iterator[str]:
+    pictures = []
+    for other, entries in source.others.items():
+        data = [entry for entry in entries if is_data(entry, other)] if other else []
+        if other and not other.has_headers:
+            pictures = data
+        elif other and other.precedence is Precedence.LAST:  # one JSON object with no extension is a config
+            named = [entry for entry in data if other.claims(entry.name)]
+            data = named or [e for e in data[:_JSON_FILES_READ] if _TWO_LINES.search(_start(e, context))]
+        if data and other and other.has_headers:
+            yield _second_kind(format, source, data[0], other.title, f'pass format="{other.name}"')
+    media = [entry for entry in loose if extension_of(entry.name) in sidecars.MEDIA_EXTENSIONS]
+    if format.has_headers and (data := pictures if _are_data(pictures, source) else media[FEW_PICTURES:]):
+        extension = extension_of(data[0].name)
+        cure = f'name {source.root + "**/*." + extension!r} with format="files"'
+        yield _second_kind(format, source, data[0], extension, cure)
+    unread: tuple[str, ...] = _UNREAD_SHARDS
+    if len(source.shards) <= FEW_PICTURES and not any(is_data(entry, format) for entry in source.shards):
+        unread += _UNREAD_FILES
+    for entry in loose:
+        extension = extension_of(entry.name, under_compression=True)
+        if extension in unread and not sidecars.is_description(entry.name):
+            yield _second_kind(format, source, entry, extension, f"name {entry.path!r} to be told how")
+            break
+
+
+def _are_data(pictures: list[Entry], source: Source) -> bool:
+    """A few pictures are a README's, or plots of the data, unless they have folders or outweigh it."""
+    if len(pictures) < 2 or len(pictures) > FEW_PICTURES:
+        return len(pictures) > FEW_PICTURES
+    if any(entry.base_name.lower().startswith("readme") for entry in source.found.entries):
+        return False
+    outweigh = sum(entry.file.size for entry in pictures) > sum(entry.file.size for entry in source.shards)
+    return any("/" in entry.name for entry in pictures) or (
+        outweigh and len(pictures) > len(source.shards) + 1
+    )
+
+
+def _second_kind(format: Format, source: Source, entry: Entry, title: str, cure: str) -> str:
+    own = f'pass format="{format.name}" or ' if format.name != "jsonl" or title != "JSON" else ""
+    return (
+        f"{source.root!r} holds two kinds of data: {source.shards[0].name!r} is {format.title}, and "
+        f"{entry.name!r} is {title}, which would be skipped. To read the first kind, {own}use a glob such as "
+        f"{_glob(source)!r}. For the second, {cure}."
+    )
+
+
+def _unreadable(format: Format, source: Source, loose: list[Entry], detected: bool) -> Entry | None:
+    """A file with a shard's extension in the middle of its name, such as a.npy.gz or a.tar.part."""
+    extensions = {
+        extension for each in (detectable() if detected else [format]) for extension in each.extensions
+    }
+    extensions |= {extension_of(source.shards[0].name, under_compression=True)} - {""}
+    paths = {entry.path for entry in source.found.entries} if loose else set()
+    for entry in loose:
+        *inner, last = entry.base_name.lower().split(".")
+        if last in sidecars.SIDECAR_EXTENSIONS or extensions.isdisjoint(inner[1:]):
+            continue
+        original = sidecars.LEFTOVER.sub("", entry.path)
+        if not sidecars.is_description(entry.name) and (original == entry.path or original not in paths):
+            return entry
+    return None
+
+
+def _json_data(format: Format, source: Source, loose: list[Entry], context: OpenContext) -> Entry | None:
+    """A .json file is usually a config, and is skipped beside other data."""
+    if extension_of(source.shards[0].name) == "json":
+        return None
+    entries = [entry for entry in loose if entry.name.lower().endswith(".json")]
+    entries.sort(key=lambda entry: -entry.file.size)
+    data = (entry for entry in entries if not sidecars.is_description(entry.name))
+    for _, entry in zip(range(_JSON_FILES_READ), data, strict=False):
+        start = _start(entry, context)
+        if _TWO_LINES.search(start) and FORMATS["jsonl"].recognises(start):
+            return entry
+        # Among JSON Lines, so is an array of objects, or one of the shards that has been unpacked.
+        alike = start.lstrip().startswith(b"[") or ".json." in source.shards[0].name
+        if format.name == "jsonl" and alike and _RECORDS.match(start) and b"batchwire_manifest" not in start:
+            return entry
+    return None
+
+
+def _hidden(
+    format: Format, source: Source, is_skipped: Callable[[Entry], bool], context: OpenContext
+) -> Iterator[str]:
+    """Names that start with _ or a dot are passed over, since writers keep their own files so."""
+    found, extension = source.found, extension_of(source.shards[0].name)
+    glob = Glob(found.glob)
+
+    def is_shard(name: str) -> bool:
+        claimed = format.claims(name) or (bool(extension) and extension_of(name) == extension)
+        return claimed and not sidecars.is_description(name) and glob.covers(name)
+
+    files, folders = [], []
+    for path in sorted(found.hidden):
+        name = path.removeprefix(source.root)
+        base_name = name.rpartition("/")[2]
+        # A shell's globs pass over a dot too, but not an underscore.
+        if sidecars.is_housekeeping(base_name) or (base_name[0] == "." and not found.is_folder):
+            continue
+        if is_shard(name):
+            files.append(path)
+        elif base_name[0] == "_" and extension_of(base_name) not in sidecars.SIDECAR_EXTENSIONS:
+            folders.append(f"{path}/")
+    for path in *files, *folders[:_HIDDEN_FOLDERS_SEARCHED]:
+        for entry in found.nearby(path):
+            if not (is_shard(entry.path.removeprefix(source.root)) and is_skipped(entry)):
+                continue
+            doubtful = entry.base_name[0] == "." and format.has_headers  # it may be an editor's own
+            if doubtful and not format.recognises(_start(entry, context)):
+                continue
+            listed = f", or add {path!r} to the list of sources" if format.has_headers else ""
+            yield (
+                f"{path.rstrip('/')!r} looks like data, but would be skipped, as are all names that start "
+                f"with _ or a dot. To read it, rename it{listed}. To leave it out, use a glob that says so, "
+                f"such as {_glob_without(path, source)!r}."
+            )
+            return
+
+
+def _start(entry: Entry, context: OpenContext) -> bytes:
+    """Empty for a file that the server may not read, which need not stop it from reading the shards."""
+    with suppress(Denied):
+        return head_of(entry, context, _JSON_BYTES)
+    return b""
+
+
+def _glob(source: Source) -> str:
+    """One that matches files like the first shard."""
+    first = source.shards[0]
+    folder = "**/" if "/" in first.name else ""
+    _, dot, extension = first.base_name.rpartition(".")
+    return f"{source.root}{folder}*.{extension}" if dot else f"{source.root}{folder}{first.base_name[0]}*"
+
+
+def _glob_without(path: str, source: Source) -> str:
+    depth = folder_of(path.rstrip("/")).removeprefix(source.root).count("/")
+    return source.root + "*/" * depth + "[!_.]*"

@@ -1,0 +1,62 @@
+"""What the checks are given."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from batchwire_server.discovery.detection import Kinds
+from batchwire_server.formats import SourceFiles
+from batchwire_server.storage import Entry
+
+
+@dataclass
+class Source:
+    """One path, folder or glob, once its files have been sorted."""
+
+    found: SourceFiles
+    shards: list[Entry]
+    others: Kinds = field(default_factory=dict)
+    """The files that are not of the dataset's format."""
+
+    @property
+    def root(self) -> str:
+        return self.found.root
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.shards]
+
+    @cached_property
+    def text(self) -> str:
+        """All the names in lower case. One search of this is far quicker than a search of each."""
+        return "/".join(self.names).lower()
+
+    def beside(self, base_name: str) -> list[Entry]:
+        """The files of this name among those that are not shards."""
+        if len(self.found.entries) == len(self.shards):
+            return []
+        entries = self.others.get(None, self.found.entries)
+        return [entry for entry in entries if entry.name.endswith(base_name) and entry.base_name == base_name]
+
+    @property
+    def logged(self) -> bool:
+        """Whether a table's log chose the shards, so that their names and their neighbours do not matter."""
+        return "table" in dict(self.shards[0].facts)
+
+
+def folder_of(path: str) -> str:
+    """With its slash."""
+    return path[: path.rfind("/") + 1]
+
+
+def folders_above(folder: str) -> Iterator[str]:
+    """The nearest first, as far as the top of a disk or a bucket."""
+    while (folder := folder_of(folder[:-1])) and not folder.endswith("://"):
+        yield folder
+
+
+def by_folder(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    folders: dict[str, list[Entry]] = {}
+    for entry in entries:
+        folders.setdefault(folder_of(entry.path), []).append(entry)
+    return folders

@@ -1,0 +1,74 @@
+"""The one list of what lies in a dataset's folder without being its data. It goes by names alone."""
+
+import re
+
+SIDECAR_EXTENSIONS = frozenset(
+    """
+    idx index nidx lst crc crc32c md5 sha1 sha256 sha512 sig asc etag dvc lock log
+    json jsonl yaml yml toml xml ini cfg csv tsv txt md rst html pdf py pyc ipynb sh pkl
+    """.split()  # noqa: SIM905
+)
+"""Indexes, checksums, settings, notes and scripts. They are skipped unread, unless a format claims them."""
+MEDIA_EXTENSIONS = frozenset("wav mp3 flac ogg opus m4a mp4 mkv webm avi mov pt pth".split())  # noqa: SIM905
+"""No shard has one of these, so they are skipped unread too. Many such files together are data."""
+
+_WRITERS_JSON = re.compile(r"(?:dataset_infos?|features|state|stats|.*_stats|config|meta|metadata)\.json")
+_DESCRIPTION = re.compile(
+    r"""
+    (?:.*/)?(?:
+        _?metadata\.[^/]*
+      | (?:[^/]*[._-])?
+        (?:labels?|annotations?|captions?|classes|manifest|index|info|meta|metadata|schema|stats|logs?
+          |config|vocab|tokenizer|dataset_dict)
+        \.(?:jsonl?|ndjson|csv|tsv)(?:\.gz)?
+      | metadata/[^/]*\.avro | deletion_vector_[^/]*\.bin  # Iceberg's and Delta's own
+    )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_ILLUSTRATION = re.compile(
+    r"(?:^|/)(?:assets?|docs?|fig(?:ure)?s|plots|static)/"
+    r"|(?<![a-z])(?:logo|banner|cover|preview|teaser|overview|figure|fig|plot|diagram)(?![a-z])[^/]*\Z",
+    re.IGNORECASE,
+)
+_MEGATRON_CACHE = re.compile(r"[_-](?:doc|document|sample|shuffle|dataset)_(?:idx|index)\.npy\Z")
+_DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{8,}(?:_[0-9]+_of_[0-9]+)?\.arrow")
+_HOUSEKEEPING = re.compile(
+    r"\._|\.hoodie|_(?:committed|started)_|_(?:SUCCESS|FAILURE|metadata|common_metadata|_MACOSX|_pycache__"
+    r"|temporary|delta_log|change_data|spark_metadata|impala_insert_staging|logs|symlink_format_manifest)\Z"
+)
+LEFTOVER = re.compile(
+    r"(?:~|\.(?:bak|backup|old|orig|te?mp|part|partial|incomplete|inprogress|(?:cr)?download|_copying_))\Z",
+    re.IGNORECASE,
+)
+"""What follows a shard's name in a backup, or in an unfinished copy."""
+
+
+def is_writers_json(base_name: str) -> bool:
+    """Whether it is what a writer keeps beside shards, which may be named .json themselves."""
+    return bool(_WRITERS_JSON.fullmatch(base_name))
+
+
+def is_description(name: str) -> bool:
+    """Whether it is about its neighbours, as labels.jsonl is. It is data only where there is no other."""
+    return bool(_DESCRIPTION.fullmatch(name)) or is_writers_json(name.rpartition("/")[2])
+
+
+def is_illustration(name: str) -> bool:
+    """Whether a picture is named as those of a README are."""
+    return bool(_ILLUSTRATION.search(name))
+
+
+def is_megatron_cache(name: str) -> bool:
+    """Whether it is one of the index maps that Megatron saves beside its tokens when it trains."""
+    return bool(_MEGATRON_CACHE.search(name))
+
+
+def is_datasets_cache(base_name: str) -> bool:
+    """Whether it is what Hugging Face's `map` and `shuffle` leave beside a dataset."""
+    return bool(_DATASETS_CACHE.fullmatch(base_name))
+
+
+def is_housekeeping(base_name: str) -> bool:
+    """Whether a hidden file or folder is a writer's own, so that nothing in it is data."""
+    return bool(_HOUSEKEEPING.match(base_name))
