@@ -119,6 +119,8 @@ def _is_a_count(run: _Run, spelt: list[str], numbers: set[int]) -> bool:
     if max(map(len, spelt)) <= 2 and _DATE.search(run.folder + run.before):
         return False
     padded = str(first) not in spelt
+    if not (padded or run.before or len(numbers) > 2):  # two bare numbers are as likely to be ids
+        return False
     signs = (first <= 1) + padded + bool(_SHARD_WORD.search(run.before))
     most_are_there = 2 * len(numbers) > last + 1 - first
     return (signs >= 2 and most_are_there) or (signs == 3 and math.gcd(*(n - first for n in numbers)) < 10)
