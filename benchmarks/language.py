@@ -123,7 +123,8 @@ def many_sources():
         return (max(samples) - samples[0]) / 1e6
 
     folder = made("many-sources", write)
-    one, many = map(growth, (folder, Mix({path.stem: (path, 1) for path in folder.iterdir()})))
+    alone = [folder / "0.parquet"] * 1000  # a folder's hard links would be read once
+    one, many = map(growth, (alone, Mix({path.stem: (path, 1) for path in folder.iterdir()})))
     report("Memory of a named mix of 1,000 parquet sources", f"{many:.0f} MB; {one:.0f} MB as one dataset")
 
 

@@ -73,7 +73,8 @@ class Workload:
         """What Batchwire is asked for. `source` is another place that holds the same files."""
         from batchwire import Dataset, Mix, Pack, Raw, ops
 
-        source = source or self.folder
+        # Hard links to one file are read once, but a folder counts as often as it is listed.
+        source = source or [replace(self, copies=1).folder] * self.copies
         if self.sources > 1:  # with unequal weights, as real mixes have
             count = self.sources
             return Mix([(Dataset(self.paths[number::count]), 1 + number / count) for number in range(count)])

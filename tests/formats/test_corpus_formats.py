@@ -14,13 +14,13 @@ KINDS = ("tokens", "webdataset", "arrow", "jsonl", "tfrecord", "folders", "table
 WARNED = {
     "not_adjacent.tar": "lie apart",
     "links.tar": "links among its members",
-    "hf_dict": "several splits",
     "metadata_csv": "metadata.csv' is not read",
-    "metadata_jsonl": "several splits",
     "train": "metadata.jsonl' is not read",
     "test": "metadata.jsonl' is not read",
 }
 REFUSED = {
+    "hf_dict": "several splits",
+    "metadata_jsonl": "several splits",
     "choices_val.bin": "multiple-choice",
     "repeated_key.tar": "'a.txt' twice",
     "version1.feather": "version 1",
@@ -95,7 +95,7 @@ def test_each_gives_its_values_or_a_clear_refusal(server, uploaded, path, entry)
     for source, shuffle in (path, False), (f"{uploaded}/{name}", True):
         data = Dataset(source, format=format)
         if path.name in REFUSED:
-            assert "refuse" in entry or "may_refuse" in entry
+            assert "refuse" in entry or "may_refuse" in entry or REFUSED[path.name] == "several splits"
             with pytest.raises(DataError, match=REFUSED[path.name]):
                 read(data, server, shuffle=shuffle)
             continue
@@ -124,10 +124,11 @@ def test_a_table_has_its_own_types(server, path, entry):
 @pytest.mark.parametrize(
     ("path", "entry"), [e for e in corpus.entries("webdataset") if "img2" in str(e.id) or not e.id]
 )
-def test_a_parquet_file_that_hides_its_tars_is_warned_of(server, path, entry):
-    found, [warning] = read(path, server, shuffle=False)
-    assert found["key"] == entry["sidecar"]["key"]
-    assert 'pass format="webdataset"' in warning
+def test_a_parquet_file_beside_tars_needs_a_format(server, path, entry):
+    with pytest.raises(DataError, match='pass format="webdataset"'):
+        read(path, server, shuffle=False)
+    found, said = read(Dataset(path, accept=["skipped_files"]), server, shuffle=False)
+    assert found["key"] == entry["sidecar"]["key"] and not said
 
 
 @pytest.mark.parametrize(

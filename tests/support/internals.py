@@ -4,7 +4,9 @@
 from batchwire._shared.columns import Column, Kind, object_array
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire._shared.columns.to_numpy import to_numpy
+from batchwire._shared.data.accept import REFUSALS
 from batchwire._shared.data.dataset import choices_of
+from batchwire._shared.data.rules import Rules
 from batchwire._shared.data.shares import Rounds
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.wire import SERVICE, data_to_message

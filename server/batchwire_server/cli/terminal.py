@@ -14,7 +14,7 @@ from batchwire_server.base.progress import Progress
 _REDRAW_S = 0.1
 AS_FLAGS = (
     "On the command line, `format` is --format NAME; `columns` is --columns A,B; "
-    "an op is --op 'Name(\"column\")'."
+    "`accept` is --accept NAME; an op is --op 'Name(\"column\")'."
 )
 """Errors give their advice in Python, and this translates it."""
 

@@ -12,6 +12,7 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations
 from batchwire_server.formats import Format, Precedence, ShardsByColumn, SourceFiles, extension_of
 from batchwire_server.formats.reader import OpenContext, Origin, Reader, Shard, chosen_columns, read_by_taking
+from batchwire_server.formats.sidecars import SIDECAR_EXTENSIONS
 from batchwire_server.formats.splits import is_split
 from batchwire_server.storage import Entry
 
@@ -23,7 +24,7 @@ PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
 PATH_BYTES = 64
 _LABEL = Column("label", Kind.DENSE, np.dtype(np.int64))
 _CLUTTER = ("thumbs.db", "desktop.ini")
-_NOTES = frozenset("csv json jsonl log md parquet txt xml yaml yml".split())  # noqa: SIM905
+_NOTES = SIDECAR_EXTENSIONS | {"parquet"}
 _UNREAD_IMAGES = ("arw", "cr2", "cr3", "dcm", "dng", "exr", "heic", "heif", "jxl", "nef", "psd", "tga")
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from batchwire import DataError
+from batchwire import DataError, Error
 from batchwire._shared.columns import Column, Rows, unknown_column
 from batchwire._shared.data.accept import how_to_accept
 from batchwire._shared.data.rules import LATEST_RULES, Rules
@@ -49,6 +49,15 @@ class Shard:
     """The header and hash are a manifest's word, not yet compared with the file."""
 
 
+Report = Callable[[Error], None]
+"""Told of a problem. If it returns, the work goes on: without the file at fault, or as if accepted."""
+
+
+def stop(error: Error) -> None:
+    """The `Report` of a loader, which never skips a file."""
+    raise error
+
+
 @dataclass(frozen=True)
 class OpenContext:
     """What a reader is wanted for."""
@@ -79,11 +88,13 @@ class OpenContext:
     accept: frozenset[str] = frozenset()
     """The refusals that the user has lifted."""
     rules: Rules = LATEST_RULES
+    report: Report = stop
+    """Is given each refusal, so that `inspect` can list them all."""
 
     def refuse(self, name: str, problem: str) -> None:
         """Raise a DataError, unless the user has accepted `name`. `problem` says where, what and the cure."""
         if name not in self.accept:
-            raise DataError(f"{problem} {how_to_accept(name)}")
+            self.report(DataError(f"{problem} {how_to_accept(name)}"))
 
 
 class Origin(NamedTuple):

@@ -59,10 +59,7 @@ class SnapshotOpener:
         ]
         if census is None:
             return [find_files(spec, context) for spec, context in wanted]
-        # What is wrong with a file is passed over: it is either a later one, or will be found missing.
-        listings = [
-            find_files(spec, context, lambda error: None, census.newest_ns) for spec, context in wanted
-        ]
+        listings = [find_files(spec, context, census.newest_ns) for spec, context in wanted]
         if (kept := census.recognise(listings)) is None:
             raise DataError(identity.FILES_CHANGED)
         return kept

@@ -18,11 +18,10 @@ from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, check_rows
 from batchwire_server.formats.numpy.stored_array import StoredArray
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
+from batchwire_server.formats.sidecars import SIDECAR_EXTENSIONS
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
-_NOTES = frozenset("csv idx ipynb json jsonl log md pkl py sh sha256 toml tsv txt yaml yml".split())  # noqa: SIM905
-"""The extensions of what tokenizers leave beside their output."""
 _LLMC_HEADER = struct.Struct("<3i")  # magic, version, tokens
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -87,7 +86,9 @@ class RawFormat(Format):
         for entry in candidates:
             extension = extension_of(entry.name, under_compression=True)
             by_extension.setdefault(extension.strip("0123456789-_"), []).append(entry)
-        kinds = [entries for extension, entries in by_extension.items() if extension not in _NOTES]
+        kinds = [
+            entries for extension, entries in by_extension.items() if extension not in SIDECAR_EXTENSIONS
+        ]
         first, *others = kinds or by_extension.values()
         if others:
             raise DataError(

@@ -78,7 +78,7 @@ class UnifiedSchema:
         self._refuse_problems(names)
         self.columns = tuple(map(self._column, names))
         self.date_partitions = frozenset(self._partitions.dates.difference(in_files))
-        self.warnings = [text for key, text in self._partitions.warnings.items() if key not in in_files]
+        self.warnings: list[str] = []
         self.warnings += {
             f"Column {field.name!r} holds Ray tensors whose shape is pickled, and so is not read. Its rows "
             f"are flat: give them their shape in a Map, or in the trainer."
