@@ -124,7 +124,7 @@ def test_a_running_job_keeps_its_numbers_on_a_new_server_though_a_class_is_added
     [
         ("train/ant/a.jpg train/bee/a.jpg meta/", "same `label`", [{"classes": ["train"]}]),
         ("cat/a.jpg cat/b.jpg dog/a.jpg a.png", "no class folder", [{"accept": "stray_shards"}]),
-        ("a.jpg metadata.csv", "metadata.csv", [{"accept": "skipped_files"}]),
+        ("images/a.jpg metadata.csv", "metadata.csv", [{"accept": "skipped_files"}]),
         ("cat/a.jpg dog/a.heic", "a.heic", [{"accept": "skipped_files"}]),
     ],
 )

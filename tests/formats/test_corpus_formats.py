@@ -12,11 +12,9 @@ from batchwire import DataError, Dataset, Loader, Raw, ops
 from tests.support import corpus
 
 KINDS = ("tokens", "webdataset", "arrow", "jsonl", "tfrecord", "folders", "tables")
-WARNED = {
+REFUSED = {
     "hf_dict": "several splits",
     "metadata_jsonl": "several splits",
-}
-REFUSED = {
     "choices_val.bin": "multiple-choice",
     "repeated_key.tar": "'a.txt' twice",
     "version1.feather": "version 1",
@@ -96,15 +94,12 @@ def test_each_gives_its_values_or_a_clear_refusal(server, uploaded, path, entry)
     for source, shuffle in (path, False), (f"{uploaded}/{name}", True):
         data = Dataset(source, format=format, accept=["skipped_files"] * ("metadata" in str(name)))
         if path.name in REFUSED:
-            assert "refuse" in entry or "may_refuse" in entry
+            assert "refuse" in entry or "may_refuse" in entry or REFUSED[path.name] == "several splits"
             with pytest.raises(DataError, match=REFUSED[path.name]):
                 read(data, server, shuffle=shuffle)
             continue
         found, said = read(data, server, shuffle=shuffle)
-        if path.name in WARNED and path.parent.name != "hf_dict":
-            assert sum(WARNED[path.name] in text for text in said) == 1, said
-        else:
-            assert not said
+        assert not said
         if kind == "folders":
             check_folder(found, path, entry)
         elif kind == "tables":
@@ -125,10 +120,11 @@ def test_a_table_has_its_own_types(server, path, entry):
 @pytest.mark.parametrize(
     ("path", "entry"), [e for e in corpus.entries("webdataset") if "img2" in str(e.id) or not e.id]
 )
-def test_a_parquet_file_that_hides_its_tars_is_warned_of(server, path, entry):
-    found, [warning] = read(path, server, shuffle=False)
-    assert found["key"] == entry["sidecar"]["key"]
-    assert 'pass format="webdataset"' in warning
+def test_a_parquet_file_beside_tars_needs_a_format(server, path, entry):
+    with pytest.raises(DataError, match='pass format="webdataset"'):
+        read(path, server, shuffle=False)
+    found, said = read(Dataset(path, accept=["skipped_files"]), server, shuffle=False)
+    assert found["key"] == entry["sidecar"]["key"] and not said
 
 
 @pytest.mark.parametrize(

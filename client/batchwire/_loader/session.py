@@ -63,8 +63,6 @@ class Run:
             if not self._open_spans:
                 return None
             delivered, wait_s = self._feed.take()
-            for warning in delivered.warnings:
-                warnings.warn(warning, stacklevel=5)
             self._stats.wait_s += wait_s
             self._stats.bad_rows += delivered.bad_rows
             self._ready += delivered.steps
@@ -225,8 +223,6 @@ class Session:
         ) as feed:
             feed.submit(pb.Span(epoch=epoch, picks=picks))
             delivered, _ = feed.take()
-        for warning in delivered.warnings:
-            warnings.warn(warning, stacklevel=3)
         payload, receive = delivered.steps[0].payload, self.output.receive
         return receive(payload) if receive else payload
 

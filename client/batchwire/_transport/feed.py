@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,7 +34,6 @@ class Delivered(NamedTuple, Generic[T]):
     last: bool
     """Whether they end their span."""
     bad_rows: int
-    warnings: Sequence[str]
 
 
 class Feed(Call[Delivered[T]]):
@@ -216,4 +215,4 @@ class Feed(Call[Delivered[T]]):
             if chunk.last:
                 self._spans.popleft()
         self.stage_s = chunk.stage_s or self.stage_s
-        self._give(Delivered(steps, chunk.last, chunk.bad_rows, chunk.warnings))
+        self._give(Delivered(steps, chunk.last, chunk.bad_rows))

@@ -591,7 +591,7 @@ class ReadResponse(_message.Message):
     def __init__(self, piece: _Optional[bytes] = ..., checksum: _Optional[int] = ..., sequence: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("epoch", "step", "batch_rows", "last", "body_bytes", "tensors", "arrow", "index", "source", "bad_rows", "segment", "stage_s", "plan", "warnings", "bad")
+    __slots__ = ("epoch", "step", "batch_rows", "last", "body_bytes", "tensors", "arrow", "index", "source", "bad_rows", "segment", "stage_s", "plan", "bad")
     class StageSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -612,7 +612,6 @@ class Chunk(_message.Message):
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     STAGE_S_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
-    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     BAD_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
@@ -627,9 +626,8 @@ class Chunk(_message.Message):
     segment: int
     stage_s: _containers.ScalarMap[str, float]
     plan: Plan
-    warnings: _containers.RepeatedScalarFieldContainer[str]
     bad: _containers.RepeatedCompositeFieldContainer[BadRows]
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., last: bool = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., bad: _Optional[_Iterable[_Union[BadRows, _Mapping]]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., last: bool = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., bad: _Optional[_Iterable[_Union[BadRows, _Mapping]]] = ...) -> None: ...
 
 class BadRows(_message.Message):
     __slots__ = ("batch", "source", "max_bad", "count", "rows", "kind", "where", "cause")

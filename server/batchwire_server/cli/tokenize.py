@@ -3,7 +3,6 @@
 import argparse
 import os
 import secrets
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -95,8 +94,6 @@ def run(arguments: argparse.Namespace) -> None:
     with showing_progress() as progress:
         context = context_for(dataset, Storage(), Access(), progress)
         listing = find_files(dataset, context)
-        for warning in listing.warnings:
-            say(f"Warning: {warning}", sys.stderr)
         entries = [entry for _, entry in listing.places()]
         targets = _targets(entries, folder := _folder(arguments.output, entries, listing))
         earlier, saved = _earlier_files(folder, targets, entries, context), saved_json(arguments.tokenizer)

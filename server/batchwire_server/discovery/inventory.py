@@ -1,8 +1,8 @@
 """A dataset's shards as they were at one moment, each with its header."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchwire import DataError
 from batchwire_server.formats import Format, OpenContext, Reader, Shard
@@ -19,22 +19,26 @@ class Inventory:
     format: Format
     groups: dict[str, list[Shard]]
     """For parallel arrays, each column's shards, paired."""
-    warnings: Sequence[str] = ()
     manifest: str | None = None
     """The path of the manifest that it came from."""
     scans: dict[str, bytes] = field(default_factory=dict)
     """What that manifest holds of the counts that a filter or pack needs."""
     checksum: str = ""
     """That manifest's."""
+    accept: frozenset[str] = frozenset()
+    """The refusals that were lifted when that manifest was written. They stay lifted for its readers."""
+    checked: bool = True
+    """False for a manifest from before `batchwire index` refused anything."""
+
+    def accepting(self, context: OpenContext) -> OpenContext:
+        return replace(context, accept=context.accept | self.accept) if self.accept else context
 
     def open(self, context: OpenContext) -> Reader:
+        context = self.accepting(context)
         with distrusting(self.manifest):
             if WHOLE in self.groups:
-                reader = self.format.open(self.groups[WHOLE], context)
-            else:
-                reader = self.format.open_paired(self.groups, context)
-        reader.warnings = (*self.warnings, *reader.warnings)
-        return reader
+                return self.format.open(self.groups[WHOLE], context)
+            return self.format.open_paired(self.groups, context)
 
     def files(self) -> list[File]:
         return [

@@ -13,6 +13,7 @@ from batchwire_server.base.rows import BadRows, Destinations
 from batchwire_server.formats import Format, Precedence, ShardsByColumn, SourceFiles, extension_of
 from batchwire_server.formats.class_folders import LABEL, folder_labels, noting_folders
 from batchwire_server.formats.reader import OpenContext, Origin, Reader, Shard, chosen_columns, read_by_taking
+from batchwire_server.formats.sidecars import is_note
 from batchwire_server.storage import Entry, Storage
 
 LFS_MAGIC = b"version https://git-lfs.github.com/spec/"
@@ -23,11 +24,6 @@ PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
 PATH_BYTES = 64
 _LABEL = Column(LABEL, Kind.DENSE, np.dtype(np.int64))
 _CLUTTER = ("thumbs.db", "desktop.ini")
-_NOTES = frozenset(
-    "cfg csv html ini ipynb json jsonl log lst md md5 parquet pdf py rst sh sha256 toml tsv txt xml yaml "  # noqa: SIM905
-    "yml".split()
-)
-_NOTE_NAMES = ("readme", "licence", "license", "copying", "citation", "notice", "makefile")
 _UNREAD_IMAGES = ("arw", "cr2", "cr3", "dcm", "dng", "exr", "heic", "heif", "jxl", "nef", "psd", "tga")
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
@@ -56,19 +52,20 @@ class FilesFormat(Format):
         """In a folder of images, only the images are rows."""
         if found.entries[0].explicit:
             return candidates
-        for entry in (entry for entry in found.entries if entry.base_name in _METADATA):
+        metadata = next((entry for entry in found.entries if entry.base_name in _METADATA), None)
+        if metadata and any("/" in entry.name for entry in candidates):
             context.refuse(
                 "skipped_files",
-                f"{entry.path!r} would not be joined to the files: each would be a row, listed there or not, "
-                "with none of its columns. Write the dataset as parquet, or name only the files, with a glob "
-                f"such as {found.root + '**/*.jpg'!r}, and look their rows up by `path`.",
+                f"{metadata.path!r} would not be joined to the files, and any `label` would come from their "
+                "folders instead. Write the dataset as parquet, or name only the files, with a glob such as "
+                f"{found.root + '**/*.jpg'!r}, and look their rows up by `path`.",
             )
         candidates = [entry for entry in candidates if entry.base_name.lower() not in _CLUTTER]
         images = [entry for entry in candidates if self.claims(entry.name)]
         others = [entry for entry in candidates if not self.claims(entry.name)]
         if len(images) <= len(others) or (others and not found.is_folder):
             return noting_folders(candidates, found, context)
-        strays = [entry for entry in others if not _is_note(entry)]
+        strays = [entry for entry in others if not is_note(entry.base_name)]
         if strays := strays or [e for e in found.entries if extension_of(e.name) in _UNREAD_IMAGES]:
             context.refuse(
                 "skipped_files",
@@ -89,11 +86,6 @@ class FilesFormat(Format):
 
 
 FILES = FilesFormat()
-
-
-def _is_note(entry: Entry) -> bool:
-    """Whether it tells of the data, as a README or a script does, and so is no loss."""
-    return extension_of(entry.name) in _NOTES or entry.base_name.lower().startswith(_NOTE_NAMES)
 
 
 def paths_of(shards: Sequence[Shard], rows: np.ndarray) -> pa.Array:

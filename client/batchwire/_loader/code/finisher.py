@@ -103,7 +103,7 @@ class Finisher:
         """The datasets whose first rows can be asked for."""
 
     def complete(self, plan: pb.Plan) -> pb.Plan:
-        """The server's plan, with the columns that the rest of the ops make, and their warnings."""
+        """The server's plan, with the columns that the rest of the ops make."""
         self.resume(plan)
         try:
             self.link(lambda: False).close()

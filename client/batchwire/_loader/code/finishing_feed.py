@@ -61,8 +61,7 @@ class FinishingFeed(Feed[Any]):
                 raise RuntimeError(MOVED_ON)
         steps, chunk = future.result()
         self.finishing_s.add(chunk.stage_s)
-        warnings = [*delivered.warnings, *chunk.warnings]
-        finished = Delivered(steps, delivered.last, delivered.bad_rows + chunk.bad_rows, warnings)
+        finished = Delivered(steps, delivered.last, delivered.bad_rows + chunk.bad_rows)
         self._finishing_wait_s = 0.0 if ready else time.perf_counter() - began
         return finished, wait_s + self._finishing_wait_s
 

@@ -1,6 +1,7 @@
 """All that `inspect` finds, as the JSON object that docs/cli.md describes. Its keys are public."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from batchwire_server.cli.inspect.shuffle import rate_shuffle
 from batchwire_server.cli.terminal import clipped
 from batchwire_server.discovery.describing import take_inventory, without_misfits
 from batchwire_server.engine.datasets.classes import common_classes, served_classes
-from batchwire_server.engine.datasets.files import context_for, find_files, open_files
+from batchwire_server.engine.datasets.files import context_for, find_files, open_files, why_empty
 from batchwire_server.engine.datasets.open_dataset import OpenFiles
 from batchwire_server.formats import OpenContext
 from batchwire_server.storage import Access, Storage
@@ -56,6 +57,7 @@ def examine(
         found["overlong_documents"] = (
             packed.overlong_documents if (packed := opened.selection.packed) else None
         )
+        found["accepted"] = sorted(opened.inventory.accepting(context).accept)
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
         passed = Problems() if verify or (reader.file_per_row and problems.count) else problems
         reading = Examination(reader, (), progress, passed)
@@ -67,7 +69,8 @@ def examine(
         with problems.noting():
             found["sample"] = _sample(reading, warnings)
         if not layout.rows:
-            warnings.append("The dataset has no rows.")
+            with problems.noting():
+                opened.selection.context.refuse("empty", why_empty(dataset, opened))
         else:
             with problems.noting():
                 found["shuffle"] = rate_shuffle(layout, opened.inventory.format, batch_size)
@@ -77,7 +80,6 @@ def examine(
         if verify:
             whole = Examination(reader, reading.ops, progress, problems, dataset.accept)
             found["verified_rows"] = whole.verify(storage)
-        warnings += sorted(progress.warnings)
     return report_of(found, warnings, problems, opens=opens)
 
 
@@ -88,6 +90,7 @@ def report_of(
         "ok": not problems.count,
         "opens": opens,
         **dict.fromkeys(_KEYS),
+        "accepted": [],
         **found,
         "warnings": warnings,
         "problem_count": problems.count,
@@ -100,22 +103,24 @@ def open_despite_problems(
 ) -> tuple[OpenFiles | None, bool]:
     """The dataset and True; or else its sound shards, if it has any, and False."""
     with problems.noting():
-        listing = find_files(dataset, context, problems.add)
-        inventory, files = take_inventory(dataset, listing, context, problems.add), None
+        context = dataclasses.replace(context, report=problems.add)
+        inventory, files = take_inventory(dataset, find_files(dataset, context), context), None
         if not all(inventory.groups.values()):
             return None, False
-        opens, failure = not problems.count, None
+        failure = None
         try:
             files = open_files(dataset, inventory, context)
         except (Error, InvalidRequest) as error:
-            opens, failure = False, error
+            failure = error
+        opens, earlier = not (failure or problems.count), problems.count
+        context = dataclasses.replace(context, report=lambda error: None)  # each refusal has been listed
         if failure or not verify:  # which would read each header anyway
             for problem in inventory.format.header_problems(inventory.groups, context):
                 problems.add(problem)
         if failure:
             report = problems.add if inventory.format.has_headers else lambda error: None
             inventory = without_misfits(inventory, context, report)
-            if not problems.count:
+            if problems.count == earlier:
                 raise failure
             with contextlib.suppress(Error, ValueError):
                 files = open_files(dataset, inventory, context) if all(inventory.groups.values()) else None

@@ -66,10 +66,7 @@ class SnapshotOpener:
         ]
         if census is None:
             return [find_files(spec, context) for spec, context in wanted]
-        # What is wrong with a file is passed over: it is either a later one, or will be found missing.
-        listings = [
-            find_files(spec, context, lambda error: None, census.newest_ns) for spec, context in wanted
-        ]
+        listings = [find_files(spec, context, census.newest_ns) for spec, context in wanted]
         if (kept := census.recognise(listings)) is None:
             raise DataError(identity.FILES_CHANGED)
         return kept
@@ -108,7 +105,8 @@ class SnapshotOpener:
                 bind = functools.partial(self._bind, spec)
                 return IterableSnapshot(iterable, spec, bind, identity.identify_iterable(spec, code, census))
         if isinstance(data, Dataset) and not datasets[0].source.layout.rows:  # a mix has its own rule
-            context.refuse("empty", why_empty(spec, datasets[0].files))
+            files = datasets[0].files
+            (files.inventory.accepting(context) if files else context).refuse("empty", why_empty(spec, files))
         return Snapshot(datasets, data if isinstance(data, Mix) else None, code, census)
 
     def _resolve(self, data: Dataset | Mix, grant: Grant) -> list[Resolved]:

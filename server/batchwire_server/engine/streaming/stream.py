@@ -81,7 +81,6 @@ class Stream:
         self._input_ended = False
         self._queue: deque[ChunkBuild | Delivery] = deque()
         self._seconds = Seconds()
-        self._warnings: dict[str, bool] = {}  # whether each has been sent
         self._last: ChunkFigures | None = None
         self._changed = threading.Condition()
 
@@ -135,11 +134,6 @@ class Stream:
             self._seconds.add(stages)
         for stage, seconds in stages.items():
             counters.add(f"{stage}_seconds", seconds)
-
-    def warn(self, message: str) -> None:
-        """Have the trainer warned, with the next chunk. A message that repeats is sent once."""
-        with self._changed:
-            self._warnings.setdefault(message, False)
 
     # The rest is for the producer.
 
@@ -269,11 +263,6 @@ class Stream:
         self._last = ChunkFigures(rows, nbytes, sum(build.seconds.values()), build.task_count)
         self.count_seconds(**build.seconds)
         build.chunk.stage_s.update(self._seconds)
-        for message in self.progress.warnings.copy():
-            self.warn(message)
-        if not all(self._warnings.values()):
-            build.chunk.warnings.extend(message for message, sent in self._warnings.items() if not sent)
-            self._warnings = dict.fromkeys(self._warnings, True)
         counters.add("rows", rows)
         counters.add("bytes", build.chunk.body_bytes)
         counters.add("fillers", build.fillers)

@@ -86,14 +86,14 @@ class UnifiedSchema:
         self._refuse_problems(names)
         self.columns = tuple(map(self._column, names))
         self.date_partitions = frozenset(self._partitions.dates.difference(in_files))
-        self.warnings = [text for key, text in self._partitions.warnings.items() if key not in in_files]
-        self.warnings += {
+        flat = {
             f"Column {field.name!r} holds Ray tensors whose pickled shape cannot be read. Its rows "
             f"are flat: give them their shape in a Map, or in the trainer."
             for variant in self._variants
             for field in variant.stored
             if types.loses_shape(field) and field.name in names
         }
+        self.warnings = sorted(flat)
 
     def _refuse_problems(self, names: Sequence[str]) -> None:
         for shard in self._shards:
