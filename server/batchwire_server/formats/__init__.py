@@ -6,7 +6,7 @@ rows, and `indexed` for records at scanned offsets. docs/extending.md adds one s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
