@@ -90,7 +90,7 @@ def test_parallel_arrays_packing_and_raw_bytes(tmp_path):
 @pytest.mark.slow
 def test_an_empty_dataset_is_a_problem_until_it_is_accepted(tmp_path):
     np.save(tmp_path / "a.npy", np.zeros((0, 3)))
-    text = flowed(output_of("inspect", tmp_path / "a.npy", "--verify", status=1))
+    text = flowed(output_of("inspect", tmp_path / "a.npy", "--verify", code=1))
     assert "data float64[3]" in text and "The dataset has no rows" in text
     assert json_of("inspect", tmp_path / "a.npy", "--accept", "empty")["ok"]
 
