@@ -92,7 +92,8 @@ def test_each_gives_its_values_or_a_clear_refusal(server, uploaded, path, entry)
     format = Raw(entry["dtype"]) if entry.get("kind") == "raw" else None
     format = "webdataset" if path.name == "img2dataset" else format
     for source, shuffle in (path, False), (f"{uploaded}/{name}", True):
-        data = Dataset(source, format=format, accept=["skipped_files"] * ("metadata" in str(name)))
+        accept = ["skipped_files"] * ("metadata" in str(name)) + ["empty"] * (entry.get("rows") in (0, []))
+        data = Dataset(source, format=format, accept=accept)
         if path.name in REFUSED:
             assert "refuse" in entry or "may_refuse" in entry or REFUSED[path.name] == "several splits"
             with pytest.raises(DataError, match=REFUSED[path.name]):

@@ -9,6 +9,7 @@ import pytest
 from batchwire import DataError, Dataset
 from tests.support.folders import fill, numbers_in
 from tests.support.internals import REFUSALS, Rules
+from tests.support.opening import manifest_of
 from tests.support.reading import read_table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -50,6 +51,17 @@ def test_a_link_into_a_table_is_refused_and_a_tables_neighbour_is_not(tmp_path, 
     (tmp_path / "link").symlink_to("t/day=1")
     with pytest.raises(DataError, match="a Hudi table"):
         numbers_in(tmp_path / "link", server)
+
+
+def test_a_delta_table_has_no_plain_split_as_its_rows_move_between_files(tmp_path, server):
+    deltalake.write_deltalake(table := tmp_path / "t", pa.table({"x": range(40)}))
+    (manifest := tmp_path / "t.json").write_bytes(manifest_of(table))
+    for source in table, manifest:
+        with pytest.raises(DataError, match=r"Delta table.*by=.*exact=True"):
+            numbers_in(Dataset(source).split([1, 1])[0], server)
+        for how in {"by": "x"}, {"exact": True}:
+            first, second = (numbers_in(part, server) for part in Dataset(source).split([1, 1], **how))
+            assert first and second and sorted(first + second) == list(range(40))
 
 
 def test_a_delta_table_inside_a_source_is_refused_until_it_is_named(tmp_path, bucket, server):

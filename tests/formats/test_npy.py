@@ -26,7 +26,7 @@ def check_corpus_entry(source, path, expected, **options):
         files = [f"{source}/{name}" for name in expected["files"]]
         data = Dataset(files, format="npy-files", columns=["data"], ops=[ops.Ragged("data")])
     else:
-        data = Dataset(source, columns=CHOSEN.get(path.name))
+        data = Dataset(source, columns=CHOSEN.get(path.name), accept=["empty"] * (not expected["rows"]))
     columns = read_all(data, **options)
     if expected["rows"] == 0:
         assert columns == {}

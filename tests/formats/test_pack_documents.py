@@ -181,4 +181,5 @@ def test_mistakes_name_their_place_and_cure(server, tmp_path):
     with pytest.raises(ValueError, match="separator needs a token for 'b'"):
         Pack(["a", "b"], 2, separator={"a": 0})
     assert not warnings_of(Dataset(path, pack=Pack("a", 2)), server=server)
-    assert "names 'n'" in warnings_of(Dataset(path, columns=["a", "n"], pack=Pack("a", 3)), server=server)[0]
+    with pytest.raises(ValueError, match="names 'n'"):
+        len(Loader(Dataset(path, columns=["a", "n"], pack=Pack("a", 3)), server=server))

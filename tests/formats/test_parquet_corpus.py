@@ -16,10 +16,11 @@ def check(source, expected, **options):
         with pytest.raises(DataError, match="INT96"):
             read_table(source, **options)
         return
-    table = read_table(source, **options)
     if not expected["rows"]:
-        assert table is None
+        with pytest.raises(DataError, match="has no rows"):
+            read_table(source, **options)
         return
+    table = read_table(source, **options)
     assert table.column_names == list(expected["columns"])
     for name, column in expected["columns"].items():
         found = table[name]

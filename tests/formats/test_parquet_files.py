@@ -221,7 +221,7 @@ def test_s3_is_asked_only_for_the_chosen_columns_in_one_request_a_row_group(tmp_
     with Proxy(s3.endpoint) as proxy:
         address = serve(env={"AWS_ENDPOINT_URL": proxy.endpoint}).address
         found = read_all(Dataset(uri, columns=["c", "b"]), 10_000, server=address)
-        assert proxy.stats()["ranges"] <= 4 + 2  # and one each for the magic and the footer
+        assert proxy.stats()["ranges"] <= 4 + 2 + 2  # the magic and the footer; the fingerprint's sample
         assert proxy.stats()["bytes"] < path.stat().st_size / 3
     np.testing.assert_array_equal(found["b"], columns["b"])
 

@@ -69,7 +69,7 @@ def test_mxnets_own_files_give_the_values_that_it_reads(path, expected, uploaded
             source,
             format="recordio-raw" if raw else None,
             ops=[ops.Ragged("label")] * varying,
-            accept=["partial_index"] * bool(partial),
+            accept=["partial_index"] * bool(partial) + ["empty"] * (not expected["rows"]),
         )
         for shuffle in False, True:
             found = read_all(dataset, 5, shuffle=shuffle, server=either_server)

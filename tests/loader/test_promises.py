@@ -185,8 +185,8 @@ def test_each_row_comes_once_and_ranks_stay_level(standing, feature):
         for s, i in zip(b.source, b.index, strict=True)
         if i >= 0
     ]
-    if isinstance(data, Mix):  # whose last step is filled from the sources' next passes
-        assert (len(rows), len(set(rows))) == (6 * 4 * 3, ROWS)
+    if isinstance(data, Mix):  # whose epoch is rounded up to whole steps
+        assert len(rows) == len(set(rows)) == 6 * 4 * 3
     else:
         assert len(rows) == (ROWS - 4 if name == "fill" else ROWS)
         assert len(set(rows)) == len(rows) or name == "weights"

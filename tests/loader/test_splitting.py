@@ -157,7 +157,10 @@ def test_flat_tokens_are_split_by_packed_rows_unless_those_overlap(server, tmp_p
         with pytest.raises(ValueError, match=r"share 2 of them.*select"):
             len(
                 Loader(
-                    Dataset(path, pack=Pack("data", 5, stride=3)).split([3, 1], exact=exact)[0], server=server
+                    Dataset(path, pack=Pack("data", 5, stride=3, remainder="drop")).split(
+                        [3, 1], exact=exact
+                    )[0],
+                    server=server,
                 )
             )
 

@@ -41,8 +41,9 @@ def test_break_ends_its_own_stream_only(serve, images, transport):
         others, rows = iter(other), []
         for epoch in range(8):
             for batch in loader:
-                assert (batch.epoch, check(batch)) == (epoch, list(range(32)))
-                break
+                assert (batch.epoch, check(batch)[0]) == (epoch, 32 * batch.step)
+                if batch.step:
+                    break
             rows += check(next(others))
         assert rows + read(others) == read(loader) == list(range(512))
         assert (other.stats()["transport"], other.stats()["reconnects"]) == (transport, 0)

@@ -46,7 +46,7 @@ on_error = "fill"
 
 [datasets.packed]
 source = "x.npy"
-pack = {column = "data", length = 30}
+pack = {column = "data", length = 30, remainder = "drop"}
 
 [datasets.paired]
 source = {x = "x.npy", y = "open/y.npy"}

@@ -3,7 +3,6 @@
 import itertools
 import threading
 import time
-import warnings
 
 import numpy as np
 import pytest
@@ -117,14 +116,13 @@ def test_a_running_job_keeps_its_definition_or_gets_data_error(config):
         assert "threads, which needs a restart" in server.log()
 
 
-def test_ranks_that_open_on_either_side_of_a_reload_are_warned(config):
+def test_ranks_that_open_on_either_side_of_a_reload_are_stopped(config):
     with started(config, A) as server, ranks("a", 4, 2, server=server.address) as (early, late):
         next(batches := iter(early))
         changed(server, config, A + 'datasets.a.ops = [{op = "Cast", column = "data", dtype = "int32"}]')
-        with pytest.warns(UserWarning, match="disagree on the dataset's definition"):
+        with pytest.raises(ValueError, match="disagree on the dataset's definition"):
             next(iter(late))
-        with warnings.catch_warnings(action="ignore"):  # it is warned too, unless it has all its chunks
-            assert {batch["data"].dtype.name for batch in batches} == {"int64"}
+        assert next(batches)["data"].dtype.name == "int64"
 
 
 def test_narrowing_a_grant_ends_only_the_streams_that_lost_their_data(config, tmp_path):

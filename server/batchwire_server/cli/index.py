@@ -19,6 +19,7 @@ from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.detection import HEAD_BYTES
 from batchwire_server.discovery.manifest import is_manifest
 from batchwire_server.engine.datasets.files import context_for, find_files, open_files
+from batchwire_server.engine.datasets.identity import contents_sample
 from batchwire_server.formats import FORMATS
 from batchwire_server.storage import Access, Storage, is_uri
 
@@ -70,6 +71,7 @@ def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
         )
     elif inventory.format.columns_align or dataset.columns:
         inventory.open(context)  # shards that disagree must not be written down
+    contents_sample(inventory, replace(context, indexing=True))
     return manifest.write(replace(inventory, accept=inventory.accept | context.accept))
 
 

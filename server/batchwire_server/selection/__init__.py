@@ -98,10 +98,10 @@ class Selection:
 
     def _number_rows(self) -> None:
         """From here on, a plain split goes by the numbers that the rows have now."""
-        reader = self.reader
+        reader, groups = self.reader, self.groups  # not self, whose cycle would keep the files mapped
 
         def shards() -> NamedShards:
-            names = [shard.entry.name for shard in self.groups[min(self.groups)]]
+            names = [shard.entry.name for shard in groups[min(groups)]]
             if reader.file_per_row:
                 return NamedShards.of(names, np.arange(len(names) + 1))
             return NamedShards.of(names, reader.layout.section_starts[reader.first_sections])

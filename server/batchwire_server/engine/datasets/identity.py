@@ -9,8 +9,10 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from batchwire import DataError, Dataset, ops
 from batchwire._shared.columns import Column, Kind
@@ -25,6 +27,7 @@ from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.chosen_source import ChosenSource
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles
 from batchwire_server.formats import OpenContext, Reader
+from batchwire_server.selection import scans
 from batchwire_server.storage import File
 
 SAMPLED_SHARDS, SAMPLE_BYTES = 128, 4 * KIB
@@ -135,6 +138,7 @@ def contents_sample(inventory: Inventory, context: OpenContext) -> str:
     """A hash of some shards' middles and ends, which shows a rewrite that kept a size and a header."""
     files = [shard.entry.file for name in sorted(inventory.groups) for shard in inventory.groups[name]]
     files = files[:: -(-len(files) // SAMPLED_SHARDS) or 1]
+    remote = all(file.remote for file in files)
 
     def sample(file: File) -> str:
         if (found := context.memos.get(("sample", file))) is None:
@@ -145,9 +149,16 @@ def contents_sample(inventory: Inventory, context: OpenContext) -> str:
             context.memos.put(("sample", file), found, KIB)
         return found
 
-    context.progress.begin("sampling shards", len(files))
-    remote = any(file.remote for file in files)
-    return _compact_hash(context.storage.each(sample, files, context.progress, remote=remote))
+    def sample_all() -> bytes:
+        context.progress.begin("sampling shards", len(files))
+        return _compact_hash(context.storage.each(sample, files, context.progress, remote=remote)).encode()
+
+    if not remote:
+        return sample_all().decode()
+    # An object's ETag changes with its bytes, so a manifest or the disk cache can spare the requests.
+    pins = [(file.uri, file.size, file.version) for file in files]
+    context = replace(context, manifest_scans=inventory.scans)
+    return scans.remembered(context, ("contents", pins), np.zeros(0), sample_all).decode("ascii", "replace")
 
 
 def rows_key(spec: Dataset, files: OpenFiles) -> bytes:
