@@ -91,6 +91,20 @@ def test_a_mask_lines_up_with_a_turned_image_or_its_row_is_bad(server, tmp_path)
         check([image], [encode(stored, "PNG")], orient=False)
 
 
+@pytest.mark.parametrize("names", ["xm", "mx"])
+def test_an_image_is_not_turned_away_from_a_mask_that_has_its_own_op(server, tmp_path, names):
+    def decoded(mask, **options):
+        path = parquet(tmp_path, x=[PLAIN, UPSIDE_DOWN], m=[PLAIN, mask])
+        return run(server, path, *(ops.Image(name, **options) for name in names))
+
+    stored = encode(np.rot90(UPRIGHT, 2), "PNG")
+    with pytest.raises(DataError, match=r"row 1 .*would not line up.*`masks`.*`orient`"):
+        decoded(stored)
+    for found in decoded(stored, orient=False), decoded(PLAIN, orient=True), decoded(UPSIDE_DOWN):
+        same(found["x"][1], found["m"][1])
+    same(decoded(encode(UPRIGHT, "JPEG"))["x"][1][..., 0], UPRIGHT)  # another photo is no mask
+
+
 def fields(boxes):
     return {"bbox": boxes, "category": list(range(len(boxes)))}
 

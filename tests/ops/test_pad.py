@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from batchwire import DataError, Dataset, Loader, Mix, ops
+from batchwire import DataError, Dataset, Loader, Mix, Pack, ops
 from tests.support.reading import read_all
 from tests.support.tables import write
 
@@ -19,6 +19,16 @@ def test_a_row_that_is_too_long_is_bad_unless_it_may_be_cut(server, tmp_path):
         assert next(iter(loader)).valid.tolist() == [True, True, False, True]
     found = read_all(Dataset(path, ops=[ops.Pad("t", 4, overlong="truncate")]), server=server)
     assert found["t"][2].tolist() == [4, 5, 6, 7] and found["t_length"].tolist() == [3, 0, 4, 1]
+
+
+def test_a_column_that_is_to_be_named_labels_is_padded_as_labels(server, tmp_path):
+    path = write(tmp_path / "a.parquet", {"t": pa.array([[7]], pa.list_(pa.uint16()))})
+    renames = [ops.Rename("t", "u"), ops.Rename("u", "labels")]
+    for data in (
+        Dataset(path, ops=[ops.Pad("t", 3), *renames]),
+        Dataset(path, pack=Pack("t", 3, split=False), ops=renames),
+    ):
+        assert read_all(data, server=server)["labels"].tolist() == [[7, -100, -100]]
 
 
 @pytest.mark.parametrize("length", [None, 6])

@@ -17,7 +17,10 @@ _KINDS = {
 _ALL_KINDS = _KINDS | {"trainval": "train", "evaluation": "test", "holdout": "test", "heldout": "test"}
 STEMS = ("train", "val", "dev", "test", "holdout", "heldout")
 """Every split's name holds one of these, which are quick to search for."""
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(_ALL_KINDS)})(?:set|data)?(?![a-z])", re.IGNORECASE | re.ASCII)
+_WORD = re.compile(
+    rf"(?<![a-z])({'|'.join(_ALL_KINDS)})(?:set|data|(?-i:(?<=[a-z])[A-Z]))?(?![a-z])",  # CycleGAN has testA
+    re.IGNORECASE | re.ASCII,
+)
 _ONLY_NUMBERS = re.compile(r"(?:[0-9_-]|of)*(?:\..*)?")
 
 

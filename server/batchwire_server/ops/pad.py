@@ -38,8 +38,8 @@ class PadStage(Stage):
             raise given.refuse(column, "it takes numbers or times.")
         value = op.value
         if value is None:
-            value = default_padding(column.name) if is_number(self._stored) else 0
-        dtype = widened(column.name, self._stored, value)
+            value = default_padding(column.name, given.later) if is_number(self._stored) else 0
+        dtype = widened(self._stored, value)
         self._value = exactly(given, column, value or 0, dtype)
         shape = shape or (1,)  # a scalar is also a list of one
         if not -len(shape) <= op.axis < len(shape):

@@ -105,10 +105,11 @@ class Pipeline:
         self._links: list[_Link] = []
         current, history = columns, history or History()
         for place, op in enumerate(listed, first_place):
-            name, covered = type(op).__name__, ragged_columns(listed[place - first_place + 1 :])
+            name, later = type(op).__name__, listed[place - first_place + 1 :]
+            covered = ragged_columns(later)
             for single in _by_column(op):
                 first_rows = _through(self._links[:], sample)
-                given = OpInput(name, current, first_rows, covered, bind_map, place, history, accept)
+                given = OpInput(name, current, first_rows, covered, bind_map, place, history, accept, later)
                 if stage := OPS[name].bind(single, given):
                     if stage.cut and "independent_crops" not in accept:
                         history.refuse_misaligned(stage.cut)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from batchwire import DataError
+from batchwire import DataError, ops
 from batchwire._shared.columns import Column, Kind, Rows, jagged_names, unknown_column
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
@@ -97,6 +97,8 @@ class OpInput:
     """What the ops before it have done, wherever they ran."""
     accept: Collection[str] = ()
     """The names of the refusals that the dataset lifts."""
+    later: Sequence[ops.Op] = ()
+    """The ops after this one."""
 
     def column(self, name: str) -> Column:
         for column in self.columns:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from batchwire import ops
 from batchwire._shared import checks as check
 
 Token = int | float
@@ -78,13 +79,17 @@ class Pack:
         return {name: (self.pad or {}).get(name, default_padding(name)) for name in self.columns}
 
 
-def default_padding(column: str) -> int:
+def default_padding(column: str, later: Sequence[object] = ()) -> int:
+    """`later` are the ops still to come, which may rename the column to `labels`."""
+    for op in later:
+        if column != LABELS and isinstance(op, ops.Rename) and op.old == column:
+            column = op.new
     return IGNORED_LABEL if column == LABELS else 0
 
 
-def widened(column: str, dtype: np.dtype, padding: object) -> np.dtype:
+def widened(dtype: np.dtype, padding: object) -> np.dtype:
     """The dtype of a column once it is padded. Unsigned labels become signed, to hold the ignored label."""
-    if column == LABELS and dtype.kind in "bu" and padding == IGNORED_LABEL:
+    if dtype.kind in "bu" and padding == IGNORED_LABEL:
         return np.dtype(np.int64) if dtype == np.uint64 else np.promote_types(dtype, np.int8)
     return dtype
 

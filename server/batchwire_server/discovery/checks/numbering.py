@@ -11,6 +11,8 @@ from batchwire_server.discovery.checks.source import Source
 
 _OF_TOTAL = re.compile(r"(.*?)(?<![0-9])([0-9]{1,9})[-_]of[-_]([0-9]{1,9})(?![0-9])(?:-([0-9a-f]{16}))?")
 _LAST_NUMBER = re.compile(r"(.*[^0-9]|)([0-9]{1,9})([^0-9]*)")
+_BEFORE_WORDS = re.compile(r"(.*?)(?<![0-9])([0-9]{1,9})((?:[._-][0-9]*[A-Za-z][A-Za-z0-9]*){2,8})")
+_WRITERS_ID = re.compile(r"[0-9a-f]{8}|[._-]c[0-9]{3}[._-]")  # as Spark's have, whose numbers may skip
 _CODEC = re.compile(r"\.(?:bz2|lz4)(?![^./])")
 _SHARD_WORD = re.compile(
     r"(?:^|(?<![a-z])(?:shard|part|partition|chunk|batch|block|split|file|data|tokens|train|val|test)s?)[._-]?\Z",
@@ -71,11 +73,22 @@ def _runs(source: Source) -> _Numbers:
         elif match := _LAST_NUMBER.fullmatch(_CODEC.sub("", name) if has_codecs else name):
             before, number, after = match.groups()
             runs[before, after, folder + slash].append(number)
+    _join_by_earlier_numbers(runs)
     located = {
         _Run(before, after, source.root + folder, *rest): numbers
         for (before, after, folder, *rest), numbers in runs.items()
     }
     return {run: numbers for run, numbers in located.items() if run.total or not _may_skip(run, found.hidden)}
+
+
+def _join_by_earlier_numbers(runs: dict[tuple[Any, ...], list[str]]) -> None:
+    """A lone name's last number may be part of a word, as in shard_003_uint16.npy and shard-003-512px.tar."""
+    for key in [key for key, numbers in runs.items() if len(key) == 3 and len(numbers) == 1]:
+        before, after, folder = key
+        match = _BEFORE_WORDS.fullmatch(before + runs[key][0] + after)
+        if match and len(match[1]) < len(before) and not _WRITERS_ID.search(match[3]):
+            del runs[key]
+            runs[match[1], match[3], folder].append(match[2])
 
 
 def _may_skip(run: _Run, hidden: set[str]) -> bool:

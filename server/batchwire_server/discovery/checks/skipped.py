@@ -16,6 +16,7 @@ _UNREAD_SHARDS = ("orc", "avro", "h5", "hdf5", "mds")
 _UNREAD_FILES = ("bin", "csv", "tsv")
 """These are as often a model or a list of labels, so they count only beside a README's pictures."""
 _TWO_LINES, _RECORDS = re.compile(rb"\}\s*\n\{"), re.compile(rb"\s*\[?\s*\{")
+_DIGITS = re.compile(r"[0-9]+")
 _JSON_FILES_READ, _JSON_BYTES, _HIDDEN_FOLDERS_SEARCHED = 8, 1 << 16, 64
 
 
@@ -66,9 +67,17 @@ def _other_kinds(format: Format, source: Source, loose: list[Entry], context: Op
         unread += _UNREAD_FILES
     for entry in loose:
         extension = extension_of(entry.name, under_compression=True)
-        if extension in unread and not sidecars.is_description(entry.name):
+        like_shard = extension in ("csv", "tsv") and _is_numbered_on(entry, source)
+        if (extension in unread or like_shard) and not sidecars.is_description(entry.name):
             yield _second_kind(format, source, entry, extension, f"name {entry.path!r} to be told how")
             break
+
+
+def _is_numbered_on(entry: Entry, source: Source) -> bool:
+    """Whether it is named as the shards are, with a number that none of them has."""
+    stem, first = (each.name.partition(".")[0] for each in (entry, source.shards[0]))
+    alike = _DIGITS.sub("0", stem) == _DIGITS.sub("0", first)
+    return alike and f"{stem.lower()}." not in source.text
 
 
 def _are_data(pictures: list[Entry], source: Source) -> bool:
@@ -121,7 +130,11 @@ def _json_data(format: Format, source: Source, loose: list[Entry], context: Open
         if _TWO_LINES.search(start) and FORMATS["jsonl"].recognises(start):
             return entry
         # Among JSON Lines, so is an array of objects, or one of the shards that has been unpacked.
-        alike = start.lstrip().startswith(b"[") or ".json." in source.shards[0].name
+        alike = (
+            start.lstrip().startswith(b"[")
+            or ".json." in source.shards[0].name
+            or _is_numbered_on(entry, source)
+        )
         if format.name == "jsonl" and alike and _RECORDS.match(start) and b"batchwire_manifest" not in start:
             return entry
     return None
@@ -156,7 +169,8 @@ def _hidden(
             doubtful = entry.base_name[0] == "." and format.has_headers  # it may be an editor's own
             if doubtful and not format.recognises(_start(entry, context)):
                 continue
-            listed = f", or add {path!r} to the list of sources" if format.has_headers else ""
+            listed = f", or add {path!r} to the list of sources"
+            listed += "" if format.has_headers else " and pass `classes`"
             yield (
                 f"{path.rstrip('/')!r} looks like data, but would be skipped, as are all names that start "
                 f"with _ or a dot. To read it, rename it{listed}. To leave it out, use a glob that says so, "

@@ -17,7 +17,7 @@ _HUB_SHARD = re.compile(r"(.*/)([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*")
 def named_splits(format: Format, sources: Sequence[Source], dataset: Dataset) -> Iterator[str]:
     filtered = {column for clause in dataset.filter or () for column, _, _ in clause}
     for source in sources:
-        if problem := _by_words(format, source, filtered) or _by_sets(source):
+        if problem := _by_words(format, source, filtered, dataset.classes or ()) or _by_sets(source):
             yield problem
 
 
@@ -28,7 +28,7 @@ def several(source: Source, what: str, one: str, other: str, cure: str) -> str:
     )
 
 
-def _by_words(format: Format, source: Source, filtered: set[str]) -> str | None:
+def _by_words(format: Format, source: Source, filtered: set[str], classes: Sequence[str]) -> str | None:
     """For words such as "train" and "test"."""
     shards = source.shards
     if not any(stem in source.text for stem in STEMS):
@@ -41,6 +41,7 @@ def _by_words(format: Format, source: Source, filtered: set[str]) -> str | None:
     if stems in ([], ["train"]) or (len(stems) == 1 and not format.has_headers):
         return None
     tagged = [(entry, split) for entry in shards if (split := split_in(entry.name, shared))]
+    tagged = [(entry, split) for entry, split in tagged if not (split.is_folder and split.glob in classes)]
     if not any(split.kind == "train" for _, split in tagged):  # so env=dev and env=test are not splits
         tagged = [(entry, split) for entry, split in tagged if split.partition_key in (None, "split")]
     # Where each file is a row, one that is named test.jpg says nothing.

@@ -94,7 +94,7 @@ def like_samples(shards: Sequence[Shard], arrays_of: Callable[[Shard], list[dict
         if _SHARD_WORD.search(name) or not arrays:
             return False
         if count < _SOME_FILES:
-            return any(map(_is_photo, arrays))
+            return any(_is_photo(array) or _is_cube(array["shape"]) for array in arrays)
         if any(_like_image(array["shape"]) for array in arrays):
             return True
         largest = max(arrays, key=lambda array: math.prod(array["shape"]))
@@ -103,8 +103,9 @@ def like_samples(shards: Sequence[Shard], arrays_of: Callable[[Shard], list[dict
         grey = is_table and kind == "u1" and 16 <= max(shape) < 2 * min(shape)
         # Many small arrays are embeddings or features, unless they are tables of integers, such as tokens.
         features = count >= _MANY_FILES and not (is_table and kind.startswith(("i", "u")))
-        hinted = (is_table and shape[0] == shape[1]) or grey or features or bool(_SAMPLE_WORD.search(name))
-        return hinted and shard.entry.file.size < _SMALL_BYTES
+        square = is_table and shape[0] == shape[1]
+        hinted = square or grey or features or bool(_SAMPLE_WORD.search(name))
+        return (square and kind.startswith("f")) or (hinted and shard.entry.file.size < _SMALL_BYTES)
 
     return count > 1 and all(map(like_sample, shards))
 
@@ -113,6 +114,10 @@ def _is_photo(array: dict[str, Any]) -> bool:
     """Colour pixels are hardly ever rows, however few files there are."""
     shape = array["shape"]
     return array["descr"] == "|u1" and _like_image(shape) and shape[2] in (3, 4) and min(shape[:2]) >= 16
+
+
+def _is_cube(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and min(shape) == max(shape) > 64
 
 
 def _like_image(shape: Sequence[int]) -> bool:

@@ -1,5 +1,7 @@
 """Image: decode, resize, crop and flip."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -41,6 +43,7 @@ class ImageStage(Stage):
         self._size = cast("tuple[int, int] | None", op.size)
         lossy = "lossy_images" in given.accept
         self._decoder = ImageDecoder(op.mode, op.column, orient=op.orient is not False, lossy=lossy)
+        self._partners = _partners(op, given)
         self._resizer = Resizer(op)
         self._cv2: Any = require("cv2", extra="image", purpose="Image")
         self._cv2.setNumThreads(0)  # The server's own threads already fill the cores.
@@ -66,7 +69,7 @@ class ImageStage(Stage):
         self.cut = Cut(
             "Image", [op.column, *label_names], [self._result.name, *label_names], op.flip or self._draws_box
         )
-        needs_file = op.into or self._labels or op.mode == "stored"
+        needs_file = op.into or self._labels or self._partners or op.mode == "stored"
         # Images at their stored size are too large to keep.
         if not needs_file and (op.resize or (op.size and not self._draws_box)):
             self.keeps = op.column
@@ -126,6 +129,8 @@ class ImageStage(Stage):
             size = int((sizes.prod(axis=1, dtype=float) * channels).sum()) * self._result.dtype.itemsize
             limits.enforce(size, limits.STEP_BYTES, f"Bytes of {name!r} in one step", "Give Image a size.")
 
+        partners = {other: read(rows[other]) for other, read in self._partners.items()}
+
         def cropped(row: int) -> np.ndarray:
             data, header, box, pixels = files[row], headers[row], boxes[row], found[row]
             if pixels is None:
@@ -143,6 +148,8 @@ class ImageStage(Stage):
             if header is _UNREADABLE:
                 self._decoder.header(files[row])  # raises again, in its turn among the bad rows
                 return
+            for other, cells in partners.items():
+                self._refuse_turning_apart(header, other, cells[row])
             largest = max(header.height * header.width, scaled[row][0] * scaled[row][1])
             with context.scratch(_PIXEL_BYTES * largest * -(-header.channels // 4)) as counted:
                 try:
@@ -168,6 +175,20 @@ class ImageStage(Stage):
             own = labels.column.name
             made[own] = labels.apply(rows[own], placements, context, out.get(own))
         return {**rows, **made}
+
+    def _refuse_turning_apart(self, own: ImageHeader, name: str, data: memoryview | None) -> None:
+        """A mask is no JPEG, has no EXIF, and was drawn on the stored image or else on the upright one."""
+        try:
+            mask, turned = sorted([own, self._decoder.header(data)], key=lambda header: header.turn)
+        except BadCell:  # which that column's own op will report
+            return
+        stored = (turned.width, turned.height) if turned.turn > 4 else turned[:2]
+        if mask.turn == 1 < turned.turn and mask.colors is None and mask[:2] == stored:
+            raise BadCell(
+                f"and column {name!r} have one size, but EXIF turns only one of them, so they would not line "
+                "up. Give a mask to its image's op, in `masks`. Or pass `orient`: False leaves them as "
+                "stored, and True turns each by its own EXIF."
+            )
 
     def _worth_keeping(
         self, header: ImageHeader, scaled: list[int], box: list[int], context: RowContext
@@ -247,6 +268,17 @@ class ImageStage(Stage):
         if pixels.shape != target.shape:
             pixels = self._resizer.resize(pixels, target.shape[0], target.shape[1], ids=ids)
         target[...] = pixels[:, ::-1] if flip else pixels
+
+
+def _partners(op: ops.Image, given: OpInput) -> dict[str, Callable[[Any], Any]]:
+    """How to read the other columns that later Images decode, where no op has said how they are turned."""
+    later = [other for other in given.later if isinstance(other, ops.Image) and other.column != op.column]
+    names = {other.column for other in later if op.orient is None and other.orient is None}
+    partners = {}
+    for column in (column for column in given.columns if column.name in names):
+        with contextlib.suppress(DataError):  # it may become an image only later
+            partners[column.name] = column_values.files(given, column)
+    return partners
 
 
 def _varying(op: ops.Image, after: frozenset[str]) -> frozenset[str]:

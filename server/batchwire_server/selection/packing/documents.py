@@ -48,7 +48,7 @@ class Documents:
         """The dtype and shape of each column's tokens, as they are served."""
         for name, token in (*pack.separators.items(), *pads.items()):
             dtype, shape = self.forms[name]
-            self.forms[name] = widened(name, dtype, token), shape
+            self.forms[name] = widened(dtype, token), shape
         if reader.flat and not pack.split:
             raise InvalidRequest(
                 f"split=False keeps documents whole, but {reader.shards[0].entry.path!r} is one flat run of "
