@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from batchwire import DataError, Dataset, Loader, ops
 from tests.loader.earlier_programs import ROWS, loader_for, rest_of, write_files
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden" / "earlier-defaults.json").read_text())
@@ -40,3 +41,11 @@ def test_a_pickle(release, name):
     pickled_again = pickle.dumps(pickle.loads(base64.b64decode(golden["pickle"])))
     with pickle.loads(pickled_again) as loader:
         assert rest_of(loader) == golden["rest"]
+
+
+def test_a_state_lifts_no_refusal_of_an_op():
+    data = Dataset("gap", ops=[ops.Normalize("data", 0, 1e-37)])
+    with Loader(data, 2, shuffle=True, rank=1, world_size=2) as loader:
+        loader.load_state_dict(GOLDEN["1dadf57"]["gap"]["state"])
+        with pytest.raises(DataError, match="overflow"):
+            rest_of(loader)

@@ -274,6 +274,18 @@ def test_a_sampler_whose_length_has_changed_is_refused_but_ranks_may_differ_by_o
         assert checked(loader) == BATCHES[1:length]
 
 
+def test_so_is_one_that_begins_the_epoch_otherwise_on_the_rank_that_saved(make):
+    state = after_a_step(make(BATCHES, rank=0, world_size=2))
+    same, other = (make(BATCHES[::-1], rank=rank, world_size=2) for rank in (0, 1))
+    for loader in same, other:
+        loader.load_state_dict(state)
+    with pytest.raises(StateMismatch, match="begins with another batch"):
+        list(same)
+    assert checked(other) == BATCHES[::-1][1:]
+    same.set_epoch(1)
+    assert checked(same) == BATCHES[::-1]
+
+
 def test_so_is_one_with_no_length_that_ends_before_the_state(make):
     first, shorter = make(Sharded(1)), make(iter(BATCHES[:3]))
     list(first.steps(6))

@@ -69,6 +69,8 @@ turn("own files", 0, folder="a"), turn("own files", 1, folder="bb")
 turn("own seeds", 0, folder="a"), turn("own seeds", 1, folder="b", seed=1)
 both("epoch", after(), after(pick(1)))
 both("later epoch", after(list), after(list, pick(7)))
+both("epoch after a look", after(look(3), pick(0)), after(look(3), pick(1)))
+both("epoch between counted loops", after(look(4), look(4)), after(look(4), pick(2), look(4)))
 both("skip", after(), after(lambda loader: loader.skip(1)))
 both("left first", after(look(2)), after())
 both("left second", after(), after(look(2)))
@@ -84,6 +86,12 @@ for who in 0, 1:
 both("peek", after(look(1)), after())
 both("peek and resume", after(look(1), pick(5)), after(pick(5)))
 both("look and resume", after(look(3), pick(5)), after(pick(5)))
+both("rollback", *[after(look(3), look(3), pick(0))] * 2)
+both("looks and resume", after(look(3), look(3), pick(0)), after())
+both("counted epochs", *[after(look(2), pick(1), look(2), pick(2), look(2), pick(3))] * 2)
+turn("peek at another", 0, folder="bb", read=look(1))
+for folder, who in ("a", 0), ("a", 1), ("bb", 0), ("bb", 1):
+    turn("peek at another", who, folder=folder)
 both("break", after(look(3), look(2)), after(look(3), look(2)))
 turn("unshuffled look", 0, read=after(look(2))), turn("unshuffled look", 1)
 
@@ -136,6 +144,8 @@ def ranks(shared_server, tmp_path_factory):
         ("own seeds", 1, ["with seed=1, and rank 0 with seed=0."]),
         ("epoch", 1, ["with epoch 1, from step 0, and rank 0 with epoch 0"]),
         ("later epoch", 1, ["with epoch 7, from step 0, and rank 0 with epoch 1"]),
+        ("epoch after a look", 1, ["with epoch 1, from step 0, and rank 0 with epoch 0"]),
+        ("epoch between counted loops", 1, ["with epoch 3, from step 0, and rank 0 with epoch 1"]),
         ("skip", 1, ["from step 1"]),
         ("left first", 1, ["rank 0 left epoch 0 after 8 rows"]),
         ("left second", 1, ["rank 1 left epoch 0 after 8 rows"]),
@@ -152,6 +162,7 @@ def test_the_later_rank_is_told_what_differs(ranks, case, later, words):
     [
         *("agree", "copies", "alone", "ahead", "swapped", "validated", "unshared"),
         *("peek", "peek and resume", "look and resume", "break", "unshuffled look"),
+        *("rollback", "looks and resume", "counted epochs", "peek at another"),
     ],
 )
 def test_loaders_that_lose_no_row_are_left_in_peace(ranks, case):

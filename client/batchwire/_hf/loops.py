@@ -34,13 +34,7 @@ class LoopLoader(PreparedLoader):
         accelerator = self._accelerator
         accelerator._batchwire_latest = self
         self._waiting.clear()
-        # Unless it splits batches, Accelerate steps a schedule once for each process, as it expects that to
-        # have been sized by a loader that was not yet shared out.
-        schedulers = {
-            each: each.split_batches for each in accelerator._schedulers if hasattr(each, "split_batches")
-        }
-        for scheduler in schedulers:
-            scheduler.split_batches = True
+        _step_schedules_once(accelerator, True)
         try:
             for inputs in super().__iter__():
                 if self._learning:
@@ -49,8 +43,8 @@ class LoopLoader(PreparedLoader):
                 self._waiting.append(self._is_real)
                 yield inputs
         finally:
-            for scheduler, before in schedulers.items() if accelerator._dataloaders else ():
-                scheduler.split_batches = before  # an ordinary DataLoader may be the one that trains
+            if accelerator._dataloaders:  # an ordinary DataLoader may be the one that trains
+                _step_schedules_once(accelerator, False)
 
     def next_loss_counts(self) -> bool:
         """False if the next backward pass is a filler's."""
@@ -69,6 +63,14 @@ class LoopLoader(PreparedLoader):
             if (model := self._model if self._model is not None else next(prepared, None)) is not None:
                 self._inputs = ModelInputs(ModelNeeds(model, self._accelerator), keep_helpers=True)
         return self._inputs(batch, inputs) if self._inputs else inputs
+
+
+def _step_schedules_once(accelerator: Any, once: bool) -> None:
+    """Unless it splits batches, Accelerate steps a schedule once for each process, as it expects that to have
+    been sized by a loader that was not yet shared out."""
+    for scheduler in (each for each in accelerator._schedulers if hasattr(each, "split_batches")):
+        own = vars(scheduler).setdefault("_batchwire_split_batches", scheduler.split_batches)
+        scheduler.split_batches = once or own
 
 
 def _take_over(accelerator: Any) -> None:
@@ -91,6 +93,7 @@ def _take_over(accelerator: Any) -> None:
     def backward(loss: Any, **options: Any) -> Any:
         # A filler's pass must still be made, since the other ranks wait for its gradients.
         loader = state.active_dataloader if state.in_dataloader else accelerator._batchwire_latest
+        _step_schedules_once(accelerator, isinstance(loader, LoopLoader))
         is_filler = isinstance(loader, LoopLoader) and not loader.next_loss_counts()
         return own_backward(loss * 0 if is_filler else loss, **options)
 

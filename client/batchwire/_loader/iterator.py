@@ -132,11 +132,10 @@ class StepIterator:
             tracker.follow_sampler(position.epoch)
             # A job that reads S3 once should not pay for the start of a second epoch.
             read_ahead = not session.plan.remote or tracker.stats.steps > 0 or position.epoch > 0
-        tracker.check_resume(session, position)
         left = tracker.cursor.position
         if (peers := session.meet_peers()) and left.epoch < position.epoch and not left.finished:
             peers.leave_epoch(left)
-        return session.begin(position, read_ahead=read_ahead)
+        return tracker.begin(session, position, read_ahead=read_ahead)
 
 
 class CountedSteps(StepIterator):

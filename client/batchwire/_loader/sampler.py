@@ -10,8 +10,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from batchwire._shared.data.dataset import runs_once
 from batchwire._shared.errors import StateMismatch
+from batchwire._shared.position import short_hash
 
 _RESTART = "Pass a list, or an object whose __iter__ starts afresh."
 
@@ -30,12 +33,20 @@ class SamplerBatches:
         """Of a sampler that runs once, with the epoch that it serves and the batches drawn so far."""
         self._epoch = self._drawn = 0
         self._latest: deque[Any] = deque(maxlen=keep)
+        self.starts: dict[int, str] = {}
+        """For the latest epochs, a hash of the first batch, which shows whether a resume replays that epoch.
+        A sampler that draws with replacement has none, as it promises no row."""
+        self._replaces = any(getattr(layer, "replacement", None) is True for layer in _layers(sampler))
 
     def resume(self, epoch: int, consumed: int) -> Iterator[Any]:
         """An epoch's batches after the first `consumed`."""
         batches, count = self._replay(epoch, consumed) if self._runs_once else (iter(self._sampler), 0)
         for batch in batches:
             count += 1
+            if count == 1 and not self._replaces:
+                batch = list(batch) if isinstance(batch, Iterator) else batch
+                self.starts = {e: start for e, start in self.starts.items() if abs(e - epoch) == 1}
+                self.starts[epoch] = short_hash(repr(np.asarray(batch).tolist()))
             if count > consumed:
                 yield batch
         if not count and length_of(self._sampler) != 0:
@@ -103,6 +114,11 @@ def replicas_of(sampler: Any) -> int | None:
     """Among how many ranks it shares the rows by itself, if it says so as DistributedSampler does."""
     counts = (_integer(getattr(layer, "num_replicas", None)) for layer in _layers(sampler))
     return next((count for count in counts if count and count > 0), None)
+
+
+def rank_of(sampler: Any) -> int:
+    """Its own, since it may share the rows while each loader sees one rank."""
+    return max(_integer(getattr(layer, "rank", None)) or 0 for layer in _layers(sampler))
 
 
 def length_of(sampler: Any) -> int | None:

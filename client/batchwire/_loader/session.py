@@ -18,7 +18,7 @@ from batchwire._loader.options import Options
 from batchwire._loader.outputs import Output, output_for
 from batchwire._loader.peers.comparing import Peers
 from batchwire._loader.peers.store import group_store
-from batchwire._loader.sampler import SamplerBatches
+from batchwire._loader.sampler import SamplerBatches, rank_of
 from batchwire._loader.saving.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
 from batchwire._loader.stats import Stats
@@ -212,6 +212,11 @@ class Session:
 
     def serves(self, run: Run) -> bool:
         return run is self._current
+
+    def sampler_start(self, epoch: int) -> str:
+        """As `Sampling.start`. Empty if it is not known."""
+        start = self._sampler_batches and self._sampler_batches.starts.get(epoch)
+        return f"{self._rank}/{rank_of(self.options.batch_sampler)}:{start}" if start else ""
 
     def take(self, rows: Sequence[int], epoch: int) -> Any:
         """One batch of these rows, on a stream of its own."""

@@ -20,12 +20,14 @@ from batchwire._loader.saving.state import (
     check_remixable,
     check_sampler_epoch,
     check_sampler_length,
+    check_sampler_start,
     check_sampling,
 )
 from batchwire._loader.stats import Stats
 from batchwire._shared import checks as check
 from batchwire._shared.bad_rows import BadRowTally
 from batchwire._shared.data.dataset import source_names
+from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import Position
 from batchwire._shared.ranks import detect_ranks, unknown_rank
 
@@ -221,7 +223,7 @@ class Tracker:
         check_basis(basis, now, session.options.data)
         if (saved := basis.sampling) and (sampling := now.sampling):
             if self._may_grow_to(saved.world_size, sampling.replicas):
-                sampling = replace(sampling, world_size=saved.world_size)  # `check_resume` has the last word
+                sampling = replace(sampling, world_size=saved.world_size)  # `begin` has the last word
             check_sampling(saved, sampling)
         session.schedule.adopt(position)
         self._loaded = basis, position
@@ -235,13 +237,22 @@ class Tracker:
         if self.session and self.session.peers and self.session.pid == os.getpid():
             self.session.peers.withdraw()
 
-    def check_resume(self, session: Session, position: Position) -> None:
-        """Before a sampler's batches are skipped, now that the ranks and the sampler's epoch are final."""
+    def begin(self, session: Session, position: Position, *, read_ahead: bool) -> Run:
+        """Where a sampler's batches are skipped, it is checked, now that the ranks and its epoch are
+        final."""
         self._began_in = epoch_of(self.options.batch_sampler)
-        if self._loaded and (saved := self._loaded[0].sampling) and self._resumes_at(position):
-            check_sampling(saved, session.basis.sampling)
-            check_sampler_epoch(saved, position, self._began_in)
-            check_sampler_length(saved, length_of(self.options.batch_sampler))
+        if not (self._loaded and (saved := self._loaded[0].sampling) and self._resumes_at(position)):
+            return session.begin(position, read_ahead=read_ahead)
+        check_sampling(saved, session.basis.sampling)
+        check_sampler_epoch(saved, position, self._began_in)
+        check_sampler_length(saved, length_of(self.options.batch_sampler))
+        run = session.begin(position, read_ahead=read_ahead)
+        try:
+            check_sampler_start(saved, session.sampler_start(position.epoch))
+        except StateMismatch:
+            session.drop_feed()
+            raise
+        return run
 
     def start(self) -> None:
         session = self.open()
@@ -261,16 +272,13 @@ class Tracker:
         self._move_sampler(self._sampler_epoch.tell, epoch)
 
     def _basis(self, session: Session, position: Position) -> StateBasis:
-        """The session's, with the sampler's epoch if a resume from here would need it."""
+        """The session's, with what a resume from here would need to know of the sampler."""
         basis = session.basis
-        if (
-            basis.sampling
-            and position.consumed
-            and not position.finished
-            and self._began_in != position.epoch
-        ):
-            return replace(basis, sampling=replace(basis.sampling, epoch=self._began_in))
-        return basis
+        if not (basis.sampling and position.consumed and not position.finished):
+            return basis
+        epoch = None if self._began_in == position.epoch else self._began_in
+        start = session.sampler_start(position.epoch)
+        return replace(basis, sampling=replace(basis.sampling, epoch=epoch, start=start))
 
     def _move_sampler(self, move: Callable[[Any, int], None], epoch: int) -> None:
         if (sampler := self.options.batch_sampler) is None:

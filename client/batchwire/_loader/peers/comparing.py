@@ -6,6 +6,10 @@
 - At the second step of an epoch: where it began, and whether another rank has left that epoch early.
 
 A rank may peek by itself, which is why the last two wait for a second step.
+
+The ranks' runs, each of which reads all or part of one epoch, are matched by their numbers. `set_epoch` and a
+loaded state *withdraw* the runs that were left since an epoch last ended, whose numbers are then used again.
+So a rank may also look at several steps by itself, if it moves the loader afterwards.
 """
 
 from __future__ import annotations
@@ -57,11 +61,14 @@ class Peers:
         self._note: Note = {}
         self._dataset = self._loader = ""
         """The keys of its dataset and, from its first second step, of this loader."""
-        self._first_of_kind = False
-        self._epochs_read = 0
-        self._in_step = True
-        """False from a loop's second step to its epoch's end. Ranks that leave loops early cannot be
-        matched loop for loop."""
+        self._runs = self._settled = 0
+        """How many runs stand, and how many of those can no longer be withdrawn."""
+        self._turn = 0
+        """Counts withdrawals and ends of epochs. A withdrawal names the turn whose notes it takes back."""
+        self._slots: Counter[int] = Counter()
+        """For each run's number, how many of the notes left under it this rank has gone past."""
+        self._left: set[tuple[int, int]] = set()
+        """The epochs that this rank has left early since one last ended, with the rows then consumed."""
         self._left_by: tuple[int, int, int] | None = None
         """A rank that has left the present epoch early, the epoch, and the rows that were then consumed."""
         self._answers: list[Future[str | None]] = []
@@ -78,7 +85,6 @@ class Peers:
             "grain": _spelt_grain(own),
         }
         self._dataset = f"{self._kind}/{short_hash(description.hex())}"
-        self._first_of_kind = _count(self._kind) == 1
         key = f"{self._dataset}/{options.rules}"
         self._ask(partial(self._match, key, _count(key), self._note))
 
@@ -89,9 +95,9 @@ class Peers:
             self._loader = f"{key}/loader/{_count(key)}"
             self._compare_with_other_datasets()
         self._left_by = None
-        if self._epochs_differ or not self._epochs_read:
-            self._ask(partial(self._compare_start, self._round, origin, compare=self._in_step))
-        self._in_step = False
+        self._runs += 1
+        if self._epochs_differ or (self._runs, self._turn) == (1, 0):
+            self._ask(partial(self._compare_start, self._runs, self._turn, origin))
 
     def check(self, position: Callable[[], Position]) -> None:
         """Before each step. Raises ValueError, now and at every later step, if a disagreement is known."""
@@ -107,34 +113,35 @@ class Peers:
 
     def finish_epoch(self, epoch: int) -> None:
         if self._loader and self._epochs_differ:
-            self._ask(partial(self._tell, f"{self._round}/finished/{epoch}", str(self._rank)))
-        self._epochs_read, self._in_step, self._left_by = self._epochs_read + 1, True, None
+            self._ask(partial(self._tell, f"{self._loader}/{self._runs}/finished/{epoch}", str(self._rank)))
+        self._settled, self._turn, self._left_by = self._runs, self._turn + 1, None
+        self._left.clear()
 
     def leave_epoch(self, position: Position) -> None:
         """A new loop has moved on to the next epoch, from the middle of this one."""
 
-        def tell(key: str) -> str | None:
-            self._tell(f"{key}/left/{position.epoch}", json.dumps([self._rank, position.consumed]))
+        def tell(key: str, turn: int) -> str | None:
+            self._tell(f"{key}/left/{position.epoch}", json.dumps([self._rank, turn, position.consumed]))
             finished = self._store.get(f"{key}/finished/{position.epoch}")
             return finished and _left_early(self._rank, position.epoch, position.consumed)
 
         if self._loader and self._epochs_differ:
-            self._ask(partial(tell, self._round))
+            self._left.add((position.epoch, position.consumed))
+            self._ask(partial(tell, f"{self._loader}/{self._runs}", self._turn))
 
     def withdraw(self) -> None:
-        """The user has moved the loader, so a loop that was left no longer says where this rank stands."""
-        if not self._in_step:
-            self._ask(partial(self._tell, f"{self._round}/withdrawn/{self._rank}", "1"))
+        """The user has moved the loader, so the loops that were left no longer say where this rank stands."""
+        if self._runs > self._settled:
+            self._ask(partial(self._tell, self._withdrawal(self._rank, self._turn), "1"))
+            self._runs, self._turn, self._left_by = self._settled, self._turn + 1, None
 
-    @property
-    def _round(self) -> str:
-        """The key of what this loader does between two ends of epochs."""
-        return f"{self._loader}/{self._epochs_read}"
+    def _withdrawal(self, rank: int, turn: int) -> str:
+        return f"{self._loader}/withdrawn/{rank}/{turn}"
 
     def _compare_with_other_datasets(self) -> None:
         if not self._spans_group:
             return
-        if self._first_of_kind:
+        if _count(self._kind) == 1:
             self._ask(partial(self._match, f"{self._kind}/first", 1, self._note))
         else:  # for a rank that is behind, and begins with this one
             self._ask(partial(self._leave, f"{self._kind}/first", self._note))
@@ -185,22 +192,27 @@ class Peers:
             return problem
         return disagreement(store.get(f"{key}/odd/{number}"))
 
-    def _compare_start(self, key: str, origin: Position, *, compare: bool) -> str | None:
-        store = self._store
+    def _compare_start(self, run: int, turn: int, origin: Position) -> str | None:
+        store, key = self._store, f"{self._loader}/{run}"
         if left := store.get(f"{key}/left/{origin.epoch}"):
-            rank, consumed = json.loads(left)
-            self._left_by = None if rank == self._rank else (rank, origin.epoch, consumed)
-        if not compare:
-            return None
+            other, their_turn, consumed = json.loads(left)
+            if (origin.epoch, consumed) not in self._left and not store.get(
+                self._withdrawal(other, their_turn)
+            ):
+                self._left_by = other, origin.epoch, consumed
         drawn = f" (draw {origin.first_draw + origin.consumed:,})" if origin.first_draw else ""
         note = {
             "place": f"epoch {origin.epoch}, from step {origin.step}{drawn}",
             "grain": _spelt_grain(origin),
         }
-        other, theirs = json.loads(store.claim(f"{key}/start", json.dumps([self._rank, note])))
-        if theirs == note or store.get(f"{key}/withdrawn/{other}"):
-            return None
-        return _describe(self._rank, note, other, theirs)
+        signed = json.dumps([self._rank, turn, note])
+        while True:  # It ends at the latest where this rank's own note is the first.
+            self._slots[run] += 1
+            other, their_turn, theirs = json.loads(store.claim(f"{key}/start/{self._slots[run]}", signed))
+            if theirs == note:
+                return None
+            if not store.get(self._withdrawal(other, their_turn)):
+                return _describe(self._rank, note, other, theirs)
 
 
 def _count(key: str) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from batchwire import ops
 from batchwire._loader.options import Options
 from batchwire._loader.saving.state import StateBasis
-from batchwire._shared.data.accept import REFUSALS
+from batchwire._shared.data.accept import OF_FILES, REFUSALS
 from batchwire._shared.data.dataset import (
     Dataset,
     Mix,
@@ -54,7 +54,7 @@ def under_rules(options: Options, basis: StateBasis, position: Position) -> Opti
 
 def _under(dataset: Dataset, rules: Rules) -> Dataset:
     """Version 1 refused no folder. The state's fingerprint shows that the files are those that it read."""
-    return replace(dataset, _rules=rules, accept=REFUSALS if rules is Rules.V1 else dataset.accept)
+    return replace(dataset, _rules=rules, accept=[*dataset.accept, *(OF_FILES if rules is Rules.V1 else ())])
 
 
 def spell_out_earlier_defaults(options: Options) -> None:

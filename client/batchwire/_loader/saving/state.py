@@ -41,6 +41,8 @@ class Sampling:
     """Its length, which only a state records, since some samplers are slow to count."""
     epoch: int | None = None
     """Its `.epoch` when the position's epoch began, if that was another number than the position's."""
+    start: str = ""
+    """In mid-epoch, the rank that saved it and a hash of its epoch's first batch, with a colon between."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,17 @@ def check_sampler_epoch(saved: Sampling, position: Position, now: int | None) ->
             f"The state was saved in the middle of the batch_sampler's epoch {then}, and the sampler is now "
             f"in epoch {now}, so rows would be lost or repeated. Call its set_epoch({then}) before resuming, "
             f"or {_AFRESH} To keep the two in step, call the loader's set_epoch rather than the sampler's."
+        )
+
+
+def check_sampler_start(saved: Sampling, now: str) -> None:
+    """Only the rank that saved the state can tell."""
+    if saved.start != now and saved.start.partition(":")[0] == now.partition(":")[0]:
+        raise StateMismatch(
+            "The state was saved in the middle of an epoch that the batch_sampler now begins with another "
+            "batch. Resuming skips batches by their count, so rows would be lost or repeated. Seed the "
+            "sampler by its epoch, as DistributedSampler is, or use shuffle=True in its place. For now, "
+            f"{_AFRESH}"
         )
 
 

@@ -65,6 +65,7 @@ def encode_state(basis: StateBasis, position: Position) -> dict[str, Any]:
         "sampler_replicas": sampling.replicas or 0,
         "sampler_batches": _UNKNOWN if sampling.batches is None else sampling.batches,
         "sampler_epoch": position.epoch if sampling.epoch is None else sampling.epoch,
+        "sampler_start": sampling.start,
     }
 
 
@@ -97,6 +98,7 @@ def _decode(given: Mapping[str, Any]) -> tuple[StateBasis, Position]:
             state["sampler_replicas"] or None,
             None if state["sampler_batches"] == _UNKNOWN else state["sampler_batches"],
             None if state["sampler_epoch"] == state["epoch"] else state["sampler_epoch"],
+            state["sampler_start"],
         )
     hashes = {part: state[f"{part}_fingerprint"] for part in _PARTS}
     basis = StateBasis(
@@ -179,7 +181,7 @@ def _upgraded(flat: Mapping[str, Any], version: int) -> dict[str, Any]:
         state["given_fingerprint"] = flat["given_fingerprint"] or ""
     state["sampler_replicas"] = state["sampler_replicas"] or 0
     state["sampler_batches"] = _UNKNOWN if state["sampler_batches"] is None else state["sampler_batches"]
-    state.setdefault("sampler_epoch", flat["epoch"])
+    state |= {"sampler_epoch": flat.get("sampler_epoch", flat["epoch"]), "sampler_start": ""}
     if version < 3:
         return state | {"remix_epoch": 0, "remix_position": 0, "sources": "{}"}
     return state | {"sources": json.dumps(nested("sources"))}

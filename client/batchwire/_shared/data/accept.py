@@ -4,7 +4,7 @@ from typing import Any
 
 from batchwire._shared import checks as check
 
-REFUSALS = (
+OF_FILES = (
     "several_splits",
     "missing_shards",
     "skipped_files",
@@ -12,12 +12,9 @@ REFUSALS = (
     "dead_rows",
     "partial_index",
     "empty",
-    "independent_crops",
     "mixed_tokenizers",
-    "lossy_images",
-    "overflow",
-    "rounded_labels",
 )
+REFUSALS = (*OF_FILES, "independent_crops", "lossy_images", "overflow", "rounded_labels")
 
 
 def accepted_names(given: Any) -> tuple[str, ...]:
