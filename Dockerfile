@@ -33,6 +33,7 @@ EXPOSE 7420 7421 7422
 HEALTHCHECK --interval=15s --timeout=10s --start-period=30s CMD ["batchwire", "health"]
 # tini reaps what Python workers leave behind, and passes SIGTERM on even while the server is starting.
 ENTRYPOINT ["tini", "-s", "--", "batchwire"]
-# Without a token mounted there, the server refuses to start.
+# Without a token, a certificate and its key mounted there, the server refuses to start.
 CMD ["serve", "--allow", "/data", "--token-file", "/run/secrets/batchwire-token", \
+     "--tls-cert", "/run/secrets/batchwire.crt", "--tls-key", "/run/secrets/batchwire.key", \
      "--listen", "0.0.0.0:7420", "--health-listen", "127.0.0.1:7421"]

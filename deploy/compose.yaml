@@ -1,8 +1,10 @@
 # A server for trying Batchwire out on one machine:
 #
-#   BATCHWIRE_DATA=/path/to/shards docker compose -f deploy/compose.yaml up --build
+#   mkdir -m 700 secrets && openssl rand -hex 32 > secrets/batchwire-token
+#   BATCHWIRE_DATA=/path/to/shards BATCHWIRE_TOKEN_FILE=$PWD/secrets/batchwire-token \
+#     docker compose -f deploy/compose.yaml up --build
 #
-# It asks for no token, so its ports must stay on loopback.
+# It has no TLS, so its ports must stay on loopback.
 name: batchwire
 
 services:
@@ -12,7 +14,8 @@ services:
       - serve
       - --allow=/data
       - --listen=0.0.0.0:7420
-      - --allow-unauthenticated
+      - --token-file=/run/secrets/batchwire-token
+      - --allow-plaintext
       - --health-listen=127.0.0.1:7421
       - --metrics-listen=0.0.0.0:7422
       - --cache-dir=/var/cache/batchwire
@@ -28,6 +31,7 @@ services:
       - type: volume
         source: cache
         target: /var/cache/batchwire
+    secrets: [batchwire-token]
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]
@@ -36,3 +40,7 @@ services:
 
 volumes:
   cache:
+
+secrets:
+  batchwire-token:
+    file: ${BATCHWIRE_TOKEN_FILE:?Set BATCHWIRE_TOKEN_FILE to the absolute path of a file that holds a token}

@@ -1,9 +1,9 @@
 # A training Job with Batchwire as a native sidecar (Kubernetes 1.29 or later).
 # Change the lines marked "yours", then: kubectl apply -f deploy/sidecar-job.yaml
 #
-# The data port is on the pod's loopback, so only this pod can reach it. Batches travel through shared
-# memory, which needs no volume. Under `hostNetwork: true` that loopback is the node's, and the port, which
-# asks for no token, is open to all that runs there: see docs/deployment.md first.
+# The data port is on the pod's loopback, so only this pod can reach it. With no token the server answers only
+# its own user and root, so keep one runAsUser for both containers. Batches travel through shared memory, which
+# needs no volume. Under `hostNetwork: true` that loopback is the node's: see docs/deployment.md first.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -147,10 +147,14 @@ def main(root, image, work):
     table = run(inside("batchwire", "inspect", "/data/.delta", "--verify", tmp="rw"))
     check("given a /tmp, it reads a Delta table", "5 of 5 rows read correctly" in table.stdout, table)
     refusal = run(serve)
-    check("it does not start without a token", refusal.returncode and "batchwire-token" in refusal.stderr)
+    check("it does not start without a token", refusal.returncode and "/run/secrets/" in refusal.stderr)
     check("the health check fails with no server", run(health).returncode == 1)
 
     (tokens / "batchwire-token").write_text(token)
+    ca, key = tokens / "batchwire.crt", tokens / "batchwire.key"
+    identity = "-subj", "/CN=batchwire", "-addext", "subjectAltName=IP:127.0.0.1"
+    run(["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *identity, "-keyout", key, "-out", ca])
+    key.chmod(0o644)
     outer = subprocess.Popen(serve, stdout=subprocess.PIPE, text=True)
     try:
         check("it starts", outer.stdout.readline().startswith("listening on "))
@@ -163,15 +167,15 @@ def main(root, image, work):
         check("the health check passes", run(health).returncode == 0)
 
         address = addresses["7420"]
-        answer = run(["grpcurl", "-plaintext", address, "grpc.health.v1.Health/Check"]).stdout
+        answer = run(["grpcurl", "-cacert", ca, address, "grpc.health.v1.Health/Check"]).stdout
         check("grpcurl finds it serving", '"SERVING"' in answer)
         check(
             "grpcurl lists the service",
-            "batchwire.v1." in run(["grpcurl", "-plaintext", address, "list"]).stdout,
+            "batchwire.v1." in run(["grpcurl", "-cacert", ca, address, "list"]).stdout,
         )
-        check("a client with no token is denied", is_denied(Server(address)))
+        check("a client with no token is denied", is_denied(Server(address, tls=ca)))
         for transport in "grpc", "shared_memory":
-            server = Server(address, token=token, shared_memory=transport == "shared_memory")
+            server = Server(address, token=token, tls=ca, shared_memory=transport == "shared_memory")
             check(
                 f"a client outside reads a shuffled epoch by {transport}", reads_an_epoch(server, transport)
             )

@@ -31,9 +31,11 @@ tls:
   secret: ""
   # A Secret with ca.crt. Clients must then show a certificate that it signed.
   clientCASecret: ""
+  # Without a secret, set this to accept that tokens and data cross the network unencrypted.
+  allowPlaintext: false
 
 # Offers the direct transport on port 7423, which costs trainers and replicas far less CPU than gRPC.
-# It is not encrypted, so it cannot go with tls.secret.
+# It is not encrypted, so it needs tls.allowPlaintext, and cannot go with tls.secret.
 direct:
   enabled: false
 

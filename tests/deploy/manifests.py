@@ -25,12 +25,13 @@ file = "/etc/batchwire/tokens/vision"
 datasets = ["train"]
 """
 
+PLAINTEXT = {"allow": ["/data"], "tls": {"allowPlaintext": True}}
 VALUES = {
-    "token": {"allow": ["/data"], "auth": {"tokenSecret": "tokens"}},
-    "direct": {"allow": ["/data"], "auth": {"tokenSecret": "tokens"}, "direct": {"enabled": True}},
+    "token": {**PLAINTEXT, "auth": {"tokenSecret": "tokens"}},
+    "direct": {**PLAINTEXT, "auth": {"tokenSecret": "tokens"}, "direct": {"enabled": True}},
     "certificates": {"allow": ["/data"], "tls": {"secret": "tls", "clientCASecret": "authority"}},
     "bare": {
-        "allow": ["/data"],
+        **PLAINTEXT,
         "auth": {"allowUnauthenticated": True},
         "serviceAccount": {"create": False},
         "disruptionBudget": {"enabled": False},

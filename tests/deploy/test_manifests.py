@@ -117,6 +117,12 @@ def test_the_chart_does_without_credentials_only_when_asked(name):
     assert ("--allow-unauthenticated" in server_of(objects_of(name))["args"]) == (name == "bare")
 
 
+def test_the_chart_does_without_tls_only_when_asked():
+    assert "--allow-plaintext" not in server_of(objects_of("everything"))["args"]
+    result = helm("template", values={**VALUES["token"], "tls": {}})
+    assert result.returncode != 0 and "tls.allowPlaintext" in result.stderr
+
+
 def test_datasets_and_grants_reload_in_place_and_other_changes_restart():
     def pod(config, **values):
         return pod_of(render({**VALUES["token"], "config": config, **values}))

@@ -226,15 +226,22 @@ def test_the_pods_of_the_tokenizing_job_do_each_shard_between_them(container):
     assert sorted(found) == [[0], [1], [2]]
 
 
-def test_compose_serves_its_folder(container):
-    container.start(yaml.safe_load(COMPOSE.read_text())["services"]["batchwire"]["command"])
-    assert container.rows() == list(range(ROWS))
-
-
-def test_the_image_serves_its_folder_to_those_with_the_token(container):
-    (command,) = re.findall(r"^CMD (.*)", (ROOT / "Dockerfile").read_text().replace("\\\n", ""), re.MULTILINE)
-    container.write("/run/secrets/batchwire-token", TOKENS["token"])
-    container.start(json.loads(command))
+def test_compose_serves_its_folder_to_those_with_the_token(container):
+    service = yaml.safe_load(COMPOSE.read_text())["services"]["batchwire"]
+    container.write(f"/run/secrets/{service['secrets'][0]}", TOKENS["token"])
+    container.start(service["command"])
     assert container.rows(token=TOKENS["token"]) == list(range(ROWS))
     with pytest.raises(Denied):
         container.rows()
+
+
+def test_the_image_serves_its_folder_over_tls_to_those_with_the_token(container, identity):
+    (command,) = re.findall(r"^CMD (.*)", (ROOT / "Dockerfile").read_text().replace("\\\n", ""), re.MULTILINE)
+    container.write("/run/secrets/batchwire-token", TOKENS["token"])
+    ca, _ = (
+        container.write(f"/run/secrets/batchwire.{end}", identity[f"tls.{end}"]) for end in ("crt", "key")
+    )
+    container.start(json.loads(command))
+    assert container.rows(token=TOKENS["token"], tls=ca) == list(range(ROWS))
+    with pytest.raises(Denied):
+        container.rows(tls=ca)

@@ -323,7 +323,8 @@ def test_wildcard_and_ipv6_addresses(data, listen, direct):
     code = f"""
 from tests.service.test_direct import next_address, read_whole, remote
 from tests.support.servers import ServerProcess
-with ServerProcess("--allow", {data!r}, "--direct-listen", {direct!r}, listen={listen!r}) as server:
+flags = ["--allow-plaintext", *["--allow-unauthenticated"] * {listen!r}.startswith("unix-abstract")]
+with ServerProcess("--allow", {data!r}, "--direct-listen", {direct!r}, *flags, listen={listen!r}) as server:
     print(next_address(server, "direct").rpartition(":")[0], *read_whole({data!r}, remote(server.address)))
 """
     with_loopback = [*unshared("--net"), "sh", "-c", f'{tool("ip")} link set lo up && exec "$@"', "sh"]

@@ -19,14 +19,20 @@ def test_listening_beyond_loopback_with_no_credentials_is_refused(no_network, ad
     assert "beyond loopback" in result.stderr and "--allow-unauthenticated" in result.stderr
 
 
-@slow
-def test_a_token_or_the_flag_permits_it_with_a_warning(no_network, serve, tmp_path):
+def test_plaintext_beyond_loopback_is_refused_until_it_is_allowed(no_network, serve, tmp_path):
     (token := tmp_path / "token").write_text("secret")
-    for flags, warning in (
-        (["--allow-unauthenticated"], "Anyone who"),
-        (["--token-file", token], "unencrypted"),
+    for listen, flags in (
+        ("0.0.0.0:0", ["--token-file", token]),
+        ("127.0.0.1:0", ["--direct-listen", "0.0.0.0:0"]),
     ):
-        assert warning in serve(*flags, listen="0.0.0.0:0", prefix=no_network).log()
+        result = batchwire("serve", "--listen", listen, *flags, prefix=no_network)
+        assert (result.returncode, "--allow-plaintext" in result.stderr) == (1, True)
+    assert serve("--token-file", token, "--allow-plaintext", listen="0.0.0.0:0", prefix=no_network).address
+
+
+@slow
+def test_the_flag_permits_it_with_a_warning(no_network, serve):
+    assert "Anyone who" in serve("--allow-unauthenticated", listen="0.0.0.0:0", prefix=no_network).log()
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def accepts(server, token):
     "header", [None, "Bearer", "Bearer wrong", RED, f"Basic {RED}", f"Bearer {RED[:-1]}", f"Bearer {RED}0"]
 )
 def test_every_call_refuses_a_missing_or_wrong_token(guarded, header):
-    assert set(statuses(guarded.address, "reds", header).values()) == {"PERMISSION_DENIED"}
+    assert set(statuses(guarded.address, "reds", header).values()) == {"UNAUTHENTICATED"}
 
 
 @pytest.mark.parametrize(("token", "words"), [(None, "needs a token"), ("wrong", "is wrong")])
@@ -197,7 +197,7 @@ def test_a_spoilt_token_file_shuts_the_server_until_it_is_mended(serve, tmp_path
         spoil()
         eventually(lambda: not accepts(server, RED))
         for header in None, "Bearer ":
-            assert set(statuses(server.address, "train", header).values()) == {"PERMISSION_DENIED"}
+            assert set(statuses(server.address, "train", header).values()) == {"UNAUTHENTICATED"}
         file.write_text(RED, "utf-8-sig")
         eventually(lambda: accepts(server, RED))
     assert server.log().count("it grants nothing") == 3

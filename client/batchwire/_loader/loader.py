@@ -84,7 +84,7 @@ class Loader:
             remix=remix,
             server=choose_server(server),
         )
-        self._tracker = Tracker(options, os.getcwd(), Cursor(), None)
+        self._adopt(Tracker(options, os.getcwd(), Cursor(), None))
 
     def __iter__(self) -> Iterator[Any]:
         return StepIterator(self._tracker, repeats=False, until=None)
@@ -220,15 +220,27 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> bytes:
-        import cloudpickle  # which takes lambdas, and classes from a notebook
+        return pickles.dumps(self._tracker, with_token=False)
 
-        return cloudpickle.dumps(pickles.loader_to_plain(self._tracker))
+    def __copy__(self) -> Loader:
+        rebuild, arguments = _with_token(self)
+        return rebuild(*arguments)
+
+    def __deepcopy__(self, memo: object) -> Loader:
+        return self.__copy__()
 
     def __setstate__(self, state: bytes) -> None:
         import pickle
 
         # This is part of the caller's own unpickling of the loader.
-        self._tracker = pickles.loader_from_plain(pickle.loads(state))
+        self._adopt(pickles.loader_from_plain(pickle.loads(state)))
+
+    def _adopt(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        if isinstance(tracker.options.server.token, str):
+            from multiprocessing.reduction import ForkingPickler
+
+            ForkingPickler.register(type(self), _with_token)
 
     def _rows(self) -> tuple[int, bool]:
         """The rows in an epoch, and whether they are an iterable's."""
@@ -241,6 +253,17 @@ class Loader:
         if not session.plan.HasField("rows"):
             raise TypeError("This loader has no len, because its iterable source has none.")
         return tracker.options.epoch_rows(session.plan.rows, tracker.ranks()[1]), session.is_iterable
+
+
+def _with_token(loader: Loader) -> tuple[Callable[..., Loader], tuple[Any, ...]]:
+    """How to make a copy that is not stored: in this process, or in a child that multiprocessing starts."""
+    return _rebuilt, (type(loader), pickles.dumps(loader._tracker, with_token=True))
+
+
+def _rebuilt(kind: type[Loader], state: bytes) -> Loader:
+    loader = kind.__new__(kind)
+    loader.__setstate__(state)
+    return loader
 
 
 class _Sampler:

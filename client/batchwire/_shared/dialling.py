@@ -15,6 +15,12 @@ from batchwire._shared.server import TLS, PathLike, Server, clean_token
 
 CONNECT_S = 3.0
 
+OTHER_USER = (
+    "This server has no tokens, so it serves only its own user and root, and cannot tell that you are "
+    "either. Its operator can give it a --token-file, or open it to every local user with "
+    "--allow-unauthenticated."
+)
+
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -82,6 +88,8 @@ class Contact:
         code, details = error.code(), error.details() or ""
         if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
             return Denied(details)
+        if is_unix(self.target) and "permission denied" in details.lower():
+            return Denied(OTHER_USER)
         if self.tls and any(sign in details.lower() for sign in _CERTIFICATE_REFUSED):
             return Denied(f"A certificate was refused in the TLS handshake with {self.target}: {details}")
         if code is grpc.StatusCode.RESOURCE_EXHAUSTED:

@@ -44,6 +44,9 @@ labels:
 {{- if and .Values.direct.enabled .Values.tls.secret }}
 {{- fail "The direct transport is not encrypted, so direct.enabled cannot go with tls.secret. Leave one of them out." }}
 {{- end }}
+{{- if not (or .Values.tls.secret .Values.tls.allowPlaintext) }}
+{{- fail "Tokens and data would cross the network unencrypted. Set tls.secret, or else tls.allowPlaintext=true." }}
+{{- end }}
 {{- if ge (include "batchwire.mebibytes" .Values.cache.size | int64) (include "batchwire.mebibytes" .Values.cache.volumeSize | int64) }}
 {{- fail "cache.volumeSize must be more than cache.size, to leave room for shuffle windows." }}
 {{- end }}

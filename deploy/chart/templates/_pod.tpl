@@ -62,6 +62,9 @@ containers:
       {{- if .Values.auth.allowUnauthenticated }}
       - --allow-unauthenticated
       {{- end }}
+      {{- if .Values.tls.allowPlaintext }}
+      - --allow-plaintext
+      {{- end }}
       {{- if .Values.tls.secret }}
       - --tls-cert=/etc/batchwire/tls/tls.crt
       - --tls-key=/etc/batchwire/tls/tls.key

@@ -27,7 +27,7 @@ _TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 _PASTED = re.compile("[\u00a0\u2000-\u200b\u202f\u2018\u2019\u201c\u201d\ufeff]")
 _PYTHON_KEYS = ("arguments", "workers", "worker_init", "columns", "ops", "on_error", "max_bad", "accept")
 _DATASET_KEYS = {
-    "source": ("source", *datasets.OPTIONS),
+    "source": ("source", *datasets.OPTIONS, "filterable"),
     "indexable": ("indexable", *_PYTHON_KEYS),
     "iterable": ("iterable", *_PYTHON_KEYS, "sharded"),
 }
@@ -60,6 +60,7 @@ class Config:
     tls_key: str | None = None
     tls_client_ca: str | None = None
     allow_unauthenticated: bool = False
+    allow_plaintext: bool = False
     health_listen: str | None = None
     metrics_listen: str | None = None
     direct_listen: str | None = None
@@ -69,9 +70,12 @@ class Config:
     threads: int | None = None
     max_streams: int = limits.STREAMS
 
+    file: str | None = None
     folder: str | None = None
-    """The config file's."""
+    """The config file, and its folder."""
     datasets: dict[str, Dataset] = field(default_factory=dict)
+    filterable: dict[str, frozenset[str]] = field(default_factory=dict)
+    """For each dataset that has a Map, the stored columns that callers may choose rows by."""
     code: dict[str, Code] = field(default_factory=dict)
     tokens: list[tuple[str, Grant]] = field(default_factory=list)
     """Each [tokens.NAME] table's file and grant."""
@@ -87,6 +91,15 @@ class Config:
     @property
     def token_files(self) -> list[tuple[str, Grant]]:
         return [*self.tokens, *([(self.token_file, self.default_grant)] if self.token_file else [])]
+
+    @property
+    def own_user_only(self) -> bool:
+        return not (self.token_files or self.tls_client_ca or self.allow_unauthenticated)
+
+    def private_paths(self) -> list[str]:
+        """The server's own secrets, which it never serves."""
+        files = self.file, self.tls_key, *(path for path, _ in self.token_files)
+        return [path for path in files if path]
 
     def paths(self) -> Iterator[tuple[str, str]]:
         """Each named dataset's name, with each of its files, folders, globs and URIs."""
@@ -137,7 +150,7 @@ def _add_file(config: Config, path: str) -> None:
         limits.enforce(len(data), limits.REQUEST_BYTES, f"Bytes in {path!r}", "Is it the config file?")
     except OSError as error:
         raise ValueError(f"{error.strerror}.") from None
-    config.file_bytes = data
+    config.file, config.file_bytes = path, data
     top = ConfigTable(_parse(decode(data)), "", [*OPTIONS, "datasets", "maps", "tokens"])
     folder = config.folder = os.path.dirname(path)
     for key, option in OPTIONS.items():
@@ -189,6 +202,10 @@ def _add_dataset(config: Config, name: str, table: ConfigTable, folder: str, map
     dataset = config.datasets[name] = datasets.dataset_of(table, source, folder=folder)
     used = [str(op.f) for op in dataset.ops if isinstance(op, ops.Map)]
     _check_known(used, maps, table.name("ops"), "map")
+    if used:
+        config.filterable[name] = frozenset(table.strings("filterable"))
+    elif "filterable" in table.values:
+        raise ValueError(f"{table.name('filterable')} applies only to a dataset whose ops include a Map.")
 
 
 def _code(table: ConfigTable, kind: Literal["indexable", "iterable", "map"], key: str) -> Code:
@@ -222,7 +239,7 @@ def _token(
         grant = Grant(
             Access(tuple(location(prefix, folder) for prefix in allow)),
             frozenset(granted),
-            frozenset(may_map) if "maps" in table.values else None,
+            frozenset(may_map),
             names=frozenset([name]),
             admin=admin,
             max_streams=max_streams,

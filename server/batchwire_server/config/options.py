@@ -102,7 +102,16 @@ OPTIONS = {
     "tls_key": _file("its PEM private key"),
     "tls_client_ca": _file("require client certificates signed by one of these PEM authorities"),
     "allow_unauthenticated": Option(
-        (bool,), lambda on, folder: on, "", "listen beyond loopback with no token or client certificates"
+        (bool,),
+        lambda on, folder: on,
+        "",
+        "with no token or client certificates, serve other users and hosts",
+    ),
+    "allow_plaintext": Option(
+        (bool,),
+        lambda on, folder: on,
+        "",
+        "take tokens, or offer --direct-listen, beyond loopback with no TLS",
     ),
     "health_listen": Option((str,), _address, "ADDR", "a plaintext port with gRPC health alone, for probes"),
     "metrics_listen": Option((str,), _tcp_address, "ADDR", "a plain HTTP port with Prometheus metrics"),

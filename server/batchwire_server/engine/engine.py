@@ -57,7 +57,7 @@ class Engine:
         threads = resources.threads or machine.cpus()
         self.budget = Budget(memory_bytes)
         if resources.cache_dir:
-            resources.cache_dir.mkdir(parents=True, exist_ok=True)
+            resources.cache_dir.mkdir(0o700, parents=True, exist_ok=True)
         self.disk_cache_bytes = resources.cache_bytes if resources.cache_dir else 0
         self.spill = Spill(resources.cache_dir, resources.spill_bytes)
         self.cache = BlockCache(self.budget, self.spill)
@@ -65,7 +65,9 @@ class Engine:
         self.waiting_pool = FairPool(WAITING_THREADS, "wait")
         """For tasks that mostly wait, on workers or the network."""
         self.opening_pool = FairPool(OPENING_THREADS, "open")
-        storage = Storage(cache_dir=resources.cache_dir, cache_bytes=resources.cache_bytes)
+        storage = Storage(
+            cache_dir=resources.cache_dir, cache_bytes=resources.cache_bytes, secrets=lambda: catalog.secrets
+        )
         loading = LoadingResources(
             storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch")
         )

@@ -25,6 +25,7 @@ OPS: Registry[str, Binder] = Registry(
         "Hash": "ops.hash:BINDER",
         "Image": "ops.image.stage:BINDER",
         "Jagged": "ops.jagged:BINDER",
+        "KeepColumns": "ops.keep_columns:BINDER",
         "Lookup": "ops.lookup:BINDER",
         "Map": "ops.map:BINDER",
         "Normalize": "ops.normalize:BINDER",

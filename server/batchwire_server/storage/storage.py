@@ -20,6 +20,7 @@ from batchwire_server.storage.local import LocalStore
 from batchwire_server.storage.local import listing as local_listing
 from batchwire_server.storage.local import reading as local
 from batchwire_server.storage.local.maps import FileMaps, MapKeeper
+from batchwire_server.storage.private import PrivateFiles, private
 from batchwire_server.storage.remote.disk_cache import DiskCache
 from batchwire_server.storage.remote.ranges import IN_FLIGHT
 from batchwire_server.storage.stores import STORES, Store, scheme_of
@@ -35,8 +36,17 @@ _HELPERS = 4 * IN_FLIGHT  # threads that all calls of `each` may have between th
 class Storage:
     """Finds and reads files in any store. The engine has one, which any thread may call."""
 
-    def __init__(self, *, cache_dir: Path | None = None, cache_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        *,
+        cache_dir: Path | None = None,
+        cache_bytes: int = 0,
+        secrets: Callable[[], frozenset[str]] = frozenset,
+    ) -> None:
+        """`secrets` gives the files of the server's own that its config names at present."""
         self._disk_cache = None if cache_dir is None else DiskCache(cache_dir, cache_bytes)
+        cache = {str(self._disk_cache.folder)} if self._disk_cache else set()
+        self._private = PrivateFiles(lambda: secrets() | cache)
         self._stores: dict[str, Store] = {"": LocalStore()}
         self._helpers = threading.Semaphore(_HELPERS)
         self._map_keeper = MapKeeper()
@@ -55,6 +65,11 @@ class Storage:
             entries = self._store(scheme_of(path)).find(
                 path, access, progress, set() if hidden is None else hidden
             )
+        if not scheme_of(path):
+            secret = self._private.among([entry.file for entry in entries])
+            if any(secret) and entries[0].explicit:
+                raise private(path)
+            entries = [entry for entry, is_secret in zip(entries, secret, strict=True) if not is_secret]
         if not entries:
             raise NotFound(
                 f"There are no files at {path!r}. Folders and wildcards skip names starting with _ or a dot."
@@ -74,7 +89,7 @@ class Storage:
         """One literal path or URI as it is now, or None if there is no such file."""
         path = access.spell(path)
         with counters.waiting_for_storage():
-            return self._store(scheme_of(path)).stat(path, access)
+            return self._servable(self._store(scheme_of(path)).stat(path, access), path)
 
     def identity(self, entry: Entry) -> Hashable:
         """Equal for entries that are one file, whatever links lead to it. It may take system calls."""
@@ -91,7 +106,7 @@ class Storage:
             if path != file.uri and not access.allows(path if scheme_of(path) else local.real_path(path)):
                 raise denied(path)
             if not file.remote:
-                return local.stat(file.uri, access, real_folder)
+                return self._servable(local.stat(file.uri, access, real_folder), path)
             access.check(file.uri)
             return file
 
@@ -157,6 +172,11 @@ class Storage:
         if not CAN_MAP or any(file.remote for file in files):
             return None
         return FileMaps(files, self._map_keeper)
+
+    def _servable(self, file: File | None, path: str) -> File | None:
+        if file and not file.remote and any(self._private.among([file])):
+            raise private(path)
+        return file
 
     def _store(self, scheme: str) -> Store:
         return self._stores.get(scheme) or self._stores.setdefault(scheme, STORES[scheme](self._disk_cache))

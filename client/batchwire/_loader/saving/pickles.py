@@ -23,7 +23,7 @@ from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, Pack, Py
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import Error
 from batchwire._shared.position import Lanes, PlanGrain, Position, Remix, SourcePosition
-from batchwire._shared.server import TLS, Server
+from batchwire._shared.server import TLS, Server, choose_server
 from batchwire._shared.spec import Shuffle
 from batchwire._shared.user_code import WorkerInfo, worker_info
 
@@ -50,9 +50,15 @@ for _held in _HELD_BY_DATASETS:  # these private classes go on being stored unde
     _held.__module__ = "batchwire._dataset"
 
 
-def loader_to_plain(tracker: Tracker) -> dict[str, Any]:
+def dumps(tracker: Tracker, *, with_token: bool) -> bytes:
+    """A pickle may end up in a checkpoint, so by default it holds no token, though it may hold a token's
+    path."""
+    import cloudpickle  # which takes lambdas, and classes from a notebook
+
     options, cwd, cursor, pinned, sampler_epoch = tracker.copy_arguments()
-    return {
+    if isinstance(options.server.token, str) and not with_token:
+        options = replace(options, server=replace(options.server, token=None))
+    plain = {
         "version": VERSION,
         "options": vars(options) | {"rules": int(options.rules)},
         "cwd": cwd,
@@ -61,6 +67,7 @@ def loader_to_plain(tracker: Tracker) -> dict[str, Any]:
         "pinned": pinned and [_plain(part) for part in pinned],
         "sampler_epoch": asdict(sampler_epoch),
     }
+    return cloudpickle.dumps(plain)
 
 
 def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
@@ -81,6 +88,9 @@ def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
     options = Options(**plain["options"] | {"rules": Rules(plain["options"].get("rules", Rules.V1))})
     if plain["version"] < 3:
         spell_out_earlier_defaults(options)
+    named = choose_server(None) if options.server.address and not options.server.token else None
+    if named and named.address == options.server.address:  # the environment's token is for that server alone
+        options = replace(options, server=replace(options.server, token=named.token))
     return Tracker(options, plain["cwd"], cursor, pinned, SamplerEpoch(**plain["sampler_epoch"]))
 
 

@@ -52,6 +52,10 @@ class Catalog:
     """A Python source's `obj` is its name in `code`."""
     code: CodeRegistry = field(default_factory=CodeRegistry)
     editions: Editions = field(default_factory=Editions)
+    filterable: dict[str, frozenset[str]] = field(default_factory=dict)
+    """For each dataset that has a Map, the stored columns that callers may choose rows by."""
+    secrets: frozenset[str] = frozenset()
+    """The paths of the server's own files, which are in no dataset."""
 
     def names(self, grant: Grant) -> list[str]:
         return sorted(name for name in self.datasets if grant.datasets is None or name in grant.datasets)

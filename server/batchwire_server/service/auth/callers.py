@@ -51,9 +51,18 @@ class Authority(Protocol):
     def caller(self, context: grpc.aio.ServicerContext) -> Caller:
         """Or `Denied`."""
 
+    @property
+    def own_user_only(self) -> bool:
+        """Whether it has no credentials to go by, so that a Unix socket must keep other users out."""
+
+    def bound_to(self, address: str) -> None:
+        """Called before the first call is accepted."""
+
 
 class OneGrant:
     """The embedded server's: one grant, for whoever has the token."""
+
+    own_user_only = False
 
     def __init__(self, grant: Grant, token: str) -> None:
         self._caller, self._token = Caller(grant, "local", lambda: grant), token
@@ -62,6 +71,9 @@ class OneGrant:
         if not hmac.compare_digest(bearer_token(context), self._token.encode()):
             raise Denied(WRONG)
         return self._caller
+
+    def bound_to(self, address: str) -> None:
+        pass
 
 
 def peer_of(context: grpc.aio.ServicerContext) -> str:

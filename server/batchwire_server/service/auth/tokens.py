@@ -9,11 +9,14 @@ from collections.abc import Sequence
 import grpc
 
 from batchwire import Denied
+from batchwire._shared.addresses import is_unix
+from batchwire._shared.dialling import OTHER_USER
 from batchwire_server.base import counters
 from batchwire_server.config.loading import Config
 from batchwire_server.config.tables import decode
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.service.auth.callers import WRONG, Caller, bearer_token, peer_of
+from batchwire_server.service.auth.local_users import OwnUser
 from batchwire_server.service.auth.rotation import Watched
 from batchwire_server.storage import Access
 
@@ -30,6 +33,8 @@ class Tokens:
         self._lock = threading.Lock()
         self._everyone: Grant | None = config.default_grant
         """None once there has been a token file: taking the last one away must not let everyone in."""
+        self.own_user_only = config.own_user_only
+        self._own_user: OwnUser | None = None
         self._grants: dict[bytes, Grant] = {}
         self._files: Sequence[tuple[str, Grant]] = ()
         self._watched = Watched([])
@@ -40,8 +45,14 @@ class Tokens:
     def grants(self) -> list[Grant]:
         return [self._everyone] if self._everyone else list(self._grants.values())
 
+    def bound_to(self, address: str) -> None:
+        if self.own_user_only and not is_unix(address):  # a socket's own permissions do the same
+            self._own_user = OwnUser(address)
+
     def caller(self, context: grpc.aio.ServicerContext) -> Caller:
         if everyone := self._everyone:
+            if self._own_user and not self._own_user.is_calling(peer_of(context)):
+                raise Denied(OTHER_USER)
             return Caller(everyone, peer_of(context), lambda: self._everyone)
         # Digests are all of one length and all are compared, so the time taken tells nothing.
         given = hashlib.sha256(bearer_token(context)).digest()

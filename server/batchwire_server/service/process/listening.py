@@ -62,8 +62,9 @@ def listening(
     credentials: grpc.ServerCredentials | None = None,
     *,
     flag: str = "--listen",
+    mode: int = 0o666,
 ) -> Iterator[str]:
-    """Gives the address for clients, with the port filled in."""
+    """Gives the address for clients, with the port filled in. `mode` is that of a Unix socket."""
 
     def bind(target: str) -> int:
         try:
@@ -81,9 +82,12 @@ def listening(
     elif address.startswith("unix:"):
         path = os.path.abspath(address.removeprefix("unix:").removeprefix("//"))
         with _claim(path, flag):
-            bind(f"unix:{path}")
-            # As on loopback, any local user may call: the folder or a token keeps them out.
-            os.chmod(path, 0o666)
+            umask = os.umask(0o177)  # or another user could connect before the mode is set
+            try:
+                bind(f"unix:{path}")
+            finally:
+                os.umask(umask)
+            os.chmod(path, mode)
             yield f"unix:{path}"
     else:
         host, port = split_address(address)

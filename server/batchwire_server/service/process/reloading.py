@@ -48,13 +48,16 @@ class Definitions:
         """An opening sees all of the old config or all of the new. Streams keep their snapshots."""
         find_code_beside(config)
         with self.catalog.editions.changing(changed_names(self.config, config)):
+            # A file that the config has ceased to name may still be in use, or hold tokens that are.
+            self.catalog.secrets |= frozenset(config.private_paths())
             self.tokens.adopt(config)
             for name in self.config.code.keys() - config.code.keys():
                 self._code.remove(name)
             for name, code in config.code.items():
                 self._code.add(name, code)  # which stops the workers of any other code of that name
             # Updated in place, an opening might meet a name that has gone.
-            self.catalog.datasets, self.config = config.datasets, config
+            self.catalog.datasets, self.catalog.filterable = config.datasets, config.filterable
+            self.config = config
 
 
 def find_code_beside(config: Config) -> None:
@@ -70,7 +73,7 @@ def changed_names(old: Config, new: Config) -> set[str]:
             return None
         message = data_to_message(dataset, lambda source: source.obj)
         code = [config.code.get(used) for used in (name, *maps_in(message.dataset))]
-        return message.SerializeToString(deterministic=True), code
+        return message.SerializeToString(deterministic=True), code, config.filterable.get(name)
 
     datasets = {
         name for name in old.datasets | new.datasets if definition(old, name) != definition(new, name)

@@ -101,7 +101,9 @@ async def _serve(settings: Settings, engine: Engine, announce: Callable[[str], N
 
     await report(health_pb2.HealthCheckResponse.NOT_SERVING)
     async with settings.additions(ServerParts(server, calls, health_service, stop)):
-        with listening(server, settings.listen, settings.credentials) as address:
+        mode = 0o600 if settings.authority.own_user_only else 0o666
+        with listening(server, settings.listen, settings.credentials, mode=mode) as address:
+            settings.authority.bound_to(address)
             shared_memory.start()
             direct.start(among_others=settings.shares_port)
             await server.start()

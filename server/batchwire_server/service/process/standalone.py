@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import os
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -29,7 +28,6 @@ from batchwire_server.service.process import checking, metrics, server, siblings
 from batchwire_server.service.process.listening import bind_tcp, is_private, listening, reserved
 from batchwire_server.service.process.reloading import Definitions, Reloader
 from batchwire_server.service.rpc.direct import DirectPort
-from batchwire_server.storage import Access
 
 CHECKING_S = 5.0
 
@@ -162,17 +160,26 @@ def _resources(config: Config) -> Resources:
 
 
 def _check_exposure(config: Config) -> None:
-    if is_private(config.listen):
-        return
-    if not (config.tokens or config.token_file or config.tls_client_ca):
-        if not config.allow_unauthenticated:
+    exposed = not is_private(config.listen)
+    if config.own_user_only and (exposed or config.listen.startswith("unix-abstract:")):
+        where = "is beyond loopback" if exposed else "has no permissions"
+        raise ValueError(
+            f"{config.listen!r} {where}, so anyone who can reach it could read the data. "
+            "Add --token-file or --tls-client-ca, or accept that with --allow-unauthenticated."
+        )
+    if not (config.allow_plaintext or config.tls_cert):
+        if exposed and config.token_files:
             raise ValueError(
-                f"{config.listen!r} is beyond loopback, so anyone who can reach it could read the data. "
-                "Add --token-file or --tls-client-ca, or accept that with --allow-unauthenticated."
+                f"{config.listen!r} is beyond loopback, so tokens and data would cross the network "
+                "unencrypted. Add --tls-cert and --tls-key, or accept that with --allow-plaintext."
             )
+        if config.direct_listen and not is_private(config.direct_listen):
+            raise ValueError(
+                f"--direct-listen {config.direct_listen!r} is beyond loopback, so data would cross the "
+                "network unencrypted. Leave it out, or accept that with --allow-plaintext."
+            )
+    if exposed and not (config.token_files or config.tls_client_ca):
         log.warning("Anyone who can reach %r can read the data.", config.listen)
-    elif not config.tls_cert:
-        log.warning("Tokens and data cross the network unencrypted. Add --tls-cert and --tls-key.")
 
 
 def _warn_of_mistakes(config: Config) -> None:
@@ -185,11 +192,6 @@ def _warn_of_mistakes(config: Config) -> None:
             "--memory leaves nothing of the %s that this process may use, so it may be killed. Lower it.",
             format_size(available),
         )
-    grants = [Access(tuple(config.allow)), *(grant.access for _, grant in config.tokens)]
-    private = config.cache_dir, config.tls_key, config.token_file, *(file for file, _ in config.tokens)
-    for path in filter(None, private):
-        if any(access.allows(os.path.realpath(path)) for access in grants):
-            log.warning("%r is private, but lies under a prefix that clients may open. Move it.", path)
 
 
 async def _report_what_is_missing(config: Config) -> None:

@@ -57,6 +57,8 @@ def failure_of(error: Exception, caller: Caller | str) -> pb.Failure:
     if not expected:
         log.error("A call failed unexpectedly (%s).", who, exc_info=error)
         message = f"The server failed unexpectedly, and its log has the traceback: {error!r}"
+    elif kind in (pb.FAILURE_KIND_DATA, pb.FAILURE_KIND_INVALID):  # whose messages may quote values
+        log.info("A call failed: %s (%s).", type(error).__name__, who)
     elif kind != pb.FAILURE_KIND_UNAVAILABLE:
         log.info("A call failed: %s: %r (%s).", type(error).__name__, message[:MAX_DETAILS_CHARS], who)
     if len(message) > MAX_MESSAGE_CHARS:
@@ -65,7 +67,7 @@ def failure_of(error: Exception, caller: Caller | str) -> pb.Failure:
     return pb.Failure(kind=kind, message=message, release=VERSION, protocol=PROTOCOL)
 
 
-async def abort(context: grpc.aio.ServicerContext, failure: pb.Failure) -> NoReturn:
-    await context.abort(
-        _CODES.get(failure.kind, grpc.StatusCode.INTERNAL), failure.message[:MAX_DETAILS_CHARS]
-    )
+async def abort(context: grpc.aio.ServicerContext, failure: pb.Failure, *, known: bool) -> NoReturn:
+    """`known` is whether the caller's credentials were accepted."""
+    code = _CODES.get(failure.kind, grpc.StatusCode.INTERNAL) if known else grpc.StatusCode.UNAUTHENTICATED
+    await context.abort(code, failure.message[:MAX_DETAILS_CHARS])

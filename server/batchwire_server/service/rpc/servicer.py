@@ -113,7 +113,7 @@ def guarded(
         with contextlib.suppress(ConnectionError):
             if response_type:
                 await write(context, response_type(failure=failure).SerializeToString())
-            await abort(context, failure)
+            await abort(context, failure, known=isinstance(caller, Caller))
         return None
 
     return handle

@@ -6,6 +6,7 @@ holds the bytes in use. It is raised before a write, so a killed writer leaves i
 """
 
 import fcntl
+import functools
 import logging
 import os
 import re
@@ -32,8 +33,8 @@ class DiskCache:
     """The folder of cached ranges. `Storage` owns it, and the threads that fetch call it at once."""
 
     def __init__(self, folder: Path, limit_bytes: int) -> None:
-        self._folder, self._limit = Path(folder).absolute() / "ranges-v1", limit_bytes
-        self._incoming = self._folder / "incoming"
+        self.folder, self._limit = Path(folder).absolute() / "ranges-v1", limit_bytes
+        self._incoming = self.folder / "incoming"
         self._lock = threading.Lock()
         self._oldest: list[tuple[int, str]] = []  # mtimes and paths at the last scan, the oldest last
         self._rest_until = 0.0
@@ -83,7 +84,7 @@ class DiskCache:
             replaced = _on_disk(os.lstat(path).st_size) if os.path.lexists(path) else 0
             self._incoming.unlink(missing_ok=True)
             try:
-                with open(self._incoming, "xb") as file:
+                with open(self._incoming, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                     file.write(checksum)
                     file.write(data)
                 _touch(self._incoming)
@@ -95,7 +96,7 @@ class DiskCache:
             _record(ledger, used + size - replaced)
 
     def _path(self, key: str) -> str:
-        return f"{self._folder}/{xxhash.xxh3_128_hexdigest(key.encode())}.range"
+        return f"{self.folder}/{xxhash.xxh3_128_hexdigest(key.encode())}.range"
 
     def _make_room(self, used: int, size: int) -> int:
         """Deletes the least recently used ranges until `size` more fits. Returns the bytes then in use."""
@@ -113,7 +114,7 @@ class DiskCache:
         return used
 
     def _scan(self) -> int:
-        with os.scandir(self._folder) as items:
+        with os.scandir(self.folder) as items:
             ours = [
                 item for item in items if _OURS.fullmatch(item.name) and item.is_file(follow_symlinks=False)
             ]
@@ -127,8 +128,8 @@ class DiskCache:
         if not self._lock.acquire(timeout=_TURN_S):
             raise TimeoutError("the disk is too slow")
         try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            ledger = os.open(self._folder / "ledger", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            ledger = os.open(self.folder / "ledger", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             try:
                 while not _try_lock(ledger):
                     if time.monotonic() > deadline:
@@ -149,7 +150,7 @@ class DiskCache:
             if not self._warned:
                 self._warned = True
                 log.warning(
-                    "The disk cache in %r cannot be written (%s). Reads go on.", str(self._folder), error
+                    "The disk cache in %r cannot be written (%s). Reads go on.", str(self.folder), error
                 )
 
 
