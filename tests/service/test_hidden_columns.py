@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import Dataset, Denied, Pack
+from batchwire import DataError, Dataset, Denied, Loader, NotFound, Pack, Shuffle, ops
 from tests.support.reading import read_all
 from tests.support.servers import ServerProcess
 
@@ -17,10 +17,24 @@ def drop(row, rng):
 
 def round_off(row, rng):
     return {**row, "salary": row["salary"] // 1000 * 1000}
+
+def redact(row, rng):
+    return {**row, "salary": 0} if row.get("id", 0) % 2 else row
+
+def late(row, rng):
+    return {**row, "salary": 0} if row["id"] == 19 else row
+
+def fail(row, rng):
+    if row["id"] > 5:
+        raise ValueError(row["salary"])
+    return {"id": row["id"]}
 """
 OPS = {
     "dropped": '{op = "Map", f = "drop"}',
     "rounded": '{op = "Map", f = "round_off"}',
+    "redacted": '{op = "Map", f = "redact"}',
+    "late": '{op = "Map", f = "late"}',
+    "failing": '{op = "Map", f = "fail"}',
     "disguised": '{op = "Map", f = "drop"}, {op = "Rename", old = "id", new = "salary"}',
     "cropped": '{op = "Crop", columns = ["tokens"], shape = [2]}',
     "renamed": '{op = "Rename", old = "salary", new = "pay"}',
@@ -39,19 +53,47 @@ def operator(tmp_path_factory):
         pa.table({"id": np.arange(20), "salary": SALARIES, "tokens": tokens}), folder / "t.parquet"
     )
     (folder / "privacy.py").write_text(CODE)
-    maps = (f'[maps.{name}]\nfunction = "privacy:{name}"\nworkers = 1\n' for name in ("drop", "round_off"))
-    datasets = (f'[datasets.{name}]\nsource = "t.parquet"\nops = [{ops}]\n' for name, ops in OPS.items())
+    functions = "drop", "round_off", "redact", "late", "fail"
+    maps = (f'[maps.{name}]\nfunction = "privacy:{name}"\nworkers = 1\n' for name in functions)
+    datasets = (
+        f'[datasets.{name}]\nsource = "t.parquet"\nops = [{text}]\n'
+        + 'filterable = ["id"]\n' * ("Map" in text)
+        for name, text in OPS.items()
+    )
     (folder / "config.toml").write_text("".join([*maps, *datasets]))
     path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
     with ServerProcess("--config", folder / "config.toml", env={"PYTHONPATH": path}) as server:
         yield server.address
+        assert "50607" not in server.log()
 
 
-@pytest.mark.parametrize("name", ["dropped", "rounded", "disguised"])
-def test_a_filter_cannot_read_a_hidden_column(operator, name):
+@pytest.mark.parametrize("name", ["dropped", "rounded", "disguised", "late"])
+def test_a_filter_split_or_weights_cannot_read_a_hidden_column(operator, name):
     for filter in HIGH, [[("id", "<", 0)], HIGH]:
         with pytest.raises(Denied, match="column 'salary'"):
             read_all(Dataset(name, filter=filter), server=operator)
+    with pytest.raises(Denied, match=r"column 'salary'.*filterable"):
+        read_all(Dataset(name).split([1, 1], by="salary")[0], server=operator)
+    with pytest.raises(Denied, match="column 'salary'"):
+        read_all(name, shuffle=Shuffle(weights="salary"), server=operator)
+
+
+def test_columns_narrow_what_a_map_makes_and_not_what_it_sees(operator):
+    found = read_all(
+        Dataset("redacted", columns=["salary"], ops=[ops.Cast("salary", "int32")]), server=operator
+    )
+    assert list(found) == ["salary"] and found["salary"].dtype == np.int32
+    assert found["salary"].tolist() == np.where(np.arange(20) % 2, 0, SALARIES).tolist()
+    with pytest.raises(NotFound, match="salary"):
+        read_all(Dataset("dropped", columns=["salary"]), server=operator)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "fill"])
+def test_an_error_of_the_operators_map_quotes_no_value(operator, on_error):
+    data = Dataset("failing", on_error=on_error)
+    with Loader(data, 20, server=operator) as loader, pytest.raises(DataError, match="own ops") as caught:
+        list(loader.repeat(4))
+    assert not any(str(salary) in str(caught.value) for salary in SALARIES)
 
 
 @pytest.mark.parametrize("name", ["dropped", "cropped"])

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from batchwire import ops
+from batchwire import DataError, ops
 from batchwire._shared.checks import freeze
 from batchwire._shared.columns import Column, Rows
 from batchwire_server.base import limits
@@ -75,15 +75,30 @@ class _Link(NamedTuple):
     stage: Stage
     finals: dict[str, str]
     """The columns that it is the last to write, and what they are called in the end."""
+    private: bool
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations, kept: Kept | None = None) -> Rows:
         if self.stage.random:
             context = dataclasses.replace(context, keys=scramble(context.keys, self.place))
         if kept:
             context = dataclasses.replace(context, kept=kept)
-        return self.stage.apply(
-            rows, context, {name: out[end] for name, end in self.finals.items() if end in out}
-        )
+        out = {name: out[end] for name, end in self.finals.items() if end in out}
+        try:
+            return self.stage.apply(rows, context, out)
+        except DataError as error:
+            if self.private:
+                raise _withheld(error) from None
+            raise
+
+
+def _withheld(error: DataError) -> DataError:
+    cause = (
+        "the server's own ops for this dataset fail. Their error may quote a value that they hide, so only "
+        "its operator can see it, by reading the files with the same ops."
+    )
+    if isinstance(error, BadRows):
+        return BadRows(dict.fromkeys(error.causes, cause))
+    return DataError(f"The rows cannot be made: {cause}")
 
 
 class Pipeline:
@@ -97,13 +112,16 @@ class Pipeline:
         bind_map: Callable[..., Stage] | None = None,
         *,
         accept: Collection[str] = (),
+        private: int = 0,
         first_place: int = 0,
         history: History | None = None,
     ) -> None:
-        """`sample` is called only if an op must see a row to know its types. `first_place` and `history`
-        tell of any ops that ran elsewhere before these."""
+        """`sample` is called only if an op must see a row to know its types. The errors of the first
+        `private` ops give no cause. `first_place` and `history` tell of any ops that ran elsewhere before
+        these."""
         limits.enforce(len(listed), limits.OPS, "Ops on one dataset", "Join some of them in a Map.")
         self._links: list[_Link] = []
+        self.private = private
         current, history = columns, history or History()
         for place, op in enumerate(listed, first_place):
             name, later = type(op).__name__, listed[place - first_place + 1 :]
@@ -111,10 +129,16 @@ class Pipeline:
             for single in _by_column(op):
                 first_rows = _through(self._links[:], sample)
                 given = OpInput(name, current, first_rows, covered, bind_map, place, history, accept, later)
-                if stage := OPS[name].bind(single, given):
+                try:
+                    stage = OPS[name].bind(single, given)
+                except DataError as error:
+                    if place < private:
+                        raise _withheld(error) from None
+                    raise
+                if stage:
                     if stage.cut and "independent_crops" not in accept:
                         history.refuse_misaligned(stage.cut)
-                    self._links.append(_Link(place, stage, {}))
+                    self._links.append(_Link(place, stage, {}, place < private))
                     history = history.after(name, current, stage.columns, stage.writes, stage.cut)
                     current = stage.columns
         self.columns = unmarked(current)
@@ -143,10 +167,10 @@ class Pipeline:
             rows = link.apply(rows, context, out, kept.get(link.place) if kept else None)
         return rows
 
-    def hides(self, name: str, sample: FirstRows) -> bool:
-        """Whether the output shows less of this column of the source than there is."""
-        for number, link in enumerate(self._links):
-            if (shown := link.stage.shows(name, _through(self._links[:number], sample))) is None:
+    def hides(self, name: str) -> bool:
+        """Whether the output shows less of this column of the source than there is. Not for a Map."""
+        for link in self._links:
+            if (shown := link.stage.shows(name)) is None:
                 return True
             name = shown
         return False
@@ -154,7 +178,7 @@ class Pipeline:
     def _keeping_stages(self) -> dict[int, str]:
         keeps: dict[int, str] = {}
         written: set[str] = set()
-        for place, stage, _ in self._links:
+        for place, stage, *_ in self._links:
             if stage.keeps is not None and stage.keeps not in written:
                 keeps[place] = stage.keeps
             written = {stage.renames.get(name, name) for name in written} | set(stage.writes)
@@ -163,7 +187,7 @@ class Pipeline:
     def _share_out_destinations(self) -> dict[str, str]:
         """Trace each fixed column back to the stage that last writes it. Returns those that none does."""
         finals = {column.name: column.name for column in self.columns if column.fixed}
-        for _, stage, its_finals in reversed(self._links):
+        for _, stage, its_finals, _ in reversed(self._links):
             for old, new in stage.renames.items():
                 if new in finals:
                     finals[old] = finals.pop(new)

@@ -8,7 +8,7 @@ from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.cast import misfits
 from batchwire_server.ops.numbers import is_float, is_number
-from batchwire_server.ops.stage import Binder, FirstRows, OpInput, Stage, allocate, check_row_bytes, reject
+from batchwire_server.ops.stage import Binder, OpInput, Stage, allocate, check_row_bytes, reject
 
 
 class StackStage(Stage):
@@ -52,7 +52,7 @@ class StackStage(Stage):
         np.stack(parts, axis=1, out=result, casting="unsafe")
         return {c.name: result if c is self._result else rows[c.name] for c in self.columns}
 
-    def shows(self, name: str, sample: FirstRows) -> str | None:
+    def shows(self, name: str) -> str | None:
         return self._result.name if name in self._readers else name
 
 

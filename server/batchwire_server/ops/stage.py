@@ -67,7 +67,7 @@ class Stage(ABC):
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         """Raises `BadRows`, with all that it found, for rows that cannot be decoded. Never alters `rows`."""
 
-    def shows(self, name: str, sample: FirstRows) -> str | None:
+    def shows(self, name: str) -> str | None:
         """The column in which one of its input's can still be seen whole, or None if it hides that one."""
         return None if self.lossy and name in self.writes else self.renames.get(name, name)
 

@@ -1,6 +1,5 @@
 """The Map op."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -64,18 +63,6 @@ class MapStage(Stage):
         known = rows | self._map(table, self._to_numpy(rows), context, out)
         return {column.name: known[column.name] for column in self.columns}
 
-    def shows(self, name: str, sample: FirstRows) -> str | None:
-        """Only running a function tells what it does, so the first rows decide."""
-        alike = list(self.columns)
-        for rows, context in itertools.islice(sample(), PROBED_ROWS):
-            with contextlib.suppress(BadRows):
-                made, given = self.apply(rows, context, {}), _comparable(self._inputs[name], rows)
-                alike = [column for column in alike if _comparable(column, made) == given]
-            if not alike:
-                return None
-        names = [column.name for column in alike]
-        return name if name in names else names[0]
-
     def _map(self, table: WorkerColumns, arrays: Rows, context: RowContext, out: Destinations) -> Rows:
         def make(start: int, stop: int) -> tuple[Any, Any]:
             entries, parts = pack_inputs({name: array[start:stop] for name, array in arrays.items()})
@@ -133,16 +120,6 @@ class BatchedMapStage(MapStage):
             if context.batch is None:  # one of the first rows, on opening
                 raise
             raise DataError(f"A batched Map failed on a batch of {count} rows. {error}") from None
-
-
-def _comparable(column: Column, rows: Rows) -> Any:
-    """Python's own values, so that 1 equals 1.0 and NaN equals NaN."""
-
-    def plain(value: Any) -> Any:
-        value = value.tolist() if isinstance(value, np.ndarray) else value
-        return list(map(plain, value)) if isinstance(value, list) else None if value != value else value
-
-    return plain(to_numpy(dataclasses.replace(column, masked=True), rows[column.name]))
 
 
 def _keeping_zone(made: Column, given: Column | None) -> Column:

@@ -1,17 +1,18 @@
 """The operator's named datasets, and what each caller may open."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from batchwire import Dataset, Denied, ops
 from batchwire._shared.data.choices import Split, Weighing, Where
-from batchwire._shared.data.dataset import DEFAULT_MAX_BAD, ColumnSources, choices_of, rules_of
+from batchwire._shared.data.dataset import DEFAULT_MAX_BAD, ColumnSources, PythonSource, choices_of, rules_of
 from batchwire._shared.data.filters import Filter, meaning_of
 from batchwire._shared.data.rules import LATEST_RULES
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.engine.datasets.editions import Editions
+from batchwire_server.ops.keep_columns import KeepColumns
 from batchwire_server.python import CodeRegistry
 from batchwire_server.storage import Access, is_uri
 
@@ -42,6 +43,10 @@ class Resolved(NamedTuple):
     access: Access
     named: Dataset | None = None
     """As its operator defined it, before the caller narrowed it."""
+    filterable: frozenset[str] | None = None
+    """Set if the operator's ops include a Map, of which nothing can tell what it hides."""
+    private_ops: int = 0
+    """How many of the first ops work on values that the caller may not read, nor so find in an error."""
 
 
 @dataclass
@@ -65,14 +70,13 @@ class Catalog:
         for op in asked.ops:
             if isinstance(op, ops.Map) and grant.maps is not None and op.f not in grant.maps:
                 raise Denied(f"{op.f!r} is not a Map function that you may run on this server.")
-        source = asked.source
-        paths = (
-            [p for _, some in source.columns for p in some] if isinstance(source, ColumnSources) else source
-        )
-        names = self.names(grant)
+        source, paths, names = asked.source, _paths_of(asked), self.names(grant)
         if isinstance(source, tuple) and len(source) == 1 and source[0] in names:
             named = self.datasets[source[0]]
-            return Resolved(_refine(source[0], named, asked), Access(), named)
+            filterable = self.filterable.get(source[0], frozenset()) if _has_map(named) else None
+            return Resolved(
+                _refine(source[0], named, asked), Access(), named, filterable, _private_ops(named, grant)
+            )
         for path in paths:
             if grant.access.prefixes is not None and not (os.path.isabs(path) or is_uri(path)):
                 raise Denied(
@@ -81,6 +85,25 @@ class Catalog:
                     + (" A name must stand alone: to combine datasets, use Mix." if path in names else "")
                 )
         return Resolved(asked, grant.access)
+
+
+def _paths_of(spec: Dataset) -> Sequence[str]:
+    if isinstance(spec.source, ColumnSources):
+        return [path for _, paths in spec.source.columns for path in paths]
+    return () if isinstance(spec.source, PythonSource) else spec.source
+
+
+def _has_map(spec: Dataset) -> bool:
+    return any(isinstance(op, ops.Map) for op in spec.ops)
+
+
+def _private_ops(named: Dataset, grant: Grant) -> int:
+    """Up to the last that may disguise values, unless the caller could open the files itself."""
+    paths = _paths_of(named)
+    if paths and all(grant.access.allows(path if is_uri(path) else os.path.realpath(path)) for path in paths):
+        return 0
+    disguising = (n for n, op in enumerate(named.ops, 1) if isinstance(op, ops.Map | ops.Hash | ops.Lookup))
+    return max(disguising, default=0) if grant.access.prefixes is not None else 0
 
 
 def selecting_columns(spec: Dataset) -> list[str]:
@@ -99,6 +122,17 @@ def refuse_unoffered(name: str, named: Dataset, columns: Iterable[str]) -> None:
             )
 
 
+def refuse_unlisted(name: str, filterable: frozenset[str], read: str, stored: str) -> None:
+    """`read` is a name in a caller's filter, split, pack or weights, and `stored` the column that it is
+    in."""
+    fields = (listed for listed in filterable if listed.startswith(stored + "."))
+    if stored not in filterable and not any(f"{read}.".startswith(listed + ".") for listed in fields):
+        raise Denied(
+            f"Dataset {name!r} has a Map that may hide or change column {read!r}, so a filter, split, pack "
+            f"or weights may read only {sorted(filterable)}. Ask its operator to add it to `filterable`."
+        )
+
+
 def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
     """A caller may narrow a named dataset and add ops, but never see more than its operator chose."""
     for option in "format", "pack", "classes":
@@ -113,26 +147,31 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
         and (named.columns or named.filter or named.ops or choices_of(named))
     ):
         raise Denied(f"The server chooses what is read of dataset {name!r}, so its format cannot be changed.")
-    # Which column a dotted name reads is known only on opening, and is checked again then.
-    roots = (
-        next((c for c in named.columns or () if read.startswith(c + ".")), read)
-        for read in selecting_columns(asked)
-    )
-    refuse_unoffered(name, named, [*(asked.columns or ()), *roots])
+    columns, narrowing = asked.columns, list[ops.Op]()
+    nulls_asked = asked.missing_columns == "null"
+    if _has_map(named):  # which must get what its operator chose, as it may redact one column by another
+        columns, narrowing, nulls_asked = None, [KeepColumns(tuple(columns))] if columns else [], False
+    else:
+        # Which column a dotted name reads is known only on opening, and is checked again then.
+        roots = (
+            next((c for c in named.columns or () if read.startswith(c + ".")), read)
+            for read in selecting_columns(asked)
+        )
+        refuse_unoffered(name, named, [*(columns or ()), *roots])
     # A filter that came before the operator's split would deal the rows out afresh.
     later_filter = (Where(asked.filter),) if asked.filter and choices_of(named) else ()
     return replace(
         named,
         format=named.format or asked.format,
-        columns=asked.columns or (asked.pack.columns if asked.pack and not named.pack else named.columns),
+        columns=columns or (asked.pack.columns if asked.pack and not named.pack else named.columns),
         # The caller's rules must not change which rows the operator's filter hides.
         filter=_both(
             named.filter and meaning_of(named.filter, LATEST_RULES), None if later_filter else asked.filter
         ),
         pack=named.pack or asked.pack,
-        ops=(*named.ops, *asked.ops),
+        ops=(*named.ops, *narrowing, *asked.ops),
         on_error="fill" if "fill" in (named.on_error, asked.on_error) else "raise",
-        missing_columns="null" if "null" in (named.missing_columns, asked.missing_columns) else "error",
+        missing_columns="null" if nulls_asked else named.missing_columns,
         prune=named.prune or (asked.prune and not choices_of(named)),
         classes=named.classes or asked.classes,
         max_bad=named.max_bad if asked.max_bad == DEFAULT_MAX_BAD else asked.max_bad,

@@ -7,10 +7,9 @@ from batchwire import DataError, Dataset, Denied, ops
 from batchwire._shared import checks as check
 from batchwire._shared.data.dataset import rules_of
 from batchwire._shared.data.rules import Rules
-from batchwire_server.base.progress import Progress
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.catalog import selecting_columns
-from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles, first_rows_of
+from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles
 from batchwire_server.formats import OpenContext
 from batchwire_server.formats.classes import Classes, FieldPath, Numbering, clash, merged
 
@@ -18,15 +17,12 @@ Numberings = dict[FieldPath, Numbering]
 _USUAL = (("label",), ("labels",))
 
 
-def visible_classes(dataset: OpenDataset, named: Dataset | None, progress: Progress) -> Numberings:
-    """An operator's Map may hide a column, which only running it tells. Any other is taken to hand it on."""
+def visible_classes(dataset: OpenDataset, filterable: Collection[str] | None) -> Numberings:
+    """An operator's Map may hide any column but those that it lists. Any other Map is taken to hand all
+    on."""
     assert dataset.files
-    hidden = set()
-    if named and any(isinstance(op, ops.Map) for op in named.ops):
-        labels = dataset.files.selection.stored.classes.columns & {c.name for c in dataset.source.columns}
-        sample = first_rows_of(dataset.source, progress)
-        hidden = {name for name in labels if dataset.pipeline.hides(name, sample)}
-    return served_classes(dataset.spec, dataset.files, hidden)
+    labels = dataset.files.selection.stored.classes.columns
+    return served_classes(dataset.spec, dataset.files, () if filterable is None else labels - set(filterable))
 
 
 def served_classes(spec: Dataset, files: OpenFiles, hidden: Collection[str] = ()) -> Numberings:

@@ -30,7 +30,12 @@ class Families:
         for number, dataset in enumerate(datasets):
             # Fillers, workers and what ops keep are each dataset's own.
             if dataset.files and not (dataset.fill or dataset.waits_for or dataset.pipeline.keeps):
-                key = dataset.source.columns, repr(dataset.spec.ops), dataset.spec.accept
+                key = (
+                    dataset.source.columns,
+                    repr(dataset.spec.ops),
+                    dataset.spec.accept,
+                    dataset.pipeline.private,
+                )
                 alike.setdefault(key, []).append(number)
         for numbers in alike.values():
             first = datasets[numbers[0]]
@@ -51,7 +56,13 @@ def _bind_unseen(dataset: OpenDataset) -> Pipeline | None:
         raise _NeedsRows
 
     try:
-        return Pipeline(dataset.spec.ops, dataset.source.columns, refuse, accept=dataset.spec.accept)
+        return Pipeline(
+            dataset.spec.ops,
+            dataset.source.columns,
+            refuse,
+            accept=dataset.spec.accept,
+            private=dataset.pipeline.private,
+        )
     except _NeedsRows:
         return None
 

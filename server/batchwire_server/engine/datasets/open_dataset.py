@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -129,8 +129,8 @@ class OpenDataset:
         self.staged_bytes = sum(c.row_bytes for c in source.columns if c.fixed and c.name not in in_place)
         """Of a row's fixed columns that are taken whole for ops to work on, and not straight into a body."""
         self._filler: Rows | None = None
-        self.offered: Sequence[str] | None = None
-        """The only columns that a caller may see, if the operator has said."""
+        self.offered: Collection[str] | None = None
+        """The only stored columns that a caller may see, if the operator has said."""
         self.contents = ""
         """A hash of a sample of its files' bytes."""
         self.classes: dict[FieldPath, Numbering] = {}
@@ -182,7 +182,7 @@ class OpenDataset:
         assert self.files
         keys = [folder.partition("=")[0] for folder in path.split("/")[:-1] if "=" in folder]
         shown = ["path"] if self.files.reader.file_per_row else keys
-        return bool(self.offered) and not set(shown) <= set(self.offered or ())
+        return self.offered is not None and not set(shown) <= set(self.offered)
 
     def over(self, source: RowSource) -> "OpenDataset":
         """The same ops and filler, for an iterable's next rows."""
@@ -210,6 +210,6 @@ class OpenDataset:
         if not self.fill:
             advice = "" if isinstance(fault.cause, MisfitCause) else _TO_FILL
             raise DataError(f"Cannot use {fault.where}: {fault.cause}{advice}")
-        log.warning("A filler stands in for %s: %r", *fault)
+        log.warning("A filler stands in for %s.", fault.where)  # the cause may quote a value
         counters.add("bad_rows")
         return fault

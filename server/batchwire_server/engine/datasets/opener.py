@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from batchwire_server.engine.datasets.catalog import (
     Catalog,
     Grant,
     Resolved,
+    refuse_unlisted,
     refuse_unoffered,
     selecting_columns,
 )
@@ -61,7 +62,7 @@ class SnapshotOpener:
         """The files of each dataset that has any: as they are now, or those of an earlier `census`."""
         wanted = [
             (spec, self._context(spec, access, progress))
-            for spec, access, _ in self._resolve(data, grant)
+            for spec, access, *_ in self._resolve(data, grant)
             if not isinstance(spec.source, PythonSource)
         ]
         if census is None:
@@ -76,33 +77,34 @@ class SnapshotOpener:
     ) -> Snapshot | IterableSnapshot:
         datasets, code, census, unused = [], [], Census.of(listings), iter(listings)
         resolved = self._resolve(data, grant)
-        selectors = Counter(spec.source for spec, _, _ in resolved if spec.filter or choices_of(spec))
-        for asked, (spec, access, named) in zip(datasets_of(data), resolved, strict=True):
+        selectors = Counter(spec.source for spec, *_ in resolved if spec.filter or choices_of(spec))
+        for asked, meant in zip(datasets_of(data), resolved, strict=True):
+            spec, access, named, filterable, _ = meant
             context, source = self._context(spec, access, progress), spec.source
             code += self._code_of(spec, progress)
             if not isinstance(source, PythonSource):
                 with advising_to_prune(spec, listing := next(unused), context):
                     inventory = take_inventory(spec, listing, context)
                     if named:
-                        self._check_narrowing(asked, named, inventory, progress)
+                        self._check_narrowing(asked, named, filterable, inventory, progress)
                     datasets.append(
-                        self._open_files(spec, inventory, context, grant, shared=selectors[spec.source] > 1)
+                        self._open_files(meant, inventory, context, grant, shared=selectors[spec.source] > 1)
                     )
                     datasets[-1].contents = identity.contents_sample(inventory, context)
-                    datasets[-1].offered = named.columns if named else None
-                    datasets[-1].classes = visible_classes(datasets[-1], named, progress)
+                    datasets[-1].offered = named.columns if named and filterable is None else filterable
+                    datasets[-1].classes = visible_classes(datasets[-1], filterable)
             elif source.kind == "indexable":
                 indexable = self._catalog.code.indexable(
                     source.obj, context.columns, context.ragged, progress
                 )
-                datasets.append(self._bind(spec, chosen_rows(indexable, spec), progress))
+                datasets.append(self._bind(meant, chosen_rows(indexable, spec), progress))
             elif isinstance(data, Mix):
                 raise InvalidRequest(
                     f"{source.obj!r} is an iterable source, which has no row numbers to mix by."
                 )
             else:
                 iterable = self._catalog.code.iterable(source.obj, context.columns, context.ragged, progress)
-                bind = functools.partial(self._bind, spec)
+                bind = functools.partial(self._bind, meant)
                 return IterableSnapshot(iterable, spec, bind, identity.identify_iterable(spec, code, census))
         if isinstance(data, Dataset) and not datasets[0].source.layout.rows:  # a mix has its own rule
             files = datasets[0].files
@@ -123,9 +125,10 @@ class SnapshotOpener:
         return [self._catalog.code.identify(name, kind, progress) for name, kind in used]
 
     def _open_files(
-        self, spec: Dataset, inventory: Inventory, context: OpenContext, grant: Grant, *, shared: bool
+        self, meant: Resolved, inventory: Inventory, context: OpenContext, grant: Grant, *, shared: bool
     ) -> OpenDataset:
         """`shared` says that other datasets of the mix select from the same files."""
+        spec = meant.spec
 
         def open_reader(context: OpenContext) -> Reader:
             reader = inventory.open(context)
@@ -135,7 +138,7 @@ class SnapshotOpener:
 
         files = open_files(spec, inventory, context, open_reader)
         whole = self._source(spec, files)
-        pipeline = self._bind(spec, whole, context.progress).pipeline
+        pipeline = self._bind(meant, whole, context.progress).pipeline
         if not (pipeline.region and saves_reading(whole, pipeline.region)):
             keeping = self._keeping(spec, files, whole, pipeline, grant) if pipeline.keeps else None
             return OpenDataset(spec, whole, pipeline, files, keeping=keeping)
@@ -166,37 +169,49 @@ class SnapshotOpener:
             files.reader, files.inventory.files(), identity.rows_key(spec, files), self._loading
         )
 
-    def _bind(self, spec: Dataset, source: RowSource, progress: Progress) -> OpenDataset:
+    def _bind(self, meant: Resolved, source: RowSource, progress: Progress) -> OpenDataset:
+        spec = meant.spec
         bind_map = functools.partial(self._catalog.code.bind_map, progress=progress)
         sample = first_rows_of(source, progress)
-        pipeline = Pipeline(spec.ops, source.columns, sample, bind_map, accept=spec.accept)
+        pipeline = Pipeline(
+            spec.ops, source.columns, sample, bind_map, accept=spec.accept, private=meant.private_ops
+        )
         return OpenDataset(spec, source, pipeline)
 
     def _check_narrowing(
-        self, asked: Dataset, named: Dataset, inventory: Inventory, progress: Progress
+        self,
+        asked: Dataset,
+        named: Dataset,
+        filterable: frozenset[str] | None,
+        inventory: Inventory,
+        progress: Progress,
     ) -> None:
         """What a caller adds to a named dataset must not show more than its operator chose to."""
         context = self._context(named, Access(), progress)
         if asked.classes and not named.classes:
             refuse_renumbering(str(asked.source[0]), named, inventory, context)
-        probed = [stored_column(inventory.open, context, name) for name in selecting_columns(asked)]
-        refuse_unoffered(str(asked.source[0]), named, probed)
+        probed = {name: stored_column(inventory.open, context, name) for name in selecting_columns(asked)}
+        if filterable is None:
+            refuse_unoffered(str(asked.source[0]), named, probed.values())
+        else:
+            for read, stored in probed.items():
+                refuse_unlisted(str(asked.source[0]), filterable, read, stored)
         if asked.pack and choices_of(named) and not named.pack and inventory.open(context).flat:
             raise Denied("The server chooses among this dataset's stored rows, so they cannot be packed.")
-        if probed and named.ops:
-            self._refuse_hidden(probed, named, inventory, progress)
+        if probed and named.ops and filterable is None:
+            self._refuse_hidden(probed.values(), named, inventory, progress)
 
     def _refuse_hidden(
-        self, probed: Sequence[str], named: Dataset, inventory: Inventory, progress: Progress
+        self, probed: Iterable[str], named: Dataset, inventory: Inventory, progress: Progress
     ) -> None:
         """A filter or pack sees rows before the ops, so it could reveal what the operator's ops take away."""
         source = self._source(named, open_files(named, inventory, self._context(named, Access(), progress)))
-        pipeline, stored = (
-            self._bind(named, source, progress).pipeline,
-            {column.name for column in source.columns},
-        )
-        for name in dict.fromkeys(probed):
-            if name in stored and pipeline.hides(name, first_rows_of(source, progress)):
+        pipeline = self._bind(
+            Resolved(named, Access(), private_ops=len(named.ops)), source, progress
+        ).pipeline
+        stored = {column.name for column in source.columns}
+        for name in probed:
+            if name in stored and pipeline.hides(name):
                 raise Denied(
                     f"The server's ops for this dataset hide or change column {name!r}, so a filter or pack "
                     "cannot read it. Use a column that its batches hold unchanged, or ask its operator."

@@ -9,6 +9,7 @@ import os
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from multiprocessing.connection import Pipe
 
 from batchwire import Error
@@ -98,10 +99,11 @@ def open_everything(config: Config, engine: Engine, progress: Progress) -> Itera
                 yield True, f"Map {name!r} loads."
             except Error as error:
                 yield False, f"Map {name!r} does not load: {error}"
+    operator = replace(config.default_grant, access=Access())  # who is told every cause
     for name in config.datasets:
         try:
             data = pb.Data(dataset=pb.Dataset(sources=[name]))
-            plan = engine.snapshots.open(data, config.default_grant, progress).plan(None)
+            plan = engine.snapshots.open(data, operator, progress).plan(None)
         except (Error, InvalidRequest) as error:
             yield False, f"Dataset {name!r} does not open: {error}"
             continue
