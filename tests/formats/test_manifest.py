@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import DataError, Dataset, Denied, Pack
+from batchwire import DataError, Dataset, Denied, Pack, Raw
 from tests.support.folders import fill, numbers_in
 from tests.support.internals import counters
 from tests.support.opening import columns_of, manifest_of, opened, problems_of, signed
@@ -76,6 +76,25 @@ def test_opening_a_manifest_reads_nothing_else(folder, tmp_path, bucket):
     before = counters.totals()["local_bytes"]
     assert opened(path).reader.layout.rows == 12
     assert counters.totals()["local_bytes"] - before <= 2 * path.stat().st_size
+
+
+@pytest.mark.parametrize("format", [None, Raw([("label", "<i8")], header_bytes=128)], ids=["npy", "raw"])
+def test_a_rewrite_that_kept_its_size_and_mtime_gets_no_stale_scan(tmp_path, server, format):
+    path, keep = tmp_path / "a.npy", [("label", "==", 1)]
+
+    def rewrite(labels):
+        np.save(tmp_path / "new.npy", labels.astype([("label", "<i8")]))
+        os.utime(tmp_path / "new.npy", (1, 1))
+        (tmp_path / "new.npy").replace(path)
+
+    rewrite(labels := np.arange(2000) % 2)
+    data = Dataset(index(path, tmp_path / "m", filter=keep, format=format), filter=keep)
+    labels[1000:] = 1
+    rewrite(labels)
+    assert read_all(data, 2000, server=server)["label"].tolist() == [1] * 1500
+    rewrite(1 - labels)
+    with pytest.raises(DataError, match="has changed since"):
+        read_all(data, server=server)
 
 
 def test_a_shard_that_changed_since_is_an_error(folder, tmp_path, bucket, server):

@@ -134,6 +134,16 @@ def test_opening_again_sees_new_files_but_rereads_no_header(tmp_path):
     assert counters.totals()["local_bytes"] - before == added.stat().st_size
 
 
+def test_parsed_footers_do_not_crowd_out_the_headers_that_a_second_opening_needs(tmp_path):
+    memos = LRU(1 << 20)
+    for number in range(200):
+        pq.write_table(pa.table({"x": [number]}), tmp_path / f"{number}.parquet")
+    opened(tmp_path, memos=memos)
+    before = counters.totals()["local_bytes"]
+    assert opened(tmp_path, memos=memos).reader.layout.rows == 200
+    assert counters.totals()["local_bytes"] == before
+
+
 def test_the_fingerprint_follows_the_data_and_the_digest_its_versions(tmp_path, bucket):
     folder = save(tmp_path / "data/0.npy", 1, 2, 3, 4).parent
     save(folder / "sub/1.npy", 5, 6)

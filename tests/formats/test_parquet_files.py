@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import DataError, Dataset, Error, Loader, Shuffle
+from batchwire import DataError, Dataset, Error, LimitExceeded, Loader, Shuffle
 from tests.support.internals import (
     FORMATS,
     WHOLE,
@@ -245,6 +245,15 @@ def test_a_row_group_larger_than_memory_is_still_shuffled_and_exact(place, tmp_p
     order = np.concatenate([batch.index for batch in batches])
     assert np.array_equal(np.sort(order), np.arange(rows))
     assert pa.Table.from_batches([batch.to_arrow() for batch in batches]).equals(table.take(order))
+
+
+@pytest.mark.slow
+def test_a_row_that_its_footer_shows_to_be_too_large_is_refused_undecoded(tmp_path, serve):
+    cell = pa.ListArray.from_arrays([0, 140_000_000], np.zeros(140_000_000, np.int64))
+    path, process = write(tmp_path / "a.parquet", {"x": cell}), serve("--memory", "64M")
+    with pytest.raises(LimitExceeded, match=r"row group 0 of .*a\.parquet"):
+        read_all(path, 1, server=process.address)
+    assert peak_bytes(process.pid) < 512 << 20
 
 
 def peak_bytes(pid):

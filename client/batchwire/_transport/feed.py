@@ -64,6 +64,8 @@ class Feed(Call[Delivered[T]]):
         self._queued = 0
         self._connection: tuple[Link, Leases] | None = None
         self._lock = threading.Lock()
+        self._unpacking = threading.Lock()
+        """Held while the feed's thread is in torch or JAX, where it would abort a process that is ending."""
         self.transport: str | None = None
         self.stage_s: Mapping[str, float] = {}
         self.endpoint: Endpoint | None = None
@@ -84,6 +86,9 @@ class Feed(Call[Delivered[T]]):
 
     def close(self) -> None:
         super().close()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            with self._unpacking:
+                pass
         if balancer := self._balancer:
             self._balancer = None  # it refers back to this feed
             balancer.close(JOIN_S)
@@ -207,7 +212,10 @@ class Feed(Call[Delivered[T]]):
         span = self._spans[0] if self._spans else None
         if span is None or (chunk.epoch, chunk.step) != (span.epoch, span.step + span.skip):
             raise Unavailable("a chunk arrived for the wrong step")
-        steps = self._unpack(chunk, body, copy=copy)
+        with self._unpacking:
+            if self._closed.is_set():
+                raise Interrupted
+            steps = self._unpack(chunk, body, copy=copy)
         with self._lock:
             self._start.job = ""  # a rank that is under way is never turned away
             span.skip += len(steps)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import threading
 import time
 import zlib
 from typing import Protocol
@@ -43,21 +44,24 @@ class Replicas:
         self.name = ", ".join(server.address)
         self.may_be_several = len(server.address) > 1 or not _is_fixed(server.address[0])
         self._known: list[Endpoint] = []
+        self._lock = threading.Lock()  # for the next two
         self._failed_at: dict[Endpoint, float] = {}
         self._moved_to: tuple[Endpoint, list[Endpoint], float] | None = None
         """Where the last move led, among which replicas, and when."""
 
     def choose(self) -> Endpoint:
-        known, healthy = self.look(), self._healthy()
-        if self._moved_to:
-            endpoint, among, at = self._moved_to
-            # Once the replicas have changed, a loader whose streams are all short must spread out again.
-            if endpoint in healthy and (among == known or time.monotonic() - at < SHUN_S):
-                return endpoint
-        turn, first = divmod(self._place, len(known))
-        if healthy:
-            return known[first] if known[first] in healthy else healthy[turn % len(healthy)]
-        return min(known, key=lambda endpoint: self._failed_at.get(endpoint, 0))
+        known = self.look()
+        with self._lock:
+            healthy = self._healthy()
+            if self._moved_to:
+                endpoint, among, at = self._moved_to
+                # Once the replicas have changed, a loader whose streams are all short must spread out again.
+                if endpoint in healthy and (among == known or time.monotonic() - at < SHUN_S):
+                    return endpoint
+            turn, first = divmod(self._place, len(known))
+            if healthy:
+                return known[first] if known[first] in healthy else healthy[turn % len(healthy)]
+            return min(known, key=lambda endpoint: self._failed_at.get(endpoint, 0))
 
     def look(self) -> list[Endpoint]:
         self._known = known = self._resolve()
@@ -65,14 +69,16 @@ class Replicas:
 
     def move_to(self, endpoint: Endpoint) -> None:
         """The next connections go there, for as long as that works."""
-        self._failed_at = {other: at for other, at in self._failed_at.copy().items() if other != endpoint}
-        self._moved_to = endpoint, self._known, time.monotonic()
+        with self._lock:
+            self._failed_at.pop(endpoint, None)
+            self._moved_to = endpoint, self._known, time.monotonic()
 
     def failed(self, endpoint: Endpoint, *, silent: bool) -> bool:
-        self._failed_at[endpoint] = time.monotonic()
-        if self._moved_to and self._moved_to[0] == endpoint:
-            self._moved_to = None
-        return bool(self._healthy())
+        with self._lock:
+            self._failed_at[endpoint] = time.monotonic()
+            if self._moved_to and self._moved_to[0] == endpoint:
+                self._moved_to = None
+            return bool(self._healthy())
 
     def note_world_size(self, world_size: int) -> None:
         pass

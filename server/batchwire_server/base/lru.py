@@ -11,24 +11,38 @@ T = TypeVar("T")
 class LRU(Generic[T]):
     """Keeps the values used last, up to a total size of `capacity`. Threads may share one."""
 
-    def __init__(self, capacity: int) -> None:
-        self._room = capacity
+    def __init__(self, capacity: int, *, least: int = 1) -> None:
+        """The newest `least` values stay whatever their size, since they are about to be used."""
+        self._capacity, self._least = capacity, least
         self._items: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._bulky: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._size = self._bulky_size = 0
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:
-            if key not in self._items:
-                return None
-            self._items.move_to_end(key)
-            return self._items[key][0]
+            for items in self._items, self._bulky:
+                if key in items:
+                    items.move_to_end(key)
+                    return items[key][0]
+            return None
 
-    def put(self, key: Hashable, value: T, size: int) -> None:
-        """The newest value stays whatever its size, since it is about to be used."""
+    def put(self, key: Hashable, value: T, size: int, *, bulky: bool = False) -> None:
+        """Bulky values have a claim to only a third of the room, so a run of them does not evict the rest."""
         with self._lock:
-            if key in self._items:
-                self._room += self._items.pop(key)[1]
-            self._items[key] = value, size
-            self._room -= size
-            while self._room < 0 and len(self._items) > 1:
-                self._room += self._items.popitem(last=False)[1][1]
+            own = self._bulky if bulky else self._items
+            if key in own:
+                self._count(own, -own.pop(key)[1])
+            own[key] = value, size
+            self._count(own, size)
+            while self._size > self._capacity:
+                turns = [self._bulky, self._items]
+                if 3 * self._bulky_size <= self._capacity:
+                    turns.reverse()
+                if (items := next((each for each in turns if len(each) > self._least), None)) is None:
+                    break
+                self._count(items, -items.popitem(last=False)[1][1])
+
+    def _count(self, items: object, size: int) -> None:
+        self._size += size
+        self._bulky_size += size if items is self._bulky else 0

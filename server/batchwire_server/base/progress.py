@@ -1,6 +1,10 @@
 """How long work shows that it is alive, and learns that nobody wants it any more."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TICK_S = 0.2
 
 
 class Cancelled(Exception):
@@ -30,6 +34,23 @@ class Progress:
             self.done += units
             self.ticks += 1
         self.check()
+
+    @contextmanager
+    def computing(self, task: str) -> Iterator[None]:
+        """For a long call that waits for nothing and so must end, such as a sort. It shows life meanwhile."""
+        self.begin(task)
+        ended = threading.Event()
+
+        def tick() -> None:
+            while not ended.wait(_TICK_S):
+                with self._lock:
+                    self.ticks += 1
+
+        threading.Thread(target=tick, name="progress", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     def unmeasured(self) -> "Progress":
         """For work within one unit of this: it shows life, and counts nothing."""

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
 from batchwire import Error
+from batchwire_server.base import temporary
 from batchwire_server.cli.terminal import counted, say, showing_progress
 from batchwire_server.config.options import OPTIONS
 from batchwire_server.service.process import logs
@@ -100,6 +101,7 @@ def _exit_after(config: "Config", work: Callable[[], int], *, logs_errors: bool 
             raise
         log.error("%s", error)
         status = 1
+    temporary.remove_all()
     logging.shutdown()
     sys.stdout.flush()
     os._exit(status)  # an ordinary exit would wait for threads, and one may be stuck in a read

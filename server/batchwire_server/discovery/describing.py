@@ -130,7 +130,28 @@ def _admit(listing: Listing, option: str | Raw | None, context: OpenContext) -> 
                     context.report(error)
                     groups[name].append(None)
                 context.progress.advance()
-    return dataclasses.replace(inventory, format=format, groups=_complete(groups))
+    return _refreshed(dataclasses.replace(inventory, format=format, groups=_complete(groups)), context)
+
+
+def _refreshed(inventory: Inventory, context: OpenContext) -> Inventory:
+    """Only its ctime shows a rewrite that kept a file's size and mtime. But a chmod changes that too, so
+    such files are read again, and refused only if they turn out to differ."""
+    touched = [
+        shard
+        for shard in chain(*inventory.groups.values())
+        if shard.entry.file.ctime_ns > inventory.changed_ns
+        or any(file.ctime_ns > inventory.changed_ns for file in shard.companions)
+    ]
+    if not touched:
+        return inventory
+    fresh, format = {}, inventory.format.as_for(touched[0])
+    for old, new in zip(touched, _describe([s.entry for s in touched], format, context), strict=True):
+        if new and new.content_hash == old.content_hash:
+            fresh[old.entry] = dataclasses.replace(old, header=old.header | new.header)
+        elif new:
+            context.report(manifest.changed(old.entry.file, "has changed", str(inventory.manifest)))
+    groups = {name: [fresh.get(s.entry, s) for s in shards] for name, shards in inventory.groups.items()}
+    return dataclasses.replace(inventory, groups=groups, scans={})
 
 
 def _complete(groups: Mapping[str, Sequence[Shard | None]]) -> dict[str, list[Shard]]:

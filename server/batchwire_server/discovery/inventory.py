@@ -29,6 +29,8 @@ class Inventory:
     """The refusals that were lifted when that manifest was written. They stay lifted for its readers."""
     checked: bool = True
     """False for a manifest from before `batchwire index` refused anything."""
+    changed_ns: int = 0
+    """That manifest vouches for no local file with a later ctime, which may have been rewritten unseen."""
 
     def accepting(self, context: OpenContext) -> OpenContext:
         return replace(context, accept=context.accept | self.accept) if self.accept else context

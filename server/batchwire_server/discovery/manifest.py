@@ -21,7 +21,7 @@ from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.storage import Entry, File, is_remote
 
 VERSION = 2
-"""Version 1 has no `accept`, and its shards were written down without `discovery.checks`."""
+"""Version 1 has no `accept` or `changed_ns`, and its shards were written down without `discovery.checks`."""
 _KEY = "batchwire_manifest"
 _AGAIN = "Run `batchwire index` again."
 
@@ -58,6 +58,7 @@ def write(inventory: Inventory) -> bytes:
     ]
     body = json.loads(json.dumps({"format": inventory.format.name, "groups": groups, "values": values}))
     body["accept"] = sorted(inventory.accept)
+    body["changed_ns"] = max(file.ctime_ns for file in inventory.files())
     if inventory.scans:
         body["scans"] = {
             key: base64.b64encode(data).decode() for key, data in sorted(inventory.scans.items())
@@ -107,6 +108,7 @@ def read(entry: Entry, context: OpenContext) -> Inventory:
             raise ValueError("its format and shards do not make a dataset")
         scans = {key: base64.b64decode(text) for key, text in body.get("scans", {}).items()}
         accept = frozenset(_typed(name, str) for name in _typed(body["accept"] if version > 1 else [], list))
+        changed_ns = _typed(body["changed_ns"], int) if version > 1 else entry.file.modified_ns
     return Inventory(
         format,
         groups,
@@ -115,6 +117,7 @@ def read(entry: Entry, context: OpenContext) -> Inventory:
         checksum=checksum,
         accept=accept,
         checked=version > 1,
+        changed_ns=changed_ns,
     )
 
 
@@ -155,14 +158,17 @@ def _typed(value: Any, kind: type) -> Any:
     return value
 
 
+def changed(file: File, how: str, manifest: str) -> DataError:
+    return DataError(f"File {file.uri!r} {how} since manifest {manifest!r} was written. {_AGAIN}")
+
+
 def admitted(shard: Shard, find: Callable[[File, str], File | None], manifest: str) -> Shard:
     """The shard with its files pinned, if the caller may read them and they are as they were."""
 
     def pinned(file: File, path: str) -> File:
         now = find(file, path)
         if now is None or (now.size, now.version) != (file.size, file.version):
-            change = "has changed" if now else "has been removed"
-            raise DataError(f"File {file.uri!r} {change} since manifest {manifest!r} was written. {_AGAIN}")
+            raise changed(file, "has changed" if now else "has been removed", manifest)
         return now
 
     entry = shard.entry._replace(file=pinned(shard.entry.file, shard.entry.path))

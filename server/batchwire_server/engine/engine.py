@@ -23,7 +23,8 @@ REMOTE_THREADS = 96  # of which one bucket may have half
 WAITING_THREADS = 256
 OPENING_THREADS = 512  # of which one dataset's ranks may have half
 LEAST_MEMO_BYTES, MOST_MEMO_BYTES = 32 * limits.MIB, 512 * limits.MIB
-"""For headers, parsed footers and the results of scans, which get a sixteenth as much as the budget."""
+"""For headers, parsed footers and the results of scans, which get a sixteenth as much as the budget.
+The snapshots that no stream reads get as much again."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,9 @@ class Engine:
         loading = LoadingResources(
             storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch")
         )
-        memos = LRU[Any](min(max(memory_bytes // 16, LEAST_MEMO_BYTES), MOST_MEMO_BYTES))
-        self.snapshots = SnapshotCache(SnapshotOpener(catalog, loading, memos), catalog.editions)
+        memo_bytes = min(max(memory_bytes // 16, LEAST_MEMO_BYTES), MOST_MEMO_BYTES)
+        opener = SnapshotOpener(catalog, loading, LRU[Any](memo_bytes))
+        self.snapshots = SnapshotCache(opener, catalog.editions, memo_bytes)
         self.ranks = LiveRanks()
         self._lock = threading.Lock()
 

@@ -131,6 +131,10 @@ class Format(ABC):
         """Whether a manifest's header is what `describe` would give with this format's arguments."""
         return True
 
+    def as_for(self, shard: Shard) -> "Format":
+        """With the arguments that a manifest's header was described with."""
+        return self
+
     def companions(self, entry: Entry, context: OpenContext) -> tuple[File, ...]:
         """The other files that define this one's rows, such as its index."""
         return ()

@@ -103,4 +103,4 @@ def _without_nulls(value: Any) -> Any:
     return [item for items in nested for item in items if item is not None]
 
 
-BINDER = Binder(fill_null)
+BINDER = Binder(fill_null, columnwise=True)

@@ -62,4 +62,4 @@ def hash_column(op: ops.Hash, given: OpInput) -> ColumnStage:
     return stage
 
 
-BINDER = Binder(hash_column)
+BINDER = Binder(hash_column, columnwise=True)

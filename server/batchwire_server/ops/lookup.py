@@ -65,4 +65,4 @@ def lookup(op: ops.Lookup, given: OpInput) -> ColumnStage:
     return stage
 
 
-BINDER = Binder(lookup)
+BINDER = Binder(lookup, columnwise=True)

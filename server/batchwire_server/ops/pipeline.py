@@ -13,7 +13,16 @@ from batchwire_server.base.hashing import scramble
 from batchwire_server.base.registry import Registry
 from batchwire_server.base.rows import BadRows, Destinations, Kept, RowContext
 from batchwire_server.ops.history import History
-from batchwire_server.ops.stage import Binder, FirstRows, OpInput, Stage, Varying, unmarked
+from batchwire_server.ops.stage import (
+    Binder,
+    ColumnStage,
+    ColumnStages,
+    FirstRows,
+    OpInput,
+    Stage,
+    Varying,
+    unmarked,
+)
 
 OPS: Registry[str, Binder] = Registry(
     {
@@ -60,6 +69,19 @@ def _by_column(op: ops.Op) -> Iterator[ops.Op]:
         single = copy.copy(op)  # its arguments, which may be large, are not checked again
         freeze(single, column=name)
         yield single
+
+
+def _bind(binder: Binder, op: ops.Op, given: OpInput) -> Stage | None:
+    if not isinstance(getattr(op, "column", None), tuple):
+        return binder.bind(op, given)
+    known, stages = {column.name: column for column in given.columns}, []
+    for single in _by_column(op):
+        name = vars(single)["column"]
+        alone = dataclasses.replace(given, columns=(known.get(name) or given.column(name),))
+        if stage := binder.bind(single, alone):
+            assert isinstance(stage, ColumnStage)
+            stages.append(stage)
+    return ColumnStages(given, stages) if stages else None
 
 
 def cropped_columns(listed: Sequence[ops.Op]) -> frozenset[str]:
@@ -126,11 +148,11 @@ class Pipeline:
         for place, op in enumerate(listed, first_place):
             name, later = type(op).__name__, listed[place - first_place + 1 :]
             covered = ragged_columns(later)
-            for single in _by_column(op):
+            for part in [op] if OPS[name].columnwise else _by_column(op):
                 first_rows = _through(self._links[:], sample)
                 given = OpInput(name, current, first_rows, covered, bind_map, place, history, accept, later)
                 try:
-                    stage = OPS[name].bind(single, given)
+                    stage = _bind(OPS[name], part, given)
                 except DataError as error:
                     if place < private:
                         raise _withheld(error) from None

@@ -80,4 +80,4 @@ def _viewed(source: np.dtype, shape: tuple[int, ...], dtype: np.dtype) -> tuple[
     return None if spare else (*shape[:-1], count)
 
 
-BINDER = Binder(reinterpret)
+BINDER = Binder(reinterpret, columnwise=True)

@@ -147,6 +147,8 @@ class Binder:
     """What may differ in shape before the op, given what may after it. Asked before columns are known."""
     cropped: Callable[[Any], Sequence[str]] = lambda op: ()
     """The columns of which it may keep only a `Region`."""
+    columnwise: bool = False
+    """Whether it gives a `ColumnStage` that needs to know of no other column."""
 
 
 class ColumnStage(Stage):
@@ -161,6 +163,23 @@ class ColumnStage(Stage):
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         (name,) = self.writes
         return {**rows, name: self.convert(rows[name], out.get(name))}
+
+
+class ColumnStages(Stage):
+    """Several as one, so that an op on each of thousands of columns does not hand on all the rest for
+    each."""
+
+    def __init__(self, given: OpInput, stages: Sequence[ColumnStage]) -> None:
+        """Each was bound to its own column alone."""
+        self._stages = {stage.writes[0]: stage for stage in stages}
+        self.columns = given.replacing(*(stage.columns[0] for stage in stages))
+        self.writes, self.per_step = tuple(self._stages), any(stage.per_step for stage in stages)
+
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+        return rows | {name: stage.convert(rows[name], out.get(name)) for name, stage in self._stages.items()}
+
+    def shows(self, name: str) -> str | None:
+        return self._stages[name].shows(name) if name in self._stages else name
 
 
 def retyped(column: Column, kind: Kind, dtype: np.dtype, shape: Iterable[int], **fields: Any) -> Column:

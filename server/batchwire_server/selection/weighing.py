@@ -55,7 +55,8 @@ def row_weights(probe: Reader, weighing: Weighing, context: OpenContext, pairing
         raise DataError(f"The weights cannot be read from {probe.shards[0].entry.path!r}: {error}") from error
     found = scans.numbers_in(data, "<u8" if weighing.balance else "<f8", probe.layout.rows)
     if weighing.balance:
-        _, groups, counts = np.unique(found, return_inverse=True, return_counts=True)
+        with context.progress.computing("counting values"):
+            _, groups, counts = np.unique(found, return_inverse=True, return_counts=True)
         return RowWeights(1 / counts[groups], groups, xxhash.xxh3_64_hexdigest(data))
     if len(bad := np.flatnonzero(~(np.isfinite(found) & (found >= 0)))):
         value = "null or NaN" if np.isnan(found[bad[0]]) else found[bad[0]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+import ctypes
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -147,27 +147,24 @@ class DeviceMover:
             self._pin_for = self._torch.cuda.current_device()
         elif pin:
             warnings.warn("pin_memory=True has no effect, since torch finds no CUDA device.", stacklevel=2)
-        self._trainer_thread, self._limited = threading.current_thread(), threading.local()
         is_cuda = self._device is not None and self._device.type == "cuda"
         self._stream = self._torch.cuda.Stream(self._device) if is_cuda else None
 
     def send(self, arrays: Mapping[str, Any]) -> Pending:
         """Start on a step, from any thread."""
         if self._pin_for is not None:
-            self._limit_threads()
             with self._torch.cuda.device(self._pin_for):
-                return Pending(to_tensors(arrays, self._torch.Tensor.pin_memory))
+                return Pending(to_tensors(arrays, self._pinned))
         if self._device is None:
             return Pending(to_tensors(arrays, None))
         if self._stream is None:
             return Pending(arrays)  # other backends, such as mps, are not safe to call from a second thread
-        self._limit_threads()
         copies = []
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
-            # pin_memory has read the source when it returns, so the lease may end then. Torch's pool of
+            # The source has been read once it is pinned, so the lease may end then. Torch's pool of
             # pinned buffers notes the copy below, and reuses a buffer only once that copy has finished.
-            copies.append(tensor.pin_memory().to(self._device, non_blocking=True))
+            copies.append(self._pinned(tensor).to(self._device, non_blocking=True))
             return copies[-1]
 
         with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._stream):
@@ -185,8 +182,11 @@ class DeviceMover:
             return to_torch(pending.columns, self._device)
         return dict(pending.columns)
 
-    def _limit_threads(self) -> None:
-        """As torch's own pinning thread does. A copy would otherwise start a thread on every core."""
-        if threading.current_thread() is not self._trainer_thread and not vars(self._limited):
-            self._limited.done = True
-            self._torch.set_num_threads(1)
+    def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """torch's own copy would start a thread on every core, and its limit on them is the trainer's too."""
+        source = tensor.contiguous()
+        pinned: torch.Tensor = self._torch.empty(
+            source.shape, dtype=source.dtype, device="cpu", pin_memory=True
+        )
+        ctypes.memmove(pinned.data_ptr(), source.data_ptr(), source.nbytes)
+        return pinned

@@ -75,9 +75,9 @@ def open_files(
 
     probe = selection.probe([weighing.column], "weights")
     weights, groups, weights_hash = row_weights(probe, weighing, selection.context, selection.pairing)
-    return replace(
-        files, row_shares=RowShares(weights, groups) if len(weights) else None, weights_hash=weights_hash
-    )
+    with context.progress.computing("weighing rows"):
+        shares = RowShares(weights, groups) if len(weights) else None
+    return replace(files, row_shares=shares, weights_hash=weights_hash)
 
 
 def why_empty(spec: Dataset, files: OpenFiles | None) -> str:

@@ -14,6 +14,7 @@ from batchwire._shared.columns import Rows
 from batchwire._shared.stages import Seconds
 from batchwire_server.base import counters
 from batchwire_server.base.hashing import scramble
+from batchwire_server.base.limits import KIB
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import (
     BadRows,
@@ -29,6 +30,7 @@ from batchwire_server.engine.datasets.chosen_source import ChosenSource
 from batchwire_server.engine.datasets.keeping import Keeping
 from batchwire_server.formats import Reader
 from batchwire_server.formats.classes import FieldPath, Numbering
+from batchwire_server.formats.indexed import IndexedReader
 from batchwire_server.formats.reader import Origin
 from batchwire_server.ops import Pipeline
 from batchwire_server.order.v3.row_shares import RowShares
@@ -97,6 +99,14 @@ class OpenFiles:
     @property
     def reader(self) -> Reader:
         return self.selection.reader
+
+    @property
+    def nbytes(self) -> int:
+        """A rough count of what it keeps: headers, weights, and the places of records and of documents."""
+        stored = self.selection.stored
+        indexed = isinstance(stored, IndexedReader) or (self.reader is not stored and not stored.flat)
+        weights = self.row_shares.nbytes if self.row_shares else 0
+        return KIB * len(stored.shards) + (16 * stored.layout.rows if indexed else 0) + weights
 
 
 class OpenDataset:

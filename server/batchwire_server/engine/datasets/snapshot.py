@@ -91,6 +91,24 @@ class Snapshot:
     def families(self) -> Families:
         return Families(self.datasets)
 
+    @property
+    def nbytes(self) -> int:
+        """A rough count of what it keeps in memory."""
+        return sum(dataset.files.nbytes for dataset in self.datasets if dataset.files)
+
+    def stands_for(self, later: "Snapshot") -> bool:
+        """Whether a later opening of the same request, which has the same digest, is in no way different.
+
+        Python's workers may have been replaced in between, so a snapshot that has any stands for no other.
+        """
+        return all(
+            ours.files
+            and theirs.files
+            and not ours.pipeline.waits_for
+            and ours.files.inventory == theirs.files.inventory
+            for ours, theirs in zip(self.datasets, later.datasets, strict=True)
+        ) and self.plan(None) == later.plan(None)
+
     def order(self, version: int) -> Order:
         block_keys = list(map(block_key, self.names, self.datasets))
         inputs = OrderInputs(self.names, block_keys, self.datasets[0].row_shares)

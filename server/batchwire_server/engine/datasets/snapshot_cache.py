@@ -1,6 +1,7 @@
 """Opens datasets, and finds a running job's snapshot again when it reconnects."""
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 
@@ -17,7 +18,8 @@ from batchwire_server.engine.datasets.identity import FILES_CHANGED, Identity
 from batchwire_server.engine.datasets.opener import SnapshotOpener
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 
-SNAPSHOTS_KEPT = 32
+SNAPSHOTS_KEPT, LEAST_SNAPSHOTS_KEPT = 32, 4
+"""Between these, their size decides. A job opens a few datasets before it reads any of them."""
 LISTINGS_BYTES, LISTED_FILE_BYTES = 128 * MIB, 600
 
 AnySnapshot = Snapshot | IterableSnapshot
@@ -30,9 +32,11 @@ class SnapshotCache:
     listings that are kept, from which it is opened again; or a new listing, less the files added since.
     """
 
-    def __init__(self, opener: SnapshotOpener, editions: Editions) -> None:
-        self._opener, self._editions = opener, editions
-        self._snapshots: LRU[AnySnapshot] = LRU(SNAPSHOTS_KEPT)
+    def __init__(self, opener: SnapshotOpener, editions: Editions, kept_bytes: int) -> None:
+        self._opener, self._editions, self._least_bytes = opener, editions, kept_bytes // SNAPSHOTS_KEPT
+        self._snapshots: LRU[AnySnapshot] = LRU(kept_bytes, least=LEAST_SNAPSHOTS_KEPT)
+        self._alive: weakref.WeakValueDictionary[Hashable, Snapshot] = weakref.WeakValueDictionary()
+        """Those that streams still read, too."""
         self._listings: LRU[list[Listing]] = LRU(LISTINGS_BYTES)
         self._under_way: dict[Hashable, tuple[Future[AnySnapshot], Progress]] = {}
         self._lock = threading.Lock()
@@ -45,7 +49,9 @@ class SnapshotCache:
         self, data: pb.Data, grant: Grant, progress: Progress, digest: str | None, editions: tuple[int, ...]
     ) -> AnySnapshot:
         request = data.SerializeToString(deterministic=True), grant, editions
-        if digest is not None and (snapshot := self._snapshots.get((request, digest))):
+        if digest and (
+            snapshot := self._snapshots.get((request, digest)) or self._alive.get((request, digest))
+        ):
             return snapshot
 
         def build() -> AnySnapshot:
@@ -63,7 +69,13 @@ class SnapshotCache:
                 wanted.require(snapshot.identity)
             key = request, snapshot.identity.digest if digest is None else digest
             files = sum(1 for listing in listings for _ in listing.places())
-            self._snapshots.put(key, snapshot, 1)
+            nbytes = 0
+            if isinstance(snapshot, Snapshot):
+                # Ranks that open one after another then share one copy of its offsets, scans and weights.
+                if (earlier := self._alive.get(key)) and earlier.stands_for(snapshot):
+                    snapshot = earlier
+                self._alive[key], nbytes = snapshot, snapshot.nbytes
+            self._snapshots.put(key, snapshot, max(nbytes, self._least_bytes))
             self._listings.put(key, listings, len(request[0]) + (files + 4) * LISTED_FILE_BYTES)
             return snapshot
 

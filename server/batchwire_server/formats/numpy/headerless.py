@@ -104,6 +104,9 @@ class RawFormat(Format):
     def wrote(self, shard: Shard) -> bool:
         return self._raw is None or _header(self._raw).items() <= shard.header.items()
 
+    def as_for(self, shard: Shard) -> Format:
+        return self if self._raw else RawFormat(_raw_of(shard))
+
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         assert self._raw
         if (head := _head(entry, context)).startswith(LFS_MAGIC):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchwire_server.base import limits
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.formats.parquet import pages
 from batchwire_server.formats.parquet.fetching import LEAST_WINDOW, FetchedColumns
@@ -73,6 +74,8 @@ class RowGroupDecoder:
     def _parts(self, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:
         chunks = self._chunks(names)
         estimate = sum(decoded_bytes(leaf, chunk) for leaf, chunk in chunks.items())
+        what = f"Bytes in a mean row of row group {self._number} of {self._entry.path!r}"
+        limits.enforce(estimate // max(self._rows, 1), limits.ROW_BYTES, what, "Store smaller rows.")
         rows = most_rows = min(-(-self._rows // max(1, round(estimate / part_bytes))), part_bytes)
         if any(_DELTA_BYTE_ARRAY in chunk.encodings for chunk in chunks.values()):
             rows = min(rows, _TRIAL_ROWS)  # shared prefixes are stored once, so the estimate can be far off

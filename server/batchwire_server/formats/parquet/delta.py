@@ -7,7 +7,6 @@ and the caller's grant, and nothing can write to the table.
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.errors import require
+from batchwire_server.base import temporary
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.formats import OpenContext, SourceFiles
 from batchwire_server.formats.row_groups.header import schema_to_text
@@ -89,7 +89,7 @@ class DeltaLog:
         return Entry(file, path, name)
 
     def _read(self) -> _Table:
-        with tempfile.TemporaryDirectory(prefix="batchwire-") as folder:
+        with temporary.folder() as folder:
             self._copy_to(Path(folder, "_delta_log"))
             for commit in self._commits:  # the library takes an empty one for a commit that changed nothing
                 if (
@@ -125,7 +125,8 @@ class DeltaLog:
         sidecars = []
         if any(_LOG_FILE.fullmatch(entry.name) and "-" in entry.name for entry in files):  # a v2 checkpoint
             sidecars = context.storage.find(f"{self._log}/_sidecars/", context.access, context.progress)
-        (log / "_sidecars").mkdir(parents=True)
+        log.mkdir()
+        (log / "_sidecars").mkdir()
 
         def copy(entry: Entry) -> None:
             with (log / ("_sidecars" if entry in sidecars else "") / entry.base_name).open("wb") as target:

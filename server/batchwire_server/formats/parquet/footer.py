@@ -121,7 +121,7 @@ def load(entry: Entry, context: OpenContext) -> Footer:
             raise
         content_hash = xxhash.xxh3_128_hexdigest(tail[-_HASHED_BYTES:])
         footer = Footer(parser.metadata, tail[-length:], content_hash, entry)
-    context.memos.put(key, footer, 16 * KIB + 12 * length)  # parsed, it is many times larger
+    context.memos.put(key, footer, 16 * KIB + 12 * length, bulky=True)  # parsed, it is many times larger
     return footer
 
 

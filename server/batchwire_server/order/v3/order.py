@@ -46,7 +46,7 @@ class OrderV3(OrderV1):
             raise InvalidRequest("Order 3 needs a dataset with weights, and a shuffle.")
         tail = self.rows - walk.lanes * walk.lane_rows
         limits.enforce(tail, limits.STEP_ROWS + limits.LANES, "Rows outside the lanes", "Raise lane_rows.")
-        ends = self.inputs.row_shares.counts(seed, span.epoch).cumsum()
+        ends = self.inputs.row_shares.ends(seed, span.epoch)
         starts = layout.section_starts
         repeats = replace(layout, section_rows=np.diff(np.where(starts > 0, ends[starts - 1], 0)))
         [grain] = self._grains(walk.shuffle)

@@ -1,5 +1,8 @@
 """How many times each row comes in an epoch: its share, rounded up or down so that the total is kept."""
 
+import threading
+import weakref
+
 import numpy as np
 
 from batchwire_server.base.hashing import derive, scramble
@@ -26,6 +29,16 @@ class RowShares:
         self._shares, self._phases = np.empty(rows, np.int64), np.empty(rows, np.int32)
         self._shares[along] = shares = np.diff(ends, prepend=0)
         self._phases[along] = (ends - shares) % (1 << _UNIT_BITS)
+        self.nbytes = self._shares.nbytes + self._phases.nbytes
+        self._ends: weakref.WeakValueDictionary[tuple[int, int], np.ndarray] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def ends(self, seed: int, epoch: int) -> np.ndarray:
+        """Where each row's repeats end. All the ranks that are in the epoch share the one array."""
+        with self._lock:
+            if (ends := self._ends.get((seed, epoch))) is None:
+                ends = self._ends[seed, epoch] = self.counts(seed, epoch).cumsum()
+            return ends
 
     def counts(self, seed: int, epoch: int) -> np.ndarray:
         offset = (2 * (derive(seed, epoch, 3) % (1 << _OFFSET_BITS)) + 1) << (_UNIT_BITS - _OFFSET_BITS - 1)

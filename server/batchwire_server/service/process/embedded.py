@@ -12,7 +12,7 @@ from pathlib import Path
 
 from batchwire import Dataset
 from batchwire._shared.data.dataset import PythonSource
-from batchwire_server.base import allocator, limits, machine
+from batchwire_server.base import allocator, limits, machine, temporary
 from batchwire_server.base.sizes import parse_size
 from batchwire_server.engine.datasets.catalog import Catalog, Grant
 from batchwire_server.engine.engine import Engine, Resources
@@ -56,6 +56,7 @@ def main(pipe_fd: int) -> None:
     listen = f"unix-abstract:batchwire-{secrets.token_hex(16)}" if sys.platform == "linux" else "127.0.0.1:0"
     authority, resources = OneGrant(Grant(Access()), request["token"]), _resources(request["share"])
     run(Settings(listen, catalog, authority, resources, additions=note_engine), announce)
+    temporary.remove_all()
     os._exit(0)
 
 
@@ -97,6 +98,7 @@ def _follow_parent(pipe: socket.socket, parent: int, catalog: Catalog, engines: 
         try:
             catalog.code.close()
         finally:
+            temporary.remove_all()
             os._exit(0)
 
 

@@ -81,7 +81,11 @@ async def started(config: Config, roster: Roster, stop: asyncio.Event) -> AsyncI
     ending = asyncio.create_task(end_with_this_one())
     try:
         for sibling in siblings:
-            await asyncio.to_thread(sibling.wait_until_serving)
+            try:
+                await asyncio.to_thread(sibling.wait_until_serving)
+            except Unavailable:
+                if not stop.is_set():  # else it was told to end before it could start
+                    raise
         yield siblings
     finally:
         stop.set()
