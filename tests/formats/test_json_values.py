@@ -189,6 +189,14 @@ def test_dotted_filters_reach_into_json(metas, server):
         assert spelt(found["x"]) == spelt(METAS[row] for row in kept)
 
 
+def test_lines_that_each_have_one_of_many_keys_come_back_whole(tmp_path, server):
+    (path := tmp_path / "a.jsonl").write_text("".join(f'{{"k{n % 400}": {n}}}\n' for n in range(12_000)))
+    with Loader(path, 12_000, output="arrow", server=server) as loader:
+        [batch] = loader
+    for key in 0, 399:
+        assert batch[f"k{key}"].to_pylist() == [n if n % 400 == key else None for n in range(12_000)]
+
+
 def test_a_misspelt_field_of_json_lines_is_named(tmp_path, server):
     with pytest.raises(NotFound, match="Did you mean 'lang'"):
         read_all(

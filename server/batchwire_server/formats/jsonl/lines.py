@@ -7,6 +7,7 @@ own way. So it is only ever given the types, and whatever it refuses or might ro
 import codecs
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from batchwire_server.formats.row_groups import arrays, types
 from batchwire_server.storage.streams import ByteStream
 
 _NEWLINE, _BRACE = b"\n{"
+MOST_CELLS = 1 << 21
+"""To parse at once. A line has a cell for each of the file's keys, however few of them it has itself."""
 
 
 class BadLine(Exception):
@@ -52,6 +55,15 @@ class Lines:
         ends = np.append(starts[1:], len(data))
         others = (data[starts[line] : ends[line]] for line in np.flatnonzero(raw[starts] != _BRACE))
         self._usual = not any(line.strip(b" \t\r\n") for line in others)
+
+    def narrowed(self, columns: int) -> Iterator["Lines"]:
+        """The same lines, in runs that make no more than `MOST_CELLS` cells."""
+        if self.count <= (most := max(1, MOST_CELLS // columns)):
+            yield self
+            return
+        starts = np.flatnonzero(np.frombuffer(self.data, np.uint8)[:-1] == _NEWLINE)[most - 1 :: most] + 1
+        for start, stop in pairwise([0, *starts.tolist(), len(self.data)]):
+            yield Lines(self.data[start:stop])
 
     def objects(self, most: int = -1) -> dict[int, dict[str, Any]]:
         """By the numbers of their lines. With `most`, only so many lines are looked at."""

@@ -10,7 +10,7 @@ import xxhash
 from batchwire import DataError
 from batchwire_server.base import limits
 from batchwire_server.formats.jsonl import faithful, kinds
-from batchwire_server.formats.jsonl.lines import BadLine, Lines, pieces
+from batchwire_server.formats.jsonl.lines import MOST_CELLS, BadLine, Lines, pieces
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.header import group_header
@@ -60,7 +60,8 @@ class _Columns:
 
     def _parsed(self, lines: Lines) -> pa.RecordBatch | None:
         """By pyarrow, if that shows that the lines have nothing new."""
-        if any(types.has_json(self.types[name]) for name in self.irregular):
+        too_sparse = lines.count * len(self.types) > MOST_CELLS
+        if too_sparse or any(types.has_json(self.types[name]) for name in self.irregular):
             return None
         batch = lines.parsed(pa.schema(self.types.items()), whole=True)
         return (
