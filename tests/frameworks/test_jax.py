@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from tests.safety.processes import Trainer
 from tests.support.servers import free_port
 from tests.support.tables import write
 
@@ -53,6 +54,20 @@ def run(tmp_path, shared_server):
 
 def test_a_sharded_jitted_step_on_four_devices(run):
     assert run("devices", []) == [["done"]]
+
+
+def test_a_script_that_ends_in_mid_epoch_exits_with_its_own_status(tmp_path, server):
+    path = write(tmp_path / "a.parquet", {f"c{n}": np.zeros(20_000, np.float32) for n in range(200)})
+    code = """
+        import jax
+        mesh = jax.sharding.Mesh(jax.devices(), ["data"])
+        device = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+        batches = iter(Loader(path, 64, output="jax", device=device, server=server))
+        print(len(next(batches)))
+    """
+    env = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
+    with Trainer(code, server, env=env, path=str(path)) as trainer:
+        assert trainer.finish() == "200"
 
 
 def test_a_sharded_jitted_step_on_two_processes(run):

@@ -118,6 +118,20 @@ def test_take_schema_and_an_empty_source_go_through_the_finisher(table, server):
             assert [batch["half"].tolist() for batch in loader] == [[0, 0.5, 1, 1.5]]
 
 
+@pytest.mark.slow
+def test_a_finisher_that_dies_while_the_loader_opens_is_replaced(table, server, tmp_path):
+    def fatal_once(row, rng):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getppid(), 9)
+        return row
+
+    with Loader(
+        Dataset(table, columns=["n"], ops=[ops.Map(fatal_once, workers=1)]), ROWS, server=server
+    ) as loader:
+        assert [batch["n"].tolist() for batch in loader] == [list(range(ROWS))]
+
+
 def children():
     return set(psutil.Process().children())
 

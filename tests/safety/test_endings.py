@@ -23,28 +23,6 @@ print(loader.stats()["transport"], flush=True)
 """
 
 
-def test_a_script_does_not_end_while_its_feed_is_converting_a_step(images, server):
-    """torch and JAX abort a process that ends while another thread is inside them."""
-    code = """
-import threading, time
-from batchwire._loader import unpack
-
-inside, convert = threading.Event(), unpack.Unpacker.steps
-
-def slowly(*arguments, **options):
-    inside.set()
-    time.sleep(1)
-    print("converted", flush=True)
-    return convert(*arguments, **options)
-
-unpack.Unpacker.steps = slowly
-loader = Loader(images, 32, server=server)
-loader.start()
-inside.wait()
-"""
-    assert "converted" in run(code, server, images=images)
-
-
 def socket_names(pid):
     """Of the Unix sockets that this process has open."""
     own = set(descriptors(pid))

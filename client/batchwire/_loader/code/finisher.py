@@ -21,6 +21,8 @@ from batchwire._transport.embedded import EXIT_WAIT_S, Code
 from batchwire._transport.forks import held_off, keep_from_children
 from batchwire.v1 import batchwire_pb2 as pb
 
+ATTEMPTS = 3
+"""A process that dies is replaced, until so many in a row have."""
 MOVED_ON = "The loader was closed, or moved on, during this wait."
 
 Packet = tuple[pb.Chunk, np.ndarray]
@@ -105,10 +107,12 @@ class Finisher:
     def complete(self, plan: pb.Plan) -> pb.Plan:
         """The server's plan, with the columns that the rest of the ops make."""
         self.resume(plan)
-        try:
-            self.link(lambda: False).close()
-        except (OSError, EOFError):
-            raise self.died() from None
+        for _ in range(ATTEMPTS):
+            with contextlib.suppress(OSError, EOFError):
+                self.link(lambda: False).close()
+                break
+        else:
+            raise self.died()
         assert self._columns is not None
         plan.MergeFrom(self._columns)
         return plan

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwire._loader.code.finisher import MOVED_ON, Finisher, FinisherLink, FirstRow, Packet
+from batchwire._loader.code.finisher import ATTEMPTS, MOVED_ON, Finisher, FinisherLink, FirstRow, Packet
 from batchwire._loader.unpack import Step
 from batchwire._shared.children.finishing import first_row_span
 from batchwire._shared.stages import Seconds
@@ -23,7 +23,6 @@ from batchwire.v1 import batchwire_pb2 as pb
 MOST_THREADS = 64
 SPARE_LEASES = 3
 """Of each thread's buffers. When the trainer keeps more, batches are copied."""
-ATTEMPTS = 3
 
 Finished = tuple[list[Step], pb.Chunk]
 
