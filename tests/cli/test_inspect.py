@@ -83,7 +83,7 @@ def test_parallel_arrays_packing_and_raw_bytes(tmp_path):
     assert ([column["name"] for column in report["columns"]], report["rows"]) == (["x", "y"], 9)
     assert ["Reinterpret('x'" in warning for warning in report["warnings"]] == [True]
     assert json_of("inspect", *both, "--op", 'Reinterpret("x", "bfloat16")')["warnings"] == []
-    packed = json_of("inspect", tmp_path / "y_1.npy", "--pack", 'Pack("data", 4)')
+    packed = json_of("inspect", tmp_path / "y_1.npy", "--pack", 'Pack("data", 4, remainder="drop")')
     assert [row["values"]["data"] for row in packed["sample"]] == ["[0, 1, 2, 3]", "[4, 5, 6, 7]"]
 
 

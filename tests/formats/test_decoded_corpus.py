@@ -35,7 +35,7 @@ def every_way(server, bucket):
 @pytest.mark.parametrize(("path", "expected"), having("recordio", "decoded"))
 def test_records_decode(every_way, path, expected):
     decoded = expected["decoded"]
-    for found in every_way(path, columns=["data"], ops=[ops.Image("data")]):
+    for found in every_way(path, columns=["data"], ops=[ops.Image("data", orient=False)]):  # as MXNet does
         images = list(found["data"])
         assert [list(image.shape) for image in images] == decoded["shapes"]
         np.testing.assert_allclose([image.mean(axis=(0, 1)) for image in images], decoded["rgb_mean"], atol=2)

@@ -11,7 +11,7 @@ import pytest
 from batchwire import Dataset, Loader, Mix, StateMismatch, ops
 from tests.support.torchrun import torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 ROWS = list(range(61))
 X = np.random.default_rng(0).random((61, 3), np.float32)

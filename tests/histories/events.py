@@ -10,7 +10,6 @@ import os
 import pickle
 import time
 import traceback
-import warnings
 
 import pytest
 
@@ -144,16 +143,15 @@ def grow_a_folder_and_fail_over(world):
 
 
 def grow_a_folder_between_two_ranks(world):
-    """They belong to a neighbour, and share a replica, which must warn them."""
+    """They belong to a neighbour, and share a replica, which must stop the later one."""
     job = world.any_job()
     early, late = job.ranks(2, addresses=world.addresses[world.any_replica()], seed=2000)
-    with early, late, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with early, late:
         batches = early.repeat()  # kept, since its stream ends with it
         next(batches)
         job.grow()
-        next(late.repeat())
-    assert any("Ranks disagree" in str(warning.message) for warning in caught), list(map(str, caught))
+        with pytest.raises(ValueError, match="Ranks disagree"):
+            next(late.repeat())
 
 
 def edit_the_config(world):

@@ -50,6 +50,9 @@ class Job:
         self._addresses, self._calm_address = addresses, calm_address
         for folder in self.folders:
             folder.create([self._dice.randrange(30, 70) for _ in range(3)])
+        if not self.mixed and 0 < len(self.folders[0].rows) % GLOBAL_BATCH < max(WORLD_SIZES):
+            # Several ranks would share out the last two steps, which the undisturbed run's one does not.
+            self.options["pad_last"] = not self.options.get("drop_last")
         self.adopt(self.ranks(self._dice.choice(WORLD_SIZES[1:])))
 
     def ranks(self, world_size, *, global_batch=GLOBAL_BATCH, addresses=None, **changes):
@@ -75,6 +78,8 @@ class Job:
 
     def leave_loop(self):
         """A `break`, after which the next loop is the next epoch."""
+        if self.step == 1:  # which would be a peek
+            self.take(1)
         self._iterators = [self._loop(loader) for loader in self.loaders]
         self.epoch, self.step = self.epoch + 1, 0
 

@@ -107,7 +107,10 @@ def test_and_stay_so_through_a_failover_a_dead_finisher_and_a_resume(embedded, t
 @pytest.mark.slow
 def test_take_schema_and_an_empty_source_go_through_the_finisher(table, server):
     halve = ops.Map(lambda row, rng: {"half": row["n"] / 2}, workers=1)
-    data, empty = (Dataset(table, columns=["n"], filter=[("n", "<", stop)], ops=[halve]) for stop in (4, -1))
+    data, empty = (
+        Dataset(table, columns=["n"], filter=[("n", "<", stop)], ops=[halve], accept="empty")
+        for stop in (4, -1)
+    )
     with Loader(data, 2, server=server) as loader:
         assert loader.schema.names == ["half"]
         assert loader.take([3, 1])["half"].tolist() == [1.5, 0.5]

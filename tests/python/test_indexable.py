@@ -165,8 +165,13 @@ def test_columns_selects_and_ignores_the_rest():
 
 
 @pytest.mark.slow
-def test_an_empty_object_gives_no_batches():
-    with Loader(Dataset.from_indexable([], workers=1), 4) as loader:
+def test_an_empty_object_gives_no_batches_if_that_is_accepted():
+    with (
+        Loader(Dataset.from_indexable([], workers=1), 4) as loader,
+        pytest.raises(DataError, match="no rows"),
+    ):
+        len(loader)
+    with Loader(Dataset.from_indexable([], workers=1, accept="empty"), 4) as loader:
         assert len(loader) == 0 and list(loader) == []
 
 

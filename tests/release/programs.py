@@ -90,9 +90,9 @@ def served(root):
         ),
         "bad rows": program(data("damaged", ops.Image("data", size=8), on_error="fill"), batch_size=3),
         # Order and ranks
-        "unshuffled": program(npy, shuffle=False, rank=1, world_size=2),
+        "unshuffled": program(npy, shuffle=False, rank=1, world_size=2, batch_size=7),
         "windows": program(npy, shuffle=windows, rank=2, world_size=3, batch_size=4),
-        "lanes": program(npy, shuffle=windows, rank=1, world_size=2, lanes=4, seed=2**64 - 1),
+        "lanes": program(npy, shuffle=windows, rank=1, world_size=2, lanes=4, seed=2**64 - 1, batch_size=7),
         "levelling filler": program(npy, rank=3, world_size=4, batch_size=4),
         "drop_last": program(npy, drop_last=True, rank=0, world_size=2),
         "pad_last": program(data("npz", crop), pad_last=True, rank=1, world_size=2),

@@ -79,7 +79,7 @@ def test_the_disk_cache(release, ours, root, s3, bucket, tmp_path):
             fetched.append(proxy.stats()["bytes"])
     assert batches[0] == batches[1]
     assert fetched[0] > 2_000_000
-    assert fetched[1] == 0
+    assert fetched[1] <= 10 * 8192  # the fingerprint's sample of ten shards
 
 
 def test_pickled_loaders_outlive_an_upgrade_of_their_server(release, ours, root, tmp_path):
@@ -110,8 +110,8 @@ def test_a_pickled_loader_with_python_in_it(release, root, name):
         assert actions.go_on(pickled) == expected
 
 
-def test_a_pickled_loader_with_a_collate_fn(release, root, its_server):
-    pickled, expected = release.call(actions.pickled_tuple_loader, root, its_server)
+def test_a_pickled_loader_with_a_collate_fn(release, root):
+    pickled, expected = release.call(actions.pickled_tuple_loader, root, None)
     assert actions.go_on(pickled) == expected
 
 

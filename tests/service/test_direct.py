@@ -23,7 +23,7 @@ from tests.safety.processes import children, descriptors, threads
 from tests.safety.shards import check, read, write
 from tests.support.certificates import CertificateAuthority
 from tests.support.internals import SERVICE, limits
-from tests.support.operating import batchwire, channel_to, next_address, start_of, swap, unshared
+from tests.support.operating import batchwire, channel_to, do_get, next_address, start_of, swap, unshared
 from tests.support.relay import Relay, host_and_port
 from tests.support.servers import eventually
 from tests.support.tools import tool
@@ -221,7 +221,8 @@ def test_a_key_carries_the_grant_and_revoking_it_ends_the_stream(serve, data, tm
     server = serve(f"train={data}", "--allow", data, "--config", config, *DIRECT)
     with pytest.raises(grpc.RpcError, match="needs a token"):
         attach(server.address)
-    request = pb.ReadRequest(start=start_of(data)).SerializeToString()
+    digest = do_get(server.address, {"dataset": "train"}, "old")[0].metadata[b"batchwire.digest"].decode()
+    request = pb.ReadRequest(start=start_of(data, digest)).SerializeToString()
     assert failure_of_read(attach(server.address, "old").direct, request).kind == pb.FAILURE_KIND_DENIED
 
     (own := tmp_path / "own").write_text("old")

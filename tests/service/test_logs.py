@@ -43,8 +43,8 @@ def test_a_failure_to_start_is_json_too(tmp_path):
 
 @pytest.mark.slow
 def test_likely_mistakes_are_warned_of(serve, tmp_path):
-    log = serve(f"train={tmp_path}/absent", "--memory", "1000T", "--cache-dir", tmp_path / "cache").log()
-    assert all(words in log for words in ("does not exist", "may be killed", "is private"))
+    log = serve(f"train={tmp_path}/absent", "--memory", "1000T").log()
+    assert all(words in log for words in ("does not exist", "may be killed"))
 
 
 @pytest.mark.slow

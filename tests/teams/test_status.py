@@ -28,7 +28,7 @@ metrics_listen = "127.0.0.1:0"
 datasets.images.source = "images"
 datasets.sounds.source = "sounds"
 maps.dawdle = {function = "dawdling:dawdle", workers = 1}
-tokens.vision = {file = "vision", datasets = ["images"], allow = ["open"]}
+tokens.vision = {file = "vision", datasets = ["images"], allow = ["open"], maps = ["dawdle"]}
 tokens.speech = {file = "speech", datasets = ["sounds"], max_streams = 3}
 tokens.operators = {file = "operators", admin = true}
 """

@@ -121,7 +121,10 @@ class Peers:
         """A new loop has moved on to the next epoch, from the middle of this one."""
 
         def tell(key: str, turn: int) -> str | None:
-            self._tell(f"{key}/left/{position.epoch}", json.dumps([self._rank, turn, position.consumed]))
+            note = json.dumps([self._rank, turn, position.consumed])
+            first, _, consumed = json.loads(self._store.claim(f"{key}/left/{position.epoch}", note))
+            if first != self._rank and consumed == position.consumed:  # Whoever ended it did so after a move.
+                return None
             finished = self._store.get(f"{key}/finished/{position.epoch}")
             return finished and _left_early(self._rank, position.epoch, position.consumed)
 
