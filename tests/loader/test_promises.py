@@ -19,7 +19,7 @@ from tests.support import writers
 from tests.support.numbered import ranks
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess
-from tests.support.transports import DIRECT, every_transport
+from tests.support.transports import DIRECT, TRANSPORTS
 from tests.support.user_code import jitter
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
@@ -203,11 +203,10 @@ def test_a_resumed_run_has_the_same_values(standing, feature):
 
 
 @pytest.mark.slow
-@every_transport
-def test_held_batches_are_unchanged_by_losing_one_server_and_then_the_other(
-    folder, standing, feature, transport
-):
-    _, data, options = feature
+def test_held_batches_are_unchanged_by_losing_one_server_and_then_the_other(folder, standing, feature):
+    """The features take turns at the transports, which know nothing of them."""
+    name, data, options = feature
+    transport = TRANSPORTS[list(features(folder)).index(name) % len(TRANSPORTS)]
     with Loader(data, 2, server=standing.address, **options) as undisturbed:
         expected = frozen(undisturbed.repeat(4))
     flags = DIRECT if transport == "direct" else ()
