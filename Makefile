@@ -4,15 +4,15 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test test-slow test-versions lint proto bench image-check constraints
+.PHONY: demo test test-slow test-versions lint proto bench image-check constraints compiled
 
 demo: .venv/extra-server
 	$(BIN)/batchwire demo
 
-test: .venv/extra-test
+test: .venv/extra-test compiled
 	$(BIN)/pytest -q -n 3 --dist loadfile -m "not slow"
 
-test-slow: .venv/extra-test-slow
+test-slow: .venv/extra-test-slow compiled
 	$(BIN)/pytest -q -n 3 --dist loadfile -m slow
 
 # The oldest dependencies that pyproject.toml allows, and the newest Python.
@@ -37,6 +37,10 @@ image-check: .venv/extra-server
 # Pins the newest versions that pyproject.toml allows.
 constraints:
 	scripts/freeze.sh
+
+# The tests start thousands of processes. Under $PYTHONDONTWRITEBYTECODE each would compile the source anew.
+compiled: | $(BIN)/python
+	@$(BIN)/python -m compileall -q client server tests/support
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Batchwire needs Python 3.11 or later: set PYTHON.")'

@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 export AWS_EC2_METADATA_DISABLED=true
 
 tests=${TESTS:-"tests/loader/test_golden.py tests/output/test_options.py tests/output/test_types.py

@@ -127,8 +127,8 @@ def loaded(tmp_path, text):
 
 
 def test_every_top_level_key_takes_effect_and_flags_override(configured):
-    # direct_listen cannot go with TLS, so test_direct.py has it.
-    assert {*tomllib.loads(CONFIG), "direct_listen"} == {*OPTIONS, "datasets", "maps"}
+    # direct_listen cannot go with TLS, so test_direct.py has it. test_listening.py has allow_plaintext.
+    assert {*tomllib.loads(CONFIG), "direct_listen", "allow_plaintext"} == {*OPTIONS, "datasets", "maps"}
     found = samples(scrape(configured.metrics))
     levels = [found[f"batchwire_{name}"] for name in ("memory_budget_bytes", "threads", "max_streams")]
     assert levels == [64 << 20, 3, 9]

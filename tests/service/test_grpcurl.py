@@ -42,7 +42,7 @@ def test_reflection_needs_no_token_and_describes_all_that_it_lists(server):
 
 
 def test_datasets_are_listed_and_described_with_a_token(server):
-    assert "PermissionDenied" in grpcurl(server.address, f"{SERVICE}/ListDatasets")
+    assert "Unauthenticated" in grpcurl(server.address, f"{SERVICE}/ListDatasets")
     assert json.loads(grpcurl(*TOKEN, server.address, f"{SERVICE}/ListDatasets")) == {"names": ["train"]}
     request = json.dumps({"data": {"dataset": {"sources": ["train"]}}})
     answers = grpcurl(*TOKEN, "-d", request, server.address, f"{SERVICE}/Open")
