@@ -38,6 +38,10 @@ class ServerFull(LimitExceeded):
     """One replica has all the streams it takes; another may have room."""
 
 
+class RanksDisagree(Error, ValueError):
+    """The ranks of one job would repeat or lose rows, as they have other files, settings or epochs."""
+
+
 class InvalidRequest(ValueError):
     """The server's name for a request that makes no sense. The client raises it as a plain `ValueError`.
 

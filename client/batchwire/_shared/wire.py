@@ -39,6 +39,7 @@ from batchwire._shared.errors import (
     Error,
     LimitExceeded,
     NotFound,
+    RanksDisagree,
     ServerFull,
     Unavailable,
     checking_request,
@@ -62,6 +63,7 @@ FAILURES: dict[pb.FailureKind, type[Exception]] = {
     pb.FAILURE_KIND_FULL: ServerFull,  # before its base class
     pb.FAILURE_KIND_LIMIT: LimitExceeded,
     pb.FAILURE_KIND_UNAVAILABLE: Unavailable,
+    pb.FAILURE_KIND_RANKS: RanksDisagree,
     pb.FAILURE_KIND_INVALID: ValueError,
 }
 

@@ -16,6 +16,7 @@ class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FAILURE_KIND_LIMIT: _ClassVar[FailureKind]
     FAILURE_KIND_UNAVAILABLE: _ClassVar[FailureKind]
     FAILURE_KIND_FULL: _ClassVar[FailureKind]
+    FAILURE_KIND_RANKS: _ClassVar[FailureKind]
 
 class PlanKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -45,6 +46,7 @@ FAILURE_KIND_DENIED: FailureKind
 FAILURE_KIND_LIMIT: FailureKind
 FAILURE_KIND_UNAVAILABLE: FailureKind
 FAILURE_KIND_FULL: FailureKind
+FAILURE_KIND_RANKS: FailureKind
 PLAN_KIND_UNSPECIFIED: PlanKind
 PLAN_KIND_FILES: PlanKind
 PLAN_KIND_MIX: PlanKind

@@ -26,6 +26,7 @@ from batchwire._loader.options import Options
 from batchwire._loader.peers.store import Store
 from batchwire._loader.saving.state import StateBasis
 from batchwire._shared.data.dataset import Mix
+from batchwire._shared.errors import RanksDisagree
 from batchwire._shared.position import Position, short_hash
 
 PATIENCE_S = 0.5
@@ -105,11 +106,11 @@ class Peers:
             self._answers = [answer for answer in self._answers if not answer.done() or answer.result()]
             for answer in self._answers:
                 if answer.done() and (problem := answer.result()):
-                    raise ValueError(problem)
+                    raise RanksDisagree(problem)
         if left_by := self._left_by:
             rank, epoch, consumed = left_by
             if (now := position()).epoch == epoch and now.consumed >= consumed:
-                raise ValueError(_left_early(rank, epoch, consumed))
+                raise RanksDisagree(_left_early(rank, epoch, consumed))
 
     def finish_epoch(self, epoch: int) -> None:
         if self._loader and self._epochs_differ:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from batchwire._shared.errors import InvalidRequest
+from batchwire._shared.errors import RanksDisagree
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.snapshot import Snapshot
@@ -46,7 +46,7 @@ class LiveRanks:
             harmless = {definitions[rank] for rank in ranks if rank.number == ours.number}
             for rank, definition in definitions.items():
                 if definition != snapshot.identity.definition and definition not in harmless:
-                    raise InvalidRequest(_disagreement(ours, rank))
+                    raise RanksDisagree(_disagreement(ours, rank))
             ranks.add(ours)
         try:
             yield

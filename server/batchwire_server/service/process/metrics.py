@@ -56,7 +56,7 @@ LABELLED = {
         "reason",
         {
             reason: f"failed_{reason}"
-            for reason in ("invalid", "not_found", "data", "unavailable", "internal")
+            for reason in ("invalid", "ranks", "not_found", "data", "unavailable", "internal")
         },
     ),
 }

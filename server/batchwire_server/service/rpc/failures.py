@@ -21,6 +21,7 @@ MAX_DETAILS_CHARS = 500  # a status travels in metadata, which gRPC caps at 8 KB
 
 _CODES = {
     pb.FAILURE_KIND_INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    pb.FAILURE_KIND_RANKS: grpc.StatusCode.FAILED_PRECONDITION,
     pb.FAILURE_KIND_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
     pb.FAILURE_KIND_DATA: grpc.StatusCode.DATA_LOSS,
     pb.FAILURE_KIND_DENIED: grpc.StatusCode.PERMISSION_DENIED,
