@@ -123,6 +123,10 @@ def gathered(**options):
 
 
 def error_of_a_wrapped_loader():
+    """Accelerate reads on the first rank alone, for which any other would wait."""
+    if torch.distributed.get_rank():
+        return None
+
     class Wrapper(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(loader(columns=["number"], output="torch", drop_last=True))

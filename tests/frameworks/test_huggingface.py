@@ -11,7 +11,7 @@ import pytest
 from batchwire import Dataset, Loader, Mix, StateMismatch, ops
 from tests.support.torchrun import torchrun
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(360)]
 
 ROWS = list(range(61))
 X = np.random.default_rng(0).random((61, 3), np.float32)
@@ -139,7 +139,7 @@ def test_a_plain_loop_gathers_61_rows_as_61(ranks):
 
 
 def test_a_loader_that_accelerate_would_shard_again_raises(ranks):
-    assert all("Accelerate is sharding them again" in found["wrapped"] for found in ranks)
+    assert "Accelerate is sharding them again" in ranks[0]["wrapped"]
 
 
 def test_a_language_model_trains_on_lists_of_tokens(tmp_path, server, transformers):

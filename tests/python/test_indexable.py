@@ -170,7 +170,7 @@ def test_an_empty_object_gives_no_batches_if_that_is_accepted():
         Loader(Dataset.from_indexable([], workers=1), 4) as loader,
         pytest.raises(DataError, match="no rows"),
     ):
-        len(loader)
+        list(loader)
     with Loader(Dataset.from_indexable([], workers=1, accept="empty"), 4) as loader:
         assert len(loader) == 0 and list(loader) == []
 
