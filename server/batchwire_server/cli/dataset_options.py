@@ -79,6 +79,11 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--classes", type=lambda text: text.split(","), metavar="A,B", help="the classes, numbered from 0"
     )
+    add_accept_option(group)
+    parser.set_defaults(refuse=parser.error)
+
+
+def add_accept_option(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--accept",
         action="extend",
@@ -87,7 +92,6 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"lift a refusal: {', '.join(REFUSALS)}; repeatable",
     )
-    parser.set_defaults(refuse=parser.error)
 
 
 def dataset_of(arguments: argparse.Namespace) -> Dataset:

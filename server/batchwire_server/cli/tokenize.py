@@ -21,6 +21,7 @@ from batchwire._shared.data.tokenizer import saved_json
 from batchwire._shared.position import short_hash
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import BadRows
+from batchwire_server.cli.dataset_options import add_accept_option
 from batchwire_server.cli.terminal import counted, say, showing_progress
 from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.listing import Listing
@@ -62,14 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=[name for name, f in FORMATS.items() if f.has_headers and f.detected],
         metavar="FORMAT",
     )
-    parser.add_argument(
-        "--accept",
-        action="extend",
-        default=[],
-        type=lambda text: text.split(","),
-        metavar="NAME",
-        help="lift a refusal",
-    )
+    add_accept_option(parser)
     parser.add_argument("--rank", type=int, help="this machine's number, from 0")
     parser.add_argument("--world-size", type=int, help="how many machines share the work")
 

@@ -24,7 +24,7 @@ class BadTar(Exception):
     """Its text continues a sentence whose subject is the tar."""
 
 
-class Source(Protocol):
+class TarSource(Protocol):
     position: int
 
     def read(self, length: int) -> bytes: ...
@@ -80,7 +80,7 @@ def is_header(block: bytes) -> bool:
     return len(block) >= BLOCK and stated == total - sum(block[148:156]) + 8 * ord(" ")
 
 
-def members(source: Source, *, whole: bool) -> Iterator[Member]:
+def members(source: TarSource, *, whole: bool) -> Iterator[Member]:
     """Its files and links. With `whole`, the source must have an end marker."""
     first = source.position
     notes: dict[bytes, bytes] = {}
