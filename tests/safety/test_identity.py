@@ -119,7 +119,7 @@ def test_a_job_keeps_its_snapshot_whatever_its_neighbours_open(server, tmp_path)
         assert flat(checked(job)) == list(range(100))
 
 
-@pytest.mark.parametrize(("count", "old"), [(100, False), (3, True)])
+@pytest.mark.parametrize(("count", "old"), [(100, False), (200, True)])
 def test_a_fresh_replica_finds_a_jobs_files_among_further_ones(serve, tmp_path, bucket, count, old):
     one, two = numbered(tmp_path / "one", [30, 30]), numbered(tmp_path / "two", [20, 20])
     for path in one.iterdir():
@@ -144,18 +144,15 @@ def test_a_fresh_replica_finds_a_jobs_files_among_further_ones(serve, tmp_path, 
             assert checked(job) == batches
 
 
-@pytest.mark.parametrize("change", ["removed", "rewritten", "lost among older files"])
+@pytest.mark.parametrize("change", ["removed", "rewritten"])
 def test_a_fresh_replica_that_cannot_find_them_says_so(serve, tmp_path, change):
     folder, address = numbered(tmp_path / "data", [30, 30]), f"127.0.0.1:{free_port()}"
     first = serve(listen=address)
     with Loader(folder, 10, server=address) as job:
         assert len(job) == 6
         first.kill()
-        if change == "lost among older files":
-            add_shards(folder, 200, old=True)
-        else:
-            (folder / "1.npy").unlink()
-            np.save(folder / ("1.npy" if change == "rewritten" else "2.npy"), np.zeros((30, 2), np.int64))
+        (folder / "1.npy").unlink()
+        np.save(folder / ("1.npy" if change == "rewritten" else "2.npy"), np.zeros((30, 2), np.int64))
         serve(listen=address)
         with pytest.raises(DataError, match="files have changed"):
             next(iter(job))

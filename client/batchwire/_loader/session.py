@@ -232,9 +232,8 @@ class Session:
         return receive(payload) if receive else payload
 
     def origins(self, source: int, row: int) -> Sequence[pb.Origin]:
-        request = pb.OpenRequest(
-            data=self._data, digest=self.plan.digest, locate={"source": source, "row": row}
-        )
+        request = pb.OpenRequest(data=self._data, digest=self.plan.digest, file_keys=self.plan.file_keys)
+        request.locate.CopyFrom(pb.RowNumber(source=source, row=row))
         with contextlib.closing(OpenCall(self._endpoints, self.options.server.timeout_s, request)) as call:
             call.start()
             return call.result().origins
@@ -300,7 +299,7 @@ class Session:
     ) -> Feed[Any]:
         server = options.server
         start = start_message(options, self._data, self.plan.digest, order_version, ranks=self.ranks)
-        start.job = self._job
+        start.job, start.file_keys = self._job, self.plan.file_keys
         return make(
             self._endpoints,
             start,

@@ -308,16 +308,18 @@ class ListDatasetsResponse(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("data", "shuffle", "digest", "locate")
+    __slots__ = ("data", "shuffle", "digest", "locate", "file_keys")
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     LOCATE_FIELD_NUMBER: _ClassVar[int]
+    FILE_KEYS_FIELD_NUMBER: _ClassVar[int]
     data: Data
     shuffle: Shuffle
     digest: str
     locate: RowNumber
-    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., digest: _Optional[str] = ..., locate: _Optional[_Union[RowNumber, _Mapping]] = ...) -> None: ...
+    file_keys: bytes
+    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., digest: _Optional[str] = ..., locate: _Optional[_Union[RowNumber, _Mapping]] = ..., file_keys: _Optional[bytes] = ...) -> None: ...
 
 class RowNumber(_message.Message):
     __slots__ = ("source", "row")
@@ -386,7 +388,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "protocol", "sources", "origins", "classes")
+    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "protocol", "sources", "origins", "classes", "file_keys")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -412,6 +414,7 @@ class Plan(_message.Message):
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
+    FILE_KEYS_FIELD_NUMBER: _ClassVar[int]
     rows: int
     shards: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -430,7 +433,8 @@ class Plan(_message.Message):
     sources: _containers.RepeatedCompositeFieldContainer[NamedSource]
     origins: _containers.RepeatedCompositeFieldContainer[Origin]
     classes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ...) -> None: ...
+    file_keys: bytes
+    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., file_keys: _Optional[bytes] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked", "role", "lengths", "pads_left", "pad_token")
@@ -487,7 +491,7 @@ class ReadRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., credits: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., retired: _Optional[_Iterable[int]] = ..., wait_s: _Optional[float] = ..., mover: _Optional[bytes] = ..., finishing_wait_s: _Optional[float] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("data", "digest", "order_version", "seed", "rank", "world_size", "batch_size", "batches_per_step", "last_step", "rules", "job")
+    __slots__ = ("data", "digest", "order_version", "seed", "rank", "world_size", "batch_size", "batches_per_step", "last_step", "rules", "job", "file_keys")
     DATA_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -499,6 +503,7 @@ class Start(_message.Message):
     LAST_STEP_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
+    FILE_KEYS_FIELD_NUMBER: _ClassVar[int]
     data: Data
     digest: str
     order_version: int
@@ -510,7 +515,8 @@ class Start(_message.Message):
     last_step: LastStep
     rules: int
     job: str
-    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., digest: _Optional[str] = ..., order_version: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., batch_size: _Optional[int] = ..., batches_per_step: _Optional[int] = ..., last_step: _Optional[_Union[LastStep, str]] = ..., rules: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
+    file_keys: bytes
+    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., digest: _Optional[str] = ..., order_version: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., batch_size: _Optional[int] = ..., batches_per_step: _Optional[int] = ..., last_step: _Optional[_Union[LastStep, str]] = ..., rules: _Optional[int] = ..., job: _Optional[str] = ..., file_keys: _Optional[bytes] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("epoch", "step", "skip", "walk", "picks")

@@ -13,10 +13,10 @@ class LRU(Generic[T]):
 
     def __init__(self, capacity: int, *, least: int = 1) -> None:
         """The newest `least` values stay whatever their size, since they are about to be used."""
-        self._capacity, self._least = capacity, least
+        self.capacity, self._least = capacity, least
         self._items: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._bulky: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
-        self._size = self._bulky_size = 0
+        self.size = self._bulky_size = 0
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> T | None:
@@ -35,14 +35,14 @@ class LRU(Generic[T]):
                 self._count(own, -own.pop(key)[1])
             own[key] = value, size
             self._count(own, size)
-            while self._size > self._capacity:
+            while self.size > self.capacity:
                 turns = [self._bulky, self._items]
-                if 3 * self._bulky_size <= self._capacity:
+                if 3 * self._bulky_size <= self.capacity:
                     turns.reverse()
                 if (items := next((each for each in turns if len(each) > self._least), None)) is None:
                     break
                 self._count(items, -items.popitem(last=False)[1][1])
 
     def _count(self, items: object, size: int) -> None:
-        self._size += size
+        self.size += size
         self._bulky_size += size if items is self._bulky else 0

@@ -3,11 +3,9 @@
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from batchwire._shared.errors import ServerFull
 from batchwire_server.base import limits, machine
-from batchwire_server.base.lru import LRU
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.blocks import BlockCache
 from batchwire_server.engine.cache.budget import Budget
@@ -22,9 +20,6 @@ from batchwire_server.storage import Storage
 REMOTE_THREADS = 96  # of which one bucket may have half
 WAITING_THREADS = 256
 OPENING_THREADS = 512  # of which one dataset's ranks may have half
-LEAST_MEMO_BYTES, MOST_MEMO_BYTES = 32 * limits.MIB, 512 * limits.MIB
-"""For headers, parsed footers and the results of scans, which get a sixteenth as much as the budget.
-The snapshots that no stream reads get as much again."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +67,8 @@ class Engine:
         loading = LoadingResources(
             storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch")
         )
-        memo_bytes = min(max(memory_bytes // 16, LEAST_MEMO_BYTES), MOST_MEMO_BYTES)
-        opener = SnapshotOpener(catalog, loading, LRU[Any](memo_bytes))
-        self.snapshots = SnapshotCache(opener, catalog.editions, memo_bytes)
+        opener = SnapshotOpener(catalog, loading, self.budget.memos)
+        self.snapshots = SnapshotCache(opener, catalog.editions, self.budget, self.budget.memos.capacity)
         self.ranks = LiveRanks()
         self._lock = threading.Lock()
 

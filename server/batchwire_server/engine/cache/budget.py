@@ -1,13 +1,17 @@
 """How `--memory` is shared out."""
 
 import threading
+import weakref
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from batchwire_server.base import allocator
 from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.base.lru import LRU
 
+LEAST_MEMO_BYTES, MOST_MEMO_BYTES = 32 * MIB, 512 * MIB
 MOST_OVERDRAWN = 4
 """While fewer kinds of work than this have loans, one more may begin though there is no room for it."""
 
@@ -61,8 +65,8 @@ class Scratch:
 class Budget:
     """The engine's account of its memory. Any thread may call it.
 
-    A fifth is kept for decoding, and up to half once decoding has needed that. Blocks, shelves, buffers and
-    permutations share the rest.
+    A fifth is kept for decoding, and up to half once decoding has needed that. Snapshots, memos and
+    permutations take what they need, and blocks, shelves and buffers share the rest.
     """
 
     def __init__(self, total_bytes: int) -> None:
@@ -72,7 +76,9 @@ class Budget:
         self.op_scratch = Scratch(total_bytes // 5)
         self._reservations: dict[object, int] = {}
         self._reserved_bytes = 0
-        self.buffer_bytes = 0
+        self.buffer_bytes = self._snapshot_bytes = 0
+        self.memos = LRU[Any](min(max(total_bytes // 16, LEAST_MEMO_BYTES), MOST_MEMO_BYTES))
+        """Headers, parsed footers and the results of scans."""
         self._lock = threading.RLock()
         self.resize(total_bytes)
 
@@ -92,7 +98,8 @@ class Budget:
         """For blocks and buffers. They always get a fifth, however much else is asked for."""
         peak = self.local_scratch.peak_bytes + self.remote_scratch.peak_bytes + self.op_scratch.peak_bytes
         scratch = min(max(peak, self.total_bytes // 5), self.total_bytes // 2)
-        return max(self.total_bytes - scratch - self._reserved_bytes, self.total_bytes // 5)
+        needed = scratch + self._reserved_bytes + self._snapshot_bytes + self.memos.size
+        return max(self.total_bytes - needed, self.total_bytes // 5)
 
     @property
     def block_limit(self) -> int:
@@ -122,6 +129,14 @@ class Budget:
             if not self._reservations:
                 for scratch in self.local_scratch, self.remote_scratch, self.op_scratch:
                     scratch.peak_bytes = 0
+
+    def count_while_alive(self, snapshot: object, nbytes: int) -> None:
+        self._count_snapshot(nbytes)
+        weakref.finalize(snapshot, self._count_snapshot, -nbytes)
+
+    def _count_snapshot(self, nbytes: int) -> None:
+        with self._lock:
+            self._snapshot_bytes += nbytes
 
     def count_buffer(self, nbytes: int) -> None:
         with self._lock:

@@ -1,9 +1,13 @@
-"""Tells a job's files from those added since, with a few hundred bytes and no paths.
+"""Tells a job's files from those added since, with no paths.
 
-A job's reconnect may reach a replica that has never seen it, and whose listing has further files. Most are
-known by being newer than all of the job's. The rest, such as those copied in with their old mtimes, are found
-by an invertible Bloom filter: each file's key is XORed into three cells, so the difference between the job's
-cells and the listing's holds the further files alone, and these can be peeled out one by one.
+A job's reconnect may reach a replica that has never seen it, and whose listing has further files. A loader
+brings a short hash of each of its files, which picks them out. A Flight ticket has room for only a few
+hundred bytes, so there the files that are newer than all of the job's are left out.
+
+Either way a few further files may be left: their hashes collide, or they bear old dates, as S3's multipart
+uploads do. An invertible Bloom filter finds those. Each file's key is XORed into three cells, so the
+difference between the job's cells and the listing's holds the further files alone, and these can be peeled
+out one by one.
 
 A census only proposes files. What it proposes is served only if it has the job's `Identity`.
 """
@@ -11,7 +15,7 @@ A census only proposes files. What it proposes is served only if it has the job'
 import base64
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
@@ -19,29 +23,33 @@ import xxhash
 from batchwire_server.discovery.listing import Listing
 
 _TABLES, _CELLS = 3, 16
-"""Enough to find about 20 further files that are not newer."""
+"""Enough to find about 20 further files."""
 _PACKED = struct.Struct(f"<q{_TABLES * _CELLS * 4}s")
 
 
 @dataclass(frozen=True)
 class Census:
-    """A summary of a set of files, of fixed size, from which a few added to that set can be picked out."""
+    """A summary of a set of files, by which it can be picked out of a larger set."""
 
     newest_ns: int
     cells: bytes
+    file_keys: bytes = field(default=b"", repr=False)
+    """The low four bytes of each file's key. They are too many for `str`, and travel beside it."""
 
     @classmethod
     def of(cls, listings: Sequence[Listing]) -> "Census":
         times = [entry.file.modified_ns for listing in listings for _, entry in listing.places()]
         times += [listing.changed_ns for listing in listings]
-        return cls(max(times, default=0), _tabulate(_keys(listings)).tobytes())
+        keys = _keys(listings)
+        return cls(max(times, default=0), _tabulate(keys).tobytes(), keys.astype("<u4").tobytes())
 
     @classmethod
-    def parse(cls, text: str) -> "Census":
+    def parse(cls, text: str, file_keys: bytes) -> "Census":
         """Raises `ValueError` unless the text is from `str`."""
-        if len(packed := base64.urlsafe_b64decode(text)) != _PACKED.size:
+        if len(packed := base64.urlsafe_b64decode(text)) != _PACKED.size or len(file_keys) % 4:
             raise ValueError("It has the wrong length.")
-        return cls(*_PACKED.unpack(packed))
+        newest_ns, cells = _PACKED.unpack(packed)
+        return cls(newest_ns, cells, file_keys)
 
     def __str__(self) -> str:
         return base64.urlsafe_b64encode(_PACKED.pack(self.newest_ns, self.cells)).decode()
@@ -56,8 +64,10 @@ class Census:
 
     def _peel(self, listings: Sequence[Listing]) -> list[Listing] | None:
         keys = _keys(listings)
-        times = [entry.file.modified_ns for listing in listings for _, entry in listing.places()]
-        kept = np.array(times, np.int64) <= self.newest_ns
+        if self.file_keys:
+            kept = np.isin(keys.astype("<u4"), np.frombuffer(self.file_keys, "<u4"))
+        else:  # the listings have left out the newer files
+            kept = np.ones(len(keys), bool)
         ours = np.frombuffer(self.cells, "<u4").reshape(_TABLES, _CELLS)
         while (difference := ours ^ _tabulate(keys[kept])).any():
             alone_in_a_cell = (difference[_cells_of(keys)] == keys.astype(np.uint32)).any(axis=0)

@@ -56,10 +56,10 @@ class Identity:
     census: Census
 
     @classmethod
-    def parse(cls, digest: str) -> "Identity":
+    def parse(cls, digest: str, file_keys: bytes) -> "Identity":
         try:
             versions, definition, census = digest.split(".", 2)
-            return cls(versions, definition, Census.parse(census))
+            return cls(versions, definition, Census.parse(census, file_keys))
         except ValueError:
             raise DataError("The digest is not one that a server gave. Open the dataset again.") from None
 

@@ -138,6 +138,7 @@ class Snapshot:
             classes=self.classes,
             fingerprint=self.fingerprint,
             digest=self.identity.digest,
+            file_keys=self.identity.census.file_keys,
             release=VERSION,
             protocol=PROTOCOL,
             remote=any(layout.remote for layout in self.layouts),

@@ -12,6 +12,7 @@ from batchwire_server.base.limits import MIB
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.discovery.listing import Listing
+from batchwire_server.engine.cache.budget import Budget
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.editions import Editions
 from batchwire_server.engine.datasets.identity import FILES_CHANGED, Identity
@@ -32,8 +33,9 @@ class SnapshotCache:
     listings that are kept, from which it is opened again; or a new listing, less the files added since.
     """
 
-    def __init__(self, opener: SnapshotOpener, editions: Editions, kept_bytes: int) -> None:
-        self._opener, self._editions, self._least_bytes = opener, editions, kept_bytes // SNAPSHOTS_KEPT
+    def __init__(self, opener: SnapshotOpener, editions: Editions, budget: Budget, kept_bytes: int) -> None:
+        self._opener, self._editions, self._budget = opener, editions, budget
+        self._least_bytes = kept_bytes // SNAPSHOTS_KEPT
         self._snapshots: LRU[AnySnapshot] = LRU(kept_bytes, least=LEAST_SNAPSHOTS_KEPT)
         self._alive: weakref.WeakValueDictionary[Hashable, Snapshot] = weakref.WeakValueDictionary()
         """Those that streams still read, too."""
@@ -41,13 +43,27 @@ class SnapshotCache:
         self._under_way: dict[Hashable, tuple[Future[AnySnapshot], Progress]] = {}
         self._lock = threading.Lock()
 
-    def open(self, data: pb.Data, grant: Grant, progress: Progress, digest: str | None = None) -> AnySnapshot:
+    def open(
+        self,
+        data: pb.Data,
+        grant: Grant,
+        progress: Progress,
+        digest: str | None = None,
+        file_keys: bytes = b"",
+    ) -> AnySnapshot:
         """The data as it is now or, given a plan's `digest`, as it was when any replica made that plan."""
-        return self._editions.steadily(data, lambda now: self._open(data, grant, progress, digest, now))
+        wanted = None if digest is None else Identity.parse(digest, file_keys)
+        return self._editions.steadily(data, lambda now: self._open(data, grant, progress, wanted, now))
 
     def _open(
-        self, data: pb.Data, grant: Grant, progress: Progress, digest: str | None, editions: tuple[int, ...]
+        self,
+        data: pb.Data,
+        grant: Grant,
+        progress: Progress,
+        wanted: Identity | None,
+        editions: tuple[int, ...],
     ) -> AnySnapshot:
+        digest = wanted.digest if wanted else None
         request = data.SerializeToString(deterministic=True), grant, editions
         if digest and (
             snapshot := self._snapshots.get((request, digest)) or self._alive.get((request, digest))
@@ -55,8 +71,7 @@ class SnapshotCache:
             return snapshot
 
         def build() -> AnySnapshot:
-            asked, wanted = data_from_message(data), None if digest is None else Identity.parse(digest)
-            listings = self._listings.get((request, digest))
+            asked, listings = data_from_message(data), self._listings.get((request, digest))
             try:
                 if listings is None:
                     listings = self._opener.find(asked, grant, progress, wanted.census if wanted else None)
@@ -74,6 +89,8 @@ class SnapshotCache:
                 # Ranks that open one after another then share one copy of its offsets, scans and weights.
                 if (earlier := self._alive.get(key)) and earlier.stands_for(snapshot):
                     snapshot = earlier
+                else:
+                    self._budget.count_while_alive(snapshot, snapshot.nbytes)
                 self._alive[key], nbytes = snapshot, snapshot.nbytes
             self._snapshots.put(key, snapshot, max(nbytes, self._least_bytes))
             self._listings.put(key, listings, len(request[0]) + (files + 4) * LISTED_FILE_BYTES)

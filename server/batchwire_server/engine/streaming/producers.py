@@ -38,7 +38,7 @@ SLACK = 1.5
 def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
     """Runs on the stream's own thread, until the stream ends."""
     batching_of(start)
-    snapshot = stream.engine.snapshots.open(start.data, grant, stream.progress, start.digest)
+    snapshot = stream.engine.snapshots.open(start.data, grant, stream.progress, start.digest, start.file_keys)
     if isinstance(snapshot, IterableSnapshot):
         IterableProducer(stream, start, snapshot).run()
     else:

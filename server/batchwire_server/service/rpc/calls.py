@@ -138,7 +138,10 @@ class Calls:
 
         def work(progress: Progress) -> pb.Plan:
             earlier = digest or request.digest or None
-            return self.engine.snapshots.open(request.data, caller.grant, progress, earlier).answer(request)
+            snapshot = self.engine.snapshots.open(
+                request.data, caller.grant, progress, earlier, request.file_keys
+            )
+            return snapshot.answer(request)
 
         with self._working(work, request.data, caller) as (inbox, progress):
             while (plan := await inbox.get()) is HEARTBEAT:
@@ -174,7 +177,7 @@ class Calls:
             if not kept or self.engine.streams + 2 > self.engine.max_streams:  # this call, and the Read
                 return
             async with contextlib.aclosing(
-                self.open(pb.OpenRequest(data=start.data), caller, start.digest)
+                self.open(pb.OpenRequest(data=start.data, file_keys=start.file_keys), caller, start.digest)
             ) as opening:
                 async for response in opening:
                     yield pb.PrepareResponse(progress=response.progress)
