@@ -23,6 +23,15 @@ _SOME_FILES, _MANY_FILES = 10, 100
 _SMALL_BYTES = 1 * MIB
 _SHARD_WORD = re.compile(r"(?<![a-z])(shard|part|chunk|block|batch)(?![a-z])", re.IGNORECASE)
 _SAMPLE_WORD = re.compile(r"(?<![a-z])(sample|example|item|image|img|frame)(?![a-z])", re.IGNORECASE)
+_SET_WORD = re.compile(r"(?<![a-z])(data|train|val|test|of|emb|embeddings|vectors)(?![a-z])", re.IGNORECASE)
+_SOUND_WORD = re.compile(
+    r"(?<![a-z])(clip|utt|utterance|audio|spec|spectrogram|(log)?mel(spec)?|mfcc|fbank)s?(?![a-z])",
+    re.IGNORECASE,
+)
+_MEL_BINS = 80
+_FREQUENCY_BINS = (13, 39, 40, _MEL_BINS, 129, 201, 257, 513, 1025)
+"""Usual heights of a spectrogram, at which hardly anyone cuts shards."""
+_DIGITS = re.compile(r"[0-9]+")
 
 
 def read_header(storage: Storage, file: File, where: str) -> tuple[NpyHeader, bytes]:
@@ -87,17 +96,22 @@ NPY = NpyFormat()
 def like_samples(shards: Sequence[Shard], arrays_of: Callable[[Shard], list[dict[str, Any]]]) -> bool:
     """Whether every file seems to be one sample. `arrays_of` gives the headers of a file's arrays."""
     count = len({shard.entry.path for shard in shards})
+    largest_arrays = []
 
-    def like_sample(shard: Shard) -> bool:
-        name = shard.entry.base_name
-        arrays = [array for array in arrays_of(shard) if isinstance(array["descr"], str)]
-        if _SHARD_WORD.search(name) or not arrays:
+    def plain_arrays(shard: Shard) -> list[dict[str, Any]]:
+        return [array for array in arrays_of(shard) if isinstance(array["descr"], str)]
+
+    for shard in shards:
+        if _SHARD_WORD.search(shard.entry.base_name) or not (arrays := plain_arrays(shard)):
             return False
+        largest_arrays.append(max(arrays, key=lambda array: math.prod(array["shape"])))
+
+    def like_sample(shard: Shard, largest: dict[str, Any]) -> bool:
+        name, arrays = shard.entry.base_name, plain_arrays(shard)
         if count < _SOME_FILES:
             return any(_is_photo(array) or _is_cube(array["shape"]) for array in arrays)
         if any(_like_image(array["shape"]) for array in arrays):
             return True
-        largest = max(arrays, key=lambda array: math.prod(array["shape"]))
         shape, kind = largest["shape"], largest["descr"][1:]
         is_table = len(shape) == 2
         grey = is_table and kind == "u1" and 16 <= max(shape) < 2 * min(shape)
@@ -107,7 +121,30 @@ def like_samples(shards: Sequence[Shard], arrays_of: Callable[[Shard], list[dict
         hinted = square or grey or features or bool(_SAMPLE_WORD.search(name))
         return (square and kind.startswith("f")) or (hinted and shard.entry.file.size < _SMALL_BYTES)
 
-    return count > 1 and all(map(like_sample, shards))
+    entries = [shard.entry for shard in shards]
+    return count > 1 and (
+        all(map(like_sample, shards, largest_arrays)) or _like_features(entries, largest_arrays)
+    )
+
+
+def _like_features(entries: Sequence[Entry], arrays: Sequence[dict[str, Any]]) -> bool:
+    """Whether the files together show what none does alone: that each is a spectrogram or the like."""
+    shapes = {tuple(array["shape"]) for array in arrays}
+    heights = {shape[:1] for shape in shapes}
+    if len(heights) == 1 and len(shapes) > 2:  # Shards differ in their first axis only, but for a misfit.
+        return True
+    if any(array["descr"][1] not in "fc" or len(array["shape"]) not in (1, 2) for array in arrays):
+        return False
+    if any(entry.file.size >= _SMALL_BYTES or _SET_WORD.search(entry.base_name) for entry in entries):
+        return False
+    shape = min(shapes)
+    alike = len(shapes) == 1 and (shape[0] <= shape[-1] or shape[-1] == _MEL_BINS)  # a tall array is a table
+    of_bins = alike and shape[0] in _FREQUENCY_BINS and shape[0] < shape[-1]
+    named = all(_SOUND_WORD.search("/".join(entry.path.split("/")[-2:])) for entry in entries)
+    # Names that differ in more than their numbers are those of classes or of things, and count no shards.
+    patterns = {_DIGITS.sub("0", entry.name) for entry in entries if "=" not in entry.name}
+    hinted = named or (alike and len(patterns) > 1)
+    return (of_bins or hinted) if len(entries) >= _SOME_FILES else (of_bins and hinted)
 
 
 def _is_photo(array: dict[str, Any]) -> bool:
