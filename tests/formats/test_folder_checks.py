@@ -60,6 +60,10 @@ REFUSED = {
         ("s-000.tar s-001.tar s-003.tar", "number 2 is missing", [0, 1, 2]),
         ("s_000_uint16.npy s_001_uint16.npy s_003_uint16.npy", "number 2 is missing", [0, 1, 2]),
         ("cc3m-000-512px.tar cc3m-001-512px.tar cc3m-003-512px.tar", "number 2 is missing", [0, 1, 2]),
+        ("shard-00001.npy shard-00002.npy", "number 0 is missing", [0, 1]),
+        ("cc3m-000001.tar cc3m-000002.tar", "number 0 is missing", [0, 1]),
+        ("part-2.jsonl part-3.jsonl", "number 1 is missing", [0, 1]),
+        ("web_002.npy web_003.npy web_004.npy", "number 1 is missing", [0, 1, 2]),
         ("shard-000.npy shard-005.npy", "number 1 is missing", [0, 1]),
         ("cc3m-train-0090.tar cc3m-train-0091.tar cc3m-train-0093.tar", "number 92 is missing", [0, 1, 2]),
         ("part.0.parquet part.1.parquet part.3.parquet", "number 2 is missing", [0, 1, 2]),
@@ -83,6 +87,8 @@ REFUSED = {
         ("a.jsonl b.tar", 'format="webdataset".*format="jsonl"', [1]),
         ("part-0.jsonl part-1.json:jsonl", "part-1.json", [0]),
         ("part-0.parquet part-1.csv", "part-1.csv", [0]),
+        ("a.parquet b.csv:table", "b.csv", [0]),
+        ("web.jsonl b.tsv.gz:table", "b.tsv.gz", [0]),
         ("a.parquet b.orc", "b.orc", [0]),
         ("a.jsonl a_text_document.bin", 'format="megatron"', [1]),
         (f"a.rec a.lst {PICTURES}", 'format="recordio"', [0]),
@@ -97,6 +103,7 @@ REFUSED = {
         ("a.tar backup/a.tar", "backup/a.tar", [0, 1]),
         ("a.jsonl a.jsonl.gz", "may be a copy", [0, 1]),
         ("000000_0:parquet 000000_0.bak:parquet", "may be a copy", [0, 1]),
+        ("text_0.npy text_1.npy text_full.npy", "merge of its neighbours", [0, 1, 2]),
         ("a.npy b.npy merged.npy", "merge of its neighbours", [0, 1, 2]),
         ("b_0_text_document.bin b_1_text_document.bin b_text_document.bin", "its partitions", [0, 1, 2]),
     ],
@@ -171,6 +178,16 @@ ORDINARY = {
     "days": ("2024-01-01.jsonl 2024-01-02.jsonl 2024-01-03.jsonl 2024-01-05.jsonl 20240108.jsonl", ""),
     "days in folders": ("2024/01/01.npy 2024/01/02.npy 2024/01/04.npy", ""),
     "years": ("data_2019.npy data_2020.npy data_2022.npy", ""),
+    "counts from one": ("data_batch_1.npy data_batch_2.npy part-1.npy part-2.npy s_001.npy s_002.npy", ""),
+    "runs of dates": ("2024-03.npy 2024-04.npy data_0301.npy data_0302.npy part_2019.npy part_2020.npy", ""),
+    "a tar a day": ("20240102.tar 20240103.tar", ""),
+    "held-out shards": ("val/shard-00008.tar val/shard-00009.tar", ""),
+    "sites": ("dev.to/a.jsonl dev.to.jsonl github.com.jsonl medium.com.jsonl x.com.jsonl", ""),
+    "words that are no merges": ("abstracts.parquet full_text.parquet titles.parquet", ""),
+    "tables of notes": (
+        "a.parquet",
+        "a.csv:table metadata.csv:table sample.csv:table summary.csv labels.txt",
+    ),
     "offsets": ("chunk_000000.npy chunk_001000.npy chunk_002000.npy", ""),
     "ids": ("subject_1.npy subject_2.npy subject_4.npy", ""),
     "a set in two folders": ("a/p-0-of-3.npy a/p-2-of-3.npy b/p-1-of-3.npy", ""),
@@ -219,6 +236,7 @@ def test_no_folder_of_the_corpus_needs_an_accept_but_those_with_two_meanings(pat
         ("train/a.npy test/a.npy", ["train", "test"], {}, [0, 1]),
         ("s-000.npy s-001.npy s-003.npy test.npy", ["s-000.npy", "s-003.npy", "test.npy"], {}, [0, 2, 3]),
         ("s-000.npy s-001.npy s-002.npy s-003.npy", ["s-00[013].npy"], {}, [0, 1, 3]),
+        ("shard-00009.npy shard-00010.npy shard-00011.npy", ["shard-0001*"], {}, [1, 2]),
         ("p-00-of-11.npy p-01-of-11.npy p-10-of-11.npy", ["p-0*"], {}, [0, 1]),
         ("a/p-0-of-2.npy b/p-1-of-2.npy", ["a", "b"], {}, [0, 1]),
         ("split=test/a.parquet split=train/a.parquet", [""], {"filter": [("split", "==", "train")]}, [1]),
@@ -250,11 +268,14 @@ def test_a_format_or_a_glob_hides_no_other_fault(server, tmp_path, names, source
 @given(
     count=st.integers(3, 12), stem=st.sampled_from(["shard-{:05}", "gpt2_{:03}", "part.{}"]), data=st.data()
 )
-def test_a_run_of_shards_is_refused_exactly_when_one_inside_it_is_gone(tmp_path_factory, count, stem, data):
+def test_a_run_of_shards_is_refused_exactly_when_its_names_show_that_one_is_gone(
+    tmp_path_factory, count, stem, data
+):
     gone = data.draw(st.integers(0, count - 1))
     names = " ".join(f"{stem.format(number)}.npy" for number in range(count) if number != gone)
     found = [str(problem) for problem in problems_of(fill(tmp_path_factory.mktemp("run"), names))]
-    assert [f"number {gone} is missing" in text for text in found] == [True] * (0 < gone < count - 1)
+    least = 0 if stem.startswith("shard") else 1  # the others may count from one
+    assert [f"number {gone} is missing" in text for text in found] == [True] * (least <= gone < count - 1)
 
 
 CARDS = {
@@ -437,6 +458,31 @@ def test_arrays_that_look_like_samples_need_a_format(format, name, count, shape,
             rows(Dataset(source, accept=REFUSALS))
     assert rows(Dataset(tmp_path, format=format)) == rows(as_first_released(tmp_path)) == count * shape[0]
     assert rows(Dataset(tmp_path, format=f"{format}-files")) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "samples"),
+    [
+        ("{n}", [(80, 300)] * 12, True),
+        ("{n}", [(64, 100 + n) for n in range(3)], True),
+        ("clip{n}", [(80, 300)] * 2, True),
+        ("mels/{n}", [(100 + n, 64) for n in range(12)], True),
+        ("{kind}/{n}", [(64, 300)] * 12, True),
+        ("{kind}_{n}", [(768,)] * 12, True),
+        ("{n}", [(100, 300)] * 12, False),
+        ("{n}", [(80, 300)] * 11 + [(7, 300)], False),
+        ("train_{n}", [(80, 300)] * 12, False),
+        ("{kind}/{n}", [(1000, 64)] * 12, False),
+        ("{kind}/part-{n}", [(64, 300)] * 12, False),
+    ],
+)
+def test_features_are_told_from_small_shards(name, shapes, samples, tmp_path):
+    for n, shape in enumerate(shapes):
+        path = tmp_path / name.format(n=n, kind="cat" if n < 6 else "dog")
+        path.parent.mkdir(exist_ok=True)
+        np.save(path, np.zeros(shape, "f4"))
+    found = " ".join(map(str, problems_of(tmp_path)))
+    assert bool(re.search('format="npy-files".*format="npy"', found)) == samples
 
 
 def test_an_earlier_state_still_goes_by_content_where_a_name_misleads(server, tmp_path):

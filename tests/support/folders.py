@@ -42,6 +42,7 @@ _WRITERS = {
     "jpg": _picture,
     "png": _picture,
     "json": lambda path, n: path.write_text("{}"),
+    "table": lambda path, n: path.write_text(f"x\n{n}\n"),
     "text": lambda path, n: path.write_text("unread"),
 }
 

@@ -21,7 +21,12 @@ _WORD = re.compile(
     rf"(?<![a-z])({'|'.join(_ALL_KINDS)})(?:set|data|(?-i:(?<=[a-z])[A-Z]))?(?![a-z])",  # CycleGAN has testA
     re.IGNORECASE | re.ASCII,
 )
-_ONLY_NUMBERS = re.compile(r"(?:[0-9_-]|of)*(?:\..*)?")
+_NUMBERS = r"(?:[0-9._-]|of)*"
+_EXTENSIONS = (
+    r"(?<=\.)(?:jsonl?|ndjson|tar|tfrec\w*|parquet|arrow|np[yz]|bin|rec|snappy|gz|gzip|zstd?|lz4)\b.*"
+)
+_ONLY_NUMBERS = re.compile(rf"{_NUMBERS}(?:{_EXTENSIONS}|(?<=\.)\w+/)?/?", re.IGNORECASE)
+"""What may follow the word in a name that has no other. A slash stands for the end of a file's name."""
 
 
 class SplitName(NamedTuple):
@@ -35,7 +40,7 @@ class SplitName(NamedTuple):
     """For a folder such as `split=train`."""
     is_folder: bool
     exact: bool
-    """Whether the name has no other word, as in `val2017/` and `test-0.parquet` but not `test_tube/`."""
+    """Whether the name has no other word, as in `val2017/` and `test-0.tar`, but not in `dev.to.jsonl`."""
 
 
 def split_in(name: str, after: int = 0) -> SplitName | None:
@@ -47,7 +52,7 @@ def split_in(name: str, after: int = 0) -> SplitName | None:
     before, rest = name[start : match.start()], part[match.end() - start :]
     glob = part if slash else ("*" if match.start() > max(start, after) else before) + match[0] + "*"
     key = part.partition("=")[0] if slash and "=" in part else None
-    exact = match.start() in (start, after) and bool(_ONLY_NUMBERS.fullmatch(rest))
+    exact = match.start() in (start, after) and bool(_ONLY_NUMBERS.fullmatch(rest if slash else f"{rest}/"))
     return SplitName(_ALL_KINDS[match[1].lower()], start, glob, key, bool(slash), exact)
 
 

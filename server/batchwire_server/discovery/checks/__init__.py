@@ -5,7 +5,7 @@
 | `splits`, `hub` | several splits or configs side by side | several_splits |
 | `skipped` | data that is not among the shards | skipped_files |
 | `copies` | shards that may repeat others | stray_shards |
-| `numbering` | a gap in the shards' numbers, or two sets of them | missing_shards |
+| `numbering` | a gap or a late start in the shards' numbers, or two sets of them | missing_shards |
 | `megatron` | tokens of several keys, such as text and labels | none: a glob picks one |
 
 Each yields sentences that say where, what and the cure, and changes nothing. Files that are named one by one
@@ -48,7 +48,7 @@ def check_manifest(inventory: Inventory, dataset: Dataset, context: OpenContext)
             # What a table's log lists is known by its facts, which a manifest keeps in the header.
             entry = shard.entry._replace(facts=(("table", ""),)) if "table" in shard.header else shard.entry
             if (root := entry.path.removesuffix(entry.name)) not in by_root:
-                by_root[root] = Source(SourceFiles([entry]), [])
+                by_root[root] = Source(SourceFiles([entry]), [], in_manifest=True)
             by_root[root].shards.append(entry)
         sources = list(by_root.values())
         # A filter may have chosen among partitions such as split=train, and a manifest holds no filter.

@@ -1,5 +1,6 @@
 """Shards that may repeat the rows of others."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 
@@ -20,6 +21,8 @@ _COPY = re.compile(
 _COPY_WORDS = ("(", "copy", "backup", "bak", "old", "orig")
 _MERGE_WORDS = ("merged", "combined", "all", "full")
 _MERGE = re.compile(rf"(?<![a-z])(?:{'|'.join(_MERGE_WORDS)})(?![a-z])", re.IGNORECASE)
+_WORD = re.compile(r"[a-z]+")
+_EMPTY_WORDS = frozenset((*_MERGE_WORDS, "data", "dataset", "set", "rows", "shards", "parts", "train", "v"))
 _HIVE = re.compile(r"[0-9]+_[0-9]+[\w-]*")
 _CURE = "Remove it, or use a glob that leaves it out."
 
@@ -83,8 +86,19 @@ def _merges(shards: Sequence[Entry]) -> Iterator[str]:
     for entries in by_folder(shards).values():
         merges = [entry for entry in entries if _MERGE.search(entry.base_name)]
         largest = max(entry.file.size for entry in entries)
-        if len(merges) == 1 and len(entries) > 2 and merges[0].file.size == largest:
+        alone = len(merges) == 1 and len(entries) > 2
+        if alone and merges[0].file.size == largest and _is_of_the_rest(merges[0], entries):
             yield (
                 f"{merges[0].path!r} may be the merge of its neighbours, whose rows would come twice. "
                 "Name that file alone, or use a glob that leaves it out."
             )
+
+
+def _is_of_the_rest(merge: Entry, entries: Sequence[Entry]) -> bool:
+    """A name such as full_text or all_beauty has a subject of its own, and then only the size can tell."""
+    rest = [entry for entry in entries if entry is not merge]
+    words = set(_WORD.findall(merge.base_name.lower()))
+    theirs = _WORD.findall(" ".join(entry.base_name for entry in rest).lower())
+    if words & {"merged", "combined"} or words <= _EMPTY_WORDS.union(theirs):
+        return True
+    return "text" not in words and math.isclose(merge.file.size, sum(e.file.size for e in rest), rel_tol=0.1)

@@ -1,4 +1,4 @@
-"""Gaps in the numbers of shards, and two sets of them."""
+"""Gaps and late starts in the numbers of shards, and two sets of them."""
 
 import itertools
 import math
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from batchwire_server.discovery.checks.source import Source
+from batchwire_server.formats.splits import split_in
 
 _OF_TOTAL = re.compile(r"(.*?)(?<![0-9])([0-9]{1,9})[-_]of[-_]([0-9]{1,9})(?![0-9])(?:-([0-9a-f]{16}))?")
 _LAST_NUMBER = re.compile(r"(.*[^0-9]|)([0-9]{1,9})([^0-9]*)")
@@ -22,6 +23,14 @@ _DATE = re.compile(
     r"(?:(?<![0-9])(?:19|20)[0-9]{2}(?:[-_./T]?[0-9]{2}){0,2}|(?<![a-z])(?:day|hour|week|month))[-_./T]?\Z",
     re.IGNORECASE,
 )
+_FROM_ZERO = re.compile(
+    r"(?:.*[^a-z])?(?:shard|part|data)[._-]?0[0-9]{4,}(?!.*\.bin\Z).*"  # llm.c's training shards start at 1
+    r"|.*(?<![0-9])0[0-9]{4,}\.tar(?:\.\w+)?"  # WebDataset's and img2dataset's
+    r"|part\.[0-9]+\.parquet",  # Dask's
+    re.IGNORECASE,
+)
+_PIECE_WORD = re.compile(r"(?<![a-z])(?:shard|part|chunk)[._-]?\Z", re.IGNORECASE)
+_LEADING_DIGITS = re.compile(r"[0-9][*?\[]")
 _CHOOSING = re.compile(r"\[(?!0-9\])|[*?\]][0-9]")
 _TWICE = "so the data was written twice, and rows may repeat. Remove the older set, or use a glob."
 _CURE = "Finish the copy or download. To read only some shards, list them."
@@ -38,7 +47,7 @@ class _Run(NamedTuple):
     upload: str = ""
     """The hash with which the Hub once ended such names."""
     chosen: bool = False
-    """Whether a glob spells out some of the number, and so does not ask for all that `total` promises."""
+    """Whether a glob spells out some of the number, and so does not ask for the whole set."""
 
 
 _Numbers = dict[_Run, list[str]]
@@ -78,7 +87,12 @@ def _runs(source: Source) -> _Numbers:
         _Run(before, after, source.root + folder, *rest): numbers
         for (before, after, folder, *rest), numbers in runs.items()
     }
-    return {run: numbers for run, numbers in located.items() if run.total or not _may_skip(run, found.hidden)}
+    chosen = source.in_manifest or any(map(_LEADING_DIGITS.search, found.glob[-1:]))
+    return {
+        run if run.total else run._replace(chosen=chosen): numbers
+        for run, numbers in located.items()
+        if run.total or not _may_skip(run, found.hidden)
+    }
 
 
 def _join_by_earlier_numbers(runs: dict[tuple[Any, ...], list[str]]) -> None:
@@ -120,16 +134,19 @@ def _problem(runs: _Numbers) -> str | None:
             f"{where} say that there are {total:,}, but only {len(numbers):,} are there: number {missing} is "
             f"missing. {_CURE}"
         )
-    if len(numbers) > last - first or not (totals or _is_a_count(run, spelt, numbers)):
+    if len(numbers) <= last - first and (totals or _is_a_count(run, spelt, numbers)):
+        missing = _first_missing(numbers, first)
+    elif not any(each.chosen for each in runs) and _starts_late(run, spelt, numbers):
+        missing = first - 1
+    else:
         return None
-    missing = _first_missing(numbers, first)
     return f"{where} are numbered from {first} to {last}, but number {missing} is missing. {_CURE}"
 
 
 def _is_a_count(run: _Run, spelt: list[str], numbers: set[int]) -> bool:
     """Whether the numbers count shards. Dates, ids and offsets promise nothing."""
     first, last = min(numbers), max(numbers)
-    if max(map(len, spelt)) <= 2 and _DATE.search(run.folder + run.before):
+    if _are_dates(run, spelt):
         return False
     padded = str(first) not in spelt
     if not (padded or run.before or len(numbers) > 2):  # two bare numbers are as likely to be ids
@@ -137,6 +154,27 @@ def _is_a_count(run: _Run, spelt: list[str], numbers: set[int]) -> bool:
     signs = (first <= 1) + padded + bool(_SHARD_WORD.search(run.before))
     most_are_there = 2 * len(numbers) > last + 1 - first
     return (signs >= 2 and most_are_there) or (signs == 3 and math.gcd(*(n - first for n in numbers)) < 10)
+
+
+def _starts_late(run: _Run, spelt: list[str], numbers: set[int]) -> bool:
+    """Whether the numbers count shards, and those before the first are lost."""
+    first, name = min(numbers), min(spelt, key=int)
+    if not first or len(numbers) < 2 or 2 * len(numbers) <= max(numbers) - first or _are_dates(run, spelt):
+        return False
+    split = split_in(run.before) or split_in(run.folder[:-1].rpartition("/")[2])
+    if split and split.kind != "train" and (split.exact or split.glob[0] == "*"):
+        return False  # held-out shards often keep their numbers from the whole set
+    if _FROM_ZERO.fullmatch(run.before + name + run.after):
+        return True
+    padded = name[0] == "0"
+    if _PIECE_WORD.search(run.before):
+        return first > 1 and (padded or first < 1000)  # not a year
+    counts = (padded and len(name) > 2) or (bool(run.before) and bool(_SHARD_WORD.search(run.before)))
+    return counts and 1 < first <= len(numbers)
+
+
+def _are_dates(run: _Run, spelt: list[str]) -> bool:
+    return max(map(len, spelt)) <= 2 and bool(_DATE.search(run.folder + run.before))
 
 
 def _first_missing(numbers: set[int], start: int) -> int:

@@ -1,14 +1,19 @@
 """Data that lies in a source and is not among its shards."""
 
 import functools
+import math
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
-from batchwire import Denied
+from batchwire import Denied, Error
+from batchwire_server.base.limits import MIB
 from batchwire_server.discovery.checks.source import Source, folder_of
 from batchwire_server.discovery.detection import FEW_PICTURES, base_of, detectable, head_of, is_data
 from batchwire_server.formats import FORMATS, Format, OpenContext, Precedence, extension_of, sidecars
+from batchwire_server.formats.reader import stop
 from batchwire_server.storage import Entry
 from batchwire_server.storage.globs import Glob
 
@@ -16,6 +21,8 @@ _UNREAD_SHARDS = ("orc", "avro", "h5", "hdf5", "mds")
 _UNREAD_FILES = ("bin", "csv", "tsv")
 """These are as often a model or a list of labels, so they count only beside a README's pictures."""
 _TWO_LINES, _RECORDS = re.compile(rb"\}\s*\n\{"), re.compile(rb"\s*\[?\s*\{")
+_TABLES = ("parquet", "arrow", "jsonl")
+_EXCERPT = re.compile(r"(?<![a-z])(?:sample|example|preview|head|submission)s?(?![a-z])", re.IGNORECASE)
 _DIGITS = re.compile(r"[0-9]+")
 _JSON_FILES_READ, _JSON_BYTES, _HIDDEN_FOLDERS_SEARCHED = 8, 1 << 16, 64
 
@@ -70,7 +77,45 @@ def _other_kinds(format: Format, source: Source, loose: list[Entry], context: Op
         like_shard = extension in ("csv", "tsv") and _is_numbered_on(entry, source)
         if (extension in unread or like_shard) and not sidecars.is_description(entry.name):
             yield _second_kind(format, source, entry, extension, f"name {entry.path!r} to be told how")
-            break
+            return
+    if format.name in _TABLES and (table := _csv_data(format, source, loose, context)):
+        yield _second_kind(format, source, table, "CSV", f"name {table.path!r} to be told how")
+
+
+def _csv_data(format: Format, source: Source, loose: list[Entry], context: OpenContext) -> Entry | None:
+    """One that has the shards' columns, or outweighs them. One with a shard's name is taken for its copy."""
+    tables = [entry for entry in loose if extension_of(entry.name, under_compression=True) in ("csv", "tsv")]
+    stems = {entry.base_name.partition(".")[0] for entry in source.shards} if tables else set()
+    tables = [
+        entry
+        for entry in sorted(tables, key=lambda entry: -entry.file.size)
+        if entry.base_name.partition(".")[0] not in stems
+        and not (sidecars.is_description(entry.name) or _EXCERPT.search(entry.base_name))
+    ]
+    if not tables:
+        return None
+    if tables[0].file.size > max(MIB, sum(entry.file.size for entry in source.shards)):
+        return tables[0]
+    columns = _stored_columns(format, min(source.shards, key=lambda e: e.file.size or math.inf), context)
+    return next((e for e in tables[:_JSON_FILES_READ] if columns and columns <= _heading(e, context)), None)
+
+
+def _stored_columns(format: Format, entry: Entry, context: OpenContext) -> set[str]:
+    """Empty for a damaged shard, which is reported when it is opened in earnest."""
+    context = replace(context, columns=None, ragged=None, report=stop)
+    with suppress(Error):
+        columns = format.open([format.describe(entry, context)], context).columns
+        return {column.name for column in columns if f"{column.name}=" not in entry.path}
+    return set()
+
+
+def _heading(entry: Entry, context: OpenContext) -> set[str]:
+    """The names in a CSV file's first line."""
+    start = _start(entry, context)
+    with suppress(zlib.error):  # if it is not gzip
+        start = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(start, _JSON_BYTES)
+    line = start.partition(b"\n")[0].decode("utf-8-sig", "replace")
+    return {name.strip(' "\r') for name in re.split(r"[,;|\t]", line)}
 
 
 def _is_numbered_on(entry: Entry, source: Source) -> bool:

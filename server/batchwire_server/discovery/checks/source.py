@@ -17,6 +17,8 @@ class Source:
     shards: list[Entry]
     others: Kinds = field(default_factory=dict)
     """The files that are not of the dataset's format."""
+    in_manifest: bool = False
+    """If so, the glob that may have chosen the shards is not known."""
 
     @property
     def root(self) -> str:
