@@ -144,7 +144,8 @@ class Crop(Op):
     """Cut the same region of `shape` from each of `columns`.
 
     `axes` are a row's axes to cut: by default its first ones, and negative ones count from its last.
-    Where the region overruns a row, "pad" adds zeros and "trim" gives a smaller result.
+    Where the region overruns a row, "trim" gives a smaller result, and "pad" adds `value`: by default -100
+    in a column named `labels`, and 0 in any other.
     """
 
     columns: str | Sequence[str]
@@ -153,6 +154,7 @@ class Crop(Op):
     start: Literal["random", "center"] | int | Sequence[int] = "random"
     axes: int | Sequence[int] | None = None
     out_of_bounds: Literal["error", "pad", "trim"] = "error"
+    value: Any = None
 
     def __post_init__(self) -> None:
         check.choice("out_of_bounds", self.out_of_bounds, ("error", "pad", "trim"))
@@ -168,6 +170,7 @@ class Crop(Op):
         if axes and len(set(axes)) < len(axes):
             raise ValueError(f"axes names an axis twice: {axes}.")
         check.freeze(self, columns=check.names("columns", self.columns), shape=shape, start=start, axes=axes)
+        check.freeze(self, value=_padding(self.value))
 
 
 @dataclass(frozen=True)
@@ -195,13 +198,11 @@ class Pad(_ColumnsOp):
         check.freeze(
             self,
             length=check.optional_integer("length", self.length, least=1, most=_MAX_SIZE),
-            value=literal(self.value),
+            value=_padding(self.value),
             multiple=check.integer("multiple", self.multiple, least=1, most=_MAX_SIZE),
             mask=None if self.mask is None else check.text("mask", self.mask),
             axis=check.integer("axis", self.axis, least=-_MAX_SIZE, most=_MAX_SIZE),
         )
-        if isinstance(self.value, tuple):
-            raise TypeError(f"value must be a single value to pad with, not {self.value!r}.")
 
 
 @dataclass(frozen=True)
@@ -365,6 +366,12 @@ def _bounds(name: str, value: Any, *, least: float, most: float) -> tuple[float,
     if np.shape(pair) != (2,) or not (least <= pair[0] <= pair[1] <= most and pair[1]):
         raise ValueError(f"{name} must be (lowest, highest), between {least} and {most}, not {value!r}.")
     return pair
+
+
+def _padding(value: Any) -> Any:
+    if isinstance(value := literal(value), tuple):
+        raise TypeError(f"value must be a single value to pad with, not {value!r}.")
+    return value
 
 
 def _vocabulary(given: Any) -> tuple[Any, ...]:

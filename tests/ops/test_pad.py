@@ -21,6 +21,23 @@ def test_a_row_that_is_too_long_is_bad_unless_it_may_be_cut(server, tmp_path):
     assert found["t"][2].tolist() == [4, 5, 6, 7] and found["t_length"].tolist() == [3, 0, 4, 1]
 
 
+def test_a_crop_pads_labels_as_pad_does(server, tmp_path):
+    def cropped(source, **options):
+        crop = ops.Crop(["ids", "labels"], 2, start=0, out_of_bounds="pad", **options)
+        found = read_all(Dataset(source, ops=[crop]), server=server)
+        return found["ids"].tolist(), found["labels"].tolist(), found["labels"].dtype
+
+    cells = pa.array([[7], [1, 2, 3]], pa.list_(pa.uint8()))
+    path = write(tmp_path / "a.parquet", {"ids": cells, "labels": cells})
+    assert cropped(path) == ([[7, 0], [1, 2]], [[7, -100], [1, 2]], "i2")
+    assert cropped(path, value=9) == ([[7, 9], [1, 2]], [[7, 9], [1, 2]], "u1")
+    for width, labels in (1, [200, -100]), (1 << 16, [200, 200]):
+        np.savez(
+            tmp_path / f"{width}.npz", **dict.fromkeys(["ids", "labels"], np.full((1, width), 200, "u1"))
+        )
+        assert cropped(tmp_path / f"{width}.npz")[1:] == ([labels], "i2")
+
+
 def test_a_column_that_is_to_be_named_labels_is_padded_as_labels(server, tmp_path):
     path = write(tmp_path / "a.parquet", {"t": pa.array([[7]], pa.list_(pa.uint16()))})
     renames = [ops.Rename("t", "u"), ops.Rename("u", "labels")]

@@ -7,10 +7,12 @@ import numpy as np
 
 from batchwire import ops
 from batchwire._shared.columns import Column, Kind, Rows
+from batchwire._shared.data.pack import default_padding, widened
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops import column_values, draws
 from batchwire_server.ops.history import Cut
+from batchwire_server.ops.numbers import exactly, is_number
 from batchwire_server.ops.stage import (
     Binder,
     ChannelsFirst,
@@ -19,6 +21,7 @@ from batchwire_server.ops.stage import (
     allocate,
     check_row_bytes,
     each,
+    reject,
     retyped,
 )
 
@@ -31,6 +34,12 @@ class _Target:
     def __init__(self, op: ops.Crop, given: OpInput, column: Column) -> None:
         column_values.require_unpadded(given, column)
         dtype, shape = column_values.form(given, column)
+        value = op.value if op.out_of_bounds == "pad" else 0
+        if value is None:
+            value = default_padding(column.name, given.later) if is_number(dtype) else 0
+        self.stored, dtype = dtype, widened(dtype, value)
+        self.padding = exactly(given, column, value, dtype) if value else None
+        """None for zeros, of whatever type."""
         self.ragged = column_values.is_ragged(given, column)
         shape = shape or ((-1,) if self.ragged else ())  # a scalar label is a list of one
         region = cast("tuple[int, ...]", op.shape)
@@ -66,9 +75,7 @@ class _Target:
         shape = shape if dense else (-1,) * len(shape)
 
         def check(cell: np.ndarray | None) -> np.ndarray:
-            return column_values.check_cell(
-                cell, self.result.dtype if dense or cell is None else cell.dtype, shape
-            )
+            return column_values.check_cell(cell, self.stored if dense or cell is None else cell.dtype, shape)
 
         return each(self.name, column_values.cells(self.input, values), check)
 
@@ -81,7 +88,7 @@ class CropStage(Stage):
     def __init__(self, op: ops.Crop, given: OpInput) -> None:
         self._op, self._shape = op, np.array(op.shape, np.int64)
         self.targets = {name: _Target(op, given, given.column(name)) for name in op.columns}
-        plain_slices = all(target.input.fixed for target in self.targets.values())
+        plain_slices = all(t.input.fixed and t.stored == t.result.dtype for t in self.targets.values())
         fixed = [target for target in self.targets.values() if not target.ragged]
         for target in fixed:
             if problem := self._problem(target.sizes, fixed[0].name, fixed[0].sizes):
@@ -157,14 +164,20 @@ class CropStage(Stage):
         result = np.empty(len(cells), object)
         if dense:
             result = allocate(column.name, (len(cells), *column.shape), column.dtype, out)
+        widens = target.stored != column.dtype
+        if widens and target.stored == np.uint64:
+            too_large = np.array([cell.max(initial=0) >= 1 << 63 for cell in cells])
+            problem = "is too large for int64, which -100 needs. Give Crop a `value`."
+            reject(column.name, too_large, lambda _: problem)
         for row, (cell, start) in enumerate(zip(cells, starts, strict=True)):
             spans = [slice(max(at, 0), max(at + size, 0)) for at, size in zip(start, shape, strict=True)]
             part = cell[target.spread(spans, whole)]
+            part = part.astype(column.dtype) if widens else part
             if pads and part.shape != (full := target.spread(shape, part.shape)):
                 sizes = [part.shape[axis] for axis in target.axes]
                 spans = [slice(max(-at, 0), max(-at, 0) + n) for at, n in zip(start, sizes, strict=True)]
-                part, inside = allocate(column.name, full, cell.dtype, None), part
-                part[...] = np.zeros((), cell.dtype)
+                part, inside = allocate(column.name, full, part.dtype, None), part
+                part[...] = np.zeros((), part.dtype) if target.padding is None else target.padding
                 part[target.spread(spans, whole)] = inside
             result[row] = part
         return result

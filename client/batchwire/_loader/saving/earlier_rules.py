@@ -26,6 +26,7 @@ _EARLIER_DEFAULTS: dict[type, dict[str, Any]] = {
     PythonSource: {"sharded": True},
     Raw: {"header_bytes": 0},
     Pack: {"pad": 0, "remainder": "drop"},
+    ops.Crop: {"value": 0},
     ops.Image: {"orient": False, "normalized": False},
     ops.Normalize: {"scale": 1.0},
     ops.Pad: {"overlong": "truncate"},
