@@ -86,6 +86,23 @@ class Rotates(Holding):
             yield {"i": (start + i) % ITEMS, "draw": self.jitter()}
 
 
+class ShufflesGlobally:
+    def __init__(self):
+        self.items = list(range(ITEMS))
+
+    def __iter__(self):
+        random.shuffle(self.items)
+        for start in range(0, ITEMS, 9):
+            for i in share(np.random.permutation(self.items[start : start + 9])):
+                yield {"i": i, "draw": random.sample(range(1 << 50), 1)[0] + 0.0}
+
+
+class SortsByDraws:
+    def __iter__(self):
+        for place, i in enumerate(share(sorted(range(ITEMS), key=lambda _: random.random()))):
+            yield {"i": i, "draw": random.random() + (0 if place else i)}
+
+
 class Whole(Holding):
     """It shuffles with every kind of generator, and does not split itself."""
 
@@ -99,7 +116,8 @@ class Whole(Holding):
             yield {"i": i, "draw": self.rng.random() + self.jitter()}
 
 
-KINDS = [Augments, ShufflesFirst, ShufflesInPlace, ShufflesEachShard, ShufflesLazily, Buffers, Rotates, Whole]
+KINDS = [Augments, ShufflesFirst, ShufflesInPlace, ShufflesEachShard, ShufflesLazily, Buffers, Rotates]
+KINDS += [ShufflesGlobally, SortsByDraws, Whole]
 
 
 def check_epochs(loaders):
@@ -139,11 +157,32 @@ def test_each_item_comes_once_with_draws_of_its_own(kind, registered):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [ShufflesInPlace, Whole])
+@pytest.mark.parametrize("kind", [ShufflesInPlace, ShufflesGlobally, Whole])
 def test_the_same_holds_where_each_rank_has_its_own_workers(kind):
     data = Dataset.from_iterable(kind(), workers=2, sharded=False if kind is Whole else None)
     with Loader(data, 2, rank=0, world_size=2) as first, Loader(data, 2, rank=1, world_size=2) as second:
         check_epochs([first, second])
+
+
+def test_a_global_generator_that_the_iterable_seeds_keeps_its_order():
+    def rows():
+        random.seed(5)
+        yield from share(random.sample(range(ITEMS), ITEMS))
+
+    with Loader(Dataset.from_iterable(Generated(rows), workers=2), 8) as loader:
+        assert column(loader, "data") == random.Random(5).sample(range(ITEMS), ITEMS)
+
+
+@pytest.mark.slow
+def test_torchs_global_shuffle_is_alike_in_the_workers():
+    def rows():
+        import torch
+
+        info = torch.utils.data.get_worker_info()
+        yield from torch.randperm(ITEMS)[info.id :: info.num_workers].tolist()
+
+    with Loader(Dataset.from_iterable(Generated(rows), workers=2, sharded=True), 8) as loader:
+        assert sorted(column(loader, "data")) == list(range(ITEMS))
 
 
 def test_taking_turns_keeps_the_order_and_the_length():

@@ -6,4 +6,5 @@ over a `channel`; the server imports those two as well.
 
 `generator_search` finds the random generators that the code holds. `held_generators` seeds them for each row,
 and `iterable_generators` for each epoch of an iterable, whose items `sharing` divides among the workers.
+`global_shuffles` makes those workers shuffle alike by the global generators, which otherwise differ.
 """

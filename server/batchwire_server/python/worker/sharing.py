@@ -67,6 +67,10 @@ class FirstOrders:
     def __init__(self) -> None:
         self._first: dict[str, Any] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._first
+
     def restore(self, source: Any) -> None:
         """Each epoch gets copies, since another may still be reading what the iterable holds."""
         attributes = getattr(source, "__dict__", {})

@@ -1,9 +1,10 @@
 """The process-wide state that users' code reads: `worker_info()`, the global generators, and the ways in
 which torch and WebDataset learn who is reading."""
 
+import functools
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchwire._shared.user_code import WorkerInfo, set_worker_info, worker_info
+from batchwire_server.python.worker.global_shuffles import SHUFFLING, GlobalShuffles, is_ours
 from batchwire_server.python.worker.sharing import Sharing, place_of, refusal
 from batchwire_server.python.worker.values import Misfit
 
@@ -22,7 +24,10 @@ class Surroundings:
         self._torch: Any = None
         self._key = self._shared_key = 0
         self._sharing = Sharing(None)
-        self._takes_turns = False
+        self._takes_turns = self._wraps_shuffles = False
+        self.shuffles: GlobalShuffles | None = None
+        """Those of the epoch that is being read, if its iterable shares itself out."""
+        self.has_shuffled_alike = False
         self._adopters: dict[str, Callable[[Any], None]] = {
             "torch": self._adopt_torch,
             "webdataset": self._adopt_webdataset,
@@ -41,11 +46,14 @@ class Surroundings:
             self._sharing, self._takes_turns = sharing, sharing.sharded is False
         self._tell_torch()
 
-    def seed(self, key: int) -> None:
+    def seed(self, key: int, but_for: Collection[str] = ()) -> None:
+        """`but_for` names modules whose generators are left alone."""
         self._key = key
-        random.seed(key)
-        np.random.seed(key >> 32)  # torch uses the low half, with the same algorithm
-        if self._torch:
+        if "random" not in but_for:
+            random.seed(key)
+        if "numpy.random" not in but_for:
+            np.random.seed(key >> 32)  # torch uses the low half, with the same algorithm
+        if self._torch and "torch" not in but_for:
             self._torch.default_generator.manual_seed(key)  # torch.manual_seed is a hundred times slower
 
     def save(self) -> tuple[Any, ...]:
@@ -63,6 +71,43 @@ class Surroundings:
         np.random.set_state(numpy)
         if torch is not None:
             self._torch.set_rng_state(torch)
+
+    def wrap_shuffles(self) -> None:
+        """For an iterable, before its code can import them by name."""
+        self._wraps_shuffles = True
+        for module in filter(None, (random, np.random, self._torch)):
+            self._wrap_shuffles_of(module)
+
+    def _wrap_shuffles_of(self, module: ModuleType) -> None:
+        def shuffling(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*arguments: Any, **options: Any) -> Any:
+                replaces = name == "choice" and options.get("replace", all(arguments[2:3]))
+                shuffles = None if replaces else self.shuffles
+                key = shuffles.key_for(module.__name__, sys._getframe(1)) if shuffles else None
+                if key is None:
+                    return function(*arguments, **options)
+                self.has_shuffled_alike, state = True, self.save()
+                self.seed(key)
+                try:
+                    return function(*arguments, **options)
+                finally:
+                    self.restore(state)
+
+            return call
+
+        def seeding(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*arguments: Any, **options: Any) -> Any:
+                if self.shuffles and not is_ours(sys._getframe(1)):
+                    self.shuffles.seeded.add(module.__name__)
+                return function(*arguments, **options)
+
+            return call
+
+        wrappers = dict.fromkeys(SHUFFLING[module.__name__], shuffling)
+        wrappers["manual_seed" if module is self._torch else "seed"] = seeding
+        for name, wrapper in wrappers.items():
+            function = getattr(module, name)
+            setattr(module, name, functools.wraps(function)(wrapper(name, function)))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._adopters:
@@ -84,6 +129,8 @@ class Surroundings:
     def _adopt_torch(self, torch: Any) -> None:
         self._torch = torch
         torch.set_num_threads(1)
+        if self._wraps_shuffles:
+            self._wrap_shuffles_of(torch)
         from torch.utils.data._utils.worker import WorkerInfo as TorchInfo
 
         surroundings = self

@@ -27,6 +27,7 @@ from batchwire_server.base.hashing import derive
 from batchwire_server.python.worker import nested
 from batchwire_server.python.worker.checking import RowCheck, batch_of, copy_row, describe, named
 from batchwire_server.python.worker.code_hash import hash_of_code
+from batchwire_server.python.worker.global_shuffles import GlobalShuffles, orders_by_plain_draws, shuffles_for
 from batchwire_server.python.worker.held_generators import HeldGenerators
 from batchwire_server.python.worker.iterable_generators import EpochGenerators, GeneratorHistory
 from batchwire_server.python.worker.parcel import JSON, KEPT, Field, MapInputs, ParcelWriter, plain
@@ -55,6 +56,7 @@ class OpenEpoch:
     key: int
     sharing: Sharing
     held: EpochGenerators
+    shuffles: GlobalShuffles | None
     first: Mapping[Any, Any] | None = None
     problem: str | None = None
     generators: tuple[Any, ...] = ()
@@ -107,6 +109,8 @@ class Worker:
             is_source = hasattr(found, "__getitem__") or hasattr(found, "__iter__")
             return found if is_source and not isinstance(found, type) else found(**options)
 
+        if kind == "iterable":
+            self._surroundings.wrap_shuffles()
         self._surroundings.seed(0)  # an object that draws as it is built must be the same in every worker
         self._make, self._object = make, make()
         self._held = HeldGenerators(self._object)
@@ -228,15 +232,25 @@ class Worker:
         self._surroundings.seed(own_key)
         splits_itself = is_shared(info) and not takes_turns
         held = EpochGenerators(source, own_key, common_key if splits_itself else None, self._history)
-        if is_shared(info) and (takes_turns or held.search.held) and held.may_shuffle_in_place:
+        shuffles = shuffles_for(held.search, sharing.sharded, key, common_key) if splits_itself else None
+        self._surroundings.shuffles = shuffles
+        starts_alike = shuffles is not None and orders_by_plain_draws(held.search)
+        if shuffles and starts_alike:
+            self._surroundings.seed(shuffles.key)
+            self._surroundings.has_shuffled_alike = True
+        seeded_here = takes_turns or held.search.held or self._surroundings.has_shuffled_alike
+        if is_shared(info) and (seeded_here or self._first_orders.is_empty) and held.may_shuffle_in_place:
             self._first_orders.restore(source)
-        reading = self._current = self._readings[number] = OpenEpoch(iter(()), info, key, sharing, held)
+        reading = OpenEpoch(iter(()), info, key, sharing, held, shuffles)
+        self._current = self._readings[number] = reading
         try:
             reading.rows = sharing.share(iter(source), info)
             if (row := next(reading.rows, _END)) is _END:
                 reading.rows = iter(())
                 return None
             reading.first = copy_row(named(row), wanted[0])
+            if shuffles and starts_alike:
+                self._surroundings.seed(own_key, but_for=shuffles.seeded)
             held.after_first_item()
             sharing.check(info, held.search.foreign_iterables)
         except BaseException as error:
@@ -270,7 +284,7 @@ class Worker:
     def end(self, number: int) -> None:
         if reading := self._readings.pop(number, None):
             self._switch(reading)  # a generator's `finally` runs as the last reference goes
-            self._current = None
+            self._current = self._surroundings.shuffles = None
 
     def serve(self) -> None:
         while True:
@@ -338,7 +352,7 @@ class Worker:
                 self._surroundings.enter(reading.info, reading.key, reading.sharing)
                 self._surroundings.restore(reading.generators)
                 reading.held.restore()
-            self._current = reading
+            self._current, self._surroundings.shuffles = reading, reading.shuffles if reading else None
 
     def _wanted(self) -> bool:
         """Called between rows, to show life and to hear of a "stop"."""
