@@ -71,7 +71,8 @@ def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
         )
     elif inventory.format.columns_align or dataset.columns:
         inventory.open(context)  # shards that disagree must not be written down
-    contents_sample(inventory, replace(context, indexing=True))
+    if any(file.remote for file in inventory.files()):  # each opening samples local files for itself
+        contents_sample(inventory, replace(context, indexing=True))
     return manifest.write(replace(inventory, accept=inventory.accept | context.accept))
 
 
