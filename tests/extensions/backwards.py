@@ -1,18 +1,13 @@
-"""An order: version 99 reads each epoch from its last row to its first, for sources named `backwards`."""
+"""An order: version 99 reads each epoch from its last row to its first. New jobs on one dataset get it."""
 
 import numpy as np
 
-from batchwire import Dataset
-from batchwire_server.order import ORDERS, DrawnRows
+from batchwire_server.order import NEW_JOBS, ORDERS, DrawnRows
 from batchwire_server.order.v1.order import OrderV1
 from batchwire_server.order.v1.steps import WalkSteps
 
 
 class Backwards(OrderV1):
-    @classmethod
-    def chosen_for(cls, data):
-        return isinstance(data, Dataset) and "backwards" in str(data.source)
-
     def walk(self, span, batching, seed):
         return WalkSteps(self, batching, rows=self.rows, position=span.walk.position)
 
@@ -26,3 +21,4 @@ class Backwards(OrderV1):
 
 
 ORDERS.register(99, Backwards)
+NEW_JOBS["plain"] = 99

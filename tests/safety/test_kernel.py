@@ -30,7 +30,8 @@ def test_gathering_agrees_with_numpy(widths, parts, count, seed):
     random, edges = np.random.default_rng(seed), np.cumsum(parts).reshape(-1, 2).tolist()
     columns = [random.integers(256, size=(edges[-1][1], width), dtype=np.uint8) for width in widths]
     packed = [kernel.interleave([column[a:b] for column in columns], b - a) for a, b in edges]
-    records = kernel.InterleavedRows([a for a, _ in edges], packed, sum(widths))
+    table = [(a, b, part.ctypes.data) for (a, b), part in zip(edges, packed, strict=True)]
+    records = kernel.InterleavedRows(np.array(table), sum(widths))
     present = np.concatenate([np.arange(a, b) for a, b in edges])
     rows, outs = random.choice(present, count), [np.zeros((count, width), np.uint8) for width in widths]
     fields = list(zip(np.cumsum([0, *widths]).tolist(), outs, strict=False))

@@ -13,7 +13,7 @@ from batchwire._loader.options import Options
 from batchwire._loader.saving import pickles
 from batchwire._loader.saving.state import MAX_EPOCH, NO_STATE
 from batchwire._loader.saving.state_format import decode_state, encode_state
-from batchwire._loader.tracker import Tracker
+from batchwire._loader.driver import Driver
 from batchwire._shared import checks as check
 from batchwire._shared.batching import steps_in
 from batchwire._shared.data.dataset import (
@@ -84,25 +84,25 @@ class Loader:
             remix=remix,
             server=choose_server(server),
         )
-        self._adopt(Tracker(options, os.getcwd(), Cursor(), None))
+        self._adopt(Driver(options, os.getcwd(), Cursor(), None))
 
     def __iter__(self) -> Iterator[Any]:
-        return StepIterator(self._tracker, repeats=False, until=None)
+        return StepIterator(self._driver, repeats=False, until=None)
 
     def repeat(self, until: int | None = None) -> Iterator[Any]:
         """Iterate on to the start of epoch `until`, or for ever."""
-        return StepIterator(self._tracker, repeats=True, until=check.optional_integer("until", until))
+        return StepIterator(self._driver, repeats=True, until=check.optional_integer("until", until))
 
     def steps(self, n: int) -> Iterator[Any]:
         """Iterate the next `n` steps after the last one handed over, across epochs."""
-        return CountedSteps(self._tracker, check.integer("n", n))
+        return CountedSteps(self._driver, check.integer("n", n))
 
     def skip(self, n: int) -> None:
         """Move `n` steps on, across epochs, without reading them. The next loop goes on from there."""
-        self._tracker.skip(check.integer("n", n))
+        self._driver.skip(check.integer("n", n))
 
     def __repr__(self) -> str:
-        return lookups.describe(self._tracker)
+        return lookups.describe(self._driver)
 
     @property
     def num_rows(self) -> int:
@@ -112,28 +112,28 @@ class Loader:
     @property
     def schema(self) -> pa.Schema:
         """That of a batch's `to_arrow()`."""
-        return lookups.schema_of(self._tracker)
+        return lookups.schema_of(self._driver)
 
     @property
     def classes(self) -> list[str] | None:
         """The classes' names, each at the place that is its number. None if the data has none."""
-        return list(self._tracker.current().plan.classes) or None
+        return list(self._driver.current().plan.classes) or None
 
     def take(self, rows: Sequence[int] | np.ndarray) -> Any:
         """One batch of these row numbers, after the ops. It moves nothing."""
-        return lookups.take(self._tracker.open(), rows, self._tracker.position().epoch)
+        return lookups.take(self._driver.open(), rows, self._driver.cursor.position.epoch)
 
     def locate(self, index: int, source: int | str | None = None) -> list[dict[str, Any]]:
         """The `shard` and stored `row` that a row came from: for a packed row, those of each document."""
-        return lookups.locate(self._tracker.open(), index, source)
+        return lookups.locate(self._driver.open(), index, source)
 
     def __len__(self) -> int:
         """The steps in one whole epoch."""
-        options = self._tracker.options
+        options = self._driver.options
         if options.batch_sampler is not None:
             total, each = _length(options.batch_sampler, "batch_sampler"), options.batches_per_step
         else:
-            rank, world_size = self._tracker.ranks()
+            rank, world_size = self._driver.ranks()
             total, of_iterable = self._rows()
             each = options.step_rows * (1 if of_iterable else world_size)
             total = len(range(rank, total, world_size)) if of_iterable else total
@@ -148,19 +148,19 @@ class Loader:
     def start(self) -> Loader:
         """Begin prefetching now, instead of at the first `next`. It moves nothing."""
         refuse_dataloader_worker()
-        self._tracker.start()
+        self._driver.start()
         return self
 
     @property
     def epoch(self) -> int:
-        tracker = self._tracker
-        if tracker.session and tracker.cursor.saved:
-            tracker.current()  # whether a loaded epoch has a step left can depend on the ranks
-        return tracker.cursor.position.epoch
+        driver = self._driver
+        if driver.session and driver.cursor.saved:
+            driver.current()  # whether a loaded epoch has a step left can depend on the ranks
+        return driver.cursor.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch that the next loop reads. A loaded position in that epoch is kept."""
-        self._tracker.set_epoch(check.integer("epoch", epoch, most=MAX_EPOCH))
+        self._driver.set_epoch(check.integer("epoch", epoch, most=MAX_EPOCH))
 
     @property
     def sampler(self) -> _Sampler:
@@ -170,23 +170,23 @@ class Loader:
     @property
     def batch_sampler(self) -> Iterable[Any] | None:
         """The one given. Lightning expects it of any validation loader that has a `sampler`."""
-        return self._tracker.options.batch_sampler
+        return self._driver.options.batch_sampler
 
     @property
     def batch_size(self) -> int | None:
-        return None if self.batch_sampler is not None else self._tracker.options.batch_size
+        return None if self.batch_sampler is not None else self._driver.options.batch_size
 
     @property
     def rows_per_step(self) -> int | None:
         """On this rank, in a whole step. None under a batch_sampler, whose batches may differ."""
-        return None if self.batch_sampler is not None else self._tracker.options.step_rows
+        return None if self.batch_sampler is not None else self._driver.options.step_rows
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over, as JSON. It is the same on every rank."""
-        tracker = self._tracker
-        if is_iterable(tracker.options.data):
+        driver = self._driver
+        if is_iterable(driver.options.data):
             raise TypeError(NO_STATE)
-        return encode_state(*tracker.state())
+        return encode_state(*driver.state())
 
     def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
         """Resume from a state saved with any ranks and batch size. A batch_sampler's needs the same.
@@ -194,24 +194,24 @@ class Loader:
         With `remix`, here or on the loader, a named mix may have other weights and sources, and each name
         goes on where it stood.
         """
-        if is_iterable(self._tracker.options.data):
+        if is_iterable(self._driver.options.data):
             raise TypeError(NO_STATE)
-        remix = check.flag("remix", remix) or self._tracker.options.remix
-        self._tracker.load(*decode_state(state), remix=remix)
+        remix = check.flag("remix", remix) or self._driver.options.remix
+        self._driver.load(*decode_state(state), remix=remix)
 
     def stats(self) -> dict[str, Any]:
         """What has been delivered, how long the trainer has waited, and the slowest stage."""
-        tracker = self._tracker
-        report = tracker.session.report() if tracker.session else tracker.stats.report({}, 0)
+        driver = self._driver
+        report = driver.session.report() if driver.session else driver.stats.report({}, 0)
         return (
-            report | {"sources": lookups.source_counts(tracker)}
-            if source_names(tracker.options.data)
+            report | {"sources": lookups.source_counts(driver)}
+            if source_names(driver.options.data)
             else report
         )
 
     def close(self) -> None:
         """End the stream, and the embedded server with its workers. Batches handed over stay valid."""
-        self._tracker.close()
+        self._driver.close()
 
     def __enter__(self) -> Loader:
         return self
@@ -220,7 +220,7 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> bytes:
-        return pickles.dumps(self._tracker, with_token=False)
+        return pickles.dumps(self._driver, with_token=False)
 
     def __copy__(self) -> Loader:
         rebuild, arguments = _with_token(self)
@@ -235,29 +235,29 @@ class Loader:
         # This is part of the caller's own unpickling of the loader.
         self._adopt(pickles.loader_from_plain(pickle.loads(state)))
 
-    def _adopt(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-        if isinstance(tracker.options.server.token, str):
+    def _adopt(self, driver: Driver) -> None:
+        self._driver = driver
+        if isinstance(driver.options.server.token, str):
             from multiprocessing.reduction import ForkingPickler
 
             ForkingPickler.register(type(self), _with_token)
 
     def _rows(self) -> tuple[int, bool]:
         """The rows in an epoch, and whether they are an iterable's."""
-        tracker = self._tracker
-        source = getattr(tracker.options.data, "source", None)
-        needs_no_server = not (tracker.session or any(map(choices_of, datasets_of(tracker.options.data))))
+        driver = self._driver
+        source = getattr(driver.options.data, "source", None)
+        needs_no_server = not (driver.session or any(map(choices_of, datasets_of(driver.options.data))))
         if isinstance(source, PythonSource) and (source.kind == "iterable" or needs_no_server):
             return _length(source.obj, "iterable source"), source.kind == "iterable"
-        session = tracker.session or tracker.open()
+        session = driver.session or driver.open()
         if not session.plan.HasField("rows"):
             raise TypeError("This loader has no len, because its iterable source has none.")
-        return tracker.options.epoch_rows(session.plan.rows, tracker.ranks()[1]), session.is_iterable
+        return driver.options.epoch_rows(session.plan.rows, driver.ranks()[1]), session.is_iterable
 
 
 def _with_token(loader: Loader) -> tuple[Callable[..., Loader], tuple[Any, ...]]:
     """How to make a copy that is not stored: in this process, or in a child that multiprocessing starts."""
-    return _rebuilt, (type(loader), pickles.dumps(loader._tracker, with_token=True))
+    return _rebuilt, (type(loader), pickles.dumps(loader._driver, with_token=True))
 
 
 def _rebuilt(kind: type[Loader], state: bytes) -> Loader:

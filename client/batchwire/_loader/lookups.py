@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchwire._loader.saving.remixing import sources_at
-from batchwire._loader.tracker import Tracker
+from batchwire._loader.driver import Driver
 from batchwire._shared import checks as check
 from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, PythonSource, choices_of, source_names
 
@@ -18,19 +18,19 @@ if TYPE_CHECKING:
     from batchwire._loader.session import Session
 
 
-def schema_of(tracker: Tracker) -> pa.Schema:
+def schema_of(driver: Driver) -> pa.Schema:
     import pyarrow as pa
 
     from batchwire._loader.unpack import form_of
     from batchwire._shared.columns import VALID
     from batchwire._shared.columns.to_arrow import arrow_field
 
-    session = tracker.current()
+    session = driver.current()
     if session.is_iterable:
         raise TypeError(
             "An iterable source's columns are known only from a batch: use batch.to_arrow().schema."
         )
-    form = form_of(session.options, session.plan, marks=session.marks_fillers(tracker.position()))
+    form = form_of(session.options, session.plan, marks=session.marks_fillers(driver.cursor.position))
     return pa.schema(map(arrow_field, [*form.columns.values(), *[VALID] * form.marks_fillers]))
 
 
@@ -73,19 +73,19 @@ def locate(session: Session, index: Any, source: Any) -> list[dict[str, Any]]:
     ]
 
 
-def source_counts(tracker: Tracker) -> dict[str, dict[str, Any]]:
+def source_counts(driver: Driver) -> dict[str, dict[str, Any]]:
     """For a named mix: what the whole run has drawn from each source, on all ranks."""
-    if not (session := tracker.session):
-        return {name: {"rows": 0, "passes": 0.0} for name in source_names(tracker.options.data)}
-    sources = sources_at(session.schedule.fix(tracker.position()), session.plan.rows)
+    if not (session := driver.session):
+        return {name: {"rows": 0, "passes": 0.0} for name in source_names(driver.options.data)}
+    sources = sources_at(session.schedule.fix(driver.cursor.position), session.plan.rows)
     return {
         source.name: {"rows": source.rows, "passes": source.rows / max(source.size, 1)} for source in sources
     }
 
 
-def describe(tracker: Tracker) -> str:
+def describe(driver: Driver) -> str:
     """It opens nothing, and shows no credentials."""
-    options, position, session = tracker.options, tracker.position(), tracker.session
+    options, position, session = driver.options, driver.cursor.position, driver.session
     shown: dict[str, object] = {"batch_size": options.batch_size}
     if options.batch_sampler is not None:
         shown = {"batch_sampler": type(options.batch_sampler).__name__}

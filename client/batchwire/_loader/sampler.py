@@ -8,7 +8,7 @@ import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,27 +16,65 @@ from batchwire._shared.data.dataset import runs_once
 from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import short_hash
 
+if TYPE_CHECKING:
+    from batchwire._loader.options import Options
+
 _RESTART = "Pass a list, or an object whose __iter__ starts afresh."
 
 
-class SamplerBatches:
-    """Draws a sampler's batches from a position on, and refuses a sampler that has been used up.
+@dataclass
+class SamplerEpoch:
+    """Who picks a sampler's epoch. It is pickled beside the sampler.
+
+    The loader does, for as long as the sampler's integer `.epoch` is what the loader last set. Once it is
+    anything else, the user has taken charge for good.
+    """
+
+    told: int | None = None
+    user_in_charge: bool = False
+
+
+class UserSampler:
+    """Draws a sampler's batches from a position on, and tells it the epoch. Only the trainer's thread calls it.
 
     A generator cannot start again, but prefetching draws from it ahead of the trainer. So its latest batches
     are kept, and a loop can still go on from the last one handed over, after a peek or an error.
     """
 
-    def __init__(self, sampler: Iterable[Any], *, keep: int) -> None:
-        self._sampler = sampler
+    def __init__(self, options: Options, epoch: SamplerEpoch | None) -> None:
+        assert options.batch_sampler is not None
+        self._sampler = sampler = options.batch_sampler
+        self.epoch = epoch or SamplerEpoch()
+        self.began_in: int | None = None
+        """The sampler's `.epoch` when the latest run began."""
         self._runs_once = any(map(runs_once, _layers(sampler)))
         self._iterator: Iterator[Any] | None = None
         """Of a sampler that runs once, with the epoch that it serves and the batches drawn so far."""
         self._epoch = self._drawn = 0
-        self._latest: deque[Any] = deque(maxlen=keep)
-        self.starts: dict[int, str] = {}
+        self._latest: deque[Any] = deque(maxlen=(options.prefetch + 3) * options.batches_per_step)
+        self._starts: dict[int, str] = {}
         """For the latest epochs, a hash of the first batch, which shows whether a resume replays that epoch.
         A sampler that draws with replacement has none, as it promises no row."""
         self._replaces = any(getattr(layer, "replacement", None) is True for layer in _layers(sampler))
+
+    @property
+    def version(self) -> object:
+        """Changes when the sampler may choose other rows, so that those drawn ahead are stale."""
+        return self.epoch.told, epoch_of(self._sampler)
+
+    def move_to(self, epoch: int, *, asked: bool) -> None:
+        """Pass an epoch on. One that the user has not `asked` for is withheld once the user is in charge."""
+        own, now = self.epoch, epoch_of(self._sampler)
+        own.user_in_charge |= now not in (None, own.told or 0)
+        follows = not own.user_in_charge and now is not None and epoch != own.told
+        if (asked or follows) and (target := _with_set_epoch(self._sampler)) is not None:
+            target.set_epoch(epoch)
+            own.told = epoch
+
+    def start_of(self, epoch: int, rank: int) -> str:
+        """As `Sampling.start`. Empty if it is not known."""
+        start = self._starts.get(epoch)
+        return f"{rank}/{rank_of(self._sampler)}:{start}" if start else ""
 
     def resume(self, epoch: int, consumed: int) -> Iterator[Any]:
         """An epoch's batches after the first `consumed`."""
@@ -45,8 +83,8 @@ class SamplerBatches:
             count += 1
             if count == 1 and not self._replaces:
                 batch = list(batch) if isinstance(batch, Iterator) else batch
-                self.starts = {e: start for e, start in self.starts.items() if abs(e - epoch) == 1}
-                self.starts[epoch] = short_hash(repr(np.asarray(batch).tolist()))
+                self._starts = {e: start for e, start in self._starts.items() if abs(e - epoch) == 1}
+                self._starts[epoch] = short_hash(repr(np.asarray(batch).tolist()))
             if count > consumed:
                 yield batch
         if not count and length_of(self._sampler) != 0:
@@ -74,35 +112,6 @@ class SamplerBatches:
         # A generator may fill the same list again.
         self._latest.append(batch := list(batch) if isinstance(batch, Iterator) else copy.copy(batch))
         return batch
-
-
-@dataclass
-class SamplerEpoch:
-    """Who picks a sampler's epoch. A loader's tracker owns one, and pickles it beside the sampler.
-
-    The loader does, for as long as the sampler's integer `.epoch` is what the loader last set. Once it is
-    anything else, the user has taken charge for good.
-    """
-
-    told: int | None = None
-    user_in_charge: bool = False
-
-    def follow(self, sampler: Any, epoch: int) -> None:
-        """Pass on an epoch that the loader has come to by itself, unless that is the user's to do."""
-        self._notice_user(sampler)
-        if not self.user_in_charge and epoch_of(sampler) is not None and epoch != self.told:
-            self.tell(sampler, epoch)
-
-    def tell(self, sampler: Any, epoch: int) -> None:
-        """Pass on an epoch that the user has asked the loader for."""
-        self._notice_user(sampler)
-        if (target := _with_set_epoch(sampler)) is not None:
-            target.set_epoch(epoch)
-            self.told = epoch
-
-    def _notice_user(self, sampler: Any) -> None:
-        if epoch_of(sampler) not in (None, self.told or 0):
-            self.user_in_charge = True
 
 
 def epoch_of(sampler: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""What to ask the server for in an epoch, and where each step leaves the position."""
+"""What to ask the server for in an epoch, and how many steps that will give."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from batchwire._loader.options import Options
-from batchwire._loader.sampler import SamplerBatches, length_of
+from batchwire._loader.sampler import UserSampler, length_of
 from batchwire._shared import checks as check
 from batchwire._shared.batching import steps_in
 from batchwire._shared.errors import StateMismatch
@@ -44,8 +44,9 @@ class Schedule(ABC):
     def spans(self, position: Position) -> Iterator[pb.Span]:
         """The rest of the epoch."""
 
-    def after(self, position: Position, steps: int) -> Position:
-        return replace(position, step=position.step + steps)
+    def consumed_by(self, position: Position, steps: int) -> int:
+        """What so many steps would add to the position, for moving on without reading them."""
+        return 0
 
     def needs_filler(self, position: Position) -> bool:
         """Whether some rank will have no row for a last batch, in this epoch or a later one."""
@@ -70,7 +71,8 @@ class Schedule(ABC):
             epochs, before = divmod(steps - left - 1, each)
             position, steps, left = Position(position.epoch + 1 + epochs), before + 1, each
         finished = position.finished or 0 < steps == left
-        return replace(self.after(self.fix(position), steps), finished=finished)
+        consumed = position.consumed + self.consumed_by(position, steps)
+        return replace(self.fix(position), consumed=consumed, step=position.step + steps, finished=finished)
 
 
 class WalkSchedule(Schedule):
@@ -130,9 +132,8 @@ class WalkSchedule(Schedule):
         if self.steps_left(position) and not position.finished:
             yield walk_span(position)
 
-    def after(self, position: Position, steps: int) -> Position:
-        consumed = position.consumed + self._batching.rows_in(steps, self._rows_left(position))
-        return replace(position, consumed=consumed, step=position.step + steps)
+    def consumed_by(self, position: Position, steps: int) -> int:
+        return self._batching.rows_in(steps, self._rows_left(position))
 
     def steps_left(self, position: Position) -> int:
         return self._batching.steps(self._rows_left(position))
@@ -161,7 +162,7 @@ class WalkSchedule(Schedule):
 class SamplerSchedule(Schedule):
     """The rows that a batch_sampler chooses. It is only ever run on the trainer's own thread."""
 
-    def __init__(self, options: Options, batches: SamplerBatches, plan: pb.Plan) -> None:
+    def __init__(self, options: Options, batches: UserSampler, plan: pb.Plan) -> None:
         super().__init__(plan)
         self._options, self._batches, self._rows = options, batches, plan.rows
 
@@ -177,11 +178,11 @@ class SamplerSchedule(Schedule):
             if len(chosen) < (each if self._options.drop_last else 1):
                 return
             picks = pb.Picks(rows=np.concatenate(chosen).tolist(), batch_rows=map(len, chosen))
+            picks.position = position.consumed + (step - position.step) * each
             yield pb.Span(epoch=position.epoch, step=step, picks=picks)
 
-    def after(self, position: Position, steps: int) -> Position:
-        consumed = position.consumed + steps * self._options.batches_per_step
-        return replace(position, consumed=consumed, step=position.step + steps)
+    def consumed_by(self, position: Position, steps: int) -> int:
+        return steps * self._options.batches_per_step
 
     def steps_left(self, position: Position) -> int:
         if (length := length_of(self._options.batch_sampler)) is None:

@@ -18,6 +18,8 @@ from batchwire.v1 import batchwire_pb2 as pb
 
 class Step(NamedTuple):
     payload: Any
+    position: int
+    """The `consumed` of the position after it."""
     rows: int
     fillers: int
     nbytes: int
@@ -39,7 +41,7 @@ class Unpacker:
         if plan.columns:
             self._learn(plan)
 
-    def steps(self, chunk: pb.Chunk, body: np.ndarray, *, copy: bool) -> list[Step]:
+    def steps(self, chunk: pb.Chunk, body: np.ndarray, copy: bool) -> list[Step]:
         """With `copy`, nothing refers to `body` afterwards."""
         if not (batch_rows := list(chunk.batch_rows)):
             return []
@@ -48,8 +50,8 @@ class Unpacker:
         whole, each = self._whole(chunk, body, batch_rows), self._options.batches_per_step
         row_bytes, any_fillers = chunk.body_bytes / whole.num_rows, whole._index.min() < 0
         steps, start, bad = [], 0, bad_rows_by_step(chunk, each)
-        for step, at in enumerate(range(0, len(batch_rows), each), chunk.step):
-            sizes = batch_rows[at : at + each]
+        for step, position in enumerate(chunk.positions, chunk.step):
+            sizes = batch_rows[len(steps) * each : (len(steps) + 1) * each]
             rows = sum(sizes)
             batch = whole._cut(start, start + rows, sizes, step)
             start += rows
@@ -58,7 +60,7 @@ class Unpacker:
             fillers = int(np.count_nonzero(batch._index < 0)) if any_fillers else 0
             payload = self._convert(batch) if self._convert else batch
             steps.append(
-                Step(payload, rows - fillers, fillers, int(rows * row_bytes), batch, bad.get(step, ()))
+                Step(payload, position, rows - fillers, fillers, int(rows * row_bytes), batch, bad.get(step, ()))
             )
         return steps
 

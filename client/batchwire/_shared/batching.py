@@ -68,6 +68,11 @@ class Batching:
         whole, batches = (left - sum(short)) // self.global_batch, steps * self.batches_per_step
         return min(batches, whole) * self.global_batch + sum(short[: max(batches - whole, 0)])
 
+    def rows_after(self, steps: range, left: int) -> list[int]:
+        """The rows that have been taken once each of these steps has. Only the last two can be short."""
+        whole, each = self.steps(left) - 2, self.global_step
+        return [(step + 1) * each if step < whole else self.rows_in(step + 1, left) for step in steps]
+
     def needs_filler(self, left: int) -> bool:
         """Whether the last batch leaves some rank with no row."""
         return any(rows < self.world_size for rows in self.short_batches(left))

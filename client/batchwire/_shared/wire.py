@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire._shared.checks import are_int64
-from batchwire._shared.children.finishing import FinishOnTrainer
+from batchwire._shared.finishing import FinishOnTrainer
 from batchwire._shared.columns import Column, Kind, dtype_from_text, dtype_to_text
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.data.dataset import (
@@ -234,6 +234,7 @@ def describe_columns(plan: pb.Plan, columns: Sequence[Column]) -> pb.Plan:
             lengths=c.lengths,
             pads_left=c.pads_left,
             pad_token=c.pad_token,
+            padding=None if c.padding is None else np.array(c.padding, c.dtype).tobytes(),
         )
     typed = [
         pa.field(column.name, column.arrow_type, metadata=_JAGGED if column.jagged else None)
@@ -258,6 +259,7 @@ def columns_of(plan: pb.Plan) -> tuple[Column, ...]:
             has_nulls=c.has_nulls,
             masked=c.masked,
             jagged=c.name in jagged,
+            padding=np.frombuffer(c.padding, dtype_from_text(c.dtype))[0] if c.padding else None,
             role=c.role,
             lengths=c.lengths,
             pads_left=c.pads_left,

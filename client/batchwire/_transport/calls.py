@@ -64,7 +64,7 @@ class Call(ABC, Generic[T]):
                 if polled - max(began, self._moved_at) > self._timeout_s:
                     raise self._timed_out() from None
                 if show:
-                    show(self._progress)
+                    show(self._report(moved=self._moved_at > before))
         if isinstance(result, Exception):
             raise result
         return result
@@ -80,6 +80,11 @@ class Call(ABC, Generic[T]):
     def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:
         """Returns once the call is complete."""
 
+    def _report(self, *, moved: bool) -> pb.Progress:
+        """The server's last, with one tick if anything has moved since the last report."""
+        task, done, total = self._progress.task, self._progress.done, self._progress.total
+        return pb.Progress(task=task, done=done, total=total, ticks=int(moved), problem=self._problem)
+
     def _cancel_with(self, cancel: Callable[[], Any]) -> None:
         self._cancel = cancel
         if self._closed.is_set():
@@ -89,7 +94,7 @@ class Call(ABC, Generic[T]):
         self._progress = progress
         if progress.ticks > self._ticks and self._fruitless <= FRUITLESS_ATTEMPTS:
             self._moved_at, self._problem = time.monotonic(), None
-        self._ticks = progress.ticks
+        self._ticks, self._problem = progress.ticks, progress.problem or self._problem
 
     def _data_arrives(self) -> None:
         """Part of a result is progress, unless the connection keeps breaking before the whole has come."""

@@ -3,16 +3,18 @@
 import contextlib
 import json
 import os
+import pickle
 import secrets
 import socket
 import subprocess
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from batchwire._shared.children import start_child
 from batchwire._shared.errors import Unavailable
+from batchwire._shared.server import Server
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.forks import held_off, keep_from_children
 from batchwire._transport.neighbours import ranks_on_host
@@ -20,8 +22,7 @@ from batchwire._transport.neighbours import ranks_on_host
 EXIT_WAIT_S = 1.2
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     """A pickled source or function. The server passes it, unopened, to its workers."""
 
     name: str
@@ -37,10 +38,10 @@ class Embedded:
     number of ranks or of this process's running servers changes.
     """
 
-    name = "the embedded server"
-
-    def __init__(self, code: Sequence[Code], *, cwd: str) -> None:
-        self._code, self._cwd = code, cwd
+    def __init__(self, code: Sequence[Code], *, cwd: str, upstream: Server, rank: int) -> None:
+        """If `upstream` has an address, it is a finisher, which reads its rows from there."""
+        self._code, self._cwd, self._upstream = code, cwd, upstream.address and (upstream, rank)
+        self.name = ", ".join(upstream.address or ["the embedded server"])
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._endpoint: Endpoint | None = None
         self._closed = False
@@ -86,11 +87,9 @@ class Embedded:
             self._child = process, pipe
             _running.append(weakref.ref(self))
         token = secrets.token_hex(32)
-        code = [{**asdict(item), "pickled": len(item.pickled)} for item in self._code]
+        request = {"token": token, "parent": os.getpid(), "share": _share(), "upstream": self._upstream}
         with contextlib.suppress(OSError), pipe.makefile("rb") as replies:
-            pipe.sendall(_line({"token": token, "parent": os.getpid(), "code": code, "share": _share()}))
-            for item in self._code:
-                pipe.sendall(item.pickled)
+            pipe.sendall(pickle.dumps(request | {"code": list(map(tuple, self._code))}))
             if address := replies.readline().decode().strip():
                 return Endpoint(address, token=token)
         self._stop(wait_s=EXIT_WAIT_S)

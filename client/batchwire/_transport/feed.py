@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from batchwire._shared.errors import Unavailable
 from batchwire._shared.frames import checksum
+from batchwire._shared.server import Server
 from batchwire._shared.wire import raise_failure
 from batchwire._transport.balancer import Balancer
 from batchwire._transport.buffers import Leases
@@ -29,38 +30,32 @@ SPARE_LEASES = 4
 """The trainer may keep this many buffers beyond those prefetched. After that, batches are copied."""
 
 
-class Delivered(NamedTuple, Generic[T]):
-    steps: list[T]
-    last: bool
-    """Whether they end their span."""
-    bad_rows: int
-
-
-class Feed(Call[Delivered[T]]):
+class Feed(Call[tuple[pb.Chunk, T]]):
     """The client's side of one Read. A `Session` owns it.
 
     The trainer's thread submits spans and takes chunks, each of which frees a credit. The feed's own thread
-    receives, checks and unpacks them. After a fault it connects again, and asks for what it has yet to
-    receive. A `Balancer` may have it do the same with no fault, to move it to another replica.
+    receives, checks and unpacks them. After a fault it connects again, and asks for the rest from the
+    last position that it received. A `Balancer` may have it do the same with no fault, to move it to another replica.
     """
 
     def __init__(
         self,
         endpoints: Endpoints,
         start: pb.Start,
-        unpack: Callable[..., list[T]],
+        unpack: Callable[[pb.Chunk, np.ndarray, bool], T],
+        server: Server,
         *,
         prefetch: int,
-        timeout_s: float,
-        shared_memory: bool,
-        direct: bool,
         resumable: bool,
     ) -> None:
-        super().__init__(endpoints, timeout_s)
+        """`unpack` is given each chunk, its body, and whether its result must not refer to that body."""
+        super().__init__(endpoints, timeout_s := server.timeout_s)
         endpoints.note_world_size(start.world_size)
-        self._start, self._unpack, self._prefetch = start, unpack, prefetch
-        self._shared_memory, self._direct, self._resumable = shared_memory, direct, resumable
-        self._spans: deque[pb.Span] = deque()  # each one's `skip` counts the steps received
+        self._start, self._unpack, self._prefetch, self._resumable = start, unpack, prefetch, resumable
+        shared = isinstance(endpoints, Replicas)  # the embedded server has no port
+        self._shared_memory = server.shared_memory or (bool(server.address) and not shared)
+        self._direct = server.direct and shared
+        self._spans: deque[pb.Span] = deque()  # each moves on as its steps are received
         self._queued = 0
         self._connection: tuple[Link, Leases] | None = None
         self._lock = threading.Lock()
@@ -70,14 +65,17 @@ class Feed(Call[Delivered[T]]):
         self.stage_s: Mapping[str, float] = {}
         self.endpoint: Endpoint | None = None
         """The replica that it has heard from on its present connection."""
-        self._finishing_wait_s = 0.0
-        """For the next report: how long the trainer waited for the last chunk after it had arrived."""
+        self._upstream_failures = 0
         self._moving = False
         self._balancer: Balancer | None = None
         if resumable and isinstance(endpoints, Replicas) and endpoints.may_be_several:
             self._balancer = Balancer(
                 self, endpoints, self._closed, world_size=start.world_size, timeout_s=timeout_s
             )
+
+    @property
+    def reconnects(self) -> int:
+        return self.failures + self._upstream_failures
 
     def start(self) -> None:
         super().start()
@@ -110,23 +108,29 @@ class Feed(Call[Delivered[T]]):
             if self._connection:
                 self._connection[0].send(pb.ReadRequest(spans=[span]))
 
-    def take(self) -> tuple[Delivered[T], float]:
-        """The next chunk's steps, and the seconds that it took them to arrive."""
+    def take(
+        self, show: Callable[[pb.Progress], None] | None = None, trainer_wait_s: float | None = None
+    ) -> tuple[pb.Chunk, T, float]:
+        """The next chunk, what it unpacked to, and the seconds that it took to arrive.
+
+        A finisher's own wait need hold nobody up, so it gives its trainer's, for the server's metrics.
+        """
         began = time.perf_counter() if self._results.empty() else None
-        delivered = self.result()
+        chunk, unpacked = self.result(show)
         wait_s = 0.0 if began is None else time.perf_counter() - began
+        total_s = wait_s if trainer_wait_s is None else trainer_wait_s
         with self._lock:
             self._queued -= 1
             if self._connection:
                 link, leases = self._connection
                 released, retired = leases.returns()
-                report = pb.ReadRequest(credits=1, released=released, retired=retired, wait_s=wait_s)
-                report.finishing_wait_s, self._finishing_wait_s = self._finishing_wait_s, 0.0
+                report = pb.ReadRequest(credits=1, released=released, retired=retired, wait_s=min(wait_s, total_s))
+                report.finishing_wait_s = total_s - report.wait_s
                 link.send(report)
-        return delivered, wait_s
+        return chunk, unpacked, wait_s
 
     def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:
-        if not self._resumable and self._spans and self._spans[0].skip:
+        if not self._resumable and self._spans and self._spans[0].step:
             self._results.put(
                 Unavailable(
                     f"The stream from {self._endpoints.name} was broken off ({self._problem or 'a fork'}), "
@@ -210,17 +214,22 @@ class Feed(Call[Delivered[T]]):
 
     def _deliver(self, chunk: pb.Chunk, body: np.ndarray, *, copy: bool) -> None:
         span = self._spans[0] if self._spans else None
-        if span is None or (chunk.epoch, chunk.step) != (span.epoch, span.step + span.skip):
+        if span is None or (chunk.epoch, chunk.step) != (span.epoch, span.step):
             raise Unavailable("a chunk arrived for the wrong step")
         with self._unpacking:
             if self._closed.is_set():
                 raise Interrupted
-            steps = self._unpack(chunk, body, copy=copy)
+            unpacked = self._unpack(chunk, body, copy)
         with self._lock:
             self._start.job = ""  # a rank that is under way is never turned away
-            span.skip += len(steps)
             self._queued += 1
             if chunk.last:
                 self._spans.popleft()
+            else:
+                span.step += len(chunk.positions)
+                if span.HasField("walk"):
+                    span.walk.position = chunk.positions[-1]
         self.stage_s = chunk.stage_s or self.stage_s
-        self._give(Delivered(steps, chunk.last, chunk.bad_rows))
+        self.transport = chunk.upstream_transport or self.transport
+        self._upstream_failures = chunk.upstream_reconnects
+        self._give((chunk, unpacked))

@@ -34,6 +34,11 @@ def waiting_for_storage() -> Iterator[None]:
         _thread.storage_s = before + time.perf_counter() - start  # so nesting counts once
 
 
+def count_storage_seconds(seconds: float) -> None:
+    """For a wait of the calling thread's, of which only so much was for I/O."""
+    _thread.storage_s = storage_seconds() + seconds
+
+
 def storage_seconds() -> float:
     """All that the calling thread has spent in `waiting_for_storage`."""
     return getattr(_thread, "storage_s", 0.0)

@@ -1,4 +1,4 @@
-"""How a dataset's rows lie in sections, which is all that an order knows of it, and the blocks in them."""
+"""How a source's rows lie in sections, which is all that an order knows of it, and the blocks in them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +22,12 @@ class Layout:
     """Whether a section can only be decoded from its start, and so is one block."""
     remote: bool = False
     """Whether any shard is on S3."""
+    random_access: bool = False
+    """Whether single rows can be read without their neighbours."""
+    file_per_row: bool = False
+    """Whether each row is a file, so that reading rows together saves nothing."""
+    flat: bool = False
+    """Whether each shard is one array, so that a column of scalars is a run of tokens that Pack can cut."""
 
     @cached_property
     def section_starts(self) -> np.ndarray:
@@ -39,15 +45,17 @@ class Layout:
 class Blocks:
     """Runs of `size` rows, numbered in the dataset's order. The last of each section may be short."""
 
-    def __init__(self, layout: Layout, size: int) -> None:
-        self._layout = layout
-        self.size = max(1, min(size, int(layout.section_rows.max(initial=0))))
-        self._firsts = np.concatenate([[0], np.cumsum(-(-layout.section_rows // self.size))])
+    def __init__(self, layout: Layout, size: int | np.ndarray) -> None:
+        """An array has a size for each section."""
+        self._layout, longest = layout, max(1, int(layout.section_rows.max(initial=0)))
+        self.size = min(max(1, int(np.max(size, initial=0))), longest)
+        self._sizes = np.broadcast_to(np.clip(size, 1, longest), layout.section_rows.shape)
+        self._firsts = np.concatenate([[0], np.cumsum(-(-layout.section_rows // self._sizes))])
         self.count = int(self._firsts[-1])
 
     def of_rows(self, rows: np.ndarray) -> np.ndarray:
         section = self._layout.section_of(rows)
-        return self._firsts[section] + (rows - self._layout.section_starts[section]) // self.size
+        return self._firsts[section] + (rows - self._layout.section_starts[section]) // self._sizes[section]
 
     def of_ranges(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Every block that these ranges of rows touch, once each, ascending. No range is empty."""
@@ -58,10 +66,11 @@ class Blocks:
     def bounds(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each block's first row, and the row after its last."""
         section = self._firsts.searchsorted(blocks, "right") - 1
-        starts = self._layout.section_starts[section] + (blocks - self._firsts[section]) * self.size
-        return starts, np.minimum(starts + self.size, self._layout.section_starts[section + 1])
+        sizes = self._sizes[section]
+        starts = self._layout.section_starts[section] + (blocks - self._firsts[section]) * sizes
+        return starts, np.minimum(starts + sizes, self._layout.section_starts[section + 1])
 
     def short(self) -> tuple[np.ndarray, np.ndarray]:
         """The blocks with fewer than `size` rows, and how many each lacks."""
-        lacking = -self._layout.section_rows % self.size
+        lacking = -self._layout.section_rows % self._sizes
         return self._firsts[1:][lacking > 0] - 1, lacking[lacking > 0]

@@ -18,7 +18,7 @@ class Progress:
     """
 
     def __init__(self) -> None:
-        self.task = ""
+        self.task = self.problem = ""
         self.done = self.total = self.ticks = 0
         self.cancelled = False
         self._lock = threading.Lock()
@@ -73,3 +73,6 @@ class _Unmeasured(Progress):
 
     def advance(self, units: int = 1) -> None:
         self._outer.advance(0)
+
+    def check(self) -> None:
+        self._outer.check()

@@ -2,12 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns import Column, Rows
@@ -104,6 +105,13 @@ class RowContext:
         return replace(self, keys=self.keys[places], batch=batch)
 
 
+class RowsWithKept(dict[str, Any]):
+    """Rows, with what the stages have kept of them in earlier epochs."""
+
+    kept: Mapping[int, Kept]
+    """By the op's place."""
+
+
 def groups(labels: np.ndarray) -> list[tuple[int, np.ndarray | slice]]:
     """Each distinct label, with the places that have it."""
     if not len(labels):
@@ -115,8 +123,26 @@ def groups(labels: np.ndarray) -> list[tuple[int, np.ndarray | slice]]:
     return list(zip(distinct.tolist(), np.split(by_label, firsts[1:]), strict=True))
 
 
+def runs(sizes: np.ndarray, most: int) -> Iterator[slice]:
+    """Consecutive runs that each add up to at most `most`, or are a single item."""
+    ends, start = sizes.cumsum(), 0
+    while start < len(sizes):
+        stop = max(start + 1, int(ends.searchsorted(ends[start] - sizes[start] + most, "right")))
+        yield slice(start, stop)
+        start = stop
+
+
 def take_rows(rows: Rows, places: np.ndarray) -> Rows:
     return {name: v[places] if isinstance(v, np.ndarray) else v.take(places) for name, v in rows.items()}
+
+
+def join_rows(pieces: Sequence[Rows], places: np.ndarray) -> Rows:
+    """Pieces with the same columns as one. `places` says where each of their rows goes, piece by piece."""
+    joined = {}
+    for name, first in pieces[0].items():
+        join = np.concatenate if isinstance(first, np.ndarray) else pa.concat_arrays
+        joined[name] = join([piece[name] for piece in pieces]) if len(pieces) > 1 else first
+    return joined if (np.diff(places) == 1).all() else take_rows(joined, places.argsort())
 
 
 def without_bad_rows(

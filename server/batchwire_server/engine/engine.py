@@ -3,19 +3,23 @@
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from batchwire._shared.errors import ServerFull
 from batchwire_server.base import limits, machine
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.blocks import BlockCache
 from batchwire_server.engine.cache.budget import Budget
-from batchwire_server.engine.cache.file_source import LoadingResources
+from batchwire_server.engine.sources.cached import LoadingResources
 from batchwire_server.engine.cache.spill import Spill
 from batchwire_server.engine.datasets.catalog import Catalog
 from batchwire_server.engine.datasets.opener import SnapshotOpener
 from batchwire_server.engine.datasets.snapshot_cache import SnapshotCache
 from batchwire_server.engine.streaming.live_ranks import LiveRanks
 from batchwire_server.storage import Storage
+
+if TYPE_CHECKING:
+    from batchwire_server.engine.upstream import Upstream
 
 REMOTE_THREADS = 96  # of which one bucket may have half
 WAITING_THREADS = 256
@@ -68,7 +72,7 @@ class Engine:
             storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch")
         )
         opener = SnapshotOpener(catalog, loading, self.budget.memos)
-        self.snapshots = SnapshotCache(opener, catalog.editions, self.budget, self.budget.memos.capacity)
+        self.snapshots: SnapshotCache | Upstream = SnapshotCache(opener, catalog.editions, self.budget, self.budget.memos.capacity)
         self.ranks = LiveRanks()
         self._lock = threading.Lock()
 

@@ -9,7 +9,10 @@ from batchwire_server.base.limits import MIB
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, RowContext
 from batchwire_server.base.sizes import format_size
-from batchwire_server.engine.cache.file_source import FileSource
+from batchwire_server.engine.datasets.open_dataset import held
+from batchwire_server.engine.sources.cached import block_rows
+from batchwire_server.base.source import Source
+from batchwire_server.base.layout import Blocks
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.snapshot import Snapshot
 from batchwire_server.engine.engine import Engine
@@ -18,24 +21,10 @@ ROUND_BYTES = 256 * MIB
 """About how much is loaded at once: enough to keep a bucket's requests in flight."""
 
 
-class _Ticks(Progress):
-    """Passes on signs of life, but not the units, which are parts of blocks where the caller counts rows."""
-
-    def __init__(self, caller: Progress) -> None:
-        super().__init__()
-        self._caller = caller
-
-    def advance(self, units: int = 1) -> None:
-        self._caller.advance(0)
-
-    def check(self) -> None:
-        self._caller.check()
-
-
 def warm(engine: Engine, data: pb.Data, grant: Grant, progress: Progress) -> pb.Warmed:
     snapshot = engine.snapshots.open(data, grant, progress)
     datasets = snapshot.datasets if isinstance(snapshot, Snapshot) else []
-    sources = [d.source for d in datasets if isinstance(d.source, FileSource) and d.source.layout.remote]
+    sources = [d.source for d in datasets if d.source.layout.remote]
     if not sources:
         return pb.Warmed(warnings=["None of this data is in a remote store, so there is nothing to cache."])
     if not engine.disk_cache_bytes:
@@ -54,16 +43,10 @@ def warm(engine: Engine, data: pb.Data, grant: Grant, progress: Progress) -> pb.
     return warmed
 
 
-def _load(source: FileSource, round_bytes: int, progress: Progress) -> None:
-    each = max(1, round_bytes // (source.blocks.size * source.layout.row_bytes))
-    for at in range(0, source.blocks.count, each):
-        starts, stops = source.blocks.bounds(np.arange(at, min(at + each, source.blocks.count)))
-        hold = source.hold(starts, stops, owner=progress, first=starts)
-        try:
-            hold.wait(starts, _Ticks(progress))
-            hold.take(starts, RowContext(scramble(0, starts), progress), {})  # raises what failed to load
-        except BadRows:
-            pass  # their bytes are cached all the same, and a job may have them filled in
-        finally:
-            hold.release()
-        progress.advance(int((stops - starts).sum()))
+def _load(source: Source, round_bytes: int, progress: Progress) -> None:
+    blocks = Blocks(source.layout, block_rows(source))
+    each = max(1, round_bytes // (blocks.size * source.layout.row_bytes))
+    for at in range(0, blocks.count, each):
+        starts, stops = blocks.bounds(np.arange(at, min(at + each, blocks.count)))
+        with held(source, starts, stops, progress.unmeasured()):
+            progress.advance(int((stops - starts).sum()))

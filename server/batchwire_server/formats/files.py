@@ -128,16 +128,12 @@ class FileColumn:
 class FilePerRowReader(Reader):
     """The base of readers whose every row is a file, or one file from each of several columns."""
 
-    random_access = file_per_row = True
-
     def __init__(self, columns: Sequence[FileColumn]) -> None:
         self.shards = [shard for column in columns for shard in column.shards]
         self._file_columns, self._sizes = columns, np.sum([column.sizes for column in columns], axis=0)
         remote = any(column.remote for column in columns)
-        self.layout = Layout(np.array([len(self._sizes)]), max(1, int(self._sizes.mean())), remote=remote)
-
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        return read_by_taking(self, np.arange(start, stop), self._sizes[start:stop], part_bytes)
+        rows, row_bytes = np.array([len(self._sizes)]), max(1, int(self._sizes.mean()))
+        self.layout = Layout(rows, row_bytes, remote=remote, random_access=True, file_per_row=True)
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         paths = PATH_BYTES * (stops - starts)

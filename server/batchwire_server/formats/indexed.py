@@ -38,8 +38,6 @@ class RecordPlaces(NamedTuple):
 class IndexedReader(Reader):
     """Each shard is one section. A subclass sets `format` and `columns`, and builds `take` on `places`."""
 
-    random_access = True
-
     def __init__(
         self,
         shards: Sequence[Shard],
@@ -61,6 +59,7 @@ class IndexedReader(Reader):
             np.array([len(own) for own in offsets], np.int64),
             max(record_bytes // max(len(self._offsets), 1), 1),
             remote=any(file.remote for file in self._files),
+            random_access=True,
         )
 
     def places(self, rows: np.ndarray) -> RecordPlaces:
@@ -72,10 +71,6 @@ class IndexedReader(Reader):
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return self._offsets[stops - 1] + self._rooms[stops - 1] - self._offsets[starts]
-
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        rows = np.arange(start, stop) + self.layout.section_starts[section]
-        return read_by_taking(self, rows, self.sizes(rows, rows + 1), part_bytes)
 
 
 class ScannedReader(IndexedReader):
@@ -93,7 +88,7 @@ class ScannedReader(IndexedReader):
         if not {shard.header["compression"] for shard in shards} <= {None, *CODECS}:
             raise ValueError("its compression is not known")
         if any(shard.header["compression"] for shard in shards):
-            self.layout, self.random_access = replace(self.layout, sequential=True), False
+            self.layout = replace(self.layout, sequential=True, random_access=False)
 
     @abstractmethod
     def decode(self, records: Sequence[memoryview]) -> Rows:

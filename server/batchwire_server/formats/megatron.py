@@ -156,7 +156,7 @@ def _read_index(entry: Entry, index: File, context: OpenContext) -> tuple[np.dty
 class MegatronReader(Reader):
     """Each shard is one section. Its index is read when a document of it is first wanted."""
 
-    format, random_access = "megatron", True
+    format = "megatron"
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self.shards, self._context = shards, replace(context, progress=Progress())
@@ -175,7 +175,7 @@ class MegatronReader(Reader):
         self.columns = chosen_columns(known, context, repr(shards[0].entry.path))
         files = [shard.entry.file for shard in shards]
         row_bytes = max(1, sum(file.size for file in files) // max(1, int(rows.sum())))
-        self.layout = Layout(rows, row_bytes, remote=any(file.remote for file in files))
+        self.layout = Layout(rows, row_bytes, remote=any(file.remote for file in files), random_access=True)
         self._offsets: dict[int, np.ndarray] = {}
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
@@ -201,10 +201,6 @@ class MegatronReader(Reader):
             _TOKENS: pa.Array.from_buffers(kind, len(rows), [None, pa.py_buffer(edges)], children=[values])
         }
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        rows = np.arange(start, stop) + self.layout.section_starts[section]
-        return read_by_taking(self, rows, self.sizes(rows, rows + 1), part_bytes)
-
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         (_, firsts, _), (_, lasts, lengths) = self._places(starts), self._places(stops - 1)
         return (lasts + lengths - firsts) * self._dtype.itemsize
@@ -212,7 +208,7 @@ class MegatronReader(Reader):
     def lengths(self, section: int, column: str) -> np.ndarray:
         return np.diff(self._offsets_of(section))
 
-    def joined(self) -> Reader:
+    def flattened(self) -> Reader:
         arrays = (
             stored_array(shard, Raw(dtype)) for shard, dtype in zip(self.shards, self._dtypes, strict=True)
         )

@@ -11,15 +11,11 @@ from batchwire_server.ops.stage import Binder, OpInput, Stage, unmarked
 def map_rows(op: ops.Map, given: OpInput) -> Stage:
     if given.bind_map is None:
         raise InvalidRequest(f"Map({op.f!r}) names a server's code, and inspect runs none. Leave it out.")
-    check_inputs(given)
-    return given.bind_map(op, replace(given, columns=unmarked(given.columns)))
-
-
-def check_inputs(given: OpInput) -> None:
     for column in given.columns:
         column_values.require_unpadded(given, column)  # or its width would depend on how the step was split
         if column.jagged:
             raise given.refuse(column, "Jagged has taken it, and must come after every Map.")
+    return given.bind_map(op, replace(given, columns=unmarked(given.columns)))
 
 
 BINDER = Binder(map_rows, varying=lambda op, after: None)

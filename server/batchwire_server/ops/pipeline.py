@@ -11,7 +11,7 @@ from batchwire._shared.columns import Column, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.registry import Registry
-from batchwire_server.base.rows import BadRows, Destinations, Kept, RowContext
+from batchwire_server.base.rows import BadRows, Destinations, Kept, RowContext, RowsWithKept
 from batchwire_server.ops.history import History
 from batchwire_server.ops.stage import (
     Binder,
@@ -163,9 +163,8 @@ class Pipeline:
                     self._links.append(_Link(place, stage, {}, place < private))
                     history = history.after(name, current, stage.columns, stage.writes, stage.cut)
                     current = stage.columns
-        self.columns = unmarked(current)
+        self.columns, self.history = unmarked(current), history
         self.per_step = any(link.stage.per_step for link in self._links)
-        self.last = self._links[-1].stage if self._links else None
         self.batched = any(link.stage.batched for link in self._links)
         self.waits_for = frozenset(pool for link in self._links for pool in link.stage.waits_for)
         untouched = self._share_out_destinations()
@@ -175,18 +174,11 @@ class Pipeline:
         self.keeps = self._keeping_stages()
         """By the op's place: the column that it `keeps` something of, where no earlier op changes that."""
 
-    def apply(
-        self,
-        rows: Rows,
-        context: RowContext,
-        out: Destinations,
-        *,
-        cropped: bool = False,
-        kept: Mapping[int, Kept] | None = None,
-    ) -> Rows:
-        """`out` is by final name, and `kept` by place. With `cropped`, `rows` hold just the `region`."""
+    def apply(self, rows: Rows, context: RowContext, out: Destinations, *, cropped: bool = False) -> Rows:
+        """`out` is by final name. With `cropped`, `rows` hold just the `region`."""
+        kept = rows.kept if isinstance(rows, RowsWithKept) else {}
         for link in self._links[1:] if cropped else self._links:
-            rows = link.apply(rows, context, out, kept.get(link.place) if kept else None)
+            rows = link.apply(rows, context, out, kept.get(link.place))
         return rows
 
     def hides(self, name: str) -> bool:

@@ -1,8 +1,8 @@
 """Which rows each rank gets at each step. Counts go in and row numbers come out, with no I/O.
 
 Saved states rest on every detail of an order, so none is ever changed. A new one is a new version, in a
-folder of its own beside `v1`, and a position says which version it belongs to. Version 1 is the usual
-one, 2 is for named mixes, and 3 for weighted shuffles. docs/order.md draws them.
+folder of its own beside `v1`, and a position says which version it belongs to. A dataset or mix names
+the order that it needs, and `NEW_JOBS` says which version serves that name. docs/order.md draws them.
 """
 
 from abc import ABC, abstractmethod
@@ -13,8 +13,8 @@ from typing import Protocol
 
 import numpy as np
 
-from batchwire import Dataset, Mix
 from batchwire._shared.batching import Batching
+from batchwire._shared.data.dataset import OrderName
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.registry import Registry
@@ -83,10 +83,10 @@ class MixedRows:
             found[window.source] = (*found.get(window.source, ()), window)
         return found
 
-    def places(self, source: int) -> np.ndarray:
-        """Where the rows of a dataset that is drawn on lie, ascending."""
+    def rows_of(self, source: int) -> np.ndarray:
+        """Those of one dataset that is drawn on."""
         by_source, edges = self._sorted
-        return by_source[edges[source] : edges[source + 1]]
+        return self.rows[by_source[edges[source] : edges[source + 1]]]
 
     @cached_property
     def _sorted(self) -> tuple[np.ndarray, list[int]]:
@@ -106,6 +106,8 @@ class Draw:
     by_dataset: "list[DrawnRows] | MixedRows"
     """A list of one, unless the data is a mix."""
     batch_rows: list[int]
+    positions: list[int]
+    """The position after each step."""
     fillers: list[int] = field(default_factory=list)
     """The places of rows that only stand in, so that ranks stay level."""
 
@@ -146,11 +148,6 @@ class Order(ABC):
         """`weights` is None unless the datasets are a mix. `rows` make an epoch."""
         self.layouts, self.weights, self.rows, self.inputs = layouts, weights, rows, inputs or OrderInputs()
 
-    @classmethod
-    @abstractmethod
-    def chosen_for(cls, data: Dataset | Mix) -> bool:
-        """Whether new jobs on this data get it. Data that a release has served must keep its order."""
-
     @abstractmethod
     def resolve(self, shuffle: pb.Shuffle) -> tuple[pb.Shuffle, list[str]]:
         """The shuffle with its defaults filled in, and warnings about it."""
@@ -180,6 +177,5 @@ ORDERS: Registry[int, type[Order]] = Registry(
     {1: "order.v1.order:OrderV1", 2: "order.v2.order:OrderV2", 3: "order.v3.order:OrderV3"}
 )
 
-
-def version_for(data: Dataset | Mix) -> int:
-    return max(version for version, order in ORDERS.items() if order.chosen_for(data))
+NEW_JOBS: dict[OrderName, int] = {"plain": 1, "mix": 1, "named mix": 2, "weighted": 3}
+"""The version that a new job gets, by the name of the order that its data asks for."""

@@ -10,13 +10,13 @@ from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext
-from batchwire_server.base.source import Hold, RowSource
+from batchwire_server.base.source import Source
 from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, ask, asker
 from batchwire_server.python.pool import WorkerPool
 
 
-class IndexableSource(RowSource, Hold):
-    """Every row is always within reach, so it is its own hold."""
+class IndexableSource(Source):
+    """Its workers make each row when it is taken."""
 
     def __init__(
         self,
@@ -43,15 +43,11 @@ class IndexableSource(RowSource, Hold):
             tried = min(rows, PROBED_ROWS)
             raise DataError(f"No row of the {pool.title} loads ({tried} tried). Row 0: {first}")
 
-    def hold(
-        self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
-    ) -> Hold:
-        return self
-
     def locate(self, row: int) -> str:
         return f"row {row} of the {self._pool.title}"
 
-    def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
+    def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
+        assert context
         if not self.columns:
             return {}
         common = asker(context), self._table.plain, self._selected

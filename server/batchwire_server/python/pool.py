@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from batchwire import DataError, Error, Unavailable
-from batchwire._shared.children.channel import POLL_S, new_shared_file
+from batchwire_server.python.channel import POLL_S, new_shared_file
 from batchwire._shared.data.dataset import DEFAULT_WORKERS
 from batchwire_server.base import counters, machine
 from batchwire_server.base.progress import Progress

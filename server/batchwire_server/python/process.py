@@ -14,7 +14,7 @@ import numpy as np
 
 from batchwire import DataError
 from batchwire._shared.children import start_child
-from batchwire._shared.children.channel import Channel, Mailbox, new_shared_file
+from batchwire_server.python.channel import Channel, Mailbox, new_shared_file
 from batchwire_server.python.worker import parcel
 
 _THREAD_COUNTS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"

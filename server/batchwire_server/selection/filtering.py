@@ -8,17 +8,22 @@ from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.selection import scans
 from batchwire_server.selection.conditions import Predicate
 from batchwire_server.selection.matches import ALL_KEPT, NONE_KEPT, Matches, marks
-from batchwire_server.selection.subsets import Subset
+from batchwire_server.selection.subsets import Subset, SubsetReader
+from batchwire_server.formats.capabilities import HasStatistics
 
 
 def matching(probe: Reader, filter: Filter, context: OpenContext, pairing: object) -> Subset:
     """`probe` reads the filter's columns."""
     by_text = context.rules is Rules.V1 and probe.format != "jsonl"
-    predicate = Predicate(filter, probe.columns, probe.date_partitions, json_by_text=by_text)
+    stored = probe
+    while isinstance(stored, SubsetReader):  # What is known of a whole section holds for some of its rows too.
+        stored = stored.inner
+    dates = stored.date_partitions if isinstance(stored, HasStatistics) else frozenset()
+    predicate = Predicate(filter, probe.columns, dates, json_by_text=by_text)
     purpose = (filter, pairing, "parsed") if predicate.parses_json else (filter, pairing)
 
     def match(section: int) -> bytes:
-        for known in probe.statistics(section):
+        for known in stored.statistics(section) if isinstance(stored, HasStatistics) else ():
             if (verdict := predicate.verdict(known)) is not None:
                 return ALL_KEPT if verdict else NONE_KEPT
         return marks(map(predicate.mask, scans.parts(probe, section, context)))

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from batchwire._shared.data.choices import Listed, Slice, Split
+from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing, Where
+from batchwire._shared.errors import InvalidRequest
+from batchwire_server.base.source import Source
 from batchwire_server.base.layout import Layout
 from batchwire_server.selection.choosing import arithmetic_subset
 from batchwire_server.selection.matches import Matches, marks
 from batchwire_server.selection.splitting import NamedShards, Side
-from batchwire_server.selection.subsets import Subset
+from batchwire_server.selection.subsets import Subset, SubsetSource
 
 _PIECE_ROWS = 1 << 20
 
@@ -64,3 +66,18 @@ class Narrowing:
                         start + count,
                     )
             yield mask
+
+
+def chosen_rows(source: Source, choices: Sequence[Choice]) -> Source:
+    """The rows of a Python source that its splits and selections keep."""
+    shards = NamedShards.of([""], np.array([0, source.layout.rows]))
+    narrowing = Narrowing(source.layout, lambda: shards)
+    for choice in choices:
+        if isinstance(choice, Where | Weighing) or (isinstance(choice, Split) and choice.by):
+            raise InvalidRequest(
+                "A filter, weights and a split `by` a column apply to files, not to a Python source."
+            )
+        narrowing.subsets.append(subset := narrowing.subset_for(choice))
+        source = SubsetSource(source, subset)
+        narrowing.splits += isinstance(choice, Split)
+    return source

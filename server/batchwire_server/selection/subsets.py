@@ -1,4 +1,4 @@
-"""Some of a reader's rows, in their order, and a reader of only those."""
+"""Some of a source's rows, in their order, and the wrappers that give only those."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -8,15 +8,24 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from batchwire import DataError
 from batchwire._shared.columns import Rows
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import KIB
-from batchwire_server.base.rows import BadRows, Destinations
-from batchwire_server.formats.reader import ColumnCost, Origin, Reader, runs
+from batchwire_server.base.rows import BadRows
+from batchwire_server.base.source import Source, Wrapper
+from batchwire_server.formats.capabilities import (
+    ColumnCost,
+    Columnar,
+    HasLengths,
+    HasRegions,
+    TakeRegion,
+    column_costs,
+)
+from batchwire_server.formats.reader import Reader
 from batchwire_server.storage import Storage
 
 _SKIPPED_BYTES = 32 * KIB  # between one kept row and the next, past which reading single rows is quicker
-_MAPPED_SHARE = 0.25  # of the rows, below which mapping the files would be mostly in vain
 
 
 class Subset(ABC):
@@ -40,109 +49,81 @@ class Subset(ABC):
         """Equal, in any process, only where the same rows of a section are kept."""
 
 
-class SubsetReader(Reader):
-    def __init__(self, inner: Reader, subset: Subset) -> None:
-        self._inner, self._subset = inner, subset
-        self.layout = replace(inner.layout, section_rows=subset.layout.section_rows)
-        self.format, self.columns, self.shards = inner.format, inner.columns, inner.shards
-        self.random_access, self.file_per_row, self.flat = inner.random_access, inner.file_per_row, inner.flat
-        self.warnings, self.first_sections = inner.warnings, inner.first_sections
-        self.date_partitions, self.classes = inner.date_partitions, inner.classes
+class SubsetSource(Wrapper):
+    """The rows that a filter, a split or a selection keeps."""
+
+    def __init__(self, inner: Source, subset: Subset) -> None:
+        super().__init__(inner)
+        self.subset, self.layout = subset, replace(inner.layout, section_rows=subset.layout.section_rows)
         if self.layout.rows < inner.layout.rows:  # the nulls that statistics show may be among those dropped
             self.columns = tuple(replace(column, has_nulls=False) for column in inner.columns)
-        if self.layout.rows >= _MAPPED_SHARE * inner.layout.rows:
-            self.maps = inner.maps
+
+    def inner_rows(self, rows: np.ndarray) -> np.ndarray:
+        return self.subset.rows(rows)
+
+
+class SubsetReader(SubsetSource, Reader):
+    """The same of a reader, so that the rows left out are dropped as they are read, and never cached."""
+
+    inner: Reader
+
+    def __init__(self, inner: Reader, subset: Subset) -> None:
+        super().__init__(inner, subset)
+        self.format, self.shards, self.first_sections = inner.format, inner.shards, inner.first_sections
+        self.warnings, self.classes = inner.warnings, inner.classes
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start == stop:
             return
         if self._keeps_all(section):
-            yield from self._inner.read(section, start, stop, part_bytes)
+            yield from self.inner.read(section, start, stop, part_bytes)
             return
         if self.layout.sequential:
-            first, last = 0, int(self._inner.layout.section_rows[section]) - 1
+            first, last = 0, int(self.inner.layout.section_rows[section]) - 1
         else:
-            ends = self._subset.rows(self.layout.section_starts[section] + np.array([start, stop - 1]))
-            first, last = (ends - self._inner.layout.section_starts[section]).tolist()
+            ends = self.subset.rows(self.layout.section_starts[section] + np.array([start, stop - 1]))
+            first, last = (ends - self.inner.layout.section_starts[section]).tolist()
         skipped = (last + 1 - first - (stop - start)) * self.layout.row_bytes
-        if self.random_access and not self.layout.sequential and skipped > (stop - start) * _SKIPPED_BYTES:
-            yield from self._read_singly(section, start, stop, part_bytes)
-            return
-        try:
-            for part in self._inner.read(section, first, last + 1, part_bytes):
-                mask = self._subset.mask(
-                    section, first, min(first + len(part[self.columns[0].name]), last + 1)
-                )
-                first += len(mask)
-                if mask.any():
-                    yield {name: _where(values, mask) for name, values in part.items()}
-                    start += int(mask.sum())
-        except BadRows:
-            if not self.random_access:
-                raise
-            # The bad row may be one that is not kept.
-            yield from self._read_singly(section, start, stop, part_bytes)
-
-    def _read_singly(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        rows = self.layout.section_starts[section] + np.arange(start, stop)
-        sizes = self.sizes(rows, rows + 1)
-        dense_bytes = sum(column.row_bytes for column in self.columns if column.fixed)
-        sizes = np.full(len(rows), self.layout.row_bytes) if sizes is None else sizes + dense_bytes
-        for run in runs(np.maximum(sizes, KIB), part_bytes):
-            yield self.take(rows[run], {})
+        if not self.layout.random_access or skipped <= (stop - start) * _SKIPPED_BYTES:
+            try:
+                for part in self.inner.read(section, first, last + 1, part_bytes):
+                    count = len(part[self.columns[0].name])
+                    mask = self.subset.mask(section, first, min(first + count, last + 1))
+                    first += len(mask)
+                    if mask.any():
+                        yield {name: _where(values, mask) for name, values in part.items()}
+                        start += int(mask.sum())
+                return
+            except DataError:  # The bad row may be one that is not kept.
+                if not self.layout.random_access:
+                    raise
+        yield from super().read(section, start, stop, part_bytes)
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
-        """Exact for single rows. A longer range gets its share of the stretch that it lies in."""
-        if not self.random_access or all(column.fixed for column in self.columns):
-            return None
-        firsts, ends = self._subset.rows(starts), self._subset.rows(stops - 1) + 1
-        sizes = self._inner.sizes(firsts, ends)
-        return None if sizes is None else sizes // (ends - firsts) * (stops - starts)
-
-    def column_costs(self, section: int) -> dict[str, ColumnCost]:
-        return self._inner.column_costs(section)
-
-    def narrowed(self, names: Sequence[str]) -> Reader:
-        narrow = copy.copy(self)
-        narrow._inner = self._inner.narrowed(names)
-        narrow.columns = narrow._inner.columns
-        return narrow
-
-    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        return self._inner.take(self._subset.rows(rows), out)
-
-    def take_mapped(self, rows: np.ndarray, out: Destinations) -> Rows:
-        return self._inner.take_mapped(self._subset.rows(rows), out)
-
-    def extents(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        return self._inner.extents(self._subset.rows(starts), self._subset.rows(stops - 1) + 1)
-
-    def region_saves(self, column: str, shape: Sequence[int]) -> bool:
-        return self._inner.region_saves(column, shape)
-
-    def take_region(
-        self, column: str, rows: np.ndarray, starts: np.ndarray, shape: Sequence[int]
-    ) -> np.ndarray:
-        return self._inner.take_region(column, self._subset.rows(rows), starts, shape)
-
-    def element_count(self, section: int, column: str) -> int | None:
-        return self._inner.element_count(section, column) if self._keeps_all(section) else None
-
-    def lengths(self, section: int, column: str) -> np.ndarray | None:
-        lengths = self._inner.lengths(section, column)
-        return None if lengths is None else lengths[self._subset.mask(section, 0, len(lengths))]
+        return super().sizes(starts, stops) if self.layout.random_access else None
 
     def section_key(self, section: int, storage: Storage | None) -> str:
-        return f"{self._inner.section_key(section, storage)}/{self._subset.key(section)}"
+        return f"{self.inner.section_key(section, storage)}/{self.subset.key(section)}"
 
-    def origins(self, row: int) -> list[Origin]:
-        return self._inner.origins(int(self._subset.rows(np.array([row]))[0]))
+    def column_costs(self, section: int) -> dict[str, ColumnCost]:
+        return column_costs(self.inner, section)
 
-    def locate(self, row: int) -> str:
-        return self._inner.locate(int(self._subset.rows(np.array([row]))[0]))
+    def narrowed(self, names: Sequence[str]) -> Reader:
+        assert isinstance(self.inner, Columnar)
+        return SubsetReader(self.inner.narrowed(names), self.subset)
+
+    def region(self, column: str, shape: Sequence[int]) -> TakeRegion | None:
+        take = self.inner.region(column, shape) if isinstance(self.inner, HasRegions) else None
+        return take and (lambda rows, starts: take(self.subset.rows(rows), starts))
+
+    def lengths(self, section: int, column: str) -> np.ndarray | int | None:
+        known = self.inner.lengths(section, column) if isinstance(self.inner, HasLengths) else None
+        if isinstance(known, np.ndarray):
+            return known[self.subset.mask(section, 0, len(known))]
+        return known if self._keeps_all(section) else None
 
     def _keeps_all(self, section: int) -> bool:
-        return bool(self.layout.section_rows[section] == self._inner.layout.section_rows[section])
+        return bool(self.layout.section_rows[section] == self.inner.layout.section_rows[section])
 
 
 def _where(values: np.ndarray | pa.Array, mask: np.ndarray) -> np.ndarray | pa.Array:

@@ -42,7 +42,7 @@ class PreparedLoader:
         """`to_inputs` is given each step's rows, and their columns or what the loader's `collate_fn` made."""
         if not isinstance(loader, Loader):
             raise TypeError(f"Expected a batchwire.Loader, not {type(loader).__name__}.")
-        options = loader._tracker.options
+        options = loader._driver.options
         if options.output not in ("numpy", "torch"):
             raise ValueError(f'Hugging Face needs tensors, so use output="torch", not {options.output!r}.')
         if loader.rows_per_step == 1 and options.batch_size is None:
@@ -54,17 +54,18 @@ class PreparedLoader:
         """The latest step's rows. A filler is among them only if it is alone."""
 
     def __iter__(self) -> Iterator[Any]:
-        tracker, state = self.loader._tracker, self._accelerator.gradient_state
+        driver, state = self.loader._driver, self._accelerator.gradient_state
         steps, self.end_of_dataloader = _RealSteps(self), False
         state._add_dataloader(self)
         try:
             for inputs in steps:
-                run, session = tracker.run, tracker.session
-                assert run and session
+                session = driver.session
+                assert session and session.run
+                run = session.run
                 # An iterable's end is known only by asking for more.
                 self.end_of_dataloader = run.peek() is None if session.is_iterable else run.finished
                 yield send_to_device(
-                    inputs, self._accelerator.device, non_blocking=tracker.options.pin_memory
+                    inputs, self._accelerator.device, non_blocking=driver.options.pin_memory
                 )
         finally:
             state._remove_dataloader(self)
@@ -85,19 +86,19 @@ class PreparedLoader:
 
     @property
     def has_state(self) -> bool:
-        return not self.loader._tracker.current().is_iterable
+        return not self.loader._driver.current().is_iterable
 
     @property
     def has_collate_fn(self) -> bool:
-        return self.loader._tracker.options.collate_fn is not None
+        return self.loader._driver.options.collate_fn is not None
 
     @property
     def steps_done(self) -> int:
         """Of the present epoch, as if it had all been read at this batch size and world size."""
-        tracker = self.loader._tracker
+        driver = self.loader._driver
         if self.loader.batch_sampler is not None:  # whose position counts its batches
-            return tracker.position().consumed // tracker.options.batches_per_step
-        return len(self.loader) - tracker.current().schedule.steps_left(tracker.position())
+            return driver.cursor.position.consumed // driver.options.batches_per_step
+        return len(self.loader) - driver.current().schedule.steps_left(driver.cursor.position)
 
     @property
     def dataset(self) -> NoReturn:
@@ -115,7 +116,7 @@ class PreparedLoader:
     def gather(self, data: Any, use_gather_object: bool = False) -> Any:
         """What all the ranks made of this step's real rows, however many each has."""
         assert self.batch is not None
-        real, rank = bool(self.batch.valid.any()), self.loader._tracker.ranks()[0]
+        real, rank = bool(self.batch.valid.any()), self.loader._driver.ranks()[0]
         if use_gather_object or not _all_tensors(data):
             # Processes that share a rank have the same rows, so each rank counts once.
             by_rank = dict(gather_object([(rank, data if real else [])]))
@@ -136,11 +137,11 @@ class PreparedLoader:
         return torch.cat([by_rank[rank] for rank in sorted(by_rank)])
 
     def _check_ranks(self) -> None:
-        accelerator, tracker = self._accelerator, self.loader._tracker
+        accelerator, driver = self._accelerator, self.loader._driver
         sharing = _processes_per_batch(accelerator)
         wanted = accelerator.process_index // sharing, accelerator.num_processes // sharing
-        found = tracker.ranks()
-        reads_alone = sharing == 1 and tracker.options.rank is not None and found == (0, 1)
+        found = driver.ranks()
+        reads_alone = sharing == 1 and driver.options.rank is not None and found == (0, 1)
         if found != wanted and not reads_alone and accelerator.distributed_type != "MEGATRON_LM":
             raise ValueError(
                 f"The loader reads as rank {found[0]} of {found[1]}, but Accelerate gives each batch to "
@@ -163,11 +164,11 @@ class _RealSteps(StepIterator):
     """Makes each step a model's inputs, before it counts as handed over."""
 
     def __init__(self, prepared: PreparedLoader) -> None:
-        super().__init__(prepared.loader._tracker, repeats=False, until=None)
+        super().__init__(prepared.loader._driver, repeats=False, until=None)
         self._prepared = prepared
 
     def _payload(self, session: Session, step: Step) -> Any:
-        prepared, options, (send, receive) = self._prepared, self._tracker.options, session.output
+        prepared, options, (send, receive) = self._prepared, self._driver.options, session.output
         batch, payload = step.batch, step.payload
         if step.fillers:
             batch = batch._only(np.flatnonzero(batch.valid) if step.rows else np.zeros(1, np.int64))

@@ -16,7 +16,7 @@ from batchwire._loader.options import Options
 from batchwire._loader.sampler import SamplerEpoch
 from batchwire._loader.saving.earlier_rules import spell_out_earlier_defaults
 from batchwire._loader.saving.state import Sampling, StateBasis
-from batchwire._loader.tracker import Tracker
+from batchwire._loader.driver import Driver
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.data.choices import Listed, Slice, Split, Weighing
 from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
@@ -28,17 +28,29 @@ from batchwire._shared.spec import Shuffle
 from batchwire._shared.user_code import WorkerInfo, worker_info
 
 VERSION = 3
-_POSITIONS = ("position", "loaded", "saved")  # a cursor's attributes that hold one
+
+
+class _StoredCursor:
+    """Takes the attributes that format 1 stored of a cursor."""
+
+    position, saved, _picked_since_load = Position(), None, None
+
+
+def _stored_loader(options: Options, cwd: str, cursor: _StoredCursor, loaded: Any) -> Driver:
+    """What format 1 calls to make its loader."""
+    spell_out_earlier_defaults(options)
+    return Driver(options, cwd, _cursor(cursor.position, cursor.saved, cursor._picked_since_load), loaded)
+
 
 _HELD_BY_DATASETS = (ColumnSources, PythonSource, Rules, Listed, Slice, Split, Weighing)
 
 _STORED_NAMES: dict[str, dict[str, Any]] = {
     "_batch": {"Batch": Batch, "Form": BatchForm, "as_tuple": as_tuple},
     "_columns": {"Column": Column, "Kind": Kind},
-    "_core": {"Core": Tracker},
+    "_core": {"Core": _stored_loader},
     "_dataset": {cls.__name__: cls for cls in (*_HELD_BY_DATASETS, Dataset, Mix, Pack)},
     "_options": {"Options": Options, "Shuffle": Shuffle},
-    "_position": {"Cursor": Cursor, "Grain": PlanGrain, "Lanes": Lanes, "Position": Position},
+    "_position": {"Cursor": _StoredCursor, "Grain": PlanGrain, "Lanes": Lanes, "Position": Position},
     "_server": {"Server": Server, "TLS": TLS},
     "_state": {"Identity": StateBasis},
     "_worker_info": {"WorkerInfo": WorkerInfo, "worker_info": worker_info},
@@ -50,37 +62,39 @@ for _held in _HELD_BY_DATASETS:  # these private classes go on being stored unde
     _held.__module__ = "batchwire._dataset"
 
 
-def dumps(tracker: Tracker, *, with_token: bool) -> bytes:
+def dumps(driver: Driver, *, with_token: bool) -> bytes:
     """A pickle may end up in a checkpoint, so by default it holds no token, though it may hold a token's
     path."""
     import cloudpickle  # which takes lambdas, and classes from a notebook
 
-    options, cwd, cursor, pinned, sampler_epoch = tracker.copy_arguments()
+    options, (cursor, pinned) = driver.options, driver.for_copy()
     if isinstance(options.server.token, str) and not with_token:
         options = replace(options, server=replace(options.server, token=None))
     plain = {
         "version": VERSION,
         "options": vars(options) | {"rules": int(options.rules)},
-        "cwd": cwd,
-        "cursor": {name: (held := getattr(cursor, name)) and _plain(held) for name in _POSITIONS}
-        | {"_picked_since_load": cursor._picked_since_load},
+        "cwd": driver.cwd,
+        "cursor": {
+            "position": _plain(cursor.position),
+            "saved": cursor.saved and _plain(cursor.saved),
+            "_picked_since_load": cursor.picked_epoch,
+        },
         "pinned": pinned and [_plain(part) for part in pinned],
-        "sampler_epoch": asdict(sampler_epoch),
+        "sampler_epoch": asdict(driver.sampler.epoch) if driver.sampler else {},
     }
     return cloudpickle.dumps(plain)
 
 
-def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
-    if isinstance(plain, Tracker):  # format 1
-        spell_out_earlier_defaults(plain.options)
+def loader_from_plain(plain: dict[str, Any] | Driver) -> Driver:
+    if isinstance(plain, Driver):  # format 1
         return plain
     if plain["version"] > VERSION:
         raise Error(
             f"This loader was pickled in format {plain['version']}, by a newer Batchwire. Upgrade it here."
         )
-    cursor, pinned = Cursor(), None
-    for name, value in plain["cursor"].items():
-        setattr(cursor, name, _position(value) if name in _POSITIONS and value else value)
+    stored, pinned = plain["cursor"], None
+    saved = stored["saved"] and _position(stored["saved"])
+    cursor = _cursor(_position(stored["position"]), saved, stored["_picked_since_load"])
     if plain["pinned"]:
         basis, position = plain["pinned"]
         sampling = basis["sampling"] and Sampling(**basis["sampling"])
@@ -91,7 +105,17 @@ def loader_from_plain(plain: dict[str, Any] | Tracker) -> Tracker:
     named = choose_server(None) if options.server.address and not options.server.token else None
     if named and named.address == options.server.address:  # the environment's token is for that server alone
         options = replace(options, server=replace(options.server, token=named.token))
-    return Tracker(options, plain["cwd"], cursor, pinned, SamplerEpoch(**plain["sampler_epoch"]))
+    return Driver(options, plain["cwd"], cursor, pinned, SamplerEpoch(**plain["sampler_epoch"]))
+
+
+def _cursor(position: Position, saved: Position | None, picked_epoch: int | None) -> Cursor:
+    """A stored cursor is unread: it has loaded a state, or stands at the start of an epoch."""
+    cursor = Cursor()
+    if saved:
+        cursor.load(saved)
+    if (epoch := picked_epoch if saved else position.epoch) is not None:
+        cursor.set_epoch(epoch)
+    return cursor
 
 
 def _position(fields: dict[str, Any]) -> Position:

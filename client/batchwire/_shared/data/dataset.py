@@ -288,6 +288,16 @@ def rules_of(data: Dataset | Mix) -> Rules:
     return min(dataset._rules for dataset in datasets_of(data))
 
 
+OrderName = Literal["plain", "mix", "named mix", "weighted"]
+
+
+def order_name(data: Dataset | Mix) -> OrderName:
+    """The kind of order that it needs. Each kind has versions of its own, so a new one changes no other."""
+    if isinstance(data, Mix):
+        return "named mix" if source_names(data) else "mix"
+    return "weighted" if weighing_of(data) else "plain"
+
+
 def weighing_of(dataset: Dataset) -> Weighing | None:
     return next((choice for choice in dataset._choices if isinstance(choice, Weighing)), None)
 

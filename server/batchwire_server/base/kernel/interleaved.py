@@ -1,5 +1,6 @@
 """Records: each row's fixed-size columns side by side, so that a shuffled read touches memory once."""
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -39,15 +40,12 @@ def interleave(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
 class InterleavedRows:
     """Runs of records that lie anywhere in memory, addressed by row number."""
 
-    def __init__(self, starts: Sequence[int], parts: Sequence[np.ndarray], stride: int) -> None:
-        """`starts` ascend, and are the row numbers of each (rows, stride) part's first record."""
-        if not all(part.flags.c_contiguous and part.shape[1] == stride for part in parts):
-            raise ValueError("Records must be contiguous, and of one stride.")
-        self._parts, self._stride = parts, stride
-        self._table = np.array(
-            [(start, start + len(part), _address(part)) for start, part in zip(starts, parts, strict=True)],
-            np.int64,
-        ).reshape(-1, 3)
+    def __init__(self, table: np.ndarray, stride: int) -> None:
+        """Each row of the int64 `table` is a run's first row, the row after its last, and its address.
+
+        The rows ascend. The caller keeps the memory alive.
+        """
+        self._table, self._stride = np.ascontiguousarray(table), stride
 
     def gather(self, rows: np.ndarray, fields: Sequence[Field]) -> None:
         """Fill every field with these rows, in this order. A row that no part holds is an IndexError."""
@@ -72,7 +70,9 @@ class InterleavedRows:
         edges = [*firsts.tolist(), len(rows)]
         for number, first, last in zip(numbers.tolist(), edges, edges[1:], strict=False):
             places = by_part[first] if last - first == 1 else by_part[first:last]
-            out[places] = self._parts[number][local[places]]
+            start, stop, address = self._table[number].tolist()
+            run = (ctypes.c_ubyte * ((stop - start) * self._stride)).from_address(address)
+            out[places] = np.ndarray((stop - start, self._stride), np.uint8, run)[local[places]]
 
 
 def _address(array: np.ndarray) -> int:

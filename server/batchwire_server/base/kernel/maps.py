@@ -56,21 +56,3 @@ class MapTable:
         """
         rows = np.ascontiguousarray(rows, np.int64)
         return CopyOutcome(self._module.copy_rows(self._table, sections, rows, out))
-
-    @staticmethod
-    def copy_together(
-        tables: Sequence["MapTable | int"], rows: np.ndarray, wanted: Sequence[tuple[np.ndarray, np.ndarray]]
-    ) -> bool:
-        """Whether `copy` of each (sections, out) succeeds, with the tables' files numbered end to end.
-
-        A number stands for so many files that are not mapped.
-        """
-        assert _mapped
-        # `join` keeps the GIL, so it sees no file half added. `tables` keeps the files mapped.
-        joined = b"".join(
-            [np.zeros((t, 6), np.int64).data if isinstance(t, int) else t._table.data for t in tables]
-        )
-        rows = np.ascontiguousarray(rows, np.int64)
-        return all(
-            _mapped.copy_rows(joined, sections, rows, out) == CopyOutcome.COPIED for sections, out in wanted
-        )

@@ -1,6 +1,6 @@
-"""How rows get from a reader to a stream, within the memory budget.
+"""Decoded blocks, and the memory budget that they and all else must keep to.
 
-A `FileSource` gives a stream a hold on the rows that it will need. `read_policy` decides whether those are
-read row by row, or loaded as `blocks`. A block is kept as `parts`, in memory as far as the `budget` allows,
-and else in a `spill` file. `idlers` are the streams that give their memory up first.
+`blocks` is the cache itself. A block is loaded by `decoding`, and kept as `parts`: in memory as far as the
+`budget` allows, and else in a `spill` file. `op_cache` has what ops keep between epochs, in the memory that
+blocks leave. When memory runs short, `idle_streams` are the first to give theirs up.
 """

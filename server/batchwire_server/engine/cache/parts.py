@@ -1,5 +1,6 @@
 """Decoded rows as the cache keeps them, and gathering from many such parts at once."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -56,7 +57,7 @@ class Part:
         if codec := _codec(groups):
             others, places = codec.pack(others)
             dense.append(kernel.as_bytes(places))
-        return cls(start, count, kernel.interleave(dense, count), others, sizes)
+        return cls(start, count, np.ascontiguousarray(kernel.interleave(dense, count)), others, sizes)
 
     @property
     def memory_bytes(self) -> int:
@@ -65,10 +66,11 @@ class Part:
             return arrays
         return arrays + self.others.get_total_buffer_size() + ARRAY_BYTES * self.others.num_columns
 
-    def moved(self, rows: int) -> "Part":
-        """The same rows, with this much added to their numbers."""
-        sizes = None if self.sizes is None else self.sizes + np.array([[rows], [0]])
-        return Part(self.start + rows, self.count, self.records, self.others, sizes)
+    @cached_property
+    def entry(self) -> bytes:
+        """Its row in a `Gatherer`'s table: its first row, the row after its last, and its two arrays' places."""
+        places = _place_of(self.records) + _place_of(self.others)
+        return np.array([self.start, self.start + self.count, *places], np.int64).tobytes()
 
     def spilled(self, spill: Spill) -> "Part":
         part = self
@@ -81,22 +83,20 @@ class Part:
         return part
 
 
-class Whereabouts:
+def _place_of(array: object) -> list[int]:
+    """Its address, its size, and the descriptor and the offset of its spill file, or -1 and 0."""
+    if isinstance(array, SpillExtent):
+        return [array.file.address and array.file.address + array.offset, array.nbytes, array.file.fd, array.offset]
+    return [array.ctypes.data, array.nbytes, -1, 0] if isinstance(array, np.ndarray) else [0, 0, -1, 0]
+
+
+class Locations:
     """Where one array of each part lies: in memory, or in a spill file. The parts keep them there."""
 
-    def __init__(self, arrays: Sequence[np.ndarray | SpillExtent], most_mapped_bytes: int) -> None:
-        files: dict[int, int] = {}
-        table = []
-        for array in arrays:
-            if isinstance(array, SpillExtent):
-                file = array.file
-                address = file.address and file.address + array.offset
-                table.append((address, array.nbytes, files.setdefault(file.fd, len(files)), array.offset))
-            else:
-                table.append((array.ctypes.data, array.nbytes, -1, 0))
-        self.files = list(files)
-        self.addresses, self.nbytes, self._file, self._offset = np.array(table, np.int64).reshape(-1, 4).T
+    def __init__(self, places: np.ndarray, most_mapped_bytes: int) -> None:
+        self.addresses, self.nbytes, self._file, self._offset = places.T
         spilled = self._file >= 0
+        self.any_spilled = bool(spilled.any())
         self._mapped = most_mapped_bytes > 0 and bool(self.addresses[spilled].all())
         # Pages that are read through a map stay in the process's resident size until their part goes.
         self._modest = self.nbytes[spilled].sum() <= most_mapped_bytes
@@ -113,9 +113,10 @@ class Whereabouts:
     def read(self, part: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """These stretches of spilled arrays, one after another."""
         out = np.empty(lengths.sum(), np.uint8)
-        ranges = [self._file[part], self._offset[part] + starts, lengths, lengths.cumsum() - lengths]
+        fds, numbers = np.unique(self._file[part], return_inverse=True)
+        ranges = [numbers, self._offset[part] + starts, lengths, lengths.cumsum() - lengths]
         with counters.waiting_for_storage():
-            kernel.read_ranges(self.files, [(0, 0)] * len(self.files), np.stack(ranges, 1), out)
+            kernel.read_ranges(fds.tolist(), [(0, 0)] * len(fds), np.stack(ranges, 1), out)
         return out
 
 
@@ -124,12 +125,19 @@ class Gatherer:
 
     def __init__(self, groups: ColumnGroups, parts: Sequence[Part], most_mapped_bytes: int = 0) -> None:
         """`most_mapped_bytes` bounds the spilled rows that are read through maps, unless they are small."""
-        self._most_mapped_bytes = most_mapped_bytes
-        self._groups, self._parts = groups, sorted(parts, key=lambda part: part.start)
-        self._starts = np.array([part.start for part in self._parts], np.int64)
-        self._counts = np.array([part.count for part in self._parts], np.int64)
+        self._groups, self._parts = groups, sorted(parts, key=operator.attrgetter("start"))
         self._codec = _codec(groups)
         self._stride = groups.stride + (PLACE.itemsize if self._codec else 0)
+        table = np.frombuffer(b"".join([part.entry for part in self._parts]), np.int64).reshape(-1, 10)
+        self._starts, self._stops = table[:, :2].T.copy()
+        self._records = Locations(table[:, 2:6], most_mapped_bytes)
+        self._packed = Locations(table[:, 6:], most_mapped_bytes)
+        self._memory = kernel.InterleavedRows(table[self._records.addresses != 0, :3], self._stride)
+        """The records that are in memory or mapped."""
+
+    def holds(self, rows: np.ndarray) -> bool:
+        part = self._starts.searchsorted(rows, "right") - 1
+        return bool(self._parts) and bool(((part >= 0) & (rows < self._stops[part])).all())
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         found: Rows = {column.name: destination(out, column, len(rows)) for column in self._groups.dense}
@@ -159,38 +167,18 @@ class Gatherer:
     def _size_changes(self) -> np.ndarray:
         return np.concatenate([part.sizes for part in self._parts if part.sizes is not None], axis=1)
 
-    @cached_property
-    def _records(self) -> Whereabouts:
-        return Whereabouts([part.records for part in self._parts], self._most_mapped_bytes)
-
-    @cached_property
-    def _packed(self) -> Whereabouts:
-        packed = [part.others for part in self._parts if part.others is not None]
-        return Whereabouts(packed, self._most_mapped_bytes)
-
-    @cached_property
-    def _memory(self) -> kernel.InterleavedRows:
-        """The records that are in memory or mapped."""
-        held = {}
-        for part in self._parts:
-            if isinstance(part.records, np.ndarray):
-                held[part.start] = part.records
-            elif part.records.file.address:
-                held[part.start] = np.ndarray((part.count, self._stride), np.uint8, part.records.view())
-        return kernel.InterleavedRows(list(held), list(held.values()), self._stride)
-
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         part = self._starts.searchsorted(rows, "right") - 1
-        local = rows - self._starts[part]
-        if (part < 0).any() or (local >= self._counts[part]).any():
+        if (part < 0).any() or (rows >= self._stops[part]).any():
             raise IndexError("A row is not among the parts.")
-        return part, local
+        return part, rows - self._starts[part]
 
     def _gather(self, rows: np.ndarray, fields: Sequence[tuple[int, np.ndarray]]) -> None:
-        if self._records.files:
+        if self._records.any_spilled:
             part, local = self._locate(rows[_sample(len(rows))])
             if not self._records.at_hand(part, local * self._stride, self._stride):
-                records = kernel.InterleavedRows([0], [self._read_records(rows)], self._stride)
+                read = self._read_records(rows)
+                records = kernel.InterleavedRows(np.array([[0, len(rows), read.ctypes.data]]), self._stride)
                 records.gather(np.arange(len(rows)), fields)
                 return
         self._memory.gather(rows, fields)
@@ -212,7 +200,7 @@ class Gatherer:
         if (starts + lengths > packed.nbytes[part]).any():
             raise IndexError("A row lies outside its part.")
         addresses, sample = packed.addresses[part] + starts, _sample(len(rows))
-        if packed.files and not packed.at_hand(part[sample], starts[sample], lengths.mean()):
+        if packed.any_spilled and not packed.at_hand(part[sample], starts[sample], lengths.mean()):
             spilled = packed.spilled(part)
             read = packed.read(part[spilled], starts[spilled], lengths[spilled])
             addresses[spilled] = read.ctypes.data + lengths[spilled].cumsum() - lengths[spilled]

@@ -24,7 +24,7 @@ from batchwire._shared.position import short_hash
 from batchwire_server.base.limits import KIB
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.census import Census
-from batchwire_server.engine.datasets.chosen_source import ChosenSource
+from batchwire_server.base.source import Wrapper
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles
 from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.selection import scans
@@ -91,7 +91,7 @@ def fingerprint(
         "weights": [units, rows] if weights else datasets[0].weights_hash,
     }
     # All that a state can know of a Python object, besides its length.
-    if objects := [_columns_hash(dataset.source.columns) for dataset in datasets if not dataset.files]:
+    if objects := [columns_hash(dataset.source.columns) for dataset in datasets if not dataset.files]:
         parts["columns"] = objects
     return {name: short_hash(part) for name, part in parts.items()}
 
@@ -188,12 +188,12 @@ def _compact_hash(value: object) -> str:
 
 def _length_hash(indexable: OpenDataset) -> str:
     source = indexable.source
-    while isinstance(source, ChosenSource):
-        source = source.whole
+    while isinstance(source, Wrapper):
+        source = source.inner
     return short_hash(["indexable", source.layout.rows])
 
 
-def _columns_hash(columns: Sequence[Column]) -> str:
+def columns_hash(columns: Sequence[Column]) -> str:
     return short_hash([[column.name, _spelt_type(column)] for column in columns])
 
 
@@ -206,7 +206,7 @@ def _spelt_type(column: Column) -> str:
 
 
 def _spelt_definition(spec: Dataset, columns: Sequence[Column]) -> list[Any]:
-    spelt = [spec.columns, list(map(_spelt_op, spec.ops)), spec.on_error, _columns_hash(columns)]
+    spelt = [spec.columns, list(map(_spelt_op, spec.ops)), spec.on_error, columns_hash(columns)]
     pack = spec.pack
     return [*spelt, repr((pack.pads, pack.positions, pack.segments))] if pack else spelt
 

@@ -1,5 +1,6 @@
 """One dataset, ready to give rows: its source, its ops, and what it does about bad rows."""
 
+import contextlib
 import logging
 import time
 from collections import Counter
@@ -24,14 +25,13 @@ from batchwire_server.base.rows import (
     kind_of,
     without_bad_rows,
 )
-from batchwire_server.base.source import Hold, RowSource
+from batchwire_server.base.source import Origin, Source
 from batchwire_server.discovery.inventory import Inventory
-from batchwire_server.engine.datasets.chosen_source import ChosenSource
-from batchwire_server.engine.datasets.keeping import Keeping
+from batchwire._shared.finishing import FinishOnTrainer
+from batchwire_server.engine.sources.cropped import Cropped
 from batchwire_server.formats import Reader
 from batchwire_server.formats.classes import FieldPath, Numbering
 from batchwire_server.formats.indexed import IndexedReader
-from batchwire_server.formats.reader import Origin
 from batchwire_server.ops import Pipeline
 from batchwire_server.order.v3.row_shares import RowShares
 from batchwire_server.selection import Selection
@@ -59,25 +59,32 @@ class Transformed:
     seconds: Seconds
 
 
-def hold_first_rows(source: RowSource, progress: Progress) -> Iterator[tuple[Hold, np.ndarray, RowContext]]:
+@contextlib.contextmanager
+def held(source: Source, starts: np.ndarray, stops: np.ndarray, progress: Progress) -> Iterator[None]:
+    """Within it, each row of `starts` can be taken."""
+    release = source.hold(starts, stops, owner=progress, first=starts)
+    try:
+        source.wait(starts, progress)
+        yield
+    finally:
+        if release:
+            release()
+
+
+def hold_first_rows(source: Source, progress: Progress) -> Iterator[tuple[np.ndarray, RowContext]]:
     """The dataset's first rows, one at a time, each ready to take."""
-    for number in range(min(SAMPLE_ROWS, source.layout.rows)):
-        row = np.array([number])
-        hold = source.hold(row, row + 1, owner=progress, first=row)
-        try:
-            hold.wait(row, progress)
-            yield hold, row, RowContext(scramble(0, row), progress)
-        finally:
-            hold.release()
+    for row in np.arange(min(SAMPLE_ROWS, source.layout.rows))[:, None]:
+        with held(source, row, row + 1, progress):
+            yield row, RowContext(scramble(0, row), progress)
 
 
-def first_rows_of(source: RowSource, progress: Progress) -> Callable[[], Iterator[tuple[Rows, RowContext]]]:
+def first_rows_of(source: Source, progress: Progress) -> Callable[[], Iterator[tuple[Rows, RowContext]]]:
     """For ops that learn their output's types from a row."""
 
     def sample() -> Iterator[tuple[Rows, RowContext]]:
-        for hold, row, context in hold_first_rows(source, progress):
+        for row, context in hold_first_rows(source, progress):
             try:
-                yield hold.take(row, context, {}), context
+                yield source.take(row, {}, context), context
             except BadRows:
                 continue
 
@@ -112,33 +119,21 @@ class OpenFiles:
 class OpenDataset:
     """One dataset of a snapshot. All the streams that read it share it, and their threads call it at once."""
 
-    def __init__(
-        self,
-        spec: Dataset,
-        source: RowSource,
-        pipeline: Pipeline,
-        files: OpenFiles | None = None,
-        *,
-        cropped: bool = False,
-        keeping: Keeping | None = None,
-    ) -> None:
-        """`files` is None for a Python source. With `cropped`, the source has done the first op already."""
-        self.spec, self.source, self.pipeline, self.files, self._cropped = (
-            spec,
-            source,
-            pipeline,
-            files,
-            cropped,
-        )
-        self._keeping = keeping
+    def __init__(self, spec: Dataset, source: Source, pipeline: Pipeline, files: OpenFiles | None = None) -> None:
+        """`files` is None unless the rows come from this server's storage."""
+        self.spec, self.source, self.pipeline, self.files = spec, source, pipeline, files
+        self._cropped = cropped = isinstance(source, Cropped)
+        self.unfinished = isinstance(spec.ops and spec.ops[-1], FinishOnTrainer)
+        """Whether a finisher goes on with its rows, and so makes the fillers."""
         self.row_shares, self.weights_hash = (files.row_shares, files.weights_hash) if files else (None, None)
         self.fill = spec.on_error == "fill"
         self.columns = pipeline.columns
         self.waits_for = source.waits_for | pipeline.waits_for
         in_place = {*pipeline.passthrough, *(pipeline.region.columns if cropped and pipeline.region else ())}
-        self.staged_bytes = sum(c.row_bytes for c in source.columns if c.fixed and c.name not in in_place)
+        self._varying = not all(column.fixed for column in source.columns)
+        self._staged_bytes = sum(c.row_bytes for c in source.columns if c.fixed and c.name not in in_place)
         """Of a row's fixed columns that are taken whole for ops to work on, and not straight into a body."""
-        self._filler: Rows | None = None
+        self._filler: Rows | None = {} if self.unfinished else None
         self.offered: Collection[str] | None = None
         """The only stored columns that a caller may see, if the operator has said."""
         self.contents = ""
@@ -146,15 +141,20 @@ class OpenDataset:
         self.classes: dict[FieldPath, Numbering] = {}
         """The numberings of the labels that a caller may see."""
 
+    def taken_bytes(self, rows: np.ndarray) -> np.ndarray | int:
+        """About the memory that each of these held rows takes on its way to a body."""
+        sizes = self.source.sizes(rows, rows + 1) if self._varying else None
+        return self._staged_bytes if sizes is None else sizes + self._staged_bytes
+
     def take_and_transform(
-        self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations
+        self, rows: np.ndarray, context: RowContext, out: Destinations
     ) -> Transformed:
         seconds, bad = Seconds(), {}
 
         def attempt(places: np.ndarray) -> Rows:
             if len(places) == len(rows):
-                return self._run(hold, rows, context, out, seconds)
-            return self._run(hold, rows[places], context.only(places), {}, seconds)
+                return self._run(rows, context, out, seconds)
+            return self._run(rows[places], context.only(places), {}, seconds)
 
         def report(place: int, cause: str) -> None:
             bad[place] = self._reported(Fault(self.source.locate(int(rows[place])), cause))
@@ -166,9 +166,9 @@ class OpenDataset:
         """What stands in for a bad row: always the first good one, so that every replica agrees."""
         if self._filler is None:
             causes = []
-            for hold, row, context in hold_first_rows(self.source, progress):
+            for row, context in hold_first_rows(self.source, progress):
                 try:
-                    self._filler = self._run(hold, row, context, {}, Seconds())
+                    self._filler = self._run(row, context, {}, Seconds())
                     break
                 except BadRows as error:
                     causes.append(str(error))
@@ -182,35 +182,31 @@ class OpenDataset:
         return self._filler
 
     def origins(self, row: int) -> list[Origin]:
-        if self.files:
-            origins = self.files.reader.origins(row)
-            return [origin._replace(shard="") if self._tells(origin.shard) else origin for origin in origins]
-        return [Origin("", self.source.stored_row(row) if isinstance(self.source, ChosenSource) else row)]
+        origins = (self.files.reader if self.files else self.source).origins(row)
+        return [origin._replace(shard="") if self._tells(origin.shard) else origin for origin in origins]
 
     def _tells(self, path: str) -> bool:
         """Whether a shard's path shows a column that is not offered: a file's own, or a partition's."""
-        assert self.files
+        if not self.files:
+            return False
         keys = [folder.partition("=")[0] for folder in path.split("/")[:-1] if "=" in folder]
         shown = ["path"] if self.files.reader.file_per_row else keys
         return self.offered is not None and not set(shown) <= set(self.offered)
 
-    def over(self, source: RowSource) -> "OpenDataset":
-        """The same ops and filler, for an iterable's next rows."""
+    def over(self, source: Source) -> "OpenDataset":
+        """The same ops and filler, for the next step of an iterable or of a finisher."""
         dataset = OpenDataset(self.spec, source, self.pipeline)
         dataset._filler = self._filler
         return dataset
 
     def _run(
-        self, hold: Hold, rows: np.ndarray, context: RowContext, out: Destinations, seconds: Seconds
+        self, rows: np.ndarray, context: RowContext, out: Destinations, seconds: Seconds
     ) -> Rows:
         began, storage_before = time.perf_counter(), counters.storage_seconds()
         in_place = {name: out[final] for name, final in self.pipeline.passthrough.items() if final in out}
-        if self._keeping:
-            taken, kept = self._keeping.take(rows, lambda: hold.take(rows, context, in_place))
-        else:
-            taken, kept = hold.take(rows, context, in_place), None
+        taken = self.source.take(rows, in_place, context)
         read, storage_s = time.perf_counter(), counters.storage_seconds() - storage_before
-        result = self.pipeline.apply(taken, context, out, cropped=self._cropped, kept=kept)
+        result = self.pipeline.apply(taken, context, out, cropped=self._cropped)
         seconds.add(
             {"storage": storage_s, "decode": read - began - storage_s, "ops": time.perf_counter() - read}
         )

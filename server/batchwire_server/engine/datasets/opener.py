@@ -12,13 +12,17 @@ from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.source import RowSource
+from batchwire_server.base.source import Source
 from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.discovery.listing import Listing
-from batchwire_server.engine.cache.cropped_source import CroppedSource, saves_reading
-from batchwire_server.engine.cache.file_source import FileSource, LoadingResources
-from batchwire_server.engine.cache.shared_reading import SharedReader
+from batchwire_server.engine.sources.cached import LoadingResources, Verifier
+from batchwire_server.engine.sources.composing import source_for
+from batchwire_server.engine.sources.cropped import cropped
+from batchwire_server.engine.sources.memoized import Memoized
+from batchwire_server.engine.sources.shared import SharedReader
+from batchwire_server.selection.narrowing import chosen_rows
+from batchwire_server.engine.datasets.mix_groups import group_alike
 from batchwire_server.engine.datasets import identity
 from batchwire_server.engine.datasets.catalog import (
     Catalog,
@@ -29,7 +33,6 @@ from batchwire_server.engine.datasets.catalog import (
     selecting_columns,
 )
 from batchwire_server.engine.datasets.census import Census
-from batchwire_server.engine.datasets.chosen_source import chosen_rows
 from batchwire_server.engine.datasets.classes import refuse_renumbering, visible_classes
 from batchwire_server.engine.datasets.files import (
     advising_to_prune,
@@ -38,7 +41,6 @@ from batchwire_server.engine.datasets.files import (
     open_files,
     why_empty,
 )
-from batchwire_server.engine.datasets.keeping import Keeping
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles, first_rows_of
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.formats import OpenContext, Reader
@@ -97,7 +99,7 @@ class SnapshotOpener:
                 indexable = self._catalog.code.indexable(
                     source.obj, context.columns, context.ragged, progress
                 )
-                datasets.append(self._bind(meant, chosen_rows(indexable, spec), progress))
+                datasets.append(self._bind(meant, chosen_rows(indexable, choices_of(spec)), progress))
             elif isinstance(data, Mix):
                 raise InvalidRequest(
                     f"{source.obj!r} is an iterable source, which has no row numbers to mix by."
@@ -109,7 +111,8 @@ class SnapshotOpener:
         if isinstance(data, Dataset) and not datasets[0].source.layout.rows:  # a mix has its own rule
             files = datasets[0].files
             (files.inventory.accepting(context) if files else context).refuse("empty", why_empty(spec, files))
-        return Snapshot(datasets, data if isinstance(data, Mix) else None, code, census)
+        groups = functools.partial(group_alike, datasets, self._loading)
+        return Snapshot(datasets, data if isinstance(data, Mix) else None, code, census, groups)
 
     def _resolve(self, data: Dataset | Mix, grant: Grant) -> list[Resolved]:
         limits.enforce(len(datasets_of(data)), limits.MIX_SOURCES, "Datasets in a mix", "Join some of them.")
@@ -137,21 +140,19 @@ class SnapshotOpener:
             return reader
 
         files = open_files(spec, inventory, context, open_reader)
-        whole = self._source(spec, files)
-        pipeline = self._bind(meant, whole, context.progress).pipeline
-        if not (pipeline.region and saves_reading(whole, pipeline.region)):
-            keeping = self._keeping(spec, files, whole, pipeline, grant) if pipeline.keeps else None
-            return OpenDataset(spec, whole, pipeline, files, keeping=keeping)
-        rest = None
-        if others := tuple(
-            column.name for column in whole.columns if column.name not in pipeline.region.columns
-        ):
-            rest = self._source(spec, open_files(spec, inventory, replace(context, columns=others)))
-        return OpenDataset(spec, CroppedSource(whole, pipeline.region, rest), pipeline, files, cropped=True)
+        source = self._source(spec, files)
+        pipeline = self._bind(meant, source, context.progress).pipeline
 
-    def _keeping(
-        self, spec: Dataset, files: OpenFiles, source: FileSource, pipeline: Pipeline, grant: Grant
-    ) -> Keeping:
+        def open_columns(names: tuple[str, ...]) -> Source:
+            return self._source(spec, open_files(spec, inventory, replace(context, columns=names)))
+
+        if pipeline.region and (regions := cropped(files.reader, pipeline.region, open_columns)):
+            source = regions
+        elif pipeline.keeps:
+            source = self._memoized(spec, files, source, pipeline, grant)
+        return OpenDataset(spec, source, pipeline, files)
+
+    def _memoized(self, spec: Dataset, files: OpenFiles, source: Source, pipeline: Pipeline, grant: Grant) -> Source:
         """A job's ranks, and loaders that are made again, have snapshots of their own but share shelves."""
         rows = identity.rows_key(spec, files)
         pins = hash(tuple(files.inventory.files()))  # with ctimes, which show a rewrite that kept its mtime
@@ -162,14 +163,13 @@ class SnapshotOpener:
             )
             for place in pipeline.keeps
         }
-        return Keeping(shelves, source.columns, pipeline.keeps.get(0), source.verify)
+        verifier = Verifier(self._loading.storage, files.inventory.files())
+        return Memoized(source, shelves, pipeline.keeps.get(0), verifier)
 
-    def _source(self, spec: Dataset, files: OpenFiles) -> FileSource:
-        return FileSource(
-            files.reader, files.inventory.files(), identity.rows_key(spec, files), self._loading
-        )
+    def _source(self, spec: Dataset, files: OpenFiles) -> Source:
+        return source_for(files.reader, files.inventory.files(), identity.rows_key(spec, files), self._loading)
 
-    def _bind(self, meant: Resolved, source: RowSource, progress: Progress) -> OpenDataset:
+    def _bind(self, meant: Resolved, source: Source, progress: Progress) -> OpenDataset:
         spec = meant.spec
         bind_map = functools.partial(self._catalog.code.bind_map, progress=progress)
         sample = first_rows_of(source, progress)

@@ -1,5 +1,6 @@
 """A dataset or mix as it stood when it was opened, and the plan that describes it."""
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,17 +11,17 @@ from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.json_text import JSON, json_holds
 from batchwire._shared.columns.to_arrow import arrow_field
 from batchwire._shared.data.accept import how_to_accept
-from batchwire._shared.data.dataset import source_names, weights_of
+from batchwire._shared.data.dataset import order_name, source_names, weights_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.version import PROTOCOL, VERSION
 from batchwire._shared.wire import describe_columns
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.source import RowSource
+from batchwire_server.base.source import Source
 from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.classes import common_classes
-from batchwire_server.engine.datasets.families import Families
+from batchwire_server.engine.datasets.mix_groups import MixGroups
 from batchwire_server.engine.datasets.identity import (
     Identity,
     block_key,
@@ -31,7 +32,7 @@ from batchwire_server.engine.datasets.identity import (
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.formats import tokenized
 from batchwire_server.formats.row_groups.types import has_json, has_struct
-from batchwire_server.order import ORDERS, Order, OrderInputs, version_for
+from batchwire_server.order import NEW_JOBS, ORDERS, Order, OrderInputs
 from batchwire_server.python import IterableSource
 
 MOST_WARNINGS = 20  # of a mix's files, whose many sources may all be alike
@@ -43,24 +44,25 @@ class IterableSnapshot:
 
     source: IterableSource
     spec: Dataset
-    bind: Callable[[RowSource, Progress], OpenDataset]
+    bind: Callable[[Source, Progress], OpenDataset]
     """Fixes the ops' types, once there are rows to look at."""
     identity: Identity
 
-    def plan(self, shuffle: pb.Shuffle | None, columns: Sequence[Column] = ()) -> pb.Plan:
+    def plan(self, bound: OpenDataset | None = None) -> pb.Plan:
         plan = pb.Plan(
             kind=pb.PLAN_KIND_ITERABLE,
             rows=self.source.length,
-            order_version=version_for(self.spec),
+            order_version=NEW_JOBS[order_name(self.spec)],
             digest=self.identity.digest,
             release=VERSION,
             protocol=PROTOCOL,
             fill_on_error=self.spec.on_error == "fill",
         )
-        return describe_columns(plan, columns)
+        plan.unfinished.extend(map(_unfinished, [bound] if bound and bound.unfinished else []))
+        return describe_columns(plan, bound.columns if bound and not bound.unfinished else ())
 
     def answer(self, request: pb.OpenRequest) -> pb.Plan:
-        return self.plan(None)
+        return self.plan()
 
 
 class Snapshot:
@@ -70,9 +72,12 @@ class Snapshot:
     """
 
     def __init__(
-        self, datasets: Sequence[OpenDataset], mix: Mix | None, code: Sequence[str], census: Census
+        self, datasets: Sequence[OpenDataset], mix: Mix | None, code: Sequence[str], census: Census, group: Callable[[], MixGroups]
     ) -> None:
-        self.datasets, self.mix = datasets, mix
+        self.datasets, self.mix, self._group = datasets, mix, group
+        self.unfinished = datasets[0].unfinished
+        if any(dataset.unfinished != self.unfinished for dataset in datasets):
+            raise InvalidRequest("FinishOnTrainer must be the last op of every dataset, or of none.")
         self.layouts = [dataset.source.layout for dataset in datasets]
         self.weights = weights_of(mix) if mix else None
         self.names = source_names(mix) if mix else []
@@ -88,8 +93,8 @@ class Snapshot:
         self.shards = sum(len(reader.shards) for reader in self._readers)
 
     @cached_property
-    def families(self) -> Families:
-        return Families(self.datasets)
+    def groups(self) -> MixGroups:
+        return self._group()
 
     @property
     def nbytes(self) -> int:
@@ -107,7 +112,7 @@ class Snapshot:
             and not ours.pipeline.waits_for
             and ours.files.inventory == theirs.files.inventory
             for ours, theirs in zip(self.datasets, later.datasets, strict=True)
-        ) and self.plan(None) == later.plan(None)
+        ) and self.plan() == later.plan()
 
     def order(self, version: int) -> Order:
         block_keys = list(map(block_key, self.names, self.datasets))
@@ -127,12 +132,12 @@ class Snapshot:
             plan.origins.add(shard=os.fsencode(shard), row=stored_row, start=start, stop=stop)
         return plan
 
-    def plan(self, shuffle: pb.Shuffle | None) -> pb.Plan:
+    def plan(self, shuffle: pb.Shuffle | None = None) -> pb.Plan:
         kind = pb.PLAN_KIND_FILES if self._readers else pb.PLAN_KIND_INDEXABLE
         plan = pb.Plan(
             kind=pb.PLAN_KIND_MIX if self.mix else kind,
             rows=self.rows,
-            order_version=version_for(self.mix or self.datasets[0].spec),
+            order_version=NEW_JOBS[order_name(self.mix or self.datasets[0].spec)],
             order_versions=ORDERS,
             shards=self.shards,
             classes=self.classes,
@@ -158,6 +163,7 @@ class Snapshot:
             resolved, warnings = order.resolve(shuffle)
             plan.shuffle.CopyFrom(resolved)
             plan.warnings.extend(warnings)
+        plan.unfinished.extend(map(_unfinished, self.datasets if self.unfinished else ()))
         return describe_columns(plan, self.columns)
 
     def _require_one_tokenizer(self) -> None:
@@ -177,7 +183,19 @@ class Snapshot:
             if self.weights and self.weights[number] and not layout.rows:
                 title = _title(number, self.names)
                 raise DataError(f"Dataset {title} of the mix has no rows to draw. Leave it out.")
-        return common_columns(dict(enumerate(self.datasets)), self.names)
+        # Unfinished datasets need agree only after their Maps.
+        return () if self.unfinished else common_columns(dict(enumerate(self.datasets)), self.names)
+
+
+def _unfinished(dataset: OpenDataset) -> pb.Unfinished:
+    spec, plan = dataset.spec, pb.Plan(rows=dataset.source.layout.rows, fill_on_error=dataset.fill)
+    return pb.Unfinished(
+        plan=describe_columns(plan, dataset.columns),
+        ops=len(spec.ops) - 1,
+        history=json.dumps(dataset.pipeline.history),
+        max_bad=spec.max_bad,
+        accept=spec.accept,
+    )
 
 
 def _title(number: int, names: Sequence[str]) -> str:

@@ -40,7 +40,7 @@ def describe_bad_rows(chunk: pb.Chunk, bad: Sequence[BadRow], source: np.ndarray
             group.where, group.cause = map(_encodable, rows[0].fault)
             spelt.add((number, kind))
             causes[number] += 1
-    chunk.bad_rows = len(bad)
+    chunk.bad_rows += len(bad)
 
 
 def _encodable(text: str) -> str:

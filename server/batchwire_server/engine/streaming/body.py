@@ -12,7 +12,8 @@ from batchwire._shared.columns.json_text import JSON
 from batchwire._shared.columns.to_arrow import as_json, to_arrow
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
-from batchwire_server.base.rows import Destinations
+from batchwire_server.base.rows import Destinations, join_rows
+from batchwire_server.engine.streaming.segments import Segment, Segments
 
 ALIGNMENT = 64
 
@@ -21,15 +22,6 @@ PlacedRows = tuple[Places, Sequence[Column], Rows]
 """Some of a chunk's rows: where they go, and their values as these columns describe them."""
 
 _STREAM_END_BYTES = 8  # of the mark that closes an Arrow stream
-
-
-class SegmentLender(Protocol):
-    """A stream's `Segments`, or what stands for them in a finisher. A segment's bytes are its `array`."""
-
-    def acquire(self, nbytes: int, working_bytes: int, /) -> Any: ...
-
-    def fit(self, segment: Any, nbytes: int, /) -> None:
-        """Grow it, keeping its contents."""
 
 
 def body_bytes(groups: ColumnGroups, rows: int) -> int:
@@ -44,12 +36,9 @@ class Body:
     The last to end calls `finish`.
     """
 
-    def __init__(
-        self, groups: ColumnGroups, rows: int, segments: SegmentLender, *, working_bytes: int
-    ) -> None:
-        self._groups, self._rows, self._segments, self._end = groups, rows, segments, 0
-        self.stride = groups.stride
-        self.segment = segments.acquire(body_bytes(groups, rows), working_bytes)
+    def __init__(self, groups: ColumnGroups, rows: int, segments: Segments, segment: Segment, start: int = 0) -> None:
+        self._groups, self._rows, self._segments, self._end = groups, rows, segments, start
+        self.stride, self.segment = groups.stride, segment
         self._offsets = {column.name: self._reserve(rows * column.row_bytes) for column in groups.fixed}
         self._whole = {c.name: self._array(self._offsets[c.name], c.dtype, c.shape) for c in groups.fixed}
 
@@ -84,22 +73,19 @@ class Body:
         for column in self._groups.dense:
             chunk.tensors.add(offset=self._offsets[column.name], shape=shapes.get(column.name, column.shape))
         if self._groups.others:
-            joined = {column.name: _join(column, shares, order) for column in self._groups.others}
-            chunk.arrow.offset, chunk.arrow.bytes = self.append_arrow(self._groups.arrow(joined, self._rows))
-        for values, extent in (index, chunk.index), (source, chunk.source):
-            if values is not None:
-                extent.offset, extent.bytes = self._reserve(values.nbytes), values.nbytes
-                self._array(extent.offset, values.dtype, ())[:] = values
+            pieces = [{c.name: _conformed(c, own, rows) for c in self._groups.others} for _, own, rows in shares]
+            joined = pieces[0] if order is None else join_rows(pieces, order)
+            chunk.arrow.offset, chunk.arrow.bytes = self._append_arrow(self._groups.arrow(joined, self._rows))
+        self._append(index, chunk.index)
+        if source is not None:
+            self._append(source, chunk.source)
         chunk.body_bytes = self._end
 
-    def append(self, data: Any) -> tuple[int, int]:
-        """Write an array, or any bytes, after all else. Returns its offset and its size."""
-        array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-        offset = self._reserve(array.nbytes)
-        np.ndarray(array.shape, array.dtype, self.segment.array, offset)[...] = array
-        return offset, array.nbytes
+    def _append(self, values: np.ndarray, extent: pb.Extent) -> None:
+        extent.offset, extent.bytes = self._reserve(values.nbytes), values.nbytes
+        self._array(extent.offset, values.dtype, ())[:] = values
 
-    def append_arrow(self, batch: pa.RecordBatch) -> tuple[int, int]:
+    def _append_arrow(self, batch: pa.RecordBatch) -> tuple[int, int]:
         """Write a record batch's IPC message after all else. Returns its offset and its size.
 
         pyarrow can write into our buffer only as a stream, which starts with the schema and ends with a
@@ -149,13 +135,9 @@ class Body:
         return np.ndarray((self._rows, *shape), dtype, self.segment.array, offset)
 
 
-def _join(column: Column, shares: Sequence[PlacedRows], order: np.ndarray | None) -> Values:
-    pieces = []
-    for _, columns, rows in shares:
-        own = next(theirs for theirs in columns if theirs.name == column.name)
-        piece = rows[column.name] if own.kind is column.kind else to_arrow(own, rows[column.name])
-        pieces.append(as_json(piece) if column.arrow_type == JSON else piece)
-    if order is None:
-        return pieces[0]
-    joined = pa.concat_arrays(pieces) if column.kind is Kind.ARROW else np.concatenate(pieces)
-    return joined if (np.diff(order) == 1).all() else joined.take(order.argsort())
+def _conformed(column: Column, own: Sequence[Column], rows: Rows) -> Values:
+    """A dataset's values, in the form that its mix has for the column."""
+    values = rows[column.name]
+    if isinstance(values, np.ndarray) and column.kind is Kind.ARROW:
+        values = to_arrow(next(theirs for theirs in own if theirs.name == column.name), values)
+    return as_json(values) if column.arrow_type == JSON else values

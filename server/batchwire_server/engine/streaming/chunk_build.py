@@ -15,13 +15,11 @@ from batchwire._shared.stages import Seconds
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import RowContext, WholeBatch
-from batchwire_server.base.source import Hold
 from batchwire_server.base.threads import FairPool
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.streaming.bad_rows import BadRow, describe_bad_rows
 from batchwire_server.engine.streaming.body import Body, PlacedRows, Places
-from batchwire_server.engine.streaming.unfinished import UnfinishedWriter, is_unfinished
 
 COPIES = 3
 """Rows of no fixed size are gathered, laid out for sending, and sent."""
@@ -35,14 +33,15 @@ class RowTask:
     """Some rows of one dataset."""
 
     dataset: OpenDataset
-    hold: Hold
     rows: np.ndarray
     context: RowContext
     places: Places
+    buckets: frozenset[object] = frozenset()
+    """Those that its rows have yet to be fetched from."""
 
     @property
     def waits_for(self) -> frozenset[object]:
-        return self.dataset.waits_for | self.hold.waits_for
+        return self.dataset.waits_for | self.buckets
 
     def split(self, ways: int) -> list["RowTask"]:
         if (ways := min(ways, len(self.rows))) <= 1:
@@ -87,7 +86,6 @@ class ChunkBuild:
         self.seconds = Seconds()
         self._shares: list[PlacedRows] = []
         self._bad: list[BadRow] = []
-        self._unfinished: UnfinishedWriter | None = None
         self._lock = threading.Lock()
 
     @property
@@ -106,10 +104,6 @@ class ChunkBuild:
     ) -> None:
         """Tasks that need a core share `ways` threads. Those that wait get one each."""
         self.task_count, rows = len(tasks), len(self._index)
-        if is_unfinished(tasks[0].dataset):
-            self._unfinished = UnfinishedWriter(rows)
-            for task in tasks:
-                self._unfinished.expect(task.dataset, task.places, task.context.keys)
         slow = [
             share
             for task in tasks
@@ -150,7 +144,7 @@ class ChunkBuild:
             if self._left:
                 return
         self._attempt(lambda: self._finish(context))
-        self._shares, self._unfinished, self.finished = [], None, True
+        self._shares, self.finished = [], True
         self._done()
 
     def _attempt(self, work: Callable[[], None]) -> None:
@@ -165,17 +159,14 @@ class ChunkBuild:
         progress, dataset = task.context.progress, task.dataset
         progress.check()
         made = dataset.take_and_transform(
-            task.hold, task.rows, task.context, self.body.destinations(task.places)
+            task.rows, task.context, self.body.destinations(task.places)
         )
         shares: list[PlacedRows] = [(task.places, dataset.columns, made.rows or {})]
         if made.bad:
             places = np.arange(len(self._index))[task.places]
             bad = list(made.bad)
             shares = [(np.delete(places, bad), dataset.columns, made.rows)] if made.rows else []
-            filler = {} if self._unfinished else dataset.filler(progress)  # a finisher has its own
-            shares += [(np.array([place]), dataset.columns, filler) for place in places[bad]]
-        if self._unfinished and made.rows:
-            self._unfinished.add(dataset, shares[0][0], made.rows)
+            shares += [(np.array([place]), dataset.columns, dataset.filler(progress)) for place in places[bad]]
         began = time.perf_counter()
         shares = [(at, columns, self.body.place(at, rows)) for at, columns, rows in shares]
         made.seconds.add({"decode": time.perf_counter() - began})
@@ -191,12 +182,10 @@ class ChunkBuild:
     def _finish(self, context: RowContext) -> None:
         if self._bad:
             describe_bad_rows(self.chunk, self._bad, self._source)
-        ragged = (rows[c.name] for _, columns, rows in self._shares for c in columns if c.kind is Kind.RAGGED)
+        ragged = (rows[c.name] for _, columns, rows in self._shares for c in columns if rows and c.kind is Kind.RAGGED)
         nbytes = sum(cell.nbytes for cells in ragged for cell in cells if cell is not None)
         with context.scratch(COPIES * nbytes):
             began = time.perf_counter()
             self.body.finish(self._shares, self._index, self._source, self.chunk)
             self._shares = []
-            if self._unfinished:
-                self._unfinished.write(self.body, self.chunk)
         self.seconds.add({"decode": time.perf_counter() - began})

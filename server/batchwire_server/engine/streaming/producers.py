@@ -17,17 +17,16 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.layout import Layout
-from batchwire_server.base.rows import Destinations, RowContext, take_rows
-from batchwire_server.base.source import Hold, RowSource
+from batchwire_server.base.rows import RowContext, groups
+from batchwire_server.base import counters
+from batchwire_server.engine.sources.in_memory import InMemory
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
-from batchwire_server.engine.streaming.body import body_bytes
+from batchwire_server.engine.streaming.body import Places, body_bytes
 from batchwire_server.engine.streaming.chunk_build import COPIES, RowTask
-from batchwire_server.engine.streaming.joins import Joins
 from batchwire_server.engine.streaming.spans import batching_of, steps_of
 from batchwire_server.engine.streaming.stream import Cost, Stream
-from batchwire_server.engine.streaming.unfinished import is_unfinished
 from batchwire_server.engine.streaming.window_keeper import WindowKeeper
 from batchwire_server.order import ORDERS, Draw, DrawnRows, MixedRows, SpanSteps, Window
 
@@ -41,9 +40,13 @@ def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
     snapshot = stream.engine.snapshots.open(start.data, grant, stream.progress, start.digest, start.file_keys)
     if isinstance(snapshot, IterableSnapshot):
         IterableProducer(stream, start, snapshot).run()
-    else:
+    elif isinstance(snapshot, Snapshot):
         with stream.engine.ranks.reading(start, grant, snapshot):
-            (MixProducer if snapshot.mix else RowProducer)(stream, start, snapshot).run()
+            RowProducer(stream, start, snapshot).run()
+    else:
+        from batchwire_server.engine.streaming.finishing import finish  # which only a finisher need load
+
+        finish(stream, start, snapshot)
 
 
 class Producer:
@@ -73,32 +76,30 @@ class Prepared:
 
 
 class RowProducer(Producer):
-    """For a dataset that has row numbers."""
+    """For a dataset that has row numbers, or a mix."""
 
     def __init__(self, stream: Stream, start: pb.Start, snapshot: Snapshot) -> None:
         super().__init__(stream, start)
         self._snapshot, self._groups = snapshot, ColumnGroups(snapshot.columns)
         self._order = snapshot.order(start.order_version)
+        self._datasets, self._group_of, self._firsts = snapshot.groups
         self._keepers = [
-            WindowKeeper(dataset.source, stream.engine.gathering_pool, stream)
-            for dataset in snapshot.datasets
+            WindowKeeper(self._datasets[group].source, first, stream)
+            for group, first in zip(self._group_of.tolist(), self._firsts.tolist(), strict=True)
         ]
         # Users' code runs no further ahead than `prefetch` steps, and its rows' sizes are not known ahead.
         self._one_step_at_a_time = any(
             dataset.waits_for or dataset.pipeline.per_step for dataset in snapshot.datasets
         )
         self._padded = len(self._groups.dense) > len(self._groups.fixed)
-        self._unfinished = any(map(is_unfinished, snapshot.datasets))
-        if self._unfinished and not all(map(is_unfinished, snapshot.datasets)):
-            raise InvalidRequest("FinishOnTrainer must be the last op of every dataset, or of none.")
         self._next: Future[Prepared] | None = None
 
     def run(self) -> None:
         try:
             while True:
                 span = self._stream.next_span(self._release)
-                if self._unfinished and not span.WhichOneof("rows"):
-                    self._serve_first_row(span)
+                if span.HasField("sample"):
+                    self._serve_sample(span)
                     continue
                 prepared = self._next.result() if self._next else None
                 self._next = None
@@ -109,7 +110,7 @@ class RowProducer(Producer):
                 self._serve(span, steps)
         finally:
             self._stream.engine.budget.release(self)
-            self._release()
+            self._stream.after_chunks(self._release)
 
     def _release(self) -> None:
         for keeper in self._keepers:
@@ -117,7 +118,7 @@ class RowProducer(Producer):
 
     def _serve(self, span: pb.Span, steps: SpanSteps) -> None:
         stream, step_rows = self._stream, self._batching.step_rows
-        at, step_bytes = span.skip, body_bytes(self._groups, step_rows)
+        at, step_bytes = 0, body_bytes(self._groups, step_rows)
         retry: Cost | None = None  # set where the steps last drawn were too large, or must wait for room
         while at < steps.count:
             awaited = retry.working_bytes if retry else 0
@@ -138,47 +139,50 @@ class RowProducer(Producer):
                 last = at + count == steps.count
                 self._submit(pb.Chunk(epoch=span.epoch, step=span.step + at, last=last), draw, tasks, cost)
                 at += count
-            del tasks  # or their blocks could not give way during the next wait
             if span.HasField("walk") and not self._snapshot.mix:  # whose passes run on into the next epoch
                 self._prepare_next()
 
-    def _serve_first_row(self, span: pb.Span) -> None:
-        """See `first_row_span`. The row has the key that it has on opening. A bad one is no error."""
-        datasets, stream = self._snapshot.datasets, self._stream
-        if span.epoch >= len(datasets) or span.step >= datasets[span.epoch].source.layout.rows:
-            raise InvalidRequest(f"Dataset {span.epoch} has no row {span.step}.")
-        dataset, row = copy.copy(datasets[span.epoch]), np.array([span.step])
+    def _serve_sample(self, span: pb.Span) -> None:
+        """The row has the key that it has on opening. A bad one is no error."""
+        snapshot, stream, number, row = self._snapshot, self._stream, span.sample.source, span.sample.row
+        if not (snapshot.unfinished and number < len(snapshot.datasets) and row < snapshot.layouts[number].rows):
+            raise InvalidRequest(f"Dataset {number} has no unfinished row {row}.")
+        dataset, rows = copy.copy(self._datasets[self._group_of[number]]), np.array([row])
         dataset.fill = True
         stream.wait_for_credit(0, self._release)
-        hold = self._keepers[span.epoch].hold((), lambda: row)
-        self._wait([(dataset, hold, row)])
-        task = RowTask(dataset, hold, row, RowContext(scramble(0, row), stream.progress), slice(0, 1))
-        chunk = pb.Chunk(epoch=span.epoch, step=span.step, batch_rows=[1], last=True)
-        stream.submit(chunk, self._groups, [task], row.copy(), None, Cost())
+        self._keepers[number].hold((), lambda: rows)
+        context = RowContext(scramble(0, rows), stream.progress)
+        task = self._task(dataset, rows + self._firsts[number], context, slice(0, 1))
+        chunk = pb.Chunk(epoch=span.epoch, step=span.step, batch_rows=[1], positions=[0], last=True)
+        stream.submit(chunk, self._groups, [task], rows.copy(), None, Cost())
 
     def _load(self, epoch: int, draw: Draw) -> list[RowTask]:
-        """The tasks that make these rows. Returns once those are within reach."""
-        drawn, dataset = _only(draw), self._snapshot.datasets[0]
-        next_epoch: Sequence[Window] = ()
-        if self._next and self._next.done() and not self._next.exception():
-            next_epoch = self._next.result().windows
-        hold = self._keepers[0].hold(drawn.windows, lambda: drawn.rows, next_epoch)
-        context = self._context(epoch, 0, drawn.occurrences)
-        self._wait([(dataset, hold, drawn.rows)])
-        return [RowTask(dataset, hold, drawn.rows, context, slice(0, len(drawn.rows)))]
+        """The tasks that make these rows: one for each group of datasets. Returns once the rows are at hand."""
+        if not isinstance(mixed := draw.by_dataset, MixedRows):
+            [drawn], prepared = mixed, self._next
+            ready = prepared and prepared.done() and not prepared.exception()
+            self._keepers[0].hold(drawn.windows, lambda: drawn.rows, prepared.result().windows if prepared and ready else ())
+            context = self._context(epoch, 0, drawn.occurrences)
+            return [self._task(self._datasets[0], drawn.rows, context, slice(0, len(drawn.rows)))]
+        for source, windows in mixed.windows.items():
+            self._keepers[source].hold(windows, functools.partial(mixed.rows_of, source))
+        rows, tasks = mixed.rows + self._firsts.take(mixed.sources), []
+        context = self._context(epoch, mixed.sources, mixed.occurrences)
+        for group, places in groups(self._group_of.take(mixed.sources)):
+            where = slice(0, len(rows)) if isinstance(places, slice) else places
+            tasks.append(self._task(self._datasets[group], rows[where], replace(context, keys=context.keys[where]), where))
+        return tasks
 
-    def _wait(self, wanted: Sequence[tuple[OpenDataset, Hold, np.ndarray]]) -> None:
-        storage_s = decode_s = 0.0
-        for dataset, hold, rows in wanted:
-            began = time.perf_counter()
-            hold.wait(rows, self._stream.progress)
-            waited, share = time.perf_counter() - began, dataset.source.storage_share
-            storage_s, decode_s = storage_s + waited * share, decode_s + waited * (1 - share)
-        self._stream.count_seconds(storage=storage_s, decode=decode_s)
+    def _task(self, dataset: OpenDataset, rows: np.ndarray, context: RowContext, places: Places) -> RowTask:
+        began, storage_before = time.perf_counter(), counters.storage_seconds()
+        buckets = dataset.source.wait(rows, self._stream.progress)
+        storage_s = counters.storage_seconds() - storage_before
+        self._stream.count_seconds(storage=storage_s, decode=time.perf_counter() - began - storage_s)
+        return RowTask(dataset, rows, context, places, buckets)
 
     def _cost(self, draw: Draw, tasks: Sequence[RowTask], steps: int) -> Cost:
         """How many of these steps make a chunk, going by their rows' real sizes, and what that takes."""
-        sizes = [task.hold.sizes(task.rows) + task.dataset.staged_bytes for task in tasks]
+        sizes = [task.dataset.taken_bytes(task.rows) for task in tasks]
         total = sum(
             size * len(task.rows) if isinstance(size, int) else int(size.sum())
             for size, task in zip(sizes, tasks, strict=True)
@@ -201,6 +205,7 @@ class RowProducer(Producer):
 
     def _submit(self, chunk: pb.Chunk, draw: Draw, tasks: Sequence[RowTask], cost: Cost) -> None:
         chunk.batch_rows.extend(draw.batch_rows)
+        chunk.positions.extend(draw.positions)
         if isinstance(mixed := draw.by_dataset, MixedRows):
             index, source = mixed.rows.copy(), mixed.sources
         else:
@@ -215,7 +220,7 @@ class RowProducer(Producer):
 
         def prepare() -> Prepared:
             steps = steps_of(span, self._order, self._batching, self._seed)
-            return Prepared(steps, _only(steps.draw(span.skip, 1)).windows)
+            return Prepared(steps, _only(steps.draw(0, 1)).windows)
 
         self._next = self._stream.engine.gathering_pool.call(self._stream, prepare)
 
@@ -224,49 +229,6 @@ def _only(draw: Draw) -> DrawnRows:
     assert not isinstance(draw.by_dataset, MixedRows)
     (drawn,) = draw.by_dataset
     return drawn
-
-
-class MixProducer(RowProducer):
-    """For a mix. The datasets of a join share one task, and each of the others has its own."""
-
-    def __init__(self, stream: Stream, start: pb.Start, snapshot: Snapshot) -> None:
-        super().__init__(stream, start, snapshot)
-        self._joins = Joins(snapshot.families)
-
-    def _release(self) -> None:
-        self._joins.clear()
-        super()._release()
-
-    def _load(self, epoch: int, draw: Draw) -> list[RowTask]:
-        mixed, datasets = draw.by_dataset, self._snapshot.datasets
-        assert isinstance(mixed, MixedRows)
-
-        def rows_of(source: int) -> np.ndarray:
-            return mixed.rows[mixed.places(source)]
-
-        holds = {
-            source: self._keepers[source].hold(windows, functools.partial(rows_of, source))
-            for source, windows in mixed.windows.items()
-        }
-        if apart := self._joins.apart(holds):
-            self._wait([(datasets[source], holds[source], rows_of(source)) for source in apart])
-            bytes_each = len(mixed.rows) * self._groups.stride / len(holds)
-            self._joins.offer({source: holds[source] for source in apart}, bytes_each)
-            apart = self._joins.apart({source: holds[source] for source in apart})
-        context = self._context(epoch, mixed.sources, mixed.occurrences)
-
-        def task(dataset: OpenDataset, hold: Hold, rows: np.ndarray, places: np.ndarray) -> RowTask:
-            if len(places) == len(rows):
-                return RowTask(dataset, hold, rows, context, slice(0, len(rows)))
-            return RowTask(dataset, hold, rows[places], replace(context, keys=context.keys[places]), places)
-
-        tasks = [task(datasets[source], holds[source], mixed.rows, mixed.places(source)) for source in apart]
-        if joins := self._joins.made():
-            rows = mixed.rows + self._snapshot.families.firsts.take(mixed.sources)
-            for join in joins:
-                if join.hold and len(places := np.flatnonzero(join.covers.take(mixed.sources))):
-                    tasks.append(task(join.family, join.hold, rows, places))
-        return tasks
 
 
 class IterableProducer(Producer):
@@ -280,7 +242,7 @@ class IterableProducer(Producer):
     def run(self) -> None:
         while True:
             span = self._stream.next_span()
-            if span.skip or span.WhichOneof("rows"):
+            if span.step or span.WhichOneof("rows"):
                 raise InvalidRequest("An iterable source can only be read from its start, in its own order.")
             context = self._context(span.epoch, np.array([self._batching.rank, 0]), np.array([-1, -1]))
             with contextlib.closing(self._snapshot.source.epoch(context, self._batching.step_rows)) as epoch:
@@ -298,8 +260,8 @@ class IterableProducer(Producer):
 
     def _submit(self, chunk: pb.Chunk, columns: tuple[Column, ...], rows: Rows, cost: Cost) -> bool:
         batching, progress = self._batching, self._stream.progress
-        step_source = IterableStep(columns, rows, first=chunk.step * batching.step_rows)
-        count = step_source.layout.rows
+        first, count = chunk.step * batching.step_rows, len(rows[columns[0].name])
+        step_source = InMemory(columns, rows, np.arange(count), lambda row: f"row {first + row} of the iterable")
         if count < batching.step_rows and batching.drop_last:
             return False
         if self._dataset is None:
@@ -308,32 +270,12 @@ class IterableProducer(Producer):
                 self._dataset.filler(progress)
         dataset = self._dataset.over(step_source)
         numbers = np.minimum(np.arange(batching.step_rows if batching.pad_last else count), count - 1)
-        index = step_source.first + numbers
+        index = first + numbers
         context = self._context(chunk.epoch, batching.rank, index)
         index[count:] = -1
         chunk.batch_rows.extend(batching.split(len(numbers)))
-        chunk.plan.CopyFrom(self._snapshot.plan(None, dataset.columns))
-        task = RowTask(dataset, step_source, numbers, context, slice(0, len(numbers)))
+        chunk.positions.append(0)  # An iterable has no position to go on from.
+        chunk.plan.CopyFrom(self._snapshot.plan(dataset))
+        task = RowTask(dataset, numbers, context, slice(0, len(numbers)))
         self._stream.submit(chunk, ColumnGroups(dataset.columns), [task], index, None, cost)
         return True
-
-
-class IterableStep(RowSource, Hold):
-    """One step's rows from an iterable, as a source for its ops."""
-
-    def __init__(self, columns: tuple[Column, ...], rows: Rows, *, first: int) -> None:
-        self.columns, self._rows, self.first = columns, rows, first
-        self.layout = Layout(np.array([len(rows[columns[0].name])]), row_bytes=1)
-
-    def hold(
-        self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
-    ) -> Hold:
-        return self
-
-    def take(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Rows:
-        if np.array_equal(rows, np.arange(self.layout.rows)):
-            return dict(self._rows)
-        return take_rows(self._rows, rows)
-
-    def locate(self, row: int) -> str:
-        return f"row {self.first + row} of the iterable"

@@ -49,8 +49,8 @@ def steps_of(span: pb.Span, order: Order, batching: Batching, seed: int) -> Span
         if walk.first_draw < (-walk.position if walk.HasField("remix") else 0):
             raise InvalidRequest("A walk cannot begin before its mix's first draw.")
         steps = order.walk(span, batching, seed)
-    if span.skip >= steps.count:
-        raise InvalidRequest(f"A span must have a step to serve, but it skips {span.skip} of {steps.count}.")
+    if not steps.count:
+        raise InvalidRequest("A span must have a step to serve.")
     return steps
 
 

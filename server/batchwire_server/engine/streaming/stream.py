@@ -19,6 +19,7 @@ from batchwire_server.engine.engine import Engine
 from batchwire_server.engine.streaming.body import Body, body_bytes
 from batchwire_server.engine.streaming.chunk_build import ChunkBuild, RowTask
 from batchwire_server.engine.streaming.segments import Segment, Segments
+from batchwire_server.engine.streaming.unfinished import UnfinishedBody
 
 MAX_SPANS = 4096
 MAX_CHUNK_STEPS = 256
@@ -75,11 +76,13 @@ class Stream:
         self.engine, self.progress, self._deliver = engine, Progress(), deliver
         self.segments = Segments(engine.cache, shared=shared_memory)
         self._spans: deque[pb.Span] = deque()
-        self._credits = self._most_credits = 0
+        self._credits = self.most_credits = 0
         self._waits = self._credited_at = 0.0
         self._patience_s = 0.0  # how long a wait for this client may be, and be nothing unusual
         self._input_ended = False
-        self._queue: deque[ChunkBuild | Delivery] = deque()
+        self._queue: deque[ChunkBuild | Delivery | Callable[[], None]] = deque()
+        self.client_wait_s = 0.0
+        """All that the trainer has reported."""
         self._seconds = Seconds()
         self._last: ChunkFigures | None = None
         self._changed = threading.Condition()
@@ -94,6 +97,7 @@ class Stream:
             self.segments.retire(number)
         if 0 < (wait_s := request.wait_s + request.finishing_wait_s) < float("inf"):
             counters.add("client_wait_seconds", wait_s)
+            self.client_wait_s += wait_s
         if request.credits:
             before, self._credited_at = self._credited_at, time.monotonic()
             if request.wait_s > 0:
@@ -106,7 +110,7 @@ class Stream:
             )
             self._spans += request.spans
             self._credits += request.credits
-            self._most_credits = max(self._most_credits, self._credits)
+            self.most_credits = max(self.most_credits, self._credits)
             self._changed.notify()
 
     def end_input(self) -> None:
@@ -119,7 +123,10 @@ class Stream:
             if not self.progress.cancelled:
                 self.engine.dismiss()
             self.progress.cancelled = True
+            actions = [item for item in self._queue if callable(item)]
             self._queue.clear()
+            for action in actions:
+                action()
             self._changed.notify()
         self.segments.close()
         self.engine.waiting_pool.withdraw(self)
@@ -143,6 +150,14 @@ class Stream:
             self._wait_for(lambda: bool(self._spans), release)
             return self._spans.popleft()
 
+    def after_chunks(self, action: Callable[[], None]) -> None:
+        """Have some thread call `action`, once the chunks that are under way have been made or dropped."""
+        with self._changed:
+            if self._queue:
+                self._queue.append(action)
+            else:
+                action()
+
     def queued_span(self) -> pb.Span | None:
         with self._changed:
             return self._spans[0] if self._spans else None
@@ -156,7 +171,7 @@ class Stream:
 
     def has_room(self, nbytes: int) -> bool:
         """Whether a chunk that takes this much may be made now. One that the client waits for always may."""
-        starved = (self._credits == self._most_credits or self._input_ended) and not self.segments.unsent
+        starved = (self._credits == self.most_credits or self._input_ended) and not self.segments.unsent
         return starved or self.segments.affordable(nbytes, self)
 
     @property
@@ -164,7 +179,7 @@ class Stream:
         """The size that chunks of several steps aim for."""
         budget, growth = self.engine.budget, max(0, self._waits - PATIENT_WAITS) * GROWTH_BYTES
         return min(
-            budget.chunk_bytes + int(growth), budget.largest_chunk(self.engine.streams, self._most_credits)
+            budget.chunk_bytes + int(growth), budget.largest_chunk(self.engine.streams, self.most_credits)
         )
 
     def steps_that_fit(self, step_rows: int) -> int:
@@ -190,9 +205,12 @@ class Stream:
         # With nothing to go by, a mix's tasks are each taken to be worth a thread.
         ways = int(self._last.seconds * len(index) / self._last.rows / CHUNK_S) if self._last else len(tasks)
         ways = min(self.engine.gathering_pool.threads, ways)
-        build = ChunkBuild(
-            chunk, Body(groups, len(index), self.segments, working_bytes=cost.working_bytes), index, source
-        )
+        segment = self.segments.acquire(body_bytes(groups, len(index)), cost.working_bytes)
+        if tasks[0].dataset.unfinished:
+            body: Body = UnfinishedBody(tasks, len(index), self.segments, segment)
+        else:
+            body = Body(groups, len(index), self.segments, segment)
+        build = ChunkBuild(chunk, body, index, source)
         build.taken_bytes = cost.taken_bytes
         self._enqueue(build)
         engine = self.engine
@@ -253,7 +271,10 @@ class Stream:
                 isinstance(self._queue[0], ChunkBuild) and not self._queue[0].finished
             ):
                 item = self._queue.popleft()
-                self._deliver(self._outcome(item) if isinstance(item, ChunkBuild) else item)
+                if callable(item):
+                    item()
+                else:
+                    self._deliver(self._outcome(item) if isinstance(item, ChunkBuild) else item)
 
     def _outcome(self, build: ChunkBuild) -> Delivery:
         if build.error:

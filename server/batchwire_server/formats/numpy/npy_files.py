@@ -1,7 +1,7 @@
 """The npy-files format: each file is one row. Opening reads only the first file's header."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, destination
 from batchwire_server.formats import Format, ShardsByColumn
+from batchwire_server.formats.capabilities import TakeRegion
 from batchwire_server.formats.files import PATH, PATH_BYTES, paths_of
 from batchwire_server.formats.numpy.dtypes import common_dtype, convert, has_text, invalid_text, native_dtype
 from batchwire_server.formats.numpy.header import NpyHeader, load_npy
@@ -234,7 +235,6 @@ class SampleReader(Reader):
     """Reads one file for each row, and checks its header then."""
 
     format = "npy-files"
-    random_access = file_per_row = True
 
     def __init__(
         self, groups: Mapping[str, Sequence[Shard]], context: OpenContext, *, with_paths: bool
@@ -256,11 +256,9 @@ class SampleReader(Reader):
             # Paths are left out, since a copy elsewhere must have the same order.
             row_bytes=max(1, sum(int(samples.sizes.mean()) - samples.header.start for samples in every)),
             remote=any(samples.remote for samples in every),
+            random_access=True,
+            file_per_row=True,
         )
-
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        sizes = np.sum([samples.sizes[start:stop] for samples in self._samples.values()], axis=0)
-        return read_by_taking(self, np.arange(start, stop), sizes, part_bytes)
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return self._ragged_ends[stops] - self._ragged_ends[starts] + PATH_BYTES * (stops - starts)
@@ -284,16 +282,9 @@ class SampleReader(Reader):
             raise BadRows(dict(sorted(causes.items())))
         return taken
 
-    def region_saves(self, column: str, shape: Sequence[int]) -> bool:
+    def region(self, column: str, shape: Sequence[int]) -> TakeRegion | None:
         region = self._samples[column].region(shape) if column in self._samples else None
-        return region is not None and region.saves
-
-    def take_region(
-        self, column: str, rows: np.ndarray, starts: np.ndarray, shape: Sequence[int]
-    ) -> np.ndarray:
-        if column not in self._samples or (region := self._samples[column].region(shape)) is None:
-            return super().take_region(column, rows, starts, shape)
-        return self._samples[column].take_region(region, rows, starts)
+        return partial(self._samples[column].take_region, region) if region and region.saves else None
 
     def origins(self, row: int) -> list[Origin]:
         return [Origin(self._first[row].entry.path, 0)]

@@ -16,7 +16,9 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations, destination
 from batchwire_server.formats import Format
 from batchwire_server.formats.numpy.dtypes import convert, has_text, invalid_text
-from batchwire_server.formats.numpy.regions import RegionReader, read_rows
+from batchwire_server.formats.capabilities import TakeRegion
+from batchwire_server.formats.placement import Placement, read_rows
+from batchwire_server.formats.numpy.regions import RegionReader
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, shared_columns
 from batchwire_server.formats.numpy.stored_array import ChecksumError
 from batchwire_server.formats.reader import OpenContext, Origin, Reader
@@ -64,8 +66,6 @@ class _Places:
 class ArrayReader(Reader):
     """Each section is an `ArraySet`. Rows of C-ordered, uncompressed arrays are read at their offsets."""
 
-    flat = True
-
     def __init__(self, format: Format, sections: Sequence[ArraySet], context: OpenContext) -> None:
         self.format, self._sections, self._describe, self._context = (
             format.name,
@@ -78,13 +78,15 @@ class ArrayReader(Reader):
         self.columns = shared_columns(sections, context.columns)
         rows = sum(section.rows for section in sections)
         limits.enforce(rows, limits.DATASET_ROWS, "Rows in the dataset", "Use fewer shards.")
+        sequential = any(array.sequential for section in sections for array in section.arrays.values())
         self.layout = Layout(
             np.array([section.rows for section in sections], np.int64),
             row_bytes=max(1, sum(section.rows * section.row_bytes for section in sections) // max(1, rows)),
-            sequential=any(array.sequential for section in sections for array in section.arrays.values()),
+            sequential=sequential,
             remote=any(shard.entry.file.remote for shard in self.shards),
+            random_access=not sequential,
+            flat=True,
         )
-        self.random_access = not self.layout.sequential
         self._text = [column.name for column in self.columns if has_text(column.dtype)]
         self._doubts: dict[int, str | None] = {
             number: None
@@ -92,10 +94,7 @@ class ArrayReader(Reader):
             if any(s.from_manifest for s in section.shards)
         }
         """Sections whose headers are still to be compared with the manifest, or what is wrong with them."""
-        self._places = self._plan() if self.random_access and rows else {}
-        self._mapped_sections: dict[str, np.ndarray] = {}
-        if self._lies_as_delivered():
-            self._plan_maps()
+        self._places = self._plan() if rows and not sequential else {}
 
     def _plan(self) -> dict[str, _Places]:
         sources = [section.source(self.columns[0].name) for section in self._sections if section.rows]
@@ -105,24 +104,23 @@ class ArrayReader(Reader):
             return {FIELDS: _Places(self._sections, self.columns, whole=True)}
         return {column.name: _Places(self._sections, [column], whole=False) for column in self.columns}
 
-    def _lies_as_delivered(self) -> bool:
-        """Whether rows need only be copied. Converting and checking are better done once, into the cache."""
+    def placement(self) -> Placement | None:
+        """Rows that need converting or checking have none, as that is better done once, into the cache."""
         checked = any(
             array.crc is not None and 0 < section.rows * self.layout.row_bytes <= _CHECKED_BYTES
             for section in self._sections
             for array in section.arrays.values()
         )
         exact = bool(self._places) and all(places.exact for places in self._places.values())
-        return exact and not (checked or self._text) and all(column.row_bytes for column in self.columns)
-
-    def _plan_maps(self) -> None:
+        if not exact or checked or self._text or not all(column.row_bytes for column in self.columns):
+            return None
         numbers: dict[File, int] = {}
-        edges = self.layout.section_starts
+        edges, tables = self.layout.section_starts, {}
         for name, places in self._places.items():
             files = [numbers.setdefault(file, len(numbers)) for file in places.files]
             fields = [edges[:-1], edges[1:], np.array(files, np.int64), places.starts, places.strides]
-            self._mapped_sections[name] = np.stack(fields, axis=1)
-        self.maps = self._storage.maps(list(numbers))
+            tables[name] = np.stack(fields, axis=1)
+        return Placement(self._storage, list(numbers), self.columns, self.layout.rows, tables, self._confirm)
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start >= stop:
@@ -150,7 +148,7 @@ class ArrayReader(Reader):
             yield rows
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        if not self.random_access:
+        if self.layout.sequential:
             return super().take(rows, out)
         taken = {column.name: destination(out, column, len(rows)) for column in self.columns}
         if not len(rows):
@@ -164,30 +162,6 @@ class ArrayReader(Reader):
         if self._text and (causes := self._bad_text(taken)):
             raise BadRows(causes)
         return taken
-
-    def take_mapped(self, rows: np.ndarray, out: Destinations) -> Rows:
-        if self.maps is None or not len(rows):
-            return self.take(rows, out)
-        if self._doubts:
-            self._split(rows)  # which confirms their sections
-        taken = {column.name: destination(out, column, len(rows)) for column in self.columns}
-        for name, values in taken.items():
-            if not self.maps.copy_rows(self._mapped_sections[name], rows, as_bytes(values)):
-                read_rows(self._storage, *self._places[name].find(*self._split(rows)), values)
-        return taken
-
-    def mapped_sections(self) -> dict[str, np.ndarray]:
-        return {} if self._doubts else self._mapped_sections
-
-    def extents(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        sections = self.layout.section_of(starts)
-        extents = np.empty((len(starts), len(self.columns), 3), np.int64)
-        for place, column in enumerate(self.columns):
-            firsts, _, files, offsets, strides = self._mapped_sections[column.name][sections].T
-            extents[:, place, 0] = files
-            extents[:, place, 1] = offsets + (starts - firsts) * strides
-            extents[:, place, 2] = (stops - starts - 1) * strides + column.row_bytes
-        return extents
 
     def _take_converting(
         self, places: _Places, sections: np.ndarray, within: np.ndarray, taken: Rows
@@ -208,35 +182,18 @@ class ArrayReader(Reader):
                 else:
                     taken[column.name][chosen] = convert(values, destination({}, column, len(chosen)))
 
-    def region_saves(self, column: str, shape: Sequence[int]) -> bool:
-        region = self._region(column, shape)
-        return region is not None and region.saves
-
-    def take_region(
-        self, column: str, rows: np.ndarray, starts: np.ndarray, shape: Sequence[int]
-    ) -> np.ndarray:
-        if (region := self._region(column, shape)) is None:
-            return super().take_region(column, rows, starts, shape)
-        return region.read(self._storage, *self._places[column].find(*self._split(rows)), starts)
-
-    def _region(self, column: str, shape: Sequence[int]) -> RegionReader | None:
+    def region(self, column: str, shape: Sequence[int]) -> TakeRegion | None:
         places = self._places.get(column)
         if places is None or places.whole or len(places.dtypes) > 1 or column in self._text:
             return None
-        row_shape = places.columns[0].shape
-        return (
-            RegionReader(places.dtypes[0], row_shape, shape, remote=self.layout.remote) if row_shape else None
-        )
-
-    def windows(self, length: int, stride: int) -> Reader | None:
-        stored = (
-            self._sections[n].source(c.name)
-            for n in np.flatnonzero(self.layout.section_rows).tolist()
-            for c in self.columns
-        )
-        if not self._lies_as_delivered() or any(field is not None for _, field in stored):
+        if not (row_shape := places.columns[0].shape):
             return None
-        return _Windows(self, length, stride)
+        region = RegionReader(places.dtypes[0], row_shape, shape, remote=self.layout.remote)
+
+        def take(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+            return region.read(self._storage, *places.find(*self._split(rows)), starts)
+
+        return take if region.saves else None
 
     def origins(self, row: int) -> list[Origin]:
         section = int(self.layout.section_of(np.array(row)))
@@ -274,18 +231,3 @@ class ArrayReader(Reader):
             for name in self._text
             for place in np.flatnonzero(invalid_text(rows[name])).tolist()
         }
-
-
-class _Windows(ArrayReader):
-    """Runs of an `ArrayReader`'s rows, for `take` and `take_mapped` alone. They may overlap."""
-
-    def __init__(self, whole: ArrayReader, length: int, stride: int) -> None:
-        vars(self).update(vars(whole))
-        self.columns = tuple(replace(column, shape=(length, *column.shape)) for column in whole.columns)
-        rows = np.maximum((whole.layout.section_rows - length) // stride + 1, 0)
-        self.layout = replace(whole.layout, section_rows=rows, row_bytes=length * whole.layout.row_bytes)
-        self._places, self._mapped_sections = {}, {}
-        for name, places in whole._places.items():
-            self._places[name] = copy.copy(places)
-            self._places[name].strides = np.where(rows > 1, places.strides * min(stride, 1 << 40), 0)
-        self._plan_maps()

@@ -8,30 +8,12 @@ import numpy as np
 from batchwire_server.base import limits
 from batchwire_server.base.kernel import as_bytes
 from batchwire_server.formats.numpy.dtypes import convert, native_dtype
+from batchwire_server.formats.placement import read_rows
 from batchwire_server.storage import File, Storage
 
 _LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 4 * limits.KIB, 512 * limits.KIB
 """How many bytes could be moved in the time that it takes to start another read."""
 _LARGE_ROW_BYTES = 32 * limits.KIB
-
-
-def read_rows(
-    storage: Storage,
-    files: Sequence[File],
-    numbers: np.ndarray | int,
-    offsets: np.ndarray | int,
-    out: np.ndarray,
-) -> np.ndarray:
-    """Fill each row of the C-contiguous `out` from its offset in the file of its number."""
-    if size := out.nbytes:
-        width = size // len(out)
-        ranges = np.empty((len(out), 4), np.int64)
-        ranges[:, 0] = numbers
-        ranges[:, 1] = offsets
-        ranges[:, 2] = width
-        ranges[:, 3] = np.arange(0, size, width)
-        storage.read_ranges(files, ranges, as_bytes(out).reshape(-1))
-    return out
 
 
 class RegionReader:

@@ -57,7 +57,7 @@ class ParquetReader(RowGroupReader):
             bounds = {column.name: statistics.of_chunk(found, group, column) for column in stored}
         yield {**known, **bounds}
 
-    def element_count(self, section: int, column: str) -> int | None:
+    def lengths(self, section: int, column: str) -> int | None:
         shard, group = self.group_of(section)
         if column in self.schema.constants[shard]:
             return None

@@ -30,7 +30,7 @@ class StepsAhead:
     def __init__(self, steps: SpanSteps, batching: Batching, pace: Pace) -> None:
         self.count, self._steps, self._batching, self._pace = steps.count, steps, batching, pace
         self._first = self._stop = 0
-        self._drawn = Draw([], [])
+        self._drawn = Draw([], [], [])
 
     def draw(self, first: int, count: int) -> Draw:
         step_rows, each = self._batching.step_rows, self._batching.batches_per_step
@@ -48,5 +48,6 @@ class StepsAhead:
         return Draw(
             mixed.cut(slice(start, stop)),
             self._drawn.batch_rows[at * each : (at + count) * each],
+            self._drawn.positions[at : at + count],
             [place - start for place in self._drawn.fillers] if first + count == self.count else [],
         )

@@ -26,10 +26,6 @@ class OrderV1(Order):
     _passes: tuple[object, Passes] | None = None
     """A mix's passes outlast epochs, and so must their windows. They are kept with the lanes and grains."""
 
-    @classmethod
-    def chosen_for(cls, data: Dataset | Mix) -> bool:
-        return True
-
     def resolve(self, shuffle: pb.Shuffle) -> tuple[pb.Shuffle, list[str]]:
         grains = self._grains(shuffle)
         sizes = shuffle if self.weights else grains[0]  # a mix's datasets each have their own, from `coarse`
@@ -69,6 +65,7 @@ class OrderV1(Order):
             list(span.picks.batch_rows),
             batching,
             span.step,
+            span.picks.position,
             span.picks.as_walked,
         )
 

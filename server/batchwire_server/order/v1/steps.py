@@ -39,7 +39,9 @@ class WalkSteps:
         if self._batching.pad_last and (lacking := count * self._batching.step_rows - len(slots)):
             slots, fillers = np.concatenate([slots, np.full(lacking, slots[-1])]), fillers + lacking
             batch_rows = self._batching.split(len(slots))
-        return Draw(self._dealer.select(slots), batch_rows, list(range(len(slots) - fillers, len(slots))))
+        positions = [self._position + rows for rows in batching.rows_after(range(first, first + count), left)]
+        places = list(range(len(slots) - fillers, len(slots)))
+        return Draw(self._dealer.select(slots), batch_rows, positions, places)
 
 
 @dataclass
@@ -50,6 +52,7 @@ class PickedSteps:
     batch_rows: list[int]
     batching: Batching
     step: int
+    position: int
     as_walked: bool = False
     """Whether each row is to have the random draws that it has in the epoch's own order."""
 
@@ -67,4 +70,5 @@ class PickedSteps:
         ]
         rows = self.rows[start : start + sum(sizes)]
         drawn = DrawnRows(rows, rows if self.as_walked else np.concatenate(occurrences))
-        return Draw([drawn], [size for step in steps for size in step])
+        positions = [self.position + each * (step + 1) for step in range(first, first + count)]
+        return Draw([drawn], [size for step in steps for size in step], positions)

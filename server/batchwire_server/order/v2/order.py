@@ -35,10 +35,6 @@ from batchwire_server.order.v2.passes import Pass
 class OrderV2(OrderV1):
     """Each source goes on from its own count of rows, which the walk brings, with all its passes' sizes."""
 
-    @classmethod
-    def chosen_for(cls, data: Dataset | Mix) -> bool:
-        return bool(source_names(data))
-
     def resolve(self, shuffle: pb.Shuffle) -> tuple[pb.Shuffle, list[str]]:
         coarse = self._coarse(shuffle)
         resolved = pb.Shuffle(block_rows=shuffle.block_rows, window_rows=shuffle.window_rows, coarse=coarse)

@@ -23,10 +23,6 @@ _ROW_BYTES = 16  # where each row's repeats end, in this epoch and the next
 class OrderV3(OrderV1):
     """A *repeat* is one coming of a row. Repeats are numbered in the rows' order."""
 
-    @classmethod
-    def chosen_for(cls, data: Dataset | Mix) -> bool:
-        return isinstance(data, Dataset) and weighing_of(data) is not None
-
     def resolve(self, shuffle: pb.Shuffle) -> tuple[pb.Shuffle, list[str]]:
         resolved, warnings = super().resolve(shuffle)
         if self.inputs.row_shares and self.rows > resolved.window_rows and resolved.block_rows > 1:

@@ -15,7 +15,7 @@ _PR_SET_PDEATHSIG = 1
 def main(server: int, link_fd: int, inbox_fd: int, outbox_fd: int, worker_id: int, workers: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _end_with(server)
-    from batchwire._shared.children.channel import Channel, Mailbox
+    from batchwire_server.python.channel import Channel, Mailbox
     from batchwire_server.python.worker.worker import Worker
 
     for fd in link_fd, inbox_fd, outbox_fd:

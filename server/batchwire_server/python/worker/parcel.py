@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire._shared.children.channel import Mailbox
+from batchwire_server.python.channel import Mailbox
 from batchwire._shared.columns import dtype_from_text, dtype_to_text, object_array
 
 DENSE, RAGGED, TEXT, BYTES = "dense", "ragged", "text", "bytes"

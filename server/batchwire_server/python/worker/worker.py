@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from batchwire._shared import user_code
-from batchwire._shared.children.channel import POLL_S, Channel
+from batchwire_server.python.channel import POLL_S, Channel
 from batchwire._shared.data.dataset import runs_once
 from batchwire._shared.user_code import WorkerInfo
 from batchwire_server.base.hashing import derive

@@ -6,6 +6,7 @@ at the places that `cuts` works out, and `fitting` keeps them whole. `reader` ha
 
 from batchwire import DataError, Pack
 from batchwire._shared.data.rules import Rules
+from batchwire_server.formats.capabilities import HasFlatForm
 from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.selection.packing.cutting import CutArrays, CutDocuments
 from batchwire_server.selection.packing.documents import Documents
@@ -34,6 +35,6 @@ def packed(inner: Reader, pack: Pack, context: OpenContext, pairing: object) -> 
             )
         return arrays
     needs_boundaries = pack.separators or pack.positions or pack.segments
-    if not needs_boundaries and (joined := inner.joined()):
-        return CutArrays(Documents(joined, pack), remainder or "carry", traced=documents)
+    if not needs_boundaries and isinstance(inner, HasFlatForm):
+        return CutArrays(Documents(inner.flattened(), pack), remainder or "carry", traced=documents)
     return CutDocuments(documents, remainder or "carry", context, pairing)

@@ -3,6 +3,7 @@
 import collections
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,6 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from batchwire._shared.columns import Rows
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.base.rows import Destinations
+from batchwire_server.formats.capabilities import HasPlacement
+from batchwire_server.formats.placement import Placement
 from batchwire_server.formats.reader import OpenContext, Origin
 from batchwire_server.selection.packing.cuts import Cuts, carrying_matters
 from batchwire_server.selection.packing.documents import Documents
@@ -148,7 +151,7 @@ class CutArrays(_Cutter):
         inner = documents.reader
         tokens = inner.layout.section_rows + bool(documents.separators)
         super().__init__(documents, tokens, remainder, apart=traced is None)
-        self._traced, self._aligned = traced, self.remainder == "drop"
+        self._traced = traced
         self._offsets = self._cuts.starts - self._cuts.edges[:-1]
         """Where each section's first row starts in it."""
         self._inside = np.clip(
@@ -158,49 +161,39 @@ class CutArrays(_Cutter):
         as_stored = all(documents.forms[column.name][0] == column.dtype for column in inner.columns)
         few_cross = self.layout.rows - int(self._inside.sum()) <= _MOST_ASSEMBLED * self.layout.rows
         plain = as_stored and few_cross and not (documents.separators or self._marked)
-        # Rows that are not aligned with their shards' starts are picked from windows at every token.
-        if windows := inner.windows(self._length, self._stride if self._aligned else 1) if plain else None:
-            self._windows, self.random_access, self.maps = windows, True, windows.maps
+        self._placement = self._place(inner.placement()) if plain and isinstance(inner, HasPlacement) else None
+        self.layout = replace(self.layout, random_access=self._placement is not None)
 
     def dropped_tokens(self) -> int:
         """Where each shard's remainder is dropped."""
         return int(np.maximum(self.inner.layout.section_rows - self._cuts.reached, 0).sum())
 
+    def placement(self) -> Placement | None:
+        return self._placement
+
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        return self._take(self._windows.take, rows, out)
+        return self._placement.take(rows, out, self._assembled) if self._placement else super().take(rows, out)
 
-    def take_mapped(self, rows: np.ndarray, out: Destinations) -> Rows:
-        return self._take(self._windows.take_mapped, rows, out)
+    def _place(self, tokens: Placement | None) -> Placement | None:
+        """Where the rows lie, given where the tokens do. A row's tokens must be neighbours."""
+        if tokens is None:
+            return None
+        firsts, tables = self.layout.section_starts[:-1], {}
+        for column in self.inner.columns:
+            _, _, files, offsets, strides = tokens.tables[column.name].T
+            if (strides != column.row_bytes)[self._tokens > 0].any():
+                return None
+            steps = np.where(self._inside > 1, strides * min(self._stride, 1 << 40), 0)
+            starts = offsets + np.where(self._inside > 0, self._offsets, 0) * strides
+            tables[column.name] = np.stack([firsts, firsts + self._inside, files, starts, steps], axis=1)
+        return replace(tokens, columns=self.columns, rows=self.layout.rows, tables=tables)
 
-    def mapped_sections(self) -> Mapping[str, np.ndarray]:
-        return self._windows.mapped_sections() if self._aligned else {}
-
-    def extents(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        if not self._aligned:
-            (starts, _), (lasts, _) = self._nearest_windows(starts), self._nearest_windows(stops - 1)
-            stops = lasts + 1
-        return self._windows.extents(starts, stops)
-
-    def _take(
-        self, take: Callable[[np.ndarray, Destinations], Rows], rows: np.ndarray, out: Destinations
-    ) -> Rows:
-        if self._aligned:
-            return take(rows, out)
-        windows, crossing = self._nearest_windows(rows)
-        taken = take(windows, out)
-        for place in np.flatnonzero(crossing).tolist():
-            section = int(self.layout.section_of(rows[place]))
-            row = int(rows[place] - self.layout.section_starts[section])
-            for name, values in next(self.read(section, row, row + 1, MIB)).items():
-                taken[name][place] = values[0]
-        return taken
-
-    def _nearest_windows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's window, and whether that only stands in for it because the row crosses a shard's end."""
-        sections, firsts = self.layout.section_of(rows), self._windows.layout.section_starts
-        within = rows - self.layout.section_starts[sections]
-        windows = firsts[sections] + self._offsets[sections] + within * self._stride
-        return np.minimum(windows, np.maximum(firsts[sections + 1] - 1, 0)), within >= self._inside[sections]
+    def _assembled(self, rows: np.ndarray) -> Rows:
+        """Rows that cross a shard's end."""
+        sections = self.layout.section_of(rows)
+        places = zip(sections.tolist(), (rows - self.layout.section_starts[sections]).tolist(), strict=True)
+        parts = [next(self.read(section, row, row + 1, MIB)) for section, row in places]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def origins(self, row: int) -> list[Origin]:
         found: list[Origin] = []

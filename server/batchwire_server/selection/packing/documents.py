@@ -22,6 +22,7 @@ from batchwire._shared.data.pack import widened
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
 from batchwire_server.formats import tokenized
+from batchwire_server.formats.capabilities import Columnar, HasLengths
 from batchwire_server.formats.reader import OpenContext, Origin, Reader
 from batchwire_server.selection import scans
 
@@ -92,7 +93,7 @@ class Documents:
 
     def lengths(self, section: int, context: OpenContext | None = None) -> np.ndarray:
         """Of one section's documents, without separators."""
-        if len(self.forms) == 1 and (known := self.reader.lengths(section, self.pack.columns[0])) is not None:
+        if len(self.forms) == 1 and isinstance(known := self._stated(section)[0], np.ndarray):
             return known
         if len(self.forms) > 1 and self._count_in_footer(section) is not None:
             # The columns agree in their totals. Each document's lengths are compared when it is read.
@@ -163,12 +164,17 @@ class Documents:
 
     def _count_in_footer(self, section: int) -> int | None:
         """The section's tokens, if the file states the same number for every column."""
-        known = {self.reader.element_count(section, name) for name in self.forms}
+        known = {total if isinstance(total, int) else None for total in self._stated(section)}
         scalars = not any(shape for _, shape in self.forms.values())
         return known.pop() if len(known) == 1 and scalars else None
 
+    def _stated(self, section: int) -> list[np.ndarray | int | None]:
+        reader = self.reader
+        return [reader.lengths(section, name) if isinstance(reader, HasLengths) else None for name in self.forms]
+
     @cached_property
     def _first_column(self) -> "Documents":
+        assert isinstance(self.reader, Columnar)
         name = self.pack.columns[0]
         return Documents(self.reader.narrowed([name]), Pack(name, self.pack.length))
 

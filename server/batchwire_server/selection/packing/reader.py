@@ -6,7 +6,8 @@ from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
-from batchwire_server.formats.reader import ColumnCost, Reader
+from batchwire_server.formats.capabilities import ColumnCost, column_costs
+from batchwire_server.formats.reader import Reader
 from batchwire_server.selection.packing.documents import Documents
 
 _MARK = np.dtype(np.int32)
@@ -42,7 +43,7 @@ class PackedReader(Reader):
 
     def column_costs(self, section: int) -> dict[str, ColumnCost]:
         """Columns are cut together, so they count as one."""
-        costs = self.inner.column_costs(self.first_inner_section(section)).values()
+        costs = column_costs(self.inner, self.first_inner_section(section)).values()
         return {self.columns[0].name: ColumnCost(*map(sum, zip(*costs, strict=True)))} if costs else {}
 
     def first_inner_section(self, section: int) -> int:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import time
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import grpc
@@ -115,9 +116,6 @@ def _span(ticket: Ticket, plan: pb.Plan) -> pb.Span | None:
     lanes = Lanes.cut(plan.rows, count=spec.lanes or ranks, global_batch=spec.step_rows * ranks)
     first_draw = ticket.epoch * rows if spec.endless else None
     limits.enforce(first_draw or 0, MAX_INTEGER, "Rows drawn from a mix", "Lower the epoch.")
-    remix = first_remix(spec.data, plan)
-    span = walk_span(
-        Position(ticket.epoch, lanes=lanes, grain=grain_of(plan), remix=remix, first_draw=first_draw)
-    )
-    span.skip = ticket.step
-    return span
+    consumed, remix = spec.batching().rows_in(ticket.step, rows), first_remix(spec.data, plan)
+    fixed = Position(ticket.epoch, lanes=lanes, grain=grain_of(plan), remix=remix, first_draw=first_draw)
+    return walk_span(replace(fixed, consumed=consumed, step=ticket.step))

@@ -16,6 +16,7 @@ from batchwire import Error
 from batchwire._shared.children import start_child
 from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.config.loading import Config
 from batchwire_server.engine.engine import Engine
@@ -103,7 +104,7 @@ def open_everything(config: Config, engine: Engine, progress: Progress) -> Itera
     for name in config.datasets:
         try:
             data = pb.Data(dataset=pb.Dataset(sources=[name]))
-            plan = engine.snapshots.open(data, operator, progress).plan(None)
+            plan = engine.snapshots.open(data, operator, progress).answer(pb.OpenRequest())
         except (Error, InvalidRequest) as error:
             yield False, f"Dataset {name!r} does not open: {error}"
             continue

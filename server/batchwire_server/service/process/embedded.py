@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pickle
 import secrets
 import select
 import socket
@@ -31,21 +32,25 @@ def main(pipe_fd: int) -> None:
     pipe.set_inheritable(False)
     catalog = Catalog()
     with pipe.makefile("rb") as requests:
-        if not (line := requests.readline()).endswith(b"\n"):
+        try:
+            request = pickle.load(requests)  # The pipe is private to the parent.
+        except (EOFError, pickle.UnpicklingError):
             return
-        request = json.loads(line)
-        for item in request["code"]:
-            name, kind, workers = item["name"], item["kind"], item["workers"]
-            catalog.code.add(name, Code(kind, pickled=requests.read(item["pickled"]), workers=workers))
-            if kind != "map":
-                catalog.datasets[name] = Dataset(PythonSource(name, kind, workers))
+    for name, kind, workers, pickled in request["code"]:
+        catalog.code.add(name, Code(kind, pickled=pickled, workers=workers))
+        if kind != "map":
+            catalog.datasets[name] = Dataset(PythonSource(name, kind, workers))
     engines: list[Engine] = []  # empty until it has started
     threading.Thread(
         target=_follow_parent, args=(pipe, request["parent"], catalog, engines), daemon=True
     ).start()
 
     def note_engine(parts: ServerParts) -> contextlib.nullcontext[None]:
-        engines.append(parts.calls.engine)
+        engines.append(engine := parts.calls.engine)
+        if request["upstream"]:
+            from batchwire_server.engine.upstream import Upstream  # which only a finisher need load
+
+            engine.snapshots = Upstream(*request["upstream"], catalog.code)
         return contextlib.nullcontext()
 
     def announce(address: str) -> None:

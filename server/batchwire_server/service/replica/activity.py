@@ -67,7 +67,7 @@ class Activity:
             self._starved_since = time.monotonic()
         if request.spans and not self._open_spans:
             span = request.spans[0]
-            self._epoch, self._step = span.epoch, span.step + span.skip
+            self._epoch, self._step = span.epoch, span.step
         self._open_spans += len(request.spans)
         self._unread_chunks = max(0, self._unread_chunks - request.credits)
         for wait_s in request.wait_s, request.finishing_wait_s:
@@ -79,7 +79,7 @@ class Activity:
 
     def sending(self, chunk: pb.Chunk) -> None:
         self.sample()
-        rows, steps = sum(chunk.batch_rows), -(-len(chunk.batch_rows) // (self._start.batches_per_step or 1))
+        rows, steps = sum(chunk.batch_rows), len(chunk.positions)
         self._epoch, self._step = chunk.epoch, chunk.step + steps
         self._rows += rows
         self._open_spans -= chunk.last

@@ -333,7 +333,8 @@ def _mover(given: bytes) -> bytes:
 
 
 def _report(progress: Progress) -> pb.Progress:
-    return pb.Progress(task=progress.task, done=progress.done, total=progress.total, ticks=progress.ticks)
+    counts = {"done": progress.done, "total": progress.total, "ticks": progress.ticks}
+    return pb.Progress(task=progress.task, problem=progress.problem, **counts)
 
 
 def _revoked() -> Unavailable:

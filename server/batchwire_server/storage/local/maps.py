@@ -77,21 +77,6 @@ class FileMaps:
             self.drop()
         return outcome is CopyOutcome.COPIED
 
-    @staticmethod
-    def copy_together(
-        several: Sequence["FileMaps"], rows: np.ndarray, wanted: Sequence[tuple[np.ndarray, np.ndarray]]
-    ) -> bool:
-        """As `copy_rows` for each (sections, out), with all their files numbered end to end. It maps none."""
-        now = time.monotonic()
-        for maps in several:
-            maps.used_at = now
-        tables = [len(maps.files) if (table := maps.table) is None else table for maps in several]
-        with counters.waiting_for_storage():
-            copied = MapTable.copy_together(tables, rows, wanted)
-        if copied:
-            counters.add("local_bytes", sum(out.nbytes for _, out in wanted))
-        return copied
-
     def is_cold(self, extents: np.ndarray) -> bool:
         """Whether the page cache lacks some of these, going by a sample. Each is (file, offset, length)."""
         return page_cache.is_cold(self.files, extents)

@@ -1,4 +1,4 @@
-"""Between a dataset's stages and their shelves: what is kept of a run of rows, and when none need be read."""
+"""Gives rows together with what ops made of them in earlier epochs, such as an image's resized pixels."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from batchwire._shared.columns import Column, Rows
-from batchwire_server.base.rows import Kept
+from batchwire_server.base.rows import Destinations, Kept, RowContext, RowsWithKept
+from batchwire_server.base.source import Source, Wrapper
+from batchwire_server.engine.sources.cached import Verifier
 from batchwire_server.engine.cache.shelves import Shelf
 
 BESIDE_BYTES = 4096
@@ -29,43 +31,34 @@ class KeptRun(Kept):
         self._shelf.put(self._rows[place], value, self.beside(place))
 
 
-class Keeping:
-    """One dataset's shelves. Its `OpenDataset` owns it, and any thread may call it.
-
-    Where the first op keeps what it makes of one column, and the others are small, as labels are, those are
-    kept beside it. Rows that are all on that shelf are then not read.
+class Memoized(Wrapper):
+    """Where the first op keeps what it makes of one column, and the others are small, as labels are, those are
+    kept beside it. Rows that are all on that shelf are then not read, and that column's values are None.
     """
 
-    def __init__(
-        self,
-        shelves: Mapping[int, Shelf],
-        columns: Sequence[Column],
-        first: str | None,
-        verify: Callable[[], None],
-    ) -> None:
-        """`shelves` are by the op's place. `first` is the column that the first op keeps something of.
-        `verify` looks for changed files, in place of the reads that would have noticed them."""
-        self._shelves, self._first, self._verify = shelves, first, verify
-        self._others = [column for column in columns if column.name != first]
+    def __init__(self, inner: Source, shelves: Mapping[int, Shelf], first: str | None, verifier: Verifier) -> None:
+        """`shelves` are by the op's place. `first` is the column that the first op keeps something of."""
+        super().__init__(inner)
+        self._shelves, self._first, self._verifier = shelves, first, verifier
+        self._others = [column for column in self.columns if column.name != first]
         self._saves_reading = (
             first is not None
             and all(column.fixed for column in self._others)
             and sum(column.row_bytes for column in self._others) <= BESIDE_BYTES
         )
 
-    def take(self, rows: np.ndarray, read: Callable[[], Rows]) -> tuple[Rows, Mapping[int, Kept]]:
-        """The rows, and what is kept of them for each op. A column that no op will look at is None."""
-        numbers = rows.tolist()
-        runs = {place: KeptRun(shelf, numbers) for place, shelf in self._shelves.items()}
-        if not self._saves_reading:
-            return read(), runs
-        beside = [each.beside for each in runs[0].shelved if each]
-        if len(beside) < len(numbers):
-            taken = read()
-            runs[0].beside = functools.partial(self._pack, taken)
-            return taken, runs
-        self._verify()
-        return {str(self._first): None, **self._unpack(beside)}, runs
+    def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
+        numbers, taken = rows.tolist(), RowsWithKept()
+        taken.kept = runs = {place: KeptRun(shelf, numbers) for place, shelf in self._shelves.items()}
+        beside = [each.beside for each in runs[0].shelved if each] if self._saves_reading else []
+        if len(beside) == len(numbers):
+            self._verifier.verify()  # in place of the reads that would have noticed a changed file
+            taken |= {str(self._first): None, **self._unpack(beside)}
+        else:
+            taken |= (read := self.inner.take(rows, out, context))
+            if self._saves_reading:
+                runs[0].beside = functools.partial(self._pack, read)
+        return taken
 
     def _pack(self, rows: Rows, place: int) -> bytes:
         return b"".join(

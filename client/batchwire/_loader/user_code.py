@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from batchwire._shared.children.finishing import FinishOnTrainer, datasets_in
+from batchwire._shared.finishing import datasets_in
 from batchwire._shared.data.dataset import Dataset, Mix, PythonSource
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.wire import data_to_message
@@ -33,19 +33,6 @@ def describe_data(data: Dataset | Mix) -> tuple[pb.Data, list[Code]]:
         if op.name == "Map" and "workers" in op.arguments:
             if workers := op.arguments["workers"].integer:
                 pool = code[op.arguments["f"].text]
-                code[pool.name] = replace(pool, workers=max(pool.workers or 0, workers))
+                code[pool.name] = pool._replace(workers=max(pool.workers or 0, workers))
             del op.arguments["workers"]
     return message, list(code.values())
-
-
-def cut_off_code(data: pb.Data, code: list[Code]) -> list[pb.Dataset]:
-    """Take from each dataset the ops that a shared server cannot run. Returns datasets of just those."""
-    names, rest = {item.name for item in code}, []
-    for number, dataset in enumerate(datasets_in(data)):
-        maps = (place for place, op in enumerate(dataset.ops) if op.name == "Map")
-        first = next((n for n in maps if dataset.ops[n].arguments["f"].text in names), len(dataset.ops))
-        rest.append(pb.Dataset(sources=["unfinished"], ops=dataset.ops[first:]))
-        del dataset.ops[first:]
-        arguments = {"dataset": pb.Value(integer=number), "mapped": pb.Value(boolean=bool(rest[-1].ops))}
-        dataset.ops.add(name=FinishOnTrainer.__name__, arguments=arguments)
-    return rest

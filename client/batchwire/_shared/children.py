@@ -1,7 +1,4 @@
-"""Starting a Python process of our own: the embedded server, a sibling server, a worker or a finisher.
-
-`channel` is how the last two are spoken to, and `finishing` is what a finisher is for.
-"""
+"""Starting a Python process of our own: the embedded server, a sibling server or a worker."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""The moving parts that a loader and its iterators share: its session, its position and the present run."""
+"""What a loader and its iterators share: its cursor, and a session that suits this process and its ranks."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from batchwire._loader.cursor import Cursor
+from batchwire._loader.cursor import BEGUN, PEEKED, Cursor
 from batchwire._loader.options import Options
-from batchwire._loader.sampler import SamplerEpoch, epoch_of, length_of
+from batchwire._loader.sampler import SamplerEpoch, UserSampler, epoch_of, length_of
 from batchwire._loader.saving.earlier_rules import under_rules
 from batchwire._loader.saving.remixing import remixed
 from batchwire._loader.saving.state import (
     MAX_EPOCH,
+    Sampling,
     StateBasis,
     check_basis,
     check_remixable,
@@ -35,8 +36,8 @@ if TYPE_CHECKING:
     from batchwire._loader.session import Run, Session
 
 
-class Tracker:
-    """A loader's state, used from one thread at a time.
+class Driver:
+    """Does the I/O that the cursor's moves need. One thread at a time uses it.
 
     Its collection, once the loader and all its iterators have gone, closes the session.
 
@@ -52,36 +53,31 @@ class Tracker:
         loaded: tuple[StateBasis, Position] | None,
         sampler_epoch: SamplerEpoch | None = None,
     ) -> None:
-        self.options, self.cursor, self._cwd = options, cursor, cwd
+        self.options, self.cursor, self.cwd = options, cursor, cwd
         self._loaded = loaded
         """The latest state loaded. Its shuffle sizes outlast its epoch, so each new session needs it."""
         self.stats, self.bad_rows = Stats(), BadRowTally()
+        self.sampler = None if options.batch_sampler is None else UserSampler(options, sampler_epoch)
         self.session: Session | None = None
-        self.run: Run | None = None
-        self.turn = 0
-        """Counts what supersedes an iterator."""
         self._served_pid = 0
-        self._sampler_epoch = sampler_epoch or SamplerEpoch()
-        self._prefetched_for: int | None = None
-        """The sampler's `.epoch` when `start` last drew from it."""
-        self._began_in: int | None = None
-        """The sampler's `.epoch` when the latest run began."""
         self._closed = False
         self._close_session: Callable[[], object] = lambda: None
         """Set before the session has opened, so that another thread can end the wait for it."""
 
-    def copy_arguments(self) -> tuple[Any, ...]:
-        """Those of a tracker that resumes where this one stands, as if it had loaded its state."""
-        cursor = self.cursor if self.run else self.cursor.without_peek()
-        position = self.position() if self.run else cursor.position
+    def for_copy(self) -> tuple[Cursor, tuple[StateBasis, Position] | None]:
+        """The `cursor` and `loaded` of a driver that resumes where this one stands, as if from its state."""
         session, loaded = self.session, self._loaded
+        cursor = self.cursor if session and session.run else self.cursor.settled()
+        position = cursor.position
         if session and session.is_iterable:
             position = Position(position.epoch, finished=True) if position.step else position
         elif session and self._served_pid and not cursor.saved:
             loaded = self._basis(session, position), session.schedule.fix(Position(position.epoch))
         elif session and not loaded:  # the copy may find other ranks, so it is bound to the data alone
             loaded = session.basis, Position(position.epoch)
-        return (self.options, self._cwd, cursor.copy_at(position), loaded, self._sampler_epoch)
+        if cursor.phase in (BEGUN, PEEKED):
+            (cursor := Cursor()).load(position)
+        return cursor, loaded
 
     @property
     def served(self) -> bool:
@@ -126,7 +122,7 @@ class Tracker:
 
         self.leave_run()
         previous, (rank, world_size) = self.session, self.ranks()
-        session = Session(options, self.stats, rank=rank, world_size=world_size, cwd=self._cwd)
+        session = Session(options, self.stats, self.sampler, rank=rank, world_size=world_size, cwd=self.cwd)
         close_previous, self._close_session = self._close_session, weakref.finalize(self, session.close)
         try:
             session.open(previous)
@@ -156,43 +152,21 @@ class Tracker:
         self.leave_run()
         self._close_session()
 
-    def position(self) -> Position:
-        return self.run.position if self.run and self.run.taken else self.cursor.position
-
     def leave_run(self) -> None:
-        """Keep the position that the present run has reached, and end its stream if it has more to give."""
-        run = self.run
-        self.cursor.position, self.run = self.position(), None
-        if run and self.session and self.session.serves(run) and not run.finished:
-            self.session.drop_feed()
-
-    def supersede(self) -> int:
-        """Stop any running iterator. Returns the turn of the one that may follow it."""
-        self.leave_run()
-        self.turn += 1
-        return self.turn
-
-    def start_loop(self, *, keep_run: bool) -> int:
-        """As `supersede`. With `keep_run` the loop goes on with the present run and its stream."""
-        run, session = self.run, self.session
-        if keep_run and run and run.taken and session and session.serves(run) and not self.cursor.may_be_peek:
-            self.cursor.position, self.turn = run.position, self.turn + 1
-        else:
-            self.supersede()
-        self.cursor.start_loop()
-        return self.turn
+        if self.session:
+            self.session.leave_run()
 
     def set_epoch(self, epoch: int) -> None:
         self._prepare_to_move()
         self.cursor.set_epoch(epoch)
-        self.tell_sampler(epoch)
+        if self.sampler:
+            self.sampler.move_to(epoch, asked=True)
 
     def state(self) -> tuple[StateBasis, Position]:
-        session, position = self.current(), self.position()
+        session, position = self.current(), self.cursor.position
         basis = self._basis(session, position)
         if sampling := basis.sampling:
-            saved = self._loaded[0].sampling if self._loaded and self._resumes_at(position) else None
-            sampling = saved or replace(sampling, batches=length_of(self.options.batch_sampler))
+            sampling = self._resumed(position) or replace(sampling, batches=length_of(self.options.batch_sampler))
         return replace(basis, sampling=sampling), session.schedule.fix(position)
 
     def load(self, basis: StateBasis, position: Position, *, remix: bool) -> None:
@@ -212,7 +186,7 @@ class Tracker:
         session = self.open()
         if self.known_ranks() is None:
             raise unknown_rank()
-        before = self.cursor.without_peek().position if self.cursor.may_be_peek else self.position()
+        before = self.cursor.settled().position
         position = session.schedule.skipping(before, steps)
         basis = self._basis(session, before) if position.epoch == before.epoch else session.basis
         check.integer("The epoch that skip reaches", position.epoch, most=MAX_EPOCH)
@@ -230,25 +204,26 @@ class Tracker:
         self._prepare_to_move()
         self.cursor.load(position)
         self.cursor.fit(session.schedule.adopt)
-        self.follow_sampler(self.cursor.position.epoch)
+        if self.sampler:
+            self.sampler.move_to(self.cursor.position.epoch, asked=False)
 
     def _prepare_to_move(self) -> None:
-        self.supersede()
+        self.leave_run()
         if self.session and self.session.peers and self.session.pid == os.getpid():
             self.session.peers.withdraw()
 
     def begin(self, session: Session, position: Position, *, read_ahead: bool) -> Run:
-        """Where a sampler's batches are skipped, it is checked, now that the ranks and its epoch are
-        final."""
-        self._began_in = epoch_of(self.options.batch_sampler)
-        if not (self._loaded and (saved := self._loaded[0].sampling) and self._resumes_at(position)):
+        """A sampler that is to skip batches is checked, now that the ranks and its epoch are final."""
+        if self.sampler:
+            self.sampler.began_in = epoch_of(self.options.batch_sampler)
+        if not (self.sampler and (saved := self._resumed(position))):
             return session.begin(position, read_ahead=read_ahead)
         check_sampling(saved, session.basis.sampling)
-        check_sampler_epoch(saved, position, self._began_in)
+        check_sampler_epoch(saved, position, self.sampler.began_in)
         check_sampler_length(saved, length_of(self.options.batch_sampler))
         run = session.begin(position, read_ahead=read_ahead)
         try:
-            check_sampler_start(saved, session.sampler_start(position.epoch))
+            check_sampler_start(saved, self.sampler.start_of(position.epoch, session.ranks[0]))
         except StateMismatch:
             session.drop_feed()
             raise
@@ -256,41 +231,24 @@ class Tracker:
 
     def start(self) -> None:
         session = self.open()
-        running = self.run and session.serves(self.run) and not self.run.finished
-        if not running and self.known_ranks():
-            position = self.cursor.without_peek().next_loop()
-            self.follow_sampler(position.epoch)
-            session.prepare(position)
-            self._prefetched_for = epoch_of(self.options.batch_sampler)
-
-    def follow_sampler(self, epoch: int) -> None:
-        """Tell the sampler its epoch, unless the user has taken charge of that. Only between runs."""
-        self._move_sampler(self._sampler_epoch.follow, epoch)
-
-    def tell_sampler(self, epoch: int) -> None:
-        """Tell it whoever is in charge, since the user has asked for this epoch. Only between runs."""
-        self._move_sampler(self._sampler_epoch.tell, epoch)
+        if (session.run is None or session.run.finished) and self.known_ranks():
+            if self.sampler:
+                self.sampler.move_to(self.cursor.next_loop.epoch, asked=False)
+            session.prepare(self.cursor.next_loop)
 
     def _basis(self, session: Session, position: Position) -> StateBasis:
         """The session's, with what a resume from here would need to know of the sampler."""
-        basis = session.basis
-        if not (basis.sampling and position.consumed and not position.finished):
+        basis, sampler = session.basis, self.sampler
+        if not (basis.sampling and sampler and position.consumed and not position.finished):
             return basis
-        epoch = None if self._began_in == position.epoch else self._began_in
-        start = session.sampler_start(position.epoch)
+        epoch = None if sampler.began_in == position.epoch else sampler.began_in
+        start = sampler.start_of(position.epoch, session.ranks[0])
         return replace(basis, sampling=replace(basis.sampling, epoch=epoch, start=start))
 
-    def _move_sampler(self, move: Callable[[Any, int], None], epoch: int) -> None:
-        if (sampler := self.options.batch_sampler) is None:
-            return
-        told = self._sampler_epoch.told
-        move(sampler, epoch)
-        if self.session and (told != self._sampler_epoch.told or epoch_of(sampler) != self._prefetched_for):
-            self.session.drop_upcoming()  # `start()` chose those rows for another epoch
-
-    def _resumes_at(self, position: Position) -> bool:
-        """Whether this is a loaded position in the middle of an epoch."""
-        return position == self.cursor.loaded and position.consumed > 0 and not position.finished
+    def _resumed(self, position: Position) -> Sampling | None:
+        """What the loaded state says of its sampler, if this is its position and lies within an epoch."""
+        within = position == self.cursor.loaded and position.consumed > 0 and not position.finished
+        return self._loaded[0].sampling if self._loaded and within else None
 
     def _may_grow_to(self, world_size: int, sampler_replicas: int | None) -> bool:
         """Whether there is a sign that this many ranks have yet to join."""

@@ -1,0 +1,63 @@
+"""Decoding one block within the budget. A wide table is decoded in *bands* of a few columns each."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from batchwire._shared.columns import Rows
+from batchwire._shared.columns.chunks import ColumnGroups
+from batchwire_server.base.limits import MIB
+from batchwire_server.base.rows import runs
+from batchwire_server.base.source import Source, stored_bytes
+from batchwire_server.engine.cache.budget import Budget
+from batchwire_server.engine.cache.parts import Gatherer, Part
+from batchwire_server.formats.capabilities import ColumnCost, Columnar, column_costs
+from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED
+
+SCRATCH_PARTS = 3  # stored bytes, decoded columns and packed records
+LEAST_BAND_BYTES = 16 * MIB  # however small the budget
+
+
+def scratch_bytes(reader: Source, section: int, start: int, stop: int, budget: Budget) -> int:
+    """The memory that `decode` takes meanwhile."""
+    part_bytes, base = budget.part_bytes, reader.layout.section_starts[section]
+    block_bytes = int(stored_bytes(reader, np.array([base + start]), np.array([base + stop]))[0])
+    if not reader.layout.sequential:
+        if block_bytes > part_bytes:  # and so may one row be
+            rows = base + np.arange(start, stop)
+            part_bytes = max(part_bytes, int(stored_bytes(reader, rows, rows + 1).max()))
+        return SCRATCH_PARTS * min(block_bytes, part_bytes)
+    if costs := column_costs(reader, section):
+        block_bytes = sum(cost.decoded_bytes for cost in costs.values())
+        pages = max(sum(costs[name].held_bytes for name in band) for band in _bands(costs, budget))
+    else:
+        pages = min(block_bytes, PAGE_BYTES * len(reader.columns))
+    return SCRATCH_PARTS * min(block_bytes, part_bytes) + min(block_bytes, PARTS_FETCHED * part_bytes) + pages
+
+
+def decode(
+    reader: Source, section: int, start: int, stop: int, budget: Budget, spill: Callable[[Part], Part]
+) -> Iterator[Rows]:
+    """As `Source.read`. Each band is decoded to disk in turn, and they are then read back side by side."""
+    if len(bands := _bands(column_costs(reader, section), budget)) == 1:
+        yield from reader.read(section, start, stop, budget.part_bytes)
+        return
+    assert isinstance(reader, Columnar)
+    gatherers, numbers = [], np.arange(stop)
+    for band in map(reader.narrowed, bands):
+        groups, parts, at = ColumnGroups(band.columns), [], 0
+        for rows in band.read(section, 0, stop, budget.part_bytes):
+            parts.append(spill(Part.pack(groups, rows, at)))
+            at += parts[-1].count
+        gatherers.append(Gatherer(groups, parts))
+    sizes = sum((each.sizes(numbers) for each in gatherers), np.full(stop, ColumnGroups(reader.columns).stride))
+    for run in runs(sizes, budget.part_bytes):
+        yield {name: values for each in gatherers for name, values in each.take(numbers[run], {}).items()}
+
+
+def _bands(costs: dict[str, ColumnCost], budget: Budget) -> list[list[str]]:
+    """The columns to decode together: all of them, unless their decoders would take too much memory."""
+    names, held = list(costs), np.array([cost.held_bytes for cost in costs.values()])
+    if held.sum() - held.max(initial=0) <= max(budget.total_bytes // 3, 2 * LEAST_BAND_BYTES):
+        return [names]
+    return [names[run] for run in runs(held, max(budget.total_bytes // 8, LEAST_BAND_BYTES))]
