@@ -15,12 +15,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from batchwire import DataError
 from batchwire._shared.columns import Rows
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations
+from batchwire_server.formats.marked_rows import marked, until_marked
 from batchwire_server.formats.reader import OpenContext, Reader, Shard, read_by_taking, runs
 from batchwire_server.storage import File, Storage
 from batchwire_server.storage.streams import CODECS, ByteStream
@@ -88,8 +89,11 @@ class ScannedReader(IndexedReader):
         offsets = [unpack_offsets(shard.header["offsets"], shard.header["rows"]) for shard in shards]
         ends = [operator.index(shard.header["end"]) for shard in shards]
         super().__init__(shards, offsets, sum(ends), context, ends)
-        if not (self._rooms > 0).all() or self._rooms.max(initial=0) > limits.ROW_BYTES:
+        if not (self._rooms > 0).all():
             raise ValueError("its offsets do not fit its files")
+        if (largest := int(self._rooms.max(initial=0))) > limits.ROW_BYTES:
+            what = f"Bytes in {self.locate(int(self._rooms.argmax()))}, and up to the next"
+            limits.enforce(largest, limits.ROW_BYTES, what, "Store smaller rows, with nothing between them.")
         if not {shard.header["compression"] for shard in shards} <= {None, *CODECS}:
             raise ValueError("its compression is not known")
         if any(shard.header["compression"] for shard in shards):
@@ -113,23 +117,42 @@ class ScannedReader(IndexedReader):
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         limits.enforce_step_bytes(int((sizes := self._rooms[rows]).sum()))
-        places = self.stored(rows)
-        buffer, _ = fetch(self.storage, places, places.rooms)
-        return self.decode(_cut(buffer.data, sizes))
+        return self.decode(_cut(self._fetched(rows), sizes))
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
-        if not self.shards[section].header["compression"] or start == stop:
-            yield from super().read(section, start, stop, part_bytes)
-            return
+        return until_marked(self, section, start, self._parts(section, start, stop, part_bytes))
+
+    def _parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         rows = np.arange(start, stop) + self.layout.section_starts[section]
-        for run, data in self.decompressed(section, rows, part_bytes):
+        if self.shards[section].header["compression"] and len(rows):
+            stored = self.decompressed(section, rows, part_bytes)
+        else:
+            stored = ((run, self._fetched(rows[run])) for run in runs(self._rooms[rows], part_bytes))
+        for run, data in stored:
             if len(data) < (sizes := self._rooms[rows[run]]).sum():
                 return  # the caller counts the rows
-            try:
-                yield self.decode(_cut(memoryview(data), sizes))
-            except BadRows as error:
-                place, cause = min(error.causes.items())
-                raise DataError(f"Cannot read {self.locate(int(rows[run][place]))}: {cause}") from None
+            yield self._decode_marking(_cut(memoryview(data), sizes))
+            del data  # before the next run is read
+
+    def _fetched(self, rows: np.ndarray) -> memoryview:
+        places = self.stored(rows)
+        return fetch(self.storage, places, places.rooms)[0].data
+
+    def _decode_marking(self, records: Sequence[memoryview]) -> Rows:
+        """A bad row is marked, and has zeros or nulls."""
+        try:
+            return self.decode(records)
+        except BadRows as error:
+            causes = error.causes
+        bad = np.isin(np.arange(len(records)), list(causes))
+        rows = self.decode([record for place, record in enumerate(records) if place not in causes])
+        for name, values in rows.items():
+            if isinstance(values, np.ndarray):
+                rows[name] = np.zeros((len(records), *values.shape[1:]), values.dtype)
+                rows[name][~bad] = values
+            else:
+                rows[name] = values.take(pa.array((~bad).cumsum() - 1, mask=bad))
+        return marked(rows, causes)
 
 
 def scanned_header(offsets: Sequence[int], end: int, compression: str | None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from batchwire_server.base.kernel import as_bytes
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations, destination
 from batchwire_server.formats import Format
+from batchwire_server.formats.marked_rows import marked, until_marked
 from batchwire_server.formats.numpy.dtypes import convert, has_text, invalid_text
 from batchwire_server.formats.numpy.regions import RegionReader, read_rows
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, shared_columns
@@ -125,6 +126,9 @@ class ArrayReader(Reader):
         self.maps = self._storage.maps(list(numbers))
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        return until_marked(self, section, start, self._parts(section, start, stop, part_bytes))
+
+    def _parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start >= stop:
             return
         self._confirm([section])
@@ -133,7 +137,7 @@ class ArrayReader(Reader):
         stored_bytes = sum(array.stride for array in arrays.values())
         step = max(1, part_bytes // max(1, stored_bytes, sum(column.row_bytes for column in self.columns)))
         streams = {key: array.parts(self._storage, start, stop, step) for key, array in arrays.items()}
-        for first in range(start, stop, step):
+        for _ in range(start, stop, step):
             try:
                 parts = {key: next(stream) for key, stream in streams.items()}
             except ChecksumError as error:
@@ -145,9 +149,7 @@ class ArrayReader(Reader):
                 if field is not None or array.header.fortran or values.dtype != column.dtype:
                     values = convert(values, destination({}, column, len(values)))
                 rows[column.name] = values
-            for place, cause in self._bad_text(rows).items():
-                raise DataError(f"Row {first + place} of {self._sections[section].path!r}: {cause}")
-            yield rows
+            yield marked(rows, self._bad_text(rows))
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         if not self.random_access:
