@@ -1,8 +1,11 @@
 """Past a stated limit the answer is `LimitExceeded`, before any large allocation."""
 
+import gzip
 import io
 import re
 import struct
+import tarfile
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from batchwire import Dataset, LimitExceeded, Loader, Mix, Pack, Server, ops
 from tests.support.internals import limits, parse_size
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess, eventually
+from tests.support.writers import write_arrow, write_megatron, write_tar
 
 ROOT, MIB, GIB = Path(__file__).parents[1], 1 << 20, 1 << 30
 PAGE = (ROOT / "docs" / "limits.md").read_text()
@@ -90,7 +94,86 @@ def huge_record(folder, before, after):
     return Dataset(folder / "a.rec", format="recordio-raw")
 
 
+def written(path, data):
+    path.write_bytes(data)
+    return path
+
+
+def huge_member(folder):
+    """It has only its header, so inflating it would fail in another way."""
+    member = tarfile.TarInfo("0.bin")
+    member.size = 3 * GIB
+    return written(folder / "a.tar.gz", gzip.compress(member.tobuf()))
+
+
+def huge_batch(folder, rows, stated, stream):
+    """A compressed buffer starts with its real size."""
+    cells = [np.random.default_rng(0).bytes(20_000) + bytes(20_000)] + [b""] * (rows - 1)
+    path = write_arrow(folder / "a.arrow", pa.table({"x": cells}), stream=stream, compression="zstd")
+    frame = b"\x28\xb5\x2f\xfd"
+    real, claimed = (struct.pack("<q", size) + frame for size in (40_000, stated))
+    return written(path, path.read_bytes().replace(real, claimed))
+
+
+def repeated_string(views):
+    """One row, which has a string of 1 MiB two thousand times, and stores it once."""
+    strings = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int32), ["x" * MIB])
+    if views:
+        _, view, data = pa.array(["x" * MIB], pa.string_view()).buffers()
+        strings = pa.Array.from_buffers(
+            pa.string_view(), 2000, [None, pa.py_buffer(bytes(view) * 2000), data]
+        )
+    return pa.table({"x": pa.ListArray.from_arrays([0, 2000], strings)})
+
+
+def huge_sample(folder):
+    """Two arrays that are each within the limit."""
+    with zipfile.ZipFile(folder / "a.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in "a.npy", "b.npy":
+            archive.writestr(name, b"")
+            archive.getinfo(name).file_size = 600 * MIB
+    return Dataset(folder / "a.npz", format="npz-files")
+
+
+def huge_cell(folder):
+    head = npy(folder, (3 * GIB,), size=2 * MIB).read_bytes()
+    return Dataset(parquet(folder, x=[gzip.compress(head)]), ops=[ops.Array("x")])
+
+
+def huge_document(folder):
+    path = write_megatron(folder / "a", [[0] * 77])
+    index = path.with_suffix(".idx")
+    written(index, index.read_bytes().replace(struct.pack("<i", 77), struct.pack("<i", GIB)))
+    return sparse(path, b"", 2 * GIB)
+
+
 CASES = {
+    "line": (limits.LINE_BYTES, lambda f: sparse(f / "a.jsonl", b'{"x": "', GIB)),
+    "values in a line": (
+        limits.LINE_VALUES,
+        lambda f: written(f / "a.jsonl.gz", gzip.compress(b'{"x": [' + b"[]," * 3 * MIB, 1)),
+    ),
+    "compressed member": (limits.ROW_BYTES, huge_member),
+    "member's name": (
+        limits.PATH_CHARACTERS,
+        lambda f: write_tar(f / "a.tar", [{"__key__": "k" * 5000, "x": 1}]),
+    ),
+    "compressed batch": (limits.ARROW_BATCH_BYTES, lambda f: huge_batch(f, 100, 9 * GIB, stream=True)),
+    "row of a compressed batch": (limits.ROW_BYTES, lambda f: huge_batch(f, 1, 3 * GIB, stream=False)),
+    "dictionary": (limits.ROW_BYTES, lambda f: write_arrow(f / "a.arrow", repeated_string(views=False))),
+    "views": (limits.ROW_BYTES, lambda f: write_arrow(f / "a.arrow", repeated_string(views=True))),
+    "npz sample": (limits.ROW_BYTES, huge_sample),
+    "gzipped cell": (limits.ROW_BYTES, huge_cell),
+    "document": (limits.ROW_BYTES, huge_document),
+    "rounded length": (
+        limits.ROW_BYTES,
+        lambda f: Dataset(parquet(f, x=[[1], [2, 3]]), ops=[ops.Pad("x", multiple=2**29)]),
+    ),
+    "filled nulls": (
+        limits.STEP_BYTES,
+        lambda f: Dataset(parquet(f, x=["a"] + [None] * 9999), ops=[ops.FillNull("x", "x" * MIB)]),
+        {"batch_size": 10_000},
+    ),
     "npy header": (
         limits.NPY_HEADER_BYTES,
         lambda f: sparse(f / "a.npy", b"\x93NUMPY\x02\x00" + struct.pack("<I", 3 * GIB), 4 * GIB),

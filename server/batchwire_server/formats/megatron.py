@@ -28,6 +28,7 @@ from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import ArraySet
 from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns, read_by_taking
 from batchwire_server.storage import Entry, File
+from batchwire_server.storage.streams import read_reporting
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, and documents plus one
@@ -102,7 +103,8 @@ def _read_index(entry: Entry, index: File, context: OpenContext) -> tuple[np.dty
 
     def numbers(dtype: str, offset: int, start: int, stop: int) -> np.ndarray:
         width = np.dtype(dtype).itemsize
-        return storage.read(index, offset + start * width, (stop - start) * width).view(dtype)
+        at, length = offset + start * width, (stop - start) * width
+        return read_reporting(storage, index, at, length, context.progress).view(dtype)
 
     limits.enforce(
         index.size, limits.MEGATRON_INDEX_BYTES, f"Bytes in {index.uri!r}", "Write smaller shards."
@@ -180,6 +182,9 @@ class MegatronReader(Reader):
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
         sections, starts, lengths = self._places(rows)
+        if (largest := int(lengths.max(initial=0)) * self._dtype.itemsize) > limits.ROW_BYTES:
+            what = f"Bytes in {self.locate(int(rows[lengths.argmax()]))}"
+            limits.enforce(largest, limits.ROW_BYTES, what, "Cut the documents into rows with a Pack.")
         edges = np.append(0, lengths.cumsum())
         limits.enforce_step_bytes(int(edges[-1]) * self._dtype.itemsize)
         tokens = np.empty(edges[-1], self._dtype)

@@ -1,5 +1,6 @@
 """Array: cells that each hold a whole .npy or .npz file, as Petastorm writes them, gzipped or not."""
 
+import contextlib
 import gzip
 import io
 import zipfile
@@ -12,7 +13,7 @@ from batchwire import DataError, ops
 from batchwire._shared.columns import Kind, object_array
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows
-from batchwire_server.formats.numpy.header import load_npy
+from batchwire_server.formats.numpy.header import load_npy, parse_header
 from batchwire_server.ops import column_values
 from batchwire_server.ops.stage import (
     BadCell,
@@ -83,12 +84,23 @@ def _gunzipped(data: memoryview, name: str) -> bytearray:
     found, what = bytearray(), f"Bytes in a decompressed cell of column {name!r}"
     try:
         with gzip.open(io.BytesIO(data)) as stream:
-            while piece := stream.read(limits.MIB):
+            found += stream.read(limits.MIB)
+            stated = _stated_bytes(found) if len(found) == limits.MIB else len(found)
+            limits.enforce(stated or 0, limits.ROW_BYTES, what, "Store smaller arrays.")
+            while (stated is None or len(found) <= stated) and (piece := stream.read(limits.MIB)):
                 found += piece
                 limits.enforce(len(found), limits.ROW_BYTES, what, "Store smaller arrays.")
     except (zlib.error, EOFError, OSError) as error:
         raise BadCell(f"holds a damaged gzip stream: {error}") from None
     return found
+
+
+def _stated_bytes(head: bytearray) -> int | None:
+    """Of the file that starts so. None for an .npz, which tells only at its end, and 0 if it is no array."""
+    with contextlib.suppress(DataError):
+        header = parse_header(head, "A cell")
+        return header.start + header.data_bytes
+    return None if head.startswith(_ZIP) else 0
 
 
 def _only_member(data: memoryview, name: str) -> bytes:

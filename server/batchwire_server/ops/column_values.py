@@ -17,6 +17,7 @@ from batchwire._shared.columns.arrow_types import (
 )
 from batchwire._shared.columns.from_arrow import list_elements, missing_value, null_mask, plain, to_tensor
 from batchwire._shared.columns.json_text import is_json
+from batchwire_server.base import limits
 from batchwire_server.ops.stage import BadCell, OpInput, allocate, each, reject
 
 IS_NULL = "is null. Use Ragged to keep nulls, FillNull to replace them, or a filter to leave them out."
@@ -164,6 +165,11 @@ def arrow_cells(name: str, array: pa.Array, dtype: np.dtype | None = None) -> np
         elements, bounds = list_elements(leaves)
         levels.append((bounds.tolist(), null_mask(leaves)))
         leaves = plain(elements)
+    if is_text(leaves.type):  # numpy gives every string the room of the longest, at four bytes a character
+        import pyarrow.compute as pc  # slow to import, and numbers never need it
+
+        longest = pc.max(pc.utf8_length(leaves.cast(pa.large_string()))).as_py() or 0
+        limits.enforce_step_bytes(4 * longest * len(leaves))
     values, nulls = to_tensor(leaves)
     if nulls is not None:
         if dtype is not None and missing_value(values.dtype) is None and missing_value(dtype) is not None:

@@ -13,6 +13,7 @@ from batchwire._shared.columns.arrow_types import (
 )
 from batchwire._shared.columns.from_arrow import plain, to_tensor
 from batchwire._shared.columns.json_text import dumped, is_json
+from batchwire_server.base import limits
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import exactly
 from batchwire_server.ops.stage import (
@@ -78,6 +79,7 @@ def _fill_arrow(value: Any, given: OpInput, column: Column) -> ColumnStage:
             lengths = array.value_lengths().fill_null(0).to_numpy()
             offsets = pa.array(np.concatenate([[0], lengths.cumsum()]), array.offsets.type)
             return type(array).from_arrays(offsets, fill(array.flatten()))
+        limits.enforce_step_bytes(array.null_count * value_bytes)
         if is_json(array.type):
             return pa.ExtensionArray.from_storage(array.type, array.storage.fill_null(scalar))
         return array.fill_null(scalar)
@@ -87,6 +89,7 @@ def _fill_arrow(value: Any, given: OpInput, column: Column) -> ColumnStage:
             scalar = pa.scalar(dumped(value), kind.storage_type)
         else:
             scalar = pa.scalar(value, None if pa.types.is_null(kind) else kind)
+        value_bytes = pa.repeat(scalar, 1).nbytes
         kind = fill(pa.nulls(1, column.arrow_type)).type
     except (pa.ArrowException, TypeError, OverflowError):
         raise given.refuse(column, f"it cannot hold the value {value!r}.") from None

@@ -1,5 +1,6 @@
 """Pad: rows of different lengths as one array, with a column of their lengths and perhaps a mask."""
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from batchwire._shared.columns import Column, Kind, Rows
 from batchwire._shared.columns.arrow_types import is_list
 from batchwire._shared.columns.from_arrow import list_elements, plain, to_tensor
 from batchwire._shared.data.pack import default_padding, widened
+from batchwire_server.base import limits
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import exactly, is_number
@@ -81,6 +83,10 @@ class PadStage(Stage):
             )
         np.minimum(lengths, length, out=lengths)
         width = self._rounded(length)
+        row_bytes = math.prod(self._shape(width)) * self._value.itemsize
+        row_bytes = max(row_bytes, width * _COUNT.itemsize if op.mask else 0)
+        what = f"Bytes in a row of {name!r} after Pad"
+        limits.enforce(row_bytes, limits.ROW_BYTES, what, "Give Pad a length, or a smaller multiple.")
         starts = width - lengths if op.side == "left" else np.zeros_like(lengths)
         result = allocate(name, (len(cells), *self._shape(width)), self._value.dtype, out.get(name))
         result[...] = self._value

@@ -15,7 +15,8 @@ class StackStage(Stage):
     """The result takes the place of the first column stacked."""
 
     def __init__(self, op: ops.Stack, given: OpInput) -> None:
-        inputs = [given.column(name) for name in op.columns]
+        known = {column.name: column for column in given.columns if not column.jagged}
+        inputs = [known.get(name) or given.column(name) for name in op.columns]
         if op.into not in op.columns:
             given.require_unused(op.into)
         forms = [column_values.dense(given, column) for column in inputs]

@@ -14,6 +14,7 @@ from batchwire._shared.columns.arrow_types import is_bytes, is_text
 from batchwire._shared.data.tokenizer_config import SETTINGS
 from batchwire._shared.errors import require
 from batchwire._shared.position import short_hash
+from batchwire_server.base import limits
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops.stage import BadCell, Binder, OpInput, Stage, each
 
@@ -96,6 +97,8 @@ class TokenizeStage(Stage):
         """A null text has null for its ids."""
         cells = values.tolist() if isinstance(values, np.ndarray) else values.to_pylist()
         texts = each(self._op.column, cells, _text)
+        what, longest = f"Characters in a text of column {self._op.column!r}", max(map(len, texts), default=0)
+        limits.enforce(longest, limits.TEXT_CHARACTERS, what, "Split it into several rows.")
         # Before 1.0, the plain one also works out where in the text each token lies.
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
         try:

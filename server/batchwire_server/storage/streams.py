@@ -6,10 +6,12 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from batchwire import DataError
 from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.base.progress import Progress
 from batchwire_server.storage.files import Entry, File
 from batchwire_server.storage.storage import Storage
 
@@ -24,6 +26,9 @@ _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after one byte. pzstd's files start with su
 _LONG_WINDOW = "requires too much memory"  # zstd's words. pyarrow has no way to raise its limit
 _TAR_RECORD_BYTES = 10240
 _FETCH_BYTES = 8 * MIB
+_SHORT_LINE_BYTES = 64 * KIB
+_REPORTED_BYTES = 4 * MIB  # of a stream, between two signs of life
+_PIECE_BYTES = 64 * MIB  # of a long read, likewise
 
 
 def compression_of(head: bytes) -> str | None:
@@ -39,6 +44,17 @@ def inflated_head(head: bytes) -> bytes:
         return zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head, len(head))
     except zlib.error:
         return b""
+
+
+def read_reporting(storage: Storage, file: File, offset: int, length: int, progress: Progress) -> np.ndarray:
+    """`Storage.read`, for what may be so long that the wait for it must show life."""
+    if length <= _PIECE_BYTES:
+        return storage.read(file, offset, length)
+    data = np.empty(length, np.uint8)
+    for at in range(0, length, _PIECE_BYTES):
+        storage.read_ranges([file], np.array([[0, offset + at, min(_PIECE_BYTES, length - at), at]]), data)
+        progress.advance(0)
+    return data
 
 
 def _may_be_padded(storage: Storage, file: File) -> bool:
@@ -83,7 +99,12 @@ class StoredFile(io.RawIOBase):
 class ByteStream:
     """A file's bytes from its start, decompressed if need be. One thread reads it, forwards."""
 
-    def __init__(self, storage: Storage, entry: Entry, compression: str | None = None) -> None:
+    def __init__(
+        self, storage: Storage, entry: Entry, compression: str | None = None, progress: Progress | None = None
+    ) -> None:
+        self._storage, self._entry, self._progress = storage, entry, progress
+        self._scout: ByteStream | None = None
+        self._report_at = _REPORTED_BYTES
         self._path, self._size, self._compression = entry.path, entry.file.size, compression
         # A remote read costs a round trip, so it pays to fetch what a local scan would skip.
         ahead_bytes = _FETCH_BYTES if entry.file.remote else MIB if compression else 8 * KIB
@@ -101,7 +122,15 @@ class ByteStream:
         return self._counted(self._file.read, length)
 
     def readline(self, most: int) -> bytes:
-        return self._counted(self._file.readline, most)
+        if self._compression or self._entry.file.remote or most <= _SHORT_LINE_BYTES:
+            return self._counted(self._file.readline, most)
+        if (head := self.readline(_SHORT_LINE_BYTES)).endswith(b"\n"):
+            return head
+        # A local file's buffer is small, and each refill of it is a call to `Storage`.
+        start, data = self.position, self.read(most - len(head))
+        rest = data[: data.find(b"\n") + 1 or None]
+        self.position = self._file.seek(start + len(rest))
+        return head + rest
 
     def skip(self, length: int) -> bool:
         """False if the end comes first."""
@@ -111,6 +140,15 @@ class ByteStream:
         while self.position < end and self.read(min(end - self.position, MIB)):
             pass
         return self.position == end
+
+    def scout(self) -> "ByteStream":
+        """A second stream at this position, to look ahead without keeping anything.
+
+        It is the same one each time, so this stream must first have passed all that it has read.
+        """
+        self._scout = self._scout or ByteStream(self._storage, self._entry, self._compression, self._progress)
+        self._scout.skip(self.position - self._scout.position)
+        return self._scout
 
     def _counted(self, read: Callable[[int], bytes], most: int) -> bytes:
         try:
@@ -127,4 +165,7 @@ class ByteStream:
                 f"({str(error).strip()}). Write or copy it again."
             ) from error
         self.position += len(data)
+        if self.position >= self._report_at and self._progress:
+            self._report_at = self.position + _REPORTED_BYTES
+            self._progress.advance(0)
         return data

@@ -29,6 +29,7 @@ FILE_MAGIC = b"ARROW1"
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
 _HEAD_BYTES = 4 * limits.KIB  # holds most messages' metadata, so that one read is enough
 _MOST_METADATA_BYTES = limits.PARQUET_FOOTER_BYTES
+_HARMLESS_BYTES = 16 * limits.KIB  # no codec of Arrow's can make `ROW_BYTES` of so few
 
 
 class _FlatTable:
@@ -74,6 +75,7 @@ class _Message(NamedTuple):
 class _Scan:
     def __init__(self, entry: Entry, context: OpenContext) -> None:
         self._file, self._context, self.hash = entry.file, context, xxhash.xxh3_64()
+        self._entry, self._measured = entry, False
 
     def read(self, offset: int, length: int) -> bytes:
         if not 0 <= offset <= offset + length <= self._file.size:
@@ -97,7 +99,33 @@ class _Scan:
         header, stop = message.table(2), body + message.number(3, "<q")
         if header is None or not body <= stop <= self._file.size:
             raise ValueError("it is truncated or damaged")
-        return _Message(message.number(1, "<B"), header, start, body, stop)
+        found = _Message(message.number(1, "<B"), header, start, body, stop)
+        if found.kind in (_BATCH, _DICTIONARY) and stop - body > _HARMLESS_BYTES:
+            self._check_inflated_size(found)
+        return found
+
+    def _check_inflated_size(self, message: _Message) -> None:
+        """pyarrow inflates a batch whole, to the sizes with which its buffers start.
+
+        In a remote file, each look costs round trips, so only the first batch of any size gets one.
+        """
+        batch = message.header.table(1) if message.kind == _DICTIONARY else message.header
+        if batch is None or batch.table(3) is None or (self._file.remote and self._measured):
+            return
+        self._measured = True
+        offsets, lengths = batch.structs(2, 2).T
+        offsets = offsets[lengths >= 8]
+        if ((offsets < 0) | (offsets > message.stop - message.body - 8)).any():
+            raise ValueError("it is truncated or damaged")
+        stated, targets = np.zeros(len(offsets), "<i8"), np.arange(len(offsets)) * 8
+        ranges = np.stack([0 * targets, message.body + offsets, 0 * targets + 8, targets], 1)
+        self._context.storage.read_ranges([self._file], ranges, stated.view(np.uint8))
+        size, rows = sum(np.maximum(stated, 0).tolist()), max(batch.number(0, "<q"), 1)
+        where = f"the batch at byte {message.start:,} of {self._entry.path!r}"
+        limits.enforce(size, limits.ARROW_BATCH_BYTES, f"Bytes in {where}", "Write smaller record batches.")
+        limits.enforce(
+            size // rows, limits.ROW_BYTES, f"Bytes in a mean row of {where}", "Store smaller rows."
+        )
 
     def stream(self) -> Iterator[_Message]:
         at = 0
@@ -115,8 +143,12 @@ class _Scan:
         size = self._file.size
         if (tail := self.read(size - 10, 10))[4:] != FILE_MAGIC:
             raise ValueError("it has no footer, so it is truncated, or was never closed")
-        length = min(int.from_bytes(tail[:4], "little"), _MOST_METADATA_BYTES)
-        for start, _, _ in _FlatTable(self.read(size - 10 - length, length)).structs(3, 3).tolist():
+        if (length := int.from_bytes(tail[:4], "little")) > _MOST_METADATA_BYTES:
+            raise ValueError("its footer is damaged")
+        footer = _FlatTable(self.read(size - 10 - length, length))
+        for start, _, _ in footer.structs(2, 3).tolist():
+            _Scan(self._entry, self._context).message(start)  # A dictionary is checked, but not hashed.
+        for start, _, _ in footer.structs(3, 3).tolist():
             if (message := self.message(start)) is None or message.kind != _BATCH:
                 raise ValueError("its footer is damaged")
             yield message

@@ -43,7 +43,9 @@ class ArrowReader(RowGroupReader):
                 found = [pa.concat_batches(found)]
             for batch in found:
                 # Copies, so that keeping one column does not keep the whole group.
-                yield from arrays.cut({name: batch[name] for name in names}, part_bytes)
+                yield from arrays.cut(
+                    {name: batch[name] for name in names}, part_bytes, self.shards[shard].entry.path
+                )
 
     def column_costs(self, section: int) -> dict[str, ColumnCost]:
         """A batch is read whole, whichever columns are wanted."""

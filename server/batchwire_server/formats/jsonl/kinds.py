@@ -57,7 +57,7 @@ def by_key(objects: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
 def widened(a: pa.DataType, b: pa.DataType) -> pa.DataType:
     """The type that has room for the values of both."""
     kind = _joined(a, b)
-    return JSON if kind != a and _field_count(kind) > limits.JSON_FIELDS else kind
+    return JSON if kind != a and field_count(kind) > limits.JSON_FIELDS else kind
 
 
 def _joined(a: pa.DataType, b: pa.DataType) -> pa.DataType:
@@ -79,7 +79,7 @@ def exactly(value: Any, kind: pa.DataType) -> Any:
         return dumped(value)
     if type(value) is int and t.is_floating(kind):
         if float(value) != value:
-            raise ValueError(f"the integer {_short(value)} lies among floats, which cannot hold it exactly")
+            raise ValueError("an integer lies among floats, which cannot hold it exactly")
         return float(value)
     if type(value) is list and t.is_list(kind):
         return [exactly(item, kind.value_type) for item in value]
@@ -93,9 +93,6 @@ def is_unicode(key: str) -> bool:
     return key.isascii() or key.encode(errors="replace").decode() == key
 
 
-def _field_count(kind: pa.DataType) -> int:
-    return sum(1 + _field_count(field.type) for field in types.children(kind))
-
-
-def _short(number: int) -> str:
-    return str(number) if abs(number) < 10**30 else f"about 2^{number.bit_length()}"
+def field_count(kind: pa.DataType) -> int:
+    """At every depth."""
+    return sum(1 + field_count(field.type) for field in types.children(kind))

@@ -16,8 +16,7 @@ import pyarrow.json
 from pyarrow import types as t
 
 from batchwire._shared.columns.json_text import is_json
-from batchwire_server.base import limits
-from batchwire_server.formats.jsonl import kinds
+from batchwire_server.formats.jsonl import kinds, long_lines
 from batchwire_server.formats.jsonl.outline import Outline
 from batchwire_server.formats.row_groups import arrays, types
 from batchwire_server.storage.streams import ByteStream
@@ -39,10 +38,11 @@ class BadLine(Exception):
 def pieces(stream: ByteStream, piece_bytes: int, path: str) -> Iterator["Lines"]:
     """The rest of the stream. A piece ends with the line that reaches `piece_bytes`."""
     while data := stream.read(piece_bytes):
-        rest = b"" if data.endswith(b"\n") else stream.readline(limits.LINE_BYTES + 1)
-        what, advice = f"Bytes in a line of {path!r}", "Is it JSON Lines, with one object on each line?"
-        limits.enforce(len(rest), limits.LINE_BYTES, what, advice)
-        yield Lines(data + rest)
+        if not data.endswith(b"\n"):
+            data += stream.readline(long_lines.LONG_BYTES)
+        if len(data) >= long_lines.LONG_BYTES and not data.endswith(b"\n"):
+            data += stream.read(long_lines.bytes_left(stream, data[data.rfind(b"\n") + 1 :], path))
+        yield Lines(data)
 
 
 class Lines:
@@ -57,7 +57,7 @@ class Lines:
         self._usual = not any(line.strip(b" \t\r\n") for line in others)
 
     def narrowed(self, columns: int) -> Iterator["Lines"]:
-        """The same lines, in runs that make no more than `MOST_CELLS` cells."""
+        """The same lines, in runs that make no more than `MOST_CELLS` cells. Nested fields count too."""
         if self.count <= (most := max(1, MOST_CELLS // columns)):
             yield self
             return
@@ -123,11 +123,17 @@ def _column(objects: dict[int, dict[str, Any]], field: pa.Field) -> pa.Array:
             try:
                 convert([each])
             except errors as error:
-                cause = "it holds half of a surrogate pair" if isinstance(error, UnicodeError) else error
                 raise BadLine(
-                    number, f"does not fit column {field.name!r}, which is {field.type}: {cause}"
+                    number, f"does not fit column {field.name!r}, which is {field.type}: {_misfit(error)}"
                 ) from None
         raise
+
+
+def _misfit(error: Exception) -> str:
+    """Never the error's own text, unless it is ours: pyarrow's quotes the value."""
+    if isinstance(error, UnicodeError):
+        return "it holds half of a surrogate pair"
+    return str(error) if type(error) is ValueError else "it holds a value that this type has no room for"
 
 
 def _storage(kind: pa.DataType) -> pa.DataType:

@@ -76,7 +76,8 @@ class JsonlReader(RowGroupReader):
         else:
             (start, line), (stop, _) = self._starts[shard][group : group + 2].tolist()
             groups = iter([Lines(self.context.storage.read(entry.file, start, stop - start).tobytes())])
-        for lines in (run for whole in groups for run in whole.narrowed(len(names))):
+        fields = kinds.field_count(pa.struct(schema))
+        for lines in (run for whole in groups for run in whole.narrowed(fields)):
             try:
                 with blaming("JSON Lines", entry.path):
                     part = lines.columns(schema)

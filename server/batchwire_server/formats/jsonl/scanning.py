@@ -1,7 +1,9 @@
 """Describes a file of JSON Lines: where its groups lie, and a type for every key of every line."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -9,7 +11,8 @@ import xxhash
 
 from batchwire import DataError
 from batchwire_server.base import limits
-from batchwire_server.formats.jsonl import faithful, kinds
+from batchwire_server.base.progress import Progress
+from batchwire_server.formats.jsonl import faithful, kinds, long_lines
 from batchwire_server.formats.jsonl.lines import MOST_CELLS, BadLine, Lines, pieces
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
@@ -21,6 +24,9 @@ GROUP_BYTES = 2 * limits.MIB
 _STRETCH_BYTES = 16 * GROUP_BYTES
 """A plain file is scanned in stretches of this size, side by side. Saved states rest on both sizes."""
 _SAMPLE_LINES = 32
+_MOST_NESTED_CELLS = 8 * MOST_CELLS
+_PARSING_LONG_LINES = threading.Lock()
+_POLL_S = 0.2
 
 
 class _Group(NamedTuple):
@@ -60,13 +66,20 @@ class _Columns:
 
     def _parsed(self, lines: Lines) -> pa.RecordBatch | None:
         """By pyarrow, if that shows that the lines have nothing new."""
-        too_sparse = lines.count * len(self.types) > MOST_CELLS
-        if too_sparse or any(types.has_json(self.types[name]) for name in self.irregular):
+        if self._is_too_sparse(lines) or any(types.has_json(self.types[name]) for name in self.irregular):
             return None
         batch = lines.parsed(pa.schema(self.types.items()), whole=True)
         return (
             batch if batch is not None and faithful.holds_parsed(batch, lines.data, self.irregular) else None
         )
+
+    def _is_too_sparse(self, lines: Lines) -> bool:
+        """pyarrow gives each object a cell for every field of its type, however few keys it has itself."""
+        fields = kinds.field_count(pa.struct(self.types.items()))
+        if lines.count * fields > MOST_CELLS:
+            return True
+        most_objects = _MOST_NESTED_CELLS // max(fields, 1)
+        return len(lines.data) > 3 * most_objects and lines.data.count(b"{") > most_objects
 
     def _widen(self, found: dict[str, list[Any]]) -> None:
         for name, values in found.items():
@@ -94,10 +107,10 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
 
     def scan_from(start: int) -> _Stretch:
         """The lines that start in one stretch."""
-        stream = ByteStream(storage, entry, compression)
+        stream = ByteStream(storage, entry, compression, context.progress)
         if start:
             stream.skip(start - 1)
-            stream.readline(limits.LINE_BYTES + 1)
+            _skip_line(stream, start + _STRETCH_BYTES)
         return _scan(
             entry,
             context,
@@ -129,6 +142,26 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
     return Shard(entry, header, xxhash.xxh3_64_hexdigest(b"".join(group.hash for group in groups)))
 
 
+def _skip_line(stream: ByteStream, stop: int) -> None:
+    """Passes the rest of a line that started in an earlier stretch, or as much as lies before `stop`."""
+    while stream.position < stop and stream.readline(limits.MIB)[-1:] not in (b"", b"\n"):
+        pass
+
+
+@contextmanager
+def _turn_to_parse(lines: Lines, progress: Progress) -> Iterator[None]:
+    """Long lines take turns, in all scans. Side by side, their memory and their holds on the GIL add up."""
+    if len(lines.data) < long_lines.LONG_BYTES:
+        yield
+        return
+    while not _PARSING_LONG_LINES.acquire(timeout=_POLL_S):
+        progress.advance(0)
+    try:
+        yield
+    finally:
+        _PARSING_LONG_LINES.release()
+
+
 def _groups(stream: ByteStream, start: int, entry: Entry) -> Iterator[Lines]:
     while (left := start + _STRETCH_BYTES - stream.position) > 0:
         if (lines := next(pieces(stream, min(GROUP_BYTES, left), entry.path), None)) is None:
@@ -140,7 +173,8 @@ def _scan(entry: Entry, context: OpenContext, groups: Iterable[Lines]) -> _Stret
     found, columns = list[_Group](), _Columns()
     for lines in groups:
         try:
-            rows = columns.learn(lines)
+            with _turn_to_parse(lines, context.progress):
+                rows = columns.learn(lines)
         except BadLine as bad:
             return _Stretch(found, columns, bad)
         except UnicodeError:  # from pyarrow, of a key

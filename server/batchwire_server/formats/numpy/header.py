@@ -80,9 +80,8 @@ def header_bytes(buffer: Any, where: str) -> int:
     prefix = bytes(buffer[:_PREFIX_BYTES])
     if not MAGIC.startswith(prefix[: len(MAGIC)]):
         raise BadArray(
-            f"{where} is not in npy format: it starts with {prefix!r}. If it is an array with no header, as "
-            'OLMo\'s token files are, give its dtype: format=Raw("uint16"). Otherwise check the file and '
-            "`format`."
+            f"{where} is not in npy format. If it is an array with no header, as OLMo's token files are, "
+            'give its dtype: format=Raw("uint16"). Otherwise check the file and `format`.'
         )
     if len(prefix) < _PREFIX_BYTES:
         raise BadArray(f"{where} is truncated: it has only {len(prefix)} bytes. Write or copy it again.")
@@ -158,7 +157,7 @@ def _literal(text: str) -> Any:
     wants_value = True
     while at < len(text):
         if not (token := _TOKEN.match(text, at)):
-            raise ValueError(f"unexpected {text[at : at + 20]!r}")
+            raise ValueError(f"unexpected text at character {at:,}")
         at, mark = token.end(), token["mark"]
         bracket, items = stack[-1]
         after_key = bracket == "{" and len(items) % 2 == 1
@@ -169,7 +168,7 @@ def _literal(text: str) -> Any:
             stack[-1][1].append(dict(zip(items[::2], items[1::2], strict=True)) if bracket == "{" else items)
             wants_value = False
         elif not wants_value or (mark and mark in ")]}:,"):
-            raise ValueError(f"unexpected {token[0][:20]!r}")
+            raise ValueError(f"unexpected text at character {token.start():,}")
         elif mark in _CLOSERS:
             stack.append((mark, []))
             limits.enforce(

@@ -183,7 +183,7 @@ class LlmcFormat(Format):
             )
         if (magic, version) not in _LLMC_DTYPES:
             raise DataError(
-                f"{entry.path!r} has no header of llm.c's that is known (magic {magic}, version {version}). "
+                f"{entry.path!r} has no header of llm.c's that is known. "
                 'If it has no header, give its dtype: format=Raw("uint16").'
             )
         raw = Raw(_LLMC_DTYPES[magic, version], header_bytes=_LLMC_HEADER_BYTES)

@@ -86,6 +86,7 @@ def _describe(entry: Entry, context: OpenContext) -> Shard:
         raise DataError(f"Shard {entry.path!r} has a damaged directory. Write or copy it again.")
     members: dict[str, dict[str, Any]] = {}
     for info in directory:
+        context.progress.advance(0)
         name = info.filename[:-4] if info.filename.lower().endswith(".npy") else info.filename
         offset = _data_offset(archive, info)  # of every member, or damage to a name could hide a column
         if name == info.filename or not name or name.startswith("__MACOSX/"):

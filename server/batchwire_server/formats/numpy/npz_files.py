@@ -27,6 +27,7 @@ _ZIP_ERRORS = (
     RuntimeError,
     ValueError,
     OSError,
+    OverflowError,
 )
 
 
@@ -56,8 +57,8 @@ class ArchiveReader(FilePerRowReader):
         try:
             [data] = self._files.contents(np.array([0]))
             first = _arrays(data, context.columns)
-        except DataError as error:
-            raise DataError(f"Sample {path!r}: {error}") from None
+        except (DataError, LimitExceeded) as error:
+            raise type(error)(f"Sample {path!r}: {error}") from None
         self._shapes = {name: array.shape for name, array in first.items() if array is not None}
         known = [_column(name, array, context) for name, array in first.items()]
         self.columns = chosen_columns(known if PATH.name in first else [*known, PATH], context, repr(path))
@@ -104,9 +105,18 @@ def _column(name: str, array: np.ndarray | None, context: OpenContext) -> Column
     return Column(name, Kind.DENSE, array.dtype, array.shape)
 
 
+def _inflated(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
+    """No more than its stated size. zipfile can keep to that only for deflate, and only if it is told."""
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise DataError(f"its member {info.filename!r} is compressed other than by deflate. Use np.savez.")
+    with archive.open(info) as stream:
+        return stream.read(info.file_size + 1)  # reaching its end checks the CRC
+
+
 def _arrays(data: memoryview, wanted: Collection[str] | None) -> dict[str, np.ndarray | None]:
     """Every array of one file, with None for those not wanted. zipfile checks the CRC of each."""
     found: dict[str, np.ndarray | None] = {}
+    chosen: dict[str, zipfile.ZipInfo] = {}
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             for info in archive.infolist():
@@ -117,9 +127,12 @@ def _arrays(data: memoryview, wanted: Collection[str] | None) -> dict[str, np.nd
                     raise DataError(f"{where} is in the archive twice.")
                 found[name] = None
                 if wanted is None or name in wanted:
-                    most = limits.ROW_BYTES + limits.NPY_HEADER_BYTES
-                    limits.enforce(info.file_size, most, f"Bytes in {where}", "Save smaller samples.")
-                    found[name] = load_npy(archive.read(info), where)
+                    chosen[name] = info
+            size = sum(info.file_size for info in chosen.values())
+            if size > limits.ROW_BYTES + limits.NPY_HEADER_BYTES:
+                limits.enforce(size, limits.ROW_BYTES, "Bytes in its arrays", "Save smaller samples.")
+            for name, info in chosen.items():
+                found[name] = load_npy(_inflated(archive, info), f"column {name!r}")
     except _ZIP_ERRORS as error:
         raise DataError(f"it is truncated, damaged or not in npz format ({error}).") from None
     return found

@@ -25,6 +25,8 @@ _DECODER_BYTES = 8 * KIB  # of pyarrow's objects for one leaf
 _PAGE_VALUES = 1024  # writers look at a page's size only after so many values
 _RISKY_PARTS, _RISKY_BYTES = 16, 64 * MIB
 """A chunk larger than both could swamp the budget, if most of its bytes lie in a few neighbouring rows."""
+_MEASURED_BYTES = 64 * MIB
+"""A chunk that is stored in no more, yet decodes to over `ROW_BYTES`, has its rows measured first."""
 _SIPS, _LEAST_SIP_BYTES = 128, 32 * KIB
 _DELTA_LENGTH_BYTE_ARRAY, _DELTA_BYTE_ARRAY = 6, 7
 _PLAIN_DICTIONARY, _RLE_DICTIONARY = 2, 8
@@ -76,6 +78,7 @@ class RowGroupDecoder:
         estimate = sum(decoded_bytes(leaf, chunk) for leaf, chunk in chunks.items())
         what = f"Bytes in a mean row of row group {self._number} of {self._entry.path!r}"
         limits.enforce(estimate // max(self._rows, 1), limits.ROW_BYTES, what, "Store smaller rows.")
+        self._check_longest_rows(chunks)
         rows = most_rows = min(-(-self._rows // max(1, round(estimate / part_bytes))), part_bytes)
         if any(_DELTA_BYTE_ARRAY in chunk.encodings for chunk in chunks.values()):
             rows = min(rows, _TRIAL_ROWS)  # shared prefixes are stored once, so the estimate can be far off
@@ -114,9 +117,19 @@ class RowGroupDecoder:
             if size:
                 rows = max(1, min(most_rows, 8 * rows, batch.num_rows * part_bytes // size))
                 decoder.set_batch_size(min(rows, sip_rows))
-            yield from arrays.cut(part, part_bytes) if size > 2 * part_bytes else [part]
+            yield from arrays.cut(part, part_bytes, self._entry.path) if size > 2 * part_bytes else [part]
         if seen != self._rows:
             raise ValueError(f"row group {self._number} does not hold the {self._rows:,} rows that it claims")
+
+    def _check_longest_rows(self, chunks: dict[Leaf, ColumnChunk]) -> None:
+        """The mean says nothing of one huge list among many small ones, which a few bytes can stand for."""
+        for leaf, chunk in chunks.items():
+            width, stored = leaf.width or 4, chunk.stop - chunk.start
+            if leaf.repetition and chunk.values * width > limits.ROW_BYTES and stored <= _MEASURED_BYTES:
+                data = self._storage.read(self._entry.file, chunk.start, stored)
+                slots = pages.longest_row(data, leaf, chunk)
+                what = f"Bytes in a row of row group {self._number} of {self._entry.path!r}"
+                limits.enforce(slots * width, limits.ROW_BYTES, what, "Store smaller rows.")
 
     def _suited(self, names: Sequence[str]) -> list[tuple[pa.Field, Leaf, ColumnChunk]]:
         suited = []

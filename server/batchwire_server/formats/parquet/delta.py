@@ -6,7 +6,6 @@ and the caller's grant, and nothing can write to the table.
 
 import json
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,8 +17,9 @@ from batchwire import DataError
 from batchwire._shared.errors import require
 from batchwire_server.base import temporary
 from batchwire_server.base.limits import KIB, MIB
+from batchwire_server.base.progress import Cancelled
 from batchwire_server.formats import OpenContext, SourceFiles
-from batchwire_server.formats.row_groups.header import schema_to_text
+from batchwire_server.formats.row_groups.header import schema_to_text, without_values
 from batchwire_server.storage import Entry
 from batchwire_server.storage.globs import natural_order
 from batchwire_server.storage.streams import StoredFile
@@ -101,24 +101,32 @@ class DeltaLog:
                         "Restore that file, or remove it to read the version before.",
                     )
             try:
-                table = deltalake.DeltaTable(folder)
-                self._check_features(table)
-                schema = pa.schema(table.schema().to_arrow())
-                actions = pa.table(table.get_add_actions(flatten=True))
-                keys = table.metadata().partition_columns
-            except DataError:
+                with self._context.progress.computing("reading the table's log"):
+                    table = deltalake.DeltaTable(folder)
+                    self._check_features(table)
+                    schema = pa.schema(table.schema().to_arrow())
+                    actions = pa.table(table.get_add_actions(flatten=True))
+                    keys = table.metadata().partition_columns
+            except (DataError, Cancelled):
                 raise
             except Exception as error:  # the library raises plain ones too
-                cause = str(error).replace(folder + "/", self._root).replace(folder, self._root)[:500]
+                cause = self._cause(error, folder)
                 raise self._refusal(f"its log cannot be read ({cause})", "Is it whole?") from error
         paths = [unquote(path) for path in actions["path"].to_pylist()] if len(actions) else []
-        if outside := [path for path in paths if "://" in path or path[0] == "/" or ".." in path.split("/")]:
+        if outside := [path for path in paths if "://" in path or path[:1] == "/" or ".." in path.split("/")]:
             raise self._refusal(f"it has files elsewhere, such as {outside[0]!r}", "Make a deep clone of it.")
         values = {key: actions[f"partition.{key}"].cast(pa.string()).to_pylist() for key in keys if paths}
         partitions = [
             json.dumps({key: texts[row] for key, texts in values.items()}) for row in range(len(paths))
         ]
         return _Table(schema_to_text(schema), dict(zip(paths, partitions, strict=True)))
+
+    def _cause(self, error: Exception, folder: str) -> str:
+        """The library's message, with the table's own paths. It may quote the log, which holds some cells."""
+        texts = re.split(rf"{re.escape(folder)}/?([\w/.-]*)", str(error))  # every second one is a path
+        return "".join(self._root + text if n % 2 else without_values(text) for n, text in enumerate(texts))[
+            :500
+        ]
 
     def _copy_to(self, log: Path) -> None:
         context, files = self._context, self._files
@@ -130,9 +138,9 @@ class DeltaLog:
 
         def copy(entry: Entry) -> None:
             with (log / ("_sidecars" if entry in sidecars else "") / entry.base_name).open("wb") as target:
-                shutil.copyfileobj(
-                    StoredFile(context.storage, entry.file), target, min(8 * MIB, entry.file.size + 1)
-                )
+                stored = StoredFile(context.storage, entry.file)
+                while target.write(stored.read_buffer(8 * MIB)) == 8 * MIB:
+                    context.progress.advance(0)
 
         context.progress.begin("reading the table's log", len(files) + len(sidecars))
         context.storage.each(

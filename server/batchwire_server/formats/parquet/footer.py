@@ -67,6 +67,16 @@ class Footer:
             width = leaf.length if physical == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(physical, 0)
             levels = leaf.max_repetition_level, leaf.max_definition_level
             self.leaves.setdefault(name, []).append(Leaf(number, physical, width, *levels))
+        if metadata.num_rows > sum(self.rows) and self._has_unclaimed_rows():
+            raise ValueError("a row group claims fewer rows than it holds")
+
+    def _has_unclaimed_rows(self) -> bool:
+        """The footer's total alone proves nothing, as some writers put that of a whole dataset there."""
+        flat = [leaf.number for leaves in self.leaves.values() for leaf in leaves if not leaf.repetition]
+        return any(
+            any(chunks[n].values > rows for n in flat) if rows else any(chunk.values for chunk in chunks)
+            for rows, chunks in self.groups
+        )
 
     def decoder(self, source: Any, **options: Any) -> pq.ParquetReader:
         decoder = pq.ParquetReader()

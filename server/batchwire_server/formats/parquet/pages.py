@@ -7,6 +7,7 @@ refuse, so this module reports no errors. Field numbers are those of parquet.thr
 
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from pyarrow import types as t
 from batchwire._shared.columns.arrow_types import is_any_list, scalar_form
 from batchwire_server.base.allocator import to_fill
 from batchwire_server.base.kernel.compiled import load
-from batchwire_server.base.limits import KIB
+from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.formats.parquet import thrift
 from batchwire_server.formats.parquet.footer import Leaf
 from batchwire_server.formats.parquet.thrift import ColumnChunk
@@ -28,6 +29,7 @@ _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
 _PLAIN, _PLAIN_DICTIONARY, _RLE, _BIT_PACKED, _RLE_DICTIONARY = 0, 2, 3, 4, 8
 _ENCODINGS = {_PLAIN, _PLAIN_DICTIONARY, _RLE, _BIT_PACKED, _RLE_DICTIONARY}
 _CODECS = {0: None, 1: "snappy", 6: "zstd"}
+_ALL_CODECS = _CODECS | {2: "gzip", 4: "brotli", 7: "lz4_raw"}
 _STORED: dict[str, np.dtype] = {
     "INT32": np.dtype("i4"),
     "INT64": np.dtype("i8"),
@@ -41,6 +43,8 @@ HEAD_BYTES = 144 * KIB
 """What `decode_head` needs after the dictionary: a page's levels, and the first of zstd's blocks."""
 _HEAD_DECOMPRESSED_BYTES = 96 * KIB
 _ZSTD_HAS_CHECKSUM = 4
+_LEVEL_BYTES = 16 * MIB
+_MOST_LISTS = 1 << 21  # in a page whose rows are measured
 _DECLINED = (*PYARROW_ERRORS, LookupError, TypeError, AttributeError, RecursionError, StopIteration)
 
 
@@ -89,6 +93,21 @@ def decode_head(
         return None
 
 
+def longest_row(data: np.ndarray, leaf: Leaf, chunk: ColumnChunk) -> int:
+    """The slots of the longest row in a chunk of lists, from its levels alone. At worst it says too few."""
+    longest = start = slots = 0
+    with suppress(*_DECLINED):
+        _require(native)
+        for page in _LevelReader(leaf, chunk, 0)._pages(data.data):
+            lists = _Unusual(leaf.repetition, min(page.slots, _MOST_LISTS))
+            lists.add(page.repetitions, slots, page.slots)
+            places, levels = lists.places_and_levels()
+            slots += page.slots
+            bounds = np.concatenate([[start], places[levels == 0], [slots]])
+            longest, start = max(longest, int(np.diff(bounds).max())), bounds[-2]
+    return longest
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise ValueError("This chunk is left to pyarrow.")
@@ -126,7 +145,7 @@ class _ChunkDecoder:
 
     def __init__(self, leaf: Leaf, chunk: ColumnChunk, rows: int) -> None:
         self._leaf, self._slots, self._rows = leaf, chunk.values, rows
-        name = _CODECS[chunk.codec]
+        name = _ALL_CODECS[chunk.codec]
         self._codec = pa.Codec(name) if name else None
         self._dictionary = memoryview(b"")
         self._starts, self._gaps = _Unusual(leaf.repetition, rows), _Unusual(leaf.definition, rows)
@@ -189,7 +208,7 @@ class _ChunkDecoder:
             header, at = thrift.page_header(data, at)
             kind, size, stored = header[1], header[2], data[at : at + header[3]]
             _require(len(stored) == header[3] or (self._may_stop_short and header[3] > 0))
-            _require(0 <= size <= 2 * self._slots * self._leaf.width + 64 * KIB)
+            _require(0 <= size <= 2 * self._slots * max(self._leaf.width, 4) + 64 * KIB)
             _require(4 not in header or zlib.crc32(stored) == header[4] % 2**32)
             at += len(stored)
             if kind == _DICTIONARY_PAGE:
@@ -233,6 +252,16 @@ class _ChunkDecoder:
         # Given too much room, zstd fails, but snappy leaves the rest unwritten. It starts with its size.
         _require(self._codec.name != "snappy" or thrift.varint(stored, 0)[0] == size)
         return memoryview(self._codec.decompress(stored, size)).cast("B")
+
+
+class _LevelReader(_ChunkDecoder):
+    """Gives pages of which only the start is decompressed, where the levels lie, if the codec allows."""
+
+    def _decompressed(self, stored: memoryview, size: int) -> memoryview:
+        if size <= _LEVEL_BYTES or self._codec is None or self._codec.name not in ("zstd", "gzip", "brotli"):
+            return super()._decompressed(stored, size)
+        with pa.CompressedInputStream(pa.BufferReader(stored), self._codec.name) as stream:
+            return memoryview(stream.read(_LEVEL_BYTES))
 
 
 class _HeadDecoder(_ChunkDecoder):

@@ -103,7 +103,7 @@ def _chunk(fields: dict[int, Any]) -> ColumnChunk:
 
 def _count(value: Any) -> int:
     if type(value) is not int or value < 0:
-        raise ValueError(f"its footer is damaged, and has {value!r:.40} for a size")
+        raise ValueError("its footer is damaged: a size is negative, or no number")
     return value
 
 

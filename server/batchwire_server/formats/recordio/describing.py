@@ -65,7 +65,7 @@ def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
         notes.append(UNLISTED)
 
     if format != RAW:
-        images = find_images(storage, file, offsets, room, index, told=format == INSIGHTFACE)
+        images = find_images(context, file, offsets, room, index, told=format == INSIGHTFACE)
         format = RECORDIO if images is None else INSIGHTFACE
         if images is not None:
             offsets, room = offsets[images], room[images]

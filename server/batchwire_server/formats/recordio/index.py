@@ -16,6 +16,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.storage import Entry, File
+from batchwire_server.storage.streams import read_reporting
 
 NO_KEY = -1
 
@@ -47,28 +48,33 @@ def find_index(entry: Entry, context: OpenContext) -> tuple[File | None, bool]:
 
 def read_index(file: File, context: OpenContext) -> Index:
     limits.enforce(file.size, limits.INDEX_BYTES, f"Bytes in {file.uri!r}", "Split its .rec into shards.")
-    text = context.storage.read(file, 0, file.size).tobytes()
+    text = read_reporting(context.storage, file, 0, file.size, context.progress).tobytes()
     if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's > writes
         text = text.decode("utf-16", "replace").encode()
     text = text.removeprefix(codecs.BOM_UTF8)
-    return _parse_plain(text) or _parse_lines(text, file, context.progress)
+    return _parse_plain(text, context.progress) or _parse_lines(text, file, context.progress)
 
 
-def _parse_plain(text: bytes) -> Index | None:
+def _parse_plain(text: bytes, progress: Progress) -> Index | None:
     """Millions of lines a second, if they hold two counts each and nothing else."""
     if len(text) < 16 * limits.KIB or text.translate(None, b"0123456789\t \r\n"):
         return None
     from pyarrow import csv
 
+    batches = []
     try:
-        table = csv.read_csv(
+        reader = csv.open_csv(
             pa.BufferReader(text.replace(b" ", b"\t")),
             csv.ReadOptions(column_names=Index._fields, use_threads=False),
             csv.ParseOptions(delimiter="\t"),
             csv.ConvertOptions(column_types=dict.fromkeys(Index._fields, pa.int64()), null_values=[]),
         )
+        for batch in reader:
+            batches.append(batch)
+            progress.advance(0)
     except pa.ArrowInvalid:
         return None
+    table = pa.Table.from_batches(batches, reader.schema)
     return Index(*(np.from_dlpack(column.combine_chunks()) for column in table.columns))
 
 
@@ -84,7 +90,7 @@ def _parse_lines(text: bytes, file: File, progress: Progress) -> Index:
         fields = [field.strip() for field in line.split("\t") if field] if "\t" in line else line.split()
         if len(fields) < 2 or (len(fields) > 2 and "\t" not in line) or not _NUMBER.fullmatch(fields[1]):
             raise DataError(
-                f"Line {number:,} of {file.uri!r} is {line[:80]!r}, not a key, a tab and a byte offset. "
+                f"Line {number:,} of {file.uri!r} is not a key, a tab and a byte offset. "
                 "Mend the line, or remove the file to read every record."
             )
         keys.append(int(fields[0]) if _NUMBER.fullmatch(fields[0]) else NO_KEY)

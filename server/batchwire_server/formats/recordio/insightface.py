@@ -8,9 +8,10 @@ what makes a record an image is its payload.
 import numpy as np
 
 from batchwire_server.formats.indexed import RecordPlaces, fetch
+from batchwire_server.formats.reader import OpenContext
 from batchwire_server.formats.recordio.framing import FRAME_BYTES, HEADER_BYTES, LENGTH_MASK, MAGIC
 from batchwire_server.formats.recordio.index import Index
-from batchwire_server.storage import File, Storage
+from batchwire_server.storage import File
 
 _RANGE_BYTES = FRAME_BYTES + HEADER_BYTES + 8  # a record of two labels and no payload
 _HEAD = np.dtype(
@@ -24,11 +25,17 @@ _HEAD = np.dtype(
         ("range", "<f4", 2),
     ]
 )
-_ROWS_AT_ONCE = 1 << 18
+_ROWS_AT_ONCE = 1 << 14
 
 
 def find_images(
-    storage: Storage, file: File, offsets: np.ndarray, rooms: np.ndarray, index: Index | None, *, told: bool
+    context: OpenContext,
+    file: File,
+    offsets: np.ndarray,
+    rooms: np.ndarray,
+    index: Index | None,
+    *,
+    told: bool,
 ) -> np.ndarray | None:
     """Which records are images. None if the file is not InsightFace's, unless we were `told` that it is."""
 
@@ -39,8 +46,9 @@ def find_images(
             spans = np.minimum(rooms[some], _RANGE_BYTES)
             places = RecordPlaces([file], np.zeros_like(some), offsets[some], rooms[some])
             found[at : at + len(some)][np.arange(_RANGE_BYTES) < spans[:, None]] = fetch(
-                storage, places, spans
+                context.storage, places, spans
             )[0]
+            context.progress.advance(0)
         return found.view(_HEAD).ravel()
 
     suspects = rooms <= _RANGE_BYTES

@@ -159,7 +159,7 @@ class RecordioReader(IndexedReader):
             classes = floats.take(firsts, mode="clip")
             with np.errstate(invalid="ignore"):
                 for place in np.flatnonzero((classes % 1 != 0) | (abs(classes) >= 2**63)).tolist():
-                    causes.setdefault(place, f"column 'label' holds {classes[place]}, which is not a class.")
+                    causes.setdefault(place, "column 'label' holds a number that is not a class.")
             return None if causes else classes.astype(np.int64)
         if column.kind is Kind.RAGGED:
             pairs = () if causes else zip(firsts.tolist(), counts.tolist(), strict=True)

@@ -9,6 +9,7 @@ from pyarrow import types as t
 
 from batchwire._shared.columns.arrow_types import is_bytes, is_extension, is_text
 from batchwire._shared.columns.from_arrow import list_elements
+from batchwire_server.base import limits
 from batchwire_server.formats.row_groups.types import is_permuted
 
 Arrays = dict[str, pa.Array]
@@ -84,10 +85,18 @@ def expanded_bytes(array: pa.Array) -> int:
             lengths = pc.binary_length(leaf.dictionary.cast(pa.large_binary())).take(leaf.indices)
             total += 4 * len(leaf) + (pc.sum(lengths).as_py() or 0)
         elif t.is_string_view(leaf.type) or t.is_binary_view(leaf.type):
-            total += leaf.cast(pa.large_binary()).nbytes
+            total += _viewed_bytes(leaf)
         else:
             total += leaf.nbytes
     return total
+
+
+def _viewed_bytes(views: pa.Array) -> int:
+    """Any number of views may share their bytes. Each takes four words, and starts with its length."""
+    if not len(views):
+        return 0
+    lengths = np.frombuffer(views.buffers()[1], np.int32, 4 * len(views), 16 * views.offset)[::4]
+    return 8 * len(views) + int(np.maximum(lengths, 0).sum(dtype=np.int64))
 
 
 def check_text(array: pa.Array) -> None:
@@ -110,11 +119,14 @@ def check_int96(in_ns: pa.Array, in_ms: pa.Array) -> None:
                 )
 
 
-def cut(part: Arrays, part_bytes: int) -> Iterator[Arrays]:
+def cut(part: Arrays, part_bytes: int, path: str) -> Iterator[Arrays]:
     """Halve until the pieces fit. They are copies, so that keeping one does not keep all."""
-    rows = len(next(iter(part.values())))
-    if rows == 1 or sum(map(expanded_bytes, part.values())) <= part_bytes:
+    rows, size = len(next(iter(part.values()))), sum(map(expanded_bytes, part.values()))
+    if rows == 1 or size <= part_bytes:
+        limits.enforce(
+            size // max(rows, 1), limits.ROW_BYTES, f"Bytes in a row of {path!r}", "Store smaller rows."
+        )
         yield {name: pa.concat_arrays([array]) for name, array in part.items()}
         return
     for half in slice(0, rows // 2), slice(rows // 2, rows):
-        yield from cut({name: array[half] for name, array in part.items()}, part_bytes)
+        yield from cut({name: array[half] for name, array in part.items()}, part_bytes, path)

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,16 +15,25 @@ from batchwire_server.base import limits
 from batchwire_server.formats.row_groups import types
 
 PYARROW_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
+_VALUES = re.compile(r"""(?<!\w)(?:b?['"].*['"]|[-+]?\d[\w.+-]*)""", re.DOTALL)
+
+
+def without_values(message: str) -> str:
+    """A library's message without its numbers and quotations, which may be cells that an op is to hide."""
+    return _VALUES.sub("_", message)
 
 
 @contextmanager
 def blaming(format: str, path: str, column: str | None = None) -> Iterator[None]:
-    """Turn pyarrow's errors into ours."""
+    """Turn pyarrow's errors into ours. A plain `ValueError` is taken for our own, which quotes no cell."""
     try:
         yield
     except PYARROW_ERRORS as error:
         what = repr(path) if column is None else f"Column {column!r} of {path!r}"
-        raise DataError(f"{what} cannot be read as {format}: {str(error).strip().rstrip('.')}.") from error
+        cause = str(error) if type(error) is ValueError else without_values(str(error))
+        if isinstance(error, UnicodeDecodeError):
+            cause = f"it has a name or a text that is not {error.encoding}"
+        raise DataError(f"{what} cannot be read as {format}: {cause.strip().rstrip('.')}.") from error
 
 
 def group_header(

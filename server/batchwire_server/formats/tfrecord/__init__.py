@@ -34,7 +34,7 @@ class TfrecordFormat(Format):
         if length_in(head) is None:  # first, since a length can spell gzip's magic
             compression = "gzip" if inflated_head(head) else compression_of(head)  # "gzip" reads zlib too
         stream, offsets, checksums = (
-            ByteStream(context.storage, entry, compression),
+            ByteStream(context.storage, entry, compression, context.progress),
             array("q"),
             xxhash.xxh3_64(),
         )
@@ -51,9 +51,8 @@ class TfrecordFormat(Format):
             checksums.update(rest[-CHECKSUM_BYTES:])
             if len(offsets) % 64 == 0:
                 context.progress.advance(0)
-                limits.enforce(
-                    len(seen), 8 * limits.COLUMNS, f"Features in {entry.path!r}", "Use fewer names."
-                )
+            if len(seen) > (most := 8 * limits.COLUMNS):  # a name may be seen in several forms
+                limits.enforce(len(seen), most, f"Features in {entry.path!r}", "Use fewer names.")
         header = scanned_header(offsets, stream.position, compression)
         header["features"] = [[*key, count] for key, count in sorted(seen.items())]
         return Shard(entry, header, checksums.hexdigest())

@@ -9,12 +9,15 @@ import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, unknown_column
+from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows
 from batchwire_server.formats.indexed import ScannedReader
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.tfrecord.records import CHECKSUM_BYTES, HEAD, BadRecord, features_in, length_in
 
 _TYPES = {"bytes_list": pa.large_binary(), "float_list": pa.float32(), "int64_list": pa.int64()}
+_NUMBERS: dict[str, np.dtype] = {"float_list": np.dtype("f4"), "int64_list": np.dtype("i8")}
+_LISTED_AT_ONCE = 1 << 16
 
 
 class TfrecordReader(ScannedReader):
@@ -58,10 +61,10 @@ class TfrecordReader(ScannedReader):
                     raise BadRecord("is damaged, or is not where it was when the file was scanned")
                 features = features_in(bytes(record[HEAD.size :]))
                 for name, kind in self._kinds.items():
-                    values = getattr(features[name], kind).value[:] if name in features else None
-                    if name in scalars and len(values or ()) != 1:
+                    values: Any = _values(features[name], kind, name) if name in features else None
+                    if name in scalars and (values is None or len(values) != 1):
                         raise BadRecord(f"does not have one value of {name!r}, as it had when it was scanned")
-                    cells[name].append(values[0] if values and name in scalars else values)
+                    cells[name].append(values[0] if name in scalars else values)
             except BadRecord as error:
                 causes[place] = f"its record {error}."
         if causes:
@@ -70,6 +73,19 @@ class TfrecordReader(ScannedReader):
             c.name: np.array(cells[c.name], c.dtype) if c.fixed else pa.array(cells[c.name], c.arrow_type)
             for c in self.columns
         }
+
+
+def _values(feature: Any, kind: str, name: str) -> Any:
+    """As a list. Many numbers come as an array, since a list takes 40 bytes for each, and the GIL."""
+    stored = getattr(feature, kind).value
+    if len(stored) <= _LISTED_AT_ONCE or kind not in _NUMBERS:
+        return stored[:]
+    nbytes = len(stored) * _NUMBERS[kind].itemsize
+    limits.enforce(nbytes, limits.ROW_BYTES, f"Bytes in a row of column {name!r}", "Write smaller records.")
+    values = np.empty(len(stored), _NUMBERS[kind])
+    for at in range(0, len(stored), _LISTED_AT_ONCE):
+        values[at : at + _LISTED_AT_ONCE] = stored[at : at + _LISTED_AT_ONCE]
+    return values
 
 
 def _kind(name: str, holders: dict[str, str]) -> str:

@@ -159,7 +159,7 @@ def _parsed(name: str, data: memoryview) -> Any:
         return data
     if name == "cls":
         if not (_INTEGER.fullmatch(data) and -(2**63) <= (number := int(bytes(data))) < 2**63):
-            raise tar.BadTar(f"has {bytes(data[:40])!r} for column 'cls', which is not an integer")
+            raise tar.BadTar("has a value in column 'cls' that is not an integer")
         return number
     try:
         return str(data, "utf-8", "backslashreplace" if name == KEY else "strict")

@@ -24,7 +24,7 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
     """The header may have "regrouped" samples, to serve instead of the runs, or a "problem" to raise."""
     head = context.storage.read(entry.file, 0, min(entry.file.size, _HASHED_BYTES)).tobytes()
     compression = None if tar.is_header(head) else compression_of(head)
-    stream, scan = ByteStream(context.storage, entry, compression), _Scan(entry)
+    stream, scan = ByteStream(context.storage, entry, compression, context.progress), _Scan(entry)
     try:
         for number, member in enumerate(tar.members(stream, whole=True)):
             scan.add(member)
@@ -32,7 +32,6 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
                 context.progress.advance(0)
         marker = stream.position - tar.BLOCK
         while padding := stream.read(limits.MIB):
-            context.progress.advance(0)
             if padding.count(0) < len(padding):
                 raise tar.BadTar("goes on after its end marker, so it is damaged, or is several tars joined")
     except tar.BadTar as error:
@@ -48,8 +47,8 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
         )
     elif scan.runs_are_not_samples:
         try:
-            members = tar.members(ByteStream(context.storage, entry, compression), whole=True)
-            header["regrouped"] = regroup(members, context.progress)
+            again = ByteStream(context.storage, entry, compression, context.progress)
+            header["regrouped"] = regroup(tar.members(again, whole=True), context.progress)
         except tar.BadTar as error:
             header["problem"] = str(error)
     return Shard(entry, header, scan.names.hexdigest())
@@ -81,6 +80,9 @@ class _Scan:
         self._sets: dict[frozenset[str], frozenset[str]] = {}  # so that equal ones are one object
 
     def add(self, member: tar.Member) -> None:
+        if (longest := max(len(member.path), len(member.link or b""))) > limits.PATH_CHARACTERS:
+            what = f"Bytes in the name of the member at byte {member.first:,} of {self._path!r}"
+            limits.enforce(longest, limits.PATH_CHARACTERS, what, "Write it again with shorter keys.")
         if not member.extension:
             return
         if member.link is not None:

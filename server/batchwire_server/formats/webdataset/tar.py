@@ -17,7 +17,7 @@ _FILES, _LINKS = b"0\x007", b"12"
 _LONG_NAME, _LONG_LINK, _PAX, _SPARSE = b"LKxS"
 _SYMBOLIC = ord("2")
 _BARE = b"123456"  # the kinds that have no data, whatever size they state
-_MOST_NOTE_BYTES = limits.MIB  # of a long name, or of pax records
+_MOST_NOTE_BYTES = 4 * limits.MIB  # of all the long names and pax records of one member
 
 
 class BadTar(Exception):
@@ -81,7 +81,10 @@ def is_header(block: bytes) -> bool:
 
 
 def members(source: TarSource, *, whole: bool) -> Iterator[Member]:
-    """Its files and links. With `whole`, the source must have an end marker."""
+    """Its files and links. With `whole`, the source must have an end marker.
+
+    Each comes before its data is passed over, so that one which is too large can be refused uninflated.
+    """
     first = source.position
     notes: dict[bytes, bytes] = {}
     while (block := source.read(BLOCK)) != _ZEROS:
@@ -93,7 +96,8 @@ def members(source: TarSource, *, whole: bool) -> Iterator[Member]:
             raise BadTar(f"is damaged or no tar: there is no header at byte {source.position - BLOCK:,}")
         kind, size = block[156], _number(block[124:136])
         if kind in (_LONG_NAME, _LONG_LINK, _PAX):
-            if size > _MOST_NOTE_BYTES or len(data := source.read(size + -size % BLOCK)) < size:
+            too_long = source.position - first + size > _MOST_NOTE_BYTES
+            if too_long or len(data := source.read(size + -size % BLOCK)) < size:
                 raise BadTar(f"is truncated or damaged, in the header at byte {first:,}")
             field = b"path" if kind == _LONG_NAME else b"linkpath"
             notes |= _pax_records(data[:size]) if kind == _PAX else {field: data.partition(b"\0")[0]}
@@ -101,15 +105,14 @@ def members(source: TarSource, *, whole: bool) -> Iterator[Member]:
         if kind == _SPARSE or (notes and any(name.startswith(b"GNU.sparse") for name in notes)):
             raise BadTar("has a sparse member. Write it again without tar's --sparse")
         size = 0 if kind in _BARE else _decimal(notes[b"size"]) if b"size" in notes else size
-        start = source.position
-        if not source.skip(size + -size % BLOCK):
-            raise BadTar(f"is truncated, in the member at byte {first:,}")
-        path = notes.get(b"path") or _name(block)
+        start, path = source.position, notes.get(b"path") or _name(block)
         if kind in _FILES:
             yield Member(*_split(path), first, start, size, path)
         elif kind in _LINKS:
             link = notes.get(b"linkpath") or block[157:257].partition(b"\0")[0]
             yield Member(*_split(path), first, start, size, path, link, kind == _SYMBOLIC)
+        if not source.skip(size + -size % BLOCK):
+            raise BadTar(f"is truncated, in the member at byte {first:,}")
         first, notes = source.position, {}
     if notes:
         raise BadTar(f"is damaged: the header at byte {first:,} has no member")

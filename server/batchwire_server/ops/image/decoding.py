@@ -90,6 +90,8 @@ class ImageDecoder:
         if self._is_stored_tiff(data):
             tiff = self._tiff(data)
             self.check_pixels(tiff.height, tiff.width * -(-tiff.channels // 4))
+            what = f"Bytes in a TIFF of column {self._column!r}, once decoded"
+            limits.enforce(tiff.nbytes, limits.ROW_BYTES, what, "Use smaller images.")
             turn = tiff.orientation if self._orient else 1
             return ImageHeader(tiff.height, tiff.width, None, turn, tiff.palette, tiff.channels), None
         image = self._open(data)

@@ -5,7 +5,8 @@ the second.
 """
 
 import io
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -62,11 +63,12 @@ class Tiff:
         self.orientation = orientation.valid(first.tags.valueof(orientation.TAG))
         self._pages = {
             number: page
-            for number, page in enumerate(page.aspage() for page in pages)
+            for number, page in enumerate(_each_once(pages))
             if not number
             or (not page.subfiletype & _THUMBNAIL_OR_MASK and page.shaped[2:4] == first.shaped[2:4])
         }
         self.channels = sum(page.samplesperpixel * page.imagedepth for page in self._pages.values())
+        self.nbytes = sum(map(_decoded_bytes, self._pages.values()))
 
     def pixels(self, open_in_pillow: Callable[[], Any]) -> np.ndarray:
         planes = []
@@ -95,6 +97,22 @@ class Tiff:
         if pixels.itemsize < page.dtype.itemsize:
             raise problem
         return pixels.astype(page.dtype)
+
+
+def _each_once(pages: Iterable[Any]) -> Iterator[Any]:
+    """Each page says where the next lies, and tifffile would follow a circle of them for ever."""
+    seen = set()
+    for page in pages:
+        if page.offset in seen:
+            raise ValueError("its pages lead in a circle")
+        seen.add(page.offset)
+        yield page.aspage()
+
+
+def _decoded_bytes(page: Any) -> int:
+    """A tile is decoded whole, even where it is larger than its image."""
+    tile = math.prod(map(int, (page.tilelength, page.tilewidth, page.tiledepth, page.shaped[-1])))
+    return max(math.prod(page.shaped), tile) * (page.dtype.itemsize if page.dtype else 1)
 
 
 def _native(image: Any) -> np.ndarray:
