@@ -357,7 +357,7 @@ def test_insightface_without_its_key_zero_is_read_on_request(tmp_path, server):
     dataset = Dataset(tmp_path, format="insightface")
     assert read_all(dataset, server=server)["label"].tolist() == [0, 1, 0, 1, 2]
     write_records(tmp_path / "3.rec", [pack(0.5, 0, b"face")])
-    with pytest.raises(DataError, match=r"3\.rec.*0\.5, which is not a class"):
+    with pytest.raises(DataError, match=r"3\.rec.*a number that is not a class"):
         read_all(dataset, server=server)
 
 

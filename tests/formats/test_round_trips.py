@@ -233,7 +233,7 @@ def test_a_manifest_gives_the_same_rows_and_a_lying_one_an_error_of_ours(tmp_pat
         ('{"a": 1}\n\n{"a": 2} {"a": 3}\n', "Line 3 .* is not JSON"),
         ('{"a": 1}\nnull\n', "Line 2 .* not a JSON object"),
         ('{\n "a": 1\n}\n', "one JSON document"),
-        ('{"a": 9007199254740993}\n{"a": 0.5}\n', "Line 1 .* 9007199254740993 lies among floats"),
+        ('{"a": 9007199254740993}\n{"a": 0.5}\n', "Line 1 .* an integer lies among floats"),
         ('{"a": "\\udc00"}\n', "Line 1 .* surrogate"),
         ('{"a": ' + "[" * 100_000 + "]" * 100_000 + "}", "Line 1 .* is not JSON"),
         ('{"a": "é"}'.encode("latin-1"), "not UTF-8"),

@@ -12,6 +12,7 @@ from batchwire._shared.columns import Rows
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import KIB
 from batchwire_server.base.rows import BadRows, Destinations
+from batchwire_server.formats.marked_rows import causes_of, marked, read_marked, until_marked
 from batchwire_server.formats.reader import ColumnCost, Origin, Reader, runs
 from batchwire_server.storage import Storage
 
@@ -54,10 +55,13 @@ class SubsetReader(Reader):
             self.maps = inner.maps
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        return until_marked(self, section, start, self._parts(section, start, stop, part_bytes))
+
+    def _parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start == stop:
             return
         if self._keeps_all(section):
-            yield from self._inner.read(section, start, stop, part_bytes)
+            yield from read_marked(self._inner, section, start, stop, part_bytes)
             return
         if self.layout.sequential:
             first, last = 0, int(self._inner.layout.section_rows[section]) - 1
@@ -69,13 +73,14 @@ class SubsetReader(Reader):
             yield from self._read_singly(section, start, stop, part_bytes)
             return
         try:
-            for part in self._inner.read(section, first, last + 1, part_bytes):
+            for part in read_marked(self._inner, section, first, last + 1, part_bytes):
                 mask = self._subset.mask(
                     section, first, min(first + len(part[self.columns[0].name]), last + 1)
                 )
                 first += len(mask)
                 if mask.any():
-                    yield {name: _where(values, mask) for name, values in part.items()}
+                    kept = {name: _where(values, mask) for name, values in part.items()}
+                    yield marked(kept, causes_of(part, mask))
                     start += int(mask.sum())
         except BadRows:
             if not self.random_access:

@@ -23,6 +23,7 @@ from batchwire_server.engine.cache.blocks import Block, BlockCache
 from batchwire_server.engine.cache.mapped_hold import MappedHold, WarmingHold
 from batchwire_server.engine.cache.parts import Gatherer, Part
 from batchwire_server.engine.cache.read_policy import ReadPath, cache_block_rows, choose_read_path
+from batchwire_server.formats.marked_rows import read_marked
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED, Reader, counted, runs
 from batchwire_server.storage import File, Storage
 from batchwire_server.storage.stores import top_folder
@@ -198,7 +199,7 @@ class FileSource(RowSource):
             decoded = self._read_in_bands(section, bands, spill)
         else:
             base = int(self.layout.section_starts[section])
-            decoded = self.reader.read(section, start - base, stop - base, part_bytes)
+            decoded = read_marked(self.reader, section, start - base, stop - base, part_bytes)
         for first, rows in counted(self.reader, decoded, start, stop):
             part = Part.pack(self.groups, rows, first)
             del rows

@@ -1,7 +1,7 @@
 """Decoded rows as the cache keeps them, and gathering from many such parts at once."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,9 +13,10 @@ from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.columns.ragged import decode_ragged
 from batchwire_server.base import counters, kernel
 from batchwire_server.base.kernel.varying import PLACE, RowCodec, codec_for
-from batchwire_server.base.rows import Destinations, destination, groups
+from batchwire_server.base.rows import BadRows, Destinations, destination, groups
 from batchwire_server.engine.cache.row_sizes import size_changes
 from batchwire_server.engine.cache.spill import Spill, SpillExtent, in_page_cache
+from batchwire_server.formats.marked_rows import causes_of
 
 ARRAY_BYTES = 512  # of the objects behind one Arrow array, which add up in a wide table
 SAMPLED_ROWS = 64  # of a take, to tell whether spilled rows are still in the page cache
@@ -43,6 +44,8 @@ class Part:
     """The columns that are not dense: packed row by row where they have a codec, and else in Arrow."""
     sizes: np.ndarray | None = None
     """The `size_changes` of its rows in `others`."""
+    causes: Mapping[int, str] | None = None
+    """What is wrong with its bad rows, by place. They hold no real values."""
 
     @classmethod
     def pack(cls, groups: ColumnGroups, rows: Rows, start: int) -> "Part":
@@ -56,7 +59,7 @@ class Part:
         if codec := _codec(groups):
             others, places = codec.pack(others)
             dense.append(kernel.as_bytes(places))
-        return cls(start, count, kernel.interleave(dense, count), others, sizes)
+        return cls(start, count, kernel.interleave(dense, count), others, sizes, causes_of(rows) or None)
 
     @property
     def memory_bytes(self) -> int:
@@ -68,7 +71,7 @@ class Part:
     def moved(self, rows: int) -> "Part":
         """The same rows, with this much added to their numbers."""
         sizes = None if self.sizes is None else self.sizes + np.array([[rows], [0]])
-        return Part(self.start + rows, self.count, self.records, self.others, sizes)
+        return Part(self.start + rows, self.count, self.records, self.others, sizes, self.causes)
 
     def spilled(self, spill: Spill) -> "Part":
         part = self
@@ -130,8 +133,13 @@ class Gatherer:
         self._counts = np.array([part.count for part in self._parts], np.int64)
         self._codec = _codec(groups)
         self._stride = groups.stride + (PLACE.itemsize if self._codec else 0)
+        self._causes = {p.start + n: cause for p in parts if p.causes for n, cause in p.causes.items()}
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+        if self._causes:
+            bad = {place: self._causes[row] for place, row in enumerate(rows.tolist()) if row in self._causes}
+            if bad:
+                raise BadRows(bad)
         found: Rows = {column.name: destination(out, column, len(rows)) for column in self._groups.dense}
         fields, offset = [], 0
         for column in self._groups.dense:

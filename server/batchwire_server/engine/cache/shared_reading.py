@@ -14,6 +14,7 @@ from batchwire._shared.data.choices import Slice
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.budget import Scratch
 from batchwire_server.engine.cache.file_source import FileSource, LoadingResources
+from batchwire_server.formats.marked_rows import read_marked
 from batchwire_server.formats.reader import Bounds, Reader, runs
 from batchwire_server.selection.choosing import arithmetic_subset
 from batchwire_server.selection.subsets import SubsetReader
@@ -48,10 +49,10 @@ class SharedReader(SubsetReader):
     def section_key(self, section: int, storage: Storage | None) -> str:
         return self._inner.section_key(section, storage)
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+    def _parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         source, base = self._source, int(self.layout.section_starts[section])
         if start == stop or self.columns != source.columns:  # the second, if it has been narrowed
-            yield from self._inner.read(section, start, stop, part_bytes)
+            yield from read_marked(self._inner, section, start, stop, part_bytes)
             return
         numbers = source.blocks.of_ranges(np.array([base + start]), np.array([base + stop]))
         firsts, lasts = np.clip(source.blocks.bounds(numbers), base + start, base + stop).tolist()
@@ -65,7 +66,7 @@ class SharedReader(SubsetReader):
             [block] = cache.pin(self._key, [number], sizes, source, _OwnThread(0, ""), self)
             try:
                 block.done.wait()
-                if block.parts is not None:
+                if block.parts is not None and not any(part.causes for part in block.parts):
                     gatherer, rows = source.gatherer(block.parts), np.arange(start, stop)
                     for run in runs(gatherer.sizes(rows) + source.groups.stride, part_bytes):
                         taken = gatherer.take(rows[run], {})
@@ -76,4 +77,4 @@ class SharedReader(SubsetReader):
         # There is no room, or there is a fault that a plain read will name.
         section = int(self.layout.section_of(np.asarray(start)))
         base = int(self.layout.section_starts[section])
-        yield from self._inner.read(section, start - base, stop - base, part_bytes)
+        yield from read_marked(self._inner, section, start - base, stop - base, part_bytes)
