@@ -28,7 +28,7 @@ class LinesReader(IndexedReader):
     format = "lines"
     columns = (Column("line", Kind.ARROW, arrow_type=pa.binary()),)
 
-    def take(self, rows, out):
+    def take(self, rows, out, context=None):
         places = self.places(rows)
         data, starts = fetch(self.storage, places, places.rooms)
         lines = [line.tobytes().removesuffix(b"\n") for line in np.split(data, starts[1:])]

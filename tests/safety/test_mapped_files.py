@@ -18,11 +18,11 @@ import pytest
 from batchwire import DataError, Dataset, Loader, Mix, Shuffle
 from tests.safety.processes import descriptors, status
 from tests.safety.shards import check, read, upload, values, write
-from tests.support.internals import kernel
-from tests.support.opening import opened
+from tests.support.opening import hold_all, source_of
 from tests.support.servers import eventually
+from tests.support.tools import needs_kernel
 
-pytestmark = pytest.mark.skipif(not kernel.native, reason="the kernel was not compiled")
+pytestmark = needs_kernel
 
 
 def mapped(pid, folder):
@@ -91,7 +91,7 @@ def test_truncation_in_mid_copy(tmp_path, rounds):
     [path] = write(tmp_path, shards=1, rows=16, width=1024)
     content, chance = path.read_bytes(), random.Random(0)
     restore(path, content)
-    reader, rows = opened(path).reader, np.random.default_rng(0).integers(0, 16, 160)
+    source, rows = hold_all(source_of(path)), np.random.default_rng(0).integers(0, 16, 160)
     expected = values(rows, 1024)
 
     def copy_until_it_fails(began):
@@ -99,18 +99,18 @@ def test_truncation_in_mid_copy(tmp_path, rounds):
         with pytest.raises(DataError, match=r"changed|fewer bytes"):
             while True:
                 began.set()
-                assert np.array_equal(reader.take_mapped(rows, out)["data"], expected)
+                assert np.array_equal(source.take(rows, out)["data"], expected)
 
     with ThreadPoolExecutor(1) as pool:
         for _ in range(rounds):
-            assert reader.maps.admit([0], {}, 0)
+            assert source._maps.admit([0], {}, 0)
             copying = pool.submit(copy_until_it_fails, began := threading.Event())
             began.wait()
             time.sleep(chance.random() * 1e-4)
             cut(path, len(content), chance)
             copying.result()
             restore(path, content)
-    assert np.array_equal(reader.take_mapped(rows, {})["data"], expected)
+    assert np.array_equal(source.take(rows, {})["data"], expected)
 
 
 @pytest.mark.parametrize("rounds", [20, pytest.param(2000, marks=pytest.mark.slow)])
@@ -137,11 +137,11 @@ def test_a_file_that_is_no_longer_the_pinned_one_gives_no_rows(tmp_path, change,
     [path] = write(tmp_path, shards=1)
     restore(path, path.read_bytes())
     restore(other := tmp_path / "secret", path.read_bytes()[:-8] + b"a secret")  # of the same size and mtime
-    reader, rows = opened(path).reader, np.arange(50)
-    assert np.array_equal(reader.take_mapped(rows, {})["data"], values(rows, 8))
+    source, rows = hold_all(source_of(path)), np.arange(50)
+    assert np.array_equal(source.take(rows, {})["data"], values(rows, 8))
     assert mapped("self", tmp_path) == ["0.npy"]
     if not still_mapped:
-        reader.maps.drop()
+        source._maps.drop()
     if change == "overwritten":
         path.write_bytes(other.read_bytes())
     elif change == "replaced":
@@ -151,16 +151,15 @@ def test_a_file_that_is_no_longer_the_pinned_one_gives_no_rows(tmp_path, change,
         if change == "linked":
             path.symlink_to(other)
     with pytest.raises(DataError, match="since its dataset was opened"):
-        reader.take_mapped(rows, {})
+        source.take(rows, {})
     eventually(lambda: not mapped("self", tmp_path))
 
 
 @pytest.mark.parametrize("row", [-1, 100, 1 << 62])
 def test_a_row_outside_the_dataset_is_refused(tmp_path, row):
-    reader = opened(write(tmp_path)).reader
-    assert reader.maps.admit([0, 1], {}, 0)
+    source = hold_all(source_of(write(tmp_path)))
     with pytest.raises(IndexError):
-        reader.take_mapped(np.array([0, row]), {})
+        source.take(np.array([0, row]), {})
 
 
 @pytest.mark.filterwarnings("ignore:The shuffle is weak")
@@ -219,10 +218,10 @@ def test_unused_maps_are_let_go_even_under_a_paused_trainer(serve, tmp_path):
 
 
 def test_maps_go_with_their_reader(tmp_path):
-    reader = opened(write(tmp_path)).reader
-    reader.take_mapped(np.arange(100), {})
+    source = hold_all(source_of(write(tmp_path)))
+    source.take(np.arange(100), {})
     assert mapped("self", tmp_path) == ["0.npy", "1.npy"]
-    del reader
+    del source
     eventually(lambda: not mapped("self", tmp_path))
 
 
@@ -238,17 +237,17 @@ FAULTS = """
 import faulthandler, mmap, os, signal, sys
 import numpy as np
 from batchwire import DataError
-from tests.support.opening import opened
+from tests.support.opening import hold_all, source_of
 
 path = sys.argv[1]
 
 def own_fault():
     np.save(path, np.ones((100, 1000)))
-    reader = opened(path).reader
-    reader.take_mapped(np.arange(100), {})
+    source = hold_all(source_of(path))
+    source.take(np.arange(100), {})
     os.truncate(path, 0)
     try:
-        reader.take_mapped(np.arange(100), {})
+        source.take(np.arange(100), {})
     except DataError:
         print("survived", flush=True)
 
@@ -294,9 +293,9 @@ def test_the_guard_takes_its_own_faults_and_passes_on_the_rest(tmp_path, steps, 
 def test_a_copy_fills_its_buffer_and_no_more_at_any_alignment(tmp_path, width):
     rng = np.random.default_rng(width)
     np.save(path := tmp_path / "a.npy", data := rng.integers(1, 256, (50, width), np.uint8))
-    reader = opened(path).reader
+    source = hold_all(source_of(path))
     for count, shift in (1, 0), (33, 5), (1101, 0), (1102, 1), (1103, 63):
         rows, buffer = rng.integers(0, 50, count), np.zeros(count * width + 128, np.uint8)
-        reader.take_mapped(rows, {"data": buffer[shift : shift + count * width].reshape(count, width)})
+        source.take(rows, {"data": buffer[shift : shift + count * width].reshape(count, width)})
         assert np.array_equal(buffer, np.pad(data[rows].ravel(), (shift, 128 - shift)))
     assert mapped("self", tmp_path) == ["a.npy"]

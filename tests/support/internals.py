@@ -32,7 +32,6 @@ from batchwire_server.engine.cache import shelves
 from batchwire_server.engine.cache.blocks import BlockCache
 from batchwire_server.engine.cache.budget import Budget, Scratch
 from batchwire_server.engine.cache.idlers import IDLE_S
-from batchwire_server.engine.cache.read_policy import ReadPath, choose_read_path
 from batchwire_server.engine.cache.spill import Spill
 from batchwire_server.formats import FORMATS
 from batchwire_server.formats.arrow import messages as arrow_messages
@@ -44,6 +43,7 @@ from batchwire_server.formats.parquet.footer import Footer
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.formats.recordio import framing, reading
 from batchwire_server.formats.webdataset import reading as webdataset_reading
+from batchwire_server.ops.pipeline import Pipeline
 from batchwire_server.ops.stage import OpInput
 from batchwire_server.order import Batching
 from batchwire_server.order.v1.epoch import EpochOrder

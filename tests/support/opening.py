@@ -8,15 +8,18 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from batchwire import Dataset
+from batchwire import Dataset, Mix
 from batchwire._shared.columns.to_arrow import to_arrow
+from batchwire._shared.wire import data_to_message
 from batchwire_server.base.progress import Progress
 from batchwire_server.cli import index
 from batchwire_server.cli.inspect.problems import Problems
 from batchwire_server.cli.inspect.report import open_despite_problems
 from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.engine.datasets import identity
+from batchwire_server.engine.datasets.catalog import Catalog, Grant
 from batchwire_server.engine.datasets.files import context_for, find_files, open_files
+from batchwire_server.engine.engine import Engine, Resources
 from batchwire_server.storage import Access, Storage
 
 
@@ -33,6 +36,22 @@ def opened(source, *, ragged=frozenset(), allow=None, memos=None, **options):
     return SimpleNamespace(
         **vars(files), reader=files.reader, digest=identity._versions_hash(inventory), files=inventory.files()
     )
+
+
+def source_of(source, *, memory_bytes=1 << 30, **options):
+    """As a server with this budget composes it."""
+    data = source if isinstance(source, Dataset | Mix) else Dataset(source, **options)
+    engine = Engine(Catalog(), Resources(memory_bytes))
+    snapshot = engine.snapshots.open(data_to_message(data, str), Grant(Access()), Progress())
+    (dataset,) = snapshot.groups.datasets
+    return dataset.source
+
+
+def hold_all(source):
+    """The page cache must have the rows already, or they would be read into it in the background."""
+    starts = source.layout.section_starts
+    source.hold(starts[:-1], starts[1:], owner=source, first=starts[:1])
+    return source
 
 
 def manifest_of(source, **options):

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from batchwire._loader.cursor import BEGUN, PEEKED, Cursor
 from batchwire._loader.options import Options
@@ -67,7 +67,9 @@ class Driver:
     def for_copy(self) -> tuple[Cursor, tuple[StateBasis, Position] | None]:
         """The `cursor` and `loaded` of a driver that resumes where this one stands, as if from its state."""
         session, loaded = self.session, self._loaded
-        cursor = self.cursor if session and session.run else self.cursor.settled()
+        cursor = (
+            self.cursor if session and session.run and self.cursor.phase is PEEKED else self.cursor.settled()
+        )
         position = cursor.position
         if session and session.is_iterable:
             position = Position(position.epoch, finished=True) if position.step else position
@@ -166,7 +168,9 @@ class Driver:
         session, position = self.current(), self.cursor.position
         basis = self._basis(session, position)
         if sampling := basis.sampling:
-            sampling = self._resumed(position) or replace(sampling, batches=length_of(self.options.batch_sampler))
+            sampling = self._resumed(position) or replace(
+                sampling, batches=length_of(self.options.batch_sampler)
+            )
         return replace(basis, sampling=sampling), session.schedule.fix(position)
 
     def load(self, basis: StateBasis, position: Position, *, remix: bool) -> None:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 
 class StepIterator:
-    """Hands steps over, and tells the cursor. After an error it can be asked again, and goes on from there."""
+    """Hands steps over, and tells the cursor. After an error it can be asked again, and goes on from
+    there."""
 
     _starts_by = LOOP
 
@@ -82,8 +83,14 @@ class StepIterator:
             if session.peers and (run.taken or run.origin.finished):
                 session.peers.finish_epoch(run.origin.epoch)
             self._exhausted = not self._repeats
-            if self._repeats and self._until is None and not (run.taken or run.origin.step or run.origin.finished):
-                raise ValueError("An epoch has no steps, so this loop would never give one. Is drop_last set?")
+            if (
+                self._repeats
+                and self._until is None
+                and not (run.taken or run.origin.step or run.origin.finished)
+            ):
+                raise ValueError(
+                    "An epoch has no steps, so this loop would never give one. Is drop_last set?"
+                )
         self._exhausted = True
         return None
 

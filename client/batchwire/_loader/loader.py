@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from batchwire._loader import lookups
 from batchwire._loader.cursor import Cursor
+from batchwire._loader.driver import Driver
 from batchwire._loader.iterator import CountedSteps, StepIterator
 from batchwire._loader.options import Options
 from batchwire._loader.saving import pickles
 from batchwire._loader.saving.state import MAX_EPOCH, NO_STATE
 from batchwire._loader.saving.state_format import decode_state, encode_state
-from batchwire._loader.driver import Driver
 from batchwire._shared import checks as check
 from batchwire._shared.batching import steps_in
 from batchwire._shared.data.dataset import (

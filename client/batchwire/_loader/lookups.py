@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchwire._loader.saving.remixing import sources_at
 from batchwire._loader.driver import Driver
+from batchwire._loader.saving.remixing import sources_at
 from batchwire._shared import checks as check
 from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, PythonSource, choices_of, source_names
 

@@ -6,7 +6,7 @@ import copy
 import itertools
 import numbers
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +35,8 @@ class SamplerEpoch:
 
 
 class UserSampler:
-    """Draws a sampler's batches from a position on, and tells it the epoch. Only the trainer's thread calls it.
+    """Draws a sampler's batches from a position on, and tells it the epoch. Only the trainer's thread calls
+    it.
 
     A generator cannot start again, but prefetching draws from it ahead of the trainer. So its latest batches
     are kept, and a loop can still go on from the last one handed over, after a peek or an error.

@@ -7,11 +7,10 @@ import dataclasses
 import os
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from batchwire._loader.user_code import describe_data
 from batchwire._loader.options import Options
 from batchwire._loader.outputs import Output, output_for
 from batchwire._loader.peers.comparing import Peers
@@ -21,11 +20,11 @@ from batchwire._loader.saving.state import NO_STATE, StateBasis, basis_of
 from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
-from batchwire._shared.data.dataset import DEFAULT_WORKERS, datasets_of, source_names
+from batchwire._loader.user_code import describe_data
+from batchwire._shared.data.dataset import DEFAULT_WORKERS, datasets_of
 from batchwire._shared.position import Position, short_hash
 from batchwire._shared.progress_bar import ProgressBar
 from batchwire._shared.ranks import framework_ranks, launch_id
-from batchwire._shared.stages import Seconds
 from batchwire._shared.wire import open_request, start_message
 from batchwire._transport.calls import OpenCall
 from batchwire._transport.embedded import Embedded
@@ -83,11 +82,19 @@ class Run:
 class Session:
     """One loader's plan, schedule and feed, for one rank in one process. The trainer's thread uses it.
 
-    The loader's `Driver` owns it. It holds no reference back, since the driver's collection is what closes it.
+    The loader's `Driver` owns it. It holds no reference back, since the driver's collection is what closes
+    it.
     """
 
     def __init__(
-        self, options: Options, stats: Stats, sampler: UserSampler | None, *, rank: int, world_size: int, cwd: str
+        self,
+        options: Options,
+        stats: Stats,
+        sampler: UserSampler | None,
+        *,
+        rank: int,
+        world_size: int,
+        cwd: str,
     ) -> None:
         self.options, self.stats, self.sampler, self.pid = options, stats, sampler, os.getpid()
         self._rank, self._world_size = rank, world_size
@@ -173,7 +180,10 @@ class Session:
     def prepare(self, position: Position) -> Run:
         """Start prefetching from here, unless that is already under way."""
         position, upcoming = self.schedule.fix(position), self._upcoming
-        if upcoming and (upcoming.origin, upcoming.sampler_version) == (position, self.sampler and self.sampler.version):
+        if upcoming and (upcoming.origin, upcoming.sampler_version) == (
+            position,
+            self.sampler and self.sampler.version,
+        ):
             return upcoming
         marks = self.marks_fillers(position)
         if upcoming or self._feed_version != position.order_version or marks != self._marks_fillers:
@@ -257,7 +267,14 @@ class Session:
         start = start_message(options, self._data, self.plan.digest, order_version, ranks=self.ranks)
         start.job, start.file_keys = self._job, self.plan.file_keys
         unpack = Unpacker(options, self.plan, self.output.send, marks=marks).steps
-        feed = Feed(self._endpoints, start, unpack, options.server, prefetch=self.prefetch, resumable=not self.is_iterable)
+        feed = Feed(
+            self._endpoints,
+            start,
+            unpack,
+            options.server,
+            prefetch=self.prefetch,
+            resumable=not self.is_iterable,
+        )
         feed.start()
         return feed
 

@@ -49,7 +49,7 @@ class Unpacker:
             self._learn(chunk.plan)
         whole, each = self._whole(chunk, body, batch_rows), self._options.batches_per_step
         row_bytes, any_fillers = chunk.body_bytes / whole.num_rows, whole._index.min() < 0
-        steps, start, bad = [], 0, bad_rows_by_step(chunk, each)
+        steps, start, bad = list[Step](), 0, bad_rows_by_step(chunk, each)
         for step, position in enumerate(chunk.positions, chunk.step):
             sizes = batch_rows[len(steps) * each : (len(steps) + 1) * each]
             rows = sum(sizes)
@@ -60,7 +60,15 @@ class Unpacker:
             fillers = int(np.count_nonzero(batch._index < 0)) if any_fillers else 0
             payload = self._convert(batch) if self._convert else batch
             steps.append(
-                Step(payload, position, rows - fillers, fillers, int(rows * row_bytes), batch, bad.get(step, ()))
+                Step(
+                    payload,
+                    position,
+                    rows - fillers,
+                    fillers,
+                    int(rows * row_bytes),
+                    batch,
+                    bad.get(step, ()),
+                )
             )
         return steps
 

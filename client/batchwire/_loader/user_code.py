@@ -1,10 +1,9 @@
 """A loader's data as a message, with a name in place of each Python object."""
 
-from dataclasses import replace
 from typing import Any
 
-from batchwire._shared.finishing import datasets_in
 from batchwire._shared.data.dataset import Dataset, Mix, PythonSource
+from batchwire._shared.finishing import datasets_in
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.wire import data_to_message
 from batchwire._transport.embedded import Code

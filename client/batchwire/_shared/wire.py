@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire._shared.checks import are_int64
-from batchwire._shared.finishing import FinishOnTrainer
 from batchwire._shared.columns import Column, Kind, dtype_from_text, dtype_to_text
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
 from batchwire._shared.data.dataset import (
@@ -44,6 +43,7 @@ from batchwire._shared.errors import (
     Unavailable,
     checking_request,
 )
+from batchwire._shared.finishing import FinishOnTrainer
 from batchwire._shared.position import PlanGrain, Position, Remix, SourcePosition, short_hash
 from batchwire._shared.spec import ReadSpec
 from batchwire._shared.version import PROTOCOL, VERSION, require_protocol

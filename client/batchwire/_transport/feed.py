@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -35,7 +35,8 @@ class Feed(Call[tuple[pb.Chunk, T]]):
 
     The trainer's thread submits spans and takes chunks, each of which frees a credit. The feed's own thread
     receives, checks and unpacks them. After a fault it connects again, and asks for the rest from the
-    last position that it received. A `Balancer` may have it do the same with no fault, to move it to another replica.
+    last position that it received. A `Balancer` may have it do the same with no fault, to move it to another
+    replica.
     """
 
     def __init__(
@@ -124,7 +125,9 @@ class Feed(Call[tuple[pb.Chunk, T]]):
             if self._connection:
                 link, leases = self._connection
                 released, retired = leases.returns()
-                report = pb.ReadRequest(credits=1, released=released, retired=retired, wait_s=min(wait_s, total_s))
+                report = pb.ReadRequest(
+                    credits=1, released=released, retired=retired, wait_s=min(wait_s, total_s)
+                )
                 report.finishing_wait_s = total_s - report.wait_s
                 link.send(report)
         return chunk, unpacked, wait_s

@@ -364,16 +364,18 @@ class OpenResponse(_message.Message):
     def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("task", "done", "total", "ticks")
+    __slots__ = ("task", "done", "total", "ticks", "problem")
     TASK_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     TICKS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     task: str
     done: int
     total: int
     ticks: int
-    def __init__(self, task: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., ticks: _Optional[int] = ...) -> None: ...
+    problem: str
+    def __init__(self, task: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., ticks: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message", "release", "protocol")
@@ -388,7 +390,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "protocol", "sources", "origins", "classes", "file_keys")
+    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "protocol", "sources", "origins", "classes", "file_keys", "unfinished")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -415,6 +417,7 @@ class Plan(_message.Message):
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     FILE_KEYS_FIELD_NUMBER: _ClassVar[int]
+    UNFINISHED_FIELD_NUMBER: _ClassVar[int]
     rows: int
     shards: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -434,10 +437,25 @@ class Plan(_message.Message):
     origins: _containers.RepeatedCompositeFieldContainer[Origin]
     classes: _containers.RepeatedScalarFieldContainer[str]
     file_keys: bytes
-    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., file_keys: _Optional[bytes] = ...) -> None: ...
+    unfinished: _containers.RepeatedCompositeFieldContainer[Unfinished]
+    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., file_keys: _Optional[bytes] = ..., unfinished: _Optional[_Iterable[_Union[Unfinished, _Mapping]]] = ...) -> None: ...
+
+class Unfinished(_message.Message):
+    __slots__ = ("plan", "ops", "history", "max_bad", "accept")
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    MAX_BAD_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_FIELD_NUMBER: _ClassVar[int]
+    plan: Plan
+    ops: int
+    history: str
+    max_bad: float
+    accept: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., ops: _Optional[int] = ..., history: _Optional[str] = ..., max_bad: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Column(_message.Message):
-    __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked", "role", "lengths", "pads_left", "pad_token")
+    __slots__ = ("name", "kind", "dtype", "shape", "has_nulls", "masked", "role", "lengths", "pads_left", "pad_token", "padding")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -448,6 +466,7 @@ class Column(_message.Message):
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     PADS_LEFT_FIELD_NUMBER: _ClassVar[int]
     PAD_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: ColumnKind
     dtype: str
@@ -458,7 +477,8 @@ class Column(_message.Message):
     lengths: str
     pads_left: bool
     pad_token: int
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ColumnKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_nulls: bool = ..., masked: bool = ..., role: _Optional[str] = ..., lengths: _Optional[str] = ..., pads_left: bool = ..., pad_token: _Optional[int] = ...) -> None: ...
+    padding: bytes
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ColumnKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_nulls: bool = ..., masked: bool = ..., role: _Optional[str] = ..., lengths: _Optional[str] = ..., pads_left: bool = ..., pad_token: _Optional[int] = ..., padding: _Optional[bytes] = ...) -> None: ...
 
 class Shuffle(_message.Message):
     __slots__ = ("block_rows", "window_rows", "coarse")
@@ -519,18 +539,18 @@ class Start(_message.Message):
     def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., digest: _Optional[str] = ..., order_version: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., batch_size: _Optional[int] = ..., batches_per_step: _Optional[int] = ..., last_step: _Optional[_Union[LastStep, str]] = ..., rules: _Optional[int] = ..., job: _Optional[str] = ..., file_keys: _Optional[bytes] = ...) -> None: ...
 
 class Span(_message.Message):
-    __slots__ = ("epoch", "step", "skip", "walk", "picks")
+    __slots__ = ("epoch", "step", "walk", "picks", "sample")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
-    SKIP_FIELD_NUMBER: _ClassVar[int]
     WALK_FIELD_NUMBER: _ClassVar[int]
     PICKS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
-    skip: int
     walk: Walk
     picks: Picks
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., skip: _Optional[int] = ..., walk: _Optional[_Union[Walk, _Mapping]] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ...) -> None: ...
+    sample: RowNumber
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., walk: _Optional[_Union[Walk, _Mapping]] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ..., sample: _Optional[_Union[RowNumber, _Mapping]] = ...) -> None: ...
 
 class Walk(_message.Message):
     __slots__ = ("position", "lanes", "lane_rows", "shuffle", "remix", "first_draw")
@@ -571,14 +591,16 @@ class SourcePosition(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., grain: _Optional[_Union[Shuffle, _Mapping]] = ..., kept_lanes: _Optional[int] = ..., kept_grain: _Optional[_Union[Shuffle, _Mapping]] = ...) -> None: ...
 
 class Picks(_message.Message):
-    __slots__ = ("rows", "batch_rows", "as_walked")
+    __slots__ = ("rows", "batch_rows", "as_walked", "position")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     BATCH_ROWS_FIELD_NUMBER: _ClassVar[int]
     AS_WALKED_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedScalarFieldContainer[int]
     batch_rows: _containers.RepeatedScalarFieldContainer[int]
     as_walked: bool
-    def __init__(self, rows: _Optional[_Iterable[int]] = ..., batch_rows: _Optional[_Iterable[int]] = ..., as_walked: bool = ...) -> None: ...
+    position: int
+    def __init__(self, rows: _Optional[_Iterable[int]] = ..., batch_rows: _Optional[_Iterable[int]] = ..., as_walked: bool = ..., position: _Optional[int] = ...) -> None: ...
 
 class ReadResponse(_message.Message):
     __slots__ = ("piece", "checksum", "sequence", "chunk", "progress", "failure", "piece_bytes")
@@ -599,7 +621,7 @@ class ReadResponse(_message.Message):
     def __init__(self, piece: _Optional[bytes] = ..., checksum: _Optional[int] = ..., sequence: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("epoch", "step", "batch_rows", "last", "body_bytes", "tensors", "arrow", "index", "source", "bad_rows", "segment", "stage_s", "plan", "bad")
+    __slots__ = ("epoch", "step", "batch_rows", "positions", "last", "body_bytes", "tensors", "arrow", "index", "source", "bad_rows", "segment", "stage_s", "plan", "bad", "shares", "keys", "upstream_transport", "upstream_reconnects")
     class StageSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -610,6 +632,7 @@ class Chunk(_message.Message):
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     BATCH_ROWS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     BODY_BYTES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -621,9 +644,14 @@ class Chunk(_message.Message):
     STAGE_S_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     BAD_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    UPSTREAM_TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    UPSTREAM_RECONNECTS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
     batch_rows: _containers.RepeatedScalarFieldContainer[int]
+    positions: _containers.RepeatedScalarFieldContainer[int]
     last: bool
     body_bytes: int
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
@@ -635,7 +663,19 @@ class Chunk(_message.Message):
     stage_s: _containers.ScalarMap[str, float]
     plan: Plan
     bad: _containers.RepeatedCompositeFieldContainer[BadRows]
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., last: bool = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., bad: _Optional[_Iterable[_Union[BadRows, _Mapping]]] = ...) -> None: ...
+    shares: _containers.RepeatedCompositeFieldContainer[Share]
+    keys: Extent
+    upstream_transport: str
+    upstream_reconnects: int
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., batch_rows: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., last: bool = ..., body_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., arrow: _Optional[_Union[Extent, _Mapping]] = ..., index: _Optional[_Union[Extent, _Mapping]] = ..., source: _Optional[_Union[Extent, _Mapping]] = ..., bad_rows: _Optional[int] = ..., segment: _Optional[int] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., bad: _Optional[_Iterable[_Union[BadRows, _Mapping]]] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., keys: _Optional[_Union[Extent, _Mapping]] = ..., upstream_transport: _Optional[str] = ..., upstream_reconnects: _Optional[int] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("source", "rows")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    source: int
+    rows: Chunk
+    def __init__(self, source: _Optional[int] = ..., rows: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
 
 class BadRows(_message.Message):
     __slots__ = ("batch", "source", "max_bad", "count", "rows", "kind", "where", "cause")

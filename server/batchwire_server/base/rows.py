@@ -105,6 +105,23 @@ class RowContext:
         return replace(self, keys=self.keys[places], batch=batch)
 
 
+class MarkedRows(dict[str, Any]):
+    """A part of which some rows are bad, and hold no real values.
+
+    A compressed shard cannot be read again row by row, and jobs share its cached blocks whatever their
+    `on_error`. So its good rows are kept along with what is wrong with the others.
+    """
+
+    def __init__(self, rows: Rows, causes: Mapping[int, str]) -> None:
+        super().__init__(rows)
+        self.causes = causes
+        """By place in the part."""
+
+
+def causes_of(part: Rows) -> Mapping[int, str]:
+    return part.causes if isinstance(part, MarkedRows) else {}
+
+
 class RowsWithKept(dict[str, Any]):
     """Rows, with what the stages have kept of them in earlier epochs."""
 

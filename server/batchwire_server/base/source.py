@@ -15,7 +15,7 @@ from batchwire import DataError
 from batchwire._shared.columns import Column, Rows
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, Destinations, RowContext, runs
+from batchwire_server.base.rows import BadRows, Destinations, RowContext, causes_of, runs
 
 Release: TypeAlias = Callable[[], None]
 """Ends a hold. It is called once, from any thread, after the last `take` that relies on the hold."""
@@ -30,7 +30,7 @@ class Origin(NamedTuple):
     """For a packed row, the stretch of the document that it holds."""
 
 
-class Source(ABC):  # noqa: B024 (a source has `take` or `read`, and need not have both)
+class Source(ABC):
     """Numbered rows. All the streams that read a dataset share its source, and their threads call it at once.
 
     A stream calls `hold` for each shuffle window. For each chunk it then calls `wait`, and a pool's thread
@@ -50,10 +50,21 @@ class Source(ABC):  # noqa: B024 (a source has `take` or `read`, and need not ha
         raise TypeError(f"Single rows of {self!r} cannot be read.")
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        """As `read_parts`, but it raises at a bad row, so that no scan or pack can take a blank for a
+        value."""
+        row = int(self.layout.section_starts[section]) + start
+        for part in self.read_parts(section, start, stop, part_bytes):
+            for place, cause in sorted(causes_of(part).items()):
+                raise DataError(f"Cannot read {self.locate(row + place)}: {cause}")
+            row += len(next(iter(part.values()), ()))
+            yield part
+            del part  # before the next is decoded
+
+    def read_parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         """Rows `start` to `stop` of one section, in order, in parts of about `part_bytes` at most.
 
         A sequential layout's sections are only ever asked for whole. The parts are cached, so they must
-        not be small views of something large.
+        not be small views of something large. They may be `MarkedRows`.
         """
         rows = self.layout.section_starts[section] + np.arange(start, stop)
         for run in runs(np.maximum(stored_bytes(self, rows, rows + 1), 64), part_bytes):
@@ -68,7 +79,8 @@ class Source(ABC):  # noqa: B024 (a source has `take` or `read`, and need not ha
     ) -> Release | None:
         """Begin loading these ranges of row numbers, those of the rows `first` before the others.
 
-        Without `first` this is read-ahead. Owners get equal turns at loading. None means that nothing is held.
+        Without `first` this is read-ahead. Owners get equal turns at loading. None means that nothing is
+        held.
         """
         return None
 
@@ -115,7 +127,9 @@ class Wrapper(Source):
         self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
     ) -> Release | None:
         first = None if first is None else self.inner_rows(first)
-        return self.inner.hold(self.inner_rows(starts), self.inner_rows(stops - 1) + 1, owner=owner, first=first)
+        return self.inner.hold(
+            self.inner_rows(starts), self.inner_rows(stops - 1) + 1, owner=owner, first=first
+        )
 
     def wait(self, rows: np.ndarray, progress: Progress) -> frozenset[object]:
         return self.inner.wait(self.inner_rows(rows), progress)
@@ -137,7 +151,9 @@ def stored_bytes(source: Source, starts: np.ndarray, stops: np.ndarray) -> np.nd
     """About the bytes of all the columns, in ranges such as `Source.sizes` takes."""
     fixed = [column.row_bytes for column in source.columns if column.fixed]
     sizes = 0 if len(fixed) == len(source.columns) else source.sizes(starts, stops)
-    return (stops - starts) * source.layout.row_bytes if sizes is None else (stops - starts) * sum(fixed) + sizes
+    return (
+        (stops - starts) * source.layout.row_bytes if sizes is None else (stops - starts) * sum(fixed) + sizes
+    )
 
 
 def read_counted(

@@ -21,13 +21,13 @@ from batchwire._shared.data.tokenizer import saved_json
 from batchwire._shared.position import short_hash
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import BadRows
+from batchwire_server.base.source import read_counted
 from batchwire_server.cli.dataset_options import add_accept_option
 from batchwire_server.cli.terminal import counted, say, showing_progress
 from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.listing import Listing
 from batchwire_server.engine.datasets.files import context_for, find_files
 from batchwire_server.formats import FORMATS, OpenContext, Reader
-from batchwire_server.formats.reader import read_counted
 from batchwire_server.formats.tokenized import VERSION, Record
 from batchwire_server.ops.stage import OpInput
 from batchwire_server.ops.tokenize import IDS, TokenizeStage, behaviour_hash, special_ids

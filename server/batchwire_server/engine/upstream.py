@@ -10,6 +10,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -42,12 +43,17 @@ NO_COLUMNS = ColumnGroups(())
 class Upstream:
     """Stands in for the engine's `SnapshotCache`. A finisher serves one loader, and so has one snapshot."""
 
-    def __init__(self, server: Server, rank: int, code: CodeRegistry) -> None:
+    def __init__(self, code: CodeRegistry, server: Server, rank: int) -> None:
         self.server, self.rank, self.code = server, rank, code
         self._snapshot: UpstreamSnapshot | None = None
 
     def open(
-        self, data: pb.Data, grant: Grant, progress: Progress, digest: str | None = None, file_keys: bytes = b""
+        self,
+        data: pb.Data,
+        grant: Grant,
+        progress: Progress,
+        digest: str | None = None,
+        file_keys: bytes = b"",
     ) -> "UpstreamSnapshot":
         snapshot = self._snapshot
         if not (snapshot and digest == snapshot.digest):
@@ -61,18 +67,23 @@ class Upstream:
 class UpstreamSnapshot:
     """The upstream's snapshot, with the ops that are left of each dataset."""
 
-    def __init__(self, upstream: Upstream, data: pb.Data, digest: str, file_keys: bytes, progress: Progress) -> None:
+    def __init__(
+        self, upstream: Upstream, data: pb.Data, digest: str, file_keys: bytes, progress: Progress
+    ) -> None:
         self._server, self._code, self._progress = upstream.server, upstream.code, progress
         self._data, self._rest = _cut(data, upstream.code)
         self._replicas = Replicas(self._server, rank=upstream.rank, job=self._data.SerializeToString())
         self._plan = plan = self._ask(pb.OpenRequest(digest=digest, file_keys=file_keys))
         self.datasets: dict[int, OpenDataset] = {}
-        """By their place in the mix. Those with no rows are missing, and an iterable is until its first step."""
+        """By their place in the mix. Those with no rows are missing, and an iterable is until its first
+        step."""
         self.groups = NO_COLUMNS
         start = pb.Start(order_version=plan.order_version, batch_size=1, world_size=1)
         with contextlib.ExitStack() as stack:
             feed = functools.cache(lambda: stack.enter_context(contextlib.closing(self.feed(start, 1))))
-            sources = {n: _FirstRows(feed, n, own.plan) for n, own in enumerate(plan.unfinished) if own.plan.rows}
+            sources = {
+                n: _FirstRows(feed, n, own.plan) for n, own in enumerate(plan.unfinished) if own.plan.rows
+            }
             self.bind(plan, sources, progress)
         self.digest = f"{plan.digest}.{columns_hash(self.groups.columns)}"
 
@@ -94,17 +105,28 @@ class UpstreamSnapshot:
         bind_map, datasets = functools.partial(self._code.bind_map, progress=progress), {}
         for number, source in sources.items():
             done = plan.unfinished[number]
-            on_error = "fill" if done.plan.fill_on_error else "raise"
-            spec = replace(self._rest[number], on_error=on_error, max_bad=done.max_bad, accept=list(done.accept))
+            on_error: Literal["fill", "raise"] = "fill" if done.plan.fill_on_error else "raise"
+            spec = replace(
+                self._rest[number], on_error=on_error, max_bad=done.max_bad, accept=list(done.accept)
+            )
             history, sample = History.from_json(json.loads(done.history)), first_rows_of(source, progress)
             pipeline = Pipeline(
-                spec.ops, source.columns, sample, bind_map, accept=spec.accept, first_place=done.ops, history=history
+                spec.ops,
+                source.columns,
+                sample,
+                bind_map,
+                accept=spec.accept,
+                first_place=done.ops,
+                history=history,
             )
             datasets[number] = OpenDataset(spec, source, pipeline)
             if datasets[number].fill:
                 datasets[number].filler(progress)  # now, while its rows can be asked for
         if datasets:
-            self.groups, self.datasets = ColumnGroups(common_columns(datasets, self._data.mix.names)), datasets
+            self.groups, self.datasets = (
+                ColumnGroups(common_columns(datasets, self._data.mix.names)),
+                datasets,
+            )
 
     def feed(self, start: pb.Start, prefetch: int) -> Feed[np.ndarray]:
         """A running Read of the upstream, which gives each chunk's body."""
@@ -149,7 +171,9 @@ class _FirstRows(Source):
         return f"row {row}"
 
 
-def receive(feed: Feed[np.ndarray], progress: Progress, trainer_wait_s: float = 0.0) -> tuple[pb.Chunk, np.ndarray]:
+def receive(
+    feed: Feed[np.ndarray], progress: Progress, trainer_wait_s: float = 0.0
+) -> tuple[pb.Chunk, np.ndarray]:
     with _as_our_errors():
         chunk, body, _ = feed.take(functools.partial(relay, progress), trainer_wait_s)
     return chunk, body
@@ -180,5 +204,7 @@ def _cut(data: pb.Data, code: CodeRegistry) -> tuple[pb.Data, Sequence[Dataset]]
         first = next((n for n in maps if code.get(dataset.ops[n].arguments["f"].text)), len(dataset.ops))
         rest.append(Dataset("unfinished", ops=spec.ops[first:]))
         del dataset.ops[first:]
-        dataset.ops.add(name=FinishOnTrainer.__name__, arguments={"mapped": pb.Value(boolean=bool(rest[-1].ops))})
+        dataset.ops.add(
+            name=FinishOnTrainer.__name__, arguments={"mapped": pb.Value(boolean=bool(rest[-1].ops))}
+        )
     return theirs, rest

@@ -4,18 +4,16 @@ import numpy as np
 
 from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.base.hashing import scramble
+from batchwire_server.base.layout import Blocks
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, RowContext
 from batchwire_server.base.sizes import format_size
-from batchwire_server.engine.datasets.open_dataset import held
-from batchwire_server.engine.sources.cached import block_rows
 from batchwire_server.base.source import Source
-from batchwire_server.base.layout import Blocks
 from batchwire_server.engine.datasets.catalog import Grant
+from batchwire_server.engine.datasets.open_dataset import held
 from batchwire_server.engine.datasets.snapshot import Snapshot
 from batchwire_server.engine.engine import Engine
+from batchwire_server.engine.sources.cached import block_rows
 
 ROUND_BYTES = 256 * MIB
 """About how much is loaded at once: enough to keep a bucket's requests in flight."""

@@ -9,10 +9,11 @@ import pyarrow as pa
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
-from batchwire_server.base.rows import BadRows, Destinations
+from batchwire_server.base.rows import BadRows, Destinations, RowContext
+from batchwire_server.base.source import Origin
 from batchwire_server.formats import Format, Precedence, ShardsByColumn, SourceFiles, extension_of
 from batchwire_server.formats.class_folders import LABEL, folder_labels, noting_folders
-from batchwire_server.formats.reader import OpenContext, Origin, Reader, Shard, chosen_columns, read_by_taking
+from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns
 from batchwire_server.formats.sidecars import is_note
 from batchwire_server.storage import Entry, Storage
 
@@ -166,7 +167,7 @@ class FilesReader(FilePerRowReader):
                 known.append(_LABEL)
         self.columns = chosen_columns(known, context, f"files such as {self.shards[0].entry.path!r}")
 
-    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+    def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
         taken: Rows = {}
         for column in self.columns:
             if column is PATH:

@@ -5,7 +5,7 @@ and NeMo leave that table empty. Each sequence is then a document.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -19,15 +19,16 @@ from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import Destinations, groups
+from batchwire_server.base.rows import Destinations, RowContext, groups
 from batchwire_server.formats import Format, SourceFiles, extension_of
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.numpy.headerless import stored_array
 from batchwire_server.formats.numpy.npy import DIGEST_BYTES
 from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import ArraySet
-from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns, read_by_taking
+from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns
 from batchwire_server.storage import Entry, File
+from batchwire_server.storage.streams import read_reporting
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, and documents plus one
@@ -102,7 +103,8 @@ def _read_index(entry: Entry, index: File, context: OpenContext) -> tuple[np.dty
 
     def numbers(dtype: str, offset: int, start: int, stop: int) -> np.ndarray:
         width = np.dtype(dtype).itemsize
-        return storage.read(index, offset + start * width, (stop - start) * width).view(dtype)
+        at, length = offset + start * width, (stop - start) * width
+        return read_reporting(storage, index, at, length, context.progress).view(dtype)
 
     limits.enforce(
         index.size, limits.MEGATRON_INDEX_BYTES, f"Bytes in {index.uri!r}", "Write smaller shards."
@@ -178,8 +180,11 @@ class MegatronReader(Reader):
         self.layout = Layout(rows, row_bytes, remote=any(file.remote for file in files), random_access=True)
         self._offsets: dict[int, np.ndarray] = {}
 
-    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+    def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
         sections, starts, lengths = self._places(rows)
+        if (largest := int(lengths.max(initial=0)) * self._dtype.itemsize) > limits.ROW_BYTES:
+            what = f"Bytes in {self.locate(int(rows[lengths.argmax()]))}"
+            limits.enforce(largest, limits.ROW_BYTES, what, "Cut the documents into rows with a Pack.")
         edges = np.append(0, lengths.cumsum())
         limits.enforce_step_bytes(int(edges[-1]) * self._dtype.itemsize)
         tokens = np.empty(edges[-1], self._dtype)

@@ -16,7 +16,8 @@ FIRST, STOP, FILE, OFFSET, STRIDE = range(5)
 
 @dataclass(frozen=True)
 class Placement:
-    """Where each column's rows lie. A section's last few rows may have no place, and be made in another way."""
+    """Where each column's rows lie. A section's last few rows may have no place, and be made in another
+    way."""
 
     storage: Storage
     files: Sequence[File]
@@ -43,7 +44,8 @@ class Placement:
         unplaced: Callable[[np.ndarray], Rows],
         copy: Callable[[np.ndarray, np.ndarray, np.ndarray], bool] | None = None,
     ) -> Rows:
-        """`unplaced` makes the rows that have no place. `copy` is tried before reading, as `FileMaps.copy_rows`."""
+        """`unplaced` makes the rows that have no place. `copy` is tried before reading, as
+        `FileMaps.copy_rows`."""
         taken = {column.name: destination(out, column, len(rows)) for column in self.columns}
         placed, gaps = rows, rows[:0]
         if self._has_gaps:
@@ -57,7 +59,8 @@ class Placement:
         return taken
 
     def extents(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """Where these ranges of rows lie, as (ranges, columns, 3): file, offset, length. Each is in one section."""
+        """Where these ranges of rows lie, as (ranges, columns, 3): file, offset, length. Each is in one
+        section."""
         sections, extents = self.sections_of(starts), np.empty((len(starts), len(self.columns), 3), np.int64)
         for place, column in enumerate(self.columns):
             firsts, ends, files, offsets, strides = self.tables[column.name][sections].T

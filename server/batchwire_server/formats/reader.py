@@ -94,8 +94,8 @@ class OpenContext:
 class Reader(Source):
     """A source whose rows are stored in shards. It keeps no rows: the engine caches them.
 
-    It has `take` if its layout has `random_access`, and else `read`. Its columns are those asked for, in the
-    order asked, and every DENSE one is `fixed`. What only some readers can do is in `capabilities`.
+    It has `take` if its layout has `random_access`, and else `read_parts`. Its columns are those asked for,
+    in the order asked, and every DENSE one is `fixed`. What only some readers can do is in `capabilities`.
     """
 
     format: str

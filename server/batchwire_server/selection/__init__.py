@@ -80,7 +80,9 @@ class Selection:
         if dataset.filter:
             self._filter(dataset.filter)
         # A flat shard is one document, so choices count its packed rows instead.
-        early, late = ((), choices_of(dataset)) if pack and self.stored.flat else (choices_of(dataset), ())
+        early, late = (
+            ((), choices_of(dataset)) if pack and self.stored.layout.flat else (choices_of(dataset), ())
+        )
         for choice in early:
             self._choose(choice)
         if pack:
@@ -106,7 +108,7 @@ class Selection:
 
         def shards() -> NamedShards:
             names = [shard.entry.name for shard in groups[min(groups)]]
-            if reader.file_per_row:
+            if reader.layout.file_per_row:
                 return NamedShards.of(names, np.arange(len(names) + 1))
             return NamedShards.of(names, reader.layout.section_starts[reader.first_sections])
 

@@ -11,7 +11,7 @@ from pyarrow import types as t
 
 from batchwire._shared.columns import Column, Rows
 from batchwire._shared.data.filters import Filter
-from batchwire_server.formats.reader import Bounds
+from batchwire_server.formats.capabilities import Bounds
 from batchwire_server.selection.comparing import Comparison, is_one
 from batchwire_server.selection.fields import NamedField
 from batchwire_server.selection.json_conditions import JsonCondition

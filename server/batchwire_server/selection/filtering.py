@@ -4,19 +4,21 @@ from batchwire import DataError
 from batchwire._shared.data.filters import Filter
 from batchwire._shared.data.rules import Rules
 from batchwire_server.base.rows import BadRows
+from batchwire_server.formats.capabilities import HasStatistics
 from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.selection import scans
 from batchwire_server.selection.conditions import Predicate
 from batchwire_server.selection.matches import ALL_KEPT, NONE_KEPT, Matches, marks
 from batchwire_server.selection.subsets import Subset, SubsetReader
-from batchwire_server.formats.capabilities import HasStatistics
 
 
 def matching(probe: Reader, filter: Filter, context: OpenContext, pairing: object) -> Subset:
     """`probe` reads the filter's columns."""
     by_text = context.rules is Rules.V1 and probe.format != "jsonl"
     stored = probe
-    while isinstance(stored, SubsetReader):  # What is known of a whole section holds for some of its rows too.
+    while isinstance(
+        stored, SubsetReader
+    ):  # What is known of a whole section holds for some of its rows too.
         stored = stored.inner
     dates = stored.date_partitions if isinstance(stored, HasStatistics) else frozenset()
     predicate = Predicate(filter, probe.columns, dates, json_by_text=by_text)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._shared.errors import InvalidRequest
-from batchwire_server.formats.reader import Bounds
+from batchwire_server.formats.capabilities import Bounds
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NULL, _NAN, _NESTED = ("null", 0), ("nan", 0), ("nested", 0)

@@ -6,8 +6,8 @@ import numpy as np
 
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing, Where
 from batchwire._shared.errors import InvalidRequest
-from batchwire_server.base.source import Source
 from batchwire_server.base.layout import Layout
+from batchwire_server.base.source import Source
 from batchwire_server.selection.choosing import arithmetic_subset
 from batchwire_server.selection.matches import Matches, marks
 from batchwire_server.selection.splitting import NamedShards, Side

@@ -1,6 +1,5 @@
 """Some of a source's rows, in their order, and the wrappers that give only those."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,11 +11,11 @@ from batchwire import DataError
 from batchwire._shared.columns import Rows
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import KIB
-from batchwire_server.base.rows import BadRows
+from batchwire_server.base.rows import MarkedRows, causes_of
 from batchwire_server.base.source import Source, Wrapper
 from batchwire_server.formats.capabilities import (
-    ColumnCost,
     Columnar,
+    ColumnCost,
     HasLengths,
     HasRegions,
     TakeRegion,
@@ -72,11 +71,11 @@ class SubsetReader(SubsetSource, Reader):
         self.format, self.shards, self.first_sections = inner.format, inner.shards, inner.first_sections
         self.warnings, self.classes = inner.warnings, inner.classes
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+    def read_parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start == stop:
             return
         if self._keeps_all(section):
-            yield from self.inner.read(section, start, stop, part_bytes)
+            yield from self.inner.read_parts(section, start, stop, part_bytes)
             return
         if self.layout.sequential:
             first, last = 0, int(self.inner.layout.section_rows[section]) - 1
@@ -86,18 +85,23 @@ class SubsetReader(SubsetSource, Reader):
         skipped = (last + 1 - first - (stop - start)) * self.layout.row_bytes
         if not self.layout.random_access or skipped <= (stop - start) * _SKIPPED_BYTES:
             try:
-                for part in self.inner.read(section, first, last + 1, part_bytes):
+                for part in self.inner.read_parts(section, first, last + 1, part_bytes):
                     count = len(part[self.columns[0].name])
                     mask = self.subset.mask(section, first, min(first + count, last + 1))
                     first += len(mask)
                     if mask.any():
-                        yield {name: _where(values, mask) for name, values in part.items()}
+                        causes = {
+                            int(mask[:at].sum()): why for at, why in causes_of(part).items() if mask[at]
+                        }
+                        yield MarkedRows(
+                            {name: _where(values, mask) for name, values in part.items()}, causes
+                        )
                         start += int(mask.sum())
                 return
             except DataError:  # The bad row may be one that is not kept.
                 if not self.layout.random_access:
                     raise
-        yield from super().read(section, start, stop, part_bytes)
+        yield from super().read_parts(section, start, stop, part_bytes)
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
         return super().sizes(starts, stops) if self.layout.random_access else None

@@ -64,9 +64,7 @@ class PreparedLoader:
                 run = session.run
                 # An iterable's end is known only by asking for more.
                 self.end_of_dataloader = run.peek() is None if session.is_iterable else run.finished
-                yield send_to_device(
-                    inputs, self._accelerator.device, non_blocking=driver.options.pin_memory
-                )
+                yield send_to_device(inputs, self._accelerator.device, non_blocking=driver.options.pin_memory)
         finally:
             state._remove_dataloader(self)
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from batchwire._loader.batch import Batch, BatchForm, as_tuple
 from batchwire._loader.cursor import Cursor
+from batchwire._loader.driver import Driver
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import SamplerEpoch
 from batchwire._loader.saving.earlier_rules import spell_out_earlier_defaults
 from batchwire._loader.saving.state import Sampling, StateBasis
-from batchwire._loader.driver import Driver
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.data.choices import Listed, Slice, Split, Weighing
 from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
@@ -33,13 +33,14 @@ VERSION = 3
 class _StoredCursor:
     """Takes the attributes that format 1 stored of a cursor."""
 
-    position, saved, _picked_since_load = Position(), None, None
+    position: Position
+    loaded: Position | None
 
 
 def _stored_loader(options: Options, cwd: str, cursor: _StoredCursor, loaded: Any) -> Driver:
     """What format 1 calls to make its loader."""
     spell_out_earlier_defaults(options)
-    return Driver(options, cwd, _cursor(cursor.position, cursor.saved, cursor._picked_since_load), loaded)
+    return Driver(options, cwd, _cursor(cursor.position, cursor.loaded, cursor.position.epoch), loaded)
 
 
 _HELD_BY_DATASETS = (ColumnSources, PythonSource, Rules, Listed, Slice, Split, Weighing)

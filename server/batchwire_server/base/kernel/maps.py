@@ -2,7 +2,6 @@
 
 import enum
 import weakref
-from collections.abc import Sequence
 
 import numpy as np
 

@@ -13,10 +13,10 @@ from batchwire_server.base.hashing import scramble
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import RowContext, take_rows, without_bad_rows
+from batchwire_server.base.source import read_counted
 from batchwire_server.cli.inspect.problems import Problems
 from batchwire_server.engine.datasets.open_dataset import SAMPLE_ROWS
 from batchwire_server.formats import Reader
-from batchwire_server.formats.reader import read_counted
 from batchwire_server.ops import Pipeline
 from batchwire_server.storage import Storage
 
@@ -72,7 +72,7 @@ class Examination:
 
     def _picked(self, section: int, numbers: np.ndarray) -> Iterator[NumberedRows]:
         runs: Iterator[NumberedRows] = self._stored(section, SAMPLE_BYTES)
-        if self.reader.random_access:
+        if self.reader.layout.random_access:
             runs = filter(None, [self._sound(numbers, functools.partial(self._take, numbers))])
         for run in runs:
             yield from (
@@ -137,7 +137,7 @@ class Examination:
                 at += len(numbers)
                 yield NumberedRows(numbers, rows)
         except Error as error:
-            separable = reader.random_access and isinstance(error, DataError)
+            separable = reader.layout.random_access and isinstance(error, DataError)
             if not (separable and (yield from self._one_by_one(at, stop, part_bytes))):
                 self._problems.add(error)
 

@@ -59,7 +59,7 @@ def examine(
         )
         found["accepted"] = sorted(opened.inventory.accepting(context).accept)
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
-        passed = Problems() if verify or (reader.file_per_row and problems.count) else problems
+        passed = Problems() if verify or (reader.layout.file_per_row and problems.count) else problems
         reading = Examination(reader, (), progress, passed)
         with problems.noting():  # if the ops do not suit, the columns as stored show why
             reading = Examination(reader, dataset.ops, progress, passed, dataset.accept)

@@ -11,7 +11,7 @@ from batchwire_server.base.rows import runs
 from batchwire_server.base.source import Source, stored_bytes
 from batchwire_server.engine.cache.budget import Budget
 from batchwire_server.engine.cache.parts import Gatherer, Part
-from batchwire_server.formats.capabilities import ColumnCost, Columnar, column_costs
+from batchwire_server.formats.capabilities import Columnar, ColumnCost, column_costs
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED
 
 SCRATCH_PARTS = 3  # stored bytes, decoded columns and packed records
@@ -38,9 +38,10 @@ def scratch_bytes(reader: Source, section: int, start: int, stop: int, budget: B
 def decode(
     reader: Source, section: int, start: int, stop: int, budget: Budget, spill: Callable[[Part], Part]
 ) -> Iterator[Rows]:
-    """As `Source.read`. Each band is decoded to disk in turn, and they are then read back side by side."""
+    """As `Source.read_parts`. Each band is decoded to disk in turn, and they are then read back side by
+    side."""
     if len(bands := _bands(column_costs(reader, section), budget)) == 1:
-        yield from reader.read(section, start, stop, budget.part_bytes)
+        yield from reader.read_parts(section, start, stop, budget.part_bytes)
         return
     assert isinstance(reader, Columnar)
     gatherers, numbers = [], np.arange(stop)
@@ -50,7 +51,9 @@ def decode(
             parts.append(spill(Part.pack(groups, rows, at)))
             at += parts[-1].count
         gatherers.append(Gatherer(groups, parts))
-    sizes = sum((each.sizes(numbers) for each in gatherers), np.full(stop, ColumnGroups(reader.columns).stride))
+    sizes = sum(
+        (each.sizes(numbers) for each in gatherers), np.full(stop, ColumnGroups(reader.columns).stride)
+    )
     for run in runs(sizes, budget.part_bytes):
         yield {name: values for each in gatherers for name, values in each.take(numbers[run], {}).items()}
 

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.columns.ragged import decode_ragged
 from batchwire_server.base import counters, kernel
 from batchwire_server.base.kernel.varying import PLACE, RowCodec, codec_for
-from batchwire_server.base.rows import Destinations, destination, groups
+from batchwire_server.base.rows import BadRows, Destinations, causes_of, destination, groups
 from batchwire_server.engine.cache.row_sizes import size_changes
 from batchwire_server.engine.cache.spill import Spill, SpillExtent, in_page_cache
 
@@ -44,6 +44,8 @@ class Part:
     """The columns that are not dense: packed row by row where they have a codec, and else in Arrow."""
     sizes: np.ndarray | None = None
     """The `size_changes` of its rows in `others`."""
+    causes: Mapping[int, str] | None = None
+    """What is wrong with its bad rows, by place."""
 
     @classmethod
     def pack(cls, groups: ColumnGroups, rows: Rows, start: int) -> "Part":
@@ -57,7 +59,7 @@ class Part:
         if codec := _codec(groups):
             others, places = codec.pack(others)
             dense.append(kernel.as_bytes(places))
-        return cls(start, count, np.ascontiguousarray(kernel.interleave(dense, count)), others, sizes)
+        return cls(start, count, kernel.interleave(dense, count), others, sizes, causes_of(rows))
 
     @property
     def memory_bytes(self) -> int:
@@ -68,7 +70,8 @@ class Part:
 
     @cached_property
     def entry(self) -> bytes:
-        """Its row in a `Gatherer`'s table: its first row, the row after its last, and its two arrays' places."""
+        """Its row in a `Gatherer`'s table: its first row, the row after its last, and its two arrays'
+        places."""
         places = _place_of(self.records) + _place_of(self.others)
         return np.array([self.start, self.start + self.count, *places], np.int64).tobytes()
 
@@ -86,7 +89,12 @@ class Part:
 def _place_of(array: object) -> list[int]:
     """Its address, its size, and the descriptor and the offset of its spill file, or -1 and 0."""
     if isinstance(array, SpillExtent):
-        return [array.file.address and array.file.address + array.offset, array.nbytes, array.file.fd, array.offset]
+        return [
+            array.file.address and array.file.address + array.offset,
+            array.nbytes,
+            array.file.fd,
+            array.offset,
+        ]
     return [array.ctypes.data, array.nbytes, -1, 0] if isinstance(array, np.ndarray) else [0, 0, -1, 0]
 
 
@@ -134,12 +142,15 @@ class Gatherer:
         self._packed = Locations(table[:, 6:], most_mapped_bytes)
         self._memory = kernel.InterleavedRows(table[self._records.addresses != 0, :3], self._stride)
         """The records that are in memory or mapped."""
+        self._causes = {p.start + n: cause for p in parts if p.causes for n, cause in p.causes.items()}
 
     def holds(self, rows: np.ndarray) -> bool:
         part = self._starts.searchsorted(rows, "right") - 1
         return bool(self._parts) and bool(((part >= 0) & (rows < self._stops[part])).all())
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+        if self._causes and len(bad := np.flatnonzero(np.isin(rows, list(self._causes)))):
+            raise BadRows({place: self._causes[rows[place]] for place in bad.tolist()})
         found: Rows = {column.name: destination(out, column, len(rows)) for column in self._groups.dense}
         fields, offset = [], 0
         for column in self._groups.dense:

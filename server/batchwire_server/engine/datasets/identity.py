@@ -22,9 +22,9 @@ from batchwire._shared.data.filters import Condition
 from batchwire._shared.data.shares import weight_units
 from batchwire._shared.position import short_hash
 from batchwire_server.base.limits import KIB
+from batchwire_server.base.source import Wrapper
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.engine.datasets.census import Census
-from batchwire_server.base.source import Wrapper
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles
 from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.selection import scans

@@ -66,5 +66,9 @@ def _joined(members: Sequence[OpenDataset], loading: LoadingResources) -> OpenDa
         return None
     opened = [member.files for member in members if member.files]
     files = [file for own in opened for file in own.inventory.files()]
-    key = hashlib.sha256(b"".join(rows_key(m.spec, own) for m, own in zip(members, opened, strict=True))).digest()
-    return OpenDataset(spec, source_for(Concat([own.reader for own in opened]), files, key, loading), pipeline)
+    key = hashlib.sha256(
+        b"".join(rows_key(m.spec, own) for m, own in zip(members, opened, strict=True))
+    ).digest()
+    return OpenDataset(
+        spec, source_for(Concat([own.reader for own in opened]), files, key, loading), pipeline
+    )

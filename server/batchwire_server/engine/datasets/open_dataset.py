@@ -12,6 +12,7 @@ import numpy as np
 
 from batchwire import DataError, Dataset
 from batchwire._shared.columns import Rows
+from batchwire._shared.finishing import FinishOnTrainer
 from batchwire._shared.stages import Seconds
 from batchwire_server.base import counters
 from batchwire_server.base.hashing import scramble
@@ -27,7 +28,6 @@ from batchwire_server.base.rows import (
 )
 from batchwire_server.base.source import Origin, Source
 from batchwire_server.discovery.inventory import Inventory
-from batchwire._shared.finishing import FinishOnTrainer
 from batchwire_server.engine.sources.cropped import Cropped
 from batchwire_server.formats import Reader
 from batchwire_server.formats.classes import FieldPath, Numbering
@@ -111,7 +111,7 @@ class OpenFiles:
     def nbytes(self) -> int:
         """A rough count of what it keeps: headers, weights, and the places of records and of documents."""
         stored = self.selection.stored
-        indexed = isinstance(stored, IndexedReader) or (self.reader is not stored and not stored.flat)
+        indexed = isinstance(stored, IndexedReader) or (self.reader is not stored and not stored.layout.flat)
         weights = self.row_shares.nbytes if self.row_shares else 0
         return KIB * len(stored.shards) + (16 * stored.layout.rows if indexed else 0) + weights
 
@@ -119,7 +119,9 @@ class OpenFiles:
 class OpenDataset:
     """One dataset of a snapshot. All the streams that read it share it, and their threads call it at once."""
 
-    def __init__(self, spec: Dataset, source: Source, pipeline: Pipeline, files: OpenFiles | None = None) -> None:
+    def __init__(
+        self, spec: Dataset, source: Source, pipeline: Pipeline, files: OpenFiles | None = None
+    ) -> None:
         """`files` is None unless the rows come from this server's storage."""
         self.spec, self.source, self.pipeline, self.files = spec, source, pipeline, files
         self._cropped = cropped = isinstance(source, Cropped)
@@ -146,9 +148,7 @@ class OpenDataset:
         sizes = self.source.sizes(rows, rows + 1) if self._varying else None
         return self._staged_bytes if sizes is None else sizes + self._staged_bytes
 
-    def take_and_transform(
-        self, rows: np.ndarray, context: RowContext, out: Destinations
-    ) -> Transformed:
+    def take_and_transform(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Transformed:
         seconds, bad = Seconds(), {}
 
         def attempt(places: np.ndarray) -> Rows:
@@ -190,7 +190,7 @@ class OpenDataset:
         if not self.files:
             return False
         keys = [folder.partition("=")[0] for folder in path.split("/")[:-1] if "=" in folder]
-        shown = ["path"] if self.files.reader.file_per_row else keys
+        shown = ["path"] if self.files.reader.layout.file_per_row else keys
         return self.offered is not None and not set(shown) <= set(self.offered)
 
     def over(self, source: Source) -> "OpenDataset":
@@ -199,9 +199,7 @@ class OpenDataset:
         dataset._filler = self._filler
         return dataset
 
-    def _run(
-        self, rows: np.ndarray, context: RowContext, out: Destinations, seconds: Seconds
-    ) -> Rows:
+    def _run(self, rows: np.ndarray, context: RowContext, out: Destinations, seconds: Seconds) -> Rows:
         began, storage_before = time.perf_counter(), counters.storage_seconds()
         in_place = {name: out[final] for name, final in self.pipeline.passthrough.items() if final in out}
         taken = self.source.take(rows, in_place, context)

@@ -16,13 +16,6 @@ from batchwire_server.base.source import Source
 from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.discovery.listing import Listing
-from batchwire_server.engine.sources.cached import LoadingResources, Verifier
-from batchwire_server.engine.sources.composing import source_for
-from batchwire_server.engine.sources.cropped import cropped
-from batchwire_server.engine.sources.memoized import Memoized
-from batchwire_server.engine.sources.shared import SharedReader
-from batchwire_server.selection.narrowing import chosen_rows
-from batchwire_server.engine.datasets.mix_groups import group_alike
 from batchwire_server.engine.datasets import identity
 from batchwire_server.engine.datasets.catalog import (
     Catalog,
@@ -41,11 +34,18 @@ from batchwire_server.engine.datasets.files import (
     open_files,
     why_empty,
 )
+from batchwire_server.engine.datasets.mix_groups import group_alike
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles, first_rows_of
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
+from batchwire_server.engine.sources.cached import LoadingResources, Verifier
+from batchwire_server.engine.sources.composing import source_for
+from batchwire_server.engine.sources.cropped import cropped
+from batchwire_server.engine.sources.memoized import Memoized
+from batchwire_server.engine.sources.shared import SharedReader
 from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.ops import Pipeline
 from batchwire_server.selection.fields import stored_column
+from batchwire_server.selection.narrowing import chosen_rows
 from batchwire_server.storage import Access
 
 
@@ -152,7 +152,9 @@ class SnapshotOpener:
             source = self._memoized(spec, files, source, pipeline, grant)
         return OpenDataset(spec, source, pipeline, files)
 
-    def _memoized(self, spec: Dataset, files: OpenFiles, source: Source, pipeline: Pipeline, grant: Grant) -> Source:
+    def _memoized(
+        self, spec: Dataset, files: OpenFiles, source: Source, pipeline: Pipeline, grant: Grant
+    ) -> Source:
         """A job's ranks, and loaders that are made again, have snapshots of their own but share shelves."""
         rows = identity.rows_key(spec, files)
         pins = hash(tuple(files.inventory.files()))  # with ctimes, which show a rewrite that kept its mtime
@@ -167,7 +169,9 @@ class SnapshotOpener:
         return Memoized(source, shelves, pipeline.keeps.get(0), verifier)
 
     def _source(self, spec: Dataset, files: OpenFiles) -> Source:
-        return source_for(files.reader, files.inventory.files(), identity.rows_key(spec, files), self._loading)
+        return source_for(
+            files.reader, files.inventory.files(), identity.rows_key(spec, files), self._loading
+        )
 
     def _bind(self, meant: Resolved, source: Source, progress: Progress) -> OpenDataset:
         spec = meant.spec
@@ -196,7 +200,7 @@ class SnapshotOpener:
         else:
             for read, stored in probed.items():
                 refuse_unlisted(str(asked.source[0]), filterable, read, stored)
-        if asked.pack and choices_of(named) and not named.pack and inventory.open(context).flat:
+        if asked.pack and choices_of(named) and not named.pack and inventory.open(context).layout.flat:
             raise Denied("The server chooses among this dataset's stored rows, so they cannot be packed.")
         if probed and named.ops and filterable is None:
             self._refuse_hidden(probed.values(), named, inventory, progress)

@@ -21,7 +21,6 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.source import Source
 from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.classes import common_classes
-from batchwire_server.engine.datasets.mix_groups import MixGroups
 from batchwire_server.engine.datasets.identity import (
     Identity,
     block_key,
@@ -29,6 +28,7 @@ from batchwire_server.engine.datasets.identity import (
     identify,
     source_fingerprint,
 )
+from batchwire_server.engine.datasets.mix_groups import MixGroups
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.formats import tokenized
 from batchwire_server.formats.row_groups.types import has_json, has_struct
@@ -72,7 +72,12 @@ class Snapshot:
     """
 
     def __init__(
-        self, datasets: Sequence[OpenDataset], mix: Mix | None, code: Sequence[str], census: Census, group: Callable[[], MixGroups]
+        self,
+        datasets: Sequence[OpenDataset],
+        mix: Mix | None,
+        code: Sequence[str],
+        census: Census,
+        group: Callable[[], MixGroups],
     ) -> None:
         self.datasets, self.mix, self._group = datasets, mix, group
         self.unfinished = datasets[0].unfinished
@@ -106,13 +111,16 @@ class Snapshot:
 
         Python's workers may have been replaced in between, so a snapshot that has any stands for no other.
         """
-        return all(
-            ours.files
-            and theirs.files
-            and not ours.pipeline.waits_for
-            and ours.files.inventory == theirs.files.inventory
-            for ours, theirs in zip(self.datasets, later.datasets, strict=True)
-        ) and self.plan() == later.plan()
+        return (
+            all(
+                ours.files
+                and theirs.files
+                and not ours.pipeline.waits_for
+                and ours.files.inventory == theirs.files.inventory
+                for ours, theirs in zip(self.datasets, later.datasets, strict=True)
+            )
+            and self.plan() == later.plan()
+        )
 
     def order(self, version: int) -> Order:
         block_keys = list(map(block_key, self.names, self.datasets))

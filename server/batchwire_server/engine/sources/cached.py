@@ -46,7 +46,8 @@ class LoadingResources:
 
 
 def block_rows(source: Source) -> np.ndarray:
-    """For each section, the rows that are loaded together. It is quickest if a shuffle's blocks are the same."""
+    """For each section, the rows that are loaded together. It is quickest if a shuffle's blocks are the
+    same."""
     if isinstance(source, Concat):
         return np.concatenate(list(map(block_rows, source.members)))
     layout = source.layout
@@ -73,7 +74,9 @@ class Cached(Wrapper):
     Where blocks would not pay or do not fit, a hold pins none, and `take` reads from the source inside.
     """
 
-    def __init__(self, inner: Source, files: Sequence[File], key: Hashable, loading: LoadingResources) -> None:
+    def __init__(
+        self, inner: Source, files: Sequence[File], key: Hashable, loading: LoadingResources
+    ) -> None:
         super().__init__(inner)
         self.key, self._loading, self._cache = key, loading, loading.cache
         self.groups, self.blocks = ColumnGroups(self.columns), Blocks(self.layout, block_rows(inner))
@@ -85,7 +88,8 @@ class Cached(Wrapper):
         self._parts_loaded = 0
         self._lock = threading.Lock()  # for the next three
         self._held: Counter[Block] = Counter()
-        """The blocks of all the streams' present windows. Those that are read ahead are pinned, but not here."""
+        """The blocks of all the streams' present windows. Those that are read ahead are pinned, but not
+        here."""
         self._missing: dict[int, Block] = {}
         """By number, those of them that were loading, or had failed, when the gatherer was made."""
         self._gatherer: Gatherer | None = None
@@ -98,7 +102,10 @@ class Cached(Wrapper):
             urgent = np.isin(numbers, self.blocks.of_rows(first))
             numbers = np.concatenate([numbers[urgent], numbers[~urgent]])
         block_starts, block_stops = self.blocks.bounds(numbers)
-        if self._outgrows_cache and (stops - starts).sum() < SPARSE_SHARE * (block_stops - block_starts).sum():
+        if (
+            self._outgrows_cache
+            and (stops - starts).sum() < SPARSE_SHARE * (block_stops - block_starts).sum()
+        ):
             return None
         wanted = self.key, numbers.tolist(), stored_bytes(self.inner, block_starts, block_stops).tolist()
         # To spill local rows would only copy one file to another, so it is kept for those that must be held.
@@ -138,7 +145,9 @@ class Cached(Wrapper):
         try:
             return self._current()[0].take(rows, out)
         except IndexError:
-            if not self.layout.random_access:  # Another stream loaded it anew after a fault, and has let it go.
+            if (
+                not self.layout.random_access
+            ):  # Another stream loaded it anew after a fault, and has let it go.
                 raise Unavailable("A block failed to load.") from None
         return self.inner.take(rows, out)
 

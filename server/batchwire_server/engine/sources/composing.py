@@ -16,7 +16,9 @@ def source_for(reader: Source, files: Sequence[File], key: Hashable, loading: Lo
     if not layout.remote and (mapped := _mapped(reader, loading)):
         return mapped
     if not layout.remote and layout.random_access and layout.row_bytes >= LARGE_ROW_BYTES:
-        return reader  # Each row is read into its place. The kernel's page cache is all the cache that it needs.
+        return (
+            reader  # Each row is read into its place. The kernel's page cache is all the cache that it needs.
+        )
     return Cached(reader, files, key, loading)
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from batchwire._shared.columns import Rows
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, groups, join_rows
 from batchwire_server.base.source import Source, stored_bytes
-from batchwire_server.formats.capabilities import ColumnCost, HasPlacement, column_costs
+from batchwire_server.formats.capabilities import HasPlacement
 from batchwire_server.formats.placement import FILE, FIRST, STOP, Placement
 
 
 class Concat(Source):
-    """The members agree in their layouts' flags. A `Cached` or a `Mapped` goes around it, as around a reader."""
+    """The members agree in their layouts' flags. A `Cached` or a `Mapped` goes around it, as around a
+    reader."""
 
     def __init__(self, members: Sequence[Source]) -> None:
         self.members, self.columns = members, members[0].columns
@@ -35,9 +36,9 @@ class Concat(Source):
                 raise BadRows({int(order[-1][at]): cause for at, cause in error.causes.items()}) from None
         return join_rows(pieces, np.concatenate(order))
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+    def read_parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         member, own = self.member_at(section)
-        return member.read(own, start, stop, part_bytes)
+        return member.read_parts(own, start, stop, part_bytes)
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         sizes, counts = np.empty_like(starts), stops - starts
@@ -57,7 +58,9 @@ class Concat(Source):
         shifts[:, FIRST] = shifts[:, STOP] = self.firsts[:-1]
         shifts[1:, FILE] = np.cumsum([len(own.files) for own in found[:-1]])
         shifts = shifts.repeat(np.diff(self._first_sections), axis=0)
-        tables = {c.name: np.concatenate([own.tables[c.name] for own in found]) + shifts for c in self.columns}
+        tables = {
+            c.name: np.concatenate([own.tables[c.name] for own in found]) + shifts for c in self.columns
+        }
         first_sections = self._first_sections  # and not self, whose cycle would keep the files mapped
 
         def confirm(sections: Sequence[int]) -> None:

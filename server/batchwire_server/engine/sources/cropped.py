@@ -22,10 +22,14 @@ class Cropped(Wrapper):
     def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
         assert context
         found = {} if self.inner.columns[0].name in self._takes else self.inner.take(rows, out, context)
-        return found | {name: take(rows, self._region.starts(name, context)) for name, take in self._takes.items()}
+        return found | {
+            name: take(rows, self._region.starts(name, context)) for name, take in self._takes.items()
+        }
 
 
-def cropped(reader: Source, region: Region, open_columns: Callable[[tuple[str, ...]], Source]) -> Cropped | None:
+def cropped(
+    reader: Source, region: Region, open_columns: Callable[[tuple[str, ...]], Source]
+) -> Cropped | None:
     """None unless that saves reading. Over a network it does not, as each request costs a round trip."""
     if reader.layout.remote or not isinstance(reader, HasRegions):
         return None

@@ -26,11 +26,13 @@ REFUSED_S = 1.0
 class Mapped(Wrapper):
     """A hold maps its blocks' files, and has a pool's threads read those blocks into the page cache.
 
-    Until a block is *ready* in that way, its rows come from the reader inside. That asks the disk for all of a
-    step's rows at once, where faults in a map would wait for each in turn.
+    Until a block is *ready* in that way, its rows come from the reader inside. That asks the disk for all of
+    a step's rows at once, where faults in a map would wait for each in turn.
     """
 
-    def __init__(self, inner: Source, placement: Placement, maps: FileMaps, loading: LoadingResources) -> None:
+    def __init__(
+        self, inner: Source, placement: Placement, maps: FileMaps, loading: LoadingResources
+    ) -> None:
         super().__init__(inner)
         self._placement, self._maps, self._loading = placement, maps, loading
         self._blocks = Blocks(self.layout, block_rows(inner))
@@ -54,7 +56,9 @@ class Mapped(Wrapper):
         by_block = self._placement.extents(block_starts, block_stops)
         extents, sizes = by_block.swapaxes(0, 1).reshape(-1, 3), by_block[:, :, 2].sum(axis=1)
         sparse = (stops - starts).sum() < SPARSE_SHARE * (block_stops - block_starts).sum()
-        in_vain = sizes.sum() > most_bytes or (sparse and self.layout.rows * self.layout.row_bytes > most_bytes)
+        in_vain = sizes.sum() > most_bytes or (
+            sparse and self.layout.rows * self.layout.row_bytes > most_bytes
+        )
         counted = {} if first is None else dict(zip(numbers.tolist(), sizes.tolist(), strict=True))
         if in_vain or now < self._refused_until:
             self._ready[numbers] = False

@@ -1,15 +1,15 @@
 """Gives rows together with what ops made of them in earlier epochs, such as an image's resized pixels."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from batchwire._shared.columns import Column, Rows
+from batchwire._shared.columns import Rows
 from batchwire_server.base.rows import Destinations, Kept, RowContext, RowsWithKept
 from batchwire_server.base.source import Source, Wrapper
-from batchwire_server.engine.sources.cached import Verifier
 from batchwire_server.engine.cache.shelves import Shelf
+from batchwire_server.engine.sources.cached import Verifier
 
 BESIDE_BYTES = 4096
 """The most that a row's other columns may take, and be kept too."""
@@ -32,11 +32,13 @@ class KeptRun(Kept):
 
 
 class Memoized(Wrapper):
-    """Where the first op keeps what it makes of one column, and the others are small, as labels are, those are
-    kept beside it. Rows that are all on that shelf are then not read, and that column's values are None.
+    """Where the first op keeps what it makes of one column, and the others are small, as labels are, those
+    are kept beside it. Rows that are all on that shelf are then not read, and that column's values are None.
     """
 
-    def __init__(self, inner: Source, shelves: Mapping[int, Shelf], first: str | None, verifier: Verifier) -> None:
+    def __init__(
+        self, inner: Source, shelves: Mapping[int, Shelf], first: str | None, verifier: Verifier
+    ) -> None:
         """`shelves` are by the op's place. `first` is the column that the first op keeps something of."""
         super().__init__(inner)
         self._shelves, self._first, self._verifier = shelves, first, verifier

@@ -39,7 +39,9 @@ class SharedReader(SubsetReader):
     def __init__(self, stored: Reader, loading: LoadingResources, purpose: object) -> None:
         """`purpose` holds whatever else the rows depend on, besides the shards and the columns."""
         super().__init__(stored, arithmetic_subset(Slice(), stored.layout, 0))
-        shards = [stored.section_key(section, loading.storage) for section in stored.first_sections[:-1].tolist()]
+        shards = [
+            stored.section_key(section, loading.storage) for section in stored.first_sections[:-1].tolist()
+        ]
         key = hashlib.sha256(repr(("shared", stored.columns, purpose, shards)).encode()).digest()
         self._cached, self._cache = Cached(stored, [], key, loading), loading.cache
         self._cached.scratch = _UNCOUNTED
@@ -47,7 +49,7 @@ class SharedReader(SubsetReader):
     def section_key(self, section: int, storage: Storage | None) -> str:
         return self.inner.section_key(section, storage)
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+    def read_parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         blocks, base = self._cached.blocks, int(self.layout.section_starts[section])
         if start < stop:
             numbers = blocks.of_ranges(np.array([base + start]), np.array([base + stop]))
@@ -55,14 +57,20 @@ class SharedReader(SubsetReader):
             for number, first, last in zip(numbers.tolist(), firsts, lasts, strict=True):
                 yield from self._from_block(number, section, first, last, part_bytes)
 
-    def _from_block(self, number: int, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+    def _from_block(
+        self, number: int, section: int, start: int, stop: int, part_bytes: int
+    ) -> Iterator[Rows]:
         cached, cache = self._cached, self._cache
-        wanted = cached.key, [number], stored_bytes(self.inner, *cached.blocks.bounds(np.array([number]))).tolist()
+        wanted = (
+            cached.key,
+            [number],
+            stored_bytes(self.inner, *cached.blocks.bounds(np.array([number]))).tolist(),
+        )
         if cache.fits(*wanted, self):
             [block] = cache.pin(*wanted, cached, _OwnThread(0, ""), self)
             try:
                 block.done.wait()
-                if block.parts is not None:
+                if block.parts is not None and not any(part.causes for part in block.parts):
                     gatherer = Gatherer(cached.groups, block.parts, cache.budget.total_bytes)
                     rows = self.layout.section_starts[section] + np.arange(start, stop)
                     for run in runs(gatherer.sizes(rows) + cached.groups.stride, part_bytes):
@@ -72,4 +80,4 @@ class SharedReader(SubsetReader):
             finally:
                 cache.unpin([block])
         # There is no room, or there is a fault that a plain read will name.
-        yield from self.inner.read(section, start, stop, part_bytes)
+        yield from self.inner.read_parts(section, start, stop, part_bytes)

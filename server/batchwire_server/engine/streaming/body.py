@@ -1,7 +1,6 @@
 """One chunk's body, laid out in its segment. Every byte that the chunk describes is written, or it fails."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -36,7 +35,9 @@ class Body:
     The last to end calls `finish`.
     """
 
-    def __init__(self, groups: ColumnGroups, rows: int, segments: Segments, segment: Segment, start: int = 0) -> None:
+    def __init__(
+        self, groups: ColumnGroups, rows: int, segments: Segments, segment: Segment, start: int = 0
+    ) -> None:
         self._groups, self._rows, self._segments, self._end = groups, rows, segments, start
         self.stride, self.segment = groups.stride, segment
         self._offsets = {column.name: self._reserve(rows * column.row_bytes) for column in groups.fixed}
@@ -73,7 +74,9 @@ class Body:
         for column in self._groups.dense:
             chunk.tensors.add(offset=self._offsets[column.name], shape=shapes.get(column.name, column.shape))
         if self._groups.others:
-            pieces = [{c.name: _conformed(c, own, rows) for c in self._groups.others} for _, own, rows in shares]
+            pieces = [
+                {c.name: _conformed(c, own, rows) for c in self._groups.others} for _, own, rows in shares
+            ]
             joined = pieces[0] if order is None else join_rows(pieces, order)
             chunk.arrow.offset, chunk.arrow.bytes = self._append_arrow(self._groups.arrow(joined, self._rows))
         self._append(index, chunk.index)

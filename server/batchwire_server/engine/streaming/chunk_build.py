@@ -158,15 +158,15 @@ class ChunkBuild:
     def _make(self, task: RowTask) -> None:
         progress, dataset = task.context.progress, task.dataset
         progress.check()
-        made = dataset.take_and_transform(
-            task.rows, task.context, self.body.destinations(task.places)
-        )
+        made = dataset.take_and_transform(task.rows, task.context, self.body.destinations(task.places))
         shares: list[PlacedRows] = [(task.places, dataset.columns, made.rows or {})]
         if made.bad:
             places = np.arange(len(self._index))[task.places]
             bad = list(made.bad)
             shares = [(np.delete(places, bad), dataset.columns, made.rows)] if made.rows else []
-            shares += [(np.array([place]), dataset.columns, dataset.filler(progress)) for place in places[bad]]
+            shares += [
+                (np.array([place]), dataset.columns, dataset.filler(progress)) for place in places[bad]
+            ]
         began = time.perf_counter()
         shares = [(at, columns, self.body.place(at, rows)) for at, columns, rows in shares]
         made.seconds.add({"decode": time.perf_counter() - began})
@@ -182,7 +182,12 @@ class ChunkBuild:
     def _finish(self, context: RowContext) -> None:
         if self._bad:
             describe_bad_rows(self.chunk, self._bad, self._source)
-        ragged = (rows[c.name] for _, columns, rows in self._shares for c in columns if rows and c.kind is Kind.RAGGED)
+        ragged = (
+            rows[c.name]
+            for _, columns, rows in self._shares
+            for c in columns
+            if rows and c.kind is Kind.RAGGED
+        )
         nbytes = sum(cell.nbytes for cells in ragged for cell in cells if cell is not None)
         with context.scratch(COPIES * nbytes):
             began = time.perf_counter()

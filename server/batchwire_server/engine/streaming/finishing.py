@@ -29,7 +29,9 @@ def finish(stream: Stream, start: pb.Start, snapshot: UpstreamSnapshot) -> None:
             told_wait_s += (wait_s := stream.client_wait_s - told_wait_s)
             given, body = receive(feed, stream.progress, wait_s)
             open_spans -= given.last
-            stream.count_seconds(**{stage: max(s - stage_s.get(stage, 0), 0) for stage, s in given.stage_s.items()})
+            stream.count_seconds(
+                **{stage: max(s - stage_s.get(stage, 0), 0) for stage, s in given.stage_s.items()}
+            )
             stage_s = dict(given.stage_s) or stage_s
             chunk = pb.Chunk(upstream_transport=feed.transport, upstream_reconnects=feed.failures)
             chunk.MergeFrom(given)
@@ -42,7 +44,12 @@ def finish(stream: Stream, start: pb.Start, snapshot: UpstreamSnapshot) -> None:
 
 
 def _submit(
-    stream: Stream, start: pb.Start, snapshot: UpstreamSnapshot, chunk: pb.Chunk, given: pb.Chunk, body: np.ndarray
+    stream: Stream,
+    start: pb.Start,
+    snapshot: UpstreamSnapshot,
+    chunk: pb.Chunk,
+    given: pb.Chunk,
+    body: np.ndarray,
 ) -> None:
     _, index, source = NO_COLUMNS.read(given, body)
     keys, numbers = np.ndarray(len(index), np.uint64, body, given.keys.offset), index.copy()

@@ -14,15 +14,13 @@ from batchwire._shared.columns import Column, Rows
 from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.base import limits
+from batchwire_server.base import counters, limits
 from batchwire_server.base.hashing import scramble
-from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import RowContext, groups
-from batchwire_server.base import counters
-from batchwire_server.engine.sources.in_memory import InMemory
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
+from batchwire_server.engine.sources.in_memory import InMemory
 from batchwire_server.engine.streaming.body import Places, body_bytes
 from batchwire_server.engine.streaming.chunk_build import COPIES, RowTask
 from batchwire_server.engine.streaming.spans import batching_of, steps_of
@@ -145,7 +143,9 @@ class RowProducer(Producer):
     def _serve_sample(self, span: pb.Span) -> None:
         """The row has the key that it has on opening. A bad one is no error."""
         snapshot, stream, number, row = self._snapshot, self._stream, span.sample.source, span.sample.row
-        if not (snapshot.unfinished and number < len(snapshot.datasets) and row < snapshot.layouts[number].rows):
+        if not (
+            snapshot.unfinished and number < len(snapshot.datasets) and row < snapshot.layouts[number].rows
+        ):
             raise InvalidRequest(f"Dataset {number} has no unfinished row {row}.")
         dataset, rows = copy.copy(self._datasets[self._group_of[number]]), np.array([row])
         dataset.fill = True
@@ -157,11 +157,14 @@ class RowProducer(Producer):
         stream.submit(chunk, self._groups, [task], rows.copy(), None, Cost())
 
     def _load(self, epoch: int, draw: Draw) -> list[RowTask]:
-        """The tasks that make these rows: one for each group of datasets. Returns once the rows are at hand."""
+        """The tasks that make these rows: one for each group of datasets. Returns once the rows are at
+        hand."""
         if not isinstance(mixed := draw.by_dataset, MixedRows):
             [drawn], prepared = mixed, self._next
             ready = prepared and prepared.done() and not prepared.exception()
-            self._keepers[0].hold(drawn.windows, lambda: drawn.rows, prepared.result().windows if prepared and ready else ())
+            self._keepers[0].hold(
+                drawn.windows, lambda: drawn.rows, prepared.result().windows if prepared and ready else ()
+            )
             context = self._context(epoch, 0, drawn.occurrences)
             return [self._task(self._datasets[0], drawn.rows, context, slice(0, len(drawn.rows)))]
         for source, windows in mixed.windows.items():
@@ -170,7 +173,11 @@ class RowProducer(Producer):
         context = self._context(epoch, mixed.sources, mixed.occurrences)
         for group, places in groups(self._group_of.take(mixed.sources)):
             where = slice(0, len(rows)) if isinstance(places, slice) else places
-            tasks.append(self._task(self._datasets[group], rows[where], replace(context, keys=context.keys[where]), where))
+            tasks.append(
+                self._task(
+                    self._datasets[group], rows[where], replace(context, keys=context.keys[where]), where
+                )
+            )
         return tasks
 
     def _task(self, dataset: OpenDataset, rows: np.ndarray, context: RowContext, places: Places) -> RowTask:
@@ -261,7 +268,9 @@ class IterableProducer(Producer):
     def _submit(self, chunk: pb.Chunk, columns: tuple[Column, ...], rows: Rows, cost: Cost) -> bool:
         batching, progress = self._batching, self._stream.progress
         first, count = chunk.step * batching.step_rows, len(rows[columns[0].name])
-        step_source = InMemory(columns, rows, np.arange(count), lambda row: f"row {first + row} of the iterable")
+        step_source = InMemory(
+            columns, rows, np.arange(count), lambda row: f"row {first + row} of the iterable"
+        )
         if count < batching.step_rows and batching.drop_last:
             return False
         if self._dataset is None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchwire._shared.columns import Column
+from batchwire._shared.columns import Column, Rows
 from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.engine.streaming.body import Body, PlacedRows
@@ -13,8 +13,8 @@ from batchwire_server.engine.streaming.segments import Segment, Segments
 
 
 class UnfinishedBody(Body):
-    """It has no columns, since a mix's datasets may yet differ in theirs. Instead it has each row's key, and an
-    ordinary body for each set of columns. A bad row is in none of those.
+    """It has no columns, since a mix's datasets may yet differ in theirs. Instead it has each row's key, and
+    an ordinary body for each set of columns. A bad row is in none of those.
     """
 
     def __init__(self, tasks: Sequence[RowTask], rows: int, segments: Segments, segment: Segment) -> None:
@@ -28,7 +28,7 @@ class UnfinishedBody(Body):
     ) -> None:
         self._append(self._keys, chunk.keys)
         super().finish([], index, source, chunk)
-        alike: dict[int, list[PlacedRows]] = {}
+        alike: dict[int, list[tuple[np.ndarray, Sequence[Column], Rows]]] = {}
         for places, columns, rows in shares:
             if rows:
                 alike.setdefault(id(columns), []).append((np.arange(self._rows)[places], columns, rows))

@@ -42,7 +42,9 @@ class WindowKeeper:
         moved = False
         if windows != self._steady:
             self._chunks += 1
-            used = {window: at for window, at in self._last_used.items() if self._chunks - at <= LINGER_CHUNKS}
+            used = {
+                window: at for window, at in self._last_used.items() if self._chunks - at <= LINGER_CHUNKS
+            }
             used |= dict.fromkeys(windows, self._chunks)
             moved, self._last_used = not windows or used.keys() != self._last_used.keys(), used
             self._steady = windows if windows and len(used) == len(windows) else None
@@ -57,7 +59,8 @@ class WindowKeeper:
             self._read_ahead(windows)
 
     def release(self) -> None:
-        """Let everything go, while no chunk is being made. The next `hold` loads again what has been evicted."""
+        """Let everything go, while no chunk is being made. The next `hold` loads again what has been
+        evicted."""
         for release in filter(None, (self._present, self._ahead)):
             release()
         self._present = self._ahead = self._steady = None

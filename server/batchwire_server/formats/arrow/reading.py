@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_server.base.allocator import to_fill
+from batchwire_server.formats.capabilities import ColumnCost
 from batchwire_server.formats.numpy.dtypes import sizes
-from batchwire_server.formats.reader import ColumnCost, OpenContext, Shard
+from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import arrays
 from batchwire_server.formats.row_groups.arrays import Arrays
 from batchwire_server.formats.row_groups.header import blaming
@@ -43,7 +44,9 @@ class ArrowReader(RowGroupReader):
                 found = [pa.concat_batches(found)]
             for batch in found:
                 # Copies, so that keeping one column does not keep the whole group.
-                yield from arrays.cut({name: batch[name] for name in names}, part_bytes)
+                yield from arrays.cut(
+                    {name: batch[name] for name in names}, part_bytes, self.shards[shard].entry.path
+                )
 
     def column_costs(self, section: int) -> dict[str, ColumnCost]:
         """A batch is read whole, whichever columns are wanted."""

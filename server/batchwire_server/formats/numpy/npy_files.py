@@ -11,7 +11,8 @@ from batchwire_server.base import limits
 from batchwire_server.base.kernel import as_bytes
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, Destinations, destination
+from batchwire_server.base.rows import BadRows, Destinations, RowContext, destination, runs
+from batchwire_server.base.source import Origin
 from batchwire_server.formats import Format, ShardsByColumn
 from batchwire_server.formats.capabilities import TakeRegion
 from batchwire_server.formats.files import PATH, PATH_BYTES, paths_of
@@ -19,7 +20,7 @@ from batchwire_server.formats.numpy.dtypes import common_dtype, convert, has_tex
 from batchwire_server.formats.numpy.header import NpyHeader, load_npy
 from batchwire_server.formats.numpy.npy import read_header
 from batchwire_server.formats.numpy.regions import RegionReader, read_rows
-from batchwire_server.formats.reader import OpenContext, Origin, Reader, Shard, read_by_taking, runs
+from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.storage import Entry, File
 
 _FILE_BYTES = limits.ROW_BYTES + limits.NPY_HEADER_BYTES
@@ -268,7 +269,7 @@ class SampleReader(Reader):
         ragged = (self._samples[column.name].sizes for column in self.columns if column.kind is Kind.RAGGED)
         return np.append(0, sum(ragged, np.zeros(self.layout.rows, np.int64)).cumsum())
 
-    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+    def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
         if len(rows) and rows.min() < 0:
             raise IndexError("A row number lies outside the dataset.")
         taken: Rows = {}

@@ -1,9 +1,7 @@
 """Rows along the first axis of stored arrays: the reader of npy, npz and parallel arrays."""
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -11,17 +9,17 @@ import numpy as np
 from batchwire import DataError
 from batchwire._shared.columns import Column, Rows
 from batchwire_server.base import limits
-from batchwire_server.base.kernel import as_bytes
 from batchwire_server.base.layout import Layout
-from batchwire_server.base.rows import BadRows, Destinations, destination
+from batchwire_server.base.rows import BadRows, Destinations, MarkedRows, RowContext, destination
+from batchwire_server.base.source import Origin
 from batchwire_server.formats import Format
-from batchwire_server.formats.numpy.dtypes import convert, has_text, invalid_text
 from batchwire_server.formats.capabilities import TakeRegion
-from batchwire_server.formats.placement import Placement, read_rows
+from batchwire_server.formats.numpy.dtypes import convert, has_text, invalid_text
 from batchwire_server.formats.numpy.regions import RegionReader
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, shared_columns
 from batchwire_server.formats.numpy.stored_array import ChecksumError
-from batchwire_server.formats.reader import OpenContext, Origin, Reader
+from batchwire_server.formats.placement import Placement, read_rows
+from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.storage import File
 
 _FIELD_READ_BYTES = 4 * limits.KIB
@@ -122,7 +120,7 @@ class ArrayReader(Reader):
             tables[name] = np.stack(fields, axis=1)
         return Placement(self._storage, list(numbers), self.columns, self.layout.rows, tables, self._confirm)
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+    def read_parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start >= stop:
             return
         self._confirm([section])
@@ -131,7 +129,7 @@ class ArrayReader(Reader):
         stored_bytes = sum(array.stride for array in arrays.values())
         step = max(1, part_bytes // max(1, stored_bytes, sum(column.row_bytes for column in self.columns)))
         streams = {key: array.parts(self._storage, start, stop, step) for key, array in arrays.items()}
-        for first in range(start, stop, step):
+        for _ in range(start, stop, step):
             try:
                 parts = {key: next(stream) for key, stream in streams.items()}
             except ChecksumError as error:
@@ -143,11 +141,9 @@ class ArrayReader(Reader):
                 if field is not None or array.header.fortran or values.dtype != column.dtype:
                     values = convert(values, destination({}, column, len(values)))
                 rows[column.name] = values
-            for place, cause in self._bad_text(rows).items():
-                raise DataError(f"Row {first + place} of {self._sections[section].path!r}: {cause}")
-            yield rows
+            yield MarkedRows(rows, self._bad_text(rows))
 
-    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+    def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
         if self.layout.sequential:
             return super().take(rows, out)
         taken = {column.name: destination(out, column, len(rows)) for column in self.columns}

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchwire_server.base import limits
-from batchwire_server.base.kernel import as_bytes
 from batchwire_server.formats.numpy.dtypes import convert, native_dtype
 from batchwire_server.formats.placement import read_rows
 from batchwire_server.storage import File, Storage

@@ -6,9 +6,9 @@ from pyarrow import types as t
 
 from batchwire._shared.columns import Column
 from batchwire._shared.columns.arrow_types import is_any_list
+from batchwire_server.formats.capabilities import Bounds
 from batchwire_server.formats.parquet.footer import Footer, null_count
 from batchwire_server.formats.parquet.thrift import ColumnChunk
-from batchwire_server.formats.reader import Bounds
 from batchwire_server.formats.row_groups import arrays, types
 
 _UNCUT_BYTES = 16  # no writer truncates its statistics to fewer

@@ -10,7 +10,7 @@ from batchwire._shared.columns import Column, Kind, Rows, object_array
 from batchwire._shared.data.accept import how_to_accept
 from batchwire._shared.data.rules import Rules
 from batchwire_server.base import limits
-from batchwire_server.base.rows import BadRows, Destinations, RoundedLabel
+from batchwire_server.base.rows import BadRows, Destinations, RoundedLabel, RowContext
 from batchwire_server.formats.indexed import IndexedReader, RecordPlaces, rooms
 from batchwire_server.formats.reader import OpenContext, Shard, chosen_columns
 from batchwire_server.formats.recordio.describing import NOTES, UNLISTED
@@ -75,7 +75,7 @@ class RecordioReader(IndexedReader):
         largest = self._largest[self.layout.section_of(starts)]
         return np.minimum(super().sizes(starts, stops), (stops - starts) * largest)
 
-    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
+    def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
         places = self.places(rows)
         spans = np.minimum(places.rooms & ~3, self._reaches[self.layout.section_of(rows)])
         spans[spans > limits.RECORD_BYTES] = FRAME_BYTES  # such a record is measured before it is read
@@ -159,7 +159,7 @@ class RecordioReader(IndexedReader):
             classes = floats.take(firsts, mode="clip")
             with np.errstate(invalid="ignore"):
                 for place in np.flatnonzero((classes % 1 != 0) | (abs(classes) >= 2**63)).tolist():
-                    causes.setdefault(place, f"column 'label' holds {classes[place]}, which is not a class.")
+                    causes.setdefault(place, "column 'label' holds a number that is not a class.")
             return None if causes else classes.astype(np.int64)
         if column.kind is Kind.RAGGED:
             pairs = () if causes else zip(firsts.tolist(), counts.tolist(), strict=True)

@@ -11,7 +11,8 @@ from batchwire._shared.columns.from_arrow import to_tensor
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.formats import FORMATS
-from batchwire_server.formats.reader import Bounds, OpenContext, Reader, Shard
+from batchwire_server.formats.capabilities import Bounds
+from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.formats.row_groups import arrays
 from batchwire_server.formats.row_groups.arrays import Arrays
 from batchwire_server.formats.row_groups.class_labels import ClassLabels, Tables, renumbered
@@ -56,7 +57,7 @@ class RowGroupReader(Reader):
     def decode(self, shard: int, group: int, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:
         """These columns of one group, in parts of about `part_bytes`. With no names, it need give nothing."""
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+    def read_parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if (start, stop) != (0, self.layout.section_rows[section]):
             raise ValueError("A row group can only be read whole.")
         if not stop:

@@ -14,9 +14,9 @@ from batchwire._shared.columns import Column, Kind, Rows, unknown_column
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.limits import MIB
-from batchwire_server.base.rows import BadRows
+from batchwire_server.base.rows import BadRows, runs
 from batchwire_server.formats.indexed import RecordPlaces, ScannedReader
-from batchwire_server.formats.reader import OpenContext, Shard, runs
+from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.rescanning import rescanned
 from batchwire_server.formats.webdataset import tar
 from batchwire_server.formats.webdataset.regrouping import Pieces, gather
@@ -159,7 +159,7 @@ def _parsed(name: str, data: memoryview) -> Any:
         return data
     if name == "cls":
         if not (_INTEGER.fullmatch(data) and -(2**63) <= (number := int(bytes(data))) < 2**63):
-            raise tar.BadTar(f"has {bytes(data[:40])!r} for column 'cls', which is not an integer")
+            raise tar.BadTar("has a value in column 'cls' that is not an integer")
         return number
     try:
         return str(data, "utf-8", "backslashreplace" if name == KEY else "strict")

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from batchwire import Dataset, Mix
-from batchwire._shared.data.dataset import source_names
 from batchwire._shared.data.shares import Rounds, weight_units
 from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb

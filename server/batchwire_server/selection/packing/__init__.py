@@ -24,7 +24,7 @@ def packed(inner: Reader, pack: Pack, context: OpenContext, pairing: object) -> 
         documents.refuse_second_separator()
     if not pack.split:
         return FittedDocuments(documents, context, pairing)
-    if inner.flat:
+    if inner.layout.flat:
         arrays = CutArrays(documents, remainder or "drop")
         if remainder is None and (dropped := arrays.dropped_tokens()) > _MOST_DROPPED * inner.layout.rows:
             raise DataError(

@@ -2,7 +2,7 @@
 
 import collections
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +10,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from batchwire._shared.columns import Rows
 from batchwire_server.base.limits import KIB, MIB
-from batchwire_server.base.rows import Destinations
+from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.base.source import Origin
 from batchwire_server.formats.capabilities import HasPlacement
 from batchwire_server.formats.placement import Placement
-from batchwire_server.formats.reader import OpenContext, Origin
+from batchwire_server.formats.reader import OpenContext
 from batchwire_server.selection.packing.cuts import Cuts, carrying_matters
 from batchwire_server.selection.packing.documents import Documents
 from batchwire_server.selection.packing.reader import PackedReader
@@ -49,7 +50,7 @@ class _Cutter(PackedReader):
     def _pieces(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Piece]:
         """Tokens `start` to `stop` of one section. It may go on to the section's end."""
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+    def read_parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start == stop:
             return
         length, stride, left = self._length, self._stride, stop - start
@@ -161,7 +162,9 @@ class CutArrays(_Cutter):
         as_stored = all(documents.forms[column.name][0] == column.dtype for column in inner.columns)
         few_cross = self.layout.rows - int(self._inside.sum()) <= _MOST_ASSEMBLED * self.layout.rows
         plain = as_stored and few_cross and not (documents.separators or self._marked)
-        self._placement = self._place(inner.placement()) if plain and isinstance(inner, HasPlacement) else None
+        self._placement = (
+            self._place(inner.placement()) if plain and isinstance(inner, HasPlacement) else None
+        )
         self.layout = replace(self.layout, random_access=self._placement is not None)
 
     def dropped_tokens(self) -> int:
@@ -171,8 +174,10 @@ class CutArrays(_Cutter):
     def placement(self) -> Placement | None:
         return self._placement
 
-    def take(self, rows: np.ndarray, out: Destinations) -> Rows:
-        return self._placement.take(rows, out, self._assembled) if self._placement else super().take(rows, out)
+    def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
+        return (
+            self._placement.take(rows, out, self._assembled) if self._placement else super().take(rows, out)
+        )
 
     def _place(self, tokens: Placement | None) -> Placement | None:
         """Where the rows lie, given where the tokens do. A row's tokens must be neighbours."""

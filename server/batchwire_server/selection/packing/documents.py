@@ -21,9 +21,10 @@ from batchwire._shared.columns.from_arrow import list_elements, to_tensor
 from batchwire._shared.data.pack import widened
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
+from batchwire_server.base.source import Origin
 from batchwire_server.formats import tokenized
 from batchwire_server.formats.capabilities import Columnar, HasLengths
-from batchwire_server.formats.reader import OpenContext, Origin, Reader
+from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.selection import scans
 
 _SCAN_BYTES = limits.MIB
@@ -50,7 +51,7 @@ class Documents:
         for name, token in (*pack.separators.items(), *pads.items()):
             dtype, shape = self.forms[name]
             self.forms[name] = widened(dtype, token), shape
-        if reader.flat and not pack.split:
+        if reader.layout.flat and not pack.split:
             raise InvalidRequest(
                 f"split=False keeps documents whole, but {reader.shards[0].entry.path!r} is one flat run of "
                 "tokens, which does not say where they end. Leave `split` out."
@@ -170,7 +171,9 @@ class Documents:
 
     def _stated(self, section: int) -> list[np.ndarray | int | None]:
         reader = self.reader
-        return [reader.lengths(section, name) if isinstance(reader, HasLengths) else None for name in self.forms]
+        return [
+            reader.lengths(section, name) if isinstance(reader, HasLengths) else None for name in self.forms
+        ]
 
     @cached_property
     def _first_column(self) -> "Documents":
@@ -185,7 +188,7 @@ class Documents:
             form = numpy_form(kind) if is_any_list(kind) else None
         elif column.kind is Kind.RAGGED and len(column.shape) > 1 and reader.layout.rows:
             form = column.dtype, reader.take(np.array([0]), {})[column.name][0].shape
-        if form and not reader.flat:
+        if form and not reader.layout.flat:
             form = (form[0], form[1][1:]) if form[1] else None
         if form and -1 not in form[1] and form[0].kind not in "US" and not form[0].names:
             return form

@@ -13,7 +13,8 @@ import numpy as np
 from batchwire import DataError
 from batchwire._shared.columns import Rows
 from batchwire_server.base.kernel import as_bytes
-from batchwire_server.formats.reader import OpenContext, Origin
+from batchwire_server.base.source import Origin
+from batchwire_server.formats.reader import OpenContext
 from batchwire_server.selection import scans
 from batchwire_server.selection.packing.documents import Documents, DocumentTokens
 from batchwire_server.selection.packing.reader import PackedReader
@@ -133,7 +134,7 @@ class FittedDocuments(PackedReader):
     def first_inner_section(self, section: int) -> int:
         return int(self.inner.layout.section_of(np.asarray(self._edges[self._first_runs[section]])))
 
-    def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+    def read_parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
         if start == stop:
             return
         first, last = self._first_runs[section : section + 2]

@@ -16,7 +16,6 @@ from batchwire import Error
 from batchwire._shared.children import start_child
 from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.config.loading import Config
 from batchwire_server.engine.engine import Engine

@@ -50,7 +50,7 @@ def main(pipe_fd: int) -> None:
         if request["upstream"]:
             from batchwire_server.engine.upstream import Upstream  # which only a finisher need load
 
-            engine.snapshots = Upstream(*request["upstream"], catalog.code)
+            engine.snapshots = Upstream(catalog.code, *request["upstream"])
         return contextlib.nullcontext()
 
     def announce(address: str) -> None:
