@@ -1,6 +1,10 @@
 """The compiled loops and their numpy stand-ins both do what numpy does."""
 
+import importlib
 import os
+import subprocess
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.internals import kernel
+from tests.support.tools import strict
 
 
 @pytest.fixture(params=["compiled", "numpy"], autouse=True)
@@ -97,3 +102,15 @@ def test_a_read_that_cannot_be_trusted_raises(files, fault, others):
     with pytest.raises(kernel.ReadFailed) as caught:
         kernel.read_ranges(paths, stamps, np.array(ranges[: 1 + others]), np.zeros(300, np.uint8))
     assert caught.value.file == 1
+
+
+@pytest.mark.skipif(not strict(), reason="only CI is sure to have a compiler")
+def test_every_kernel_was_compiled():
+    """An install goes on without one that fails to build, and its tests are then skipped."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    has_jpeg = not subprocess.run(
+        ["cc", "-E", "-"], input=b"#include <jpeglib.h>", capture_output=True
+    ).returncode
+    for module in project["tool"]["setuptools"]["ext-modules"]:
+        if has_jpeg or "libraries" not in module:
+            assert importlib.import_module(module["name"])
