@@ -1,4 +1,5 @@
-"""A toy format, store and order, each added from outside the source tree. docs/extending.md shows them."""
+"""A toy wrapper, format, store and order, each added from outside the source tree. docs/extending.md shows
+them."""
 
 import sys
 
@@ -10,4 +11,4 @@ def serving_with(*modules):
     return [sys.executable, "-c", program]
 
 
-EXTENDED = serving_with(*(f"{__name__}.{name}" for name in ("lines", "box", "backwards")))
+EXTENDED = serving_with(*(f"{__name__}.{name}" for name in ("lines", "box")))

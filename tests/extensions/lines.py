@@ -5,12 +5,12 @@ import pyarrow as pa
 import xxhash
 
 from batchwire._shared.columns import Column, Kind
-from batchwire_server.formats import FORMATS, Format, Shard
+from batchwire_server.formats import FORMATS, Detection, Format, Shard
 from batchwire_server.formats.indexed import IndexedReader, fetch, pack_offsets, unpack_offsets
 
 
 class Lines(Format):
-    name, title, extensions = "lines", "lines", ("lines",)
+    name, title, detection = "lines", "lines", Detection(("lines",))
 
     def describe(self, entry, context):
         data = context.storage.read(entry.file, 0, entry.file.size)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batchwire import DataError, Dataset, Denied, Error, Loader, StateMismatch
+from batchwire import DataError, Dataset, Denied, Error, Loader, Mix, StateMismatch
 from tests.extensions import EXTENDED, serving_with
 from tests.support.numbered import checked, flat, global_batches, numbered, ranks
 from tests.support.operating import next_address, samples, scrape
@@ -36,6 +36,13 @@ def extended(root):
         yield server.address
 
 
+@pytest.fixture(scope="module")
+def backwards(root):
+    command = serving_with("tests.extensions.backwards")
+    with ServerProcess("--allow", root, command=command, env={"PYTHONPATH": PATH}) as server:
+        yield server.address
+
+
 def test_a_new_format_is_detected_filtered_and_read_from_any_store(root, extended):
     for source in root / "text", "box://text", "box://text/**/*.lines":
         assert read_all(source, server=extended)["line"].tolist() == LINES
@@ -55,12 +62,22 @@ def test_a_new_store_gets_globs_grants_and_pinned_versions(root, extended):
             list(loader)
 
 
-def test_a_state_carries_its_order_to_any_world_size(root, extended):
-    with Loader(root / "backwards", 6, server=extended) as loader:
+def test_a_new_wrapper_sees_every_row(root, tmp_path):
+    env = {"PYTHONPATH": PATH, "ROW_LOG": str(log := tmp_path / "rows")}
+    with (
+        ServerProcess("--allow", root, command=serving_with("tests.extensions.logged"), env=env) as server,
+        Loader(root / "backwards", 24, server=server.address) as loader,
+    ):
+        assert loader.take([5, 3, 20]).index.tolist() == [5, 3, 20]
+    assert log.read_text().split() == ["5", "3", "20"]
+
+
+def test_a_state_carries_its_order_to_any_world_size(root, backwards):
+    with Loader(root / "backwards", 6, server=backwards) as loader:
         assert flat(checked(itertools.islice(loader, 1))) == list(range(23, 17, -1))
         state = loader.state_dict()
     assert state["order_version"] == 99
-    with ranks(root / "backwards", 2, 3, server=extended) as loaders:
+    with ranks(root / "backwards", 2, 3, server=backwards) as loaders:
         for loader in loaders:
             loader.load_state_dict(state)
         assert flat(global_batches([checked(loader) for loader in loaders])) == list(range(17, -1, -1))
@@ -69,11 +86,13 @@ def test_a_state_carries_its_order_to_any_world_size(root, extended):
         next(iter(unextended))
 
 
-def test_a_state_of_version_1_keeps_its_order_beside_another(root, extended):
+def test_a_state_of_version_1_keeps_its_order_beside_another(root, backwards):
     with Loader(root / "backwards", 6) as unextended:
         next(iter(unextended))
         state = unextended.state_dict()
-    with Loader(root / "backwards", 6, server=extended) as loader:
+    with Loader(Mix([(root / "backwards", 1)]), 6, server=backwards) as mix:
+        assert mix.state_dict()["order_version"] == 1
+    with Loader(root / "backwards", 6, server=backwards) as loader:
         loader.load_state_dict(state)
         assert flat(checked(loader)) == list(range(6, 24))
 
@@ -99,6 +118,6 @@ def test_a_bug_that_raises_value_error_is_logged_and_not_blamed_on_the_caller(ro
         assert sorted(name.split('"')[1] for name in failures) == ["internal", "invalid"]
 
 
-@pytest.mark.parametrize("name", ["lines", "box", "backwards"])
+@pytest.mark.parametrize("name", ["logged", "lines", "box", "backwards"])
 def test_the_manual_shows_this_code(name):
     assert (HERE / f"{name}.py").read_text() in (HERE.parents[1] / "docs/extending.md").read_text()

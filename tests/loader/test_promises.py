@@ -92,7 +92,6 @@ def folder(tmp_path_factory):
     pq.write_table(pa.table(masked), folder / "masked.parquet")
     (folder / "toys").mkdir()
     (folder / "toys/text.lines").write_text("".join(f"line {n}\n" for n in range(ROWS)))
-    np.save(folder / "toys/backwards.npy", grid)
     np.save(folder / "toys/boxed.npy", grid)
     (folder / "config.toml").write_text(CONFIG)
     return folder
@@ -144,7 +143,6 @@ def features(folder):
         "masks": (Dataset(folder / "masked.parquet", ops=[replace(augment, masks="mask", boxes="box")]), {}),
         "toy format": (folder / "toys/text.lines", {}),
         "toy store": ("box://toys/boxed.npy", {}),
-        "toy order": (folder / "toys/backwards.npy", {}),
         "joined and padded": (x, {"batches_per_step": 2, "pad_last": True, "meta_columns": True}),
     }
 

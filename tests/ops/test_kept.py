@@ -8,7 +8,7 @@ import pytest
 
 from batchwire import DataError, Dataset, Loader, Mix, ops
 from tests.ops.data import encode, parquet, photo, same
-from tests.support.internals import BlockCache, Budget, FairPool, Scratch, Spill, shelves
+from tests.support.internals import BlockCache, Budget, FairPool, Scratch, Spill, op_cache
 from tests.support.operating import next_address, samples, scrape
 from tests.support.recordio import pack, write_records
 
@@ -194,7 +194,7 @@ class Blocks:
 
 @pytest.fixture
 def cache(monkeypatch):
-    monkeypatch.setattr(shelves, "RETRY_S", 0)
+    monkeypatch.setattr(op_cache, "RETRY_S", 0)
     return BlockCache(Budget(32 * MIB), Spill(None, 0))
 
 
@@ -204,42 +204,42 @@ def pin(cache, dataset, count):
     return blocks
 
 
-def visit(shelf, seed=0):
+def visit(table, seed=0):
     """One shuffled epoch of 50 MiB. Returns the rows that were found."""
     found = set()
     for row in np.random.default_rng(seed).permutation(500).tolist():
-        if shelved := shelf.find([row])[0]:
-            assert (shelved.value == row).all()
+        if found := table.find([row])[0]:
+            assert (found.value == row).all()
             found.add(row)
         else:
-            shelf.put(row, np.full(50_000, row, np.uint16), b"")
+            table.put(row, np.full(50_000, row, np.uint16), b"")
     return found
 
 
 def test_the_same_share_stays_until_a_window_wants_its_room(cache):
-    shelf = cache.shelves.shelf("a")
-    visit(shelf)
-    share = visit(shelf, 1)
-    assert len(share) > 200 and visit(shelf, 2) == share
+    table = cache.op_cache.table_for("a")
+    visit(table)
+    share = visit(table, 1)
+    assert len(share) > 200 and visit(table, 2) == share
     blocks = pin(cache, "other", 12)
     assert cache.memory_bytes <= cache.budget.block_limit
     cache.unpin(blocks)  # they are still worth more than pixels: their job may come round to them again
-    assert 80 < len(smaller := visit(shelf, 3)) < 120 and smaller < share and visit(shelf, 4) == smaller
+    assert 80 < len(smaller := visit(table, 3)) < 120 and smaller < share and visit(table, 4) == smaller
 
 
-def test_a_shelf_takes_the_room_of_the_blocks_that_it_replaces(cache):
+def test_a_table_takes_the_room_of_the_blocks_that_it_replaces(cache):
     cache.unpin(pin(cache, "own", 20))
-    shelf = cache.shelves.shelf("a", replaces="own")
-    visit(shelf)
-    assert len(visit(shelf)) > 200
+    table = cache.op_cache.table_for("a", replaces="own")
+    visit(table)
+    assert len(visit(table)) > 200
 
 
 def test_jobs_end_with_like_shares_and_an_idle_one_with_none(cache):
-    first, second = cache.shelves.shelf("a"), cache.shelves.shelf("b")
+    first, second = cache.op_cache.table_for("a"), cache.op_cache.table_for("b")
     visit(first), visit(second), visit(first), visit(second)
     shares = visit(first), visit(second)
     assert min(map(len, shares)) > 95 and (visit(first, 1), visit(second, 1)) == shares
-    first.used_at -= 2 * shelves.IDLE_S
+    first.used_at -= 2 * op_cache.IDLE_S
     visit(second)
     assert len(visit(second)) > 200
     del first, second

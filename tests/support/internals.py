@@ -1,6 +1,7 @@
 """The private names that tests use. They import them from here, so that moving code changes one file."""
 
 # ruff: noqa: F401
+from batchwire._loader import cursor
 from batchwire._shared.columns import Column, Kind, object_array
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire._shared.columns.to_numpy import to_numpy
@@ -8,6 +9,7 @@ from batchwire._shared.data.accept import REFUSALS
 from batchwire._shared.data.dataset import choices_of
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.data.shares import Rounds
+from batchwire._shared.position import Position
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.version import PROTOCOL
 from batchwire._shared.wire import SERVICE, data_to_message
@@ -28,10 +30,10 @@ from batchwire_server.config.loading import load
 from batchwire_server.config.options import OPTIONS
 from batchwire_server.discovery import manifest
 from batchwire_server.discovery.inventory import WHOLE, Inventory
-from batchwire_server.engine.cache import shelves
+from batchwire_server.engine.cache import op_cache
 from batchwire_server.engine.cache.blocks import BlockCache
 from batchwire_server.engine.cache.budget import Budget, Scratch
-from batchwire_server.engine.cache.idlers import IDLE_S
+from batchwire_server.engine.cache.idle_streams import IDLE_S
 from batchwire_server.engine.cache.spill import Spill
 from batchwire_server.formats import FORMATS
 from batchwire_server.formats.arrow import messages as arrow_messages

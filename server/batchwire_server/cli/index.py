@@ -20,7 +20,7 @@ from batchwire_server.discovery.detection import HEAD_BYTES
 from batchwire_server.discovery.manifest import is_manifest
 from batchwire_server.engine.datasets.files import context_for, find_files, open_files
 from batchwire_server.engine.datasets.identity import contents_sample
-from batchwire_server.formats import FORMATS
+from batchwire_server.formats import FORMATS, MayBeSamples
 from batchwire_server.storage import Access, Storage, is_uri
 
 
@@ -69,7 +69,7 @@ def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
             inventory,
             replace(context_for(dataset, context.storage, Access(), progress), indexing=True),
         )
-    elif inventory.format.columns_align or dataset.columns:
+    elif dataset.columns or not isinstance(inventory.format, MayBeSamples) or inventory.format.columns_align:
         inventory.open(context)  # shards that disagree must not be written down
     if any(file.remote for file in inventory.files()):  # each opening samples local files for itself
         contents_sample(inventory, replace(context, indexing=True))
@@ -89,7 +89,7 @@ def _destination(name: str) -> Path:
     elif not path.parent.is_dir():
         raise ValueError(f"Cannot write {name!r}: there is no folder {str(path.parent)!r}.")
     if path.suffix[1:].lower() in {
-        e for f in FORMATS.values() for e in (*f.extensions, *f.companion_extensions)
+        e for f in FORMATS.values() for e in (*f.detection.extensions, *f.detection.companion_extensions)
     }:
         raise ValueError(f"{name!r} would be taken for part of a dataset. Choose a name that ends in .json.")
     return path

@@ -60,7 +60,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--format",
-        choices=[name for name, f in FORMATS.items() if f.has_headers and f.detected],
+        choices=[name for name, f in FORMATS.items() if f.has_headers and f.detection.detected],
         metavar="FORMAT",
     )
     add_accept_option(parser)
@@ -151,7 +151,9 @@ def _targets(entries: Sequence[Entry], folder: Path) -> list[Path]:
         )
     paths = [path.with_suffix("") if path.suffix[1:] in COMPRESSED_EXTENSIONS else path for path in paths]
     known = {
-        f".{e}" for format in FORMATS.values() for e in (*format.extensions, *format.doubtful_extensions)
+        f".{e}"
+        for format in FORMATS.values()
+        for e in (*format.detection.extensions, *format.detection.doubtful_extensions)
     }
     names = [str(path.with_suffix("") if path.suffix.lower() in known else path) for path in paths]
     if (repeated := Counter(names).most_common(1)[0])[1] > 1:

@@ -14,7 +14,7 @@ from batchwire_server.discovery.foreign_files import impostor
 from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
 from batchwire_server.discovery.listing import Listing, each_reporting, without_repeats
 from batchwire_server.discovery.pairing import pair
-from batchwire_server.formats import Format, format_for
+from batchwire_server.formats import Format, HasArguments, Pairs, format_for
 from batchwire_server.formats.reader import OpenContext, Report, Shard
 from batchwire_server.storage import Entry, File
 
@@ -29,7 +29,7 @@ def take_inventory(dataset: Dataset, listing: Listing, context: OpenContext) -> 
         return inventory
     format, found = listing.format, listing.sources
     if WHOLE not in found:
-        if not format.pairs:
+        if not isinstance(format, Pairs):
             raise DataError(
                 f'Parallel arrays must be .npy files, or have format="files", but these are {format.name}. '
                 "To choose among the columns of other formats, use `columns`."
@@ -68,7 +68,7 @@ def _describe(entries: Sequence[Entry], format: Format, context: OpenContext) ->
 
     def describe(entry: Entry) -> Shard:
         companions = format.companions(entry, context)
-        key = "header", format.key, entry, companions
+        key = "header", _key_of(format), entry, companions
         if (shard := context.memos.get(key)) is None:
             shard = _recalled_or_described(entry, companions, format, context)
             context.memos.put(key, shard, len(json.dumps(shard.header)) + limits.KIB)
@@ -78,13 +78,18 @@ def _describe(entries: Sequence[Entry], format: Format, context: OpenContext) ->
     return each_reporting(describe, entries, context, remote=any(entry.file.remote for entry in entries))
 
 
+def _key_of(format: Format) -> str:
+    """Equal for formats that describe every file alike."""
+    return repr(format) if isinstance(format, HasArguments) else format.name
+
+
 def _recalled_or_described(
     entry: Entry, companions: tuple[File, ...], format: Format, context: OpenContext
 ) -> Shard:
     storage = context.storage
     if not (format.scans and storage.remembers):
         return _described(entry, format, context)
-    key = repr((_HEADERS, format.key, [storage.pin_text(file) for file in (entry.file, *companions)]))
+    key = repr((_HEADERS, _key_of(format), [storage.pin_text(file) for file in (entry.file, *companions)]))
     if data := storage.recall(key):
         header, content_hash, has_companions = json.loads(data)
         return Shard(entry, header, content_hash, companions if has_companions else ())
@@ -101,7 +106,7 @@ def _described(entry: Entry, format: Format, context: OpenContext) -> Shard:
         if what := impostor(entry, head):
             raise DataError(what) from error
         for other in detectable():
-            if other.name not in (format.name, format.variant_of) and other.recognises(head):
+            if other.name not in (format.name, format.detection.variant_of) and other.recognises(head):
                 advice = f'It starts as {other.title} files do. If it is one, pass format="{other.name}".'
                 raise DataError(f"{error} {advice}") from error
         raise
@@ -112,7 +117,7 @@ def _admit(listing: Listing, option: str | Raw | None, context: OpenContext) -> 
     inventory = listing.manifest
     assert inventory and inventory.manifest
     format = format_for(option) if option else inventory.format
-    if format.name != inventory.format.name or not all(map(format.wrote, chain(*inventory.groups.values()))):
+    if format.name != inventory.format.name or not _as_written(format, inventory):
         raise DataError(
             f"Manifest {inventory.manifest!r} was written for format {inventory.format.name}, not {option}. "
             "Leave `format` out, or index the files again with that format."
@@ -133,6 +138,15 @@ def _admit(listing: Listing, option: str | Raw | None, context: OpenContext) -> 
     return _refreshed(dataclasses.replace(inventory, format=format, groups=_complete(groups)), context)
 
 
+def _as_written(format: Format, inventory: Inventory) -> Format | None:
+    with distrusting(inventory.manifest):
+        return (
+            format.as_for(list(chain(*inventory.groups.values())))
+            if isinstance(format, HasArguments)
+            else format
+        )
+
+
 def _refreshed(inventory: Inventory, context: OpenContext) -> Inventory:
     """Only its ctime shows a rewrite that kept a file's size and mtime. But a chmod changes that too, so
     such files are read again, and refused only if they turn out to differ."""
@@ -144,7 +158,7 @@ def _refreshed(inventory: Inventory, context: OpenContext) -> Inventory:
     ]
     if not touched:
         return inventory
-    fresh, format = {}, inventory.format.as_for(touched[0])
+    fresh, format = {}, _as_written(inventory.format, inventory) or inventory.format
     for old, new in zip(touched, _describe([s.entry for s in touched], format, context), strict=True):
         if new and new.content_hash == old.content_hash:
             fresh[old.entry] = dataclasses.replace(old, header=old.header | new.header)

@@ -35,12 +35,14 @@ def head_of(entry: Entry, context: OpenContext, length: int = HEAD_BYTES) -> byt
 
 def detectable() -> list[Format]:
     """In the order in which they are preferred."""
-    formats = (format for format in FORMATS.values() if format.detected and not format.variant_of)
-    return sorted(formats, key=lambda format: format.precedence)
+    formats = (
+        format for format in FORMATS.values() if format.detection.detected and not format.detection.variant_of
+    )
+    return sorted(formats, key=lambda format: format.detection.precedence)
 
 
 def base_of(format: Format) -> Format:
-    return FORMATS[format.variant_of] if format.variant_of else format
+    return FORMATS[format.detection.variant_of] if format.detection.variant_of else format
 
 
 def is_data(entry: Entry, format: Format) -> bool:
@@ -74,7 +76,9 @@ class Detector:
         base, first = base_of(format), found.entries[0]
         if first.explicit:
             self._refuse_manifest(first)
-        if first.explicit or not (base.has_headers and base.detected):  # any file could be one of its own
+        if first.explicit or not (
+            base.has_headers and base.detection.detected
+        ):  # any file could be one of its own
             return {base: list(found.entries)}
         if base in (kinds := self._classify(found, [base])):
             return kinds
@@ -101,7 +105,7 @@ class Detector:
         elif len(found.entries) > 1 and "skipped_files" not in self._context.accept:
             present = self._holding_data(present, kinds, found)
         chosen = present[0]
-        if len(present) > 1 and chosen.precedence is Precedence.LAST:
+        if len(present) > 1 and chosen.detection.precedence is Precedence.LAST:
             chosen = _likelier(present, kinds)
         if not self.format:
             self.format, self._example = chosen, kinds[chosen][0].path
@@ -126,9 +130,11 @@ class Detector:
         """Each file's format by its name, or else, if it is one of those wanted, by its first bytes."""
         formats = [self._named(entry.name) for entry in found.entries]
         named = set(formats).intersection(wanted)
-        least = min((format.precedence for format in wanted if format in named), default=None)
+        least = min((format.detection.precedence for format in wanted if format in named), default=None)
         # An index is opened only where it may be all that shows a shard, as there may be thousands.
-        indexes = {e for format in wanted for e in format.companion_extensions if least != Precedence.USUAL}
+        indexes = {
+            e for format in wanted for e in format.detection.companion_extensions if least != Precedence.USUAL
+        }
 
         def is_unknown(entry: Entry, format: Format | None) -> bool:
             if format:
@@ -138,7 +144,7 @@ class Detector:
             end = sidecars.LEFTOVER.search(entry.name[-16:])
             original = end and self._named(entry.name[: -len(end[0])])
             # Where there is no other shard, a leftover is the file that the user means.
-            return not (original and least is not None and least <= original.precedence)
+            return not (original and least is not None and least <= original.detection.precedence)
 
         # A name may mislead, so the content counts where the file would be skipped, or under the first rules.
         first_rules = self._context.rules is Rules.V1
@@ -147,7 +153,7 @@ class Detector:
         unknown = [number for number in suspects if is_unknown(found.entries[number], formats[number])]
         by_content = self._by_content(wanted, [found.entries[number] for number in unknown])
         for number, format in zip(unknown, by_content, strict=True):
-            if not formats[number] or (format and format.precedence is Precedence.USUAL):
+            if not formats[number] or (format and format.detection.precedence is Precedence.USUAL):
                 formats[number] = format
         kinds: Kinds = {}
         for entry, format in zip(found.entries, formats, strict=True):
@@ -179,7 +185,7 @@ class Detector:
 
         def sniff(entry: Entry) -> Format | None:
             head = self._head(entry)
-            recognising = (format for format in formats if format.recognises_file(entry, head, context))
+            recognising = (f for f in formats if f.recognises(head) or self._has_index(entry, f))
             return None if is_manifest(head) else next(recognising, None)
 
         context.progress.begin("detecting formats", len(entries))
@@ -187,18 +193,27 @@ class Detector:
         self._refuse_manifest(entries[0])
         # A file named like its neighbours, but for their numbers, is one of them with a damaged start.
         recognised = [(entry, format) for entry, format in zip(entries, found, strict=True) if format]
-        recognised.sort(key=lambda pair: -pair[1].precedence)
+        recognised.sort(key=lambda pair: -pair[1].detection.precedence)
         patterns = {_pattern(entry): format for entry, format in recognised}
         return [
             format
-            if is_manifest(self._heads[entry]) or (format and format.precedence is Precedence.USUAL)
+            if is_manifest(self._heads[entry]) or (format and format.detection.precedence is Precedence.USUAL)
             else patterns.get(_pattern(entry))
             for entry, format in zip(entries, found, strict=True)
         ]
 
+    def _has_index(self, entry: Entry, format: Format) -> bool:
+        """A .bin of tokens has no header of its own, so it is known by the start of the index beside it."""
+        if extension_of(entry.name) != "bin" or format.detection.extensions:
+            return False
+        indexes = (entry._replace(file=file) for file in format.companions(entry, self._context))
+        return any(format.recognises(head_of(index, self._context)) for index in indexes)
+
     def _doubtful(self, formats: Sequence[Format], found: SourceFiles) -> Kinds:
         for format in formats:
-            entries = [e for e in found.entries if extension_of(e.name) in format.doubtful_extensions]
+            entries = [
+                e for e in found.entries if extension_of(e.name) in format.detection.doubtful_extensions
+            ]
             if entries := [entry for entry in entries if not is_manifest(self._head(entry))]:
                 return {format: entries}
         return {}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from batchwire import DataError
-from batchwire_server.formats import Format, OpenContext, Reader, Shard
+from batchwire_server.formats import Format, OpenContext, Pairs, Reader, Shard
 from batchwire_server.storage import File
 
 WHOLE = ""
@@ -40,6 +40,7 @@ class Inventory:
         with distrusting(self.manifest):
             if WHOLE in self.groups:
                 return self.format.open(self.groups[WHOLE], context)
+            assert isinstance(self.format, Pairs)
             return self.format.open_paired(self.groups, context)
 
     def files(self) -> list[File]:

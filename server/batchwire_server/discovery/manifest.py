@@ -16,7 +16,7 @@ import xxhash
 from batchwire import DataError
 from batchwire_server.base import limits
 from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
-from batchwire_server.formats import FORMATS
+from batchwire_server.formats import FORMATS, Pairs
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.storage import Entry, File, is_remote
 
@@ -103,7 +103,7 @@ def read(entry: Entry, context: OpenContext) -> Inventory:
         }
         "".join(groups).encode()  # a lone surrogate could not be sent
         lengths = set(map(len, groups.values()))
-        fits = list(groups) == [WHOLE] or (WHOLE not in groups and format.pairs)
+        fits = list(groups) == [WHOLE] or (WHOLE not in groups and isinstance(format, Pairs))
         if not fits or len(lengths) != 1 or 0 in lengths or len(groups) != len(body["groups"]):
             raise ValueError("its format and shards do not make a dataset")
         scans = {key: base64.b64decode(text) for key, text in body.get("scans", {}).items()}

@@ -73,7 +73,7 @@ class Engine:
         )
         opener = SnapshotOpener(catalog, loading, self.budget.memos)
         self.snapshots: SnapshotCache | Upstream = SnapshotCache(
-            opener, catalog.editions, self.budget, self.budget.memos.capacity
+            opener, catalog.revisions, self.budget, self.budget.memos.capacity
         )
         self.ranks = LiveRanks()
         self._lock = threading.Lock()

@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Protocol, runtime_checkable
 
-from batchwire import DataError, Error, Raw
+from batchwire import Error, Raw
 from batchwire_server.base.registry import Registry
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.storage import Entry, File
@@ -18,6 +19,7 @@ from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
 __all__ = [
     "FORMATS",
+    "Detection",
     "Format",
     "OpenContext",
     "Precedence",
@@ -74,15 +76,12 @@ def extension_of(name: str, *, under_compression: bool = False) -> str:
     return extensions[-1] if extensions else ""
 
 
-class Format(ABC):
-    """One value of a dataset's `format`. It keeps no state, and any thread may call it."""
+@dataclass(frozen=True)
+class Detection:
+    """How a format's files are told from the others in a folder. Extensions are in lower case, with no
+    dot."""
 
-    name: str
-    """Fingerprints and manifests hold it, so it can never change."""
-    title: str
-    """What messages call its files."""
     extensions: tuple[str, ...] = ()
-    """In lower case, with no dot."""
     doubtful_extensions: tuple[str, ...] = ()
     """Those that count only in a folder with no other data."""
     companion_extensions: tuple[str, ...] = ()
@@ -93,47 +92,40 @@ class Format(ABC):
     """False if it must be asked for by name."""
     variant_of: str | None = None
     """The format whose files it reads in another way. A variant is never detected."""
-    pairs: bool = False
-    """Whether `open_paired` works."""
+
+
+class Format(ABC):
+    """One value of a dataset's `format`. It keeps no state, and any thread may call it.
+
+    What only some formats can do is in the protocols below, which their one caller asks for with
+    `isinstance`.
+    """
+
+    name: str
+    """Fingerprints and manifests hold it, so it can never change."""
+    title: str
+    """What messages call its files."""
+    detection = Detection()
     has_headers: bool = True
     """False if `describe` reads nothing. Each file is then one row."""
     scans: bool = False
     """Whether `describe` may read a whole file, so that its result is worth keeping on disk."""
     partitioned: bool = False
     """Whether folders such as `lang=en` give it columns."""
-    columns_align: bool = True
-    """False if a file's columns may differ in length, so that only a choice of them is sure to open."""
     smaller_blocks: str = "write smaller shards"
     """Advice for a weak shuffle, where a section can only be read whole."""
-
-    @property
-    def key(self) -> str:
-        """Equal for formats that describe every file alike."""
-        return self.name
 
     def recognises(self, head: bytes) -> bool:
         """Whether a file that starts with this KiB is of this format. Asked only if its name is no help."""
         return False
 
-    def recognises_file(self, entry: Entry, head: bytes, context: OpenContext) -> bool:
-        """As `recognises`, for a format that must look at other files."""
-        return self.recognises(head)
-
     def claims(self, name: str) -> bool:
         """Whether a file's extension says that it is of this format."""
-        return extension_of(name, under_compression=self.compressible) in self.extensions
+        return extension_of(name, under_compression=self.detection.compressible) in self.detection.extensions
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
         """The shards, given the files that seem to be of this format. A folder may say otherwise."""
         return candidates
-
-    def wrote(self, shard: Shard) -> bool:
-        """Whether a manifest's header is what `describe` would give with this format's arguments."""
-        return True
-
-    def as_for(self, shard: Shard) -> "Format":
-        """With the arguments that a manifest's header was described with."""
-        return self
 
     def companions(self, entry: Entry, context: OpenContext) -> tuple[File, ...]:
         """The other files that define this one's rows, such as its index."""
@@ -147,16 +139,38 @@ class Format(ABC):
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         """The shards' headers may come from a manifest, and so must be checked before they are trusted."""
 
+
+@runtime_checkable
+class Pairs(Protocol):
     def open_paired(self, shards: ShardsByColumn, context: OpenContext) -> Reader:
-        raise DataError(f"Files in {self.name} format cannot be parallel arrays.")
+        """Open parallel arrays."""
+
+
+@runtime_checkable
+class HasArguments(Protocol):
+    """A format whose headers depend on what the user has said of the files. Its `repr` shows the
+    arguments."""
+
+    def as_for(self, shards: Sequence[Shard]) -> Format | None:
+        """With the arguments that a manifest's headers were described with. None if it has been given
+        others."""
+
+
+@runtime_checkable
+class MayBeSamples(Protocol):
+    """A format of arrays, which has a variant named NAME-files."""
+
+    columns_align: bool
+    """False if a file's arrays may differ in length, so that only a choice of them is sure to open."""
 
     def like_samples(self, shards: Sequence[Shard]) -> bool:
-        """Whether each file seems to be one row. Only a format with a variant named NAME-files may say so."""
-        return False
+        """Whether each file seems to be one row."""
 
+
+@runtime_checkable
+class ChecksFiles(Protocol):
     def header_problems(self, shards: ShardsByColumn, context: OpenContext) -> list[Error]:
         """For `inspect`, of a format with no `has_headers`: what only reading each file would show."""
-        return []
 
 
 FORMATS: Registry[str, Format] = Registry(

@@ -11,7 +11,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.base.source import Origin
-from batchwire_server.formats import Format, Precedence, ShardsByColumn, SourceFiles, extension_of
+from batchwire_server.formats import Detection, Format, Precedence, ShardsByColumn, SourceFiles, extension_of
 from batchwire_server.formats.class_folders import LABEL, folder_labels, noting_folders
 from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns
 from batchwire_server.formats.sidecars import is_note
@@ -25,29 +25,29 @@ PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
 PATH_BYTES = 64
 _LABEL = Column(LABEL, Kind.DENSE, np.dtype(np.int64))
 _CLUTTER = ("thumbs.db", "desktop.ini")
+_IMAGES = (
+    "jpg",
+    "jpeg",
+    "jpe",
+    "jfif",
+    "jp2",
+    "png",
+    "bmp",
+    "gif",
+    "webp",
+    "tif",
+    "tiff",
+    "ppm",
+    "pgm",
+    "avif",
+)
 _UNREAD_IMAGES = ("arw", "cr2", "cr3", "dcm", "dng", "exr", "heic", "heif", "jxl", "nef", "psd", "tga")
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 class FilesFormat(Format):
     name, title = "files", "image"
-    extensions = (
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "jp2",
-        "png",
-        "bmp",
-        "gif",
-        "webp",
-        "tif",
-        "tiff",
-        "ppm",
-        "pgm",
-        "avif",
-    )
-    precedence, pairs, has_headers = Precedence.LAST, True, False
+    detection, has_headers = Detection(_IMAGES, precedence=Precedence.LAST), False
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
         """In a folder of images, only the images are rows."""

@@ -20,7 +20,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext, groups
-from batchwire_server.formats import Format, SourceFiles, extension_of
+from batchwire_server.formats import Detection, Format, SourceFiles, extension_of
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.numpy.headerless import stored_array
 from batchwire_server.formats.numpy.npy import DIGEST_BYTES
@@ -41,15 +41,10 @@ _TOKENS = "tokens"
 
 class MegatronFormat(Format):
     name, title = "megatron", "Megatron"
-    companion_extensions, scans = ("idx",), True
+    detection, scans = Detection(companion_extensions=("idx",)), True
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(_MAGIC)
-
-    def recognises_file(self, entry: Entry, head: bytes, context: OpenContext) -> bool:
-        if extension_of(entry.name) != "bin" or not (index := _partner(entry, "idx", context)):
-            return self.recognises(head)
-        return self.recognises(context.storage.read(index, 0, min(index.size, len(_MAGIC))).tobytes())
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
         """A shard is its .bin, however it was named. Half a pair is an error, not a stray."""

@@ -20,7 +20,7 @@ from batchwire_server.discovery.describing import take_inventory, without_misfit
 from batchwire_server.engine.datasets.classes import common_classes, served_classes
 from batchwire_server.engine.datasets.files import context_for, find_files, open_files, why_empty
 from batchwire_server.engine.datasets.open_dataset import OpenFiles
-from batchwire_server.formats import OpenContext
+from batchwire_server.formats import ChecksFiles, OpenContext
 from batchwire_server.storage import Access, Storage
 
 SHOWN_ROWS, SHOWN_ITEMS, SHOWN_CHARACTERS = 3, 12, 80
@@ -114,7 +114,9 @@ def open_despite_problems(
             failure = error
         opens, earlier = not (failure or problems.count), problems.count
         context = dataclasses.replace(context, report=lambda error: None)  # each refusal has been listed
-        if failure or not verify:  # which would read each header anyway
+        if isinstance(inventory.format, ChecksFiles) and (
+            failure or not verify
+        ):  # which would read each header anyway
             for problem in inventory.format.header_problems(inventory.groups, context):
                 problems.add(problem)
         if failure:

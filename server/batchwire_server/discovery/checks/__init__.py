@@ -20,7 +20,7 @@ from batchwire._shared.data.rules import Rules
 from batchwire_server.discovery.checks import copies, hub, megatron, numbering, skipped, splits, tables
 from batchwire_server.discovery.checks.source import Source
 from batchwire_server.discovery.inventory import Inventory
-from batchwire_server.formats import Format, OpenContext, ShardsByColumn, SourceFiles
+from batchwire_server.formats import Format, MayBeSamples, OpenContext, ShardsByColumn, SourceFiles
 
 __all__ = ["Source", "check_headers", "check_manifest", "check_sources"]
 
@@ -64,7 +64,9 @@ def check_manifest(inventory: Inventory, dataset: Dataset, context: OpenContext)
 
 def check_headers(format: Format, shards: ShardsByColumn, context: OpenContext) -> None:
     """For a format that was detected, and not given."""
-    if context.rules is not Rules.V1 and all(own and format.like_samples(own) for own in shards.values()):
+    if context.rules is Rules.V1 or not isinstance(format, MayBeSamples):
+        return
+    if all(own and format.like_samples(own) for own in shards.values()):
         context.report(
             DataError(
                 f"Files such as {next(iter(shards.values()))[0].entry.path!r} look like one sample each. "

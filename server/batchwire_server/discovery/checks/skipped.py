@@ -59,7 +59,9 @@ def _other_kinds(format: Format, source: Source, loose: list[Entry], context: Op
         data = [entry for entry in entries if is_data(entry, other)] if other else []
         if other and not other.has_headers:
             pictures = data
-        elif other and other.precedence is Precedence.LAST:  # one JSON object with no extension is a config
+        elif (
+            other and other.detection.precedence is Precedence.LAST
+        ):  # one JSON object with no extension is a config
             named = [entry for entry in data if other.claims(entry.name)]
             data = named or [e for e in data[:_JSON_FILES_READ] if _TWO_LINES.search(_start(e, context))]
         if data and other and other.has_headers:
@@ -149,7 +151,9 @@ def _second_kind(format: Format, source: Source, entry: Entry, title: str, cure:
 def _unreadable(format: Format, source: Source, loose: list[Entry], detected: bool) -> Entry | None:
     """A file with a shard's extension in the middle of its name, such as a.npy.gz or a.tar.part."""
     extensions = {
-        extension for each in (detectable() if detected else [format]) for extension in each.extensions
+        extension
+        for each in (detectable() if detected else [format])
+        for extension in each.detection.extensions
     }
     extensions |= {extension_of(source.shards[0].name, under_compression=True)} - {""}
     paths = {entry.path for entry in source.found.entries} if loose else set()

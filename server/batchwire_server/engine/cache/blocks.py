@@ -4,7 +4,7 @@ A block that a window needs is *pinned*: it stays, in memory if there is room an
 Any other block stays in memory until the room is wanted, least recently used first. When that
 is not enough, idle streams unpin theirs.
 
-What ops keep, on `shelves`, has the memory that blocks leave. It gives way to every block that a job may
+What ops keep, in the `op_cache`, has the memory that blocks leave. It gives way to every block that a job may
 still want, and outlasts only *spare* ones: those of jobs that have ended, and local ones that it replaces.
 """
 
@@ -22,9 +22,9 @@ from batchwire_server.base import allocator, counters
 from batchwire_server.base.threads import FairPool
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.engine.cache.budget import Budget, Scratch
-from batchwire_server.engine.cache.idlers import Idlers
+from batchwire_server.engine.cache.idle_streams import IdleStreams
+from batchwire_server.engine.cache.op_cache import IDLE_S, OpCache
 from batchwire_server.engine.cache.parts import Part
-from batchwire_server.engine.cache.shelves import IDLE_S, Shelves
 from batchwire_server.engine.cache.spill import Spill
 
 OVERHEAD_BYTES = 2048  # of a block's Python objects, so that tiny blocks cannot pile up uncounted
@@ -70,15 +70,15 @@ class BlockCache:
         self._blocks: dict[tuple[Hashable, int], Block] = {}
         self._unpinned: OrderedDict[Block, float] = OrderedDict()  # and since when
         self._block_bytes = self._pinned_bytes = 0
-        self.idlers = Idlers()
+        self.idle_streams = IdleStreams()
         self._lock = threading.Lock()
-        self.shelves = Shelves(budget, self._lock, self._evict_spare_to)
+        self.op_cache = OpCache(budget, self._lock, self._evict_spare_to)
 
     @property
     def memory_bytes(self) -> int:
-        """Of blocks and shelves."""
+        """Of blocks and the op cache."""
         with self._lock:
-            return self._block_bytes + self.shelves.memory_bytes
+            return self._block_bytes + self.op_cache.memory_bytes
 
     def fits(self, dataset: Hashable, numbers: Sequence[int], sizes: Sequence[int], owner: object) -> bool:
         """Whether memory could hold these blocks beside all that must stay pinned."""
@@ -153,7 +153,7 @@ class BlockCache:
             with self._lock:
                 if (succeeded := attempt()) or not reclaimed:
                     return succeeded
-            reclaimed = self.idlers.reclaim(owner)  # if not, another thread may just have done so
+            reclaimed = self.idle_streams.reclaim(owner)  # if not, another thread may just have done so
 
     def _load(self, block: Block, loader: BlockLoader) -> None:
         parts, number, real_bytes = [], block.key[1], 0
@@ -200,7 +200,7 @@ class BlockCache:
     def _spilled(self, block: Block, part: Part) -> Part:
         with contextlib.suppress(LimitExceeded):
             return part.spilled(self._spill)
-        self.idlers.reclaim_all(block.owner)
+        self.idle_streams.reclaim_all(block.owner)
         return part.spilled(self._spill)
 
     def _abandon(self, block: Block) -> bool:
@@ -226,9 +226,9 @@ class BlockCache:
             self._unpinned[block] = time.monotonic()
 
     def _evict_to(self, limit: int) -> bool:
-        if (shelved := self.shelves.memory_bytes) and self._block_bytes + shelved > limit:
-            shelved = self.shelves.shrink_to(limit - self._block_bytes, idle_s=IDLE_S)
-            self.shelves.shrink_to(limit - self._evict_spare_to(limit - shelved))
+        if (kept := self.op_cache.memory_bytes) and self._block_bytes + kept > limit:
+            kept = self.op_cache.shrink_to(limit - self._block_bytes, idle_s=IDLE_S)
+            self.op_cache.shrink_to(limit - self._evict_spare_to(limit - kept))
         while self._block_bytes > limit and self._unpinned:
             self._forget(self._unpinned.popitem(last=False)[0])
         return self._block_bytes <= limit
@@ -239,7 +239,7 @@ class BlockCache:
             since = time.monotonic() - IDLE_S
             wanted = {block.key[0] for block in self._blocks.values() if block.pins}
             wanted |= {block.key[0] for block, unpinned_at in self._unpinned.items() if unpinned_at > since}
-            wanted -= self.shelves.replaced()
+            wanted -= self.op_cache.replaced()
             for block in [block for block in self._unpinned if block.key[0] not in wanted]:
                 if self._block_bytes <= limit:
                     break

@@ -66,7 +66,7 @@ class Budget:
     """The engine's account of its memory. Any thread may call it.
 
     A fifth is kept for decoding, and up to half once decoding has needed that. Snapshots, memos and
-    permutations take what they need, and blocks, shelves and buffers share the rest.
+    permutations take what they need, and blocks, the op cache and buffers share the rest.
     """
 
     def __init__(self, total_bytes: int) -> None:
@@ -107,8 +107,8 @@ class Budget:
         return max(0, self.shared_bytes - max(self.buffer_bytes, self.total_bytes // 10))
 
     @property
-    def shelf_limit(self) -> int:
-        """Shelves grow until they and the blocks hold this much, so small changes do not push them back."""
+    def op_cache_limit(self) -> int:
+        """The op cache grows until it and the blocks hold this much, so small changes do not push it back."""
         return max(0, self.block_limit - self.total_bytes // 32)
 
     def largest_chunk(self, streams: int = 1, prefetch: int = 1) -> int:

@@ -11,7 +11,7 @@ from batchwire._shared.data.dataset import DEFAULT_MAX_BAD, ColumnSources, Pytho
 from batchwire._shared.data.filters import Filter, meaning_of
 from batchwire._shared.data.rules import LATEST_RULES
 from batchwire._shared.errors import InvalidRequest
-from batchwire_server.engine.datasets.editions import Editions
+from batchwire_server.engine.datasets.revisions import Revisions
 from batchwire_server.ops.keep_columns import KeepColumns
 from batchwire_server.python import CodeRegistry
 from batchwire_server.storage import Access, is_uri
@@ -51,12 +51,12 @@ class Resolved(NamedTuple):
 
 @dataclass
 class Catalog:
-    """The engine has one, made from the config. Any thread may read it; reloads go through `editions`."""
+    """The engine has one, made from the config. Any thread may read it; reloads go through `revisions`."""
 
     datasets: dict[str, Dataset] = field(default_factory=dict)
     """A Python source's `obj` is its name in `code`."""
     code: CodeRegistry = field(default_factory=CodeRegistry)
-    editions: Editions = field(default_factory=Editions)
+    revisions: Revisions = field(default_factory=Revisions)
     filterable: dict[str, frozenset[str]] = field(default_factory=dict)
     """For each dataset that has a Map, the stored columns that callers may choose rows by."""
     secrets: frozenset[str] = frozenset()

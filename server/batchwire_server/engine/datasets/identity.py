@@ -24,7 +24,7 @@ from batchwire._shared.position import short_hash
 from batchwire_server.base.limits import KIB
 from batchwire_server.base.source import Wrapper
 from batchwire_server.discovery.inventory import Inventory
-from batchwire_server.engine.datasets.census import Census
+from batchwire_server.engine.datasets.file_set import FileSet
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles
 from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.selection import scans
@@ -53,19 +53,19 @@ class Identity:
     """A hash of every file's size and version."""
     definition: str
     """A hash of all else that decides the batches."""
-    census: Census
+    file_set: FileSet
 
     @classmethod
     def parse(cls, digest: str, file_keys: bytes) -> "Identity":
         try:
-            versions, definition, census = digest.split(".", 2)
-            return cls(versions, definition, Census.parse(census, file_keys))
+            versions, definition, file_set = digest.split(".", 2)
+            return cls(versions, definition, FileSet.parse(file_set, file_keys))
         except ValueError:
             raise DataError("The digest is not one that a server gave. Open the dataset again.") from None
 
     @property
     def digest(self) -> str:
-        return f"{self.versions}.{self.definition}.{self.census}"
+        return f"{self.versions}.{self.definition}.{self.file_set}"
 
     def require(self, found: "Identity") -> None:
         if found.versions != self.versions:
@@ -111,17 +111,17 @@ def identify(
     datasets: Sequence[OpenDataset],
     fingerprint: Mapping[str, str],
     code: Sequence[str],
-    census: Census,
+    file_set: FileSet,
     names: Sequence[str],
 ) -> Identity:
     """`code` identifies each piece of Python that the datasets run, and `names` are a named mix's."""
     versions = [_versions_hash(d.files.inventory) if d.files else _length_hash(d) for d in datasets]
     definitions = [_spelt_definition(dataset.spec, dataset.columns) for dataset in datasets]
-    return Identity(short_hash(versions), short_hash([fingerprint, definitions, code, *names]), census)
+    return Identity(short_hash(versions), short_hash([fingerprint, definitions, code, *names]), file_set)
 
 
-def identify_iterable(spec: Dataset, code: Sequence[str], census: Census) -> Identity:
-    return Identity("", short_hash([_spelt_definition(spec, ()), code]), census)
+def identify_iterable(spec: Dataset, code: Sequence[str], file_set: FileSet) -> Identity:
+    return Identity("", short_hash([_spelt_definition(spec, ()), code]), file_set)
 
 
 def files_fingerprint(inventory: Inventory, stored: Reader) -> str:

@@ -25,8 +25,8 @@ from batchwire_server.engine.datasets.catalog import (
     refuse_unoffered,
     selecting_columns,
 )
-from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.classes import refuse_renumbering, visible_classes
+from batchwire_server.engine.datasets.file_set import FileSet
 from batchwire_server.engine.datasets.files import (
     advising_to_prune,
     context_for,
@@ -59,25 +59,25 @@ class SnapshotOpener:
         self._catalog, self._loading, self._memos = catalog, loading, memos
 
     def find(
-        self, data: Dataset | Mix, grant: Grant, progress: Progress, census: Census | None
+        self, data: Dataset | Mix, grant: Grant, progress: Progress, file_set: FileSet | None
     ) -> list[Listing]:
-        """The files of each dataset that has any: as they are now, or those of an earlier `census`."""
+        """The files of each dataset that has any: as they are now, or those of an earlier `file_set`."""
         wanted = [
             (spec, self._context(spec, access, progress))
             for spec, access, *_ in self._resolve(data, grant)
             if not isinstance(spec.source, PythonSource)
         ]
-        if census is None:
+        if file_set is None:
             return [find_files(spec, context) for spec, context in wanted]
-        listings = [find_files(spec, context, census.newest_ns) for spec, context in wanted]
-        if (kept := census.recognise(listings)) is None:
+        listings = [find_files(spec, context, file_set.newest_ns) for spec, context in wanted]
+        if (kept := file_set.recognise(listings)) is None:
             raise DataError(identity.FILES_CHANGED)
         return kept
 
     def open(
         self, data: Dataset | Mix, listings: Sequence[Listing], grant: Grant, progress: Progress
     ) -> Snapshot | IterableSnapshot:
-        datasets, code, census, unused = [], [], Census.of(listings), iter(listings)
+        datasets, code, file_set, unused = [], [], FileSet.of(listings), iter(listings)
         resolved = self._resolve(data, grant)
         selectors = Counter(spec.source for spec, *_ in resolved if spec.filter or choices_of(spec))
         for asked, meant in zip(datasets_of(data), resolved, strict=True):
@@ -107,12 +107,14 @@ class SnapshotOpener:
             else:
                 iterable = self._catalog.code.iterable(source.obj, context.columns, context.ragged, progress)
                 bind = functools.partial(self._bind, meant)
-                return IterableSnapshot(iterable, spec, bind, identity.identify_iterable(spec, code, census))
+                return IterableSnapshot(
+                    iterable, spec, bind, identity.identify_iterable(spec, code, file_set)
+                )
         if isinstance(data, Dataset) and not datasets[0].source.layout.rows:  # a mix has its own rule
             files = datasets[0].files
             (files.inventory.accepting(context) if files else context).refuse("empty", why_empty(spec, files))
         groups = functools.partial(group_alike, datasets, self._loading)
-        return Snapshot(datasets, data if isinstance(data, Mix) else None, code, census, groups)
+        return Snapshot(datasets, data if isinstance(data, Mix) else None, code, file_set, groups)
 
     def _resolve(self, data: Dataset | Mix, grant: Grant) -> list[Resolved]:
         limits.enforce(len(datasets_of(data)), limits.MIX_SOURCES, "Datasets in a mix", "Join some of them.")
@@ -155,18 +157,19 @@ class SnapshotOpener:
     def _memoized(
         self, spec: Dataset, files: OpenFiles, source: Source, pipeline: Pipeline, grant: Grant
     ) -> Source:
-        """A job's ranks, and loaders that are made again, have snapshots of their own but share shelves."""
+        """A job's ranks, and loaders that are made again, have snapshots of their own but share these
+        results."""
         rows = identity.rows_key(spec, files)
         pins = hash(tuple(files.inventory.files()))  # with ctimes, which show a rewrite that kept its mtime
         replaces = None if source.layout.remote else rows
-        shelves = {
-            place: self._loading.cache.shelves.shelf(
+        tables = {
+            place: self._loading.cache.op_cache.table_for(
                 (rows, pins, grant, spec.accept, repr(spec.ops[: place + 1])), replaces
             )
             for place in pipeline.keeps
         }
         verifier = Verifier(self._loading.storage, files.inventory.files())
-        return Memoized(source, shelves, pipeline.keeps.get(0), verifier)
+        return Memoized(source, tables, pipeline.keeps.get(0), verifier)
 
     def _source(self, spec: Dataset, files: OpenFiles) -> Source:
         return source_for(

@@ -19,8 +19,8 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.source import Source
-from batchwire_server.engine.datasets.census import Census
 from batchwire_server.engine.datasets.classes import common_classes
+from batchwire_server.engine.datasets.file_set import FileSet
 from batchwire_server.engine.datasets.identity import (
     Identity,
     block_key,
@@ -76,7 +76,7 @@ class Snapshot:
         datasets: Sequence[OpenDataset],
         mix: Mix | None,
         code: Sequence[str],
-        census: Census,
+        file_set: FileSet,
         group: Callable[[], MixGroups],
     ) -> None:
         self.datasets, self.mix, self._group = datasets, mix, group
@@ -93,7 +93,7 @@ class Snapshot:
         self.classes = common_classes([d.spec for d in datasets], [d.classes for d in datasets], titles)
         self._require_one_tokenizer()
         self.fingerprint = fingerprint(datasets, self.weights, self.rows, self.names)
-        self.identity = identify(datasets, self.fingerprint, code, census, self.names)
+        self.identity = identify(datasets, self.fingerprint, code, file_set, self.names)
         self._readers = [dataset.files.reader for dataset in datasets if dataset.files]
         self.shards = sum(len(reader.shards) for reader in self._readers)
 
@@ -151,7 +151,7 @@ class Snapshot:
             classes=self.classes,
             fingerprint=self.fingerprint,
             digest=self.identity.digest,
-            file_keys=self.identity.census.file_keys,
+            file_keys=self.identity.file_set.file_keys,
             release=VERSION,
             protocol=PROTOCOL,
             remote=any(layout.remote for layout in self.layouts),

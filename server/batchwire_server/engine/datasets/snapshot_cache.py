@@ -14,9 +14,9 @@ from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.discovery.listing import Listing
 from batchwire_server.engine.cache.budget import Budget
 from batchwire_server.engine.datasets.catalog import Grant
-from batchwire_server.engine.datasets.editions import Editions
 from batchwire_server.engine.datasets.identity import FILES_CHANGED, Identity
 from batchwire_server.engine.datasets.opener import SnapshotOpener
+from batchwire_server.engine.datasets.revisions import Revisions
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 
 SNAPSHOTS_KEPT, LEAST_SNAPSHOTS_KEPT = 32, 4
@@ -33,8 +33,8 @@ class SnapshotCache:
     listings that are kept, from which it is opened again; or a new listing, less the files added since.
     """
 
-    def __init__(self, opener: SnapshotOpener, editions: Editions, budget: Budget, kept_bytes: int) -> None:
-        self._opener, self._editions, self._budget = opener, editions, budget
+    def __init__(self, opener: SnapshotOpener, revisions: Revisions, budget: Budget, kept_bytes: int) -> None:
+        self._opener, self._revisions, self._budget = opener, revisions, budget
         self._least_bytes = kept_bytes // SNAPSHOTS_KEPT
         self._snapshots: LRU[AnySnapshot] = LRU(kept_bytes, least=LEAST_SNAPSHOTS_KEPT)
         self._alive: weakref.WeakValueDictionary[Hashable, Snapshot] = weakref.WeakValueDictionary()
@@ -53,7 +53,7 @@ class SnapshotCache:
     ) -> AnySnapshot:
         """The data as it is now or, given a plan's `digest`, as it was when any replica made that plan."""
         wanted = None if digest is None else Identity.parse(digest, file_keys)
-        return self._editions.steadily(data, lambda now: self._open(data, grant, progress, wanted, now))
+        return self._revisions.retrying(data, lambda now: self._open(data, grant, progress, wanted, now))
 
     def _open(
         self,
@@ -61,10 +61,10 @@ class SnapshotCache:
         grant: Grant,
         progress: Progress,
         wanted: Identity | None,
-        editions: tuple[int, ...],
+        revisions: tuple[int, ...],
     ) -> AnySnapshot:
         digest = wanted.digest if wanted else None
-        request = data.SerializeToString(deterministic=True), grant, editions
+        request = data.SerializeToString(deterministic=True), grant, revisions
         if digest and (
             snapshot := self._snapshots.get((request, digest)) or self._alive.get((request, digest))
         ):
@@ -74,7 +74,7 @@ class SnapshotCache:
             asked, listings = data_from_message(data), self._listings.get((request, digest))
             try:
                 if listings is None:
-                    listings = self._opener.find(asked, grant, progress, wanted.census if wanted else None)
+                    listings = self._opener.find(asked, grant, progress, wanted.file_set if wanted else None)
                 snapshot = self._opener.open(asked, listings, grant, progress)
             except NotFound as error:
                 if wanted:

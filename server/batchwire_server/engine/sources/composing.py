@@ -1,6 +1,6 @@
 """The one place that chooses how a reader's rows are read. It changes only the speed, and never a batch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from batchwire_server.base.source import Source
 from batchwire_server.engine.sources.cached import LARGE_ROW_BYTES, SPARSE_SHARE, Cached, LoadingResources
@@ -9,17 +9,20 @@ from batchwire_server.formats.capabilities import HasPlacement
 from batchwire_server.selection.subsets import SubsetReader, SubsetSource
 from batchwire_server.storage import File
 
+WRAPPERS: list[Callable[[Source], Source]] = []
+"""Further wrappers for every reader, from the inside out. One that has nothing to add returns its source."""
+
 
 def source_for(reader: Source, files: Sequence[File], key: Hashable, loading: LoadingResources) -> Source:
     """Readers with equal `key`s have the same rows, and share cached blocks."""
     layout = reader.layout
-    if not layout.remote and (mapped := _mapped(reader, loading)):
-        return mapped
-    if not layout.remote and layout.random_access and layout.row_bytes >= LARGE_ROW_BYTES:
-        return (
-            reader  # Each row is read into its place. The kernel's page cache is all the cache that it needs.
-        )
-    return Cached(reader, files, key, loading)
+    source = None if layout.remote else _mapped(reader, loading)
+    if not source and not layout.remote and layout.random_access and layout.row_bytes >= LARGE_ROW_BYTES:
+        source = reader  # Each row is read into its place. The page cache is all the cache that it needs.
+    source = source or Cached(reader, files, key, loading)
+    for wrap in WRAPPERS:
+        source = wrap(source)
+    return source
 
 
 def _mapped(reader: Source, loading: LoadingResources) -> Source | None:

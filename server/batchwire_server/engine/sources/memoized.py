@@ -8,7 +8,7 @@ import numpy as np
 from batchwire._shared.columns import Rows
 from batchwire_server.base.rows import Destinations, Kept, RowContext, RowsWithKept
 from batchwire_server.base.source import Source, Wrapper
-from batchwire_server.engine.cache.shelves import Shelf
+from batchwire_server.engine.cache.op_cache import ResultTable
 from batchwire_server.engine.sources.cached import Verifier
 
 BESIDE_BYTES = 4096
@@ -16,32 +16,32 @@ BESIDE_BYTES = 4096
 
 
 class KeptRun(Kept):
-    """One stage's shelf, as it stood for one run of rows. Only the thread that makes those rows uses it."""
+    """One stage's table, as it stood for one run of rows. Only the thread that makes those rows uses it."""
 
-    def __init__(self, shelf: Shelf, rows: list[int]) -> None:
-        self._shelf, self._rows = shelf, rows
-        self.shelved = shelf.find(rows)
-        self.found = [each and each.value for each in self.shelved]
+    def __init__(self, table: ResultTable, rows: list[int]) -> None:
+        self._table, self._rows = table, rows
+        self.cached = table.find(rows)
+        self.found = [each and each.value for each in self.cached]
         self.beside: Callable[[int], bytes] = lambda place: b""
 
     def has_room(self, nbytes: int) -> bool:
-        return self._shelf.has_room(nbytes)
+        return self._table.has_room(nbytes)
 
     def keep(self, place: int, value: np.ndarray) -> None:
-        self._shelf.put(self._rows[place], value, self.beside(place))
+        self._table.put(self._rows[place], value, self.beside(place))
 
 
 class Memoized(Wrapper):
     """Where the first op keeps what it makes of one column, and the others are small, as labels are, those
-    are kept beside it. Rows that are all on that shelf are then not read, and that column's values are None.
+    are kept beside it. Rows that are all on that table are then not read, and that column's values are None.
     """
 
     def __init__(
-        self, inner: Source, shelves: Mapping[int, Shelf], first: str | None, verifier: Verifier
+        self, inner: Source, tables: Mapping[int, ResultTable], first: str | None, verifier: Verifier
     ) -> None:
-        """`shelves` are by the op's place. `first` is the column that the first op keeps something of."""
+        """`tables` are by the op's place. `first` is the column that the first op keeps something of."""
         super().__init__(inner)
-        self._shelves, self._first, self._verifier = shelves, first, verifier
+        self._tables, self._first, self._verifier = tables, first, verifier
         self._others = [column for column in self.columns if column.name != first]
         self._saves_reading = (
             first is not None
@@ -51,8 +51,8 @@ class Memoized(Wrapper):
 
     def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
         numbers, taken = rows.tolist(), RowsWithKept()
-        taken.kept = runs = {place: KeptRun(shelf, numbers) for place, shelf in self._shelves.items()}
-        beside = [each.beside for each in runs[0].shelved if each] if self._saves_reading else []
+        taken.kept = runs = {place: KeptRun(table, numbers) for place, table in self._tables.items()}
+        beside = [each.beside for each in runs[0].cached if each] if self._saves_reading else []
         if len(beside) == len(numbers):
             self._verifier.verify()  # in place of the reads that would have noticed a changed file
             taken |= {str(self._first): None, **self._unpack(beside)}

@@ -251,7 +251,7 @@ class Stream:
             return True
 
         began = time.monotonic()
-        with self.engine.cache.idlers.waiting(self, give_way, patience_s=self._patience_s):
+        with self.engine.cache.idle_streams.waiting(self, give_way, patience_s=self._patience_s):
             self._changed.wait_for(ready)
         # A slow trainer is not an idle one, and would have to load its window again for every chunk.
         self._patience_s = max(self._patience_s, 2 * (time.monotonic() - began))

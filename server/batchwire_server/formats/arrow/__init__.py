@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from batchwire import DataError, Denied, NotFound
 from batchwire_server.base.limits import MIB
-from batchwire_server.formats import Format, OpenContext, Reader, Shard, SourceFiles
+from batchwire_server.formats import Detection, Format, OpenContext, Reader, Shard, SourceFiles
 from batchwire_server.formats.sidecars import is_datasets_cache
 from batchwire_server.storage import Entry
 
@@ -18,7 +18,7 @@ _STATE_BYTES = 64 * MIB
 
 
 class ArrowFormat(Format):
-    name, title, extensions = "arrow", "Arrow", ("arrow", "arrows", "feather", "ipc")
+    name, title, detection = "arrow", "Arrow", Detection(("arrow", "arrows", "feather", "ipc"))
     scans = partitioned = True
     smaller_blocks = "write smaller record batches"
 

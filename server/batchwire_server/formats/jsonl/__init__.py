@@ -8,7 +8,16 @@ import codecs
 import re
 from collections.abc import Sequence
 
-from batchwire_server.formats import Format, OpenContext, Precedence, Reader, Shard, SourceFiles, extension_of
+from batchwire_server.formats import (
+    Detection,
+    Format,
+    OpenContext,
+    Precedence,
+    Reader,
+    Shard,
+    SourceFiles,
+    extension_of,
+)
 from batchwire_server.formats.sidecars import is_writers_json
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import inflated_head
@@ -18,15 +27,14 @@ _OBJECT = re.compile(rb'\s*\{\s*["}]')
 
 class JsonlFormat(Format):
     name, title = "jsonl", "JSON Lines"
-    extensions, doubtful_extensions = ("jsonl", "ndjson"), ("json",)
-    compressible = scans = partitioned = True
-    precedence = Precedence.LAST
+    detection = Detection(("jsonl", "ndjson"), ("json",), compressible=True, precedence=Precedence.LAST)
+    scans = partitioned = True
     smaller_blocks = "decompress the files, or write smaller ones"
 
     def claims(self, name: str) -> bool:
         """Nobody compresses a config, so a compressed .json is data."""
         inner = extension_of(name, under_compression=True)
-        return inner in self.extensions or (inner == "json" and inner != extension_of(name))
+        return inner in self.detection.extensions or (inner == "json" and inner != extension_of(name))
 
     def recognises(self, head: bytes) -> bool:
         return any(

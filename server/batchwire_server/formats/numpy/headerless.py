@@ -11,7 +11,7 @@ import xxhash
 from batchwire import DataError, Raw
 from batchwire._shared.columns import dtype_from_text, dtype_to_text
 from batchwire._shared.data.rules import Rules
-from batchwire_server.formats import Format, SourceFiles, extension_of
+from batchwire_server.formats import Detection, Format, SourceFiles, extension_of
 from batchwire_server.formats.files import LFS_ADVICE, LFS_MAGIC
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.numpy.header import MAGIC, NpyHeader
@@ -76,13 +76,12 @@ def _open(format: Format, shards: Sequence[Shard], context: OpenContext) -> Read
 class RawFormat(Format):
     """There is one for each `Raw`. The registry's has none, and only opens what manifests describe."""
 
-    name, title, detected = "raw", "raw", False
+    name, title, detection = "raw", "raw", Detection(detected=False)
 
     def __init__(self, raw: Raw | None = None) -> None:
         self._raw = raw
 
-    @property
-    def key(self) -> str:
+    def __repr__(self) -> str:
         return repr(self._raw)
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
@@ -101,11 +100,10 @@ class RawFormat(Format):
             )
         return first
 
-    def wrote(self, shard: Shard) -> bool:
-        return self._raw is None or _header(self._raw).items() <= shard.header.items()
-
-    def as_for(self, shard: Shard) -> Format:
-        return self if self._raw else RawFormat(_raw_of(shard))
+    def as_for(self, shards: Sequence[Shard]) -> Format | None:
+        if self._raw is None:
+            return RawFormat(_raw_of(shards[0]))
+        return self if all(_header(self._raw).items() <= shard.header.items() for shard in shards) else None
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         assert self._raw

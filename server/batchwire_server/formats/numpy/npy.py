@@ -9,7 +9,7 @@ import xxhash
 
 from batchwire import DataError
 from batchwire_server.base.limits import MIB
-from batchwire_server.formats import Format, ShardsByColumn
+from batchwire_server.formats import Detection, Format, ShardsByColumn
 from batchwire_server.formats.numpy.header import MAGIC, NpyHeader, check_size, header_bytes, parse_header
 from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import FIELDS, ArraySet, check_rows
@@ -53,8 +53,7 @@ def array_of(shard: Shard) -> StoredArray:
 
 class NpyFormat(Format):
     name = title = "npy"
-    extensions = ("npy",)
-    pairs = True
+    detection, columns_align = Detection(("npy",)), True
     smaller_blocks = "save the arrays in C order"
 
     def recognises(self, head: bytes) -> bool:

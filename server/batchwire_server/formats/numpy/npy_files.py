@@ -13,7 +13,7 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, destination, runs
 from batchwire_server.base.source import Origin
-from batchwire_server.formats import Format, ShardsByColumn
+from batchwire_server.formats import Detection, Format, ShardsByColumn
 from batchwire_server.formats.capabilities import TakeRegion
 from batchwire_server.formats.files import PATH, PATH_BYTES, paths_of
 from batchwire_server.formats.numpy.dtypes import common_dtype, convert, has_text, invalid_text, native_dtype
@@ -30,8 +30,7 @@ _PROOF_FILES, _PROOF_BYTES = 100_000, 128 * limits.KIB
 
 
 class NpyFilesFormat(Format):
-    name, title, variant_of = "npy-files", "npy", "npy"
-    pairs, has_headers = True, False
+    name, title, detection, has_headers = "npy-files", "npy", Detection(variant_of="npy"), False
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         return Shard(entry, {}, "")

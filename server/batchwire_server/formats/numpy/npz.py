@@ -11,7 +11,7 @@ import xxhash
 from batchwire import DataError, LimitExceeded
 from batchwire._shared.columns import unknown_column
 from batchwire_server.base import limits
-from batchwire_server.formats import Format
+from batchwire_server.formats import Detection, Format
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.numpy.header import BadArray, NpyHeader, check_size, header_bytes, parse_header
 from batchwire_server.formats.numpy.npy import DIGEST_BYTES, like_samples
@@ -210,8 +210,7 @@ def _section(shard: Shard, wanted: Sequence[str] | None, *, first: bool) -> Arra
 
 class NpzFormat(Format):
     name = title = "npz"
-    extensions = ("npz",)
-    columns_align = False
+    detection, columns_align = Detection(("npz",)), False
     smaller_blocks = "write smaller files, or uncompressed ones in C order"
 
     def recognises(self, head: bytes) -> bool:

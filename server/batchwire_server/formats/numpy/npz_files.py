@@ -11,7 +11,7 @@ from batchwire import DataError, LimitExceeded
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, destination
-from batchwire_server.formats import Format
+from batchwire_server.formats import Detection, Format
 from batchwire_server.formats.files import PATH, FileColumn, FilePerRowReader, paths_of
 from batchwire_server.formats.numpy.dtypes import convert, has_text, invalid_text
 from batchwire_server.formats.numpy.header import load_npy
@@ -32,8 +32,7 @@ _ZIP_ERRORS = (
 
 
 class NpzFilesFormat(Format):
-    name, title, variant_of = "npz-files", "npz", "npz"
-    has_headers = False
+    name, title, detection, has_headers = "npz-files", "npz", Detection(variant_of="npz"), False
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         return Shard(entry, {}, "")

@@ -7,14 +7,14 @@ group's bytes, and `decoding` turns them into parts. They are imported late, sin
 
 from collections.abc import Sequence
 
-from batchwire_server.formats import Format, OpenContext, Reader, Shard, SourceFiles
+from batchwire_server.formats import Detection, Format, OpenContext, Reader, Shard, SourceFiles
 from batchwire_server.formats.parquet.tables import live_files
 from batchwire_server.storage import Entry
 
 
 class ParquetFormat(Format):
     name = title = "parquet"
-    extensions = ("parquet", "parq", "pq")
+    detection = Detection(("parquet", "parq", "pq"))
     partitioned = True
     smaller_blocks = "write smaller row groups"
 

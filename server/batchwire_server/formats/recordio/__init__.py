@@ -6,7 +6,7 @@ choose the rows, and stores what it learns as a `header`. `reading` turns record
 
 from collections.abc import Sequence
 
-from batchwire_server.formats import Format, OpenContext, Reader, Shard
+from batchwire_server.formats import Detection, Format, OpenContext, Reader, Shard
 from batchwire_server.formats.recordio import header
 from batchwire_server.formats.recordio.describing import describe
 from batchwire_server.formats.recordio.framing import MAGIC_BYTES
@@ -16,12 +16,11 @@ from batchwire_server.storage import Entry, File
 
 
 class RecordioFormat(Format):
-    title = "RecordIO"
-    extensions, companion_extensions = ("rec", "recordio"), ("idx",)
-    scans = True
+    title, scans = "RecordIO", True
 
     def __init__(self, name: str, variant_of: str | None = None) -> None:
-        self.name, self.variant_of = name, variant_of
+        self.name = name
+        self.detection = Detection(("rec", "recordio"), companion_extensions=("idx",), variant_of=variant_of)
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(MAGIC_BYTES)

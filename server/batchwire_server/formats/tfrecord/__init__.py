@@ -12,7 +12,7 @@ import xxhash
 
 from batchwire import DataError
 from batchwire_server.base import limits
-from batchwire_server.formats import Format, OpenContext, Reader, Shard
+from batchwire_server.formats import Detection, Format, OpenContext, Reader, Shard
 from batchwire_server.formats.indexed import scanned_header
 from batchwire_server.formats.tfrecord.reading import TfrecordReader
 from batchwire_server.formats.tfrecord.records import CHECKSUM_BYTES, HEAD, BadRecord, features_in, length_in
@@ -21,8 +21,8 @@ from batchwire_server.storage.streams import ByteStream, compression_of, inflate
 
 
 class TfrecordFormat(Format):
-    name, title, extensions = "tfrecord", "TFRecord", ("tfrecord", "tfrecords", "tfrec")
-    compressible = scans = True
+    name, title, scans = "tfrecord", "TFRecord", True
+    detection = Detection(("tfrecord", "tfrecords", "tfrec"), compressible=True)
     smaller_blocks = "write the files uncompressed"
 
     def recognises(self, head: bytes) -> bool:

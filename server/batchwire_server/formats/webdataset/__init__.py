@@ -6,7 +6,7 @@
 
 from collections.abc import Sequence
 
-from batchwire_server.formats import Format, OpenContext, Reader, Shard
+from batchwire_server.formats import Detection, Format, OpenContext, Reader, Shard
 from batchwire_server.formats.webdataset import tar
 from batchwire_server.formats.webdataset.reading import WebDatasetReader
 from batchwire_server.formats.webdataset.scanning import describe
@@ -15,8 +15,8 @@ from batchwire_server.storage.streams import inflated_head
 
 
 class WebDatasetFormat(Format):
-    name, title, extensions = "webdataset", "tar", ("tar", "tgz")
-    compressible = scans = True
+    name, title, scans = "webdataset", "tar", True
+    detection = Detection(("tar", "tgz"), compressible=True)
     smaller_blocks = "decompress the tars"
 
     def recognises(self, head: bytes) -> bool:

@@ -12,7 +12,7 @@ import grpc
 from batchwire import Denied
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.engine.datasets.catalog import Grant
-from batchwire_server.engine.datasets.editions import datasets_asked, maps_in, name_in
+from batchwire_server.engine.datasets.revisions import datasets_asked, maps_in, name_in
 from batchwire_server.storage import is_uri
 
 MISSING = "This server needs a token. Pass Server(token=...), or set $BATCHWIRE_TOKEN."

@@ -13,6 +13,7 @@ from batchwire._shared.errors import InvalidRequest, checking_request
 from batchwire._shared.spec import ReadSpec
 from batchwire._shared.wire import columns_of, data_to_message, open_request
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire.v1 import flight_pb2 as flight
 from batchwire_server.base import limits
 from batchwire_server.config.tables import decode
 from batchwire_server.service.auth.callers import Caller
@@ -21,6 +22,7 @@ from batchwire_server.service.flight.tickets import Ticket, parse_ticket
 from batchwire_server.service.rpc.calls import Calls
 from batchwire_server.service.rpc.servicer import RpcContext, write
 
+_PATH = 1  # the type of a descriptor that is a path
 LISTING_S, LISTED_AT_ONCE = 5.0, 8
 """Datasets that have not opened by then are listed without their schemas."""
 BATCH_BYTES, MOST_ROWS, MOST_VARYING_ROWS = 2 * limits.MIB, 8192, 32
@@ -64,7 +66,7 @@ class _Flight:
         spec = self.ticket.spec
         return encoding.FlightEncoder(spec, self.plan, metadata_of(spec, self.plan)).arrow_schema
 
-    def info(self, descriptor: bytes) -> bytes:
+    def info(self, descriptor: flight.FlightDescriptor) -> bytes:
         spec, keys = self.ticket.spec, self.keys | {"digest": self.plan.digest}
         ranks = spec.world_size or 1
         each: list[dict[str, int]] = [{}]
@@ -74,7 +76,7 @@ class _Flight:
             each = [{"rank": rank} for rank in range(ranks)]
         tickets = [json.dumps(keys | own).encode() for own in each]
         rows = self._rows() if len(each) == ranks and not self.ticket.step else -1
-        return encoding.flight_info(descriptor, self.schema or pa.schema([]), tickets, rows)
+        return _info(descriptor, self.schema or pa.schema([]), tickets, rows)
 
     def _rows(self) -> int:
         """Without fillers."""
@@ -95,24 +97,25 @@ class Describer:
         deadline, turns = asyncio.get_running_loop().time() + LISTING_S, asyncio.Semaphore(LISTED_AT_ONCE)
 
         async def info(name: str) -> bytes:
-            descriptor = encoding.path_descriptor(name)
+            descriptor = flight.FlightDescriptor(type=_PATH, path=[name.encode()])
             with contextlib.suppress(Error, InvalidRequest, TimeoutError):  # GetFlightInfo will say why
                 async with asyncio.timeout_at(deadline), turns:
                     return (await self._open(descriptor, caller)).info(descriptor)
-            return encoding.flight_info(descriptor, pa.schema([]), [], -1)
+            return _info(descriptor, pa.schema([]), [], -1)
 
         for message in await asyncio.gather(*map(info, self._calls.engine.catalog.names(caller.grant))):
             await write(context, message)
 
     async def flight_info(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
-        return await asyncio.to_thread((await self._open(request, caller)).info, request)
+        descriptor = flight.FlightDescriptor.FromString(request)
+        return await asyncio.to_thread((await self._open(descriptor, caller)).info, descriptor)
 
     async def schema(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
-        if (schema := (await self._open(request, caller)).schema) is None:
+        if (schema := (await self._open(flight.FlightDescriptor.FromString(request), caller)).schema) is None:
             raise InvalidRequest("An iterable source has no schema until it is read. DoGet sends it first.")
-        return encoding.schema_result(schema)
+        return flight.SchemaResult(schema=schema.serialize().to_pybytes()).SerializeToString()
 
-    async def _open(self, descriptor: bytes, caller: Caller) -> _Flight:
+    async def _open(self, descriptor: flight.FlightDescriptor, caller: Caller) -> _Flight:
         keys, ticket, by_name = await asyncio.to_thread(_parse, descriptor)
         _, plan = await open_ticket(self._calls, ticket, caller)
         if by_name:
@@ -121,9 +124,19 @@ class Describer:
         return _Flight(keys, ticket, plan)
 
 
-def _parse(descriptor: bytes) -> tuple[dict[str, Any], Ticket, bool]:
+def _info(descriptor: flight.FlightDescriptor, schema: pa.Schema, tickets: list[bytes], rows: int) -> bytes:
+    return flight.FlightInfo(
+        schema=schema.serialize().to_pybytes(),
+        flight_descriptor=descriptor,
+        endpoint=[flight.FlightEndpoint(ticket=flight.Ticket(ticket=ticket)) for ticket in tickets],
+        total_records=rows,
+        total_bytes=-1,
+    ).SerializeToString()
+
+
+def _parse(descriptor: flight.FlightDescriptor) -> tuple[dict[str, Any], Ticket, bool]:
     """A descriptor's keys, the ticket of its first rank, and whether it was only a name."""
-    path, command = encoding.descriptor_in(descriptor)
+    path, command = descriptor.path, descriptor.cmd
     if len(path) == 1 and not command:
         command = json.dumps({"dataset": path[0].decode(errors="replace")}).encode()
     elif path or not command:

@@ -15,10 +15,11 @@ from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.position import Lanes, Position
 from batchwire._shared.wire import first_remix, grain_of, start_message, walk_span
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire.v1 import flight_pb2 as flight
 from batchwire_server.base import limits
 from batchwire_server.service.auth.callers import Authority, Caller
 from batchwire_server.service.flight.describing import Describer, metadata_of, open_ticket
-from batchwire_server.service.flight.encoding import FlightEncoder, ticket_in
+from batchwire_server.service.flight.encoding import FlightEncoder
 from batchwire_server.service.flight.tallies import Tallies, count_chunk
 from batchwire_server.service.flight.tickets import Ticket, parse_ticket
 from batchwire_server.service.rpc.calls import HEARTBEAT, Calls
@@ -50,7 +51,9 @@ class FlightService:
         )
 
     async def _do_get(self, request: bytes, context: RpcContext, caller: Caller) -> None:
-        ticket = await self._off_the_loop(context, lambda: parse_ticket(ticket_in(request)))
+        ticket = await self._off_the_loop(
+            context, lambda: parse_ticket(flight.Ticket.FromString(request).ticket)
+        )
         async with contextlib.aclosing(self._messages(ticket, caller)) as messages:
             async for message in messages:
                 await write(context, message)

@@ -1,15 +1,10 @@
-"""The Arrow Flight messages that the server needs, and chunks in that form."""
+"""Chunks as Arrow Flight's messages."""
 
 import itertools
 import json
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from google.protobuf.empty_pb2 import Empty
-from google.protobuf.unknown_fields import UnknownFieldSet
-from google.protobuf.wrappers_pb2 import BytesValue
 
 from batchwire._shared.columns.chunks import ColumnGroups, added_columns, added_values
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
@@ -17,50 +12,10 @@ from batchwire._shared.frames import field_header
 from batchwire._shared.spec import ReadSpec
 from batchwire._shared.wire import columns_of
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire.v1 import flight_pb2 as flight
 from batchwire_server.base import limits
 
 MESSAGE_BYTES = 2 * limits.GIB - limits.MIB  # protobuf's own bound, less room for the header
-
-_HEADER, _APP_METADATA, _BODY = 2, 3, 1000  # FlightData's field numbers
-_COMMAND, _PATH = 2, 3  # FlightDescriptor's
-_PATH_TYPE = b"\x08\x01"  # its field 1, set to PATH
-_LENGTH_DELIMITED = 2
-
-
-def descriptor_in(request: bytes) -> tuple[list[bytes], bytes]:
-    """A FlightDescriptor's path and its command."""
-    unknown: Any = UnknownFieldSet(Empty.FromString(request))  # the stubs do not let it be iterated
-    fields = [f for f in unknown if f.wire_type == _LENGTH_DELIMITED]
-    commands = [field.data for field in fields if field.field_number == _COMMAND]
-    return [field.data for field in fields if field.field_number == _PATH], b"".join(commands[-1:])
-
-
-def path_descriptor(name: str) -> bytes:
-    return _PATH_TYPE + _field(_PATH, name.encode())
-
-
-def schema_result(schema: pa.Schema) -> bytes:
-    return _field(1, schema.serialize().to_pybytes())
-
-
-def flight_info(descriptor: bytes, schema: pa.Schema, tickets: Sequence[bytes], rows: int) -> bytes:
-    """Its endpoints name no location, which tells a client to use the connection that it has."""
-    endpoints = (_field(3, _field(1, _field(1, ticket))) for ticket in tickets)
-    totals = _integer(4, rows), _integer(5, -1)  # of records and of bytes; -1 is unknown
-    return b"".join([schema_result(schema), _field(2, descriptor), *endpoints, *totals])
-
-
-def _field(number: int, value: bytes) -> bytes:
-    return field_header(number, len(value)) + value
-
-
-def _integer(number: int, value: int) -> bytes:
-    """It is spelt as a length would be, after a tag with no wire type."""
-    return bytes([number << 3]) + field_header(number, value % 2**64)[1:]
-
-
-def ticket_in(request: bytes) -> bytes:
-    return BytesValue.FromString(request).value  # which has the same one field as Flight's Ticket
 
 
 class FlightEncoder:
@@ -111,8 +66,7 @@ class FlightEncoder:
 def _flight_data(message: pa.ipc.Message, app_metadata: bytes = b"") -> bytes:
     body = message.body or b""
     limits.enforce(len(body), MESSAGE_BYTES, "Bytes in one Flight batch", "Lower batch_size.")
-    parts = []
-    for number, value in (_HEADER, message.metadata), (_APP_METADATA, app_metadata), (_BODY, body):
-        if len(value):
-            parts += [field_header(number, len(value)), value]
-    return b"".join(parts)
+    head = flight.FlightData(data_header=message.metadata.to_pybytes(), app_metadata=app_metadata)
+    # The body is appended as one more field, since setting it in the message would copy it twice more.
+    tag = field_header(flight.FlightData.DATA_BODY_FIELD_NUMBER, len(body)) if len(body) else b""
+    return b"".join([head.SerializeToString(), tag, body])

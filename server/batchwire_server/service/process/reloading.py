@@ -13,7 +13,7 @@ from batchwire_server.base import counters, limits
 from batchwire_server.config.loading import Config, load
 from batchwire_server.config.options import OPTIONS
 from batchwire_server.engine.datasets.catalog import Catalog
-from batchwire_server.engine.datasets.editions import maps_in
+from batchwire_server.engine.datasets.revisions import maps_in
 from batchwire_server.python import CodeRegistry
 from batchwire_server.service.auth import rotation
 from batchwire_server.service.auth.tokens import Tokens
@@ -47,7 +47,7 @@ class Definitions:
     def adopt(self, config: Config) -> None:
         """An opening sees all of the old config or all of the new. Streams keep their snapshots."""
         find_code_beside(config)
-        with self.catalog.editions.changing(changed_names(self.config, config)):
+        with self.catalog.revisions.changing(changed_names(self.config, config)):
             # A file that the config has ceased to name may still be in use, or hold tokens that are.
             self.catalog.secrets |= frozenset(config.private_paths())
             self.tokens.adopt(config)

@@ -10,7 +10,7 @@ from batchwire._shared.stages import NOTICEABLE_WAIT, STAGES, slowest_stage
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import counters
 from batchwire_server.engine.datasets.catalog import Catalog, Grant
-from batchwire_server.engine.datasets.editions import datasets_asked, name_in
+from batchwire_server.engine.datasets.revisions import datasets_asked, name_in
 from batchwire_server.engine.streaming.stream import Stream
 from batchwire_server.service.auth.callers import Caller
 

@@ -18,7 +18,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.tracebacks import detached
-from batchwire_server.engine.datasets.editions import datasets_asked, maps_in
+from batchwire_server.engine.datasets.revisions import datasets_asked, maps_in
 from batchwire_server.engine.engine import Engine
 from batchwire_server.engine.streaming.producers import produce
 from batchwire_server.engine.streaming.stream import Outgoing, Stream

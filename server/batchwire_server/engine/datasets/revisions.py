@@ -27,7 +27,7 @@ def name_in(dataset: pb.Dataset) -> str:
     return dataset.sources[0] if len(dataset.sources) == 1 and not dataset.column_sources else ""
 
 
-class Editions:
+class Revisions:
     """Counts how often each named dataset and Map function has been redefined. The `Catalog` has one.
 
     The counts are part of a snapshot's key, so a reload outdates the cached snapshots that it concerns and
@@ -45,7 +45,7 @@ class Editions:
             self._counts.update(names)
             yield
 
-    def steadily(self, data: pb.Data, work: Callable[[tuple[int, ...]], T]) -> T:
+    def retrying(self, data: pb.Data, work: Callable[[tuple[int, ...]], T]) -> T:
         """Does `work` again, whatever came of it, if anything that `data` names was redefined meanwhile."""
         while True:
             before = self._of(data)

@@ -1,7 +1,8 @@
 """What ops keep of each row from one epoch to the next, such as an image's decoded and resized pixels.
 
 Every epoch visits every row, so pushing out old rows for new ones would lose each just before its next use.
-A shelf therefore fills while there is room and then stays as it is, and gives up what it took last first.
+Each stage's *table* of results therefore fills while there is room and then stays as it is, and gives up what
+it took last first.
 """
 
 import threading
@@ -19,12 +20,12 @@ ROW_OVERHEAD_BYTES = 448  # of a row's Python objects
 IDLE_S = 60.0
 """What has not been used for this long gives its room to any job that wants it."""
 FORGOTTEN_S = 1800.0
-"""A shelf that has not been used for this long is emptied, even if nobody wants the room."""
+"""A table that has not been used for this long is emptied, even if nobody wants the room."""
 RETRY_S = 1.0
-"""How long a refusal of room stands, for the shelf that asked and for all that are no smaller."""
+"""How long a refusal of room stands, for the table that asked and for all that are no smaller."""
 
 
-class Shelved(NamedTuple):
+class CachedRow(NamedTuple):
     value: np.ndarray
     beside: bytes
     """The row's small columns, where keeping those too saves reading the row at all."""
@@ -41,33 +42,33 @@ class _Slab:
     rows: list[int] = field(default_factory=list)
 
 
-class Shelf:
+class ResultTable:
     """What one stage has kept of one dataset's rows, by row number. Any thread may call it.
 
     The datasets that use it own it, and its memory goes with the last of them.
     """
 
-    def __init__(self, shelves: "Shelves", replaces: Hashable) -> None:
-        self._shelves, self.replaces = shelves, replaces
-        self._rows: dict[int, Shelved] = {}
+    def __init__(self, cache: "OpCache", replaces: Hashable) -> None:
+        self._cache, self.replaces = cache, replaces
+        self._rows: dict[int, CachedRow] = {}
         self._slabs: list[_Slab] = []
         self.memory_bytes = 0
         self.used_at = time.monotonic()
 
-    def find(self, rows: list[int]) -> list[Shelved | None]:
-        """What is returned stays valid, whatever the shelf gives up afterwards."""
+    def find(self, rows: list[int]) -> list[CachedRow | None]:
+        """What is returned stays valid, whatever the table gives up afterwards."""
         self.used_at = time.monotonic()
         return list(map(self._rows.get, rows))
 
     def has_room(self, nbytes: int) -> bool:
         """Whether a row of this size is worth offering."""
-        with self._shelves.lock:
+        with self._cache.lock:
             return self._slab_for(nbytes + ROW_OVERHEAD_BYTES) is not None
 
     def put(self, row: int, value: np.ndarray, beside: bytes) -> None:
         """Keep a copy, if there is room."""
         cost = value.nbytes + len(beside) + ROW_OVERHEAD_BYTES
-        with self._shelves.lock:
+        with self._cache.lock:
             if row in self._rows or (slab := self._slab_for(cost)) is None:
                 return
             copy = np.ndarray(value.shape, value.dtype, slab.memory, slab.written_bytes)
@@ -75,9 +76,9 @@ class Shelf:
             slab.left_bytes -= cost
         copy[...] = value
         copy.flags.writeable = False
-        with self._shelves.lock:
+        with self._cache.lock:
             if slab.left_bytes >= 0 and row not in self._rows:
-                self._rows[row] = Shelved(copy, beside)
+                self._rows[row] = CachedRow(copy, beside)
                 slab.rows.append(row)
 
     def shrink(self) -> int:
@@ -92,65 +93,65 @@ class Shelf:
     def _slab_for(self, cost: int) -> _Slab | None:
         if self._slabs and self._slabs[-1].left_bytes >= cost:
             return self._slabs[-1]
-        largest = self._shelves.budget.part_bytes
-        # Slabs grow with the shelf, so that a mix's many small shelves hold little that they do not use.
+        largest = self._cache.budget.part_bytes
+        # Slabs grow with the table, so that a mix's many small tables hold little that they do not use.
         nbytes = cost * max(1, min(self.memory_bytes // 2, largest) // cost)
-        if cost > largest or not self._shelves.grant(self, nbytes):
+        if cost > largest or not self._cache.grant(self, nbytes):
             return None
         self._slabs.append(_Slab(np.empty(nbytes, np.uint8), nbytes))
         self.memory_bytes += nbytes
         return self._slabs[-1]
 
 
-class Shelves:
-    """All the shelves. The block cache owns it and shares its lock, since both draw on the same memory."""
+class OpCache:
+    """All the tables. The block cache owns it and shares its lock, since both draw on the same memory."""
 
     def __init__(self, budget: Budget, lock: threading.Lock, clear_blocks: Callable[[int], int]) -> None:
         """`clear_blocks` evicts spare blocks towards a number of bytes, and returns what blocks then hold."""
         self.budget, self.lock, self._clear_blocks = budget, lock, clear_blocks
-        self._shelves: weakref.WeakValueDictionary[Hashable, Shelf] = weakref.WeakValueDictionary()
+        self._tables: weakref.WeakValueDictionary[Hashable, ResultTable] = weakref.WeakValueDictionary()
         self._sweeping = False
         self._refused_until, self._refused_bytes = 0.0, 0
 
-    def shelf(self, key: Hashable, replaces: Hashable = None) -> Shelf:
-        """Equal keys share a shelf. `replaces` names a dataset whose blocks are worth less than it is."""
+    def table_for(self, key: Hashable, replaces: Hashable = None) -> ResultTable:
+        """Equal keys share a table. `replaces` names a dataset whose blocks are worth less than it is."""
         with self.lock:
-            return self._shelves.setdefault(key, Shelf(self, replaces))
+            return self._tables.setdefault(key, ResultTable(self, replaces))
 
     # The rest is called under the lock.
 
     @property
     def memory_bytes(self) -> int:
-        return sum(shelf.memory_bytes for shelf in self._shelves.values()) if self._shelves else 0
+        return sum(table.memory_bytes for table in self._tables.values()) if self._tables else 0
 
     def replaced(self) -> set[Hashable]:
-        """The datasets whose blocks should give way to the shelves in use."""
+        """The datasets whose blocks should give way to the tables in use."""
         since = time.monotonic() - IDLE_S
-        return {shelf.replaces for shelf in self._shelves.values() if shelf.used_at > since}
+        return {table.replaces for table in self._tables.values() if table.used_at > since}
 
-    def grant(self, asker: Shelf, nbytes: int) -> bool:
-        """Find room for a slab: from what is idle or spare, or else from shelves larger than the asker."""
+    def grant(self, asker: ResultTable, nbytes: int) -> bool:
+        """Find room for a slab: from what is idle or spare, or else from tables larger than the asker."""
         if time.monotonic() < self._refused_until and asker.memory_bytes >= self._refused_bytes:
             return False
-        limit = self.budget.shelf_limit - nbytes
+        limit = self.budget.op_cache_limit - nbytes
         limit -= self._clear_blocks(limit - self.memory_bytes)
         self.shrink_to(limit, idle_s=IDLE_S)
-        # By a margin of a slab, or two shelves of about one size would take the same room back and forth.
+        # By a margin of a slab, or two tables of about one size would take the same room back and forth.
         floor_bytes = asker.memory_bytes + nbytes + self.budget.part_bytes
         if self.shrink_to(limit, floor_bytes=floor_bytes) > limit:
             self._refused_until, self._refused_bytes = time.monotonic() + RETRY_S, asker.memory_bytes
             return False
         if not self._sweeping:
             self._sweeping = True
-            threading.Thread(target=self._sweep, name="shelves", daemon=True).start()
+            threading.Thread(target=self._sweep, name="op cache", daemon=True).start()
         return True
 
     def shrink_to(self, limit: int, *, idle_s: float = 0.0, floor_bytes: int = 0) -> int:
         """The largest give way first, of those idle so long and above the floor. Returns what all hold."""
         total, since = self.memory_bytes, time.monotonic() - idle_s
-        able = [shelf for shelf in self._shelves.values() if shelf.used_at <= since or not idle_s]
+        able = [table for table in self._tables.values() if table.used_at <= since or not idle_s]
         while total > limit and able:
-            largest = max(able, key=lambda shelf: shelf.memory_bytes)
+            largest = max(able, key=lambda table: table.memory_bytes)
             if largest.memory_bytes <= floor_bytes:
                 break
             total -= largest.shrink()

@@ -9,7 +9,7 @@ uploads do. An invertible Bloom filter finds those. Each file's key is XORed int
 difference between the job's cells and the listing's holds the further files alone, and these can be peeled
 out one by one.
 
-A census only proposes files. What it proposes is served only if it has the job's `Identity`.
+A `FileSet` only proposes files. What it proposes is served only if it has the job's `Identity`.
 """
 
 import base64
@@ -28,7 +28,7 @@ _PACKED = struct.Struct(f"<q{_TABLES * _CELLS * 4}s")
 
 
 @dataclass(frozen=True)
-class Census:
+class FileSet:
     """A summary of a set of files, by which it can be picked out of a larger set."""
 
     newest_ns: int
@@ -37,14 +37,14 @@ class Census:
     """The low four bytes of each file's key. They are too many for `str`, and travel beside it."""
 
     @classmethod
-    def of(cls, listings: Sequence[Listing]) -> "Census":
+    def of(cls, listings: Sequence[Listing]) -> "FileSet":
         times = [entry.file.modified_ns for listing in listings for _, entry in listing.places()]
         times += [listing.changed_ns for listing in listings]
         keys = _keys(listings)
         return cls(max(times, default=0), _tabulate(keys).tobytes(), keys.astype("<u4").tobytes())
 
     @classmethod
-    def parse(cls, text: str, file_keys: bytes) -> "Census":
+    def parse(cls, text: str, file_keys: bytes) -> "FileSet":
         """Raises `ValueError` unless the text is from `str`."""
         if len(packed := base64.urlsafe_b64decode(text)) != _PACKED.size or len(file_keys) % 4:
             raise ValueError("It has the wrong length.")
