@@ -168,7 +168,7 @@ def test_integers_that_became_floats_in_one_shard_can_be_cast(server, tmp_path):
     data = Dataset(tmp_path, ops=[ops.Cast("n", "float64")])
     np.testing.assert_array_equal(read_all(data, server=server)["n"], [1, 2, 3, 4, np.nan, 6])
     write(tmp_path / "0.parquet", n=[2**53 + 1])
-    with pytest.raises(DataError, match="9007199254740993"):
+    with pytest.raises(DataError, match=r"Column 'n' of .*0.parquet.* not in range"):
         read_all(data, server=server)
 
 

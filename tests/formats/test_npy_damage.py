@@ -106,7 +106,7 @@ def read_every_way(source, **options):
         reader = opened(source, **options).reader
         if reader.layout.rows > 1000 or reader.layout.row_bytes > 1 << 20:  # as an empty axis allows
             return None
-        if reader.random_access:
+        if reader.layout.random_access:
             with contextlib.suppress(batchwire.Error):
                 reader.take(np.arange(reader.layout.rows)[::-1], {})
         return columns_of(reader, 40)

@@ -98,6 +98,6 @@ def test_crop_reads_regions_only_once_all_samples_prove_to_have_one_shape(tmp_pa
         samples[5] = samples[5].reshape(300, 200)
         np.save(tmp_path / "5.npy", samples[5])
     options = {"format": "npy-files", "ops": [ops.Crop("data", (10, 20), start=(3, 4))]}
-    assert opened(tmp_path, ragged={"data"}, **options).reader.region_saves("data", (10, 20)) == alike
+    assert bool(opened(tmp_path, ragged={"data"}, **options).reader.region("data", (10, 20))) == alike
     found = read_all(Dataset(tmp_path, **options), shuffle=True, server=server)["data"]
     assert np.array_equal(found, [sample[3:13, 4:24] for sample in samples])

@@ -90,7 +90,7 @@ def test_arrays_round_trip(tmp_path_factory, dtype, shape, shards, kind, part_by
     assert reader.layout.rows == sum(map(len, written))
     assert [column.name for column in reader.columns] == list(expected)
     ways = [parts_of(reader, part_bytes)]
-    if reader.random_access:
+    if reader.layout.random_access:
         rows = rng.permutation(reader.layout.rows)
         out = {c.name: np.ones((len(rows), *c.shape), c.dtype) for c in reader.columns}
         taken = reader.take(rows, out)
@@ -117,7 +117,11 @@ def test_an_array_larger_than_a_slab_streams_in_small_parts(
         save(file, array)
     reader = opened(request.getfixturevalue("bucket").put(path) if where == "s3" else path).reader
     parts = [next(iter(part.values())) for part in parts_of(reader, 14_000)]
-    assert reader.layout.sequential == (order == "F" or save is np.savez_compressed) != reader.random_access
+    assert (
+        reader.layout.sequential
+        == (order == "F" or save is np.savez_compressed)
+        != reader.layout.random_access
+    )
     assert max(part.nbytes for part in parts) == 14_000
     assert np.array_equal(np.concatenate(parts), array)
 
@@ -166,16 +170,18 @@ def volumes(tmp_path_factory):
 def test_a_region_equals_numpys_slice_and_saves_what_it_says(volumes, kind, shape):
     folder, array = volumes
     reader = opened(folder / kind, format="npy-files" if kind == "npy-files" else None).reader
+    if (take := reader.region("data", shape)) is None:
+        assert shape[0] > 6
+        return
     rows = np.array([3, 0, 1, 3])
     starts = np.random.default_rng(shape).integers(0, np.subtract(array.shape[1:], shape) + 1, (4, 3))
     before = counters.totals()["local_bytes"]
-    regions = reader.take_region("data", rows, starts, shape)
+    regions = take(rows, starts)
     read = counters.totals()["local_bytes"] - before
     assert regions.dtype == array.dtype
     for row, start, region in zip(rows, starts, regions, strict=True):
         assert np.array_equal(region, array[row][tuple(map(slice, start, start + shape))])
-    assert not reader.region_saves("data", shape) or read <= array.nbytes * 0.51
-    assert reader.region_saves("data", shape) or shape[0] > 6
+    assert read <= array.nbytes * 0.51
 
 
 def test_a_region_of_a_sample_with_another_shape_but_the_same_size_is_refused(tmp_path):
@@ -183,5 +189,5 @@ def test_a_region_of_a_sample_with_another_shape_but_the_same_size_is_refused(tm
     np.save(tmp_path / "1.npy", np.zeros((300, 200)))
     reader = opened(tmp_path, format="npy-files").reader
     with pytest.raises(BadRows) as caught:
-        reader.take_region("data", np.array([0, 1]), np.zeros((2, 2), np.int64), (5, 5))
+        reader.region("data", (5, 5))(np.array([0, 1]), np.zeros((2, 2), np.int64))
     assert list(caught.value.causes) == [1]

@@ -75,7 +75,7 @@ def test_megatrons_rows_cross_shards_and_keep_their_random_access(server, tmp_pa
     np.testing.assert_array_equal(found[: len(expected)], expected)
     rest = tokens[len(expected) * (stride or 8) :].tolist()
     assert found[len(expected) :].tolist() == ([rest + [0] * (8 - len(rest))] if remainder else [])
-    assert opened(data).reader.random_access
+    assert opened(data).reader.layout.random_access
 
 
 def test_flat_arrays_lose_no_more_than_a_hundredth_unless_told_how(server, tmp_path):

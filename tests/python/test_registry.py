@@ -40,7 +40,7 @@ def test_configured_factories_and_functions_get_their_arguments(registry):
     registry.add("rows", Code("indexable", target=f"{SOURCES}:squares", arguments={"length": 4}, workers=1))
     registry.add("scale", Code("map", target=f"{SOURCES}:scale", arguments={"factor": 10}, workers=1))
     source = registry.indexable("rows", None, frozenset(), Progress())
-    rows = source.take(np.array([3, 1, 3]), context(3), {})
+    rows = source.take(np.array([3, 1, 3]), {}, context(3))
     stage = bind_map(registry, "scale", source, rows, 3)
     assert stage.apply(rows, context(3), {})["i"].tolist() == [90, 10, 90]
     with pytest.raises(NotFound, match="no Python iterable named 'rows'"):
@@ -73,7 +73,7 @@ def test_rows_travel_through_files_where_there_is_no_memfd(registry, monkeypatch
     monkeypatch.setattr("os.memfd_create", absent, raising=False)
     big = np.arange(2_000_000).reshape(10, -1)
     source = open_rows(registry, Rows(10, lambda i: {"x": big[i], "blob": bytes([i]) * 300_000}))
-    rows = source.take(np.arange(10), context(10), {})
+    rows = source.take(np.arange(10), {}, context(10))
     registry.add("same", Code("map", dump_code(lambda row, rng: row), workers=1))
     stage = bind_map(registry, "same", source, rows, 10)
     rows = stage.apply(rows, context(10), {})
@@ -83,14 +83,14 @@ def test_rows_travel_through_files_where_there_is_no_memfd(registry, monkeypatch
 
 def test_a_slow_take_shows_progress_and_once_cancelled_frees_its_worker_and_its_buffer(registry):
     source = open_rows(registry, Rows(10_000, lambda i: time.sleep(0.01) or with_pid(i)))
-    before = source.take(np.array([0]), context(), {})["pid"]
+    before = source.take(np.array([0]), {}, context())["pid"]
     slow, out = context(10_000), {"i": np.full(10_000, -1)}
     with ThreadPoolExecutor(1) as threads:
-        taking = threads.submit(source.take, np.arange(10_000), slow, out)
+        taking = threads.submit(source.take, np.arange(10_000), out, slow)
         eventually(lambda: slow.progress.ticks > 2)
         slow.progress.cancelled = True
         assert isinstance(taking.exception(), Cancelled)
-    assert source.take(np.array([0]), context(), {})["pid"] == before
+    assert source.take(np.array([0]), {}, context())["pid"] == before
     assert (out["i"] == -1).all()
 
 
@@ -98,12 +98,12 @@ def test_a_hung_take_shows_no_progress_while_others_do(registry, tmp_path):
     source = open_rows(registry, Rows(3, lambda i: hang(tmp_path) if i == 1 else i), workers=2)
     hung = context()
     with ThreadPoolExecutor(1) as threads:
-        taking = threads.submit(source.take, np.array([1]), hung, {})
+        taking = threads.submit(source.take, np.array([1]), {}, hung)
         eventually(lambda: list(tmp_path.iterdir()))
         time.sleep(0.2)
         ticks = hung.progress.ticks
         for _ in range(20):
-            assert source.take(np.array([2]), context(), {})["data"].tolist() == [2]
+            assert source.take(np.array([2]), {}, context())["data"].tolist() == [2]
             time.sleep(0.01)
         assert hung.progress.ticks == ticks
         registry.close()

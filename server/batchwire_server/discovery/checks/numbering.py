@@ -168,7 +168,7 @@ def _starts_late(run: _Run, spelt: list[str], numbers: set[int]) -> bool:
         return True
     padded = name[0] == "0"
     if _PIECE_WORD.search(run.before):
-        return first > 1 and (padded or first < 1000)  # not a year
+        return first > 1 and (padded or first <= len(numbers))
     counts = (padded and len(name) > 2) or (bool(run.before) and bool(_SHARD_WORD.search(run.before)))
     return counts and 1 < first <= len(numbers)
 

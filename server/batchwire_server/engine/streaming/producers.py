@@ -23,10 +23,10 @@ from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.engine.sources.in_memory import InMemory
 from batchwire_server.engine.streaming.body import Places, body_bytes
 from batchwire_server.engine.streaming.chunk_build import COPIES, RowTask
-from batchwire_server.engine.streaming.spans import batching_of, steps_of
+from batchwire_server.engine.streaming.spans import batching_of, order_of, steps_of
 from batchwire_server.engine.streaming.stream import Cost, Stream
 from batchwire_server.engine.streaming.window_keeper import WindowKeeper
-from batchwire_server.order import ORDERS, Draw, DrawnRows, MixedRows, SpanSteps, Window
+from batchwire_server.order import Draw, DrawnRows, MixedRows, SpanSteps, Window
 
 SLACK = 1.5
 """How far a chunk may overshoot its aim before it is cut. Cutting means drawing its rows again."""
@@ -34,7 +34,7 @@ SLACK = 1.5
 
 def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
     """Runs on the stream's own thread, until the stream ends."""
-    batching_of(start)
+    batching_of(start)  # so that a malformed request opens nothing
     snapshot = stream.engine.snapshots.open(start.data, grant, stream.progress, start.digest, start.file_keys)
     if isinstance(snapshot, IterableSnapshot):
         IterableProducer(stream, start, snapshot).run()
@@ -52,7 +52,7 @@ class Producer:
 
     def __init__(self, stream: Stream, start: pb.Start) -> None:
         self._stream, self._seed, self._batching = stream, start.seed, batching_of(start)
-        self._keys = ORDERS[start.order_version].keys
+        self._keys = order_of(start).keys
 
     def _context(self, epoch: int, source: int | np.ndarray, occurrences: np.ndarray) -> RowContext:
         keys = self._keys(self._seed, epoch, source, occurrences)

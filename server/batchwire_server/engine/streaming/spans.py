@@ -10,11 +10,6 @@ from batchwire_server.order import ORDERS, Batching, Order, SpanSteps
 
 def batching_of(start: pb.Start) -> Batching:
     require_protocol("client", start.data.protocol, start.data.release)
-    if start.order_version not in ORDERS:
-        raise InvalidRequest(
-            f"The client asks for order version {start.order_version}, and this server has "
-            f"{', '.join(map(str, ORDERS))}."
-        )
     if not start.batch_size or start.rank >= start.world_size:
         raise InvalidRequest("A Read needs a batch_size of at least 1, and a rank below its world_size.")
     batching = Batching(
@@ -33,6 +28,15 @@ def batching_of(start: pb.Start) -> Batching:
         "Lower batch_size.",
     )
     return batching
+
+
+def order_of(start: pb.Start) -> type[Order]:
+    if start.order_version not in ORDERS:
+        raise InvalidRequest(
+            f"The client asks for order version {start.order_version}, and this server has "
+            f"{', '.join(map(str, ORDERS))}."
+        )
+    return ORDERS[start.order_version]
 
 
 def steps_of(span: pb.Span, order: Order, batching: Batching, seed: int) -> SpanSteps:
