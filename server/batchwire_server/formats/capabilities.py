@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
+from batchwire._shared.columns import Rows
 from batchwire_server.formats.placement import Placement
 from batchwire_server.formats.reader import Reader
 
@@ -76,6 +77,31 @@ class HasColumnCosts(Protocol):
 class Columnar(Protocol):
     def narrowed(self, names: Sequence[str]) -> Reader:
         """A reader of only these of its columns, for `read`."""
+
+
+NumberedParts: TypeAlias = Iterator[tuple[int, Rows]]
+"""Runs of a section's rows, ascending, each with the number that its first has in the section."""
+
+
+@runtime_checkable
+class ReadsPages(Protocol):
+    """For the block cache, where a shuffle's blocks are smaller than a sequential section."""
+
+    def read_pages(
+        self, section: int, starts: np.ndarray, stops: np.ndarray, part_bytes: int
+    ) -> NumberedParts | None:
+        """Runs that cover these ascending ranges of a section's rows. None if it can only be read whole."""
+
+
+@runtime_checkable
+class HasPages(Protocol):
+    """For choosing the size of those blocks."""
+
+    def page_rows(self, section: int) -> int:
+        """About the fewest rows that `read_pages` decodes. 0 if it would give None."""
+
+    def stored_bytes(self, section: int) -> Mapping[str, int]:
+        """By column."""
 
 
 TakeRegion: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -121,6 +121,16 @@ class SpanSteps(Protocol):
 
 
 @dataclass(frozen=True)
+class SortedRuns:
+    """What a sample shows of data that is sorted by class."""
+
+    rows: int
+    """How many neighbouring rows have one class, on average."""
+    page_rows: int
+    """The rows that can be read without the rest of their sequential section. 0 if none can."""
+
+
+@dataclass(frozen=True)
 class OrderInputs:
     """What the later versions know of a snapshot, besides its layouts."""
 
@@ -130,6 +140,7 @@ class OrderInputs:
     """For each of those. Sources with equal keys take their blocks in the same sequence."""
     row_shares: RowShares | None = None
     """For a weighted shuffle."""
+    sorted_runs: SortedRuns | None = None
 
 
 class Order(ABC):
@@ -174,8 +185,16 @@ class Order(ABC):
 
 
 ORDERS: Registry[int, type[Order]] = Registry(
-    {1: "order.v1.order:OrderV1", 2: "order.v2.order:OrderV2", 3: "order.v3.order:OrderV3"}
+    {
+        1: "order.v1.order:OrderV1",
+        2: "order.v2.order:OrderV2",
+        3: "order.v3.order:OrderV3",
+        4: "order.v4.order:OrderV4",
+    }
 )
 
-NEW_JOBS: dict[OrderName, int] = {"plain": 1, "mix": 1, "named mix": 2, "weighted": 3}
-"""The version that a new job gets, by the name of the order that its data asks for."""
+NEW_JOBS: dict[str, int] = {"plain": 1, "mix": 1, "named mix": 2, "weighted": 3, "sorted": 4}
+"""The version that a new job gets, by the name of the order that its data asks for.
+
+A "plain" dataset whose shuffle leaves the blocks to the server is "sorted", if its rows prove to be.
+"""

@@ -18,6 +18,8 @@ from batchwire_server.formats.capabilities import (
     ColumnCost,
     HasLengths,
     HasRegions,
+    NumberedParts,
+    ReadsPages,
     TakeRegion,
     column_costs,
 )
@@ -102,6 +104,25 @@ class SubsetReader(SubsetSource, Reader):
                 if not self.layout.random_access:
                     raise
         yield from super().read_parts(section, start, stop, part_bytes)
+
+    def read_pages(
+        self, section: int, starts: np.ndarray, stops: np.ndarray, part_bytes: int
+    ) -> NumberedParts | None:
+        ours, theirs = self.layout.section_starts[section], self.inner.layout.section_starts[section]
+        firsts, lasts = (self.subset.rows(ours + rows) - theirs for rows in (starts, stops - 1))
+        parts = (
+            self.inner.read_pages(section, firsts, lasts + 1, part_bytes)
+            if isinstance(self.inner, ReadsPages)
+            else None
+        )
+
+        def kept(parts: NumberedParts) -> NumberedParts:
+            every = self.subset.mask(section, 0, int(self.inner.layout.section_rows[section]))
+            for first, part in parts:
+                mask = every[first : first + len(part[self.columns[0].name])]
+                yield int(every[:first].sum()), {name: _where(values, mask) for name, values in part.items()}
+
+        return parts and kept(parts)
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
         return super().sizes(starts, stops) if self.layout.random_access else None

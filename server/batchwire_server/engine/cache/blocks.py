@@ -2,7 +2,8 @@
 
 A block that a window needs is *pinned*: it stays, in memory if there is room and on disk if not.
 Any other block stays in memory until the room is wanted, least recently used first. When that
-is not enough, idle streams unpin theirs.
+is not enough, idle streams unpin theirs. A *spent* block, which is unlikely to be read again, goes as soon as
+any other loads, so that the new one gets its pages: fresh ones cost as much as filling them.
 
 What ops keep, in the `op_cache`, has the memory that blocks leave. It gives way to every block that a job may
 still want, and outlasts only *spare* ones: those of jobs that have ended, and local ones that it replaces.
@@ -15,7 +16,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from batchwire import LimitExceeded
 from batchwire_server.base import allocator, counters
@@ -38,10 +39,10 @@ class BlockLoader(Protocol):
     buckets: frozenset[str] | None
     """Those that loading waits for."""
 
-    def parts(self, number: int, spill: Callable[[Part], Part]) -> Iterator[Part]:
-        """Reads the block of this number. `spill` puts aside what it will need again."""
+    def parts(self, name: Any, spill: Callable[[Part], Part]) -> Iterator[Part]:
+        """Reads the block of this name. `spill` puts aside what it will need again."""
 
-    def scratch_bytes(self, number: int) -> int:
+    def scratch_bytes(self, name: Any) -> int:
         """The memory that reading it takes meanwhile."""
 
 
@@ -49,7 +50,7 @@ class BlockLoader(Protocol):
 class Block:
     """One entry of the `BlockCache`, which changes it only under its lock. Holds wait for `done`."""
 
-    key: tuple[Hashable, int]
+    key: tuple[Hashable, Any]
     expected_bytes: int
     """A guess until it is loaded, and then its real size."""
     owner: object = None
@@ -67,8 +68,10 @@ class BlockCache:
 
     def __init__(self, budget: Budget, spill: Spill) -> None:
         self.budget, self._spill = budget, spill
-        self._blocks: dict[tuple[Hashable, int], Block] = {}
+        self._blocks: dict[tuple[Hashable, Any], Block] = {}
         self._unpinned: OrderedDict[Block, float] = OrderedDict()  # and since when
+        self._spent: dict[Block, None] = {}
+        """Those of the unpinned that are spent, the oldest first."""
         self._block_bytes = self._pinned_bytes = 0
         self.idle_streams = IdleStreams()
         self._lock = threading.Lock()
@@ -80,12 +83,12 @@ class BlockCache:
         with self._lock:
             return self._block_bytes + self.op_cache.memory_bytes
 
-    def fits(self, dataset: Hashable, numbers: Sequence[int], sizes: Sequence[int], owner: object) -> bool:
+    def fits(self, dataset: Hashable, names: Sequence[Hashable], sizes: Sequence[int], owner: object) -> bool:
         """Whether memory could hold these blocks beside all that must stay pinned."""
         with self._lock:
             wanted = 0
-            for number, size in zip(numbers, sizes, strict=True):
-                block = self._blocks.get((dataset, number))
+            for name, size in zip(names, sizes, strict=True):
+                block = self._blocks.get((dataset, name))
                 wanted += size if block is None else 0 if block.pins else block.expected_bytes
         if wanted > self.budget.shared_bytes:
             return False
@@ -96,7 +99,7 @@ class BlockCache:
     def pin(
         self,
         dataset: Hashable,
-        numbers: Sequence[int],
+        names: Sequence[Hashable],
         sizes: Sequence[int],
         loader: BlockLoader,
         pool: FairPool,
@@ -105,12 +108,13 @@ class BlockCache:
         """Pin blocks, and load those that are missing in this order, once for all who want them."""
         blocks, missing = [], []
         with self._lock:
-            for number, size in zip(numbers, sizes, strict=True):
-                if (block := self._blocks.get((dataset, number))) is None:
-                    block = self._blocks[dataset, number] = Block((dataset, number), size)
+            for name, size in zip(names, sizes, strict=True):
+                if (block := self._blocks.get((dataset, name))) is None:
+                    block = self._blocks[dataset, name] = Block((dataset, name), size)
                     missing.append(block)
                 elif not block.pins:
                     self._unpinned.pop(block, None)
+                    self._spent.pop(block, None)
                     counters.add("cache_hits")
                 self._pinned_bytes += 0 if block.pins else block.expected_bytes
                 block.pins += 1
@@ -121,13 +125,14 @@ class BlockCache:
             pool.submit(owner, functools.partial(self._load, block, loader), waits_for=loader.buckets)
         return blocks
 
-    def unpin(self, blocks: Sequence[Block]) -> None:
+    def unpin(self, blocks: Sequence[Block], spent: Sequence[Block] = ()) -> None:
         with self._lock:
             for block in blocks:
                 block.pins -= 1
                 if not block.pins:
                     self._pinned_bytes -= block.expected_bytes
                     self._settle(block)
+            self._spent.update((block, None) for block in spent if block in self._unpinned)
 
     def make_room(self, buffer_bytes: int = 0, owner: object = None) -> bool:
         """Evict blocks for a new outgoing buffer. False if the budget has no room for it even so."""
@@ -156,15 +161,16 @@ class BlockCache:
             reclaimed = self.idle_streams.reclaim(owner)  # if not, another thread may just have done so
 
     def _load(self, block: Block, loader: BlockLoader) -> None:
-        parts, number, real_bytes = [], block.key[1], 0
+        parts, name, real_bytes = [], block.key[1], 0
         try:
             if self._abandon(block):
                 return
-            with loader.scratch.borrow(loader.scratch_bytes(number), loader.buckets):
+            with loader.scratch.borrow(loader.scratch_bytes(name), loader.buckets):
                 if self._abandon(block):
                     return
+                self._evict_spent(block.expected_bytes)
                 self.make_room(owner=block.owner)
-                for part in loader.parts(number, functools.partial(self._spilled, block)):
+                for part in loader.parts(name, functools.partial(self._spilled, block)):
                     real_bytes += part.memory_bytes
                     parts.append(self._kept(block, part))
                     del part  # before the next is decoded
@@ -181,6 +187,13 @@ class BlockCache:
                 block.expected_bytes, block.owner = real_bytes, None
                 block.done.set()
                 self._settle(block)
+
+    def _evict_spent(self, nbytes: int) -> None:
+        with self._lock:
+            while nbytes > 0 and self._spent:
+                del self._unpinned[block := next(iter(self._spent))]
+                nbytes -= block.memory_bytes
+                self._forget(block)
 
     def _kept(self, block: Block, part: Part) -> Part:
         """The part in memory if room can be found there, or else on disk."""
@@ -250,5 +263,6 @@ class BlockCache:
     def _forget(self, block: Block) -> None:
         if self._blocks.get(block.key) is block:
             del self._blocks[block.key]
+        self._spent.pop(block, None)
         self._block_bytes -= block.memory_bytes
         block.memory_bytes = 0

@@ -1,14 +1,19 @@
-"""Decoding one block within the budget. A wide table is decoded in *bands* of a few columns each."""
+"""Decoding one block within the budget.
+
+A block is some ranges of one section's rows, and as a rule just one. A wide table is decoded in *bands* of a
+few columns each.
+"""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from batchwire._shared.columns import Rows
 from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire_server.base.limits import MIB
-from batchwire_server.base.rows import runs
-from batchwire_server.base.source import Source, stored_bytes
+from batchwire_server.base.rows import MarkedRows, causes_of, runs
+from batchwire_server.base.source import Source, counted, stored_bytes
 from batchwire_server.engine.cache.budget import Budget
 from batchwire_server.engine.cache.parts import Gatherer, Part
 from batchwire_server.formats.capabilities import Columnar, ColumnCost, column_costs
@@ -18,8 +23,19 @@ SCRATCH_PARTS = 3  # stored bytes, decoded columns and packed records
 LEAST_BAND_BYTES = 16 * MIB  # however small the budget
 
 
-def scratch_bytes(reader: Source, section: int, start: int, stop: int, budget: Budget) -> int:
+class BlockRows(NamedTuple):
+    """Where a block's rows are stored."""
+
+    reader: Source
+    section: int
+    starts: np.ndarray
+    stops: np.ndarray
+    """Ascending, and counted from the section's start."""
+
+
+def scratch_bytes(block: BlockRows, budget: Budget) -> int:
     """The memory that `decode` takes meanwhile."""
+    reader, section, start, stop = block.reader, block.section, block.starts[0], block.stops[-1]
     part_bytes, base = budget.part_bytes, reader.layout.section_starts[section]
     block_bytes = int(stored_bytes(reader, np.array([base + start]), np.array([base + stop]))[0])
     if not reader.layout.sequential:
@@ -35,7 +51,40 @@ def scratch_bytes(reader: Source, section: int, start: int, stop: int, budget: B
     return SCRATCH_PARTS * min(block_bytes, part_bytes) + min(block_bytes, PARTS_FETCHED * part_bytes) + pages
 
 
-def decode(
+def decode(block: BlockRows, budget: Budget, spill: Callable[[Part], Part]) -> NumberedParts:
+    """Raises unless the parts hold exactly the block's rows."""
+    reader, section, starts, stops = block
+    base, start, stop = int(reader.layout.section_starts[section]), int(starts[0]), int(stops[-1])
+    parts = None
+    if reader.layout.sequential:
+        start, stop = 0, int(reader.layout.section_rows[section])
+        if isinstance(reader, ReadsPages) and (stops - starts).sum() < stop:
+            parts = reader.read_pages(section, starts, stops, budget.part_bytes)
+    if parts is None:
+        whole = counted(reader, _read(reader, section, start, stop, budget, spill), base + start, base + stop)
+        parts = ((first - base, rows) for first, rows in whole)
+    left = int((stops - starts).sum())
+    for first, rows in parts:
+        end = first + len(rows[reader.columns[0].name])
+        for start, stop in zip(
+            starts.clip(first, end).tolist(), stops.clip(first, end).tolist(), strict=True
+        ):
+            if start < stop:
+                left -= stop - start
+                yield start, rows if stop - start == end - first else _cut(rows, start - first, stop - first)
+        del rows  # before the next part is decoded
+    if left:
+        raise IndexError("A reader's pages do not cover the rows asked for.")
+
+
+def _cut(rows: Rows, start: int, stop: int) -> Rows:
+    """`Part.pack` copies Arrow's arrays, but may keep numpy's as they are."""
+    causes = {at - start: cause for at, cause in causes_of(rows).items() if start <= at < stop}
+    cut = {name: values[start:stop] for name, values in rows.items()}
+    return MarkedRows({n: v.copy() if isinstance(v, np.ndarray) else v for n, v in cut.items()}, causes)
+
+
+def _read(
     reader: Source, section: int, start: int, stop: int, budget: Budget, spill: Callable[[Part], Part]
 ) -> Iterator[Rows]:
     """As `Source.read_parts`. Each band is decoded to disk in turn, and they are then read back side by

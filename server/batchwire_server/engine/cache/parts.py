@@ -14,6 +14,7 @@ from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.columns.ragged import decode_ragged
 from batchwire_server.base import counters, kernel
 from batchwire_server.base.kernel.varying import PLACE, RowCodec, codec_for
+from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import BadRows, Destinations, causes_of, destination, groups
 from batchwire_server.engine.cache.row_sizes import size_changes
 from batchwire_server.engine.cache.spill import Spill, SpillExtent, in_page_cache
@@ -59,6 +60,8 @@ class Part:
         if codec := _codec(groups):
             others, places = codec.pack(others)
             dense.append(kernel.as_bytes(places))
+        elif others is not None and others.get_total_buffer_size() > 2 * others.nbytes + MIB:
+            others = others.take(np.arange(count))  # or a few rows would keep all their neighbours in memory
         return cls(start, count, kernel.interleave(dense, count), others, sizes, causes_of(rows))
 
     @property
@@ -133,7 +136,7 @@ class Gatherer:
 
     def __init__(self, groups: ColumnGroups, parts: Sequence[Part], most_mapped_bytes: int = 0) -> None:
         """`most_mapped_bytes` bounds the spilled rows that are read through maps, unless they are small."""
-        self._groups, self._parts = groups, sorted(parts, key=operator.attrgetter("start"))
+        self._groups, self._parts = groups, _without_covered(parts)
         self._codec = _codec(groups)
         self._stride = groups.stride + (PLACE.itemsize if self._codec else 0)
         table = np.frombuffer(b"".join([part.entry for part in self._parts]), np.int64).reshape(-1, 10)
@@ -235,6 +238,16 @@ class Gatherer:
             return pieces[0]
         pieces = [pa.concat_batches(pieces)]  # so that there are never three copies
         return pieces[0].take(np.concatenate(order).argsort())
+
+
+def _without_covered(parts: Sequence[Part]) -> list[Part]:
+    """In order, and each reaching further than the one before. Blocks of chosen ranges may overlap."""
+    kept, reached = [], 0
+    for part in sorted(parts, key=operator.attrgetter("start")):
+        if part.start + part.count > reached:
+            kept.append(part)
+            reached = part.start + part.count
+    return kept
 
 
 def _sample(count: int) -> slice:

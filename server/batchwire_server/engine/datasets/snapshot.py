@@ -11,7 +11,8 @@ from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.json_text import JSON, json_holds
 from batchwire._shared.columns.to_arrow import arrow_field
 from batchwire._shared.data.accept import how_to_accept
-from batchwire._shared.data.dataset import order_name, source_names, weights_of
+from batchwire._shared.data.dataset import order_name, rules_of, source_names, weights_of
+from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.version import PROTOCOL, VERSION
 from batchwire._shared.wire import describe_columns
@@ -30,9 +31,10 @@ from batchwire_server.engine.datasets.identity import (
 )
 from batchwire_server.engine.datasets.mix_groups import MixGroups
 from batchwire_server.engine.datasets.open_dataset import OpenDataset
+from batchwire_server.engine.datasets.sortedness import sorted_runs
 from batchwire_server.formats import tokenized
 from batchwire_server.formats.row_groups.types import has_json, has_struct
-from batchwire_server.order import NEW_JOBS, ORDERS, Order, OrderInputs
+from batchwire_server.order import NEW_JOBS, ORDERS, Order, OrderInputs, SortedRuns
 from batchwire_server.python import IterableSource
 
 MOST_WARNINGS = 20  # of a mix's files, whose many sources may all be alike
@@ -122,9 +124,23 @@ class Snapshot:
             and self.plan() == later.plan()
         )
 
+    @cached_property
+    def _sorted_runs(self) -> SortedRuns | None:
+        [dataset], files = self.datasets[:1], self.datasets[0].files
+        return sorted_runs(files) if files and rules_of(dataset.spec) > Rules.V1 else None
+
+    def order_version(self, shuffle: pb.Shuffle | None) -> int:
+        """The one that a new job gets."""
+        name = order_name(self.mix or self.datasets[0].spec)
+        open_blocks = name == "plain" and shuffle is not None and not shuffle.block_rows
+        return NEW_JOBS["sorted" if open_blocks and self._sorted_runs else name]
+
     def order(self, version: int) -> Order:
+        if version == NEW_JOBS["sorted"] and self.mix:
+            raise InvalidRequest(f"Order {version} is not for a mix.")
         block_keys = list(map(block_key, self.names, self.datasets))
-        inputs = OrderInputs(self.names, block_keys, self.datasets[0].row_shares)
+        runs = self._sorted_runs if version == NEW_JOBS["sorted"] else None
+        inputs = OrderInputs(self.names, block_keys, self.datasets[0].row_shares, runs)
         return ORDERS[version](self.layouts, self.weights, self.rows, inputs)
 
     def answer(self, request: pb.OpenRequest) -> pb.Plan:
@@ -145,7 +161,7 @@ class Snapshot:
         plan = pb.Plan(
             kind=pb.PLAN_KIND_MIX if self.mix else kind,
             rows=self.rows,
-            order_version=NEW_JOBS[order_name(self.mix or self.datasets[0].spec)],
+            order_version=self.order_version(shuffle),
             order_versions=ORDERS,
             shards=self.shards,
             classes=self.classes,

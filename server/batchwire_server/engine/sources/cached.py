@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,11 @@ from batchwire_server.base import counters
 from batchwire_server.base.layout import Blocks
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import Destinations, RowContext
-from batchwire_server.base.source import Release, Source, Wrapper, counted, stored_bytes
+from batchwire_server.base.rows import Destinations, RowContext, groups
+from batchwire_server.base.source import Release, Source, Wrapper, stored_bytes
 from batchwire_server.base.threads import FairPool
 from batchwire_server.engine.cache.blocks import Block, BlockCache
-from batchwire_server.engine.cache.decoding import decode, scratch_bytes
+from batchwire_server.engine.cache.decoding import BlockRows, decode, scratch_bytes
 from batchwire_server.engine.cache.parts import Gatherer, Part
 from batchwire_server.engine.sources.concat import Concat
 from batchwire_server.storage import File, Storage
@@ -31,6 +32,8 @@ LARGE_ROW_BYTES = 32 * KIB
 """From this size, reading rows one by one costs no more than reading them in blocks."""
 SPARSE_SHARE = 0.25
 """A hold that wants less than this of its blocks' rows would waste most of what it fetched."""
+KEPT_AT_ONCE_BYTES = 1536 * MIB
+"""A larger dataset's blocks stay cached only from their second use on, as one pass is all that it may get."""
 VERIFIED_PER_CHUNK = 8
 POLL_S = 0.1
 
@@ -43,6 +46,17 @@ class LoadingResources:
     cache: BlockCache
     local_pool: FairPool
     remote_pool: FairPool
+
+
+class Ranges(NamedTuple):
+    """The name of a block that has only these ranges of row numbers, which lie in one section.
+
+    Any other block's name is its number. A window gets such blocks if its own are smaller than the usual
+    ones.
+    """
+
+    starts: tuple[int, ...]
+    stops: tuple[int, ...]
 
 
 def block_rows(source: Source) -> np.ndarray:
@@ -86,28 +100,40 @@ class Cached(Wrapper):
         self._verifier = Verifier(loading.storage, files)
         self._storage_s = self._load_s = 1e-9
         self._parts_loaded = 0
+        self._used = np.zeros(self.blocks.count, bool)
+        """Whether each block has been in a window that has ended."""
         self._lock = threading.Lock()  # for the next three
         self._held: Counter[Block] = Counter()
         """The blocks of all the streams' present windows. Those that are read ahead are pinned, but not
         here."""
-        self._missing: dict[int, Block] = {}
-        """By number, those of them that were loading, or had failed, when the gatherer was made."""
+        self._missing: list[Block] = []
+        """Those of them that were loading, or had failed, when the gatherer was made."""
         self._gatherer: Gatherer | None = None
 
     def hold(
         self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
     ) -> Release | None:
         layout, numbers = self.layout, self.blocks.of_ranges(starts, stops)
-        if first is not None:
-            urgent = np.isin(numbers, self.blocks.of_rows(first))
-            numbers = np.concatenate([numbers[urgent], numbers[~urgent]])
         block_starts, block_stops = self.blocks.bounds(numbers)
-        if (
-            self._outgrows_cache
-            and (stops - starts).sum() < SPARSE_SHARE * (block_stops - block_starts).sum()
-        ):
+        share = (stops - starts).sum() / (block_stops - block_starts).sum()
+        is_window = (stops - starts).max() > 1  # and not a sampler's single rows
+        names: list[int] | list[Ranges]
+        if is_window and len(starts) > 1 and share < 0.5 and self._outgrows_cache:
+            names, sizes = self._ranges(starts, stops)
+        elif share < SPARSE_SHARE and self._reads_singly:
             return None
-        wanted = self.key, numbers.tolist(), stored_bytes(self.inner, block_starts, block_stops).tolist()
+        else:
+            ahead = (
+                np.zeros(len(numbers), bool)
+                if first is None
+                else ~np.isin(numbers, self.blocks.of_rows(first))
+            )
+            order = ahead.argsort(kind="stable")
+            names, sizes = (
+                numbers[order].tolist(),
+                stored_bytes(self.inner, block_starts, block_stops)[order].tolist(),
+            )
+        wanted = self.key, names, sizes
         # To spill local rows would only copy one file to another, so it is kept for those that must be held.
         may_spill = layout.remote or not (layout.random_access or first is None)
         if not (may_spill or self._cache.fits(*wanted, owner)):
@@ -119,18 +145,17 @@ class Cached(Wrapper):
         with self._lock:
             self._held.update(blocks)
             self._gatherer = None
-        return functools.partial(self._release, blocks)
+        return functools.partial(self._release, blocks, is_window)
 
     def wait(self, rows: np.ndarray, progress: Progress) -> frozenset[object]:
         layout, missing = self.layout, self._current()[1]
         if missing and (layout.remote or not layout.file_per_row):  # or a block is no quicker than its rows
             began = time.perf_counter()
-            for number in np.unique(self.blocks.of_rows(rows)).tolist():
-                if block := missing.get(number):
-                    self._wait_for(block, progress)
+            for block in self._among(missing, rows):
+                self._wait_for(block, progress)
             waited = time.perf_counter() - began
             counters.count_storage_seconds(waited * min(1.0, self._storage_s / self._load_s))
-        if self.buckets and self._outgrows_cache and not self._current()[0].holds(rows):
+        if self.buckets and self._reads_singly and not self._current()[0].holds(rows):
             return frozenset(self.buckets)
         return frozenset()
 
@@ -151,20 +176,19 @@ class Cached(Wrapper):
                 raise Unavailable("A block failed to load.") from None
         return self.inner.take(rows, out)
 
-    def scratch_bytes(self, number: int) -> int:
-        return scratch_bytes(*self._stored(number), self._cache.budget)
+    def scratch_bytes(self, name: int | Ranges) -> int:
+        return scratch_bytes(self._stored(name)[0], self._cache.budget)
 
-    def parts(self, number: int, spill: Callable[[Part], Part]) -> Iterator[Part]:
+    def parts(self, name: int | Ranges, spill: Callable[[Part], Part]) -> Iterator[Part]:
         began, storage_before = time.perf_counter(), counters.storage_seconds()
 
         def set_aside(part: Part) -> Part:
             self._parts_loaded += 1
             return spill(part)
 
-        decoded = decode(*self._stored(number), self._cache.budget, set_aside)
-        starts, stops = self.blocks.bounds(np.array([number]))
-        for first, rows in counted(self.inner, decoded, int(starts[0]), int(stops[0])):
-            part = Part.pack(self.groups, rows, first)
+        block, base = self._stored(name)
+        for first, rows in decode(block, self._cache.budget, set_aside):
+            part = Part.pack(self.groups, rows, base + first)
             del rows
             self._parts_loaded += 1
             yield part
@@ -172,23 +196,53 @@ class Cached(Wrapper):
         self._load_s += time.perf_counter() - began
 
     @property
+    def _bytes(self) -> int:
+        return self.layout.rows * (self.layout.row_bytes if self.groups.others else self.groups.stride)
+
+    @property
     def _outgrows_cache(self) -> bool:
-        """Whether its rows are large and remote, and too many to keep.
+        return self._bytes > self._cache.budget.block_limit
 
-        Each request costs a round trip, so single rows pay only where their blocks would be of no use later.
-        """
+    @property
+    def _reads_singly(self) -> bool:
+        """Each request costs a round trip, so single remote rows pay only where their blocks would be of no
+        use later."""
         layout = self.layout
-        large = layout.remote and layout.random_access and layout.row_bytes >= LARGE_ROW_BYTES
-        row_bytes = layout.row_bytes if self.groups.others else self.groups.stride
-        return large and layout.rows * row_bytes > self._cache.budget.block_limit
+        return (
+            layout.remote
+            and layout.random_access
+            and layout.row_bytes >= LARGE_ROW_BYTES
+            and self._outgrows_cache
+        )
 
-    def _stored(self, number: int) -> tuple[Source, int, int, int]:
-        """A block's reader, its section there, and its start and stop in that section."""
-        starts, stops = self.blocks.bounds(np.array([number]))
-        section = int(self.layout.section_of(starts)[0])
+    def _ranges(self, starts: np.ndarray, stops: np.ndarray) -> tuple[list[Ranges], list[int]]:
+        """Blocks of just these rows, and their sizes. A sequential section's ranges are decoded together."""
+        order = starts.argsort()
+        starts, stops = starts[order], np.maximum.accumulate(stops[order])
+        starts[1:] = np.maximum(starts[1:], stops[:-1])  # A weighted shuffle's ranges may overlap.
+        starts, stops = starts[starts < stops], stops[starts < stops]
+        numbers, sizes = self.blocks.of_rows(starts), stored_bytes(self.inner, starts, stops)
+        own = [places for _, places in groups(numbers if self.layout.sequential else np.arange(len(starts)))]
+        names = [Ranges(tuple(starts[at].tolist()), tuple(stops[at].tolist())) for at in own]
+        return names, [int(sizes[at].sum()) for at in own]
+
+    def _stored(self, name: int | Ranges) -> tuple[BlockRows, int]:
+        """Where a block's rows are stored, and the number here of the first row of their section."""
+        starts, stops = np.array(name) if isinstance(name, Ranges) else self.blocks.bounds(np.array([name]))
+        section = int(self.layout.section_of(starts[0]))
         base = int(self.layout.section_starts[section])
         reader = self.inner.member_at(section) if isinstance(self.inner, Concat) else (self.inner, section)
-        return *reader, int(starts[0]) - base, int(stops[0]) - base
+        return BlockRows(*reader, starts - base, stops - base), base
+
+    def _among(self, blocks: Sequence[Block], rows: np.ndarray) -> Iterator[Block]:
+        """Those that hold any of these rows."""
+        rows = np.sort(rows)
+        names = [block.key[1] for block in blocks]
+        numbers = np.array([0 if isinstance(name, Ranges) else name for name in names])
+        starts, stops = rows.searchsorted(self.blocks.bounds(numbers))
+        for block, name, touched in zip(blocks, names, (starts < stops).tolist(), strict=True):
+            if np.diff(rows.searchsorted(name), axis=0).any() if isinstance(name, Ranges) else touched:
+                yield block
 
     def _wait_for(self, block: Block, progress: Progress) -> None:
         loaded = self._parts_loaded
@@ -201,22 +255,34 @@ class Cached(Wrapper):
         if block.error and not (isinstance(block.error, DataError) and self.layout.random_access):
             raise block.error
 
-    def _current(self) -> tuple[Gatherer, dict[int, Block]]:
+    def _current(self) -> tuple[Gatherer, list[Block]]:
         """A gatherer of the held blocks that have loaded, and the others."""
         with self._lock:
-            if self._gatherer is None or any(block.parts is not None for block in self._missing.values()):
+            if self._gatherer is None or any(block.parts is not None for block in self._missing):
                 found = [(block, block.parts) for block in self._held]
                 loaded = {block.key[1]: parts for block, parts in found if parts is not None}
-                self._missing = {block.key[1]: block for block, _ in found if block.key[1] not in loaded}
+                self._missing = list(
+                    {block.key: block for block, _ in found if block.key[1] not in loaded}.values()
+                )
                 parts = [part for own in loaded.values() for part in own]
                 self._gatherer = Gatherer(self.groups, parts, self._cache.budget.total_bytes)
             return self._gatherer, self._missing
 
-    def _release(self, blocks: Sequence[Block]) -> None:
+    def _release(self, blocks: Sequence[Block], is_window: bool) -> None:
         with self._lock:
             for block in blocks:
                 self._held[block] -= 1
                 if not self._held[block]:
                     del self._held[block]
-            self._gatherer, self._missing = None, {}
-        self._cache.unpin(blocks)
+            self._gatherer, self._missing = None, []
+        spent = [block for block in blocks if isinstance(block.key[1], Ranges)]
+        # A remote block is dear to load again, so it stays if the whole dataset can.
+        if (
+            is_window
+            and not spent
+            and self._bytes > KEPT_AT_ONCE_BYTES
+            and (self._outgrows_cache or not self.layout.remote)
+        ):
+            spent = [block for block in blocks if not self._used[block.key[1]]]
+            self._used[[block.key[1] for block in blocks]] = True
+        self._cache.unpin(blocks, spent)

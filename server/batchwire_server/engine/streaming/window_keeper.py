@@ -1,6 +1,7 @@
 """Keeps a stream's present windows within reach, and reads ahead into the next."""
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from batchwire_server.base.source import Release, Source
 from batchwire_server.engine.streaming.stream import Stream
 from batchwire_server.order import Window
 
+URGENT_ROWS = 1024  # of a chunk, whose blocks are loaded first
 LINGER_CHUNKS = 3
 """A window is kept this long after its last use, since a rank may draw on a lane only now and then."""
 
@@ -25,9 +27,9 @@ class WindowKeeper:
         self._chunks = 0
         self._last_used: dict[Window, int] = {}
         self._steady: tuple[Window, ...] | None = None  # the last chunk's windows, if no others linger
-        self._present: Release | None = None
-        self._ahead: Release | None = None
-        self._ahead_windows: list[Window] = []
+        self._present: dict[Window | None, Release | None] = {}
+        """None stands for the rows of a chunk that has no windows."""
+        self._ahead: dict[Window, Release | None] = {}
         self._next_epoch: Sequence[Window] = ()
         self._made_room = False
         """Whether an earlier window has been released since read-ahead was last tried."""
@@ -39,50 +41,56 @@ class WindowKeeper:
 
         `next_epoch` has the windows that the next epoch starts in, once known.
         """
-        moved = False
-        if windows != self._steady:
-            self._chunks += 1
-            used = {
-                window: at for window, at in self._last_used.items() if self._chunks - at <= LINGER_CHUNKS
-            }
-            used |= dict.fromkeys(windows, self._chunks)
-            moved, self._last_used = not windows or used.keys() != self._last_used.keys(), used
-            self._steady = windows if windows and len(used) == len(windows) else None
-        if moved:
-            first = rows() + self._first_row
-            ranges = self._ranges(self._last_used) if windows else (first, first + 1)
-            old, self._present = self._present, self._source.hold(*ranges, owner=self._stream, first=first)
-            if old:  # only now, so that blocks which both need stay
-                self._stream.after_chunks(lambda: self._let_go(old))
-        if moved or next_epoch is not self._next_epoch or (self._made_room and not self._ahead):
+        moved = windows != self._steady and self._move(windows, rows)
+        if moved or next_epoch is not self._next_epoch or self._made_room:
             self._next_epoch, self._made_room = next_epoch, False
             self._read_ahead(windows)
 
     def release(self) -> None:
         """Let everything go, while no chunk is being made. The next `hold` loads again what has been
         evicted."""
-        for release in filter(None, (self._present, self._ahead)):
+        for release in filter(None, (*self._present.values(), *self._ahead.values())):
             release()
-        self._present = self._ahead = self._steady = None
-        self._last_used = {}
+        self._present, self._ahead, self._last_used, self._steady = {}, {}, {}, None
+
+    def _move(self, windows: tuple[Window, ...], rows: Callable[[], np.ndarray]) -> bool:
+        """Whether that has changed what is held."""
+        self._chunks += 1
+        used = {window: at for window, at in self._last_used.items() if self._chunks - at <= LINGER_CHUNKS}
+        self._last_used = used = used | dict.fromkeys(windows, self._chunks)
+        self._steady = windows if windows and len(used) == len(windows) else None
+        new: Sequence[Window | None] = (
+            [window for window in windows if window not in self._present] if windows else [None]
+        )
+        old = [self._present.pop(window) for window in list(self._present) if window not in used]
+        try:
+            for window in new:
+                first = rows() + self._first_row
+                ranges = self._ranges(window) if window else (first, first + 1)
+                urgent = first[:: len(first) // URGENT_ROWS + 1]
+                self._present[window] = self._source.hold(*ranges, owner=self._stream, first=urgent)
+        finally:
+            for release in filter(None, old):  # only now, so that blocks which both need stay
+                self._stream.after_chunks(functools.partial(self._let_go, release))
+        return bool(new or old)
 
     def _let_go(self, release: Release) -> None:
         release()
         self._made_room = True
 
     def _read_ahead(self, present: Sequence[Window]) -> None:
-        wanted = [window.following() for window in present]
+        following = [window.following() for window in present]
         if any(window.last for window in present):
-            wanted += self._next_epoch
-        windows = [window for window in dict.fromkeys(wanted) if window and window not in self._last_used]
-        for window in windows:
-            if window not in self._ahead_windows:
+            following += self._next_epoch
+        wanted = dict.fromkeys(window for window in following if window and window not in self._last_used)
+        for window in wanted:
+            if window not in self._ahead:
                 self._stream.engine.gathering_pool.submit(self._stream, window.prepare)
-        old, self._ahead_windows = self._ahead, windows
-        self._ahead = self._source.hold(*self._ranges(windows), owner=self._stream) if windows else None
-        if old:
-            old()
+            if not self._ahead.get(window):
+                self._ahead[window] = self._source.hold(*self._ranges(window), owner=self._stream)
+        for release in filter(None, [self._ahead.pop(w) for w in list(self._ahead) if w not in wanted]):
+            release()
 
-    def _ranges(self, windows: Iterable[Window]) -> tuple[np.ndarray, np.ndarray]:
-        starts, stops = zip(*(window.ranges() for window in windows), strict=True)
-        return np.concatenate(starts) + self._first_row, np.concatenate(stops) + self._first_row
+    def _ranges(self, window: Window) -> tuple[np.ndarray, np.ndarray]:
+        starts, stops = window.ranges()
+        return starts + self._first_row, stops + self._first_row

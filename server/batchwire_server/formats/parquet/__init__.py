@@ -1,8 +1,8 @@
 """Parquet shards, on the `row_groups` base. pyarrow decodes them, from bytes that `Storage` has read.
 
 `footer` and `thrift` parse a file's footer, and `statistics` says what that proves. `fetching` reads a row
-group's bytes, and `decoding` turns them into parts. They are imported late, since pyarrow.parquet is slow to.
-`tables` and `delta` choose the files of a folder that is a Delta table.
+group's bytes, and `decoding` turns them into parts, or `paged` only some of its rows. They are imported late,
+since pyarrow.parquet is slow to. `tables` and `delta` choose the files of a folder that is a Delta table.
 """
 
 from collections.abc import Sequence

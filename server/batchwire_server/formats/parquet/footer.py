@@ -37,6 +37,7 @@ class Leaf(NamedTuple):
     repetition: int
     definition: int
     """The greatest level of each kind."""
+    path: tuple[str, ...]
 
     @property
     def optional(self) -> bool:
@@ -61,12 +62,12 @@ class Footer:
             if rows and any(chunk.stop > entry.file.size for chunk in chunks):
                 raise ValueError("its data runs past its end, so part of the file is missing")
         self.leaves: dict[str, list[Leaf]] = {}
-        for number, (name, *_) in enumerate(decoder.column_paths):
+        for number, names in enumerate(decoder.column_paths):
             leaf = metadata.schema.column(number)
             physical = leaf.physical_type
             width = leaf.length if physical == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(physical, 0)
             levels = leaf.max_repetition_level, leaf.max_definition_level
-            self.leaves.setdefault(name, []).append(Leaf(number, physical, width, *levels))
+            self.leaves.setdefault(names[0], []).append(Leaf(number, physical, width, *levels, tuple(names)))
         if metadata.num_rows > sum(self.rows) and self._has_unclaimed_rows():
             raise ValueError("a row group claims fewer rows than it holds")
 

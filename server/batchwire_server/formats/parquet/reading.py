@@ -3,15 +3,17 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns import Kind
 from batchwire_server.formats import tokenized
-from batchwire_server.formats.capabilities import Bounds, ColumnCost
+from batchwire_server.formats.capabilities import Bounds, ColumnCost, NumberedParts
 from batchwire_server.formats.parquet import footer, statistics
 from batchwire_server.formats.parquet.decoding import RowGroupDecoder, column_cost
 from batchwire_server.formats.parquet.footer import Footer
+from batchwire_server.formats.parquet.paged import PagedGroup
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.arrays import Arrays
@@ -32,6 +34,29 @@ class ParquetReader(RowGroupReader):
         uneven = {column.name for column in self.columns if column.kind is not Kind.DENSE}
         storage, entry = self.context.storage, self.shards[shard].entry
         return RowGroupDecoder(storage, entry, self._footer(shard), group, names, uneven).parts(part_bytes)
+
+    def read_pages(
+        self, section: int, starts: np.ndarray, stops: np.ndarray, part_bytes: int
+    ) -> NumberedParts | None:
+        shard, group = self.shard_of(section), self._paged(section)
+
+        def parts() -> NumberedParts:
+            with blaming("parquet", self.shards[shard].entry.path):
+                for first, part in group.parts(starts, stops, part_bytes):
+                    yield first, self.served(shard, part)
+
+        return parts() if group.tables else None
+
+    def page_rows(self, section: int) -> int:
+        return self._paged(section).page_rows
+
+    def stored_bytes(self, section: int) -> dict[str, int]:
+        shard, group = self.group_of(section)
+        found, sizes = self._footer(shard), dict.fromkeys((column.name for column in self.columns), 0)
+        for name in self.stored_names(shard):
+            chunks = (found.groups[group].chunks[leaf.number] for leaf in found.leaves[name])
+            sizes[name] = sum(chunk.stop - chunk.start for chunk in chunks)
+        return sizes
 
     def column_costs(self, section: int) -> dict[str, ColumnCost]:
         shard, group = self.group_of(section)
@@ -63,6 +88,11 @@ class ParquetReader(RowGroupReader):
         if column in self.schema.constants[shard]:
             return None
         return statistics.elements(self._footer(shard), group, column)
+
+    def _paged(self, section: int) -> PagedGroup:
+        shard, group = self.group_of(section)
+        file = self.shards[shard].entry.file
+        return PagedGroup(file, self._footer(shard), group, self.stored_names(shard), self.context)
 
     def _footer(self, shard: int) -> Footer:
         """A header may come from a manifest, so it is held against the real footer before any use."""

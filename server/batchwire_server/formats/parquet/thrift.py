@@ -38,6 +38,8 @@ class ColumnChunk(NamedTuple):
     """Whether `low` and `high` follow the type's own order. In old files they follow a signed one."""
     high_is_exact: bool
     codec: int
+    page_index: tuple[int, int]
+    """The offset and the size of its offset index. Zeros if it has none."""
 
 
 class RowGroup(NamedTuple):
@@ -98,6 +100,7 @@ def _chunk(fields: dict[int, Any]) -> ColumnChunk:
         ordered,
         statistics.get(7) is True,
         _count(meta[4]),
+        (_count(fields.get(4, 0)), _count(fields.get(5, 0))),
     )
 
 

@@ -63,15 +63,24 @@ class RowGroupReader(Reader):
         if not stop:
             return
         shard, group = self.group_of(section)
-        path, constants = self.shards[shard].entry.path, self.schema.constants[shard]
-        tables = self.renumbering(shard)
-        names = [column.name for column in self.columns if column.name not in constants]
+        names = self.stored_names(shard)
         # It is called even with only partition keys to serve, so that the file can vouch for the row count.
         decoded = self.decode(shard, group, names, part_bytes)
-        for part in decoded if names else _blanks(stop, part_bytes):
-            rows = len(next(iter(part.values())))
-            part |= {name: pa.repeat(value, rows) for name, value in constants.items()}
-            yield {c.name: self._served(part[c.name], c, path, tables) for c in self.columns}
+        yield from (self.served(shard, part) for part in (decoded if names else _blanks(stop, part_bytes)))
+
+    def stored_names(self, shard: int) -> list[str]:
+        """Those of its columns that this shard's file has."""
+        return [column.name for column in self.columns if column.name not in self.schema.constants[shard]]
+
+    def served(self, shard: int, part: Arrays) -> Rows:
+        """Decoded arrays as the dataset's columns, with those that are the same all through the shard."""
+        rows, path, tables = (
+            len(next(iter(part.values()))),
+            self.shards[shard].entry.path,
+            self.renumbering(shard),
+        )
+        part |= {name: pa.repeat(value, rows) for name, value in self.schema.constants[shard].items()}
+        return {c.name: self._served(part[c.name], c, path, tables) for c in self.columns}
 
     def statistics(self, section: int) -> Iterator[Mapping[str, Bounds]]:
         constants = self.schema.constants[self.shard_of(section)]

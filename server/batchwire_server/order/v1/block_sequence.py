@@ -1,12 +1,21 @@
 """Sections cut into blocks, and those blocks in a shuffled sequence. Neither lists every block."""
 
 import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Blocks
 from batchwire_server.order.v1.permutation import Permutation
+
+ShuffleBlocks: TypeAlias = Callable[[Blocks, int], Any]
+"""Given the blocks and a key, makes what stands for their `Permutation`."""
+
+
+def permuted(blocks: Blocks, key: int) -> Permutation:
+    return Permutation(blocks.count, key)
 
 
 class BlockSequence:
@@ -16,9 +25,8 @@ class BlockSequence:
     most. That is what makes a seek into billions of rows immediate.
     """
 
-    def __init__(self, blocks: Blocks, key: int) -> None:
-        self.blocks = blocks
-        self._block_at = Permutation(blocks.count, derive(key, 0))
+    def __init__(self, blocks: Blocks, key: int, shuffle: ShuffleBlocks = permuted) -> None:
+        self.blocks, self._block_at = blocks, shuffle(blocks, derive(key, 0))
         short, lacking = blocks.short()
         places = self._block_at.inverse(short)
         ascending = places.argsort()

@@ -11,7 +11,7 @@ from batchwire_server.base.layout import Blocks, Layout
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import groups
 from batchwire_server.order import DrawnRows, MixedRows, Window
-from batchwire_server.order.v1.block_sequence import BlockSequence
+from batchwire_server.order.v1.block_sequence import BlockSequence, ShuffleBlocks, permuted
 from batchwire_server.order.v1.grain import Grain
 from batchwire_server.order.v1.permutation import TABLE_BITS, Permutation
 from batchwire_server.order.v1.windows import RangeWindow, ScatterWindow, ShuffledWindow
@@ -60,6 +60,7 @@ class EpochOrder:
         lane_rows: int,
         source: int = 0,
         mixed_with: int = 0,
+        shuffle_blocks: ShuffleBlocks = permuted,
     ) -> None:
         """`source` is the dataset's number in its mix. The `mixed_with` others share its read-ahead."""
         self._source = source
@@ -75,7 +76,7 @@ class EpochOrder:
             self._one_window = layout.rows <= grain.window_rows
             window_rows = min(window_rows, SCATTER_ROWS)
         elif grain:
-            self._shuffle = BlockSequence(Blocks(layout, grain.block_rows), key)
+            self._shuffle = BlockSequence(Blocks(layout, grain.block_rows), key, shuffle_blocks)
             window_rows = grain.window_rows
         # A lane's windows differ by one row at most: the first `_longer` have the extra ones.
         self._per_lane = max(1, -(-lane_rows // window_rows))

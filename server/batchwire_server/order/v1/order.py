@@ -10,6 +10,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.order import Batching, Order, SpanSteps
 from batchwire_server.order.v1.ahead import Pace, StepsAhead
+from batchwire_server.order.v1.block_sequence import ShuffleBlocks, permuted
 from batchwire_server.order.v1.epoch import EpochOrder, table_rows
 from batchwire_server.order.v1.grain import Grain, choose_grain, crowding, weakness
 from batchwire_server.order.v1.mixing import MixOrder, Passes
@@ -22,6 +23,7 @@ TABLE_ROW_BYTES = 28  # the tables of three windows, and two copies of the hashe
 class OrderV1(Order):
     """Blocks in a shuffled sequence, cut into lanes, and rows shuffled within each lane's windows."""
 
+    _shuffle_blocks: ShuffleBlocks = staticmethod(permuted)
     _passes: tuple[object, Passes] | None = None
     """A mix's passes outlast epochs, and so must their windows. They are kept with the lanes and grains."""
 
@@ -55,7 +57,14 @@ class OrderV1(Order):
         tail = self.rows - walk.lanes * walk.lane_rows
         limits.enforce(tail, limits.STEP_ROWS + limits.LANES, "Rows outside the lanes", "Raise lane_rows.")
         key = derive(seed, span.epoch)
-        epoch = EpochOrder(self.layouts[0], grains[0], key=key, lanes=walk.lanes, lane_rows=walk.lane_rows)
+        epoch = EpochOrder(
+            self.layouts[0],
+            grains[0],
+            key=key,
+            lanes=walk.lanes,
+            lane_rows=walk.lane_rows,
+            shuffle_blocks=self._shuffle_blocks,
+        )
         return WalkSteps(epoch, batching, rows=self.rows, position=walk.position)
 
     def picks(self, span: pb.Span, batching: Batching) -> SpanSteps:
