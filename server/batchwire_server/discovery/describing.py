@@ -9,7 +9,7 @@ from batchwire import DataError, Dataset, Error, Raw
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.discovery import checks, manifest
-from batchwire_server.discovery.detection import detectable, head_of
+from batchwire_server.discovery.detection import HEAD_BYTES, detectable
 from batchwire_server.discovery.foreign_files import impostor
 from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
 from batchwire_server.discovery.listing import Listing, each_reporting, without_repeats
@@ -102,7 +102,7 @@ def _described(entry: Entry, format: Format, context: OpenContext) -> Shard:
     try:
         return format.describe(entry, context)
     except DataError as error:
-        head = head_of(entry, context)
+        head = context.storage.read_head(entry.file, HEAD_BYTES)
         if what := impostor(entry, head):
             raise DataError(what) from error
         for other in detectable():

@@ -29,10 +29,6 @@ Kinds = dict[Format | None, list[Entry]]
 """Files by their format, and under None those that have none."""
 
 
-def head_of(entry: Entry, context: OpenContext, length: int = HEAD_BYTES) -> bytes:
-    return context.storage.read(entry.file, 0, min(entry.file.size, length)).tobytes()
-
-
 def detectable() -> list[Format]:
     """In the order in which they are preferred."""
     formats = (
@@ -76,9 +72,8 @@ class Detector:
         base, first = base_of(format), found.entries[0]
         if first.explicit:
             self._refuse_manifest(first)
-        if first.explicit or not (
-            base.has_headers and base.detection.detected
-        ):  # any file could be one of its own
+        if first.explicit or not (base.has_headers and base.detection.detected):
+            # Any file could be one of this format's.
             return {base: list(found.entries)}
         if base in (kinds := self._classify(found, [base])):
             return kinds
@@ -206,8 +201,8 @@ class Detector:
         """A .bin of tokens has no header of its own, so it is known by the start of the index beside it."""
         if extension_of(entry.name) != "bin" or format.detection.extensions:
             return False
-        indexes = (entry._replace(file=file) for file in format.companions(entry, self._context))
-        return any(format.recognises(head_of(index, self._context)) for index in indexes)
+        indexes = format.companions(entry, self._context)
+        return any(format.recognises(self._context.storage.read_head(file, HEAD_BYTES)) for file in indexes)
 
     def _doubtful(self, formats: Sequence[Format], found: SourceFiles) -> Kinds:
         for format in formats:
@@ -220,7 +215,7 @@ class Detector:
 
     def _head(self, entry: Entry) -> bytes:
         if entry not in self._heads:
-            self._heads[entry] = head_of(entry, self._context)
+            self._heads[entry] = self._context.storage.read_head(entry.file, HEAD_BYTES)
         return self._heads[entry]
 
     def _refuse_manifest(self, entry: Entry) -> None:

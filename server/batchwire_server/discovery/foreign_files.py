@@ -37,10 +37,10 @@ def unread_format(found: SourceFiles, heads: Mapping[Entry, bytes]) -> str | Non
         if what := impostor(entry, head):
             return what
     for path in [found.root.rstrip("/"), *sorted(found.hidden), *(entry.path for entry in found.entries)]:
-        if kind := _MARKER_FILES.get(path.rpartition("/")[2]) or (
-            "lance" if path.endswith(".lance") else None
-        ):
+        if kind := _MARKER_FILES.get(path.rpartition("/")[2]):
             return UNREAD_FORMATS[kind].refusal
+        if path.endswith(".lance"):
+            return UNREAD_FORMATS["lance"].refusal
     # The data is likely to be the largest file, and text is as likely to be a note on it.
     by_size = sorted(found.entries, key=lambda entry: -entry.file.size)
     for entry in by_size:

@@ -13,7 +13,7 @@ from batchwire._shared.data.rules import Rules
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.discovery import checks, manifest
-from batchwire_server.discovery.detection import Detector, head_of
+from batchwire_server.discovery.detection import HEAD_BYTES, Detector
 from batchwire_server.discovery.inventory import WHOLE, Inventory
 from batchwire_server.discovery.repeats import first_visits
 from batchwire_server.formats import FORMATS, Format, SourceFiles
@@ -69,7 +69,7 @@ def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = No
         for path, files in zip(paths, listings, strict=True):
             entries = files.entries
             alone = not parallel and len(paths) == len(entries) == 1 and entries[0].explicit
-            if alone and manifest.is_manifest(head_of(entries[0], context)):
+            if alone and manifest.is_manifest(context.storage.read_head(entries[0].file, HEAD_BYTES)):
                 written = manifest.read(entries[0], context)
                 listed = {c: [[shard.entry for shard in shards]] for c, shards in written.groups.items()}
                 return Listing(written.format, listed, manifest=written)

@@ -60,7 +60,7 @@ class SourceFiles:
     @property
     def root(self) -> str:
         """The folder that the entries' names start from, with its slash."""
-        return self.entries[0].path.removesuffix(self.entries[0].name)
+        return self.entries[0].root
 
     @property
     def is_folder(self) -> bool:

@@ -73,7 +73,7 @@ def _all_folders(shards: Sequence[Shard], folders: Sequence[str], *, agreeing: b
     """Those with rows and those without. If `agreeing`, each source by itself must number them so too."""
     by_root: dict[str, set[str]] = {}
     for shard, folder in zip(shards, folders, strict=True):
-        names = by_root.setdefault(_root(shard.entry), set())
+        names = by_root.setdefault(shard.entry.root, set())
         names.add(folder)
         if shard.header:
             names.update(map(str, json.loads(shard.header[_FOLDERS])))
@@ -94,15 +94,11 @@ def _refuse_unclear(shards: Sequence[Shard], folders: Sequence[str], context: Op
         context.refuse(
             "stray_shards",
             f"Some files, such as {loose.path!r}, lie in no class folder, so the rows would have no `label`. "
-            f"To leave those out, name {_root(loose) + '*/'!r}. {unlabelled}",
+            f"To leave those out, name {loose.root + '*/'!r}. {unlabelled}",
         )
     elif len(distinct) == 1 and len({entry.name.rpartition("/")[0] for entry in entries}) > 1:
         raise DataError(
             f"Every row would have the same `label`, because all the files lie under "
-            f"{_root(entries[0]) + folders[0]!r}. If the folders in that are the classes, name it instead. "
+            f"{entries[0].root + folders[0]!r}. If the folders in that are the classes, name it instead. "
             f"If it is one class, pass classes=[{folders[0]!r}]. {unlabelled}"
         )
-
-
-def _root(entry: Entry) -> str:
-    return entry.path.removesuffix(entry.name)

@@ -1,6 +1,6 @@
 """The files format: each file is one row, as in a folder of images. Opening reads none of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,9 +13,10 @@ from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.base.source import Origin
 from batchwire_server.formats import Detection, Format, Precedence, ShardsByColumn, SourceFiles, extension_of
 from batchwire_server.formats.class_folders import LABEL, folder_labels, noting_folders
+from batchwire_server.formats.indexed import read_binary
 from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns
-from batchwire_server.formats.sidecars import is_note
-from batchwire_server.storage import Entry, Storage
+from batchwire_server.formats.sidecars import DESKTOP_FILES, is_note
+from batchwire_server.storage import Entry, File, Storage
 
 LFS_MAGIC = b"version https://git-lfs.github.com/spec/"
 LFS_ADVICE = "is a Git LFS pointer, not the data itself. Run `git lfs pull` in its repository."
@@ -24,7 +25,6 @@ _LFS_BYTES = 200  # no pointer is longer
 PATH = Column("path", Kind.ARROW, arrow_type=pa.string())
 PATH_BYTES = 64
 _LABEL = Column(LABEL, Kind.DENSE, np.dtype(np.int64))
-_CLUTTER = ("thumbs.db", "desktop.ini")
 _IMAGES = (
     "jpg",
     "jpeg",
@@ -45,9 +45,18 @@ _UNREAD_IMAGES = ("arw", "cr2", "cr3", "dcm", "dng", "exr", "heic", "heif", "jxl
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
-class FilesFormat(Format):
+class FilePerRowFormat(Format):
+    """The base of formats whose every row is a file. Describing a file does not read it."""
+
+    has_headers = False
+
+    def describe(self, entry: Entry, context: OpenContext) -> Shard:
+        return Shard(entry, dict(entry.facts), "")
+
+
+class FilesFormat(FilePerRowFormat):
     name, title = "files", "image"
-    detection, has_headers = Detection(_IMAGES, precedence=Precedence.LAST), False
+    detection = Detection(_IMAGES, precedence=Precedence.LAST)
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
         """In a folder of images, only the images are rows."""
@@ -61,7 +70,7 @@ class FilesFormat(Format):
                 "folders instead. Write the dataset as parquet, or name only the files, with a glob such as "
                 f"{found.root + '**/*.jpg'!r}, and look their rows up by `path`.",
             )
-        candidates = [entry for entry in candidates if entry.base_name.lower() not in _CLUTTER]
+        candidates = [entry for entry in candidates if entry.base_name.lower() not in DESKTOP_FILES]
         images = [entry for entry in candidates if self.claims(entry.name)]
         others = [entry for entry in candidates if not self.claims(entry.name)]
         if len(images) <= len(others) or (others and not found.is_folder):
@@ -75,9 +84,6 @@ class FilesFormat(Format):
                 f"some, use a glob such as {found.root + '**/*.' + images[0].name.rpartition('.')[2]!r}.",
             )
         return noting_folders(images, found, context)
-
-    def describe(self, entry: Entry, context: OpenContext) -> Shard:
-        return Shard(entry, dict(entry.facts), "")
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         return FilesReader({"data": shards}, context, paired=False)
@@ -100,41 +106,46 @@ class FileColumn:
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self.shards, self._storage = shards, context.storage
-        self._files = [shard.entry.file for shard in shards]
-        self.sizes = np.array([file.size for file in self._files], np.int64)
-        self.remote = any(file.remote for file in self._files)
-        what = f"Bytes in {shards[int(self.sizes.argmax())].entry.path!r}"
+        self.files = [shard.entry.file for shard in shards]
+        self.sizes = np.array([file.size for file in self.files], np.int64)
+        self.remote = any(file.remote for file in self.files)
+
+    def check_sizes(self) -> None:
+        """Refuse a file that is too large to be a row."""
+        what = f"Bytes in {self.shards[int(self.sizes.argmax())].entry.path!r}"
         limits.enforce(
             int(self.sizes.max()), limits.ROW_BYTES, what, "Is it a shard? Then pass its `format`."
         )
 
-    def take(self, rows: np.ndarray) -> pa.Array:
+    def read(self, rows: np.ndarray) -> pa.Array:
         sizes = self.sizes[rows]
-        edges = np.append(0, sizes.cumsum())
-        limits.enforce_step_bytes(int(edges[-1]))
-        buffer = pa.allocate_buffer(int(edges[-1]))  # Arrow's pool reuses pages that malloc would unmap
-        ranges = np.stack([np.arange(len(rows)), 0 * sizes, sizes, edges[:-1]], 1)
-        files = [self._files[row] for row in rows.tolist()]
-        self._storage.read_ranges(files, ranges, np.frombuffer(buffer, np.uint8))
-        cells = pa.Array.from_buffers(pa.large_binary(), len(rows), [None, pa.py_buffer(edges), buffer])
+        limits.enforce_step_bytes(int(sizes.sum()))
+        cells = read_binary(self._storage, *self._find(rows), 0 * sizes, sizes)
         small = np.flatnonzero(sizes <= _LFS_BYTES).tolist()
         if pointers := [place for place in small if cells[place].as_py().startswith(LFS_MAGIC)]:
             raise BadRows(dict.fromkeys(pointers, f"it {LFS_ADVICE}"))
         return cells
 
-    def contents(self, rows: np.ndarray) -> Iterator[memoryview]:
-        return (memoryview(cell.as_buffer()) for cell in self.take(rows))
+    def _find(self, rows: np.ndarray) -> tuple[list[File], np.ndarray]:
+        """These rows' files, and each row's index among them."""
+        return [self.files[row] for row in rows.tolist()], np.arange(len(rows))
 
 
 class FilePerRowReader(Reader):
     """The base of readers whose every row is a file, or one file from each of several columns."""
 
-    def __init__(self, columns: Sequence[FileColumn]) -> None:
+    noun = "file"
+    """What messages call a row."""
+
+    def __init__(self, columns: Sequence[FileColumn], row_bytes: int | None = None) -> None:
+        """By default, `row_bytes` is the mean size of a row's files."""
         self.shards = [shard for column in columns for shard in column.shards]
         self._file_columns, self._sizes = columns, np.sum([column.sizes for column in columns], axis=0)
         remote = any(column.remote for column in columns)
-        rows, row_bytes = np.array([len(self._sizes)]), max(1, int(self._sizes.mean()))
-        self.layout = Layout(rows, row_bytes, remote=remote, random_access=True, file_per_row=True)
+        row_bytes = max(1, int(self._sizes.mean()) if row_bytes is None else row_bytes)
+        self.layout = Layout(
+            np.array([len(self._sizes)]), row_bytes, remote=remote, random_access=True, file_per_row=True
+        )
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         paths = PATH_BYTES * (stops - starts)
@@ -149,7 +160,8 @@ class FilePerRowReader(Reader):
         return [Origin(self.shards[row].entry.path, 0)]
 
     def locate(self, row: int) -> str:
-        return "file " + " and ".join(repr(column.shards[row].entry.path) for column in self._file_columns)
+        paths = (repr(column.shards[row].entry.path) for column in self._file_columns)
+        return f"{self.noun} {' and '.join(paths)}"
 
 
 class FilesReader(FilePerRowReader):
@@ -157,6 +169,8 @@ class FilesReader(FilePerRowReader):
 
     def __init__(self, groups: Mapping[str, Sequence[Shard]], context: OpenContext, *, paired: bool) -> None:
         self._cells = {name: FileColumn(shards, context) for name, shards in groups.items()}
+        for cells in self._cells.values():
+            cells.check_sizes()
         super().__init__(list(self._cells.values()))
         known = [Column(name, Kind.ARROW, arrow_type=pa.large_binary()) for name in groups]
         if not paired:
@@ -175,7 +189,7 @@ class FilesReader(FilePerRowReader):
             elif column is _LABEL:
                 taken[column.name] = self._labels[rows]
             else:
-                taken[column.name] = self._cells[column.name].take(rows)
+                taken[column.name] = self._cells[column.name].read(rows)
         return taken
 
     def section_key(self, section: int, storage: Storage | None) -> str:

@@ -158,16 +158,35 @@ def _cut(data: memoryview, sizes: np.ndarray) -> list[memoryview]:
 
 def fetch(storage: Storage, places: RecordPlaces, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first `spans` bytes at each place, in one buffer, and where each starts in it."""
-    files, numbers, offsets, _ = places
-    stops = spans.cumsum()
-    starts = stops - spans
+    starts = spans.cumsum() - spans
     buffer = np.empty(spans.sum(), np.uint8)
-    apart = np.ones(len(spans), bool)  # neighbours are read together
-    apart[1:] = (offsets[1:] != offsets[:-1] + spans[:-1]) | (numbers[1:] != numbers[:-1])
-    targets = starts[apart]
-    lengths = np.append(targets[1:], stops[-1:]) - targets
-    storage.read_ranges(files, np.stack([numbers[apart], offsets[apart], lengths, targets], 1), buffer)
+    storage.read_ranges(places.files, coalesced(places.numbers, places.offsets, spans, starts), buffer)
     return buffer, starts
+
+
+def coalesced(files: np.ndarray, offsets: np.ndarray, lengths: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The table for `Storage.read_ranges`, in which ranges that follow one another are read as one."""
+    apart, steps = np.ones(len(lengths), bool), lengths[:-1]
+    apart[1:] = (files[1:] != files[:-1]) | (offsets[1:] != offsets[:-1] + steps)
+    apart[1:] |= targets[1:] != targets[:-1] + steps
+    (firsts,) = apart.nonzero()
+    return np.stack([files[firsts], offsets[firsts], np.add.reduceat(lengths, firsts), targets[firsts]], 1)
+
+
+def read_binary(
+    storage: Storage, files: Sequence[File], numbers: np.ndarray, offsets: np.ndarray, lengths: np.ndarray
+) -> pa.Array:
+    """Read each range of bytes straight into one cell of a binary column. `numbers` index `files`."""
+    edges = np.concatenate([[0], lengths.cumsum()])
+    buffer = pa.allocate_buffer(int(edges[-1]))  # Arrow's pool reuses pages that malloc would unmap
+    ranges = np.stack([numbers, offsets, lengths, edges[:-1]], 1)
+    storage.read_ranges(files, ranges, np.frombuffer(buffer, np.uint8))
+    return binary_array(edges, buffer)
+
+
+def binary_array(edges: np.ndarray, data: pa.Buffer) -> pa.Array:
+    """The cells that lie between each of the int64 `edges` and the next, without a copy."""
+    return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), data])
 
 
 def rooms(offsets: np.ndarray, size: int) -> np.ndarray:

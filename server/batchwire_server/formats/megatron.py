@@ -21,6 +21,7 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext, groups
 from batchwire_server.formats import Detection, Format, SourceFiles, extension_of
+from batchwire_server.formats.indexed import coalesced
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.numpy.headerless import stored_array
 from batchwire_server.formats.numpy.npy import DIGEST_BYTES
@@ -68,7 +69,7 @@ class MegatronFormat(Format):
             )
         dtype, offsets = _read_index(entry, companions[0], context)
         found = xxhash.xxh3_64(offsets.data)
-        found.update(context.storage.read(entry.file, 0, min(entry.file.size, DIGEST_BYTES)).data)
+        found.update(context.storage.read_head(entry.file, DIGEST_BYTES))
         return Shard(entry, {"dtype": dtype.str, "rows": len(offsets) - 1}, found.hexdigest(), companions)
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
@@ -104,7 +105,7 @@ def _read_index(entry: Entry, index: File, context: OpenContext) -> tuple[np.dty
     limits.enforce(
         index.size, limits.MEGATRON_INDEX_BYTES, f"Bytes in {index.uri!r}", "Write smaller shards."
     )
-    head = storage.read(index, 0, min(index.size, _HEADER.size)).tobytes().ljust(_HEADER.size, b"\0")
+    head = storage.read_head(index, _HEADER.size).ljust(_HEADER.size, b"\0")
     magic, version, code, sequences, bound_count = _HEADER.unpack(head)
     if magic != _MAGIC:
         raise DataError(
@@ -187,10 +188,10 @@ class MegatronReader(Reader):
             own = np.flatnonzero(self._has_dtype[dtype][sections])
             stored = tokens if dtype == self._dtype else np.empty(len(tokens), dtype)
             used, numbers = np.unique(sections[own], return_inverse=True)
-            ranges = np.stack([numbers, starts[own], lengths[own], edges[own]], 1)
-            ranges[:, 1:] *= dtype.itemsize
+            size = dtype.itemsize
+            ranges = coalesced(numbers, starts[own] * size, lengths[own] * size, edges[own] * size)
             files = [self.shards[section].entry.file for section in used.tolist()]
-            self._context.storage.read_ranges(files, _coalesced(ranges), stored.view(np.uint8))
+            self._context.storage.read_ranges(files, ranges, stored.view(np.uint8))
             if stored is not tokens:
                 np.copyto(tokens, stored, where=np.repeat(self._has_dtype[dtype][sections], lengths))
         values = pa.Array.from_buffers(
@@ -209,11 +210,9 @@ class MegatronReader(Reader):
         return np.diff(self._offsets_of(section))
 
     def flattened(self) -> Reader:
-        arrays = (
-            stored_array(shard, Raw(dtype)) for shard, dtype in zip(self.shards, self._dtypes, strict=True)
-        )
         sections = [
-            ArraySet((shard,), {_TOKENS: array}) for shard, array in zip(self.shards, arrays, strict=True)
+            ArraySet((shard,), {_TOKENS: stored_array(shard, Raw(dtype))})
+            for shard, dtype in zip(self.shards, self._dtypes, strict=True)
         ]
         return ArrayReader(MEGATRON, sections, self._context)
 
@@ -224,11 +223,8 @@ class MegatronReader(Reader):
     def _places(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each document's section, its first token there, and its length."""
         sections = self.layout.section_of(rows)
-        within, starts, stops = (
-            rows - self.layout.section_starts[sections],
-            np.empty_like(rows),
-            np.empty_like(rows),
-        )
+        within = rows - self.layout.section_starts[sections]
+        starts, stops = np.empty_like(rows), np.empty_like(rows)
         for section, places in groups(sections):
             offsets = self._offsets_of(section)
             starts[places], stops[places] = offsets[within[places]], offsets[within[places] + 1]
@@ -238,20 +234,10 @@ class MegatronReader(Reader):
         if section not in self._offsets:
             shard = self.shards[section]
             found = _read_index(shard.entry, shard.companions[0], self._context) if shard.companions else None
-            if not found or (found[0].str, len(found[1]) - 1) != (
-                shard.header["dtype"],
-                shard.header["rows"],
-            ):
+            expected = shard.header["dtype"], shard.header["rows"]
+            if not found or (found[0].str, len(found[1]) - 1) != expected:
                 raise DataError(
                     f"{shard.entry.path!r} is not what its manifest says. Run `batchwire index` again."
                 )
             self._offsets[section] = found[1]
         return self._offsets[section]
-
-
-def _coalesced(ranges: np.ndarray) -> np.ndarray:
-    """Ranges for `read_ranges`, with neighbours made one."""
-    files, offsets, lengths, targets = ranges.T
-    follows = (files[1:] == files[:-1]) & (offsets[1:] == (offsets + lengths)[:-1])
-    firsts = np.flatnonzero(np.append(True, ~(follows & (targets[1:] == (targets + lengths)[:-1]))))
-    return np.stack([files[firsts], offsets[firsts], np.add.reduceat(lengths, firsts), targets[firsts]], 1)

@@ -11,6 +11,8 @@ SIDECAR_EXTENSIONS = frozenset(
 """Indexes, checksums, settings, notes and scripts. They are skipped unread, unless a format claims them."""
 MEDIA_EXTENSIONS = frozenset("wav mp3 flac ogg opus m4a mp4 mkv webm avi mov pt pth".split())  # noqa: SIM905
 """No shard has one of these, so they are skipped unread too. Many such files together are data."""
+DESKTOP_FILES = ("thumbs.db", "desktop.ini")
+"""Windows leaves these in folders of images."""
 
 _NOTE_NAMES = ("readme", "licence", "license", "copying", "citation", "notice", "makefile")
 _WRITERS_JSON = re.compile(r"(?:dataset_infos?|features|state|stats|.*_stats|config|meta|metadata)\.json")
@@ -32,6 +34,7 @@ _ILLUSTRATION = re.compile(
     r"|(?<![a-z])(?:logo|banner|cover|preview|teaser|overview|figure|fig|plot|diagram)(?![a-z])[^/]*\Z",
     re.IGNORECASE,
 )
+_EXCERPT = re.compile(r"(?<![a-z])(?:sample|example|preview|head|submission)s?(?![a-z])", re.IGNORECASE)
 _MEGATRON_CACHE = re.compile(r"[_-](?:doc|document|sample|shuffle|dataset)_(?:idx|index)\.npy\Z")
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{8,}(?:_[0-9]+_of_[0-9]+)?\.arrow")
 _HOUSEKEEPING = re.compile(
@@ -64,6 +67,11 @@ def is_note(base_name: str) -> bool:
 def is_illustration(name: str) -> bool:
     """Whether a picture is named as those of a README are."""
     return bool(_ILLUSTRATION.search(name))
+
+
+def is_excerpt(base_name: str) -> bool:
+    """Whether a table is named as a few rows of the data are, such as sample.csv."""
+    return bool(_EXCERPT.search(base_name))
 
 
 def is_megatron_cache(name: str) -> bool:

@@ -45,6 +45,11 @@ class Entry(NamedTuple):
     """Items for its shard's header that the file does not hold, such as those from a table's log."""
 
     @property
+    def root(self) -> str:
+        """The folder that `name` starts from, with its slash."""
+        return self.path.removesuffix(self.name)
+
+    @property
     def base_name(self) -> str:
         return self.name.rpartition("/")[2]
 

@@ -119,6 +119,10 @@ class Storage:
         self.read_ranges([file], np.array([[0, offset, length, 0]], np.int64), out)
         return out
 
+    def read_head(self, file: File, length: int) -> bytes:
+        """The file's first `length` bytes, or all of it if it is shorter."""
+        return self.read(file, 0, min(file.size, length)).tobytes()
+
     def read_ranges(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
         """Fill parts of the 1-D uint8 `out`. Each row of `ranges` is (file, offset, length, offset in out).
 
@@ -141,12 +145,8 @@ class Storage:
         allocator.about_to_fill(bodies)
         numbers, width = np.arange(len(files)), bodies.shape[1]
         ranges = np.empty((len(files), 4), np.int64)
-        ranges[:, 0], ranges[:, 1], ranges[:, 2], ranges[:, 3] = (
-            numbers,
-            heads.shape[1],
-            width,
-            numbers * width,
-        )
+        ranges[:, 0], ranges[:, 1] = numbers, heads.shape[1]
+        ranges[:, 2], ranges[:, 3] = width, numbers * width
         with counters.waiting_for_storage():
             local.read_ranges(files, ranges, bodies.reshape(-1), heads)
 

@@ -16,10 +16,7 @@ from batchwire_server.storage.files import Entry, File
 from batchwire_server.storage.storage import Storage
 
 COMPRESSED_EXTENSIONS = ("gz", "gzip", "zst", "zstd", "bz2")
-_MAGIC = {
-    b"\x1f\x8b\x08": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-}
+_MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _MAGIC |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
 CODECS = frozenset(_MAGIC.values())
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after one byte. pzstd's files start with such a frame
@@ -80,8 +77,10 @@ class StoredFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
+        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
+            raise OSError("a position before the start")
+        self._position = position
+        return position
 
     def read_buffer(self, length: int) -> memoryview:
         """pyarrow makes no copy of what a method of this name returns."""

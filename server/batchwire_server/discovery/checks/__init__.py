@@ -29,12 +29,10 @@ _MOST_OF_A_KIND = 20
 
 def check_sources(format: Format, sources: Sequence[Source], dataset: Dataset, context: OpenContext) -> None:
     """The sources of one dataset, or of one column of parallel arrays."""
-    folders = [source for source in sources if source.shards and not source.shards[0].explicit]
+    folders = [source for source in sources if source.needs_checking]
     _refuse("dead_rows", tables.unfollowed_logs(format, folders, context), context)
     _refuse("several_splits", _several_splits(format, folders, dataset, context), context)
-    _refuse(
-        "skipped_files", skipped.skipped_data(format, folders, sources, context, not dataset.format), context
-    )
+    _refuse("skipped_files", skipped.skipped_data(format, sources, context, not dataset.format), context)
     _refuse("stray_shards", hub.undeclared_shards(folders, context), context)
     _check_names(format, sources, context)
 
@@ -47,9 +45,9 @@ def check_manifest(inventory: Inventory, dataset: Dataset, context: OpenContext)
         for shard in shards:
             # What a table's log lists is known by its facts, which a manifest keeps in the header.
             entry = shard.entry._replace(facts=(("table", ""),)) if "table" in shard.header else shard.entry
-            if (root := entry.path.removesuffix(entry.name)) not in by_root:
-                by_root[root] = Source(SourceFiles([entry]), [], in_manifest=True)
-            by_root[root].shards.append(entry)
+            if entry.root not in by_root:
+                by_root[entry.root] = Source(SourceFiles([entry]), [], in_manifest=True)
+            by_root[entry.root].shards.append(entry)
         sources = list(by_root.values())
         # A filter may have chosen among partitions such as split=train, and a manifest holds no filter.
         suspects = [s for s in sources if not inventory.checked or "=" in s.shards[0].name]
@@ -88,8 +86,7 @@ def _several_splits(
 
 
 def _check_names(format: Format, sources: Sequence[Source], context: OpenContext) -> None:
-    folders = [source for source in sources if source.shards and not source.shards[0].explicit]
-    unlogged = [source for source in folders if not source.logged]
+    unlogged = [source for source in sources if source.needs_checking and not source.logged]
     if format.name == "megatron":
         if context.rules is not Rules.V1 and (problem := megatron.several_keys(sources)):
             context.report(DataError(problem))

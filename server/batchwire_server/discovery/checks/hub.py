@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.discovery.checks.source import Source, folder_of, folders_above
 from batchwire_server.discovery.checks.splits import several
-from batchwire_server.discovery.detection import head_of
 from batchwire_server.formats import OpenContext
 from batchwire_server.storage import Entry
 from batchwire_server.storage.globs import Glob
@@ -114,7 +113,7 @@ def _match(root: str, patterns: Sequence[tuple[_Split, str]], shards: Sequence[E
 
 def _read(card: Entry, context: OpenContext) -> list[tuple[_Split, str]]:
     """Each glob that a card's YAML gives, with its split. A card that cannot be understood declares none."""
-    text = head_of(card, context, _CARD_BYTES).decode("utf-8-sig", "replace")
+    text = context.storage.read_head(card.file, _CARD_BYTES).decode("utf-8-sig", "replace")
     if not (front := _FRONT_MATTER.match(text)) or not re.search("config_name|data_files", front[1]):
         return []
     import yaml  # type: ignore[import-untyped, unused-ignore]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from batchwire_server.discovery.checks.source import Source
+from batchwire_server.discovery.checks.source import Source, is_partition
 from batchwire_server.formats.splits import split_in
 
 _OF_TOTAL = re.compile(r"(.*?)(?<![0-9])([0-9]{1,9})[-_]of[-_]([0-9]{1,9})(?![0-9])(?:-([0-9a-f]{16}))?")
@@ -110,7 +110,7 @@ def _may_skip(run: _Run, hidden: set[str]) -> bool:
     by_task = run.before in ("part-r-", "part-m-") or (
         run.before == "part-" and f"{run.folder}_SUCCESS" in hidden
     )
-    return by_task or "=" in run.folder[:-1].rpartition("/")[2]
+    return by_task or is_partition(run.folder)
 
 
 def _problem(runs: _Numbers) -> str | None:

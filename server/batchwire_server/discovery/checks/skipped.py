@@ -1,6 +1,7 @@
 """Data that lies in a source and is not among its shards."""
 
 import functools
+import itertools
 import math
 import re
 import zlib
@@ -11,7 +12,7 @@ from dataclasses import replace
 from batchwire import Denied, Error
 from batchwire_server.base.limits import MIB
 from batchwire_server.discovery.checks.source import Source, folder_of
-from batchwire_server.discovery.detection import FEW_PICTURES, base_of, detectable, head_of, is_data
+from batchwire_server.discovery.detection import FEW_PICTURES, base_of, detectable, is_data
 from batchwire_server.formats import FORMATS, Format, OpenContext, Precedence, extension_of, sidecars
 from batchwire_server.formats.reader import stop
 from batchwire_server.storage import Entry
@@ -22,23 +23,22 @@ _UNREAD_FILES = ("bin", "csv", "tsv")
 """These are as often a model or a list of labels, so they count only beside a README's pictures."""
 _TWO_LINES, _RECORDS = re.compile(rb"\}\s*\n\{"), re.compile(rb"\s*\[?\s*\{")
 _TABLES = ("parquet", "arrow", "jsonl")
-_EXCERPT = re.compile(r"(?<![a-z])(?:sample|example|preview|head|submission)s?(?![a-z])", re.IGNORECASE)
 _DIGITS = re.compile(r"[0-9]+")
 _JSON_FILES_READ, _JSON_BYTES, _HIDDEN_FOLDERS_SEARCHED = 8, 1 << 16, 64
 
 
 def skipped_data(
-    format: Format, folders: Sequence[Source], sources: Sequence[Source], context: OpenContext, detected: bool
+    format: Format, sources: Sequence[Source], context: OpenContext, detected: bool
 ) -> Iterator[str]:
-    """`folders` are those of the `sources` to check. What one skips, another may read."""
+    """A file that one source skips is not reported if another source reads it."""
     format = base_of(format)
     read = functools.cache(lambda: {entry.path for source in sources for entry in source.shards})
 
     def is_skipped(entry: Entry) -> bool:
         return entry.path not in read()
 
-    for source in folders:
-        if source.logged:
+    for source in sources:
+        if not source.needs_checking or source.logged:
             continue
         loose = list(filter(is_skipped, source.others.get(None, ())))
         if detected:
@@ -56,15 +56,16 @@ def skipped_data(
 def _other_kinds(format: Format, source: Source, loose: list[Entry], context: OpenContext) -> Iterator[str]:
     pictures = []
     for other, entries in source.others.items():
-        data = [entry for entry in entries if is_data(entry, other)] if other else []
-        if other and not other.has_headers:
+        if other is None:
+            continue
+        data = [entry for entry in entries if is_data(entry, other)]
+        if not other.has_headers:
             pictures = data
-        elif (
-            other and other.detection.precedence is Precedence.LAST
-        ):  # one JSON object with no extension is a config
+            continue
+        if other.detection.precedence is Precedence.LAST:  # one JSON object with no extension is a config
             named = [entry for entry in data if other.claims(entry.name)]
             data = named or [e for e in data[:_JSON_FILES_READ] if _TWO_LINES.search(_start(e, context))]
-        if data and other and other.has_headers:
+        if data:
             yield _second_kind(format, source, data[0], other.title, f'pass format="{other.name}"')
     media = [entry for entry in loose if extension_of(entry.name) in sidecars.MEDIA_EXTENSIONS]
     if format.has_headers and (data := pictures if _are_data(pictures, source) else media[FEW_PICTURES:]):
@@ -92,7 +93,7 @@ def _csv_data(format: Format, source: Source, loose: list[Entry], context: OpenC
         entry
         for entry in sorted(tables, key=lambda entry: -entry.file.size)
         if entry.base_name.partition(".")[0] not in stems
-        and not (sidecars.is_description(entry.name) or _EXCERPT.search(entry.base_name))
+        and not (sidecars.is_description(entry.name) or sidecars.is_excerpt(entry.base_name))
     ]
     if not tables:
         return None
@@ -174,7 +175,7 @@ def _json_data(format: Format, source: Source, loose: list[Entry], context: Open
     entries = [entry for entry in loose if entry.name.lower().endswith(".json")]
     entries.sort(key=lambda entry: -entry.file.size)
     data = (entry for entry in entries if not sidecars.is_description(entry.name))
-    for _, entry in zip(range(_JSON_FILES_READ), data, strict=False):
+    for entry in itertools.islice(data, _JSON_FILES_READ):
         start = _start(entry, context)
         if _TWO_LINES.search(start) and FORMATS["jsonl"].recognises(start):
             return entry
@@ -231,7 +232,7 @@ def _hidden(
 def _start(entry: Entry, context: OpenContext) -> bytes:
     """Empty for a file that the server may not read, which need not stop it from reading the shards."""
     with suppress(Denied):
-        return head_of(entry, context, _JSON_BYTES)
+        return context.storage.read_head(entry.file, _JSON_BYTES)
     return b""
 
 

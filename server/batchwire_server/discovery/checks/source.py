@@ -41,6 +41,11 @@ class Source:
         return [entry for entry in entries if entry.name.endswith(base_name) and entry.base_name == base_name]
 
     @property
+    def needs_checking(self) -> bool:
+        """Whether a folder or a glob has chosen its shards. A file that is named is taken as meant."""
+        return bool(self.shards) and not self.shards[0].explicit
+
+    @property
     def logged(self) -> bool:
         """Whether a table's log chose the shards, so that their names and their neighbours do not matter."""
         return "table" in dict(self.shards[0].facts)
@@ -55,6 +60,10 @@ def folders_above(folder: str) -> Iterator[str]:
     """The nearest first, as far as the top of a disk or a bucket."""
     while (folder := folder_of(folder[:-1])) and not folder.endswith("://"):
         yield folder
+
+
+def is_partition(folder: str) -> bool:
+    return "=" in folder[:-1].rpartition("/")[2]
 
 
 def by_folder(entries: Sequence[Entry]) -> dict[str, list[Entry]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from batchwire import Error
 from batchwire._shared.errors import require
 from batchwire_server.base.progress import Progress
-from batchwire_server.discovery.checks.source import Source, folder_of, folders_above
+from batchwire_server.discovery.checks.source import Source, folder_of, folders_above, is_partition
 from batchwire_server.formats import Format, OpenContext
 
 _DELTA, _HUDI, _ICEBERG = "a Delta Lake", "a Hudi", "an Iceberg"
@@ -34,9 +34,8 @@ def rewritten_files(sources: Sequence[Source]) -> Iterator[str]:
     """For a manifest, which has only names to go by. Hudi's give a file's id and the time of its commit."""
     seen: dict[str, str] = {}
     for entry in (entry for source in sources for entry in source.shards):
-        if (match := _HUDI_FILE.fullmatch(entry.path)) and seen.setdefault(
-            match[1], entry.path
-        ) != entry.path:
+        match = _HUDI_FILE.fullmatch(entry.path)
+        if match and seen.setdefault(match[1], entry.path) != entry.path:
             yield (
                 f"{seen[match[1]]!r} and {entry.name!r} are versions of one file of a Hudi table, so rows "
                 "that were overwritten would be served too. Index a list of its current files."
@@ -64,15 +63,15 @@ def _probed(source: Source, context: OpenContext) -> dict[str, str]:
         roots.add(first.file.uri.removesuffix(first.name))
     for root in roots:
         above = [root, *folders_above(root)]
-        last = list(itertools.filterfalse(_is_partition, above))[: _LEVELS_UP + 1][-1:]
+        last = list(itertools.filterfalse(is_partition, above))[: _LEVELS_UP + 1][-1:]
         folders += above[: above.index(last[0]) + 1] if last else above
     if source.found.is_folder:
         folders = [folder for folder in folders if folder != source.root]
     else:
         inside = {folder_of(entry.path) for entry in source.shards}
         inside |= {up for folder in inside for up in folders_above(folder) if up.startswith(source.root)}
-        folders += itertools.filterfalse(_is_partition, inside)
-        folders += sorted(filter(_is_partition, inside), key=len)[:_PARTITIONS_PROBED]
+        folders += itertools.filterfalse(is_partition, inside)
+        folders += sorted(filter(is_partition, inside), key=len)[:_PARTITIONS_PROBED]
     probes = {(folder, kind): f"{folder}{log}/" for folder in folders for log, kind in _LOGS.items()}
     # Iceberg keeps its files in data/, beside metadata/.
     beside = [folder.removesuffix("data/") for folder in (source.root, *folders) if folder.endswith("/data/")]
@@ -82,10 +81,6 @@ def _probed(source: Source, context: OpenContext) -> dict[str, str]:
         source.found.nearby, list(probes.values()), Progress(), remote=first.file.remote
     )
     return dict(table for table, log in zip(probes, logs, strict=True) if log)
-
-
-def _is_partition(folder: str) -> bool:
-    return "=" in folder[:-1].rpartition("/")[2]
 
 
 def _cure(kind: str, table: str) -> str:

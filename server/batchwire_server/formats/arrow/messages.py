@@ -185,10 +185,8 @@ def _header(scan: _Scan, entry: Entry, context: OpenContext, *, is_file: bool) -
     """Its "groups" say where each starts: at which batch of a file, or at which byte of a stream."""
     messages = scan.file() if is_file else scan.stream()
     if is_file:
-        schema, schema_bytes = (
-            pa.ipc.open_file(pa.PythonFile(StoredFile(context.storage, entry.file), "r")).schema,
-            0,
-        )
+        schema = pa.ipc.open_file(pa.PythonFile(StoredFile(context.storage, entry.file), "r")).schema
+        schema_bytes = 0
     else:
         schema_bytes = first.stop if (first := next(messages, None)) else 0
         schema = pa.ipc.read_schema(pa.py_buffer(scan.read(0, schema_bytes)))

@@ -16,7 +16,8 @@ import pyarrow.json
 from pyarrow import types as t
 
 from batchwire._shared.columns.json_text import is_json
-from batchwire_server.formats.jsonl import kinds, long_lines
+from batchwire_server.base import limits
+from batchwire_server.formats.jsonl import kinds
 from batchwire_server.formats.jsonl.outline import Outline
 from batchwire_server.formats.row_groups import arrays, types
 from batchwire_server.storage.streams import ByteStream
@@ -24,6 +25,8 @@ from batchwire_server.storage.streams import ByteStream
 _NEWLINE, _BRACE = b"\n{"
 MOST_CELLS = 1 << 21
 """To parse at once. A line has a cell for each of the file's keys, however few of them it has itself."""
+LONG_BYTES = 4 * limits.MIB
+"""A line that goes on for less than this, beyond the end of a piece, cannot pass a limit."""
 
 
 class BadLine(Exception):
@@ -39,13 +42,50 @@ def pieces(stream: ByteStream, piece_bytes: int, path: str) -> Iterator["Lines"]
     """The rest of the stream. A piece ends with the line that reaches `piece_bytes`."""
     while data := stream.read(piece_bytes):
         if not data.endswith(b"\n"):
-            data += stream.readline(long_lines.LONG_BYTES)
-        if len(data) >= long_lines.LONG_BYTES and not data.endswith(b"\n"):
-            data += stream.read(long_lines.bytes_left(stream, data[data.rfind(b"\n") + 1 :], path))
+            data += stream.readline(LONG_BYTES)
+        if len(data) >= LONG_BYTES and not data.endswith(b"\n"):
+            data += stream.read(_bytes_left(stream, data[data.rfind(b"\n") + 1 :], path))
         yield Lines(data)
 
 
+def _bytes_left(stream: ByteStream, head: bytes, path: str) -> int:
+    """The length of the rest of the line that starts with `head`, within the limits. The stream stays put.
+
+    `json.loads` makes an object of each value and holds the GIL until the line's end. So a line's cost in
+    memory, and to other jobs, follows the number of its values as much as its bytes.
+    """
+    scout, counter, nbytes, data = stream.scout(), _ValueCounter(), 0, head
+    while data:
+        nbytes += len(data)
+        advice = "Is it JSON Lines, with one object on each line?"
+        limits.enforce(nbytes, limits.LINE_BYTES, f"Bytes in a line of {path!r}", advice)
+        advice += " Store arrays so large as parquet or npy."
+        limits.enforce(counter.add(data), limits.LINE_VALUES, f"Values in a line of {path!r}", advice)
+        data = b"" if data.endswith(b"\n") else scout.readline(limits.MIB)
+    return nbytes - len(head)
+
+
+class _ValueCounter:
+    """Counts the commas and the opening brackets that lie outside strings, of which each value has one."""
+
+    def __init__(self) -> None:
+        self._count, self._in_string, self._escape = 0, False, b""
+
+    def add(self, data: bytes) -> int:
+        """Takes the next bytes of the line, and returns the count so far."""
+        if b"\\" in (data := self._escape + data):
+            data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" if data.endswith(b"\\") else b""
+        stretches = data.split(b'"')
+        outside = b"".join(stretches[self._in_string :: 2])
+        self._in_string ^= len(stretches) % 2 == 0
+        self._count += sum(map(outside.count, b",[{"))
+        return self._count
+
+
 class Lines:
+    """Some whole lines of a file, which are parsed together."""
+
     def __init__(self, data: bytes) -> None:
         self.data, raw = data, np.frombuffer(data, np.uint8)
         starts = np.append(0, np.flatnonzero(raw[:-1] == _NEWLINE) + 1)

@@ -44,9 +44,8 @@ class Outline:
             own = np.array([key == name for key in spelt], bool)[keys.indices.to_numpy()]
             values = pc.ascii_trim_whitespace(self._strings(starts[own], stops[own]))
             places = np.full(len(line_ends), -1)
-            np.maximum.at(
-                places, line_ends.searchsorted(colons[own]), np.arange(len(values))
-            )  # the last wins
+            # Of a key that comes twice in a line, the last value counts.
+            np.maximum.at(places, line_ends.searchsorted(colons[own]), np.arange(len(values)))
             cells = values.take(pa.array(places, mask=places < 0))
             found[name] = pa.ExtensionArray.from_storage(
                 JSON, pc.if_else(pc.equal(cells, "null"), None, cells)

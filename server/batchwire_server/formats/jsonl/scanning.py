@@ -12,8 +12,8 @@ import xxhash
 from batchwire import DataError
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.formats.jsonl import faithful, kinds, long_lines
-from batchwire_server.formats.jsonl.lines import MOST_CELLS, BadLine, Lines, pieces
+from batchwire_server.formats.jsonl import faithful, kinds
+from batchwire_server.formats.jsonl.lines import LONG_BYTES, MOST_CELLS, BadLine, Lines, pieces
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.header import group_header
@@ -103,7 +103,7 @@ class _Stretch(NamedTuple):
 
 def describe(entry: Entry, context: OpenContext) -> Shard:
     storage, size = context.storage, entry.file.size
-    compression = compression_of(storage.read(entry.file, 0, min(size, 16)).tobytes())
+    compression = compression_of(storage.read_head(entry.file, 16))
 
     def scan_from(start: int) -> _Stretch:
         """The lines that start in one stretch."""
@@ -111,11 +111,8 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
         if start:
             stream.skip(start - 1)
             _skip_line(stream, start + _STRETCH_BYTES)
-        return _scan(
-            entry,
-            context,
-            pieces(stream, GROUP_BYTES, entry.path) if compression else _groups(stream, start, entry),
-        )
+        groups = pieces(stream, GROUP_BYTES, entry.path) if compression else _groups(stream, start, entry)
+        return _scan(entry, context, groups)
 
     starts = [0] if compression else range(0, size, _STRETCH_BYTES)
     stretches = storage.each(scan_from, starts, context.progress.unmeasured(), remote=False)
@@ -151,7 +148,7 @@ def _skip_line(stream: ByteStream, stop: int) -> None:
 @contextmanager
 def _turn_to_parse(lines: Lines, progress: Progress) -> Iterator[None]:
     """Long lines take turns, in all scans. Side by side, their memory and their holds on the GIL add up."""
-    if len(lines.data) < long_lines.LONG_BYTES:
+    if len(lines.data) < LONG_BYTES:
         yield
         return
     while not _PARSING_LONG_LINES.acquire(timeout=_POLL_S):

@@ -32,10 +32,6 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_CHOICES = 20240522
 
 
-def _head(entry: Entry, context: OpenContext) -> bytes:
-    return context.storage.read(entry.file, 0, min(entry.file.size, DIGEST_BYTES)).tobytes()
-
-
 def _shard(entry: Entry, raw: Raw, head: bytes) -> Shard:
     header = _header(raw)
     shard = Shard(entry, header, xxhash.xxh3_64_hexdigest(repr(header).encode() + head))
@@ -107,7 +103,7 @@ class RawFormat(Format):
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         assert self._raw
-        if (head := _head(entry, context)).startswith(LFS_MAGIC):
+        if (head := context.storage.read_head(entry.file, DIGEST_BYTES)).startswith(LFS_MAGIC):
             raise DataError(f"{entry.path!r} {LFS_ADVICE}")
         problem = _misreading(entry, head, self._raw) if self._raw.header_bytes is None else ""
         try:
@@ -172,7 +168,7 @@ class LlmcFormat(Format):
         return [entry for entry in found.entries if entry.name in names or extension_of(entry.name) == "bin"]
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
-        head = _head(entry, context)
+        head = context.storage.read_head(entry.file, DIGEST_BYTES)
         magic, version, tokens = _LLMC_HEADER.unpack_from(head.ljust(_LLMC_HEADER.size, b"\0"))
         if magic == _LLMC_CHOICES:
             raise DataError(

@@ -36,12 +36,12 @@ _DIGITS = re.compile(r"[0-9]+")
 
 def read_header(storage: Storage, file: File, where: str) -> tuple[NpyHeader, bytes]:
     """A file's header, and its first bytes: the header's own, and at least `DIGEST_BYTES` if it has them."""
-    head = storage.read(file, 0, min(file.size, DIGEST_BYTES))
+    head = storage.read_head(file, DIGEST_BYTES)
     if (length := min(file.size, header_bytes(head, where))) > len(head):
-        head = storage.read(file, 0, length)
+        head = storage.read_head(file, length)
     header = parse_header(head, where)
     check_size(header, file.size, where)
-    return header, head.tobytes()
+    return header, head
 
 
 def array_of(shard: Shard) -> StoredArray:

@@ -6,22 +6,28 @@ from functools import cached_property, partial
 import numpy as np
 
 from batchwire import DataError, Error, LimitExceeded
-from batchwire._shared.columns import Column, Kind, Rows, unknown_column
+from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.kernel import as_bytes
-from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, destination, runs
-from batchwire_server.base.source import Origin
-from batchwire_server.formats import Detection, Format, ShardsByColumn
+from batchwire_server.formats import Detection, ShardsByColumn
 from batchwire_server.formats.capabilities import TakeRegion
-from batchwire_server.formats.files import PATH, PATH_BYTES, paths_of
+from batchwire_server.formats.files import (
+    PATH,
+    PATH_BYTES,
+    FileColumn,
+    FilePerRowFormat,
+    FilePerRowReader,
+    paths_of,
+)
 from batchwire_server.formats.numpy.dtypes import common_dtype, convert, has_text, invalid_text, native_dtype
 from batchwire_server.formats.numpy.header import NpyHeader, load_npy
 from batchwire_server.formats.numpy.npy import read_header
-from batchwire_server.formats.numpy.regions import RegionReader, read_rows
-from batchwire_server.formats.reader import OpenContext, Reader, Shard
-from batchwire_server.storage import Entry, File
+from batchwire_server.formats.numpy.regions import RegionReader
+from batchwire_server.formats.placement import read_rows
+from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns
+from batchwire_server.storage import File
 
 _FILE_BYTES = limits.ROW_BYTES + limits.NPY_HEADER_BYTES
 _LOAD_BYTES = 64 * limits.MIB
@@ -29,11 +35,8 @@ _PROOF_FILES, _PROOF_BYTES = 100_000, 128 * limits.KIB
 """The most files, and the smallest, whose headers are all read on opening so that Crop can read regions."""
 
 
-class NpyFilesFormat(Format):
-    name, title, detection, has_headers = "npy-files", "npy", Detection(variant_of="npy"), False
-
-    def describe(self, entry: Entry, context: OpenContext) -> Shard:
-        return Shard(entry, {}, "")
+class NpyFilesFormat(FilePerRowFormat):
+    name, title, detection = "npy-files", "npy", Detection(variant_of="npy")
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         return SampleReader({"data": shards}, context, with_paths=True)
@@ -86,15 +89,12 @@ def mismatch(
     )
 
 
-class Samples:
+class Samples(FileColumn):
     """One column's files. The first says what the others should hold."""
 
     def __init__(self, name: str, shards: Sequence[Shard], context: OpenContext) -> None:
-        self._storage, self.shards = context.storage, shards
-        self.files = [shard.entry.file for shard in shards]
-        self.sizes = np.array([file.size for file in self.files], np.int64)
+        super().__init__(shards, context)
         self._one_size = bool((self.sizes == self.sizes[0]).all())
-        self.remote = any(file.remote for file in self.files)
         self.header, head = self._read_header(shards[0])
         self._head = np.frombuffer(head[: self.header.start], np.uint8)
         dtype, shape = native_dtype(self.header.dtype), self.header.shape
@@ -127,12 +127,8 @@ class Samples:
         dense = self.column.kind is Kind.DENSE
         values = destination(out, self.column, len(rows)) if dense else np.empty(len(rows), object)
         others = self._take_alike(rows, values) if dense else np.arange(len(rows))
-        for place, sample in zip(others.tolist(), self._load(rows[others]), strict=True):
-            if isinstance(sample, str):
-                causes[place] = sample
-            elif cause := self._mismatch(sample.dtype, sample.shape):
-                causes[place] = cause
-            elif dense:
+        for place, sample in self._load(rows, others, causes):
+            if dense:
                 convert(sample, values[place, ...])
             else:
                 values[place] = sample
@@ -165,31 +161,34 @@ class Samples:
         alike[alike] = (data[:, : header.start] == self._head).all(axis=1)
         return np.flatnonzero(~alike)
 
-    def _find(self, rows: np.ndarray) -> tuple[list[File], np.ndarray]:
-        return [self.files[row] for row in rows.tolist()], np.arange(len(rows))
-
     def _other_headers(self, files: Sequence[File], numbers: np.ndarray) -> np.ndarray:
         heads = read_rows(self._storage, files, numbers, 0, np.empty((len(files), len(self._head)), np.uint8))
         return (heads != self._head).any(axis=1)
 
-    def _load(self, rows: np.ndarray) -> Iterator[np.ndarray | str]:
-        """Each file's array, or what is wrong with it."""
-        for run in runs(self.sizes[rows], _LOAD_BYTES):
-            files, numbers = self._find(rows[run])
-            sizes = self.sizes[rows[run]]
-            what = f"Bytes in sample {self.shards[rows[run][sizes.argmax()]].entry.path!r}"
+    def _load(
+        self, rows: np.ndarray, places: np.ndarray, causes: dict[int, str]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each of these places in `rows`, with its file's array. A bad one goes into `causes` instead."""
+        for run in runs(self.sizes[rows[places]], _LOAD_BYTES):
+            own = rows[places[run]]
+            files, numbers = self._find(own)
+            sizes = self.sizes[own]
+            what = f"Bytes in sample {self.shards[own[sizes.argmax()]].entry.path!r}"
             limits.enforce(int(sizes.max()), _FILE_BYTES, what, "Save smaller samples.")
             ends = sizes.cumsum()
             data = np.empty(ends[-1], np.uint8)
-            self._storage.read_ranges(
-                files, np.stack([numbers, 0 * sizes, sizes, ends - sizes], axis=1), data
-            )
-            for row, size, end in zip(rows[run].tolist(), sizes.tolist(), ends.tolist(), strict=True):
+            self._storage.read_ranges(files, np.stack([numbers, 0 * sizes, sizes, ends - sizes], 1), data)
+            for place, row, start, end in np.stack([places[run], own, ends - sizes, ends], 1).tolist():
                 where = f"column {self.column.name!r} (file {self.shards[row].entry.name!r})"
                 try:
-                    yield load_npy(data[end - size : end], where)
+                    sample = load_npy(data[start:end], where)
                 except (DataError, LimitExceeded) as error:
-                    yield str(error)
+                    causes[place] = str(error)
+                    continue
+                if cause := self._mismatch(sample.dtype, sample.shape):
+                    causes[place] = cause
+                else:
+                    yield place, sample
 
     def _mismatch(self, dtype: np.dtype, shape: tuple[int, ...]) -> str | None:
         return mismatch(self.column, dtype, shape, self.header.shape, self.shards[0].entry.path)
@@ -218,47 +217,29 @@ class Samples:
         files, numbers = self._find(rows)
         values = region.read(self._storage, files, numbers, np.full(len(rows), self.header.start), starts)
         (others,) = np.nonzero(self._other_headers(files, numbers))
-        causes = {}
-        for place, sample in zip(others.tolist(), self._load(rows[others]), strict=True):
-            if isinstance(sample, str):
-                causes[place] = sample
-            elif cause := self._mismatch(sample.dtype, sample.shape):
-                causes[place] = cause
-            else:
-                values[place] = sample[tuple(map(slice, starts[place], starts[place] + values.shape[1:]))]
+        causes: dict[int, str] = {}
+        for place, sample in self._load(rows, others, causes):
+            values[place] = sample[tuple(map(slice, starts[place], starts[place] + values.shape[1:]))]
         if causes:
             raise BadRows(causes)
         return values
 
 
-class SampleReader(Reader):
+class SampleReader(FilePerRowReader):
     """Reads one file for each row, and checks its header then."""
 
-    format = "npy-files"
+    format, noun = "npy-files", "sample"
 
     def __init__(
         self, groups: Mapping[str, Sequence[Shard]], context: OpenContext, *, with_paths: bool
     ) -> None:
         """`groups` holds each column's files, already paired."""
         self._samples = {name: Samples(name, shards, context) for name, shards in groups.items()}
-        self.shards = [shard for shards in groups.values() for shard in shards]
-        self._first = next(iter(groups.values()))
-        known = {name: samples.column for name, samples in self._samples.items()}
-        if with_paths:
-            known[PATH.name] = PATH
-        for name in context.columns or ():
-            if name not in known:
-                raise unknown_column(name, known, f"samples such as {self._first[0].entry.path!r}")
-        self.columns = tuple(known[name] for name in context.columns or known)
-        rows, every = len(self._first), self._samples.values()
-        self.layout = Layout(
-            np.array([rows], np.int64),
-            # Paths are left out, since a copy elsewhere must have the same order.
-            row_bytes=max(1, sum(int(samples.sizes.mean()) - samples.header.start for samples in every)),
-            remote=any(samples.remote for samples in every),
-            random_access=True,
-            file_per_row=True,
-        )
+        every = list(self._samples.values())
+        # Paths are left out, since a copy elsewhere must have the same order.
+        super().__init__(every, sum(int(samples.sizes.mean()) - samples.header.start for samples in every))
+        known = [samples.column for samples in every] + ([PATH] if with_paths else [])
+        self.columns = chosen_columns(known, context, f"samples such as {self.shards[0].entry.path!r}")
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return self._ragged_ends[stops] - self._ragged_ends[starts] + PATH_BYTES * (stops - starts)
@@ -275,7 +256,7 @@ class SampleReader(Reader):
         causes: dict[int, str] = {}
         for column in self.columns:
             if column is PATH:
-                taken[column.name] = paths_of(self._first, rows)
+                taken[column.name] = paths_of(self.shards, rows)
             else:
                 taken[column.name] = self._samples[column.name].take(rows, out, causes)
         if causes:
@@ -285,11 +266,3 @@ class SampleReader(Reader):
     def region(self, column: str, shape: Sequence[int]) -> TakeRegion | None:
         region = self._samples[column].region(shape) if column in self._samples else None
         return partial(self._samples[column].take_region, region) if region and region.saves else None
-
-    def origins(self, row: int) -> list[Origin]:
-        return [Origin(self._first[row].entry.path, 0)]
-
-    def locate(self, row: int) -> str:
-        return "sample " + " and ".join(
-            repr(samples.shards[row].entry.path) for samples in self._samples.values()
-        )

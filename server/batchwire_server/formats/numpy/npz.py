@@ -1,6 +1,5 @@
 """The npz format: a ZIP of .npy members, each of which is a column."""
 
-import io
 import struct
 import zipfile
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from batchwire_server.formats.numpy.schema import ArraySet, check_rows
 from batchwire_server.formats.numpy.stored_array import Inflater, StoredArray
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.storage import Entry, File, Storage
+from batchwire_server.storage.streams import StoredFile
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SPARSE = (
@@ -29,11 +29,12 @@ _SPARSE = (
 _DEFLATE_RATIO = 1032  # the most that deflate can shrink anything
 
 
-class _Archive(io.RawIOBase):
+class _Archive(StoredFile):
     """A stored file that `zipfile` can read its directory from. Small reads are served from earlier ones."""
 
     def __init__(self, storage: Storage, entry: Entry) -> None:
-        self.storage, self.file, self.path, self._at = storage, entry.file, entry.path, 0
+        super().__init__(storage, entry.file)
+        self.file, self.path = entry.file, entry.path
         self._start, self._held = 0, b""
 
     def fetch(self, offset: int, length: int) -> bytes:
@@ -47,63 +48,13 @@ class _Archive(io.RawIOBase):
             limits.enforce(length, limits.NPZ_DIRECTORY_BYTES, what, "Is it damaged?")
             span = min(size, max(length, DIGEST_BYTES))
             start = min(offset, size - span)
-            self._held, self._start = self.storage.read(self.file, start, span).tobytes(), start
+            self._held, self._start = self._storage.read(self.file, start, span).tobytes(), start
         return self._held[offset - self._start : offset - self._start + length]
 
     def read(self, size: int = -1) -> bytes:
-        data = self.fetch(self._at, self.file.size if size < 0 else size)
-        self._at += len(data)
+        data = self.fetch(self._position, self.file.size if size < 0 else size)
+        self._position += len(data)
         return data
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        at = offset + (0, self._at, self.file.size)[whence]
-        if at < 0:
-            raise OSError("a position before the start")
-        self._at = at
-        return at
-
-    def tell(self) -> int:
-        return self._at
-
-
-def _describe(entry: Entry, context: OpenContext) -> Shard:
-    """A member that cannot be read is described by its problem, which is raised only if it is chosen."""
-    archive = _Archive(context.storage, entry)
-    tail = archive.fetch(max(0, entry.file.size - DIGEST_BYTES), DIGEST_BYTES)
-    try:
-        with zipfile.ZipFile(archive) as opened:
-            directory = opened.infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error) as error:
-        raise DataError(
-            f"Shard {entry.path!r} is truncated, damaged or not in npz format ({error}). "
-            "Check the file and `format`."
-        ) from None
-    limits.enforce(
-        len(directory), limits.COLUMNS, f"Members of {entry.path!r}", "Stack them into fewer arrays."
-    )
-    # zipfile stops early, and says nothing, where a damaged length swallows the entries after it.
-    if any(b"PK\x01\x02" in info.comment for info in directory):
-        raise DataError(f"Shard {entry.path!r} has a damaged directory. Write or copy it again.")
-    members: dict[str, dict[str, Any]] = {}
-    for info in directory:
-        context.progress.advance(0)
-        name = info.filename[:-4] if info.filename.lower().endswith(".npy") else info.filename
-        offset = _data_offset(archive, info)  # of every member, or damage to a name could hide a column
-        if name == info.filename or not name or name.startswith("__MACOSX/"):
-            continue
-        try:
-            member = _member(archive, info, offset)
-        except _BadMember as error:
-            member = {"problem": str(error)}
-        members[name] = {"problem": "is in the archive twice."} if name in members else member
-    if not members:
-        raise DataError(f"Shard {entry.path!r} is a ZIP archive with no .npy members, so it has no columns.")
-    header = {"members": [{"name": name, **member} for name, member in members.items()]}
-    return Shard(entry, header, xxhash.xxh3_64_hexdigest(tail))
-
-
-class _BadMember(Exception):
-    """Its text continues a sentence that starts with the member's name."""
 
 
 def _data_offset(archive: _Archive, info: zipfile.ZipInfo) -> int:
@@ -122,11 +73,12 @@ def _data_offset(archive: _Archive, info: zipfile.ZipInfo) -> int:
 
 
 def _member(archive: _Archive, info: zipfile.ZipInfo, offset: int) -> dict[str, Any]:
+    """A `BadArray` from here has no subject, since the file may be elsewhere when its text is shown."""
     deflated = info.compress_type == zipfile.ZIP_DEFLATED
     if info.flag_bits & 1 or not (deflated or info.compress_type == zipfile.ZIP_STORED):
-        raise _BadMember("is encrypted, or compressed other than by deflate. Save it with np.savez.")
+        raise BadArray("is encrypted, or compressed other than by deflate. Save it with np.savez.")
     if not deflated and info.compress_size != info.file_size:
-        raise _BadMember("has two different sizes in the archive's directory. Write or copy the file again.")
+        raise BadArray("has two different sizes in the archive's directory. Write or copy the file again.")
 
     def head(length: int) -> bytes:
         length = min(length, info.file_size)
@@ -136,12 +88,9 @@ def _member(archive: _Archive, info: zipfile.ZipInfo, offset: int) -> dict[str, 
             Inflater(archive.fetch, offset, info.compress_size, "", fetch_bytes=2048).read(length).tobytes()
         )
 
-    # Messages are made with no subject, since the file may be elsewhere when one is raised.
     try:
         header = parse_header(head(header_bytes(head(12), "")), "")
         check_size(header, info.file_size, "")
-    except BadArray as error:
-        raise _BadMember(str(error).lstrip()) from None
     except LimitExceeded as error:
         raise LimitExceeded(f"{_where(archive.path, info.filename)}{error}") from None
     stored = info.compress_size if deflated else None
@@ -218,7 +167,41 @@ class NpzFormat(Format):
         return head.startswith(b"PK\x03\x04") and first_member.lower().endswith(b".npy")
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
-        return _describe(entry, context)
+        """A member that cannot be read is described by its problem, which is raised only if it is chosen."""
+        archive = _Archive(context.storage, entry)
+        tail = archive.fetch(max(0, entry.file.size - DIGEST_BYTES), DIGEST_BYTES)
+        try:
+            with zipfile.ZipFile(archive) as opened:
+                directory = opened.infolist()
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error) as error:
+            raise DataError(
+                f"Shard {entry.path!r} is truncated, damaged or not in npz format ({error}). "
+                "Check the file and `format`."
+            ) from None
+        limits.enforce(
+            len(directory), limits.COLUMNS, f"Members of {entry.path!r}", "Stack them into fewer arrays."
+        )
+        # zipfile stops early, and says nothing, where a damaged length swallows the entries after it.
+        if any(b"PK\x01\x02" in info.comment for info in directory):
+            raise DataError(f"Shard {entry.path!r} has a damaged directory. Write or copy it again.")
+        members: dict[str, dict[str, Any]] = {}
+        for info in directory:
+            context.progress.advance(0)
+            name = info.filename[:-4] if info.filename.lower().endswith(".npy") else info.filename
+            offset = _data_offset(archive, info)  # of every member, or damage to a name could hide a column
+            if name == info.filename or not name or name.startswith("__MACOSX/"):
+                continue
+            try:
+                member = _member(archive, info, offset)
+            except BadArray as error:
+                member = {"problem": str(error).lstrip()}
+            members[name] = {"problem": "is in the archive twice."} if name in members else member
+        if not members:
+            raise DataError(
+                f"Shard {entry.path!r} is a ZIP archive with no .npy members, so it has no columns."
+            )
+        header = {"members": [{"name": name, **member} for name, member in members.items()]}
+        return Shard(entry, header, xxhash.xxh3_64_hexdigest(tail))
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         sections = [_section(shard, context.columns, first=not number) for number, shard in enumerate(shards)]

@@ -6,18 +6,18 @@ import zlib
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from batchwire import DataError, LimitExceeded
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, destination
-from batchwire_server.formats import Detection, Format
-from batchwire_server.formats.files import PATH, FileColumn, FilePerRowReader, paths_of
+from batchwire_server.formats import Detection
+from batchwire_server.formats.files import PATH, FileColumn, FilePerRowFormat, FilePerRowReader, paths_of
 from batchwire_server.formats.numpy.dtypes import convert, has_text, invalid_text
 from batchwire_server.formats.numpy.header import load_npy
 from batchwire_server.formats.numpy.npy_files import mismatch
 from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns
-from batchwire_server.storage import Entry
 
 _ZIP_ERRORS = (
     zipfile.BadZipFile,
@@ -31,11 +31,8 @@ _ZIP_ERRORS = (
 )
 
 
-class NpzFilesFormat(Format):
-    name, title, detection, has_headers = "npz-files", "npz", Detection(variant_of="npz"), False
-
-    def describe(self, entry: Entry, context: OpenContext) -> Shard:
-        return Shard(entry, {}, "")
+class NpzFilesFormat(FilePerRowFormat):
+    name, title, detection = "npz-files", "npz", Detection(variant_of="npz")
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         return ArchiveReader(shards, context)
@@ -51,11 +48,11 @@ class ArchiveReader(FilePerRowReader):
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self._files, self._every_array = FileColumn(shards, context), context.columns is None
+        self._files.check_sizes()
         super().__init__([self._files])
         path = shards[0].entry.path
         try:
-            [data] = self._files.contents(np.array([0]))
-            first = _arrays(data, context.columns)
+            first = _arrays(self._files.read(np.array([0]))[0], context.columns)
         except (DataError, LimitExceeded) as error:
             raise type(error)(f"Sample {path!r}: {error}") from None
         self._shapes = {name: array.shape for name, array in first.items() if array is not None}
@@ -68,9 +65,9 @@ class ArchiveReader(FilePerRowReader):
             c.name: destination(out, c, len(rows)) if c.fixed else np.empty(len(rows), object) for c in arrays
         }
         causes = {}
-        for place, data in enumerate(self._files.contents(rows) if arrays else ()):
+        for place, cell in enumerate(self._files.read(rows) if arrays else ()):
             try:
-                self._fill(taken, place, _arrays(data, None if self._every_array else taken), arrays)
+                self._fill(taken, place, _arrays(cell, None if self._every_array else taken), arrays)
             except (DataError, LimitExceeded) as error:
                 causes[place] = str(error)
         if causes:
@@ -112,12 +109,12 @@ def _inflated(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
         return stream.read(info.file_size + 1)  # reaching its end checks the CRC
 
 
-def _arrays(data: memoryview, wanted: Collection[str] | None) -> dict[str, np.ndarray | None]:
+def _arrays(cell: pa.Scalar, wanted: Collection[str] | None) -> dict[str, np.ndarray | None]:
     """Every array of one file, with None for those not wanted. zipfile checks the CRC of each."""
     found: dict[str, np.ndarray | None] = {}
     chosen: dict[str, zipfile.ZipInfo] = {}
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        with zipfile.ZipFile(io.BytesIO(cell.as_buffer())) as archive:
             for info in archive.infolist():
                 name, where = info.filename[:-4], f"column {info.filename[:-4]!r}"
                 if not (name and info.filename.lower().endswith(".npy")) or name.startswith("__MACOSX/"):

@@ -65,13 +65,8 @@ class ArrayReader(Reader):
     """Each section is an `ArraySet`. Rows of C-ordered, uncompressed arrays are read at their offsets."""
 
     def __init__(self, format: Format, sections: Sequence[ArraySet], context: OpenContext) -> None:
-        self.format, self._sections, self._describe, self._context = (
-            format.name,
-            sections,
-            format.describe,
-            context,
-        )
-        self._storage = context.storage
+        self.format, self._describe = format.name, format.describe
+        self._sections, self._context, self._storage = sections, context, context.storage
         self.shards = [shard for section in sections for shard in section.shards]
         self.columns = shared_columns(sections, context.columns)
         rows = sum(section.rows for section in sections)

@@ -47,7 +47,7 @@ class _Sample(NamedTuple):
 
 def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
     storage, file = context.storage, entry.file
-    start = storage.read(file, 0, min(file.size, _HASHED_BYTES)).tobytes()
+    start = storage.read_head(file, _HASHED_BYTES)
     index_file, sure = find_index(entry, context)
     index = read_index(index_file, context) if index_file else None
     if index_file and index:

@@ -7,7 +7,7 @@ aligned offset, and leaves that number out. So an aligned magic number always st
 
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -111,39 +111,6 @@ def read_record(storage: Storage, file: File, offset: int, room: int, fetched: n
 
     if room > limits.RECORD_BYTES:
         _check_length(storage, file, offset, room)
-    return _join(get, room)
-
-
-def has_follower(storage: Storage, file: File, offset: int, room: int) -> bool:
-    """Whether a sound record lies here, and another starts after it within the same room."""
-    at, inside = 0, False
-    while at + FRAME_BYTES <= room:
-        magic, word = struct.unpack("<II", storage.read(file, offset + at, FRAME_BYTES).data)
-        if part_fault(magic, word >> KIND_SHIFT, inside=inside):
-            break
-        if at and not inside:
-            return True
-        at, inside = at + framed(word & LENGTH_MASK), word >> KIND_SHIFT in (FIRST, MIDDLE)
-    return False
-
-
-def _check_length(storage: Storage, file: File, offset: int, room: int) -> None:
-    """Hops over a record's parts, so that none is read if together they are too long."""
-    at = total = 0
-    while at + FRAME_BYTES <= room:
-        magic, word = struct.unpack("<II", storage.read(file, offset + at, FRAME_BYTES).data)
-        kind, length = word >> KIND_SHIFT, word & LENGTH_MASK
-        if part_fault(magic, kind, inside=at > 0) or at + framed(length) > room:
-            return
-        total += length + len(MAGIC_BYTES) * (at > 0)
-        what = f"Bytes in the record at byte {offset:,} of {file.uri!r}"
-        limits.enforce(total, limits.RECORD_BYTES, what, "Store smaller records.")
-        if kind in (WHOLE, LAST):
-            return
-        at += framed(length)
-
-
-def _join(get: Callable[[int, int], bytes], room: int) -> bytes:
     record, at = bytearray(), 0
     while True:
         magic, word = struct.unpack("<II", get(at, FRAME_BYTES))
@@ -157,6 +124,35 @@ def _join(get: Callable[[int, int], bytes], room: int) -> bytes:
                 raise Damaged("does not end where another starts")
             return bytes(record)
         record += MAGIC_BYTES
+
+
+def has_follower(storage: Storage, file: File, offset: int, room: int) -> bool:
+    """Whether a sound record lies here, and another starts after it within the same room."""
+    return any(at and kind in (WHOLE, FIRST) for at, kind, _ in _parts(storage, file, offset, room))
+
+
+def _check_length(storage: Storage, file: File, offset: int, room: int) -> None:
+    """Refuse a record whose parts are together too long, before any of them is read."""
+    total, what = 0, f"Bytes in the record at byte {offset:,} of {file.uri!r}"
+    for at, kind, length in _parts(storage, file, offset, room):
+        if at + framed(length) > room:
+            return
+        total += length + len(MAGIC_BYTES) * (at > 0)
+        limits.enforce(total, limits.RECORD_BYTES, what, "Store smaller records.")
+        if kind in (WHOLE, LAST):
+            return
+
+
+def _parts(storage: Storage, file: File, offset: int, room: int) -> Iterator[tuple[int, int, int]]:
+    """Each part's distance from `offset`, kind and length, up to the first that is damaged."""
+    at, inside = 0, False
+    while at + FRAME_BYTES <= room:
+        magic, word = struct.unpack("<II", storage.read(file, offset + at, FRAME_BYTES).data)
+        kind, length = word >> KIND_SHIFT, word & LENGTH_MASK
+        if part_fault(magic, kind, inside=inside):
+            return
+        yield at, kind, length
+        at, inside = at + framed(length), kind in (FIRST, MIDDLE)
 
 
 def part_fault(magic: int, kind: int, *, inside: bool) -> str:

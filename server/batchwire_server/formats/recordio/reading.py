@@ -11,7 +11,7 @@ from batchwire._shared.data.accept import how_to_accept
 from batchwire._shared.data.rules import Rules
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RoundedLabel, RowContext
-from batchwire_server.formats.indexed import IndexedReader, RecordPlaces, rooms
+from batchwire_server.formats.indexed import IndexedReader, RecordPlaces, binary_array, read_binary, rooms
 from batchwire_server.formats.reader import OpenContext, Shard, chosen_columns
 from batchwire_server.formats.recordio.describing import NOTES, UNLISTED
 from batchwire_server.formats.recordio.framing import (
@@ -97,7 +97,8 @@ class RecordioReader(IndexedReader):
         if any(column.name == "data" for column in self.columns):
             lengths = records.lengths - skipped
             if heads:
-                columns["data"] = self._read_payloads(places, skipped, lengths)
+                offsets = places.offsets + FRAME_BYTES + skipped
+                columns["data"] = read_binary(self.storage, places.files, places.numbers, offsets, lengths)
             else:
                 columns["data"] = _copy_payloads(records.buffer, records.starts + skipped, lengths)
         return {column.name: columns[column.name] for column in self.columns}
@@ -115,15 +116,6 @@ class RecordioReader(IndexedReader):
             return read_heads(self.storage, places, 0)
         heads = read_heads(self.storage, places, HEADER_BYTES + 4 * self._labels)
         return heads if heads and heads.buffer.view("<u4")[heads.starts // 4].max() <= self._labels else None
-
-    def _read_payloads(
-        self, places: RecordPlaces, skipped: np.ndarray | int, lengths: np.ndarray
-    ) -> pa.Array:
-        edges = _edges(lengths)
-        payloads = pa.allocate_buffer(int(edges[-1]))  # Arrow's pool reuses pages that malloc would unmap
-        ranges = np.stack([places.numbers, places.offsets + FRAME_BYTES + skipped, lengths, edges[:-1]], 1)
-        self.storage.read_ranges(places.files, ranges, np.frombuffer(payloads, np.uint8))
-        return _binary(edges, payloads)
 
     def _decode_headers(self, records: FetchedRecords, causes: dict[int, str]) -> tuple[Rows, np.ndarray]:
         """`label` and `id`, and where each payload starts. Of no use if `causes` is not empty afterwards."""
@@ -192,15 +184,7 @@ def _copy_payloads(buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray) 
     ).flatten()
     if flat.offset or not len(flat):  # one slice comes back as a view, which would keep the whole buffer
         flat = pa.concat_arrays([flat])
-    return _binary(_edges(lengths), flat.buffers()[1])
-
-
-def _edges(lengths: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], lengths.cumsum()])
-
-
-def _binary(edges: np.ndarray, payloads: pa.Buffer) -> pa.Array:
-    return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), payloads])
+    return binary_array(np.concatenate([[0], lengths.cumsum()]), flat.buffers()[1])
 
 
 def _common_format(filled: Sequence[tuple[Shard, RecordHeader]]) -> str | None:

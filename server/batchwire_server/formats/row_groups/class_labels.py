@@ -20,6 +20,7 @@ from batchwire._shared.position import short_hash
 from batchwire_server.formats import Format
 from batchwire_server.formats.classes import Classes, FieldPath, Numbering, clash, merged
 from batchwire_server.formats.reader import CLASS_NAMES, OpenContext, Shard
+from batchwire_server.formats.rescanning import rescanned
 from batchwire_server.formats.row_groups.header import deflated, inflated
 
 Stored = dict[FieldPath, Numbering]
@@ -142,21 +143,15 @@ class ClassLabels:
 def _texts(format: Format, shards: Sequence[Shard], context: OpenContext) -> list[str]:
     """Each header's classes. Release 0.1 stored none, so its manifests and cached headers need the files."""
 
-    def read(shard: Shard) -> str:
-        if CLASS_NAMES in shard.header:
-            return str(shard.header[CLASS_NAMES])
-        key = CLASS_NAMES, shard.entry.file
-        if (text := context.memos.get(key)) is None:
-            text = format.describe(shard.entry, context).header[CLASS_NAMES]
-            context.memos.put(key, text, 512 + len(text))
-        return str(text)
+    def read(some: Sequence[Shard]) -> list[str]:
+        some = rescanned(
+            some, context, outdated=lambda s: CLASS_NAMES not in s.header, describe=format.describe
+        )
+        return [str(shard.header[CLASS_NAMES]) for shard in some]
 
-    if all(CLASS_NAMES in shard.header for shard in shards):
-        return list(map(read, shards))
-    if not (context.classes or read(shards[0])):  # so that data with no classes pays for one header only
-        return [str(shard.header.get(CLASS_NAMES, "")) for shard in shards]
-    context.progress.begin("reading headers", len(shards))
-    return context.storage.each(read, shards, context.progress, remote=shards[0].entry.file.remote)
+    if context.classes or any(read(shards[:1])):  # so that data with no classes pays for one header only
+        return read(shards)
+    return [str(shard.header.get(CLASS_NAMES, "")) for shard in shards]
 
 
 def _fields_to_fix(by_field: Mapping[FieldPath, dict[str, Numbering]], classes: Numbering) -> list[FieldPath]:

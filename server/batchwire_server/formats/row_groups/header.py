@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from batchwire import DataError
 from batchwire_server.base import limits
-from batchwire_server.formats.row_groups import types
 
 PYARROW_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
 _VALUES = re.compile(r"""(?<!\w)(?:b?['"].*['"]|[-+]?\d[\w.+-]*)""", re.DOTALL)
@@ -71,10 +70,3 @@ def inflated(text: str) -> bytes:
         return zlib.decompressobj().decompress(base64.b64decode(text), limits.PARQUET_FOOTER_BYTES)
     except zlib.error as error:
         raise ValueError(str(error)) from error
-
-
-def check_nesting(field: pa.Field, path: str) -> None:
-    what = f"Levels of nesting in column {field.name!r} of {path!r}"
-    limits.enforce(
-        types.depth(field.type), limits.NESTING_DEPTH, what, "Flatten it, or leave it out of `columns`."
-    )

@@ -58,10 +58,8 @@ class Partitions:
         if others and all(map(_DATE.fullmatch, others)):
             self.dates.add(key)
         if nulls and (key in self.dates or _type_of(others) != pa.string()):  # among these it is no word
-            decoded, distinct = (
-                {shard: None if text in nulls else text for shard, text in decoded.items()},
-                others,
-            )
+            decoded = {shard: None if text in nulls else text for shard, text in decoded.items()}
+            distinct = others
         kind = _type_of(distinct)
         scalars: dict[str | None, pa.Scalar] = {None: pa.scalar(None, kind)}
         scalars |= {text: pa.scalar(text if kind == pa.string() else int(text), kind) for text in distinct}

@@ -13,7 +13,7 @@ from batchwire._shared.data.rules import Rules
 from batchwire_server.base import limits
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
-from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, check_nesting, schema_from_text
+from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, schema_from_text
 from batchwire_server.formats.row_groups.partitions import Partitions, logged_values
 
 
@@ -45,7 +45,9 @@ class _Variant:
         if not places or (self.table is not None and name not in self.table.names):
             return None
         field = self.stored.field(places[0])
-        check_nesting(field, path)
+        what = f"Levels of nesting in column {name!r} of {path!r}"
+        advice = "Flatten it, or leave it out of `columns`."
+        limits.enforce(types.depth(field.type), limits.NESTING_DEPTH, what, advice)
         if len(places) > 1 or types.repeats_a_name(field.type):
             raise DataError(
                 f"{path!r} uses one name twice for column {name!r}, or for fields in it. "

@@ -29,15 +29,12 @@ class TfrecordFormat(Format):
         return length_in(head) is not None or length_in(inflated_head(head)) is not None
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
-        head = context.storage.read(entry.file, 0, min(entry.file.size, limits.KIB)).tobytes()
+        head = context.storage.read_head(entry.file, limits.KIB)
         compression = None
         if length_in(head) is None:  # first, since a length can spell gzip's magic
             compression = "gzip" if inflated_head(head) else compression_of(head)  # "gzip" reads zlib too
-        stream, offsets, checksums = (
-            ByteStream(context.storage, entry, compression, context.progress),
-            array("q"),
-            xxhash.xxh3_64(),
-        )
+        stream = ByteStream(context.storage, entry, compression, context.progress)
+        offsets, checksums = array("q"), xxhash.xxh3_64()
         seen: Counter[tuple[str, str, bool]] = Counter()  # by name, kind, and whether it has one value
         while head := stream.read(HEAD.size):
             offsets.append(stream.position - len(head))
@@ -65,9 +62,9 @@ TFRECORD = TfrecordFormat()
 
 
 def _rest_of_record(stream: ByteStream, head: bytes, entry: Entry) -> bytes:
-    if len(head) == HEAD.size and (length := length_in(head)) is None:
-        raise BadRecord("has a wrong checksum on its length, so the file is damaged or is no TFRecord")
-    if len(head) == HEAD.size and length is not None:
+    if len(head) == HEAD.size:
+        if (length := length_in(head)) is None:
+            raise BadRecord("has a wrong checksum on its length, so the file is damaged or is no TFRecord")
         most = limits.ROW_BYTES - HEAD.size - CHECKSUM_BYTES
         limits.enforce(length, most, f"Bytes in a record of {entry.path!r}", "Write smaller records.")
         if len(rest := stream.read(length + CHECKSUM_BYTES)) == length + CHECKSUM_BYTES:

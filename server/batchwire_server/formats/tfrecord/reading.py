@@ -50,7 +50,7 @@ class TfrecordReader(ScannedReader):
             return Column(name, Kind.ARROW, arrow_type=pa.large_list(kind))
         if kind == pa.large_binary():
             return Column(name, Kind.ARROW, arrow_type=kind)
-        return Column(name, Kind.DENSE, np.dtype("f4" if kind == pa.float32() else "i8"), arrow_type=kind)
+        return Column(name, Kind.DENSE, _NUMBERS[self._kinds[name]], arrow_type=kind)
 
     def decode(self, records: Sequence[memoryview]) -> Rows:
         cells: dict[str, list[Any]] = {name: [] for name in self._kinds}

@@ -15,7 +15,7 @@ from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import BadRows, runs
-from batchwire_server.formats.indexed import RecordPlaces, ScannedReader
+from batchwire_server.formats.indexed import RecordPlaces, ScannedReader, binary_array
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.rescanning import rescanned
 from batchwire_server.formats.webdataset import tar
@@ -178,4 +178,4 @@ def _values(column: Column, cells: list[Any]) -> Any:
     target = memoryview(buffer).cast("B")
     for start, cell in zip(edges.tolist(), cells, strict=False):
         target[start : start + len(cell)] = cell
-    return pa.Array.from_buffers(column.arrow_type, len(cells), [None, pa.py_buffer(edges), buffer])
+    return binary_array(edges, buffer)

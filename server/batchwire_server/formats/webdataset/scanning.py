@@ -22,7 +22,7 @@ _RECORDS = (_USUAL_RECORD, 10, 126, *(2**power for power in range(16)))
 
 def describe(entry: Entry, context: OpenContext) -> Shard:
     """The header may have "regrouped" samples, to serve instead of the runs, or a "problem" to raise."""
-    head = context.storage.read(entry.file, 0, min(entry.file.size, _HASHED_BYTES)).tobytes()
+    head = context.storage.read_head(entry.file, _HASHED_BYTES)
     compression = None if tar.is_header(head) else compression_of(head)
     stream, scan = ByteStream(context.storage, entry, compression, context.progress), _Scan(entry)
     try:

@@ -8,11 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from batchwire import Unavailable
+from batchwire import NotFound, Unavailable
+from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.storage.access import Access
+from batchwire_server.storage.access import Access, Forbidden, denied
 from batchwire_server.storage.files import Entry, File
-from batchwire_server.storage.remote import listing
+from batchwire_server.storage.globs import MOST_HIDDEN, Glob, first_wildcard
 from batchwire_server.storage.remote.disk_cache import DiskCache
 from batchwire_server.storage.remote.ranges import RangeReader
 from batchwire_server.storage.stores import Store
@@ -22,6 +23,10 @@ T = TypeVar("T")
 ATTEMPTS = 10
 GIVE_UP_S = 40  # under the client's default patience, so that it hears the reason
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.05, 2.0
+UNKNOWN_SIZE = -1
+_HADOOP_MARKER = "_$folder$"
+_FOLDER_MARKERS = ("/", _HADOOP_MARKER)  # the first is the console's
+_FEW_FOLDERS = 8
 
 _jitter = random.Random()
 
@@ -43,10 +48,10 @@ class RemoteStore(Store):
 
     @abstractmethod
     def pages(self, prefix: str, *, deep: bool, size: int = 1000) -> Iterator[tuple[list[File], list[str]]]:
-        """The objects whose URIs start with `prefix`, in no order. Unless `deep`, folders stand for what they
-        hold.
+        """Pages of the objects whose URIs start with `prefix`, and of folders, in no order.
 
-        One that is listed without its size has `listing.UNKNOWN_SIZE`.
+        With `deep` there are no folders, and without it none of the objects in them. An object that is
+        listed without its size has `UNKNOWN_SIZE`.
         """
 
     @abstractmethod
@@ -64,13 +69,50 @@ class RemoteStore(Store):
         return True
 
     def find(self, source: str, access: Access, progress: Progress, hidden: set[str]) -> list[Entry]:
-        return listing.find(self, source, access, progress, hidden)
+        bucket, key = self.split(source)
+        parts = key.removesuffix("/").split("/") if key else []
+        plain = first_wildcard(parts)
+        roots = {count: "/".join([bucket, *parts[:count]]) for count in range(len(parts), plain - 1, -1)}
+        if not access.allows(roots[len(parts)]):
+            raise denied(source)
+
+        lone = []
+        if parts and not source.endswith("/"):
+            try:
+                if file := self.head(source):
+                    lone = [Entry(file, source, parts[-1], explicit=True)]
+            except Forbidden:
+                pass  # a missing key answers so too, and the listing will tell
+            if lone and lone[0].file.size:  # an empty object may only mark a folder
+                return lone
+
+        # A folder that exists is meant as it is spelled, whatever characters its name holds.
+        for count, root in roots.items():
+            if not access.allows(root):
+                raise denied(source)
+            try:
+                if count == plain or any(files for files, _ in self.pages(root + "/", deep=True, size=1)):
+                    glob = Glob(parts[count:] + [""] * (count < len(parts) and source.endswith("/")))
+                    return self._list(root + "/", glob, progress, hidden) or lone
+            except Forbidden:
+                if lone:
+                    return lone
+                if count == plain:
+                    raise
+        raise NotFound(f"{source!r} does not exist.")
 
     def folders(self, root: str) -> set[str]:
-        return listing.folders(self, root)
+        """A store shows a folder that has any object under it, or a marker."""
+        found = set()
+        for files, below in self.pages(root, deep=False):
+            found |= {folder[:-1] for folder in below}
+            found |= {f.uri.removesuffix(_HADOOP_MARKER) for f in files if f.uri.endswith(_HADOOP_MARKER)}
+        return {path[len(root) :] for path in found} - {""}
 
     def folder_changed_ns(self, path: str) -> int:
-        return listing.folder_changed_ns(self, path)
+        """When its first object was written."""
+        pages = self.pages(path + "/", deep=True, size=1)
+        return next((files[0].modified_ns for files, _ in pages if files), 0)
 
     def stat(self, path: str, access: Access) -> File | None:
         access.check(path)
@@ -78,6 +120,45 @@ class RemoteStore(Store):
 
     def read_ranges(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
         self._ranges.read(files, ranges, out)
+
+    def _list(self, root: str, glob: Glob, progress: Progress, hidden: set[str]) -> list[Entry]:
+        entries: list[Entry] = []
+
+        def gather(prefix: str, *, deep: bool) -> list[str]:
+            """Add the matches under a prefix. Unless `deep`, return the folders that may hold more."""
+            wanted = []
+            for files, folders in self.pages(prefix, deep=deep):
+                wanted += [folder for folder in folders if glob.step(glob.start, folder[len(root) : -1])]
+                for file in files:
+                    name, states = file.uri[len(root) :], glob.start
+                    for depth, part in enumerate(parts := name.split("/"), 1):
+                        before, states = states, glob.step(states, part)
+                        if before and not states and len(hidden) < MOST_HIDDEN and glob.hides(before, part):
+                            hidden.add(root + "/".join(parts[:depth]))
+                    wildcards = glob.matched(states)
+                    if wildcards is not None and not file.uri.endswith(_FOLDER_MARKERS):
+                        entries.append(Entry(file, file.uri, name, wildcards))
+                progress.advance(0)
+                limits.enforce(len(entries), limits.SHARDS, f"Objects in {root!r}", "Use larger shards.")
+            return wanted
+
+        # Looking at one level first keeps `*.npy` from listing the millions of keys in a folder beside them.
+        start = root + glob.lead if self.lists_partial_names(root) else root
+        folders = gather(start, deep=not glob.parts or glob.parts[0] == "**")
+        if len(folders) > _FEW_FOLDERS:
+            entries.clear()
+            folders = [start]
+        for folder in folders:
+            gather(folder, deep=True)
+        return [
+            self._sized(entry, progress) if entry.file.size == UNKNOWN_SIZE else entry for entry in entries
+        ]
+
+    def _sized(self, entry: Entry, progress: Progress) -> Entry:
+        if (file := self.head(entry.file.uri)) is None:
+            raise NotFound(f"{entry.file.uri!r} was listed, but does not exist. Open the dataset again.")
+        progress.advance(0)
+        return entry._replace(file=file._replace(modified_ns=entry.file.modified_ns))
 
 
 class PassingFault(Unavailable):

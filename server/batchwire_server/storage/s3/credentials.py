@@ -146,9 +146,7 @@ def _diagnose(error: Exception, method: str, *, has_worked: bool) -> NoCredentia
         source = _SOURCES.get(error.kwargs.get("provider"), source)
         if has_worked or source is not _PROCESS:
             lasting = False
-    elif is_network_fault(error) and not isinstance(
-        error, OSError
-    ):  # here, that is a missing file or program
+    elif is_network_fault(error) and not isinstance(error, OSError):  # OSError: a missing file or program
         lasting = False
     outage = lasting is False and source is not _PROCESS
     cure = "Check that it is up, and that the server can reach it." if outage else source.cure

@@ -20,6 +20,11 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.httpsession import get_cert_path
+from botocore.utils import get_environ_proxies
+
 from batchwire_server.storage.s3.faults import Refused
 
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/]*)/s3/aws4_request,")
@@ -56,7 +61,7 @@ def _close_all(idle: deque[tuple[float, http.client.HTTPConnection]]) -> None:
 
 
 class Routes:
-    """The route to each bucket that boto3 has reached. `Client` owns it, and any thread may call it."""
+    """The route to each bucket that boto3 has reached. `S3Client` owns it, and any thread may call it."""
 
     def __init__(self, session: Any, client: Any, credentials: Any) -> None:
         """With `credentials` of None, nothing is signed."""
@@ -68,8 +73,6 @@ class Routes:
     @contextmanager
     def learning(self, bucket: str, key: str) -> Iterator[None]:
         """Wraps a boto3 call. If it succeeds, the last request that it sent becomes the bucket's route."""
-        from botocore.utils import get_environ_proxies
-
         yield
         request = self._thread.request
         url, tail = request.url.partition("?")[0], quote(key, safe="/~")
@@ -135,9 +138,6 @@ class Routes:
     def _signed(self, method: str, url: str, headers: dict[str, str], region: str) -> dict[str, str]:
         if self._credentials is None:
             return headers
-        from botocore.auth import S3SigV4Auth
-        from botocore.awsrequest import AWSRequest
-
         request = AWSRequest(method, url, headers)
         S3SigV4Auth(self._credentials.get_frozen_credentials(), "s3", region).add_auth(request)
         return dict(request.headers.items())
@@ -150,8 +150,6 @@ class Routes:
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         """Trusts the authorities that botocore trusts."""
-        from botocore.httpsession import get_cert_path
-
         chosen = self._session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
         bundle = chosen or get_cert_path(True)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

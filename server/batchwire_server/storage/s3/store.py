@@ -14,8 +14,7 @@ from batchwire._shared.errors import require
 from batchwire_server.base import counters
 from batchwire_server.storage.files import File, changed
 from batchwire_server.storage.remote.disk_cache import DiskCache
-from batchwire_server.storage.remote.listing import UNKNOWN_SIZE
-from batchwire_server.storage.remote.store import PassingFault, RemoteStore, retrying
+from batchwire_server.storage.remote.store import UNKNOWN_SIZE, PassingFault, RemoteStore, retrying
 from batchwire_server.storage.s3.faults import (
     NoCredentials,
     Refused,
@@ -236,16 +235,14 @@ def _measure_with(request: _Request, headers: dict[str, str]) -> File:
         return File(request.uri, int(size) if size.isdigit() else 0, _bare(answer.headers.get("etag")))
 
 
-def _object_size(status: int, headers: Mapping[str, str] | Any) -> str:
+def _object_size(status: int, headers: Mapping[str, str]) -> str:
     """As a GET's answer gives it. It is not digits where the answer does not say."""
     if status == 206:
         return headers.get("content-range", "").rpartition("/")[2]
     return headers.get("content-length", "")
 
 
-def _check_answer(
-    file: File, offset: int, length: int, status: int, headers: Mapping[str, str] | Any
-) -> None:
+def _check_answer(file: File, offset: int, length: int, status: int, headers: Mapping[str, str]) -> None:
     """Some servers ignore If-Match or Range, so the answer itself must say that it is the one wanted."""
     tag, span = _bare(headers.get("etag")), headers.get("content-range", "")
     size = _object_size(status, headers)
