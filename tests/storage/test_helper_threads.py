@@ -20,17 +20,19 @@ def test_stuck_openings_hold_a_bounded_number_of_threads_and_stop_no_other():
         unstuck.wait()
 
     def nested(item):
-        storage.each(stick, range(60), Progress(), remote=True)
+        storage.parallel_map(stick, range(60), Progress(), remote=True)
 
     callers = [
-        threading.Thread(target=storage.each, args=(nested, range(60), Progress()), kwargs={"remote": True})
+        threading.Thread(
+            target=storage.parallel_map, args=(nested, range(60), Progress()), kwargs={"remote": True}
+        )
         for _ in range(3)
     ]
     try:
         for caller in callers:
             caller.start()
         eventually(lambda: len(waiting) >= HELPERS + len(callers))
-        assert storage.each(abs, range(-100, 0), Progress(), remote=True) == list(range(100, 0, -1))
+        assert storage.parallel_map(abs, range(-100, 0), Progress(), remote=True) == list(range(100, 0, -1))
         assert helpers() == HELPERS
     finally:
         unstuck.set()
@@ -39,6 +41,6 @@ def test_stuck_openings_hold_a_bounded_number_of_threads_and_stop_no_other():
     assert len(waiting) == 3 * 60 * 60
 
     together = threading.Barrier(48, timeout=20)  # passed only if the helpers have been given back
-    assert sorted(storage.each(lambda item: together.wait(), range(48), Progress(), remote=True)) == [
+    assert sorted(storage.parallel_map(lambda item: together.wait(), range(48), Progress(), remote=True)) == [
         *range(48)
     ]

@@ -125,9 +125,11 @@ def test_parallel_work_keeps_its_order_and_may_nest(remote):
     storage, progress = Storage(), Progress()
 
     def work(number):
-        return sum(storage.each(abs, range(number), Progress(), remote=False))
+        return sum(storage.parallel_map(abs, range(number), Progress(), remote=False))
 
-    assert storage.each(work, range(60), progress, remote=remote) == [sum(range(n)) for n in range(60)]
+    assert storage.parallel_map(work, range(60), progress, remote=remote) == [
+        sum(range(n)) for n in range(60)
+    ]
     assert progress.done == 60
 
 
@@ -141,8 +143,8 @@ def test_parallel_work_raises_the_first_items_failure_and_stops_when_cancelled()
         raise DataError(str(number))
 
     with pytest.raises(DataError, match=r"^0$"):
-        Storage().each(work, range(100), progress, remote=False)
+        Storage().parallel_map(work, range(100), progress, remote=False)
     progress.cancelled = True
     with pytest.raises(Cancelled):
-        Storage().each(abs, range(100), progress, remote=False)
+        Storage().parallel_map(abs, range(100), progress, remote=False)
     assert progress.done < 100

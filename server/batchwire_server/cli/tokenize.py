@@ -153,7 +153,7 @@ def _targets(entries: Sequence[Entry], folder: Path) -> list[Path]:
     known = {
         f".{e}"
         for format in FORMATS.values()
-        for e in (*format.detection.extensions, *format.detection.doubtful_extensions)
+        for e in (*format.detection.extensions, *format.detection.fallback_extensions)
     }
     names = [str(path.with_suffix("") if path.suffix.lower() in known else path) for path in paths]
     if (repeated := Counter(names).most_common(1)[0])[1] > 1:

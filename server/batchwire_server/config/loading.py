@@ -108,7 +108,7 @@ class Config:
             if isinstance(source, ColumnSources):
                 source = [path for _, paths in source.columns for path in paths]
             if not isinstance(source, PythonSource):
-                yield from ((name, Access().spell(path)) for path in source)
+                yield from ((name, Access().absolute(path)) for path in source)
 
     def local_paths(self) -> Iterator[tuple[str, str]]:
         return ((name, path) for name, path in self.paths() if not is_remote(path))

@@ -10,9 +10,9 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.discovery import checks, manifest
 from batchwire_server.discovery.detection import HEAD_BYTES, detectable
-from batchwire_server.discovery.foreign_files import impostor
-from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
-from batchwire_server.discovery.listing import Listing, each_reporting, without_repeats
+from batchwire_server.discovery.foreign_files import identify_by_magic
+from batchwire_server.discovery.inventory import WHOLE, Inventory, wrap_manifest_errors
+from batchwire_server.discovery.listing import Listing, map_reporting_errors, without_duplicates
 from batchwire_server.discovery.pairing import pair
 from batchwire_server.formats import Format, HasArguments, Pairs, format_for
 from batchwire_server.formats.reader import OpenContext, Report, Shard
@@ -23,8 +23,8 @@ _HEADERS = "headers, version 1"  # in the disk cache's keys
 
 def take_inventory(dataset: Dataset, listing: Listing, context: OpenContext) -> Inventory:
     if listing.manifest:
-        inventory = _admit(listing, dataset.format, context)
-        with distrusting(inventory.manifest):
+        inventory = _verified_manifest(listing, dataset.format, context)
+        with wrap_manifest_errors(inventory.manifest):
             checks.check_manifest(inventory, dataset, inventory.accepting(context))
         return inventory
     format, found = listing.format, listing.sources
@@ -35,14 +35,14 @@ def take_inventory(dataset: Dataset, listing: Listing, context: OpenContext) -> 
                 "To choose among the columns of other formats, use `columns`."
             )
         paired = dataclasses.replace(listing, sources=pair(found, context.report))
-        found = without_repeats(paired, dataset, context).sources
+        found = without_duplicates(paired, dataset, context).sources
     shards = _complete({name: _describe(list(chain(*own)), format, context) for name, own in found.items()})
     if not dataset.format:
         checks.check_headers(format, shards, context)
     return Inventory(format, shards)
 
 
-def without_misfits(inventory: Inventory, context: OpenContext, report: Report) -> Inventory:
+def without_incompatible_shards(inventory: Inventory, context: OpenContext, report: Report) -> Inventory:
     """For `inspect`: opens each shard beside the first sound one with rows, and reports those that fail."""
     fitting: dict[str, list[Shard]] = {name: [] for name in inventory.groups}
     model: list[int] = []
@@ -70,40 +70,42 @@ def _describe(entries: Sequence[Entry], format: Format, context: OpenContext) ->
         companions = format.companions(entry, context)
         key = "header", _key_of(format), entry, companions
         if (shard := context.memos.get(key)) is None:
-            shard = _recalled_or_described(entry, companions, format, context)
+            shard = _describe_cached(entry, companions, format, context)
             context.memos.put(key, shard, len(json.dumps(shard.header)) + limits.KIB)
         return dataclasses.replace(shard, header=shard.header | dict(entry.facts)) if entry.facts else shard
 
     context.progress.begin("reading headers", len(entries))
-    return each_reporting(describe, entries, context, remote=any(entry.file.remote for entry in entries))
+    return map_reporting_errors(
+        describe, entries, context, remote=any(entry.file.remote for entry in entries)
+    )
 
 
 def _key_of(format: Format) -> str:
-    """Equal for formats that describe every file alike."""
+    """A cache key, which is equal for formats that describe every file alike."""
     return repr(format) if isinstance(format, HasArguments) else format.name
 
 
-def _recalled_or_described(
+def _describe_cached(
     entry: Entry, companions: tuple[File, ...], format: Format, context: OpenContext
 ) -> Shard:
     storage = context.storage
-    if not (format.scans and storage.remembers):
-        return _described(entry, format, context)
+    if not (format.scans and storage.has_disk_cache):
+        return _describe_file(entry, format, context)
     key = repr((_HEADERS, _key_of(format), [storage.pin_text(file) for file in (entry.file, *companions)]))
-    if data := storage.recall(key):
+    if data := storage.cache_get(key):
         header, content_hash, has_companions = json.loads(data)
         return Shard(entry, header, content_hash, companions if has_companions else ())
-    shard = _described(entry, format, context)
-    storage.remember(key, json.dumps([shard.header, shard.content_hash, bool(shard.companions)]).encode())
+    shard = _describe_file(entry, format, context)
+    storage.cache_put(key, json.dumps([shard.header, shard.content_hash, bool(shard.companions)]).encode())
     return shard
 
 
-def _described(entry: Entry, format: Format, context: OpenContext) -> Shard:
+def _describe_file(entry: Entry, format: Format, context: OpenContext) -> Shard:
     try:
         return format.describe(entry, context)
     except DataError as error:
         head = context.storage.read_head(entry.file, HEAD_BYTES)
-        if what := impostor(entry, head):
+        if what := identify_by_magic(entry, head):
             raise DataError(what) from error
         for other in detectable():
             if other.name not in (format.name, format.detection.variant_of) and other.recognises(head):
@@ -112,12 +114,12 @@ def _described(entry: Entry, format: Format, context: OpenContext) -> Shard:
         raise
 
 
-def _admit(listing: Listing, option: str | Raw | None, context: OpenContext) -> Inventory:
+def _verified_manifest(listing: Listing, option: str | Raw | None, context: OpenContext) -> Inventory:
     """A manifest's inventory, once its files have been checked."""
     inventory = listing.manifest
     assert inventory and inventory.manifest
     format = format_for(option) if option else inventory.format
-    if format.name != inventory.format.name or not _as_written(format, inventory):
+    if format.name != inventory.format.name or not _manifest_format(format, inventory):
         raise DataError(
             f"Manifest {inventory.manifest!r} was written for format {inventory.format.name}, not {option}. "
             "Leave `format` out, or index the files again with that format."
@@ -125,31 +127,33 @@ def _admit(listing: Listing, option: str | Raw | None, context: OpenContext) -> 
     groups: dict[str, list[Shard | None]] = {name: [] for name in inventory.groups}
     find = context.storage.finder(context.access)
     context.progress.begin("checking files", sum(map(len, inventory.groups.values())))
-    with distrusting(inventory.manifest):
+    with wrap_manifest_errors(inventory.manifest):
         for name, shards in inventory.groups.items():
             wanted = set(listing.sources[name][0])
             for shard in (shard for shard in shards if shard.entry in wanted):
                 try:
-                    groups[name].append(manifest.admitted(shard, find, inventory.manifest))
+                    groups[name].append(manifest.verified(shard, find, inventory.manifest))
                 except DataError as error:
                     context.report(error)
                     groups[name].append(None)
                 context.progress.advance()
-    return _refreshed(dataclasses.replace(inventory, format=format, groups=_complete(groups)), context)
+    return _recheck_touched(dataclasses.replace(inventory, format=format, groups=_complete(groups)), context)
 
 
-def _as_written(format: Format, inventory: Inventory) -> Format | None:
-    with distrusting(inventory.manifest):
+def _manifest_format(format: Format, inventory: Inventory) -> Format | None:
+    with wrap_manifest_errors(inventory.manifest):
         return (
-            format.as_for(list(chain(*inventory.groups.values())))
+            format.for_manifest(list(chain(*inventory.groups.values())))
             if isinstance(format, HasArguments)
             else format
         )
 
 
-def _refreshed(inventory: Inventory, context: OpenContext) -> Inventory:
-    """Only its ctime shows a rewrite that kept a file's size and mtime. But a chmod changes that too, so
-    such files are read again, and refused only if they turn out to differ."""
+def _recheck_touched(inventory: Inventory, context: OpenContext) -> Inventory:
+    """Read again the files whose ctime is after the manifest's, and refuse those that differ.
+
+    Only the ctime shows a rewrite that kept a file's size and mtime, but a chmod changes it too.
+    """
     touched = [
         shard
         for shard in chain(*inventory.groups.values())
@@ -158,7 +162,7 @@ def _refreshed(inventory: Inventory, context: OpenContext) -> Inventory:
     ]
     if not touched:
         return inventory
-    fresh, format = {}, _as_written(inventory.format, inventory) or inventory.format
+    fresh, format = {}, _manifest_format(inventory.format, inventory) or inventory.format
     for old, new in zip(touched, _describe([s.entry for s in touched], format, context), strict=True):
         if new and new.content_hash == old.content_hash:
             fresh[old.entry] = dataclasses.replace(old, header=old.header | new.header)
@@ -169,7 +173,7 @@ def _refreshed(inventory: Inventory, context: OpenContext) -> Inventory:
 
 
 def _complete(groups: Mapping[str, Sequence[Shard | None]]) -> dict[str, list[Shard]]:
-    """Without the shards that were reported, nor their partners."""
+    """The shards without those that were reported, which are None, and without their partners."""
     gaps = {number for shards in groups.values() for number, shard in enumerate(shards) if shard is None}
     return {
         name: [shard for number, shard in enumerate(shards) if shard and number not in gaps]

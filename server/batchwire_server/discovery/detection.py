@@ -22,15 +22,15 @@ from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
 HEAD_BYTES = 1024
 FEW_PICTURES = 10
-"""So many may be only a README's."""
+"""Up to this many pictures may be only a README's illustrations."""
 _NUMBERS = re.compile(r"[0-9a-f]*[0-9][0-9a-f]*")
 
-Kinds = dict[Format | None, list[Entry]]
+FilesByFormat = dict[Format | None, list[Entry]]
 """Files by their format, and under None those that have none."""
 
 
 def detectable() -> list[Format]:
-    """In the order in which they are preferred."""
+    """The formats that can be detected, in order of preference."""
     formats = (
         format for format in FORMATS.values() if format.detection.detected and not format.detection.variant_of
     )
@@ -49,79 +49,79 @@ def is_data(entry: Entry, format: Format) -> bool:
 
 
 class Detector:
-    """Sorts the files of one dataset, source by source."""
+    """Finds one dataset's format, and tells its shards from other files, source by source."""
 
     def __init__(self, format: str | Raw | None, context: OpenContext) -> None:
         self._given = None if format is None else format_for(format)
         self.format = self._given
-        """As given, or else as found so far."""
+        """The format that the user gave, or else the one detected so far."""
         self._context, self._formats = context, detectable()
         self._heads: dict[Entry, bytes] = {}
         self._claims: dict[str, Format | None] = {}
         self._example = ""
 
-    def sort(self, source: str, found: SourceFiles) -> tuple[list[Entry], Kinds]:
+    def sort(self, source: str, found: SourceFiles) -> tuple[list[Entry], FilesByFormat]:
         """Those of a source's files that are shards, and the files that are not of the dataset's format."""
         self._heads = {}
-        kinds = self._of_given(self._given, source, found) if self._given else self._detect(source, found)
-        if not (self.format and (candidates := kinds.pop(base_of(self.format), None))):
+        by_format = self._of_given(self._given, source, found) if self._given else self._detect(source, found)
+        if not (self.format and (candidates := by_format.pop(base_of(self.format), None))):
             return [], {}
-        return self.format.shards_among(candidates, found, self._context), kinds
+        return self.format.shards_among(candidates, found, self._context), by_format
 
-    def _of_given(self, format: Format, source: str, found: SourceFiles) -> Kinds:
+    def _of_given(self, format: Format, source: str, found: SourceFiles) -> FilesByFormat:
         base, first = base_of(format), found.entries[0]
         if first.explicit:
             self._refuse_manifest(first)
         if first.explicit or not (base.has_headers and base.detection.detected):
             # Any file could be one of this format's.
             return {base: list(found.entries)}
-        if base in (kinds := self._classify(found, [base])):
-            return kinds
-        if doubtful := self._doubtful([base], found):
-            return kinds | doubtful
+        if base in (by_format := self._classify(found, [base])):
+            return by_format
+        if fallback := self._fallback([base], found):
+            return by_format | fallback
         # The names may mislead. If not, reading the files says what is wrong.
         if kept := [entry for entry in found.entries if not self._never_a_shard(entry)]:
             return {base: kept}
         raise NotFound(f"There are no {base.name} shards in {source!r}, only {_names(found.entries)}.")
 
-    def _detect(self, source: str, found: SourceFiles) -> Kinds:
-        kinds = self._classify(found, self._formats)
+    def _detect(self, source: str, found: SourceFiles) -> FilesByFormat:
+        by_format = self._classify(found, self._formats)
         npy = FORMATS["npy"]
-        if FORMATS["megatron"] in kinds and npy in kinds:
-            kinds[npy] = [entry for entry in kinds[npy] if not sidecars.is_megatron_cache(entry.name)]
-        present = [format for format in self._formats if kinds.get(format)]
+        if FORMATS["megatron"] in by_format and npy in by_format:
+            by_format[npy] = [entry for entry in by_format[npy] if not sidecars.is_megatron_cache(entry.name)]
+        present = [format for format in self._formats if by_format.get(format)]
         if not present:
             unread = foreign_files.unread_format(found, self._heads)
-            if unread or not (doubtful := self._doubtful(self._formats, found)):
+            if unread or not (fallback := self._fallback(self._formats, found)):
                 self._report_nothing(source, found, unread)
                 return {}
-            kinds |= doubtful
-            present = [format for format in self._formats if format in kinds]
+            by_format |= fallback
+            present = [format for format in self._formats if format in by_format]
         elif len(found.entries) > 1 and "skipped_files" not in self._context.accept:
-            present = self._holding_data(present, kinds, found)
+            present = self._with_data(present, by_format, found)
         chosen = present[0]
         if len(present) > 1 and chosen.detection.precedence is Precedence.LAST:
-            chosen = _likelier(present, kinds)
+            chosen = _likelier(present, by_format)
         if not self.format:
-            self.format, self._example = chosen, kinds[chosen][0].path
+            self.format, self._example = chosen, by_format[chosen][0].path
         if chosen is not self.format:
-            for entry in kinds[chosen]:
+            for entry in by_format[chosen]:
                 self._context.report(self._two_formats(entry, chosen))
             return {}
-        return kinds
+        return by_format
 
-    def _holding_data(self, present: list[Format], kinds: Kinds, found: SourceFiles) -> list[Format]:
-        """A logo or a list of labels must not take the place of the data that it lies beside."""
-        if data := [f for f in present if any(is_data(entry, f) for entry in kinds[f])]:
+    def _with_data(self, present: list[Format], by_format: FilesByFormat, found: SourceFiles) -> list[Format]:
+        """The formats whose files are data, so that a logo or a list of labels does not pass for it."""
+        if data := [f for f in present if any(is_data(entry, f) for entry in by_format[f])]:
             return data
-        if sum(len(kinds[format]) for format in present) <= FEW_PICTURES:
-            for format, entries in self._doubtful(self._formats, found).items():
+        if sum(len(by_format[format]) for format in present) <= FEW_PICTURES:
+            for format, entries in self._fallback(self._formats, found).items():
                 if format and any(is_data(entry, format) for entry in entries):
-                    kinds[format] = entries
+                    by_format[format] = entries
                     return [format]
         return present
 
-    def _classify(self, found: SourceFiles, wanted: Sequence[Format]) -> Kinds:
+    def _classify(self, found: SourceFiles, wanted: Sequence[Format]) -> FilesByFormat:
         """Each file's format by its name, or else, if it is one of those wanted, by its first bytes."""
         formats = [self._named(entry.name) for entry in found.entries]
         named = set(formats).intersection(wanted)
@@ -150,10 +150,10 @@ class Detector:
         for number, format in zip(unknown, by_content, strict=True):
             if not formats[number] or (format and format.detection.precedence is Precedence.USUAL):
                 formats[number] = format
-        kinds: Kinds = {}
+        by_format: FilesByFormat = {}
         for entry, format in zip(found.entries, formats, strict=True):
-            kinds.setdefault(format, []).append(entry)
-        return kinds
+            by_format.setdefault(format, []).append(entry)
+        return by_format
 
     def _named(self, name: str) -> Format | None:
         stem, dot, extension = name.rpartition(".")
@@ -173,7 +173,7 @@ class Detector:
         return bool((format := self._named(entry.name)) and not format.has_headers)
 
     def _by_content(self, formats: Sequence[Format], entries: Sequence[Entry]) -> list[Format | None]:
-        """A manifest has no format."""
+        """Each file's format by its first bytes, or None. A manifest counts as having none."""
         if not entries:
             return []
         context = self._context
@@ -184,7 +184,7 @@ class Detector:
             return None if is_manifest(head) else next(recognising, None)
 
         context.progress.begin("detecting formats", len(entries))
-        found = context.storage.each(sniff, entries, context.progress, remote=entries[0].file.remote)
+        found = context.storage.parallel_map(sniff, entries, context.progress, remote=entries[0].file.remote)
         self._refuse_manifest(entries[0])
         # A file named like its neighbours, but for their numbers, is one of them with a damaged start.
         recognised = [(entry, format) for entry, format in zip(entries, found, strict=True) if format]
@@ -204,10 +204,10 @@ class Detector:
         indexes = format.companions(entry, self._context)
         return any(format.recognises(self._context.storage.read_head(file, HEAD_BYTES)) for file in indexes)
 
-    def _doubtful(self, formats: Sequence[Format], found: SourceFiles) -> Kinds:
+    def _fallback(self, formats: Sequence[Format], found: SourceFiles) -> FilesByFormat:
         for format in formats:
             entries = [
-                e for e in found.entries if extension_of(e.name) in format.detection.doubtful_extensions
+                e for e in found.entries if extension_of(e.name) in format.detection.fallback_extensions
             ]
             if entries := [entry for entry in entries if not is_manifest(self._head(entry))]:
                 return {format: entries}
@@ -242,11 +242,11 @@ class Detector:
         )
 
 
-def _likelier(formats: Sequence[Format], kinds: Kinds) -> Format:
-    """The one with far more files, or else with more bytes. A file about its neighbours does not count."""
+def _likelier(formats: Sequence[Format], by_format: FilesByFormat) -> Format:
+    """The format with far more files, or else with more bytes. Metadata files do not count."""
     data = {
-        format: [entry for entry in kinds[format] if not entry.base_name.startswith("metadata.")]
-        for format in kinds
+        format: [entry for entry in by_format[format] if not entry.base_name.startswith("metadata.")]
+        for format in by_format
         if format and format in formats
     }
     fewer, *_, more = sorted(data, key=lambda format: len(data[format]))

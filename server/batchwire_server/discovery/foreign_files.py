@@ -1,4 +1,4 @@
-"""Says what a file is, when it is not what we can read or not what its name says."""
+"""Explains files that cannot be read, or that are not what their names say."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ _HEADERLESS = (
     "seems to be an array with no header, as nanoGPT's token files are. Nothing in it gives the width, so "
     'pass it: format=Raw("uint16"). If it is Megatron\'s, put its .idx beside it.'
 )
-_IMPOSTORS = {
+_BY_MAGIC = {
     LFS_MAGIC: LFS_ADVICE,
     b"<!doctype html": "is a web page, such as a failed download leaves. Download the data again.",
     b"<html": "is a web page, such as a failed download leaves. Download the data again.",
@@ -23,18 +23,18 @@ _IMPOSTORS = {
 _MARKER_FILES = {"zarr.json": "zarr", ".zarray": "zarr", ".zgroup": "zarr"}
 
 
-def impostor(entry: Entry, head: bytes) -> str | None:
+def identify_by_magic(entry: Entry, head: bytes) -> str | None:
     """What a file really is, if its first bytes leave no doubt."""
     start = head.lstrip().lower()
     return next(
-        (f"{entry.path!r} {what}" for magic, what in _IMPOSTORS.items() if start.startswith(magic)), None
+        (f"{entry.path!r} {what}" for magic, what in _BY_MAGIC.items() if start.startswith(magic)), None
     )
 
 
 def unread_format(found: SourceFiles, heads: Mapping[Entry, bytes]) -> str | None:
     """For a source in which no shard was found: what it holds instead, and the way forward."""
     for entry, head in heads.items():
-        if what := impostor(entry, head):
+        if what := identify_by_magic(entry, head):
             return what
     for path in [found.root.rstrip("/"), *sorted(found.hidden), *(entry.path for entry in found.entries)]:
         if kind := _MARKER_FILES.get(path.rpartition("/")[2]):

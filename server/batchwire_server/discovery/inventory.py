@@ -24,7 +24,7 @@ class Inventory:
     scans: dict[str, bytes] = field(default_factory=dict)
     """What that manifest holds of the counts that a filter or pack needs."""
     checksum: str = ""
-    """That manifest's."""
+    """That manifest's checksum."""
     accept: frozenset[str] = frozenset()
     """The refusals that were lifted when that manifest was written. They stay lifted for its readers."""
     checked: bool = True
@@ -37,7 +37,7 @@ class Inventory:
 
     def open(self, context: OpenContext) -> Reader:
         context = self.accepting(context)
-        with distrusting(self.manifest):
+        with wrap_manifest_errors(self.manifest):
             if WHOLE in self.groups:
                 return self.format.open(self.groups[WHOLE], context)
             assert isinstance(self.format, Pairs)
@@ -53,8 +53,8 @@ class Inventory:
 
 
 @contextmanager
-def distrusting(manifest: str | None) -> Iterator[None]:
-    """Blame the manifest, if there is one, where its values are not what the code that uses them expects."""
+def wrap_manifest_errors(manifest: str | None) -> Iterator[None]:
+    """Report a Python error as damage to the manifest, if there is one, since its values are untrusted."""
     try:
         yield
     except (

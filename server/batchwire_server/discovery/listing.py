@@ -14,8 +14,8 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.discovery import checks, manifest
 from batchwire_server.discovery.detection import HEAD_BYTES, Detector
+from batchwire_server.discovery.duplicates import first_occurrences
 from batchwire_server.discovery.inventory import WHOLE, Inventory
-from batchwire_server.discovery.repeats import first_visits
 from batchwire_server.formats import FORMATS, Format, SourceFiles
 from batchwire_server.formats.reader import OpenContext, stop
 from batchwire_server.storage import Entry, is_remote
@@ -33,9 +33,9 @@ class Listing:
     manifest: Inventory | None = None
     """If the source is a manifest, what it says. Its files are not yet checked."""
     changed_ns: int = 0
-    """As in `SourceFiles`."""
-    with_repeats: "Listing | None" = None
-    """The same with every path to each file, if some were left out."""
+    """The latest `SourceFiles.changed_ns` of its sources."""
+    with_duplicates: "Listing | None" = None
+    """The listing before duplicates were left out, if any were."""
 
     def places(self) -> Iterator[tuple[str, Entry]]:
         """Each entry, with a label for the source that gave it."""
@@ -45,7 +45,7 @@ class Listing:
                 yield from ((label, entry) for entry in entries)
 
     def only(self, kept: Iterator[bool]) -> "Listing":
-        """Takes one flag from `kept` for each of `places`."""
+        """The listing with only some entries. It takes one flag from `kept` for each item of `places`."""
         sources = {
             column: [[entry for entry in entries if next(kept)] for entries in sources]
             for column, sources in self.sources.items()
@@ -60,7 +60,7 @@ def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = No
     """
     parallel = isinstance(dataset.source, ColumnSources)
     detector = Detector(dataset.format, context)
-    found: dict[str, list[checks.Source]] = {}
+    found: dict[str, list[checks.ListedSource]] = {}
     total = 0
     for name, paths in _paths_of(dataset).items():
         found[name] = []
@@ -79,7 +79,7 @@ def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = No
             shards, others = detector.sort(path, files) if files.entries else ([], {})
             if shards and entries[0].explicit and entries[0].path != shards[0].path in named:
                 shards = []  # an index, whose shard is listed too
-            found[name].append(checks.Source(files, shards, others))
+            found[name].append(checks.ListedSource(files, shards, others))
             total += len(shards)
             limits.enforce(total, limits.SHARDS, "Shards in the dataset", "Use fewer, larger shards.")
     format = detector.format or next(iter(FORMATS.values()))  # there is none only if every file was reported
@@ -91,19 +91,19 @@ def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = No
         {name: [source.shards for source in sources] for name, sources in found.items()},
         changed_ns=max(files.changed_ns for files in every),
     )
-    return listing if parallel else without_repeats(listing, dataset, context)
+    return listing if parallel else without_duplicates(listing, dataset, context)
 
 
-def without_repeats(listing: Listing, dataset: Dataset, context: OpenContext) -> Listing:
-    """Parallel arrays must have been paired."""
+def without_duplicates(listing: Listing, dataset: Dataset, context: OpenContext) -> Listing:
+    """Leave out files that are reached a second time. Parallel arrays must have been paired first."""
     if context.rules is Rules.V1:
         return listing
     paths = list(zip(*_paths_of(dataset).values(), strict=True))
     sources = list(zip(*listing.sources.values(), strict=True))
-    kept = first_visits(paths, sources, listing.format, context.storage)
+    kept = first_occurrences(paths, sources, listing.format, context.storage)
     if all(kept):
         return listing
-    return dataclasses.replace(listing.only(iter(kept * len(listing.sources))), with_repeats=listing)
+    return dataclasses.replace(listing.only(iter(kept * len(listing.sources))), with_duplicates=listing)
 
 
 def _paths_of(dataset: Dataset) -> dict[str, Sequence[str]]:
@@ -130,7 +130,7 @@ def _find(paths: Sequence[str], context: OpenContext) -> list[SourceFiles]:
                     error = NotFound(f"{error} To read the shard beside {path}.idx, give its extension too.")
             raise error from None
         if not files.entries[0].explicit:
-            files.glob = _parts(access.spell(path))[len(_parts(files.root)) :]
+            files.glob = _parts(access.absolute(path))[len(_parts(files.root)) :]
             if context.rules is Rules.V1:  # which hid partitions such as _year=2020, unless they were spelled
                 spelled = f"/{'/'.join(files.glob)}".count("/_")
                 files.entries = [
@@ -141,7 +141,7 @@ def _find(paths: Sequence[str], context: OpenContext) -> list[SourceFiles]:
     if len(paths) == 1:
         return [find(paths[0])]
     context.progress.begin("listing files", len(paths))
-    found = each_reporting(find, paths, context, remote=any(map(is_remote, paths)))
+    found = map_reporting_errors(find, paths, context, remote=any(map(is_remote, paths)))
     return [files or SourceFiles([]) for files in found]
 
 
@@ -149,10 +149,10 @@ def _parts(path: str) -> list[str]:
     return [part for part in path.split("/") if part not in ("", ".")]
 
 
-def each_reporting(
+def map_reporting_errors(
     work: Callable[..., T], items: Sequence[object], context: OpenContext, *, remote: bool
 ) -> list[T | None]:
-    """`work` in parallel, with None for each item that was reported."""
+    """Run `work` on the items in parallel. An item that fails is reported, and gives None."""
 
     def attempt(item: object) -> T | Error:
         try:
@@ -162,7 +162,7 @@ def each_reporting(
                 raise
             return error
 
-    results = context.storage.each(attempt, items, context.progress, remote=remote)
+    results = context.storage.parallel_map(attempt, items, context.progress, remote=remote)
     for result in results:
         if isinstance(result, Error):
             context.report(result)

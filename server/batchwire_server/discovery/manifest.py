@@ -15,7 +15,7 @@ import xxhash
 
 from batchwire import DataError
 from batchwire_server.base import limits
-from batchwire_server.discovery.inventory import WHOLE, Inventory, distrusting
+from batchwire_server.discovery.inventory import WHOLE, Inventory, wrap_manifest_errors
 from batchwire_server.formats import FORMATS, Pairs
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.storage import Entry, File, is_remote
@@ -27,7 +27,7 @@ _AGAIN = "Run `batchwire index` again."
 
 
 def is_manifest(head: bytes) -> bool:
-    """From a file's first bytes."""
+    """Whether a file that starts with these bytes is a manifest."""
     return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") and f'"{_KEY}"'.encode() in head
 
 
@@ -76,12 +76,12 @@ def _checksum(body: dict[str, Any]) -> str:
 
 
 def read(entry: Entry, context: OpenContext) -> Inventory:
-    """The inventory as written. Its paths are not yet checked: see `admitted`."""
+    """The inventory as written. Its paths are not yet checked: see `verified`."""
     limits.enforce(
         entry.file.size, limits.MANIFEST_BYTES, f"Bytes in manifest {entry.path!r}", "Is it damaged?"
     )
     data = context.storage.read(entry.file, 0, entry.file.size).tobytes()
-    with distrusting(entry.path):
+    with wrap_manifest_errors(entry.path):
         body = json.loads(data)
         if not 1 <= (version := _typed(body.pop(_KEY), int)) <= VERSION:
             raise DataError(
@@ -162,7 +162,7 @@ def changed(file: File, how: str, manifest: str) -> DataError:
     return DataError(f"File {file.uri!r} {how} since manifest {manifest!r} was written. {_AGAIN}")
 
 
-def admitted(shard: Shard, find: Callable[[File, str], File | None], manifest: str) -> Shard:
+def verified(shard: Shard, find: Callable[[File, str], File | None], manifest: str) -> Shard:
     """The shard with its files pinned, if the caller may read them and they are as they were."""
 
     def pinned(file: File, path: str) -> File:

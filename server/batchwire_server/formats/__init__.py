@@ -55,7 +55,7 @@ class SourceFiles:
     until_ns: int | None = None
     """Set where the files are wanted as they were at an earlier time."""
     changed_ns: int = 0
-    """When the choice of shards last changed, if a format knows that and it can be after the newest."""
+    """When the choice of shards last changed, where that can be after the newest file."""
 
     @property
     def root(self) -> str:
@@ -64,12 +64,12 @@ class SourceFiles:
 
     @property
     def is_folder(self) -> bool:
-        """As opposed to a file or a glob."""
+        """Whether the source is a folder, and not a file or a glob."""
         return not (self.entries[0].explicit or self.entries[0].wildcards)
 
 
 def extension_of(name: str, *, under_compression: bool = False) -> str:
-    """In lower case. Empty if there is none."""
+    """The last extension in lower case, or "". `under_compression` looks past one such as .gz."""
     _, *extensions = name.rpartition("/")[2].lower().split(".")
     if under_compression and extensions and extensions[-1] in COMPRESSED_EXTENSIONS:
         extensions.pop()
@@ -78,12 +78,11 @@ def extension_of(name: str, *, under_compression: bool = False) -> str:
 
 @dataclass(frozen=True)
 class Detection:
-    """How a format's files are told from the others in a folder. Extensions are in lower case, with no
-    dot."""
+    """How a format's files are told from others. Extensions are in lower case, with no dot."""
 
     extensions: tuple[str, ...] = ()
-    doubtful_extensions: tuple[str, ...] = ()
-    """Those that count only in a folder with no other data."""
+    fallback_extensions: tuple[str, ...] = ()
+    """Extensions that count only in a folder with no other data, such as json."""
     companion_extensions: tuple[str, ...] = ()
     compressible: bool = False
     """Whether an extension such as .gz may follow its own."""
@@ -124,7 +123,7 @@ class Format(ABC):
         return extension_of(name, under_compression=self.detection.compressible) in self.detection.extensions
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
-        """The shards, given the files that seem to be of this format. A folder may say otherwise."""
+        """Choose the shards from the files that seem to be of this format, by what else the folder holds."""
         return candidates
 
     def companions(self, entry: Entry, context: OpenContext) -> tuple[File, ...]:
@@ -137,28 +136,28 @@ class Format(ABC):
 
     @abstractmethod
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
-        """The shards' headers may come from a manifest, and so must be checked before they are trusted."""
+        """Open a reader. The headers may come from a manifest, so check them before trusting them."""
 
 
 @runtime_checkable
 class Pairs(Protocol):
+    """A format that can read parallel arrays, in which each column has its own files."""
+
     def open_paired(self, shards: ShardsByColumn, context: OpenContext) -> Reader:
         """Open parallel arrays."""
 
 
 @runtime_checkable
 class HasArguments(Protocol):
-    """A format whose headers depend on what the user has said of the files. Its `repr` shows the
-    arguments."""
+    """A format with arguments from the user, such as `Raw`'s dtype. Its `repr` shows them."""
 
-    def as_for(self, shards: Sequence[Shard]) -> Format | None:
-        """With the arguments that a manifest's headers were described with. None if it has been given
-        others."""
+    def for_manifest(self, shards: Sequence[Shard]) -> Format | None:
+        """This format with the arguments in a manifest's headers. None if the user gave others."""
 
 
 @runtime_checkable
 class MayBeSamples(Protocol):
-    """A format of arrays, which has a variant named NAME-files."""
+    """A format of arrays whose files could each be one row, which its variant NAME-files reads."""
 
     columns_align: bool
     """False if a file's arrays may differ in length, so that only a choice of them is sure to open."""
@@ -170,7 +169,7 @@ class MayBeSamples(Protocol):
 @runtime_checkable
 class ChecksFiles(Protocol):
     def header_problems(self, shards: ShardsByColumn, context: OpenContext) -> list[Error]:
-        """For `inspect`, of a format with no `has_headers`: what only reading each file would show."""
+        """Read every file's header for `inspect`, in a format that reads none on opening."""
 
 
 FORMATS: Registry[str, Format] = Registry(

@@ -22,8 +22,8 @@ LABEL = "label"
 _FOLDERS = "folders"  # in a header
 
 
-def noting_folders(rows: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
-    """One source's files. The first also lists its class folders, if the files' names may not show all."""
+def with_class_folders(rows: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
+    """One source's files, with its class folders added to the first if the names may not show them all."""
     if context.rules is Rules.V1 or not rows or not all("/" in entry.name for entry in rows):
         return rows
     folders = {entry.name.partition("/")[0] for entry in rows}
@@ -38,7 +38,7 @@ def noting_folders(rows: list[Entry], found: SourceFiles, context: OpenContext) 
 
 
 def folder_labels(shards: Sequence[Shard], context: OpenContext) -> tuple[np.ndarray | None, Classes]:
-    """Each file's number, or None if the files do not lie in class folders."""
+    """Each file's label and the classes. The labels are None if the files lie in no class folders."""
     entries = [shard.entry for shard in shards]
     folders = [entry.name.partition("/")[0] if "/" in entry.name else "" for entry in entries]
     plain = tuple(sorted(set(folders)))
@@ -70,7 +70,7 @@ def _are_splits(folders: Numbering) -> bool:
 
 
 def _all_folders(shards: Sequence[Shard], folders: Sequence[str], *, agreeing: bool) -> Numbering:
-    """Those with rows and those without. If `agreeing`, each source by itself must number them so too."""
+    """All class folders, even empty ones. If `agreeing`, refuse sources that number them differently."""
     by_root: dict[str, set[str]] = {}
     for shard, folder in zip(shards, folders, strict=True):
         names = by_root.setdefault(shard.entry.root, set())
@@ -85,7 +85,7 @@ def _all_folders(shards: Sequence[Shard], folders: Sequence[str], *, agreeing: b
 
 
 def _refuse_unclear(shards: Sequence[Shard], folders: Sequence[str], context: OpenContext) -> None:
-    """Layouts that look as if they had classes, but not in the top folders alone."""
+    """Refuse a layout that seems to have classes which its top folders alone do not give."""
     entries, distinct = [shard.entry for shard in shards], set(folders)
     unlabelled = 'For files with no labels, pass columns=["data"].'
     few_loose = len(distinct) > 2 and 0 < 2 * folders.count("") < len(folders)

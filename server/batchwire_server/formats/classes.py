@@ -17,7 +17,7 @@ class Classes:
     """What a reader knows of its labels, whichever columns it was asked for."""
 
     numberings: Mapping[FieldPath, Numbering] = field(default_factory=dict)
-    """One is empty where the shards disagree."""
+    """By label field. A numbering is empty where the shards disagree on it."""
     change: str = ""
     """Empty if every row has its plain number: the stored one, or its folder's place among those that hold
     rows. Otherwise it is a hash of the renumbering, which fingerprints hold, so it can never change."""
@@ -43,7 +43,7 @@ def merged(numberings: Mapping[T, Numbering]) -> tuple[Numbering, tuple[T, T, st
 
 
 def clash(first: str, second: str, how: str, column: FieldPath) -> str:
-    """The text of the refusal."""
+    """The error message for two numberings that `merged` has found to differ."""
     return (
         f"{first} and {second} number the classes of {'.'.join(column)!r} differently: {how}. Pass "
         "classes=[...] with all their names, in the order that numbers them, or leave "

@@ -12,7 +12,7 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.base.source import Origin
 from batchwire_server.formats import Detection, Format, Precedence, ShardsByColumn, SourceFiles, extension_of
-from batchwire_server.formats.class_folders import LABEL, folder_labels, noting_folders
+from batchwire_server.formats.class_folders import LABEL, folder_labels, with_class_folders
 from batchwire_server.formats.indexed import read_binary
 from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns
 from batchwire_server.formats.sidecars import DESKTOP_FILES, is_note
@@ -74,7 +74,7 @@ class FilesFormat(FilePerRowFormat):
         images = [entry for entry in candidates if self.claims(entry.name)]
         others = [entry for entry in candidates if not self.claims(entry.name)]
         if len(images) <= len(others) or (others and not found.is_folder):
-            return noting_folders(candidates, found, context)
+            return with_class_folders(candidates, found, context)
         strays = [entry for entry in others if not is_note(entry.base_name)]
         if strays := strays or [e for e in found.entries if extension_of(e.name) in _UNREAD_IMAGES]:
             context.refuse(
@@ -83,7 +83,7 @@ class FilesFormat(FilePerRowFormat):
                 f'skipped. To read every file, name {found.root + "**/*"!r} with format="files". To read '
                 f"some, use a glob such as {found.root + '**/*.' + images[0].name.rpartition('.')[2]!r}.",
             )
-        return noting_folders(images, found, context)
+        return with_class_folders(images, found, context)
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         return FilesReader({"data": shards}, context, paired=False)
@@ -96,13 +96,13 @@ FILES = FilesFormat()
 
 
 def paths_of(shards: Sequence[Shard], rows: np.ndarray) -> pa.Array:
-    """A name on disk need not be UTF-8, but an Arrow string must."""
+    """These rows' paths. Bytes that are not UTF-8 are escaped, as an Arrow string cannot hold them."""
     paths = (shards[row].entry.path for row in rows.tolist())
     return pa.array([path.encode(errors="backslashreplace") for path in paths], pa.string())
 
 
 class FileColumn:
-    """Files that are each one cell."""
+    """The files of one column, each of which is one cell."""
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self.shards, self._storage = shards, context.storage

@@ -27,7 +27,10 @@ from batchwire_server.storage.streams import CODECS, ByteStream
 
 
 class RecordPlaces(NamedTuple):
-    """Where some records start, and how much room each has before the next known one or the file's end."""
+    """Where some records lie. Each is at an offset of the file that its item of `numbers` indexes.
+
+    A record's *room* is the bytes from its start to the next known record, or to the file's end.
+    """
 
     files: Sequence[File]
     numbers: np.ndarray
@@ -130,7 +133,7 @@ class ScannedReader(IndexedReader):
         return fetch(self.storage, places, places.rooms)[0].data
 
     def _decode_marking(self, records: Sequence[memoryview]) -> Rows:
-        """A bad row is marked, and has zeros or nulls."""
+        """`decode`, but a bad row does not raise: it is marked, and filled with zeros or nulls."""
         try:
             return self.decode(records)
         except BadRows as error:
@@ -147,7 +150,7 @@ class ScannedReader(IndexedReader):
 
 
 def scanned_header(offsets: Sequence[int], end: int, compression: str | None) -> dict[str, Any]:
-    """Offsets count decompressed bytes. Each record runs up to the next, and the last up to `end`."""
+    """The header that `ScannedReader` takes. Offsets count decompressed bytes, and `end` closes the last."""
     packed = pack_offsets(np.array(offsets, np.int64))
     return {"rows": len(offsets), "offsets": packed, "end": end, "compression": compression}
 
@@ -195,13 +198,13 @@ def rooms(offsets: np.ndarray, size: int) -> np.ndarray:
 
 
 def pack_offsets(offsets: np.ndarray) -> str:
-    """The steps between offsets, byte plane by byte plane, deflate to about two bytes a row."""
+    """Offsets as compact text: their differences, split by byte and deflated, take about two bytes a row."""
     planes = np.diff(offsets, prepend=0).astype("<u8").view(np.uint8).reshape(-1, 8).T
     return base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()
 
 
 def unpack_offsets(text: str, rows: int) -> np.ndarray:
-    """Raises `ValueError` unless the text holds that many offsets, in order."""
+    """Undo `pack_offsets`. Raises `ValueError` unless the text holds `rows` offsets, in order."""
     inflater = zlib.decompressobj()
     try:
         planes = inflater.decompress(base64.b64decode(text), rows * 8 + 1)

@@ -29,7 +29,7 @@ from batchwire_server.formats.numpy.reading import ArrayReader
 from batchwire_server.formats.numpy.schema import ArraySet
 from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns
 from batchwire_server.storage import Entry, File
-from batchwire_server.storage.streams import read_reporting
+from batchwire_server.storage.streams import read_with_progress
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, and documents plus one
@@ -52,13 +52,13 @@ class MegatronFormat(Format):
         shards = {entry.path: entry for entry in found.entries if extension_of(entry.name) == "bin"}
         for entry in found.entries:
             if extension_of(entry.name) == "idx" and (path := entry.path[:-3] + "bin") not in shards:
-                if (file := _partner(entry, "bin", context)) is None:
+                if (file := _sibling(entry, "bin", context)) is None:
                     raise DataError(f"Megatron's index {entry.path!r} has no tokens: {path!r} is missing.")
                 shards[path] = entry._replace(file=file, path=path, name=entry.name[:-3] + "bin")
         return list(shards.values()) or candidates
 
     def companions(self, entry: Entry, context: OpenContext) -> tuple[File, ...]:
-        index = _partner(entry, "idx", context)
+        index = _sibling(entry, "idx", context)
         return (index,) if index else ()
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
@@ -79,14 +79,14 @@ class MegatronFormat(Format):
 MEGATRON = MegatronFormat()
 
 
-def _partner(entry: Entry, extension: str, context: OpenContext) -> File | None:
+def _sibling(entry: Entry, extension: str, context: OpenContext) -> File | None:
     with suppress(Denied, NotFound):
         return context.storage.stat(f"{entry.path.rpartition('.')[0]}.{extension}", context.access)
     return None
 
 
 def _read_index(entry: Entry, index: File, context: OpenContext) -> tuple[np.dtype, np.ndarray]:
-    """The tokens' dtype, and the token at which each document starts, and then their count."""
+    """The tokens' dtype, and the documents' offsets in tokens. The last offset is the number of tokens."""
     storage, key = context.storage, ("megatron", entry.file, index)
     if known := context.memos.get(key):
         return known
@@ -100,7 +100,7 @@ def _read_index(entry: Entry, index: File, context: OpenContext) -> tuple[np.dty
     def numbers(dtype: str, offset: int, start: int, stop: int) -> np.ndarray:
         width = np.dtype(dtype).itemsize
         at, length = offset + start * width, (stop - start) * width
-        return read_reporting(storage, index, at, length, context.progress).view(dtype)
+        return read_with_progress(storage, index, at, length, context.progress).view(dtype)
 
     limits.enforce(
         index.size, limits.MEGATRON_INDEX_BYTES, f"Bytes in {index.uri!r}", "Write smaller shards."

@@ -1,4 +1,4 @@
-"""Shards whose stored headers, from an earlier release's manifest or disk cache, lack what is needed."""
+"""Describes shards again when a header that an earlier release stored lacks something that is needed."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ def rescanned(
     outdated: Callable[[Shard], bool],
     describe: Callable[[Entry, OpenContext], Shard],
 ) -> Sequence[Shard]:
-    """The same shards, with a fresh header for each that is `outdated`. Those are kept as any scan's are."""
+    """The same shards, with a fresh header for each that is `outdated`. Fresh headers are cached."""
     storage, places = context.storage, [place for place, shard in enumerate(shards) if outdated(shard)]
     if not places:
         return shards
@@ -24,11 +24,13 @@ def rescanned(
     def rescan(place: int) -> None:
         shard = shards[place]
         key = repr(("rescanned", shard.content_hash, storage.pin_text(shard.entry.file)))
-        if (text := context.memos.get(key) or storage.recall(key)) is None:
-            storage.remember(key, text := json.dumps(describe(shard.entry, context).header).encode())
+        if (text := context.memos.get(key) or storage.cache_get(key)) is None:
+            storage.cache_put(key, text := json.dumps(describe(shard.entry, context).header).encode())
         context.memos.put(key, text, len(text))
         result[place] = replace(shard, header=json.loads(text))
 
     context.progress.begin("reading headers", len(places))
-    storage.each(rescan, places, context.progress, remote=any(shards[n].entry.file.remote for n in places))
+    storage.parallel_map(
+        rescan, places, context.progress, remote=any(shards[n].entry.file.remote for n in places)
+    )
     return result

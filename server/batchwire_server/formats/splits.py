@@ -33,18 +33,18 @@ class SplitName(NamedTuple):
     kind: str
     """One of train, validation and test."""
     start: int
-    """Where the folder or file that it names starts in the path."""
+    """The position in the path of the folder or file that has the split's name."""
     glob: str
-    """Matches that folder, or all such files."""
+    """A glob that matches that folder, or all such files."""
     partition_key: str | None
-    """For a folder such as `split=train`."""
+    """The key, if the name is that of a partition such as `split=train`."""
     is_folder: bool
     exact: bool
     """Whether the name has no other word, as in `val2017/` and `test-0.tar`, but not in `dev.to.jsonl`."""
 
 
 def split_in(name: str, after: int = 0) -> SplitName | None:
-    """The first that starts at `after` or later."""
+    """The first split that a path names, at position `after` or later."""
     if not (match := _WORD.search(name, after)):
         return None
     start = name.rfind("/", 0, match.start()) + 1

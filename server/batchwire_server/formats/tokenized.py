@@ -8,14 +8,14 @@ from batchwire_server.formats.reader import Reader
 
 COLUMN = "input_ids"
 KEY = b"batchwire.tokenize"
-"""The record's, in a file's metadata."""
+"""The key under which a file's metadata holds the record."""
 HEADER = "tokenized"
 """In a shard's header, the part of the record that all the files of one run share."""
 VERSION = 2
 
 
 class Record(NamedTuple):
-    """Version 1 was a list, which had neither `tokenizer` nor any special tokens."""
+    """What a file was tokenized from, and how. Version 1 was a list, without the last three fields."""
 
     source: list[Any]
     """The URI, size and version of the shard of texts."""
@@ -58,7 +58,7 @@ def tokenizers_of(reader: Reader) -> dict[tuple[str, str], str]:
 
 
 def clash(places: Iterable[tuple[tuple[str, str], str]]) -> str | None:
-    """The problem, if these places have the tokens of different tokenizers."""
+    """The error message if these shards or datasets were tokenized differently, and otherwise None."""
     places = list(places)
     known = {saved: tokenizer for (saved, tokenizer), _ in places if tokenizer}
     distinct: dict[str, str] = {}

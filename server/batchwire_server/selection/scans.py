@@ -40,11 +40,11 @@ def scan(
         return hashlib.sha256((question + "".join(sections)).encode()).hexdigest()[:32]
 
     unsaved: list[slice] = []
-    if storage.remembers or context.manifest_scans or context.indexing:
+    if storage.has_disk_cache or context.manifest_scans or context.indexing:
         for shard in map(slice, reader.first_sections[:-1].tolist(), reader.first_sections[1:].tolist()):
             if None in results[shard] or context.indexing:
                 saved = context.manifest_scans.get(shard_key(shard, None))
-                if saved := saved or storage.recall(shard_key(shard, storage)):
+                if saved := saved or storage.cache_get(shard_key(shard, storage)):
                     results[shard] = _unpacked(saved, counts[shard])
                 if not saved or context.indexing:
                     unsaved.append(shard)
@@ -55,14 +55,14 @@ def scan(
 
     missing = [section for section, result in enumerate(results) if result is None]
     context.progress.begin(task, len(missing))
-    storage.each(find, missing, context.progress, remote=reader.layout.remote)
+    storage.parallel_map(find, missing, context.progress, remote=reader.layout.remote)
     found = [result or b"" for result in results]
     for shard in unsaved:
         packed = _packed(found[shard])
         if context.indexing:
             context.manifest_scans[shard_key(shard, None)] = packed
         else:
-            storage.remember(shard_key(shard, storage), packed)
+            storage.cache_put(shard_key(shard, storage), packed)
     return found
 
 
@@ -73,8 +73,8 @@ def remembered(context: OpenContext, purpose: object, given: np.ndarray, work: C
     key = found.hexdigest()[:32]
     if (result := context.manifest_scans.get(key)) is not None:
         return result
-    if (result := context.memos.get(key) or context.storage.recall(key)) is None:
-        context.storage.remember(key, result := work())
+    if (result := context.memos.get(key) or context.storage.cache_get(key)) is None:
+        context.storage.cache_put(key, result := work())
     context.memos.put(key, result, 512 + len(result))
     if context.indexing:
         context.manifest_scans[key] = result

@@ -1,6 +1,6 @@
-"""Bytes, wherever they lie. It knows nothing of formats, and nothing outside it knows a URI's scheme.
+"""Finds and reads files, on disk (`local`) or in object stores (`remote`, `s3`). It knows no formats.
 
-Callers use one `Storage`, which picks a `Store` by the scheme. Listing gives each `File` pinned to the
+Callers use one `Storage`, which picks a `Store` by the URI's scheme. Listing gives each `File` pinned to the
 version seen, and every read checks that version. `Access` says which paths a caller may touch.
 """
 

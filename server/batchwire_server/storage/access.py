@@ -31,7 +31,7 @@ class Access:
         steps = uri.replace("\\", "/") if uri[0] != "/" else uri
         return uri.startswith(self._folders) and "/../" not in steps and "/./" not in steps
 
-    def spell(self, source: str) -> str:
+    def absolute(self, source: str) -> str:
         """A source as an absolute path or an s3:// URI, with its links and `..` still unresolved."""
         limits.enforce(len(source), limits.PATH_CHARACTERS, "Characters in a path", "Check the source.")
         if is_remote(source):
@@ -51,17 +51,17 @@ class Access:
 
     @cached_property
     def _folders(self) -> tuple[str, ...]:
-        spelled = (Access().spell(str(prefix)) for prefix in self.prefixes or ())
+        spelled = (Access().absolute(str(prefix)) for prefix in self.prefixes or ())
         resolved = (path if is_remote(path) else os.path.realpath(path) for path in spelled)
         return tuple(path.removesuffix("/") + "/" for path in resolved)
 
 
 class Forbidden(Denied):
-    """A plain 403. The store answers so for a missing key too, to those who may not list."""
+    """A plain 403. A store also answers so for a missing key, if the caller may not list the bucket."""
 
 
 def denied(path: str) -> Denied:
-    """`path` is as the caller spelled it, so that the answer tells nothing of where a link leads."""
+    """The error for a path outside the grant. Give it as the caller spelled it, to hide where links lead."""
     return Denied(
         f"{path!r} is, or leads, outside the paths that this server may read. "
         "Its operator can add a prefix with --allow."

@@ -20,48 +20,49 @@ _CREDENTIAL_VARIABLES = (
     "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
     "BOTO_CONFIG",
 )
-_USUAL = (
+_DEFAULT_PATHS = (
     *("~/.aws", "~/.aws/credentials", "~/.aws/config", "~/.boto", "/etc/boto.cfg"),
     *("/var/run/secrets/kubernetes.io", "/proc"),
 )
 
 
 class PrivateFiles:
-    """Knows them by their inodes, so that no link gets round it. `Storage` has one, which any thread may
-    call."""
+    """Recognises private files by inode, so that no link hides one. Any thread may call `Storage`'s."""
 
     def __init__(self, paths: Callable[[], frozenset[str]]) -> None:
         """`paths` gives the server's files and folders, besides the usual credentials, as they now are."""
         self._paths = paths
-        self._known = _Known(frozenset(), 0, frozenset(), ())
+        self._known = _Snapshot(frozenset(), 0, frozenset(), ())
 
     def among(self, files: Sequence[File]) -> list[bool]:
-        """Secrets rotate, so they are looked at again unless that was done lately, and after these were
-        made."""
+        """Whether each file is private.
+
+        Secrets rotate, so their inodes are looked up again if the last lookup is stale, or older than a file.
+        """
         known, paths, now_ns = self._known, self._paths(), time.time_ns()
         newest_ns = max((file.ctime_ns for file in files), default=0)
         if paths != known.paths or known.at_ns < max(now_ns - _FRESH_NS, newest_ns + _CLOCK_TICK_NS):
-            known = self._known = _look(paths, now_ns)
+            known = self._known = _stat_paths(paths, now_ns)
         return [file.inode in known.inodes or file.uri.startswith(known.folders) for file in files]
 
 
-class _Known(NamedTuple):
+class _Snapshot(NamedTuple):
     paths: frozenset[str]
     at_ns: int
     inodes: frozenset[int]
     folders: tuple[str, ...]
 
 
-def _look(paths: frozenset[str], now_ns: int) -> _Known:
+def _stat_paths(paths: frozenset[str], now_ns: int) -> _Snapshot:
     named = filter(None, map(os.environ.get, _CREDENTIAL_VARIABLES))
     inodes, folders = set(), []
-    for path in map(os.path.expanduser, (*paths, *named, *_USUAL)):
+    for path in map(os.path.expanduser, (*paths, *named, *_DEFAULT_PATHS)):
         with contextlib.suppress(OSError):
             if stat.S_ISDIR((found := os.stat(path)).st_mode):
                 folders.append(os.path.join(os.path.realpath(path), ""))
             else:
                 inodes.add(kernel.fold_inode(found))
-    return _Known(paths, now_ns, frozenset(inodes), tuple(folders))
+    return _Snapshot(paths, now_ns, frozenset(inodes), tuple(folders))
 
 
 def private(path: str) -> Denied:

@@ -1,4 +1,4 @@
-"""The one door to stored bytes. A read returns exactly the pinned version's bytes, or raises."""
+"""`Storage`, through which all files are read. A read gives the pinned version's bytes, or raises."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ from batchwire_server.storage.globs import HIDDEN, natural_order
 from batchwire_server.storage.local import LocalStore
 from batchwire_server.storage.local import listing as local_listing
 from batchwire_server.storage.local import reading as local
-from batchwire_server.storage.local.maps import FileMaps, MapKeeper
+from batchwire_server.storage.local.maps import FileMaps, MapManager
 from batchwire_server.storage.private import PrivateFiles, private
 from batchwire_server.storage.remote.disk_cache import DiskCache
 from batchwire_server.storage.remote.ranges import IN_FLIGHT
@@ -30,7 +30,7 @@ R = TypeVar("R")
 
 _LISTING = "listing files"
 _LOCAL_THREADS = 4  # enough to overlap a network disk's waits; more only fight over the GIL
-_HELPERS = 4 * IN_FLIGHT  # threads that all calls of `each` may have between them
+_HELPERS = 4 * IN_FLIGHT  # threads that all calls of `parallel_map` may have between them
 
 
 class Storage:
@@ -49,7 +49,7 @@ class Storage:
         self._private = PrivateFiles(lambda: secrets() | cache)
         self._stores: dict[str, Store] = {"": LocalStore()}
         self._helpers = threading.Semaphore(_HELPERS)
-        self._map_keeper = MapKeeper()
+        self._map_manager = MapManager()
 
     def find(
         self, source: str, access: Access, progress: Progress, hidden: set[str] | None = None
@@ -58,7 +58,7 @@ class Storage:
 
         `hidden` collects the files and folders that are passed over for starting with _ or a dot.
         """
-        path = access.spell(source)
+        path = access.absolute(source)
         if progress.task != _LISTING:  # else the caller is counting its sources
             progress.begin(_LISTING)
         with counters.waiting_for_storage():
@@ -82,12 +82,12 @@ class Storage:
         with counters.waiting_for_storage():
             names = [name for name in store.folders(root) - known if not name.startswith(HIDDEN)]
             paths = [root + name for name in names]
-            times = self.each(store.folder_changed_ns, paths, progress, remote=bool(scheme_of(root)))
+            times = self.parallel_map(store.folder_changed_ns, paths, progress, remote=bool(scheme_of(root)))
         return dict(zip(names, times, strict=True))
 
     def stat(self, path: str, access: Access) -> File | None:
         """One literal path or URI as it is now, or None if there is no such file."""
-        path = access.spell(path)
+        path = access.absolute(path)
         with counters.waiting_for_storage():
             return self._servable(self._store(scheme_of(path)).stat(path, access), path)
 
@@ -96,9 +96,9 @@ class Storage:
         return entry.file.uri if entry.file.remote else local_listing.identity(entry)
 
     def finder(self, access: Access) -> Callable[[File, str], File | None]:
-        """For the files of a manifest. Given one and the path that it was listed by, finds it as it is now.
+        """A function that finds a manifest's file as it is now, given that file and its listed path.
 
-        A remote one is only checked for access, since every read of it checks its version.
+        A remote file is only checked for access, since every read of it checks its version.
         """
         real_folder = functools.cache(local.real_path)
 
@@ -151,19 +151,19 @@ class Storage:
             local.read_ranges(files, ranges, bodies.reshape(-1), heads)
 
     def pin_text(self, file: File) -> str:
-        """Names this version of the file in the same way in every process, for `recall` and `remember`."""
+        """Names this version of the file in the same way in every process, for keys of the disk cache."""
         store = self._store(scheme_of(file.uri))
         return repr((getattr(store, "endpoint", ""), file.uri, file.size, file.version, file.ctime_ns))
 
     @property
-    def remembers(self) -> bool:
+    def has_disk_cache(self) -> bool:
         return self._disk_cache is not None
 
-    def recall(self, key: str) -> bytes | None:
-        """What a server with this disk cache has been told to `remember`, if it is still there."""
+    def cache_get(self, key: str) -> bytes | None:
+        """The value that any server has put in this disk cache under the key, if it is still there."""
         return self._disk_cache.load(key) if self._disk_cache else None
 
-    def remember(self, key: str, data: bytes) -> None:
+    def cache_put(self, key: str, data: bytes) -> None:
         if self._disk_cache:
             self._disk_cache.put(key, memoryview(data))
 
@@ -171,7 +171,7 @@ class Storage:
         """A way to copy rows from these files without a system call for each. Nothing is mapped yet."""
         if not CAN_MAP or any(file.remote for file in files):
             return None
-        return FileMaps(files, self._map_keeper)
+        return FileMaps(files, self._map_manager)
 
     def _servable(self, file: File | None, path: str) -> File | None:
         if file and not file.remote and any(self._private.among([file])):
@@ -186,7 +186,7 @@ class Storage:
         with counters.waiting_for_storage():
             local.verify(files)
 
-    def each(
+    def parallel_map(
         self, work: Callable[[T], R], items: Sequence[T], progress: Progress, *, remote: bool
     ) -> list[R]:
         """`work` over the items in parallel, on as many threads as suits where they lie. Keeps their order.
@@ -224,7 +224,7 @@ class Storage:
         return results
 
     def _start_helper(self, assist: Callable[[], None]) -> threading.Thread | None:
-        """None if the server, or the system, has no thread to spare."""
+        """Start a thread that runs `assist`. None if the server, or the system, has no thread to spare."""
 
         def run() -> None:
             try:

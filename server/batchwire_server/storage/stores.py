@@ -48,7 +48,7 @@ STORES: Registry[str, type[RemoteStore]] = Registry({"s3": "storage.s3.store:S3S
 
 
 def scheme_of(path: str) -> str:
-    """Empty for a local path."""
+    """The scheme of a store's URI, such as "s3". Empty for a local path."""
     scheme, marked, _ = path.partition("://")
     return scheme if marked and scheme in STORES else ""
 
@@ -58,7 +58,7 @@ def is_remote(path: str) -> bool:
 
 
 def is_uri(source: str) -> bool:
-    """Whether it is spelt as one, of any scheme."""
+    """Whether a source is written as a URI, of any scheme."""
     return "://" in source
 
 
@@ -71,5 +71,5 @@ def check_scheme(source: str) -> str | None:
 
 
 def top_folder(source: str) -> str:
-    """Its bucket, or the first part of its path."""
+    """A source's bucket, or the first part of its path."""
     return source.split("://", 1)[-1].lstrip("/").partition("/")[0]

@@ -43,8 +43,10 @@ def inflated_head(head: bytes) -> bytes:
         return b""
 
 
-def read_reporting(storage: Storage, file: File, offset: int, length: int, progress: Progress) -> np.ndarray:
-    """`Storage.read`, for what may be so long that the wait for it must show life."""
+def read_with_progress(
+    storage: Storage, file: File, offset: int, length: int, progress: Progress
+) -> np.ndarray:
+    """`Storage.read` for a range that may be long. It reports progress, so that the client keeps waiting."""
     if length <= _PIECE_BYTES:
         return storage.read(file, offset, length)
     data = np.empty(length, np.uint8)
@@ -83,7 +85,7 @@ class StoredFile(io.RawIOBase):
         return position
 
     def read_buffer(self, length: int) -> memoryview:
-        """pyarrow makes no copy of what a method of this name returns."""
+        """Read without a copy. pyarrow looks for a method of this name."""
         length = max(0, min(length, self._file.size - self._position))
         data = self._storage.read(self._file, min(self._position, self._file.size), length)
         self._position += length
@@ -102,7 +104,7 @@ class ByteStream:
         self, storage: Storage, entry: Entry, compression: str | None = None, progress: Progress | None = None
     ) -> None:
         self._storage, self._entry, self._progress = storage, entry, progress
-        self._scout: ByteStream | None = None
+        self._lookahead: ByteStream | None = None
         self._report_at = _REPORTED_BYTES
         self._path, self._size, self._compression = entry.path, entry.file.size, compression
         # A remote read costs a round trip, so it pays to fetch what a local scan would skip.
@@ -117,7 +119,7 @@ class ByteStream:
         self.position = 0
 
     def read(self, length: int) -> bytes:
-        """Fewer bytes only at the end."""
+        """Read `length` bytes, or fewer at the end of the file."""
         return self._counted(self._file.read, length)
 
     def readline(self, most: int) -> bytes:
@@ -132,7 +134,7 @@ class ByteStream:
         return head + rest
 
     def skip(self, length: int) -> bool:
-        """False if the end comes first."""
+        """Move on by `length` bytes. False if the end of the file comes first."""
         end = self.position + length
         if not self._compression:
             self.position = self._file.seek(min(end, self._size))
@@ -140,14 +142,16 @@ class ByteStream:
             pass
         return self.position == end
 
-    def scout(self) -> "ByteStream":
+    def lookahead(self) -> "ByteStream":
         """A second stream at this position, to look ahead without keeping anything.
 
         It is the same one each time, so this stream must first have passed all that it has read.
         """
-        self._scout = self._scout or ByteStream(self._storage, self._entry, self._compression, self._progress)
-        self._scout.skip(self.position - self._scout.position)
-        return self._scout
+        self._lookahead = self._lookahead or ByteStream(
+            self._storage, self._entry, self._compression, self._progress
+        )
+        self._lookahead.skip(self.position - self._lookahead.position)
+        return self._lookahead
 
     def _counted(self, read: Callable[[int], bytes], most: int) -> bytes:
         try:

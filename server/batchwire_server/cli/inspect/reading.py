@@ -98,7 +98,9 @@ class Examination:
         self._progress.begin("verifying rows", layout.rows)
         # Few threads even for S3, as each holds a part.
         return sum(
-            storage.each(check, np.flatnonzero(layout.section_rows).tolist(), Progress(), remote=False)
+            storage.parallel_map(
+                check, np.flatnonzero(layout.section_rows).tolist(), Progress(), remote=False
+            )
         )
 
     def _pieces(self, run: NumberedRows) -> Iterator[NumberedRows]:

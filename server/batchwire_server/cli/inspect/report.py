@@ -16,7 +16,7 @@ from batchwire_server.cli.inspect.problems import Problems
 from batchwire_server.cli.inspect.reading import Examination
 from batchwire_server.cli.inspect.shuffle import rate_shuffle
 from batchwire_server.cli.terminal import clipped
-from batchwire_server.discovery.describing import take_inventory, without_misfits
+from batchwire_server.discovery.describing import take_inventory, without_incompatible_shards
 from batchwire_server.engine.datasets.classes import common_classes, served_classes
 from batchwire_server.engine.datasets.files import context_for, find_files, open_files, why_empty
 from batchwire_server.engine.datasets.open_dataset import OpenFiles
@@ -121,7 +121,7 @@ def open_despite_problems(
                 problems.add(problem)
         if failure:
             report = problems.add if inventory.format.has_headers else lambda error: None
-            inventory = without_misfits(inventory, context, report)
+            inventory = without_incompatible_shards(inventory, context, report)
             if problems.count == earlier:
                 raise failure
             with contextlib.suppress(Error, ValueError):

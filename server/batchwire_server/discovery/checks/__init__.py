@@ -18,17 +18,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from batchwire import DataError, Dataset
 from batchwire._shared.data.rules import Rules
 from batchwire_server.discovery.checks import copies, hub, megatron, numbering, skipped, splits, tables
-from batchwire_server.discovery.checks.source import Source
+from batchwire_server.discovery.checks.listed_source import ListedSource
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.formats import Format, MayBeSamples, OpenContext, ShardsByColumn, SourceFiles
 
-__all__ = ["Source", "check_headers", "check_manifest", "check_sources"]
+__all__ = ["ListedSource", "check_headers", "check_manifest", "check_sources"]
 
 _MOST_OF_A_KIND = 20
 
 
-def check_sources(format: Format, sources: Sequence[Source], dataset: Dataset, context: OpenContext) -> None:
-    """The sources of one dataset, or of one column of parallel arrays."""
+def check_sources(
+    format: Format, sources: Sequence[ListedSource], dataset: Dataset, context: OpenContext
+) -> None:
+    """Check the sources of one dataset, or of one column of parallel arrays."""
     folders = [source for source in sources if source.needs_checking]
     _refuse("dead_rows", tables.unfollowed_logs(format, folders, context), context)
     _refuse("several_splits", _several_splits(format, folders, dataset, context), context)
@@ -38,15 +40,15 @@ def check_sources(format: Format, sources: Sequence[Source], dataset: Dataset, c
 
 
 def check_manifest(inventory: Inventory, dataset: Dataset, context: OpenContext) -> None:
-    """What the names in a manifest show, unless `batchwire index` has judged it. No file is read."""
+    """Check the names in a manifest, unless `batchwire index` has done so. No file is read."""
     format = inventory.format
     for shards in inventory.groups.values():
-        by_root: dict[str, Source] = {}
+        by_root: dict[str, ListedSource] = {}
         for shard in shards:
             # What a table's log lists is known by its facts, which a manifest keeps in the header.
             entry = shard.entry._replace(facts=(("table", ""),)) if "table" in shard.header else shard.entry
             if entry.root not in by_root:
-                by_root[entry.root] = Source(SourceFiles([entry]), [], in_manifest=True)
+                by_root[entry.root] = ListedSource(SourceFiles([entry]), [], in_manifest=True)
             by_root[entry.root].shards.append(entry)
         sources = list(by_root.values())
         # A filter may have chosen among partitions such as split=train, and a manifest holds no filter.
@@ -61,7 +63,7 @@ def check_manifest(inventory: Inventory, dataset: Dataset, context: OpenContext)
 
 
 def check_headers(format: Format, shards: ShardsByColumn, context: OpenContext) -> None:
-    """For a format that was detected, and not given."""
+    """Refuse arrays that look like one sample each, if their format was detected and not given."""
     if context.rules is Rules.V1 or not isinstance(format, MayBeSamples):
         return
     if all(own and format.like_samples(own) for own in shards.values()):
@@ -75,9 +77,9 @@ def check_headers(format: Format, shards: ShardsByColumn, context: OpenContext) 
 
 
 def _several_splits(
-    format: Format, sources: Sequence[Source], dataset: Dataset, context: OpenContext
+    format: Format, sources: Sequence[ListedSource], dataset: Dataset, context: OpenContext
 ) -> Iterator[str]:
-    """One for each source. What a dataset declares says more than its names do."""
+    """At most one problem for each source. Declared splits are checked before those that names suggest."""
     for source in sources:
         found = itertools.chain(
             hub.declared_splits(source, context), splits.named_splits(format, [source], dataset)
@@ -85,7 +87,7 @@ def _several_splits(
         yield from itertools.islice(found, 1)
 
 
-def _check_names(format: Format, sources: Sequence[Source], context: OpenContext) -> None:
+def _check_names(format: Format, sources: Sequence[ListedSource], context: OpenContext) -> None:
     unlogged = [source for source in sources if source.needs_checking and not source.logged]
     if format.name == "megatron":
         if context.rules is not Rules.V1 and (problem := megatron.several_keys(sources)):
@@ -97,7 +99,7 @@ def _check_names(format: Format, sources: Sequence[Source], context: OpenContext
 
 
 def _refuse(name: str, problems: Iterable[str], context: OpenContext) -> None:
-    """`problems` is lazy, so that what has been accepted is not even looked for."""
+    """Refuse each problem unless `name` is accepted. `problems` is lazy, so then none is looked for."""
     if name not in context.accept:
         for problem in itertools.islice(problems, _MOST_OF_A_KIND):
             context.refuse(name, problem)

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from batchwire_server.discovery.checks.source import Source, by_folder
+from batchwire_server.discovery.checks.listed_source import ListedSource, by_folder
 from batchwire_server.discovery.detection import base_of
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.formats import Format, Shard, extension_of, sidecars
@@ -27,7 +27,7 @@ _HIVE = re.compile(r"[0-9]+_[0-9]+[\w-]*")
 _CURE = "Remove it, or use a glob that leaves it out."
 
 
-def stray_copies(format: Format, sources: Sequence[Source]) -> Iterator[str]:
+def stray_copies(format: Format, sources: Sequence[ListedSource]) -> Iterator[str]:
     base = base_of(format)
     for source in sources if base.has_headers else ():
         shards, text = source.shards, source.text
@@ -46,7 +46,7 @@ def stray_copies(format: Format, sources: Sequence[Source]) -> Iterator[str]:
 
 
 def reached_twice(inventory: Inventory, shards: Sequence[Shard]) -> Iterator[str]:
-    """For a manifest that was written before a file reached in two ways was read once."""
+    """Find a file that a manifest of version 1 lists twice, under two names."""
     seen: dict[str, Entry] = {}
     for entry in (shard.entry for shard in shards if len(inventory.groups) == 1):
         first = seen.setdefault(entry.file.uri, entry)
@@ -77,7 +77,7 @@ def _copy_and_original(shards: Sequence[Entry]) -> tuple[Entry, Entry] | None:
 
 
 def _named_otherwise(format: Format, shards: Sequence[Entry]) -> Entry | None:
-    """Hive gives its files no extension, and may add them to a table that Spark writes to as well."""
+    """A shard that lacks its neighbours' extension. Hive's files do not count, as it gives them none."""
     odd = [entry for entry in shards if not format.claims(entry.name)]
     return next((e for e in odd if len(odd) < len(shards) and not _HIVE.fullmatch(e.base_name)), None)
 
@@ -95,7 +95,7 @@ def _merges(shards: Sequence[Entry]) -> Iterator[str]:
 
 
 def _is_of_the_rest(merge: Entry, entries: Sequence[Entry]) -> bool:
-    """A name such as full_text or all_beauty has a subject of its own, and then only the size can tell."""
+    """Whether a file seems to be the merge of the others. For a name such as full_text, its size decides."""
     rest = [entry for entry in entries if entry is not merge]
     words = set(_WORD.findall(merge.base_name.lower()))
     theirs = _WORD.findall(" ".join(entry.base_name for entry in rest).lower())

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from batchwire_server.base.limits import KIB, MIB
-from batchwire_server.discovery.checks.source import Source, folder_of, folders_above
+from batchwire_server.discovery.checks.listed_source import ListedSource, folder_of, folders_above
 from batchwire_server.discovery.checks.splits import several
 from batchwire_server.formats import OpenContext
 from batchwire_server.storage import Entry
@@ -28,7 +28,7 @@ class _Split(NamedTuple):
     is_default: bool
 
 
-def declared_splits(source: Source, context: OpenContext) -> Iterator[str]:
+def declared_splits(source: ListedSource, context: OpenContext) -> Iterator[str]:
     for card, splits in _cards(source, context):
         if problem := _of_card(source, card, splits):
             yield problem
@@ -44,17 +44,18 @@ def declared_splits(source: Source, context: OpenContext) -> Iterator[str]:
             yield several(source, "configs or versions", versions[0], versions[1], repr(versions[0]))
 
 
-def undeclared_shards(sources: Sequence[Source], context: OpenContext) -> Iterator[str]:
-    """The Hub serves only the files that a card lists. Others are often the originals, or an older upload."""
+def undeclared_shards(sources: Sequence[ListedSource], context: OpenContext) -> Iterator[str]:
+    """Find shards that a card does not list. The Hub skips them, and they often repeat its rows."""
     for source in sources:
         for card, splits in _cards(source, context):
             declared = set().union(*(paths for _, paths in splits.values()))
             root = folder_of(card.path)
             for entry in source.shards:
                 if entry.path.startswith(root) and entry.path not in declared:
+                    globs = _format_globs(next(iter(splits.values()))[0])
                     yield (
                         f"{entry.path!r} is in none of the configs that {card.path!r} declares, so it may "
-                        f"repeat their rows. Name a config's files: {_spelt(next(iter(splits.values()))[0])}."
+                        f"repeat their rows. Name a config's files: {globs}."
                     )
                     break
 
@@ -63,7 +64,7 @@ _Matched = dict[_Split, tuple[list[str], frozenset[str]]]
 """Each split's globs, and the paths of the source's shards that they match. None of them is empty."""
 
 
-def _of_card(source: Source, card: Entry, splits: _Matched) -> str | None:
+def _of_card(source: ListedSource, card: Entry, splits: _Matched) -> str | None:
     everything = frozenset().union(*(paths for _, paths in splits.values()))
     whole = [split for split, (_, paths) in splits.items() if paths == everything]
     # One config may hold the others. It is meant if it is the default, or if its files were picked out.
@@ -72,17 +73,17 @@ def _of_card(source: Source, card: Entry, splits: _Matched) -> str | None:
         return None
     one = min(splits, key=lambda split: (not split.is_default, split.name != "train"))
     other = next(split for split in splits if splits[split][1] != splits[one][1])
-    cure = _spelt(splits[one][0])
+    cure = _format_globs(splits[one][0])
     if one.config == other.config:
         return several(source, "splits", one.name, other.name, cure)
     return several(source, "configs (the Hub's subsets)", one.config, other.config, cure)
 
 
-def _spelt(globs: list[str]) -> str:
+def _format_globs(globs: list[str]) -> str:
     return repr(globs[0] if len(globs) == 1 else globs[:5]) + " and so on" * (len(globs) > 5)
 
 
-def _cards(source: Source, context: OpenContext) -> Iterator[tuple[Entry, _Matched]]:
+def _cards(source: ListedSource, context: OpenContext) -> Iterator[tuple[Entry, _Matched]]:
     """The dataset cards in and above the source that declare some of its shards."""
     if len(source.shards) < 2:
         return
@@ -126,10 +127,10 @@ def _read(card: Entry, context: OpenContext) -> list[tuple[_Split, str]]:
 
 
 def _patterns(declared: dict[str, Any]) -> Iterator[tuple[_Split, str]]:
-    configs = _listed(declared.get("configs", []))
+    configs = _as_list(declared.get("configs", []))
     if not any(isinstance(config, dict) for config in configs):
         # An older card only describes its configs, whose folders are named after them.
-        names = [info.get("config_name", "") for info in _listed(declared.get("dataset_info", []))]
+        names = [info.get("config_name", "") for info in _as_list(declared.get("dataset_info", []))]
         configs = [{"config_name": name, "data_dir": name} for name in names if len(names) > 1]
     for config in configs:
         name = _text(config.get("config_name", "default"))
@@ -137,14 +138,14 @@ def _patterns(declared: dict[str, Any]) -> Iterator[tuple[_Split, str]]:
         files = config.get("data_files", "**")
         if isinstance(files, dict) and "path" not in files:
             files = [{"split": split, "path": paths} for split, paths in files.items()]
-        for item in _listed(files):
+        for item in _as_list(files):
             split, paths = (item["split"], item["path"]) if isinstance(item, dict) else ("train", item)
-            for path in _listed(paths):
+            for path in _as_list(paths):
                 pattern = posixpath.normpath(posixpath.join(config.get("data_dir", ""), path))
                 yield _Split(name, _text(split), is_default), pattern
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 

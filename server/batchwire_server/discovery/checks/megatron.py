@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from batchwire_server.discovery.checks.source import Source, folder_of
+from batchwire_server.discovery.checks.listed_source import ListedSource, folder_of
 from batchwire_server.storage import Entry
 
 _NAME = re.compile(r"(.*?)(_(?:[^_/]+_(?:ids|mask)|[^_/]+)_(?:document|sentence)\.bin)")
@@ -12,8 +12,8 @@ _NOT_TEXT = re.compile(r"_(?:labels?|rewards?|mask)_")
 _PARTITION = re.compile(r"(.*)_[01]")
 
 
-def several_keys(sources: Sequence[Source]) -> str | None:
-    """Corpora may each have a key of their own, such as text and content. One corpus with two has columns."""
+def several_keys(sources: Sequence[ListedSource]) -> str | None:
+    """Find one corpus with two keys, which are columns and not more rows. Separate corpora may differ."""
     named = [_named(source.shards) for source in sources]
     pairs = []
     for own in named:
@@ -33,7 +33,7 @@ def several_keys(sources: Sequence[Source]) -> str | None:
     return None
 
 
-def merged_partitions(sources: Sequence[Source]) -> Iterator[str]:
+def merged_partitions(sources: Sequence[ListedSource]) -> Iterator[str]:
     """`--partitions` writes PREFIX_0, PREFIX_1 and so on, merges them into PREFIX, and leaves them all."""
     entries = {(prefix, key): entry for source in sources for prefix, key, entry in _named(source.shards)}
     for (prefix, key), entry in list(entries.items()):
@@ -45,7 +45,7 @@ def merged_partitions(sources: Sequence[Source]) -> Iterator[str]:
 
 
 def _named(shards: Sequence[Entry]) -> list[tuple[str, str, Entry]]:
-    """Each shard that is named in this way, after its path up to the key, and the rest of its path."""
+    """For each shard that is named in this way: its path up to the key, the rest, and the shard."""
     matches = (
         (_NAME.fullmatch(entry.path) or _FAIRSEQ_NAME.fullmatch(entry.path), entry) for entry in shards
     )

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from batchwire_server.discovery.checks.source import Source, is_partition
+from batchwire_server.discovery.checks.listed_source import ListedSource, is_partition
 from batchwire_server.formats.splits import split_in
 
 _OF_TOTAL = re.compile(r"(.*?)(?<![0-9])([0-9]{1,9})[-_]of[-_]([0-9]{1,9})(?![0-9])(?:-([0-9a-f]{16}))?")
@@ -36,24 +36,24 @@ _TWICE = "so the data was written twice, and rows may repeat. Remove the older s
 _CURE = "Finish the copy or download. To read only some shards, list them."
 
 
-class _Run(NamedTuple):
+class _Series(NamedTuple):
     """The shards of one folder whose names differ only in one number."""
 
     before: str
     after: str
     folder: str
     total: str = ""
-    """In names such as 00003-of-00008, which have no `after`."""
+    """The total in names such as 00003-of-00008, which have no `after`."""
     upload: str = ""
     """The hash with which the Hub once ended such names."""
     chosen: bool = False
     """Whether a glob spells out some of the number, and so does not ask for the whole set."""
 
 
-_Numbers = dict[_Run, list[str]]
+_Numbers = dict[_Series, list[str]]
 
 
-def missing_shards(sources: Sequence[Source]) -> Iterator[str]:
+def missing_shards(sources: Sequence[ListedSource]) -> Iterator[str]:
     series: dict[tuple[str, str], dict[str, _Numbers]] = {}
     for source in sources:
         for run, numbers in _runs(source).items():
@@ -67,7 +67,7 @@ def missing_shards(sources: Sequence[Source]) -> Iterator[str]:
             yield from filter(None, map(_problem, folders.values()))
 
 
-def _runs(source: Source) -> _Numbers:
+def _runs(source: ListedSource) -> _Numbers:
     found = source.found
     if found.glob and _CHOOSING.search(found.glob[-1].partition("-of-")[0]):  # as *[02468].tar does
         return {}
@@ -84,7 +84,7 @@ def _runs(source: Source) -> _Numbers:
             runs[before, after, folder + slash].append(number)
     _join_by_earlier_numbers(runs)
     located = {
-        _Run(before, after, source.root + folder, *rest): numbers
+        _Series(before, after, source.root + folder, *rest): numbers
         for (before, after, folder, *rest), numbers in runs.items()
     }
     chosen = source.in_manifest or any(map(_LEADING_DIGITS.search, found.glob[-1:]))
@@ -96,7 +96,7 @@ def _runs(source: Source) -> _Numbers:
 
 
 def _join_by_earlier_numbers(runs: dict[tuple[Any, ...], list[str]]) -> None:
-    """A lone name's last number may be part of a word, as in shard_003_uint16.npy and shard-003-512px.tar."""
+    """Regroup lone names by an earlier number, if the last is part of a word, as in shard_003_uint16.npy."""
     for key in [key for key, numbers in runs.items() if len(key) == 3 and len(numbers) == 1]:
         before, after, folder = key
         match = _BEFORE_WORDS.fullmatch(before + runs[key][0] + after)
@@ -105,8 +105,8 @@ def _join_by_earlier_numbers(runs: dict[tuple[Any, ...], list[str]]) -> None:
             runs[match[1], match[3], folder].append(match[2])
 
 
-def _may_skip(run: _Run, hidden: set[str]) -> bool:
-    """Spark and Hadoop number their tasks, and others their files across all the partitions."""
+def _may_skip(run: _Series, hidden: set[str]) -> bool:
+    """Whether gaps are normal: Spark and Hadoop number tasks, and others number across partitions."""
     by_task = run.before in ("part-r-", "part-m-") or (
         run.before == "part-" and f"{run.folder}_SUCCESS" in hidden
     )
@@ -143,7 +143,7 @@ def _problem(runs: _Numbers) -> str | None:
     return f"{where} are numbered from {first} to {last}, but number {missing} is missing. {_CURE}"
 
 
-def _is_a_count(run: _Run, spelt: list[str], numbers: set[int]) -> bool:
+def _is_a_count(run: _Series, spelt: list[str], numbers: set[int]) -> bool:
     """Whether the numbers count shards. Dates, ids and offsets promise nothing."""
     first, last = min(numbers), max(numbers)
     if _are_dates(run, spelt):
@@ -156,7 +156,7 @@ def _is_a_count(run: _Run, spelt: list[str], numbers: set[int]) -> bool:
     return (signs >= 2 and most_are_there) or (signs == 3 and math.gcd(*(n - first for n in numbers)) < 10)
 
 
-def _starts_late(run: _Run, spelt: list[str], numbers: set[int]) -> bool:
+def _starts_late(run: _Series, spelt: list[str], numbers: set[int]) -> bool:
     """Whether the numbers count shards, and those before the first are lost."""
     first, name = min(numbers), min(spelt, key=int)
     if not first or len(numbers) < 2 or 2 * len(numbers) <= max(numbers) - first or _are_dates(run, spelt):
@@ -173,7 +173,7 @@ def _starts_late(run: _Run, spelt: list[str], numbers: set[int]) -> bool:
     return counts and 1 < first <= len(numbers)
 
 
-def _are_dates(run: _Run, spelt: list[str]) -> bool:
+def _are_dates(run: _Series, spelt: list[str]) -> bool:
     return max(map(len, spelt)) <= 2 and bool(_DATE.search(run.folder + run.before))
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from batchwire import Denied, Error
 from batchwire_server.base.limits import MIB
-from batchwire_server.discovery.checks.source import Source, folder_of
+from batchwire_server.discovery.checks.listed_source import ListedSource, folder_of
 from batchwire_server.discovery.detection import FEW_PICTURES, base_of, detectable, is_data
 from batchwire_server.formats import FORMATS, Format, OpenContext, Precedence, extension_of, sidecars
 from batchwire_server.formats.reader import stop
@@ -28,7 +28,7 @@ _JSON_FILES_READ, _JSON_BYTES, _HIDDEN_FOLDERS_SEARCHED = 8, 1 << 16, 64
 
 
 def skipped_data(
-    format: Format, sources: Sequence[Source], context: OpenContext, detected: bool
+    format: Format, sources: Sequence[ListedSource], context: OpenContext, detected: bool
 ) -> Iterator[str]:
     """A file that one source skips is not reported if another source reads it."""
     format = base_of(format)
@@ -53,7 +53,9 @@ def skipped_data(
         yield from _hidden(format, source, is_skipped, context)
 
 
-def _other_kinds(format: Format, source: Source, loose: list[Entry], context: OpenContext) -> Iterator[str]:
+def _other_kinds(
+    format: Format, source: ListedSource, loose: list[Entry], context: OpenContext
+) -> Iterator[str]:
     pictures = []
     for other, entries in source.others.items():
         if other is None:
@@ -85,8 +87,8 @@ def _other_kinds(format: Format, source: Source, loose: list[Entry], context: Op
         yield _second_kind(format, source, table, "CSV", f"name {table.path!r} to be told how")
 
 
-def _csv_data(format: Format, source: Source, loose: list[Entry], context: OpenContext) -> Entry | None:
-    """One that has the shards' columns, or outweighs them. One with a shard's name is taken for its copy."""
+def _csv_data(format: Format, source: ListedSource, loose: list[Entry], context: OpenContext) -> Entry | None:
+    """A CSV file that has the shards' columns or outweighs them, unless it is named as a shard's copy."""
     tables = [entry for entry in loose if extension_of(entry.name, under_compression=True) in ("csv", "tsv")]
     stems = {entry.base_name.partition(".")[0] for entry in source.shards} if tables else set()
     tables = [
@@ -100,11 +102,13 @@ def _csv_data(format: Format, source: Source, loose: list[Entry], context: OpenC
     if tables[0].file.size > max(MIB, sum(entry.file.size for entry in source.shards)):
         return tables[0]
     columns = _stored_columns(format, min(source.shards, key=lambda e: e.file.size or math.inf), context)
-    return next((e for e in tables[:_JSON_FILES_READ] if columns and columns <= _heading(e, context)), None)
+    return next(
+        (e for e in tables[:_JSON_FILES_READ] if columns and columns <= _csv_header(e, context)), None
+    )
 
 
 def _stored_columns(format: Format, entry: Entry, context: OpenContext) -> set[str]:
-    """Empty for a damaged shard, which is reported when it is opened in earnest."""
+    """A shard's column names. Empty for a damaged shard, which is reported later, on opening."""
     context = replace(context, columns=None, ragged=None, report=stop)
     with suppress(Error):
         columns = format.open([format.describe(entry, context)], context).columns
@@ -112,7 +116,7 @@ def _stored_columns(format: Format, entry: Entry, context: OpenContext) -> set[s
     return set()
 
 
-def _heading(entry: Entry, context: OpenContext) -> set[str]:
+def _csv_header(entry: Entry, context: OpenContext) -> set[str]:
     """The names in a CSV file's first line."""
     start = _start(entry, context)
     with suppress(zlib.error):  # if it is not gzip
@@ -121,14 +125,14 @@ def _heading(entry: Entry, context: OpenContext) -> set[str]:
     return {name.strip(' "\r') for name in re.split(r"[,;|\t]", line)}
 
 
-def _is_numbered_on(entry: Entry, source: Source) -> bool:
+def _is_numbered_on(entry: Entry, source: ListedSource) -> bool:
     """Whether it is named as the shards are, with a number that none of them has."""
     stem, first = (each.name.partition(".")[0] for each in (entry, source.shards[0]))
     alike = _DIGITS.sub("0", stem) == _DIGITS.sub("0", first)
     return alike and f"{stem.lower()}." not in source.text
 
 
-def _are_data(pictures: list[Entry], source: Source) -> bool:
+def _are_data(pictures: list[Entry], source: ListedSource) -> bool:
     """A few pictures are a README's, or plots of the data, unless they have folders or outweigh it."""
     if len(pictures) < 2 or len(pictures) > FEW_PICTURES:
         return len(pictures) > FEW_PICTURES
@@ -140,7 +144,7 @@ def _are_data(pictures: list[Entry], source: Source) -> bool:
     )
 
 
-def _second_kind(format: Format, source: Source, entry: Entry, title: str, cure: str) -> str:
+def _second_kind(format: Format, source: ListedSource, entry: Entry, title: str, cure: str) -> str:
     own = f'pass format="{format.name}" or ' if format.name != "jsonl" or title != "JSON" else ""
     return (
         f"{source.root!r} holds two kinds of data: {source.shards[0].name!r} is {format.title}, and "
@@ -149,7 +153,7 @@ def _second_kind(format: Format, source: Source, entry: Entry, title: str, cure:
     )
 
 
-def _unreadable(format: Format, source: Source, loose: list[Entry], detected: bool) -> Entry | None:
+def _unreadable(format: Format, source: ListedSource, loose: list[Entry], detected: bool) -> Entry | None:
     """A file with a shard's extension in the middle of its name, such as a.npy.gz or a.tar.part."""
     extensions = {
         extension
@@ -168,8 +172,10 @@ def _unreadable(format: Format, source: Source, loose: list[Entry], detected: bo
     return None
 
 
-def _json_data(format: Format, source: Source, loose: list[Entry], context: OpenContext) -> Entry | None:
-    """A .json file is usually a config, and is skipped beside other data."""
+def _json_data(
+    format: Format, source: ListedSource, loose: list[Entry], context: OpenContext
+) -> Entry | None:
+    """A .json file that holds rows. Most are configs, so all are skipped beside other data."""
     if extension_of(source.shards[0].name) == "json":
         return None
     entries = [entry for entry in loose if entry.name.lower().endswith(".json")]
@@ -191,9 +197,9 @@ def _json_data(format: Format, source: Source, loose: list[Entry], context: Open
 
 
 def _hidden(
-    format: Format, source: Source, is_skipped: Callable[[Entry], bool], context: OpenContext
+    format: Format, source: ListedSource, is_skipped: Callable[[Entry], bool], context: OpenContext
 ) -> Iterator[str]:
-    """Names that start with _ or a dot are passed over, since writers keep their own files so."""
+    """Find data that is skipped because its name starts with _ or a dot."""
     found, extension = source.found, extension_of(source.shards[0].name)
     glob = Glob(found.glob)
 
@@ -230,20 +236,20 @@ def _hidden(
 
 
 def _start(entry: Entry, context: OpenContext) -> bytes:
-    """Empty for a file that the server may not read, which need not stop it from reading the shards."""
+    """A file's first bytes. Empty if the server may not read it, which need not stop it reading shards."""
     with suppress(Denied):
         return context.storage.read_head(entry.file, _JSON_BYTES)
     return b""
 
 
-def _glob(source: Source) -> str:
-    """One that matches files like the first shard."""
+def _glob(source: ListedSource) -> str:
+    """A glob that matches files like the first shard."""
     first = source.shards[0]
     folder = "**/" if "/" in first.name else ""
     _, dot, extension = first.base_name.rpartition(".")
     return f"{source.root}{folder}*.{extension}" if dot else f"{source.root}{folder}{first.base_name[0]}*"
 
 
-def _glob_without(path: str, source: Source) -> str:
+def _glob_without(path: str, source: ListedSource) -> str:
     depth = folder_of(path.rstrip("/")).removeprefix(source.root).count("/")
     return source.root + "*/" * depth + "[!_.]*"

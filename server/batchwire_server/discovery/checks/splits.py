@@ -6,7 +6,7 @@ import string
 from collections.abc import Iterator, Sequence
 
 from batchwire import Dataset
-from batchwire_server.discovery.checks.source import Source, folder_of
+from batchwire_server.discovery.checks.listed_source import ListedSource, folder_of
 from batchwire_server.formats import Format
 from batchwire_server.formats.splits import STEMS, SplitName, split_in
 from batchwire_server.storage import Entry
@@ -14,22 +14,22 @@ from batchwire_server.storage import Entry
 _HUB_SHARD = re.compile(r"(.*/)([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*")
 
 
-def named_splits(format: Format, sources: Sequence[Source], dataset: Dataset) -> Iterator[str]:
+def named_splits(format: Format, sources: Sequence[ListedSource], dataset: Dataset) -> Iterator[str]:
     filtered = {column for clause in dataset.filter or () for column, _, _ in clause}
     for source in sources:
         if problem := _by_words(format, source, filtered, dataset.classes or ()) or _by_sets(source):
             yield problem
 
 
-def several(source: Source, what: str, one: str, other: str, cure: str) -> str:
+def several(source: ListedSource, what: str, one: str, other: str, cure: str) -> str:
     return (
         f"{source.root!r} holds several {what}, such as {one!r} and {other!r}, which would be served as one "
         f"dataset. To read one, name it: {cure}. To read several, list each as a source."
     )
 
 
-def _by_words(format: Format, source: Source, filtered: set[str], classes: Sequence[str]) -> str | None:
-    """For words such as "train" and "test"."""
+def _by_words(format: Format, source: ListedSource, filtered: set[str], classes: Sequence[str]) -> str | None:
+    """Find splits that are named by words such as "train" and "test"."""
     shards = source.shards
     if not any(stem in source.text for stem in STEMS):
         return None
@@ -72,8 +72,8 @@ def _first_of_each(tagged: Sequence[tuple[Entry, SplitName]]) -> list[tuple[Entr
     return [examples[kind] for kind in ("train", "validation", "test") if kind in examples]
 
 
-def _by_sets(source: Source) -> str | None:
-    """The Hub and TFDS give a split any name, as in data/unsupervised-00000-of-00002.parquet."""
+def _by_sets(source: ListedSource) -> str | None:
+    """Find splits of any name, as the Hub and TFDS write them: data/unsupervised-00000-of-00002.parquet."""
     folders: dict[str, dict[str, Entry]] = {}
     for entry in source.shards if "-of-" in source.text else ():
         if match := _HUB_SHARD.fullmatch(entry.path):

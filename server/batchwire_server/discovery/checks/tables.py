@@ -7,7 +7,12 @@ from collections.abc import Iterator, Sequence
 from batchwire import Error
 from batchwire._shared.errors import require
 from batchwire_server.base.progress import Progress
-from batchwire_server.discovery.checks.source import Source, folder_of, folders_above, is_partition
+from batchwire_server.discovery.checks.listed_source import (
+    ListedSource,
+    folder_of,
+    folders_above,
+    is_partition,
+)
 from batchwire_server.formats import Format, OpenContext
 
 _DELTA, _HUDI, _ICEBERG = "a Delta Lake", "a Hudi", "an Iceberg"
@@ -18,8 +23,8 @@ _LEVELS_UP = 4  # besides folders such as day=1. Hudi's partitions may be plain,
 _PARTITIONS_PROBED = 8
 
 
-def unfollowed_logs(format: Format, sources: Sequence[Source], context: OpenContext) -> Iterator[str]:
-    """Tables in a source, and tables that a source lies in."""
+def unfollowed_logs(format: Format, sources: Sequence[ListedSource], context: OpenContext) -> Iterator[str]:
+    """Find tables whose logs are not read, whether they lie in a source or a source lies in them."""
     for source in sources if format.name == "parquet" else ():
         if source.logged:
             continue
@@ -30,8 +35,8 @@ def unfollowed_logs(format: Format, sources: Sequence[Source], context: OpenCont
             )
 
 
-def rewritten_files(sources: Sequence[Source]) -> Iterator[str]:
-    """For a manifest, which has only names to go by. Hudi's give a file's id and the time of its commit."""
+def rewritten_files(sources: Sequence[ListedSource]) -> Iterator[str]:
+    """Find two versions of a Hudi file in a manifest. Their names give the file's id and its commit."""
     seen: dict[str, str] = {}
     for entry in (entry for source in sources for entry in source.shards):
         match = _HUDI_FILE.fullmatch(entry.path)
@@ -43,7 +48,7 @@ def rewritten_files(sources: Sequence[Source]) -> Iterator[str]:
             return
 
 
-def _listed(source: Source) -> dict[str, str]:
+def _listed(source: ListedSource) -> dict[str, str]:
     """The tables that the listing came across, if some of the shards lie in them."""
     tables = {
         folder_of(path): kind for path in source.found.hidden if (kind := _LOGS.get(path.rpartition("/")[2]))
@@ -54,7 +59,7 @@ def _listed(source: Source) -> dict[str, str]:
     return {t: kind for t, kind in tables.items() if any(e.path.startswith(t) for e in source.shards)}
 
 
-def _probed(source: Source, context: OpenContext) -> dict[str, str]:
+def _probed(source: ListedSource, context: OpenContext) -> dict[str, str]:
     """The tables whose logs lie where the listing did not look."""
     first, folders = source.shards[0], []
     # A link may lead into a table, so the folders above its target count too.
@@ -77,7 +82,7 @@ def _probed(source: Source, context: OpenContext) -> dict[str, str]:
     beside = [folder.removesuffix("data/") for folder in (source.root, *folders) if folder.endswith("/data/")]
     for folder in *beside, *([] if source.found.is_folder else [source.root]):
         probes[folder, _ICEBERG] = f"{folder}metadata/*.metadata.json*"
-    logs = context.storage.each(
+    logs = context.storage.parallel_map(
         source.found.nearby, list(probes.values()), Progress(), remote=first.file.remote
     )
     return dict(table for table, log in zip(probes, logs, strict=True) if log)

@@ -57,7 +57,7 @@ class FileSet:
     def recognise(self, listings: Sequence[Listing]) -> list[Listing] | None:
         """The listings without the files added since, or None if they cannot be told or some are missing."""
         # A hard link that was added since may have taken the place of the job's own path to that file.
-        every_path = [listing.with_repeats or listing for listing in listings]
+        every_path = [listing.with_duplicates or listing for listing in listings]
         return (
             self._peel(listings) if every_path == listings else self._peel(listings) or self._peel(every_path)
         )

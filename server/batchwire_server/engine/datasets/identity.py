@@ -151,7 +151,9 @@ def contents_sample(inventory: Inventory, context: OpenContext) -> str:
 
     def sample_all() -> bytes:
         context.progress.begin("sampling shards", len(files))
-        return _compact_hash(context.storage.each(sample, files, context.progress, remote=remote)).encode()
+        return _compact_hash(
+            context.storage.parallel_map(sample, files, context.progress, remote=remote)
+        ).encode()
 
     if not remote:
         return sample_all().decode()

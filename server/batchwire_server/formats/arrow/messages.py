@@ -19,7 +19,7 @@ from batchwire_server.base import limits
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.class_labels import class_header
-from batchwire_server.formats.row_groups.header import blaming, group_header
+from batchwire_server.formats.row_groups.header import group_header, wrap_errors
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import StoredFile
 
@@ -29,7 +29,7 @@ FILE_MAGIC = b"ARROW1"
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
 _HEAD_BYTES = 4 * limits.KIB  # holds most messages' metadata, so that one read is enough
 _MOST_METADATA_BYTES = limits.PARQUET_FOOTER_BYTES
-_HARMLESS_BYTES = 16 * limits.KIB  # no codec of Arrow's can make `ROW_BYTES` of so few
+_UNCHECKED_BYTES = 16 * limits.KIB  # no codec of Arrow's can make `ROW_BYTES` of so few
 
 
 class _FlatTable:
@@ -47,7 +47,7 @@ class _FlatTable:
         return _FlatTable(self._data, at) if (at := self._place(field)) else None
 
     def structs(self, field: int, words: int) -> np.ndarray:
-        """A vector of structs, each as so many int64."""
+        """A vector of structs, as an array with `words` int64 in each row."""
         if not (at := self._place(field)):
             return np.empty((0, words), np.int64)
         at += self._number("<I", at)
@@ -73,6 +73,8 @@ class _Message(NamedTuple):
 
 
 class _Scan:
+    """Reads and checks one file's messages without their bodies, and hashes what it reads."""
+
     def __init__(self, entry: Entry, context: OpenContext) -> None:
         self._file, self._context, self.hash = entry.file, context, xxhash.xxh3_64()
         self._entry, self._measured = entry, False
@@ -83,7 +85,7 @@ class _Scan:
         return self._context.storage.read(self._file, offset, length).tobytes()
 
     def message(self, start: int) -> _Message | None:
-        """None for the marker that ends a stream."""
+        """The message at this offset, or None for the marker that ends a stream."""
         head = self.read(start, max(4, min(_HEAD_BYTES, self._file.size - start)))
         prefix = 8 if head.startswith(b"\xff" * 4) else 4  # before Arrow 0.15 there was only the length
         if not (length := struct.unpack_from("<I", head, prefix - 4)[0]):
@@ -100,14 +102,15 @@ class _Scan:
         if header is None or not body <= stop <= self._file.size:
             raise ValueError("it is truncated or damaged")
         found = _Message(message.number(1, "<B"), header, start, body, stop)
-        if found.kind in (_BATCH, _DICTIONARY) and stop - body > _HARMLESS_BYTES:
+        if found.kind in (_BATCH, _DICTIONARY) and stop - body > _UNCHECKED_BYTES:
             self._check_inflated_size(found)
         return found
 
     def _check_inflated_size(self, message: _Message) -> None:
-        """pyarrow inflates a batch whole, to the sizes with which its buffers start.
+        """Refuse a batch that is too large once decompressed, since pyarrow inflates it whole.
 
-        In a remote file, each look costs round trips, so only the first batch of any size gets one.
+        Each buffer starts with its real size. Reading those costs round trips in a remote file, so there only
+        the first large batch is checked.
         """
         batch = message.header.table(1) if message.kind == _DICTIONARY else message.header
         if batch is None or batch.table(3) is None or (self._file.remote and self._measured):
@@ -167,7 +170,7 @@ class _Scan:
 
 def describe(entry: Entry, context: OpenContext) -> Shard:
     scan = _Scan(entry, context)
-    with blaming("Arrow", entry.path):
+    with wrap_errors("Arrow", entry.path):
         try:
             magic = scan.read(0, min(len(FILE_MAGIC), entry.file.size))
             if magic.startswith(b"FEA1"):
@@ -182,7 +185,7 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
 
 
 def _header(scan: _Scan, entry: Entry, context: OpenContext, *, is_file: bool) -> dict[str, Any]:
-    """Its "groups" say where each starts: at which batch of a file, or at which byte of a stream."""
+    """The shard's header. "groups" has where each group starts: a file's batch, or a stream's byte."""
     messages = scan.file() if is_file else scan.stream()
     if is_file:
         schema = pa.ipc.open_file(pa.PythonFile(StoredFile(context.storage, entry.file), "r")).schema
@@ -239,7 +242,7 @@ def _header(scan: _Scan, entry: Entry, context: OpenContext, *, is_file: bool) -
 
 
 def _node_count(kind: pa.DataType) -> int:
-    """A batch has a length and a count of nulls for each array, at every depth."""
+    """How many field nodes a column has in a batch: one for each array, at every depth."""
     count, pending = 0, [kind]
     while pending:
         kind = pending.pop()

@@ -11,7 +11,7 @@ from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import arrays
 from batchwire_server.formats.row_groups.arrays import Arrays
-from batchwire_server.formats.row_groups.header import blaming
+from batchwire_server.formats.row_groups.header import wrap_errors
 from batchwire_server.formats.row_groups.reading import RowGroupReader
 from batchwire_server.storage.streams import StoredFile
 
@@ -31,7 +31,7 @@ class ArrowReader(RowGroupReader):
         stored = self.schema.stored[shard]
         fields = sorted(stored.get_field_index(name) for name in names)
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        with blaming("Arrow", self.shards[shard].entry.path):
+        with wrap_errors("Arrow", self.shards[shard].entry.path):
             batches = self._file_batches if self.shards[shard].header["file"] else self._stream_batches
             found = [batch for batch in batches(self.shards[shard], group, options) if batch.num_rows]
             if found and not found[0].schema.equals(pa.schema([stored.field(number) for number in fields])):
@@ -65,15 +65,15 @@ class ArrowReader(RowGroupReader):
     def _stream_batches(
         self, shard: Shard, group: int, options: pa.ipc.IpcReadOptions
     ) -> Iterator[pa.RecordBatch]:
-        """A new stream is made of the schema, the dictionaries as they then stood, and the group."""
+        """Read a group as a new stream, made of the schema, the dictionaries in force, and its batches."""
         edges = shard.header["groups"]
-        standing: dict[int, list[tuple[int, int]]] = {}
+        dictionaries: dict[int, list[tuple[int, int]]] = {}
         for start, stop, number, is_delta in shard.header["dictionaries"]:
             if start < edges[group]:
-                standing[number] = [*(standing.get(number, []) if is_delta else []), (start, stop)]
+                dictionaries[number] = [*(dictionaries.get(number, []) if is_delta else []), (start, stop)]
         pieces = [
             (0, edges[0]),
-            *sorted(p for own in standing.values() for p in own),
+            *sorted(p for own in dictionaries.values() for p in own),
             edges[group : group + 2],
         ]
         starts, stops = np.array(pieces, np.int64).T

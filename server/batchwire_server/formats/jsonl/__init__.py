@@ -1,7 +1,8 @@
 """JSON Lines, on the `row_groups` base. A group is a run of lines, or all of a compressed file.
 
-`lines` turns bytes into columns, and `kinds` finds the type that holds some values. `scanning` uses both to
-describe a file, and `reading` to serve it. They are imported late, since pyarrow.json is slow to.
+`lines` turns bytes into columns, and `structural_index` cuts out values that stay JSON. `inference` finds a
+type for some values, and `lossless` checks that it changes none. `scanning` describes a file, and `reading`
+serves it. All are imported late, since importing pyarrow.json is slow.
 """
 
 import codecs

@@ -1,4 +1,4 @@
-"""Some whole lines, and their values.
+"""Reads whole lines, within the limits on their size, and parses them into columns.
 
 `json.loads` says what a line means. pyarrow is many times quicker and needs no GIL, but guesses types in its
 own way. So it is only ever given the types, and whatever it refuses or might round goes to `json.loads`.
@@ -17,14 +17,14 @@ from pyarrow import types as t
 
 from batchwire._shared.columns.json_text import is_json
 from batchwire_server.base import limits
-from batchwire_server.formats.jsonl import kinds
-from batchwire_server.formats.jsonl.outline import Outline
+from batchwire_server.formats.jsonl import inference
+from batchwire_server.formats.jsonl.structural_index import StructuralIndex
 from batchwire_server.formats.row_groups import arrays, types
 from batchwire_server.storage.streams import ByteStream
 
 _NEWLINE, _BRACE = b"\n{"
 MOST_CELLS = 1 << 21
-"""To parse at once. A line has a cell for each of the file's keys, however few of them it has itself."""
+"""The most cells parsed at once. A line has one for each of the file's keys, even those that it lacks."""
 LONG_BYTES = 4 * limits.MIB
 """A line that goes on for less than this, beyond the end of a piece, cannot pass a limit."""
 
@@ -35,7 +35,7 @@ class BadLine(Exception):
     def __init__(self, number: int, cause: str) -> None:
         super().__init__(cause)
         self.number = number
-        """Among the lines given, from 0."""
+        """The line's number within its `Lines`, from 0."""
 
 
 def pieces(stream: ByteStream, piece_bytes: int, path: str) -> Iterator["Lines"]:
@@ -54,14 +54,14 @@ def _bytes_left(stream: ByteStream, head: bytes, path: str) -> int:
     `json.loads` makes an object of each value and holds the GIL until the line's end. So a line's cost in
     memory, and to other jobs, follows the number of its values as much as its bytes.
     """
-    scout, counter, nbytes, data = stream.scout(), _ValueCounter(), 0, head
+    lookahead, counter, nbytes, data = stream.lookahead(), _ValueCounter(), 0, head
     while data:
         nbytes += len(data)
         advice = "Is it JSON Lines, with one object on each line?"
         limits.enforce(nbytes, limits.LINE_BYTES, f"Bytes in a line of {path!r}", advice)
         advice += " Store arrays so large as parquet or npy."
         limits.enforce(counter.add(data), limits.LINE_VALUES, f"Values in a line of {path!r}", advice)
-        data = b"" if data.endswith(b"\n") else scout.readline(limits.MIB)
+        data = b"" if data.endswith(b"\n") else lookahead.readline(limits.MIB)
     return nbytes - len(head)
 
 
@@ -90,7 +90,7 @@ class Lines:
         self.data, raw = data, np.frombuffer(data, np.uint8)
         starts = np.append(0, np.flatnonzero(raw[:-1] == _NEWLINE) + 1)
         self.count = len(starts)
-        """Blank ones too."""
+        """The number of lines, including blank ones."""
         self._objects = int(np.count_nonzero(raw[starts] == _BRACE))
         ends = np.append(starts[1:], len(data))
         others = (data[starts[line] : ends[line]] for line in np.flatnonzero(raw[starts] != _BRACE))
@@ -106,7 +106,7 @@ class Lines:
             yield Lines(self.data[start:stop])
 
     def objects(self, most: int = -1) -> dict[int, dict[str, Any]]:
-        """By the numbers of their lines. With `most`, only so many lines are looked at."""
+        """Each line's object from `json.loads`, by line number. `most` limits the lines that are parsed."""
         found = {}
         for number, line in enumerate(self.data.split(b"\n", most)[: most if most >= 0 else None]):
             # Joining files leaves byte order marks in the middle.
@@ -123,7 +123,7 @@ class Lines:
         return found
 
     def parsed(self, schema: pa.Schema, *, whole: bool) -> pa.RecordBatch | None:
-        """By pyarrow, or None if it cannot. With `whole`, the lines must have no other keys."""
+        """Parse with pyarrow, and return None if it cannot. With `whole`, a key outside `schema` fails."""
         if not (self._usual and self._objects and len(schema)):
             return None
         try:
@@ -138,21 +138,21 @@ class Lines:
         return table.combine_chunks().to_batches()[0] if len(table) == self._objects else None
 
     def columns(self, schema: pa.Schema) -> dict[str, pa.Array]:
-        """Of lines that have been scanned. Raises `BadLine`."""
+        """The columns of lines that the scan has already checked. Raises `BadLine`."""
         typed = [field for field in schema if not types.has_json(field.type)]
         batch = self.parsed(pa.schema([(field.name, _storage(field.type)) for field in typed]), whole=False)
         found = {}
         if batch is not None and not any(map(_may_be_rounded, batch.columns)):
             found = {field.name: arrays.conform(batch[field.name], field.type) for field in typed}
         if whole := [field.name for field in schema if is_json(field.type)]:
-            found |= Outline(self.data).texts(whole)
+            found |= StructuralIndex(self.data).texts(whole)
         objects = self.objects() if len(found) < len(schema) else {}
         return {f.name: found[f.name] if f.name in found else _column(objects, f) for f in schema}
 
 
 def _column(objects: dict[int, dict[str, Any]], field: pa.Field) -> pa.Array:
     def convert(values: list[dict[str, Any]]) -> pa.Array:
-        cells = [kinds.exactly(each.get(field.name), field.type) for each in values]
+        cells = [inference.to_storage(each.get(field.name), field.type) for each in values]
         return arrays.conform(pa.array(cells, _storage(field.type)), field.type)
 
     errors = (pa.ArrowException, ValueError, OverflowError, TypeError)
@@ -163,14 +163,13 @@ def _column(objects: dict[int, dict[str, Any]], field: pa.Field) -> pa.Array:
             try:
                 convert([each])
             except errors as error:
-                raise BadLine(
-                    number, f"does not fit column {field.name!r}, which is {field.type}: {_misfit(error)}"
-                ) from None
+                problem = f"does not fit column {field.name!r}, which is {field.type}"
+                raise BadLine(number, f"{problem}: {_conversion_problem(error)}") from None
         raise
 
 
-def _misfit(error: Exception) -> str:
-    """Never the error's own text, unless it is ours: pyarrow's quotes the value."""
+def _conversion_problem(error: Exception) -> str:
+    """Why a value could not be converted. pyarrow's own text is left out, as it quotes the value."""
     if isinstance(error, UnicodeError):
         return "it holds half of a surrogate pair"
     return str(error) if type(error) is ValueError else "it holds a value that this type has no room for"
@@ -187,7 +186,7 @@ def _storage(kind: pa.DataType) -> pa.DataType:
 
 def _may_be_rounded(column: pa.Array) -> bool:
     floats = (leaf for leaf in arrays.leaves(column) if t.is_floating(leaf.type))
-    return any((np.abs(leaf.to_numpy(zero_copy_only=False)) >= kinds.EXACT).any() for leaf in floats)
+    return any((np.abs(leaf.to_numpy(zero_copy_only=False)) >= inference.EXACT).any() for leaf in floats)
 
 
 def _cause(error: Exception) -> str:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from batchwire import DataError
 from batchwire._shared.columns.json_text import JSON
 from batchwire_server.base import limits
-from batchwire_server.formats.jsonl import faithful, kinds
+from batchwire_server.formats.jsonl import inference, lossless
 from batchwire_server.formats.jsonl.lines import BadLine, Lines, pieces
 from batchwire_server.formats.jsonl.scanning import GROUP_BYTES, describe
 from batchwire_server.formats.numpy.dtypes import sizes
@@ -17,9 +17,9 @@ from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.rescanning import rescanned
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.arrays import Arrays
-from batchwire_server.formats.row_groups.header import blaming, schema_from_text
+from batchwire_server.formats.row_groups.header import schema_from_text, wrap_errors
 from batchwire_server.formats.row_groups.reading import RowGroupReader
-from batchwire_server.formats.row_groups.schema import Holders, UnifiedSchema
+from batchwire_server.formats.row_groups.schema import StoredTypes, UnifiedSchema
 from batchwire_server.storage.streams import CODECS, ByteStream
 
 
@@ -32,12 +32,12 @@ class JsonlSchema(UnifiedSchema):
         self._irregular = {name for shard in shards for name in shard.header.get("irregular", ())}
         super().__init__(shards, context)
 
-    def _unified(self, name: str, found: Holders) -> pa.DataType:
+    def _unified(self, name: str, found: StoredTypes) -> pa.DataType:
         if name in self._partitions.keys and any(name in own for own in self.constants):
             return super()._unified(name, found)
         stored = [each.type for each in found]
-        kind = functools.reduce(kinds.widened, stored)
-        regular = name not in self._irregular and all(faithful.holds_type(kind, own) for own in stored)
+        kind = functools.reduce(inference.widened, stored)
+        regular = name not in self._irregular and all(lossless.holds_type(kind, own) for own in stored)
         return kind if regular or self._context.comparing else JSON
 
 
@@ -52,7 +52,7 @@ class JsonlReader(RowGroupReader):
         self._refuse_unrelated()
 
     def _refuse_unrelated(self) -> None:
-        """A config or a note that a folder or glob has led to would make rows that are all null."""
+        """Refuse a file that shares no key with the largest, such as a config. Its rows would be all null."""
         largest = max(range(len(self.shards)), key=lambda shard: self.shards[shard].entry.file.size)
         usual = set(self.schema.stored[largest].names)
         for shard, schema in zip(self.shards, self.schema.stored, strict=True):
@@ -76,10 +76,10 @@ class JsonlReader(RowGroupReader):
         else:
             (start, line), (stop, _) = self._starts[shard][group : group + 2].tolist()
             groups = iter([Lines(self.context.storage.read(entry.file, start, stop - start).tobytes())])
-        fields = kinds.field_count(pa.struct(schema))
+        fields = inference.field_count(pa.struct(schema))
         for lines in (run for whole in groups for run in whole.narrowed(fields)):
             try:
-                with blaming("JSON Lines", entry.path):
+                with wrap_errors("JSON Lines", entry.path):
                     part = lines.columns(schema)
             except BadLine as bad:
                 raise DataError(f"Line {line + bad.number + 1:,} of {entry.path!r} {bad}.") from None

@@ -12,7 +12,7 @@ import xxhash
 from batchwire import DataError
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.formats.jsonl import faithful, kinds
+from batchwire_server.formats.jsonl import inference, lossless
 from batchwire_server.formats.jsonl.lines import LONG_BYTES, MOST_CELLS, BadLine, Lines, pieces
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
@@ -42,19 +42,19 @@ class _Columns:
     def __init__(self) -> None:
         self.types: dict[str, pa.DataType] = {}
         self.irregular: set[str] = set()
-        """The keys whose types are not `faithful` to their values."""
+        """The keys whose types are not `lossless` to their values."""
         self.values = Counter[str]()
-        """That are not null."""
+        """For each key, the number of its values that are not null."""
 
     def learn(self, lines: Lines) -> int:
-        """Returns the number of rows."""
+        """Widen the types to fit these lines, and return their number of rows."""
         if not self.types:
-            self._widen(kinds.by_key(list(lines.objects(_SAMPLE_LINES).values())))
+            self._widen(inference.by_key(list(lines.objects(_SAMPLE_LINES).values())))
         if (batch := self._parsed(lines)) is not None:
             self.values.update({name: len(batch) - batch[name].null_count for name in self.types})
             return len(batch)
         objects = list(lines.objects().values())
-        self._widen(found := kinds.by_key(objects))
+        self._widen(found := inference.by_key(objects))
         self.values.update({name: sum(value is not None for value in own) for name, own in found.items()})
         return len(objects)
 
@@ -65,17 +65,17 @@ class _Columns:
             self._include(name, kind)
 
     def _parsed(self, lines: Lines) -> pa.RecordBatch | None:
-        """By pyarrow, if that shows that the lines have nothing new."""
+        """The lines as pyarrow parses them, or None unless the known types hold them unchanged."""
         if self._is_too_sparse(lines) or any(types.has_json(self.types[name]) for name in self.irregular):
             return None
         batch = lines.parsed(pa.schema(self.types.items()), whole=True)
         return (
-            batch if batch is not None and faithful.holds_parsed(batch, lines.data, self.irregular) else None
+            batch if batch is not None and lossless.holds_parsed(batch, lines.data, self.irregular) else None
         )
 
     def _is_too_sparse(self, lines: Lines) -> bool:
-        """pyarrow gives each object a cell for every field of its type, however few keys it has itself."""
-        fields = kinds.field_count(pa.struct(self.types.items()))
+        """Whether pyarrow would make too many cells: one for every field of each object, present or not."""
+        fields = inference.field_count(pa.struct(self.types.items()))
         if lines.count * fields > MOST_CELLS:
             return True
         most_objects = _MOST_NESTED_CELLS // max(fields, 1)
@@ -83,14 +83,14 @@ class _Columns:
 
     def _widen(self, found: dict[str, list[Any]]) -> None:
         for name, values in found.items():
-            self._include(name, kinds.type_of(values))
-            if name not in self.irregular and not faithful.holds_values(self.types[name], values):
+            self._include(name, inference.type_of(values))
+            if name not in self.irregular and not lossless.holds_values(self.types[name], values):
                 self.irregular.add(name)
 
     def _include(self, name: str, kind: pa.DataType) -> None:
         before = self.types.get(name, pa.null())
-        self.types[name] = wide = kinds.widened(before, kind)
-        if not (faithful.holds_type(wide, before) and faithful.holds_type(wide, kind)):
+        self.types[name] = wide = inference.widened(before, kind)
+        if not (lossless.holds_type(wide, before) and lossless.holds_type(wide, kind)):
             self.irregular.add(name)
 
 
@@ -98,7 +98,7 @@ class _Stretch(NamedTuple):
     groups: list[_Group]
     columns: _Columns
     bad: BadLine | None
-    """A line of the group after these."""
+    """The line that stopped the scan, which lies in the group after the last of `groups`."""
 
 
 def describe(entry: Entry, context: OpenContext) -> Shard:
@@ -115,7 +115,7 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
         return _scan(entry, context, groups)
 
     starts = [0] if compression else range(0, size, _STRETCH_BYTES)
-    stretches = storage.each(scan_from, starts, context.progress.unmeasured(), remote=False)
+    stretches = storage.parallel_map(scan_from, starts, context.progress.unmeasured(), remote=False)
     groups: list[_Group] = []
     columns = _Columns()
     for stretch in stretches:
@@ -188,5 +188,5 @@ def _check_keys(columns: _Columns, entry: Entry) -> None:
     limits.enforce(
         len(columns.types), limits.COLUMNS, f"Keys in {entry.path!r}", "Nest some of them in a text."
     )
-    if odd := [name for name in columns.types if not kinds.is_unicode(name)]:
+    if odd := [name for name in columns.types if not inference.is_unicode(name)]:
         raise DataError(f"The key {odd[0]!r} in {entry.path!r} holds half of a surrogate pair. Rename it.")

@@ -22,6 +22,7 @@ class Pickled(ValueError):
 
 
 def sizes(value: Any) -> tuple[int, ...]:
+    """An untrusted list of counts, as a tuple. Raises `ValueError` if it is anything else."""
     if not isinstance(value, list) or not all(type(size) is int and 0 <= size < 1 << 63 for size in value):
         raise ValueError(f"{value!r:.60} is not a list of sizes")
     return tuple(value)

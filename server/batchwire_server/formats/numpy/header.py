@@ -112,7 +112,7 @@ def parse_header(buffer: Any, where: str) -> NpyHeader:
 
 
 def check_size(header: NpyHeader, size: int, where: str) -> None:
-    """The file must end where its array does."""
+    """Refuse a file that does not end where its array does."""
     expected = header.start + header.data_bytes
     if size < expected:
         raise BadArray(

@@ -25,7 +25,18 @@ from batchwire_server.formats.sidecars import SIDECAR_EXTENSIONS
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
-_PACKED = (*COMPRESSED_EXTENSIONS, "xz", "lz4", "zip", "npz", "tar", "parquet", "arrow", "pt", "safetensors")
+_CONTAINER_EXTENSIONS = (
+    *COMPRESSED_EXTENSIONS,
+    "xz",
+    "lz4",
+    "zip",
+    "npz",
+    "tar",
+    "parquet",
+    "arrow",
+    "pt",
+    "safetensors",
+)
 _LLMC_HEADER = struct.Struct("<3i")  # magic, version, tokens
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -96,7 +107,7 @@ class RawFormat(Format):
             )
         return first
 
-    def as_for(self, shards: Sequence[Shard]) -> Format | None:
+    def for_manifest(self, shards: Sequence[Shard]) -> Format | None:
         if self._raw is None:
             return RawFormat(_raw_of(shards[0]))
         return self if all(_header(self._raw).items() <= shard.header.items() for shard in shards) else None
@@ -116,8 +127,10 @@ class RawFormat(Format):
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         raw = self._raw or _raw_of(shards[0])
         if context.rules != Rules.V1 and (self._raw is None or raw.header_bytes is None):
-            unsaid = RawFormat(replace(raw, header_bytes=None))
-            for shard in rescanned(shards, context, outdated=_is_unchecked, describe=unsaid.describe):
+            without_header_bytes = RawFormat(replace(raw, header_bytes=None))
+            for shard in rescanned(
+                shards, context, outdated=_is_unchecked, describe=without_header_bytes.describe
+            ):
                 _refuse(shard.entry, shard.header.get("problem", ""))
         # The reader holds a manifest's headers against the files, and no problem counts from here on.
         cleared = [replace(shard, header=shard.header | {"problem": ""}) for shard in shards]
@@ -130,7 +143,7 @@ def _misreading(entry: Entry, head: bytes, raw: Raw) -> str:
         return "starts with an npy header, which Raw would serve as rows. Leave `format` out"
     if LLMC.recognises(head):
         return "starts with an llm.c header, which Raw would serve as rows. Leave `format` out"
-    if (extension := extension_of(entry.name)) in _PACKED:
+    if (extension := extension_of(entry.name)) in _CONTAINER_EXTENSIONS:
         return f"is named as a .{extension} file, whose stored bytes Raw would serve as rows. Unpack it"
     if raw.dtype in (np.dtype("<u2"), np.dtype("<i2")) and not raw.shape and entry.file.size % 4 == 0:
         low, high = np.frombuffer(head, "<u2").reshape(-1, 2).T

@@ -31,18 +31,18 @@ from batchwire_server.storage import File
 
 _FILE_BYTES = limits.ROW_BYTES + limits.NPY_HEADER_BYTES
 _LOAD_BYTES = 64 * limits.MIB
-_PROOF_FILES, _PROOF_BYTES = 100_000, 128 * limits.KIB
-"""The most files, and the smallest, whose headers are all read on opening so that Crop can read regions."""
+_PRECHECK_FILES, _PRECHECK_BYTES = 100_000, 128 * limits.KIB
+"""For a Crop, opening reads every header if there are at most so many files, of at least this size."""
 
 
 class NpyFilesFormat(FilePerRowFormat):
     name, title, detection = "npy-files", "npy", Detection(variant_of="npy")
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
-        return SampleReader({"data": shards}, context, with_paths=True)
+        return NpyFilesReader({"data": shards}, context, with_paths=True)
 
     def open_paired(self, shards: ShardsByColumn, context: OpenContext) -> Reader:
-        return SampleReader(shards, context, with_paths=False)
+        return NpyFilesReader(shards, context, with_paths=False)
 
     def header_problems(self, shards: ShardsByColumn, context: OpenContext) -> list[Error]:
         """Read every header, and compare it with the first that can be read."""
@@ -50,12 +50,12 @@ class NpyFilesFormat(FilePerRowFormat):
         for name, files in shards.items():
             for first in range(len(files)):
                 try:
-                    samples = Samples(name or "data", files[first : first + 1], context)
+                    samples = NpyFileColumn(name or "data", files[first : first + 1], context)
                 except Error as error:
                     found.append(error)
                     continue
                 context.progress.begin("reading headers", len(files) - first)
-                errors = context.storage.each(
+                errors = context.storage.parallel_map(
                     samples.problem, files[first:], context.progress, remote=samples.remote
                 )
                 found += filter(None, errors)
@@ -89,7 +89,7 @@ def mismatch(
     )
 
 
-class Samples(FileColumn):
+class NpyFileColumn(FileColumn):
     """One column's files. The first says what the others should hold."""
 
     def __init__(self, name: str, shards: Sequence[Shard], context: OpenContext) -> None:
@@ -102,17 +102,17 @@ class Samples(FileColumn):
         where = f"Bytes in sample {shards[0].entry.path!r}"
         limits.enforce(self.column.row_bytes, limits.ROW_BYTES, where, 'If it is a shard, pass format="npy".')
         covered = context.ragged is None or name in context.ragged
-        if covered and not (name in context.cropped and self._prove_alike(context.progress)):
+        if covered and not (name in context.cropped and self._all_headers_equal(context.progress)):
             self.column = Column(name, Kind.RAGGED, dtype, (-1,) * len(shape))
         self._exact = dtype == self.header.dtype and not self.header.fortran
 
     def _read_header(self, shard: Shard) -> tuple[NpyHeader, bytes]:
         return read_header(self._storage, shard.entry.file, f"Sample {shard.entry.path!r}")
 
-    def _prove_alike(self, progress: Progress) -> bool:
-        """Whether every file has the first's header, where finding out costs little beside an epoch."""
+    def _all_headers_equal(self, progress: Progress) -> bool:
+        """Whether every file has the first's header. False too if finding out would cost much."""
         count, size = len(self.files), self.sizes[0]
-        if self.remote or count > _PROOF_FILES or size < _PROOF_BYTES or not self._one_size:
+        if self.remote or count > _PRECHECK_FILES or size < _PRECHECK_BYTES or not self._one_size:
             return False
         progress.begin("reading headers", count)
         for start in range(0, count, 256):
@@ -123,10 +123,10 @@ class Samples(FileColumn):
         return True
 
     def take(self, rows: np.ndarray, out: Destinations, causes: dict[int, str]) -> np.ndarray:
-        """What is wrong with a row is added to `causes`."""
+        """The column's values for these rows. What is wrong with a bad row is added to `causes`."""
         dense = self.column.kind is Kind.DENSE
         values = destination(out, self.column, len(rows)) if dense else np.empty(len(rows), object)
-        others = self._take_alike(rows, values) if dense else np.arange(len(rows))
+        others = self._take_same_header(rows, values) if dense else np.arange(len(rows))
         for place, sample in self._load(rows, others, causes):
             if dense:
                 convert(sample, values[place, ...])
@@ -138,8 +138,8 @@ class Samples(FileColumn):
                     causes[place] = f"column {self.column.name!r} holds a string that is not Unicode."
         return values
 
-    def _take_alike(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Fill the rows whose files have the first's very header. Returns the places of the others."""
+    def _take_same_header(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Fill the rows whose files have the same header as the first. Return the places of the others."""
         header, size = self.header, int(self.sizes[0])
         alike = self.sizes[rows] == size
         whole = alike.all()
@@ -225,7 +225,7 @@ class Samples(FileColumn):
         return values
 
 
-class SampleReader(FilePerRowReader):
+class NpyFilesReader(FilePerRowReader):
     """Reads one file for each row, and checks its header then."""
 
     format, noun = "npy-files", "sample"
@@ -234,7 +234,7 @@ class SampleReader(FilePerRowReader):
         self, groups: Mapping[str, Sequence[Shard]], context: OpenContext, *, with_paths: bool
     ) -> None:
         """`groups` holds each column's files, already paired."""
-        self._samples = {name: Samples(name, shards, context) for name, shards in groups.items()}
+        self._samples = {name: NpyFileColumn(name, shards, context) for name, shards in groups.items()}
         every = list(self._samples.values())
         # Paths are left out, since a copy elsewhere must have the same order.
         super().__init__(every, sum(int(samples.sizes.mean()) - samples.header.start for samples in every))

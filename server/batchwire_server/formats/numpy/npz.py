@@ -29,8 +29,8 @@ _SPARSE = (
 _DEFLATE_RATIO = 1032  # the most that deflate can shrink anything
 
 
-class _Archive(StoredFile):
-    """A stored file that `zipfile` can read its directory from. Small reads are served from earlier ones."""
+class _ZipSource(StoredFile):
+    """A file for `zipfile` to read its directory from. It keeps the last read, to serve small ones from."""
 
     def __init__(self, storage: Storage, entry: Entry) -> None:
         super().__init__(storage, entry.file)
@@ -38,7 +38,7 @@ class _Archive(StoredFile):
         self._start, self._held = 0, b""
 
     def fetch(self, offset: int, length: int) -> bytes:
-        """Fewer bytes where the file ends first."""
+        """A range of the file, which is shorter if the file ends first."""
         size = self.file.size
         if not 0 <= offset <= size:
             return b""
@@ -57,8 +57,8 @@ class _Archive(StoredFile):
         return data
 
 
-def _data_offset(archive: _Archive, info: zipfile.ZipInfo) -> int:
-    """It follows from the member's own header, whose lengths differ from the directory's."""
+def _data_offset(archive: _ZipSource, info: zipfile.ZipInfo) -> int:
+    """Where a member's data starts. Only its local header tells, as the directory's lengths may differ."""
     local = archive.fetch(info.header_offset, _LOCAL_HEADER.size)
     magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(local.ljust(_LOCAL_HEADER.size, b"\0"))
     name = archive.fetch(info.header_offset + _LOCAL_HEADER.size, name_bytes)
@@ -72,7 +72,7 @@ def _data_offset(archive: _Archive, info: zipfile.ZipInfo) -> int:
     return offset
 
 
-def _member(archive: _Archive, info: zipfile.ZipInfo, offset: int) -> dict[str, Any]:
+def _member(archive: _ZipSource, info: zipfile.ZipInfo, offset: int) -> dict[str, Any]:
     """A `BadArray` from here has no subject, since the file may be elsewhere when its text is shown."""
     deflated = info.compress_type == zipfile.ZIP_DEFLATED
     if info.flag_bits & 1 or not (deflated or info.compress_type == zipfile.ZIP_STORED):
@@ -168,7 +168,7 @@ class NpzFormat(Format):
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         """A member that cannot be read is described by its problem, which is raised only if it is chosen."""
-        archive = _Archive(context.storage, entry)
+        archive = _ZipSource(context.storage, entry)
         tail = archive.fetch(max(0, entry.file.size - DIGEST_BYTES), DIGEST_BYTES)
         try:
             with zipfile.ZipFile(archive) as opened:

@@ -35,14 +35,14 @@ class NpzFilesFormat(FilePerRowFormat):
     name, title, detection = "npz-files", "npz", Detection(variant_of="npz")
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
-        return ArchiveReader(shards, context)
+        return NpzFilesReader(shards, context)
 
 
 NPZ_FILES = NpzFilesFormat()
 
 
-class ArchiveReader(FilePerRowReader):
-    """The first file says what the others should hold."""
+class NpzFilesReader(FilePerRowReader):
+    """Reads one .npz for each row. The first file says which arrays the others should hold."""
 
     format = "npz-files"
 
@@ -102,7 +102,7 @@ def _column(name: str, array: np.ndarray | None, context: OpenContext) -> Column
 
 
 def _inflated(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
-    """No more than its stated size. zipfile can keep to that only for deflate, and only if it is told."""
+    """A member's bytes, up to its stated size. zipfile can keep to such a limit only for deflate."""
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise DataError(f"its member {info.filename!r} is compressed other than by deflate. Use np.savez.")
     with archive.open(info) as stream:

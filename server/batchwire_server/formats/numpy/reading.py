@@ -28,7 +28,7 @@ _CHECKED_BYTES = limits.MIB
 """An array of up to this size is one block of the cache, and loading it whole checks its CRC."""
 
 
-class _Places:
+class _ColumnOffsets:
     """Where some columns lie in each section: a whole array, or one field of it."""
 
     def __init__(self, sections: Sequence[ArraySet], columns: Sequence[Column], *, whole: bool) -> None:
@@ -81,7 +81,7 @@ class ArrayReader(Reader):
             flat=True,
         )
         self._text = [column.name for column in self.columns if has_text(column.dtype)]
-        self._doubts: dict[int, str | None] = {
+        self._unverified: dict[int, str | None] = {
             number: None
             for number, section in enumerate(sections)
             if any(s.from_manifest for s in section.shards)
@@ -89,16 +89,16 @@ class ArrayReader(Reader):
         """Sections whose headers are still to be compared with the manifest, or what is wrong with them."""
         self._places = self._plan() if rows and not sequential else {}
 
-    def _plan(self) -> dict[str, _Places]:
+    def _plan(self) -> dict[str, _ColumnOffsets]:
         sources = [section.source(self.columns[0].name) for section in self._sections if section.rows]
         # A field is one range only where a row is a single record, and worth a read only if that is large.
         least = _FIELD_READ_BYTES * len(self.columns)
         if any(field is not None and (array.row_shape or array.stride < least) for array, field in sources):
-            return {FIELDS: _Places(self._sections, self.columns, whole=True)}
-        return {column.name: _Places(self._sections, [column], whole=False) for column in self.columns}
+            return {FIELDS: _ColumnOffsets(self._sections, self.columns, whole=True)}
+        return {column.name: _ColumnOffsets(self._sections, [column], whole=False) for column in self.columns}
 
     def placement(self) -> Placement | None:
-        """Rows that need converting or checking have none, as that is better done once, into the cache."""
+        """None if the rows need converting or checking, which is better done once, into the cache."""
         checked = any(
             array.crc is not None and 0 < section.rows * self.layout.row_bytes <= _CHECKED_BYTES
             for section in self._sections
@@ -128,7 +128,7 @@ class ArrayReader(Reader):
             try:
                 parts = {key: next(stream) for key, stream in streams.items()}
             except ChecksumError as error:
-                self._doubts[section] = str(error)  # or `take` would hand out the same bytes unchecked
+                self._unverified[section] = str(error)  # or `take` would hand out the same bytes unchecked
                 raise DataError(str(error)) from None
             rows = {}
             for column, (array, field) in zip(self.columns, sources, strict=True):
@@ -155,7 +155,7 @@ class ArrayReader(Reader):
         return taken
 
     def _take_converting(
-        self, places: _Places, sections: np.ndarray, within: np.ndarray, taken: Rows
+        self, places: _ColumnOffsets, sections: np.ndarray, within: np.ndarray, taken: Rows
     ) -> None:
         kinds = places.kinds[sections]
         for kind in np.unique(kinds):
@@ -196,15 +196,15 @@ class ArrayReader(Reader):
         if len(rows) and rows.view(np.uint64).max() >= self.layout.rows:  # so negative ones are caught too
             raise IndexError("A row number lies outside the dataset.")
         sections = self.layout.section_of(rows)
-        if self._doubts:
+        if self._unverified:
             self._confirm(sorted(set(sections.tolist())))
         return sections, rows - self.layout.section_starts[sections]
 
     def _confirm(self, sections: Sequence[int]) -> None:
         for section in sections:
-            if section not in self._doubts:
+            if section not in self._unverified:
                 continue
-            if problem := self._doubts.get(section):
+            if problem := self._unverified.get(section):
                 raise DataError(problem)
             for shard in self._sections[section].shards:
                 real = self._describe(shard.entry, self._context)
@@ -213,8 +213,8 @@ class ArrayReader(Reader):
                         f"Shard {shard.entry.path!r} is not what its manifest says. "
                         "Run `batchwire index` again."
                     )
-            if self._doubts.get(section) is None:
-                self._doubts.pop(section, None)
+            if self._unverified.get(section) is None:
+                self._unverified.pop(section, None)
 
     def _bad_text(self, rows: Rows) -> dict[int, str]:
         return {

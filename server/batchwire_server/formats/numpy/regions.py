@@ -1,4 +1,4 @@
-"""Reading single rows, or regions of them, that lie at known offsets of files."""
+"""Reading a region of each row, such as a crop, without reading the rest of the row."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class RegionReader:
         offsets: np.ndarray,
         starts: np.ndarray,
     ) -> np.ndarray:
-        """`offsets` are those of whole rows, and `starts` each one's corner."""
+        """Read one region of each row. `offsets` say where the rows start, and `starts` are the corners."""
         rows, shape, inner = len(offsets), self._shape, self._axis + 1
         if (
             starts.shape != (rows, len(shape))

@@ -25,7 +25,7 @@ class ArraySet:
 
     shards: tuple[Shard, ...]
     arrays: Mapping[str, StoredArray]
-    """All of them, whichever columns were asked for."""
+    """Every array by its name, whichever columns were asked for."""
 
     @property
     def path(self) -> str:
@@ -43,7 +43,7 @@ class ArraySet:
 
     @property
     def schema(self) -> dict[str, Column]:
-        """Equal schemas are usually the same object. Do not change it."""
+        """The columns by name. Shards share this object, so it must not be changed."""
         return _schema(tuple((name, a.header.dtype, a.row_shape) for name, a in self.arrays.items()))
 
     def source(self, column: str) -> tuple[StoredArray, str | None]:
@@ -66,7 +66,7 @@ def _schema(arrays: tuple[tuple[str, np.dtype, tuple[int, ...]], ...]) -> dict[s
 
 
 def check_rows(array: StoredArray) -> None:
-    """The array must have a row axis, and rows within the limits."""
+    """Refuse an array that has no row axis, or whose rows are beyond the limits."""
     if not array.header.shape:
         raise DataError(
             f"{array.where} holds a single value (it is 0-d), so it has no rows. Save it with a first axis, "

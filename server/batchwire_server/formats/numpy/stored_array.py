@@ -32,13 +32,13 @@ class StoredArray:
 
     file: File
     where: str
-    """Starts a sentence, as in "Shard 'a.npy'"."""
+    """The subject of error messages, such as "Shard 'a.npy'"."""
     header: NpyHeader
     offset: int = 0
     """Where its header, or its deflate stream, begins in the file."""
     deflated_bytes: int | None = None
     crc: int | None = None
-    """Of the header and the data together."""
+    """The CRC-32 of the header and the data together, for a member of an .npz."""
 
     @property
     def rows(self) -> int:
@@ -153,7 +153,7 @@ class ArrayBytes:
         return data
 
     def copy(self, length: int, write: Callable[[memoryview], object] = len) -> None:
-        """Pass over some bytes, a little at a time."""
+        """Read `length` bytes in small pieces, and give them to `write`. By default they are dropped."""
         for at in range(0, length, _FETCH_BYTES):
             write(self.read(min(_FETCH_BYTES, length - at)).data)
 

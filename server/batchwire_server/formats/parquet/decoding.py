@@ -15,7 +15,7 @@ from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED
 from batchwire_server.formats.row_groups import arrays
 from batchwire_server.formats.row_groups.arrays import Arrays
-from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, blaming
+from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, wrap_errors
 from batchwire_server.storage import Entry, Storage
 
 _TRIAL_ROWS = 64
@@ -66,12 +66,12 @@ class RowGroupDecoder:
             yield from self._parts(self._names, part_bytes)
         except PYARROW_ERRORS:
             for name in self._names:  # pyarrow does not say which column is at fault
-                with blaming("parquet", self._entry.path, name):
+                with wrap_errors("parquet", self._entry.path, name):
                     if len(self._names) == 1:
                         raise
                     for _ in self._parts([name], part_bytes):
                         pass
-            with blaming("parquet", self._entry.path):
+            with wrap_errors("parquet", self._entry.path):
                 raise
 
     def _parts(self, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:

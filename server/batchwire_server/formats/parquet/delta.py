@@ -143,7 +143,7 @@ class DeltaLog:
                     context.progress.advance(0)
 
         context.progress.begin("reading the table's log", len(files) + len(sidecars))
-        context.storage.each(
+        context.storage.parallel_map(
             copy, [*files, *sidecars], context.progress, remote=not self._root.startswith("/")
         )
 

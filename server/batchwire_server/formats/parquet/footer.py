@@ -16,7 +16,7 @@ from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.class_labels import class_header
-from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, blaming, group_header
+from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, group_header, wrap_errors
 from batchwire_server.storage import Entry
 
 _TAIL_BYTES = 64 * KIB  # holds most footers, so that one read is enough
@@ -119,7 +119,7 @@ def load(entry: Entry, context: OpenContext) -> Footer:
     limits.enforce(length, limits.PARQUET_FOOTER_BYTES, f"Bytes in the footer of {path!r}", advice)
     if length > len(tail):
         tail = storage.read(entry.file, size - length, length - len(tail)).tobytes() + tail
-    with blaming("parquet", path):
+    with wrap_errors("parquet", path):
         parser = pq.ParquetReader()
         try:
             parser.open(pa.BufferReader(tail), pre_buffer=False)
@@ -137,7 +137,7 @@ def load(entry: Entry, context: OpenContext) -> Footer:
 
 def describe(entry: Entry, context: OpenContext) -> Shard:
     footer = load(entry, context)
-    with blaming("parquet", entry.path):
+    with wrap_errors("parquet", entry.path):
         record = tokenized.Record.among(footer.metadata.metadata)
         return Shard(entry, _summary(footer) | (record.header() if record else {}), footer.content_hash)
 

@@ -15,7 +15,7 @@ from batchwire_server.formats.parquet.footer import Footer
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.arrays import Arrays
-from batchwire_server.formats.row_groups.header import blaming
+from batchwire_server.formats.row_groups.header import wrap_errors
 from batchwire_server.formats.row_groups.reading import RowGroupReader
 
 
@@ -54,7 +54,7 @@ class ParquetReader(RowGroupReader):
         found = self._footer(shard)
         unlike_stored = {*known, *(path[0] for path in self.renumbering(shard))}
         stored = [c for c in self.columns if c.name not in unlike_stored and not types.children(c.arrow_type)]
-        with blaming("parquet", self.shards[shard].entry.path):
+        with wrap_errors("parquet", self.shards[shard].entry.path):
             bounds = {column.name: statistics.of_chunk(found, group, column) for column in stored}
         yield {**known, **bounds}
 

@@ -1,7 +1,7 @@
 """MXNet RecordIO, on the `indexed` base: the formats `recordio`, `insightface` and `recordio-raw`.
 
-`framing` says how records lie in a file, and `index` reads the .idx beside it. `describing` uses both to
-choose the rows, and stores what it learns as a `header`. `reading` turns records into columns.
+`framing` says how records lie in a file, and `index` reads the .idx beside it. `describing` uses both, and
+`insightface`, to choose the rows, and stores what it learns as a `header`. `reading` makes the columns.
 """
 
 from collections.abc import Sequence

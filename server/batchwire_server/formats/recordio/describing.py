@@ -35,12 +35,14 @@ _HASHED_BYTES = 4 * KIB
 
 
 class _Sample(NamedTuple):
+    """What the first bytes of one sampled record show."""
+
     offset: int
     room: int
     size: int
-    """In the file. For a record of several parts, its room stands in."""
+    """Its bytes in the file. For a record of several parts, this is its room."""
     labels: int | None
-    """None if it cannot start with an IRHeader."""
+    """The label count in its IRHeader, or None if it is too short to have one."""
     split: bool
     fault: str
 
@@ -51,7 +53,7 @@ def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
     index_file, sure = find_index(entry, context)
     index = read_index(index_file, context) if index_file else None
     if index_file and index:
-        offsets = _listed(index, index_file, file, start)
+        offsets = _indexed_offsets(index, index_file, file, start)
         notes = _repeats(index, len(offsets))
     else:
         offsets, notes = framing.scan(storage, file, context.progress), [] if sure else ["unsure"]
@@ -61,11 +63,11 @@ def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
     if index_file:
         _check_agreement(storage, samples, index_file, file, start)
     gaps = any(sample.size < sample.room for sample in samples if not sample.fault)
-    if index and _leaves_out(storage, file, index, offsets, room):
+    if index and _has_unlisted_records(storage, file, index, offsets, room):
         notes.append(UNLISTED)
 
     if format != RAW:
-        images = find_images(context, file, offsets, room, index, told=format == INSIGHTFACE)
+        images = find_images(context, file, offsets, room, index, forced=format == INSIGHTFACE)
         format = RECORDIO if images is None else INSIGHTFACE
         if images is not None:
             offsets, room = offsets[images], room[images]
@@ -83,7 +85,7 @@ def describe(entry: Entry, format: str, context: OpenContext) -> Shard:
     return Shard(entry, header.to_json(), content_hash, (index_file,) if index_file else ())
 
 
-def _listed(index: Index, index_file: File, file: File, start: bytes) -> np.ndarray:
+def _indexed_offsets(index: Index, index_file: File, file: File, start: bytes) -> np.ndarray:
     """The offsets in file order, if records could start at all of them."""
     offsets = _distinct(index.offsets)
     if len(offsets) and offsets[-1] > file.size - FRAME_BYTES:
@@ -94,7 +96,9 @@ def _listed(index: Index, index_file: File, file: File, start: bytes) -> np.ndar
     return offsets
 
 
-def _leaves_out(storage: Storage, file: File, index: Index, offsets: np.ndarray, room: np.ndarray) -> bool:
+def _has_unlisted_records(
+    storage: Storage, file: File, index: Index, offsets: np.ndarray, room: np.ndarray
+) -> bool:
     """Whether the file is seen to hold a record that its index does not list.
 
     Only reading every record's length could prove that it holds none. So in a large file the likeliest
@@ -109,18 +113,18 @@ def _leaves_out(storage: Storage, file: File, index: Index, offsets: np.ndarray,
     if not whole and len(rows) > _SUSPECTS:
         roomiest = room.argpartition(-_SUSPECTS)[-_SUSPECTS:]
         before_holes = offsets.searchsorted(index.offsets[holes[:_SUSPECTS]])
-        rows = _distinct(np.concatenate([_spread(len(rows)), roomiest, before_holes]))
+        rows = _distinct(np.concatenate([_evenly_spaced(len(rows)), roomiest, before_holes]))
     if whole:
         words = storage.read(file, 0, file.size & ~3).view("<u4")[offsets // 4 + 1]
     else:
         places = RecordPlaces([file], np.zeros_like(rows), offsets[rows], room[rows])
         words = fetch(storage, places, np.full(len(rows), FRAME_BYTES))[0].view("<u4")[1::2]
     unfilled = rows[framing.framed(words.astype(np.int64)) != room[rows]].tolist()
-    return any(framing.has_follower(storage, file, int(offsets[row]), int(room[row])) for row in unfilled)
+    return any(framing.has_next_record(storage, file, int(offsets[row]), int(room[row])) for row in unfilled)
 
 
-def _spread(count: int) -> np.ndarray:
-    """The first of so many, the last, and a few between them."""
+def _evenly_spaced(count: int) -> np.ndarray:
+    """A few of the numbers below `count`: the first, the last, and some between them."""
     some = min(count, _SAMPLES)
     return np.arange(some) * (count - 1) // max(some - 1, 1)
 
@@ -138,7 +142,7 @@ def _distinct(numbers: np.ndarray) -> np.ndarray:
 
 
 def _sample(storage: Storage, file: File, offsets: np.ndarray, room: np.ndarray) -> list[_Sample]:
-    rows = _spread(len(offsets))
+    rows = _evenly_spaced(len(offsets))
     places = RecordPlaces([file], np.zeros_like(rows), offsets[rows], room[rows])
     spans = np.minimum(places.rooms, FRAME_BYTES + 4)
     buffer, starts = fetch(storage, places, spans)
@@ -160,7 +164,7 @@ def _sample(storage: Storage, file: File, offsets: np.ndarray, room: np.ndarray)
 def _check_agreement(
     storage: Storage, samples: list[_Sample], index_file: File, file: File, start: bytes
 ) -> None:
-    """A bad record or two is left to `on_error`. More than that is a stale index, or another file's."""
+    """Refuse an index that is stale or another file's. A bad record or two is left to `on_error`."""
     bad = [sample for sample in samples if sample.fault]
     if len(bad) > min(2, len(samples) // 2):
         raise _mismatch(index_file, file, start, bad[0].offset, bad[0].fault)

@@ -27,7 +27,7 @@ KIND_SHIFT, LENGTH_MASK = 29, (1 << 29) - 1
 WHOLE, FIRST, MIDDLE, LAST = range(4)
 
 HEADER_BYTES = 24
-"""Of the IRHeader that starts a record: u32 label count, f32 label, u64 id, u64 id2. More labels follow."""
+"""The size of a record's IRHeader: u32 label count, f32 label, u64 id, u64 id2. More labels may follow."""
 
 
 _SCAN_BYTES = 16 * limits.MIB
@@ -69,7 +69,7 @@ def read_heads(storage: Storage, places: RecordPlaces, length: int) -> FetchedRe
 
 
 def read_records(storage: Storage, places: RecordPlaces, spans: np.ndarray) -> FetchedRecords:
-    """`spans` are guesses at the records' sizes, within their rooms. A guess too small costs another read."""
+    """Read whole records. `spans` guess their sizes, and a guess that is too small costs another read."""
     buffer, starts = fetch(storage, places, spans)
     words = buffer.view("<u4")
     lengths = words[starts // 4 + 1].astype(np.int64)
@@ -126,7 +126,7 @@ def read_record(storage: Storage, file: File, offset: int, room: int, fetched: n
         record += MAGIC_BYTES
 
 
-def has_follower(storage: Storage, file: File, offset: int, room: int) -> bool:
+def has_next_record(storage: Storage, file: File, offset: int, room: int) -> bool:
     """Whether a sound record lies here, and another starts after it within the same room."""
     return any(at and kind in (WHOLE, FIRST) for at, kind, _ in _parts(storage, file, offset, room))
 

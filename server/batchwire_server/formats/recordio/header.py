@@ -18,22 +18,22 @@ RECORDIO, INSIGHTFACE, RAW = "recordio", "insightface", "recordio-raw"
 class RecordHeader:
     format: str
     offsets: np.ndarray
-    """Of the rows' records, ascending."""
+    """Where each row's record starts, in ascending order."""
     labels: int
-    """How many follow the first row's IRHeader. 0 means a scalar."""
+    """The number of labels after the first row's IRHeader. 0 means that the label is a scalar."""
     record_bytes: int
-    """Of all the rows together: an estimate, if the file holds other records too."""
+    """The bytes of all the rows. It is an estimate if the file holds other records too."""
     reach: int
     """How much to read at most for a record of unknown length. A multiple of 4."""
     notes: list[str]
-    """The kinds of oddity that opening found."""
+    """The oddities that opening found: keys of `describing.NOTES`, or `describing.UNLISTED`."""
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"rows": len(self.offsets), "offsets": pack_offsets(self.offsets // 4)}
 
     @staticmethod
     def of(shard: Shard) -> "RecordHeader":
-        """Checks all of it, since it may come from a damaged manifest."""
+        """Parse a shard's header and check every item, since it may come from a damaged manifest."""
         stored, size = shard.header, shard.entry.file.size
         try:
             rows, labels, record_bytes, reach = (

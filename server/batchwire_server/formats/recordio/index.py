@@ -16,7 +16,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.storage import Entry, File
-from batchwire_server.storage.streams import read_reporting
+from batchwire_server.storage.streams import read_with_progress
 
 NO_KEY = -1
 
@@ -25,7 +25,7 @@ _NUMBER = re.compile(r"\+?[0-9]{1,18}")
 
 
 class Index(NamedTuple):
-    """In the order of the lines."""
+    """The contents of an .idx, in the order of its lines."""
 
     keys: np.ndarray
     """`NO_KEY` where a key is anything but a count, such as a name."""
@@ -48,7 +48,7 @@ def find_index(entry: Entry, context: OpenContext) -> tuple[File | None, bool]:
 
 def read_index(file: File, context: OpenContext) -> Index:
     limits.enforce(file.size, limits.INDEX_BYTES, f"Bytes in {file.uri!r}", "Split its .rec into shards.")
-    text = read_reporting(context.storage, file, 0, file.size, context.progress).tobytes()
+    text = read_with_progress(context.storage, file, 0, file.size, context.progress).tobytes()
     if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's > writes
         text = text.decode("utf-16", "replace").encode()
     text = text.removeprefix(codecs.BOM_UTF8)
@@ -56,7 +56,7 @@ def read_index(file: File, context: OpenContext) -> Index:
 
 
 def _parse_plain(text: bytes, progress: Progress) -> Index | None:
-    """Millions of lines a second, if they hold two counts each and nothing else."""
+    """Parse quickly with pyarrow. None unless the text is long, and each line is just two integers."""
     if len(text) < 16 * limits.KIB or text.translate(None, b"0123456789\t \r\n"):
         return None
     from pyarrow import csv

@@ -35,9 +35,9 @@ def find_images(
     rooms: np.ndarray,
     index: Index | None,
     *,
-    told: bool,
+    forced: bool,
 ) -> np.ndarray | None:
-    """Which records are images. None if the file is not InsightFace's, unless we were `told` that it is."""
+    """Which records are images. None if the file is not InsightFace's, unless that format is `forced`."""
 
     def heads(rows: np.ndarray) -> np.ndarray:
         found = np.zeros((len(rows), _RANGE_BYTES), np.uint8)
@@ -58,7 +58,7 @@ def find_images(
         zero = heads(np.flatnonzero(rooms == _RANGE_BYTES))
         zero = zero[zero["id"] == 0]
     first_identities = zero["range"][_is_range(zero), 0].tolist()
-    if not first_identities and not told:
+    if not first_identities and not forced:
         return None
 
     bound = int(first_identities[0]) if first_identities else 0
@@ -69,7 +69,7 @@ def find_images(
     suspects[-1:] = True
     images = ~suspects
     images[suspects] = ~_is_empty(heads(np.flatnonzero(suspects)))
-    if told:
+    if forced:
         return images
 
     # An ordinary file may hold such a record by chance, but hardly one that also counts its images.

@@ -1,4 +1,4 @@
-"""Records as rows."""
+"""Turns RecordIO records into the columns `data`, `label` and `id`."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ from batchwire_server.formats.recordio.framing import (
     HEADER_BYTES,
     FetchedRecords,
     framed,
-    has_follower,
+    has_next_record,
     read_heads,
     read_records,
 )
@@ -104,21 +104,21 @@ class RecordioReader(IndexedReader):
         return {column.name: columns[column.name] for column in self.columns}
 
     def _check_gaps(self, places: RecordPlaces, records: FetchedRecords) -> None:
-        """For those that opening did not see. A row was lost, so no filler makes up for it."""
+        """Refuse a record that the .idx leaves out and opening missed. No filler makes up for a lost row."""
         for place in np.flatnonzero(framed(records.lengths) != places.rooms).tolist():
             file = places.files[places.numbers[place]]
-            if has_follower(self.storage, file, int(places.offsets[place]), int(places.rooms[place])):
+            if has_next_record(self.storage, file, int(places.offsets[place]), int(places.rooms[place])):
                 raise DataError(f"{file.uri!r} {_PARTIAL} {how_to_accept('partial_index')}")
 
     def _read_heads(self, places: RecordPlaces) -> FetchedRecords | None:
-        """Knowing each payload's exact place first, we can read it straight into its column."""
+        """Read only the records' headers, so that each payload can then be read straight into its column."""
         if self.format == RAW:
             return read_heads(self.storage, places, 0)
         heads = read_heads(self.storage, places, HEADER_BYTES + 4 * self._labels)
         return heads if heads and heads.buffer.view("<u4")[heads.starts // 4].max() <= self._labels else None
 
     def _decode_headers(self, records: FetchedRecords, causes: dict[int, str]) -> tuple[Rows, np.ndarray]:
-        """`label` and `id`, and where each payload starts. Of no use if `causes` is not empty afterwards."""
+        """The columns `label` and `id`, and where each payload starts. Bad rows go into `causes`."""
         buffer, starts, lengths, _ = records
         words, firsts = buffer.view("<u4"), starts // 4
         counts = words.take(firsts, mode="clip").astype(np.int64)

@@ -2,5 +2,6 @@
 
 A format describes each file with `header.group_header`, and subclasses `reading.RowGroupReader` to decode
 one group. The base finds one schema for all the shards (`schema`, `types`), adds the columns that Hive
-folders name (`partitions`), and converts what is decoded to that schema (`arrays`).
+folders name (`partitions`), converts what is decoded to that schema (`arrays`), and numbers Hugging Face's
+classes (`class_labels`).
 """

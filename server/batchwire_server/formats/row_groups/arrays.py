@@ -92,7 +92,7 @@ def expanded_bytes(array: pa.Array) -> int:
 
 
 def _viewed_bytes(views: pa.Array) -> int:
-    """Any number of views may share their bytes. Each takes four words, and starts with its length."""
+    """The size of string views once expanded. Each view takes four words, and starts with its length."""
     if not len(views):
         return 0
     lengths = np.frombuffer(views.buffers()[1], np.int32, 4 * len(views), 16 * views.offset)[::4]
@@ -100,14 +100,14 @@ def _viewed_bytes(views: pa.Array) -> int:
 
 
 def check_text(array: pa.Array) -> None:
-    """pyarrow hands over a string column's bytes without checking that they are UTF-8."""
+    """Raise unless the strings are UTF-8, which pyarrow does not check when it decodes them."""
     for leaf in leaves(array):
         if t.is_string(leaf.type) or t.is_large_string(leaf.type):
             leaf.validate(full=True)
 
 
 def check_int96(in_ns: pa.Array, in_ms: pa.Array) -> None:
-    """Nanoseconds wrap silently, and milliseconds cannot, so the two readings agree only if all is well."""
+    """Raise if an INT96 timestamp has overflowed. That is silent in nanoseconds, but not possible in ms."""
     for fine, coarse in zip(leaves(in_ns), leaves(in_ms), strict=True):
         if t.is_timestamp(fine.type) and fine.type != coarse.type:
             ns, ms = (leaf.view(pa.int64()).fill_null(0).to_numpy() for leaf in (fine, coarse))
@@ -120,7 +120,7 @@ def check_int96(in_ns: pa.Array, in_ms: pa.Array) -> None:
 
 
 def cut(part: Arrays, part_bytes: int, path: str) -> Iterator[Arrays]:
-    """Halve until the pieces fit. They are copies, so that keeping one does not keep all."""
+    """Halve some rows until each piece fits. The pieces are copies, so keeping one does not keep all."""
     rows, size = len(next(iter(part.values()))), sum(map(expanded_bytes, part.values()))
     if rows == 1 or size <= part_bytes:
         limits.enforce(

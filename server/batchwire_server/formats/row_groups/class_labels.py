@@ -1,6 +1,6 @@
 """Hugging Face's `ClassLabel` columns, whose names each shard keeps in its schema's metadata.
 
-Shards must agree on the numbering, unless the dataset fixes `classes`. Stored numbers are then changed as
+Shards must agree on the numbering, unless the dataset fixes `classes`. Numberings numbers are then changed as
 they are decoded, so that filters, splits and weights see only the new ones.
 """
 
@@ -23,14 +23,14 @@ from batchwire_server.formats.reader import CLASS_NAMES, OpenContext, Shard
 from batchwire_server.formats.rescanning import rescanned
 from batchwire_server.formats.row_groups.header import deflated, inflated
 
-Stored = dict[FieldPath, Numbering]
+Numberings = dict[FieldPath, Numbering]
 """One shard's numberings."""
 Tables = dict[FieldPath, np.ndarray]
 """For each of a shard's fields whose numbers change, the new number of each stored one."""
 
 
 def class_header(schema: pa.Schema) -> dict[str, str]:
-    """The item that a shard's header gets. Its text is empty if the shard has no `ClassLabel`."""
+    """The header item that names a shard's classes. Its text is empty if the shard has no `ClassLabel`."""
     metadata = (schema.metadata or {}).get(b"huggingface", b"")
     if b"ClassLabel" not in metadata:
         return {CLASS_NAMES: ""}
@@ -42,7 +42,7 @@ def class_header(schema: pa.Schema) -> dict[str, str]:
 
 
 def _labels_in(feature: Any, kind: pa.DataType, path: FieldPath) -> Iterator[tuple[FieldPath, list[str]]]:
-    """Only where the file has integers, since metadata outlives a column that is dropped or cast."""
+    """Each `ClassLabel` field and its names. Only integers count, as metadata outlives a cast."""
     while is_any_list(kind) or pa.types.is_dictionary(kind):
         kind = kind.value_type
     if isinstance(feature, list):
@@ -61,13 +61,13 @@ def _labels_in(feature: Any, kind: pa.DataType, path: FieldPath) -> Iterator[tup
 
 
 @functools.lru_cache(16)
-def _parsed(text: str) -> Stored:
+def _parsed(text: str) -> Numberings:
     found = json.loads(inflated(text)) if text else ()
     return {tuple(map(str, path)): tuple(map(str, names)) for path, names in found}
 
 
 class ClassLabels:
-    """The numberings of some shards, and how to make the dataset's of each."""
+    """Checks that the shards number their classes alike, or maps their numbers to those of `classes`."""
 
     def __init__(
         self,
@@ -155,7 +155,7 @@ def _texts(format: Format, shards: Sequence[Shard], context: OpenContext) -> lis
 
 
 def _fields_to_fix(by_field: Mapping[FieldPath, dict[str, Numbering]], classes: Numbering) -> list[FieldPath]:
-    """Those that have just these classes, or failing that, those that have no others."""
+    """The fields that `classes` applies to: those with exactly these classes, or else with no others."""
     given = set(classes)
     held = {path: set[str]().union(*stored.values()) for path, stored in by_field.items()}
     fixed = [path for path in held if held[path] == given] or [path for path in held if held[path] <= given]
@@ -169,7 +169,7 @@ def _fields_to_fix(by_field: Mapping[FieldPath, dict[str, Numbering]], classes: 
 
 
 def renumbered(array: pa.Array, fields: Sequence[str], table: np.ndarray) -> pa.Array:
-    """`fields` lead from the array to its labels. Nulls stay, and so do negative numbers: no label."""
+    """Map the labels, which `fields` lead to, through `table`. Nulls and negative numbers stay."""
     kind = array.type
     validity = array.is_valid().buffers()[1] if array.null_count else None
     if is_any_list(kind):

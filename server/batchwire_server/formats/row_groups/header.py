@@ -23,7 +23,7 @@ def without_values(message: str) -> str:
 
 
 @contextmanager
-def blaming(format: str, path: str, column: str | None = None) -> Iterator[None]:
+def wrap_errors(format: str, path: str, column: str | None = None) -> Iterator[None]:
     """Turn pyarrow's errors into ours. A plain `ValueError` is taken for our own, which quotes no cell."""
     try:
         yield

@@ -20,9 +20,12 @@ _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class Partitions:
-    """A key below the source's folder is a column, and so is one in the folders that lead straight to the
-    files of a list. Any other is a column if it tells shards apart; otherwise it is most likely an accident
-    of where the data lies, and is a column only when asked for by name."""
+    """The partition keys of some shards, and each shard's values.
+
+    A key below the source's folder is a column, and so is one in the folders that lead straight to the files
+    of a list. Any other is a column if it tells shards apart. Otherwise it is most likely an accident of
+    where the data lies, and is a column only when asked for by name.
+    """
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = entries
@@ -42,7 +45,7 @@ class Partitions:
                     self.default_keys.append(key)
 
     def values(self, key: str) -> dict[int, pa.Scalar]:
-        """By the number of each shard that has the key. All are of one type."""
+        """A key's values, all of one type, by the number of each shard that has the key."""
         decoded: dict[int, str | None] = {}
         for shard, texts in enumerate(self._texts):
             if key in texts:
@@ -67,7 +70,7 @@ class Partitions:
 
 
 def _pairs(path: str) -> dict[str, str]:
-    """Of a key that comes twice, the deeper folder counts."""
+    """The key=value folders of a path. If a key comes twice, the deeper folder counts."""
     if "=" not in path:
         return {}
     folders = (folder.partition("=") for folder in _folders(path))
@@ -75,13 +78,13 @@ def _pairs(path: str) -> dict[str, str]:
 
 
 def _nearest_keys(path: str) -> set[str]:
-    """Those of the file's folder and the folders above it, up to the first that has none."""
+    """The keys of the file's folder and of those above it, up to the first that has none."""
     folders = itertools.takewhile(lambda folder: "=" in folder, reversed(_folders(path)))
     return {key for folder in folders for key in _pairs(f"{folder}/file")}
 
 
 def _folders(path: str) -> list[str]:
-    """A file is not in a folder that its path leaves again by `..`."""
+    """The folders that a file lies in, without those that its path leaves again by `..`."""
     return posixpath.normpath(path).split("/")[:-1]
 
 

@@ -16,7 +16,7 @@ from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.formats.row_groups import arrays
 from batchwire_server.formats.row_groups.arrays import Arrays
 from batchwire_server.formats.row_groups.class_labels import ClassLabels, Tables, renumbered
-from batchwire_server.formats.row_groups.header import blaming
+from batchwire_server.formats.row_groups.header import wrap_errors
 from batchwire_server.formats.row_groups.schema import UnifiedSchema
 from batchwire_server.storage import Storage
 
@@ -90,7 +90,7 @@ class RowGroupReader(Reader):
         return shard, int(section - self.first_sections[shard])
 
     def _served(self, array: pa.Array, column: Column, path: str, tables: Tables) -> Values:
-        with blaming(self.format, path, column.name):
+        with wrap_errors(self.format, path, column.name):
             array = arrays.conform(array, column.arrow_type)
             for (name, *fields), table in tables.items():
                 if name == column.name:

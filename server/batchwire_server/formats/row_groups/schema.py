@@ -17,19 +17,19 @@ from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, schema_fr
 from batchwire_server.formats.row_groups.partitions import Partitions, logged_values
 
 
-class _Stored(NamedTuple):
-    """How some shards hold a column."""
+class _StoredType(NamedTuple):
+    """The type in which some shards store a column, and whether it has nulls there."""
 
     type: pa.DataType
     nulls: str
     """A letter, as in a header's `nulls`, or [e]mpty for shards with no rows."""
 
 
-Holders = dict[_Stored, int]
-"""Each way in which a column is held, with a shard that holds it so."""
+StoredTypes = dict[_StoredType, int]
+"""Each type in which a column is stored, with the number of a shard that stores it so."""
 
 
-class _Variant:
+class _SchemaGroup:
     """The shards that share a schema and a pattern of nulls. Thousands of shards make only a few."""
 
     def __init__(self, stored: pa.Schema, nulls: str, table: pa.Schema | None) -> None:
@@ -40,7 +40,7 @@ class _Variant:
     def names(self) -> list[str]:
         return (self.stored if self.table is None else self.table).names
 
-    def find(self, name: str, path: str) -> _Stored | None:
+    def find(self, name: str, path: str) -> _StoredType | None:
         places = self.stored.get_all_field_indices(name)
         if not places or (self.table is not None and name not in self.table.names):
             return None
@@ -56,7 +56,7 @@ class _Variant:
         kind = types.declared(field)
         if self.table is not None and not is_tensor(kind):
             kind = self.table.field(name).type
-        return _Stored(kind, self.nulls[places[0]])
+        return _StoredType(kind, self.nulls[places[0]])
 
 
 class UnifiedSchema:
@@ -67,17 +67,17 @@ class UnifiedSchema:
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self._shards, self._context = shards, context
-        self._variants = _variants(shards)
+        self._schema_groups = _schema_groups(shards)
         self._partitions = Partitions([shard.entry for shard in shards])
         self.constants: list[dict[str, pa.Scalar]] = [{} for _ in shards]
         """Each shard's partition values, and its nulls for columns that it lacks. Where the file stores a
         key too, the file counts."""
         self.stored: list[pa.Schema] = [None] * len(shards)
-        for variant in self._variants:
-            for shard in variant.shards:
-                self.stored[shard] = variant.stored
+        for group in self._schema_groups:
+            for shard in group.shards:
+                self.stored[shard] = group.stored
 
-        in_files = [name for variant in self._variants for name in variant.names]
+        in_files = [name for group in self._schema_groups for name in group.names]
         known = dict.fromkeys([*in_files, *self._partitions.keys])
         names = context.columns or list(dict.fromkeys([*in_files, *self._partitions.default_keys]))
         for name in names:
@@ -91,8 +91,8 @@ class UnifiedSchema:
         flat = {
             f"Column {field.name!r} holds Ray tensors whose pickled shape cannot be read. Its rows "
             f"are flat: give them their shape in a Map, or in the trainer."
-            for variant in self._variants
-            for field in variant.stored
+            for group in self._schema_groups
+            for field in group.stored
             if types.loses_shape(field) and field.name in names
         }
         self.warnings = sorted(flat)
@@ -110,7 +110,7 @@ class UnifiedSchema:
         return self._shards[shard].entry.path
 
     def _column(self, name: str) -> Column:
-        found = self._holders(name)
+        found = self._stored_types(name)
         kind = self._unified(name, found)
         if (
             is_json(kind)
@@ -130,19 +130,19 @@ class UnifiedSchema:
         counted = bool(dense) or not types.children(kind)
         return Column(name, Kind.ARROW, arrow_type=kind, has_nulls=counted and bool(nulls & {"s", "a"}))
 
-    def _holders(self, name: str) -> Holders:
-        found: Holders = {}
+    def _stored_types(self, name: str) -> StoredTypes:
+        found: StoredTypes = {}
         lacking = []
         values = self._partitions.values(name) if name in self._partitions.keys else {}
         nulls_allowed = self.schemaless or self._context.null_missing
-        for variant in self._variants:
-            if stored := variant.find(name, self._path(variant.shards[0])):
-                found.setdefault(stored, variant.shards[0])
+        for group in self._schema_groups:
+            if stored := group.find(name, self._path(group.shards[0])):
+                found.setdefault(stored, group.shards[0])
                 continue
-            for shard in variant.shards:
-                if variant.table is not None and name in variant.table.names:  # a partition, or added since
-                    logged = logged_values(self._shards[shard].header["partition"], variant.table)
-                    value = logged.get(name, pa.scalar(None, variant.table.field(name).type))
+            for shard in group.shards:
+                if group.table is not None and name in group.table.names:  # a partition, or added since
+                    logged = logged_values(self._shards[shard].header["partition"], group.table)
+                    value = logged.get(name, pa.scalar(None, group.table.field(name).type))
                 elif shard in values or nulls_allowed:
                     value = values.get(shard, pa.scalar(None))
                 else:
@@ -150,7 +150,7 @@ class UnifiedSchema:
                     continue
                 self.constants[shard][name] = value
                 nulls = "n" if value.is_valid else "a" if any(self._shards[shard].header["rows"]) else "e"
-                found.setdefault(_Stored(value.type, nulls), shard)
+                found.setdefault(_StoredType(value.type, nulls), shard)
         if lacking:
             raise DataError(
                 f"Shard {self._path(min(lacking))!r} has no column {name!r}, but "
@@ -159,20 +159,20 @@ class UnifiedSchema:
             )
         return found
 
-    def _unified(self, name: str, found: Holders) -> pa.DataType:
+    def _unified(self, name: str, found: StoredTypes) -> pa.DataType:
         # A writer has to guess the type of a column with no values, so that guess binds nobody.
         binding = [s for s in found if s.nulls != "e" and (s.nulls != "a" or types.children(s.type))]
         first, *waiting = binding or found
         kind, loosely = first.type, name in self._context.cast
         while waiting:  # two types may fit only once a third has widened them
-            misfits = []
+            incompatible = []
             for stored in waiting:
                 if (wider := types.common(kind, stored.type, loosely=loosely)) is not None:
                     kind = wider
                 elif binding:
-                    misfits.append(stored)
-            if len(misfits) == len(waiting):
-                odd = misfits[0]
+                    incompatible.append(stored)
+            if len(incompatible) == len(waiting):
+                odd = incompatible[0]
                 other = next((s for s in binding if types.common(s.type, odd.type) is None), first)
                 numbers = types.common(odd.type, other.type, loosely=True) == pa.float64()
                 advice = f"Add ops.Cast({name!r}, 'float64'), rewrite" if numbers else "Rewrite"
@@ -181,13 +181,13 @@ class UnifiedSchema:
                     f"{self._path(found[other])!r} stores it as {other.type}, and neither type holds the "
                     f"other exactly. {advice} one of them, or leave {name!r} out of `columns`."
                 )
-            waiting = misfits
+            waiting = incompatible
         return kind
 
 
-def _variants(shards: Sequence[Shard]) -> list[_Variant]:
+def _schema_groups(shards: Sequence[Shard]) -> list[_SchemaGroup]:
     schemas: dict[str, pa.Schema] = {}
-    variants: dict[tuple[str, str, str], _Variant] = {}
+    groups: dict[tuple[str, str, str], _SchemaGroup] = {}
     for number, shard in enumerate(shards):
         try:
             text, nulls, rows, size = (shard.header[key] for key in ("schema", "nulls", "rows", "bytes"))
@@ -208,7 +208,7 @@ def _variants(shards: Sequence[Shard]) -> list[_Variant]:
                 "Run `batchwire index` again."
             ) from error
         key = text, nulls if any(rows) else "e" * len(nulls), table
-        if key not in variants:
-            variants[key] = _Variant(schemas[text], key[1], schemas.get(table))
-        variants[key].shards.append(number)
-    return list(variants.values())
+        if key not in groups:
+            groups[key] = _SchemaGroup(schemas[text], key[1], schemas.get(table))
+        groups[key].shards.append(number)
+    return list(groups.values())

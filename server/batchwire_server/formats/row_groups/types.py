@@ -56,7 +56,7 @@ def has_struct(kind: pa.DataType) -> bool:
 
 
 def all_names(schema: pa.Schema) -> list[str]:
-    """Of its fields at every depth. Raises `UnicodeDecodeError` for one that is not UTF-8."""
+    """The names of the fields at every depth. Raises `UnicodeDecodeError` for one that is not UTF-8."""
     return [field.name for level in _levels(list(schema)) for field in level]
 
 
@@ -131,7 +131,7 @@ def _is_ray_tensor(field: pa.Field) -> bool:
 
 
 def _ray_shape(field: pa.Field) -> list[int] | None:
-    """Some releases pickle it. Such a pickle's opcodes are only listed, and never run."""
+    """A Ray tensor's shape. Some releases pickle it, and such a pickle's opcodes are listed, never run."""
     recorded = field.metadata.get(b"ARROW:extension:metadata", b"")
     try:
         if recorded.startswith(b"["):

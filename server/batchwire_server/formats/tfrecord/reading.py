@@ -1,4 +1,4 @@
-"""Examples as rows."""
+"""Turns tf.train.Example records into rows, with a column for each feature."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -76,7 +76,7 @@ class TfrecordReader(ScannedReader):
 
 
 def _values(feature: Any, kind: str, name: str) -> Any:
-    """As a list. Many numbers come as an array, since a list takes 40 bytes for each, and the GIL."""
+    """A feature's values as a list, or as an array if they are many: a list takes 40 bytes for each."""
     stored = getattr(feature, kind).value
     if len(stored) <= _LISTED_AT_ONCE or kind not in _NUMBERS:
         return stored[:]

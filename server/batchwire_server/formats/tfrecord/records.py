@@ -22,7 +22,7 @@ def _checksum(data: bytes) -> int:
 
 
 def length_in(head: bytes) -> int | None:
-    """That of the record which starts so. None unless its checksum is right."""
+    """The length of the record that starts with these bytes, or None if their checksum is wrong."""
     if len(head) < HEAD.size:
         return None
     length, checksum = HEAD.unpack_from(head)
@@ -50,7 +50,7 @@ def features_in(rest: bytes) -> Any:
 
 @functools.cache
 def _example_class() -> Any:
-    """It has a pool of its own, so it cannot clash with TensorFlow's."""
+    """The message class of tf.train.Example, in a pool of its own so as not to clash with TensorFlow's."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
     def values(name: str, kind: str) -> str:

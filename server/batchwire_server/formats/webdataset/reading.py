@@ -27,7 +27,7 @@ from batchwire_server.storage.streams import ByteStream
 _TYPES = {KEY: pa.string(), "cls": pa.int64(), "txt": pa.large_string(), "json": pa.large_string()}
 _INTEGER = re.compile(rb"\s*[-+]?[0-9]{1,19}\s*")
 _PASS_BYTES = 128 * MIB
-"""Of a compressed tar that is regrouped, so many bytes of samples are gathered in one pass through it."""
+"""The bytes of samples that are gathered in each pass through a compressed tar that is regrouped."""
 
 
 class WebDatasetReader(ScannedReader):
@@ -37,7 +37,7 @@ class WebDatasetReader(ScannedReader):
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self._pieces: dict[int, Pieces] = {}
-        """By the number of each shard that is regrouped."""
+        """The pieces of each shard that is regrouped, by the shard's number."""
         if context.rules != Rules.V1:
             shards = self._regrouped(rescanned(shards, context, outdated=_is_outdated, describe=describe))
         super().__init__(shards, context)
@@ -138,7 +138,7 @@ def _is_outdated(shard: Shard) -> bool:
 
 
 def _sample(record: memoryview, *, follow_links: bool) -> dict[str, memoryview]:
-    """Its members' data, by extension."""
+    """The data of a sample's members, by extension."""
     sample, keys = {}, set()
     members = tar.members(tar.MemorySource(record), whole=False)
     for member in members:

@@ -21,7 +21,7 @@ _MOST_HOPS = 40  # from link to link, as on Linux
 
 
 def regroup(members: Iterable[Member], progress: Progress) -> dict[str, Any]:
-    """What replaces the header's account of the runs. Raises `BadTar`."""
+    """Group members by key in any order. Returns the header items that this changes. Raises `BadTar`."""
     by_path: dict[bytes, Member] = {}
     targets: dict[Member, Member | None] = {}
     named = []
@@ -55,7 +55,7 @@ def regroup(members: Iterable[Member], progress: Progress) -> dict[str, Any]:
 
 
 def _samples(members: Iterable[Member]) -> list[dict[str, Member]]:
-    """In the order of their first members. A key that comes again with the same extensions starts another."""
+    """The samples, in order. A key that comes again with the same extensions starts another."""
     samples: list[dict[str, Member]] = []
     latest: dict[bytes, dict[str, Member]] = {}
     reused: set[bytes] = set()
@@ -103,12 +103,12 @@ def gather(stream: ByteStream, starts: np.ndarray, lengths: np.ndarray) -> memor
 
 
 class Pieces(NamedTuple):
-    """Those of one regrouped tar."""
+    """Where the pieces of one regrouped tar lie."""
 
     edges: np.ndarray
-    """Among the records, laid end to end."""
+    """Each piece's offset as if the records lay end to end, and then the last one's end."""
     starts: np.ndarray
-    """In the tar."""
+    """Each piece's offset in the tar."""
 
     @staticmethod
     def of(header: dict[str, Any]) -> "Pieces":

@@ -35,7 +35,7 @@ class TarSource(Protocol):
 class Member(NamedTuple):
     key: bytes
     extension: str
-    """Empty if it is of no sample."""
+    """Empty if the member belongs to no sample."""
     first: int
     """Where its first header starts."""
     start: int
@@ -81,9 +81,9 @@ def is_header(block: bytes) -> bool:
 
 
 def members(source: TarSource, *, whole: bool) -> Iterator[Member]:
-    """Its files and links. With `whole`, the source must have an end marker.
+    """A tar's files and links. With `whole`, the source must have an end marker.
 
-    Each comes before its data is passed over, so that one which is too large can be refused uninflated.
+    Each is yielded before its data is skipped, so one that is too large can be refused without inflating it.
     """
     first = source.position
     notes: dict[bytes, bytes] = {}
@@ -151,7 +151,7 @@ def _decimal(digits: bytes) -> int:
 
 
 def _pax_records(data: bytes) -> dict[bytes, bytes]:
-    """Each is "LENGTH name=value" and a newline, where the length counts all of it."""
+    """Parse pax records. Each is "LENGTH name=value" and a newline, where the length counts all of it."""
     records, at = {}, 0
     while at < len(data):
         space = data.find(b" ", at)

@@ -13,13 +13,13 @@ from batchwire_server.storage.files import Entry, is_blob
 from batchwire_server.storage.globs import MOST_HIDDEN, Glob, States, first_wildcard
 from batchwire_server.storage.local import reading as local
 
-_SALVAGE = "lost+found"  # at the top of most volumes, where only root may read it
+_LOST_AND_FOUND = "lost+found"  # at the top of most volumes, where only root may read it
 _REVISION = re.compile(r"/snapshots/[^/]+/")
 _MOST_LINKS = 40
 
 
 def find(source: str, access: Access, progress: Progress, hidden: set[str]) -> list[Entry]:
-    """`source` is absolute. The entries come in no order."""
+    """The files of an absolute path, folder or glob, in no order."""
     parts = [part for part in source.split("/") if part not in ("", ".")]
     fixed = _literal_parts(parts, access)
     root = "/" + "/".join(parts[:fixed])
@@ -42,7 +42,7 @@ def find(source: str, access: Access, progress: Progress, hidden: set[str]) -> l
 def folders(root: str) -> set[str]:
     try:
         with os.scandir(root) as items:
-            return {item.name for item in items if item.name != _SALVAGE and item.is_dir()}
+            return {item.name for item in items if item.name != _LOST_AND_FOUND and item.is_dir()}
     except OSError as error:
         raise local.failure(root, error.errno) from None
 
@@ -84,7 +84,7 @@ def _literal_parts(parts: list[str], access: Access) -> int:
 def _walk(
     root: str, real_root: str, glob: Glob, access: Access, progress: Progress, hidden: set[str]
 ) -> list[Entry]:
-    """Everything under an allowed folder is allowed, so only links need checking."""
+    """List the matches. All under an allowed folder is allowed, so only links are checked."""
     root = root.removesuffix("/") + "/"
     entries: list[Entry] = []
     # A folder's name under the root, its states, and the real paths of the folders that led to it.
@@ -99,7 +99,7 @@ def _walk(
                         limits.enforce(
                             len(entries), limits.SHARDS, f"Files in {root!r}", "Use larger shards."
                         )
-                    if item.name == _SALVAGE or not (after := glob.step(states, item.name)):
+                    if item.name == _LOST_AND_FOUND or not (after := glob.step(states, item.name)):
                         if len(hidden) < MOST_HIDDEN and glob.hides(states, item.name):
                             hidden.add(root + folder + item.name)
                         continue

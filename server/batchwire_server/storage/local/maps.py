@@ -36,8 +36,8 @@ def _most_maps() -> int:
 class FileMaps:
     """The maps of one reader's files, which go when it does. Any thread may call it."""
 
-    def __init__(self, files: Sequence[File], keeper: "MapKeeper") -> None:
-        self.files, self._keeper = files, keeper
+    def __init__(self, files: Sequence[File], manager: "MapManager") -> None:
+        self.files, self._manager = files, manager
         self.table: MapTable | None = None
         self.reserved: set[int] = set()
         """The files that are in that table, or about to be."""
@@ -50,7 +50,7 @@ class FileMaps:
     @property
     def too_many(self) -> bool:
         """Whether its files could never all be mapped at once."""
-        return len(self.files) > self._keeper.most_maps
+        return len(self.files) > self._manager.most_maps
 
     def admit(self, numbers: Sequence[int], blocks: dict[int, int], most_bytes: int) -> bool:
         """Map these files, to read these blocks. False if some file cannot be mapped.
@@ -58,7 +58,7 @@ class FileMaps:
         `blocks` gives bytes by any numbering of the caller's. Once all the server's come to over
         `most_bytes`, the maps used longest ago are let go.
         """
-        return self._keeper.admit(self, numbers, blocks, most_bytes)
+        return self._manager.admit(self, numbers, blocks, most_bytes)
 
     def copy_rows(self, sections: np.ndarray, rows: np.ndarray, out: np.ndarray) -> bool:
         """As `MapTable.copy`. After False the caller must fill all of `out` in another way."""
@@ -69,7 +69,7 @@ class FileMaps:
             outcome = CopyOutcome.UNMAPPED if table is None else table.copy(sections, rows, out)
             if outcome is CopyOutcome.UNMAPPED:  # they were let go under a hold
                 numbers = np.unique(sections[sections[:, 0].searchsorted(rows, "right") - 1, 2])
-                if (table := self._keeper.map_again(self, numbers.tolist())) is not None:
+                if (table := self._manager.map_again(self, numbers.tolist())) is not None:
                     outcome = table.copy(sections, rows, out)
         if outcome is CopyOutcome.COPIED:
             counters.add("local_bytes", out.nbytes)
@@ -86,7 +86,7 @@ class FileMaps:
         page_cache.load(self.files, extents)
 
     def map_into(self, table: MapTable, numbers: Sequence[int]) -> bool:
-        """For the keeper, once it has made room. It stops at the first file that cannot be mapped."""
+        """Map these files once the manager has made room. False at the first that cannot be mapped."""
         with self._mapping:
             for number in numbers:
                 if number in table:
@@ -98,12 +98,12 @@ class FileMaps:
         return True
 
     def drop(self) -> None:
-        """The files are unmapped as soon as the copies under way have ended."""
+        """Let go of all the maps. The files are unmapped as soon as the copies under way have ended."""
         self.reserved, self.blocks, self.nbytes = set(), {}, 0
         self.table = None
 
 
-class MapKeeper:
+class MapManager:
     """Bounds the maps of all readers: their number, the bytes that they add to RSS, and their idle time.
 
     `Storage` owns one. While there are maps, a thread of its own looks for unused ones.
@@ -173,7 +173,7 @@ class MapKeeper:
         maps.drop()
 
     def _start_watching(self) -> bool:
-        """False if the system has no thread to spare."""
+        """Start the thread that drops idle maps, unless it runs. False if the system has none to spare."""
         if not self._watching:
             try:
                 threading.Thread(target=self._watch, name="batchwire-maps", daemon=True).start()
@@ -187,7 +187,7 @@ class MapKeeper:
             time.sleep(UNUSED_S / 6)
 
     def _drop_unused(self) -> bool:
-        """Whether any maps are left."""
+        """Drop the maps that have been idle for too long, and return whether any are left."""
         with self._lock:
             self._watching = False
             for maps in self._by_last_use():

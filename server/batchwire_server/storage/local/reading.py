@@ -27,8 +27,8 @@ def read_ranges(
     except kernel.ReadFailed as error:
         check_ranges(files, ranges)  # only now, as a read that succeeds was within its file
         failed = files[error.file]
-        if error.errno is None and _renumbered(failed) != failed:
-            read_ranges([_renumbered(file) for file in files], ranges, out, heads)
+        if error.errno is None and _with_current_inode(failed) != failed:
+            read_ranges([_with_current_inode(file) for file in files], ranges, out, heads)
             return
         raise _read_failure(failed, error.errno) from None
     counters.add("local_bytes", int(ranges[:, 2].sum()) + (0 if heads is None else heads.nbytes))
@@ -46,7 +46,7 @@ def _pins(files: Sequence[File]) -> tuple[list[bytes], list[tuple[int, int, int]
     return paths, [(file.size, file.modified_ns, file.inode) for file in files]
 
 
-def _renumbered(file: File) -> File:
+def _with_current_inode(file: File) -> File:
     """The same file with its present inode, on mounts whose numbers do not last (FUSE, SMB, remounted NFS).
 
     A file that was swapped in cannot pass: it is behind a link, or has another ctime, which nobody can set.
@@ -60,7 +60,7 @@ def _renumbered(file: File) -> File:
 
 
 def stat(path: str, access: Access, real_folder: Callable[[str], str] | None = None) -> File | None:
-    """Resolving a whole path is slow, so a caller with many can give a `real_folder` that remembers."""
+    """One path as it is now. Resolving is slow, so a caller with many can give a cached `real_folder`."""
     folder, name = os.path.split(path)
     real = os.path.join((real_folder or real_path)(folder), name)
     found = status(real, path) if access.allows(real) else None

@@ -1,2 +1,1 @@
-"""What every object store shares: globs (`listing`), coalesced requests (`ranges`), retries and the disk
-cache."""
+"""What object stores share: listing and retries (`store`), joined requests (`ranges`), `disk_cache`."""

@@ -26,7 +26,7 @@ _OURS = re.compile(r"[0-9a-f]{32}\.range")
 _CHECKSUM_BYTES = 8
 _DISK_BLOCK_BYTES = 4096
 _TURN_S = 2.0  # a slow disk or a frozen neighbour holds a read up for no longer than this
-_REST_S = 10.0
+_BACKOFF_S = 10.0
 
 
 class DiskCache:
@@ -37,9 +37,9 @@ class DiskCache:
         self._incoming = self.folder / "incoming"
         self._lock = threading.Lock()
         self._oldest: list[tuple[int, str]] = []  # mtimes and paths at the last scan, the oldest last
-        self._rest_until = 0.0
+        self._skip_writes_until = 0.0
         self._warned = False
-        with self._tolerating(), self._turn() as ledger:
+        with self._ignoring_errors(), self._locked_ledger() as ledger:
             self._incoming.unlink(missing_ok=True)
             _record(ledger, self._make_room(self._scan(), 0))
 
@@ -74,10 +74,10 @@ class DiskCache:
 
     def put(self, key: str, data: memoryview) -> None:
         size = _on_disk(_CHECKSUM_BYTES + len(data))
-        if size > self._limit or time.monotonic() < self._rest_until:
+        if size > self._limit or time.monotonic() < self._skip_writes_until:
             return
         path, checksum = self._path(key), _checksum(key, data)
-        with self._tolerating(), self._turn() as ledger:
+        with self._ignoring_errors(), self._locked_ledger() as ledger:
             recorded = os.pread(ledger, 20, 0)
             used = self._make_room(int(recorded) if recorded.isdigit() else self._scan(), size)
             _record(ledger, used + size)
@@ -122,7 +122,7 @@ class DiskCache:
         return sum(_on_disk(item.stat().st_size) for item in ours)
 
     @contextmanager
-    def _turn(self) -> Iterator[int]:
+    def _locked_ledger(self) -> Iterator[int]:
         """The ledger's descriptor, locked. It is opened each time, so the folder may be emptied at will."""
         deadline = time.monotonic() + _TURN_S
         if not self._lock.acquire(timeout=_TURN_S):
@@ -142,11 +142,11 @@ class DiskCache:
             self._lock.release()
 
     @contextmanager
-    def _tolerating(self) -> Iterator[None]:
+    def _ignoring_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            self._rest_until = time.monotonic() + _REST_S
+            self._skip_writes_until = time.monotonic() + _BACKOFF_S
             if not self._warned:
                 self._warned = True
                 log.warning(

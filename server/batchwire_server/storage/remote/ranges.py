@@ -80,7 +80,7 @@ class RangeReader:
 
 
 def _plan(files: Sequence[File], ranges: np.ndarray) -> list[_Fetch]:
-    """Cuts long ranges evenly and joins near ones. Empty ones vanish: S3 answers them with everything."""
+    """Cut long ranges evenly and join near ones. Drop empty ones, for which S3 sends the whole object."""
     fetches: list[_Fetch] = []
     for number, first, total, target in sorted(ranges[ranges[:, 2] > 0].tolist()):
         step = -(-total // -(-total // REQUEST_BYTES))

@@ -110,7 +110,7 @@ class RemoteStore(Store):
         return {path[len(root) :] for path in found} - {""}
 
     def folder_changed_ns(self, path: str) -> int:
-        """When its first object was written."""
+        """When the folder's first object was written."""
         pages = self.pages(path + "/", deep=True, size=1)
         return next((files[0].modified_ns for files, _ in pages if files), 0)
 
@@ -161,18 +161,18 @@ class RemoteStore(Store):
         return entry._replace(file=file._replace(modified_ns=entry.file.modified_ns))
 
 
-class PassingFault(Unavailable):
+class TransientError(Unavailable):
     """A request failed in a way that another try may not."""
 
 
 def retrying(request: Callable[[int], T]) -> T:
-    """Calls `request` with the number of its try, after growing pauses, for as long as its faults pass."""
+    """Call `request` with the number of its try. After a `TransientError`, back off and try again."""
     deadline = time.monotonic() + GIVE_UP_S
     attempt = 0
     while True:
         try:
             return request(attempt)
-        except PassingFault:
+        except TransientError:
             if attempt + 1 >= ATTEMPTS or time.monotonic() > deadline:
                 raise
         time.sleep(_jitter.uniform(0, min(FIRST_PAUSE_S * 2**attempt, LONGEST_PAUSE_S)))

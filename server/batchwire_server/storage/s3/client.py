@@ -15,7 +15,7 @@ from botocore.exceptions import ClientError
 
 from batchwire_server.storage.s3.credentials import Credentials, Sessions
 from batchwire_server.storage.s3.direct import Routes
-from batchwire_server.storage.s3.faults import Refused
+from batchwire_server.storage.s3.errors import ErrorResponse
 from batchwire_server.storage.s3.names import is_directory_bucket, split
 
 CONNECTIONS = 96
@@ -23,19 +23,19 @@ CONNECTIONS = 96
 _BOTO3_NAMES = {"Range": "Range", "If-Match": "IfMatch"}
 
 
-class Answer(NamedTuple):
-    """A good answer, with its body unread."""
+class Response(NamedTuple):
+    """A successful response, with its body unread."""
 
     status: int
     headers: Any
-    """Ask for them in lower case."""
+    """Look the names up in lower case."""
     body: Any
 
 
 class S3Client:
-    """The server's connections and credentials. `S3` owns one, and any thread may call it.
+    """The server's connections and credentials. `S3Store` owns one, and any thread may call it.
 
-    It retries nothing. An error answer is raised as `Refused`, whichever way the request went.
+    It retries nothing. An error answer is raised as `ErrorResponse`, whichever way the request went.
     """
 
     def __init__(self, timeout_s: float) -> None:
@@ -63,23 +63,23 @@ class S3Client:
     @contextmanager
     def fetch(
         self, method: str, uri: str, headers: dict[str, str], timeout_s: float, *, fresh: bool
-    ) -> Iterator[Answer]:
+    ) -> Iterator[Response]:
         """A GET or HEAD of an object. `fresh` asks for a new connection."""
         bucket, key = split(uri)
         signed = {"x-amz-request-payer": "requester"} if self._pays(bucket) else {}
         with self._routes.send(method, bucket, key, headers, signed, timeout_s, fresh=fresh) as answer:
             if answer:
-                yield Answer(answer.status, answer.headers, answer)
+                yield Response(answer.status, answer.headers, answer)
                 return
         options = {_BOTO3_NAMES[name]: value for name, value in headers.items()}
         operation = self._boto3.head_object if method == "HEAD" else self._boto3.get_object
         found = self._call(operation, bucket, key, {"Key": key} | options)
         about = found["ResponseMetadata"]
         if method == "HEAD":
-            yield Answer(about["HTTPStatusCode"], about["HTTPHeaders"], None)
+            yield Response(about["HTTPStatusCode"], about["HTTPHeaders"], None)
             return
         with closing(found["Body"]) as body:
-            yield Answer(about["HTTPStatusCode"], about["HTTPHeaders"], body)
+            yield Response(about["HTTPStatusCode"], about["HTTPHeaders"], body)
 
     def list(self, bucket: str, options: dict[str, Any]) -> dict[str, Any]:
         """One page of ListObjectsV2."""
@@ -91,7 +91,7 @@ class S3Client:
             with self._routes.learning(bucket, key):
                 return operation(Bucket=bucket, **options, **payer)
         except ClientError as error:
-            raise Refused.from_boto3(error) from None
+            raise ErrorResponse.from_boto3(error) from None
 
     def _pays(self, bucket: str) -> bool:
         return self.requester_pays and not is_directory_bucket(bucket)  # those have no Requester Pays

@@ -19,9 +19,9 @@ import botocore.credentials
 import botocore.session
 from botocore import exceptions
 
-from batchwire_server.storage.s3.faults import NoCredentials, Refused, is_network_fault
+from batchwire_server.storage.s3.errors import ErrorResponse, NoCredentials, is_network_fault
 
-REST_S = 0.25  # a source that has just answered, well or badly, is not asked again for this long
+COOLDOWN_S = 0.25  # a source that has just answered, well or badly, is not asked again for this long
 _SESSION_MARGIN_S = 60  # a directory bucket's session is replaced this long before it ends
 
 
@@ -87,7 +87,7 @@ class Credentials(botocore.credentials.Credentials):
         Of many threads that were rejected together, one searches and the rest share its result.
         """
         with self._lock:
-            if self._searched_at < min(sent_at, time.monotonic() - REST_S):
+            if self._searched_at < min(sent_at, time.monotonic() - COOLDOWN_S):
                 try:
                     self._search()
                     self._failure = None
@@ -104,7 +104,7 @@ class Credentials(botocore.credentials.Credentials):
             return edited or self._searched_at > sent_at
 
     def advice(self) -> str:
-        """For credentials that S3 goes on rejecting."""
+        """What to tell the user about credentials that S3 goes on rejecting."""
         source = _SOURCES.get(getattr(self._found, "method", ""), _UNKNOWN)
         return f"They come from {source.name}. {source.cure}"
 
@@ -125,32 +125,32 @@ class Credentials(botocore.credentials.Credentials):
             raise _diagnose(error, method, has_worked=self._found is not None) from None
         if self._found is None:
             cure = "Configure them as for the AWS CLI, or set BATCHWIRE_S3_ANONYMOUS=1 for a public bucket."
-            raise NoCredentials("it found none", cure, lasting=True)
+            raise NoCredentials("it found none", cure, permanent=True)
         # A file may be half written, and botocore takes a busy metadata service for an absent one.
         source = _SOURCES.get(self._found.method, _UNKNOWN)
-        lasting = False if self._found.method == "iam-role" else None
-        raise NoCredentials(f"{source.name} no longer gives any", source.cure, lasting)
+        permanent = False if self._found.method == "iam-role" else None
+        raise NoCredentials(f"{source.name} no longer gives any", source.cure, permanent)
 
 
 def _diagnose(error: Exception, method: str, *, has_worked: bool) -> NoCredentials:
-    """`method` is botocore's name for the source that was being asked, where that is known."""
-    source, fault, lasting = _SOURCES.get(method, _UNKNOWN), type(error).__name__, None
+    """Explain why no credentials came. `method` is botocore's name for their source, if that is known."""
+    source, fault, permanent = _SOURCES.get(method, _UNKNOWN), type(error).__name__, None
     if isinstance(error, exceptions.ClientError):
-        answer = Refused.from_boto3(error)
-        fault, lasting = f"{answer.operation} answered {answer}", not answer.may_pass
+        answer = ErrorResponse.from_boto3(error)
+        fault, permanent = f"{answer.operation} answered {answer}", not answer.is_transient
         if answer.operation in ("GetRoleCredentials", "CreateToken"):  # a role may be assumed on top of SSO
             source = _SSO
     elif isinstance(error, exceptions.SSOError | exceptions.TokenRetrievalError):
-        source, lasting = _SSO, True
+        source, permanent = _SSO, True
     elif isinstance(error, exceptions.CredentialRetrievalError):
         source = _SOURCES.get(error.kwargs.get("provider"), source)
         if has_worked or source is not _PROCESS:
-            lasting = False
+            permanent = False
     elif is_network_fault(error) and not isinstance(error, OSError):  # OSError: a missing file or program
-        lasting = False
-    outage = lasting is False and source is not _PROCESS
+        permanent = False
+    outage = permanent is False and source is not _PROCESS
     cure = "Check that it is up, and that the server can reach it." if outage else source.cure
-    return NoCredentials(f"{source.name} failed ({fault})", cure, lasting)
+    return NoCredentials(f"{source.name} failed ({fault})", cure, permanent)
 
 
 def _version(path: str) -> tuple[int, int, int] | None:
@@ -170,7 +170,7 @@ class Sessions:
     def __init__(self, client: Any) -> None:
         self._client = client
         self._sessions: dict[str, _Session] = {}
-        client.meta.events.register_last("before-sign.s3", self._take_over)
+        client.meta.events.register_last("before-sign.s3", self._replace_identity_cache)
 
     def get_credentials(self, bucket: str) -> Any:
         """botocore calls this to sign a request."""
@@ -183,7 +183,7 @@ class Sessions:
                 )
                 left_s = given["Expiration"].timestamp() - time.time()
                 session.made_at = time.monotonic()
-                session.replace_at = session.made_at + max(left_s - _SESSION_MARGIN_S, left_s / 2, REST_S)
+                session.replace_at = session.made_at + max(left_s - _SESSION_MARGIN_S, left_s / 2, COOLDOWN_S)
             return session.keys
 
     def renew(self, bucket: str, sent_at: float) -> None:
@@ -193,7 +193,7 @@ class Sessions:
                 if session.made_at < sent_at:
                     session.replace_at = -math.inf
 
-    def _take_over(self, request: Any, **_: Any) -> None:
+    def _replace_identity_cache(self, request: Any, **_: Any) -> None:
         signing = request.context.get("signing", {})
         if "identity_cache" in signing:
             signing["identity_cache"] = self
@@ -206,7 +206,7 @@ class _Session:
         self.made_at = self.replace_at = -math.inf
 
 
-def _without_quotes(record: logging.LogRecord) -> bool:
+def _redact(record: logging.LogRecord) -> bool:
     """botocore logs a failed refresh with all that STS or the credential process said. Keep only its kind."""
     record.exc_info = None
     if isinstance(record.args, tuple):
@@ -215,4 +215,4 @@ def _without_quotes(record: logging.LogRecord) -> bool:
 
 
 for _name in "botocore.credentials", "botocore.tokens":
-    logging.getLogger(_name).addFilter(_without_quotes)
+    logging.getLogger(_name).addFilter(_redact)

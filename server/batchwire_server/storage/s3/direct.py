@@ -25,7 +25,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
-from batchwire_server.storage.s3.faults import Refused
+from batchwire_server.storage.s3.errors import ErrorResponse
 
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/]*)/s3/aws4_request,")
 _IDLE_S = 4.0  # servers close idle connections after five seconds or more
@@ -98,7 +98,7 @@ class Routes:
         *,
         fresh: bool,
     ) -> Iterator[http.client.HTTPResponse | None]:
-        """A good answer, with its body unread, or None if boto3 must find the way. Raises `Refused`.
+        """A good answer, with its body unread, or None if boto3 must find the way. Raises `ErrorResponse`.
 
         S3 wants every x-amz- header signed. Range and If-Match need no signature, and each would cost time.
         """
@@ -121,7 +121,7 @@ class Routes:
             body = answer.read(_ERROR_BYTES)
             if answer.length and len(body) < _ERROR_BYTES:
                 raise http.client.IncompleteRead(b"")  # the lost part may have said that the fault will pass
-            refusal, drained = Refused.from_body(answer.status, body), answer.isclosed()
+            refusal, drained = ErrorResponse.from_body(answer.status, body), answer.isclosed()
         finally:
             if answer and (drained or answer.length == 0) and not answer.will_close:
                 answer.close()

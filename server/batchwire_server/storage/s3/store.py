@@ -14,10 +14,10 @@ from batchwire._shared.errors import require
 from batchwire_server.base import counters
 from batchwire_server.storage.files import File, changed
 from batchwire_server.storage.remote.disk_cache import DiskCache
-from batchwire_server.storage.remote.store import UNKNOWN_SIZE, PassingFault, RemoteStore, retrying
-from batchwire_server.storage.s3.faults import (
+from batchwire_server.storage.remote.store import UNKNOWN_SIZE, RemoteStore, TransientError, retrying
+from batchwire_server.storage.s3.errors import (
+    ErrorResponse,
     NoCredentials,
-    Refused,
     explain,
     explain_unsent,
     is_network_fault,
@@ -25,7 +25,7 @@ from batchwire_server.storage.s3.faults import (
 from batchwire_server.storage.s3.names import is_directory_bucket, split
 
 if TYPE_CHECKING:
-    from batchwire_server.storage.s3.client import Answer, S3Client
+    from batchwire_server.storage.s3.client import Response, S3Client
 
 T = TypeVar("T")
 
@@ -45,23 +45,23 @@ class _Request:
     fresh: bool = False
     """A connection has failed, so the idle ones are suspect too. An error answer casts no such doubt."""
 
-    def fetch(self, method: str, headers: dict[str, str]) -> AbstractContextManager["Answer"]:
+    def fetch(self, method: str, headers: dict[str, str]) -> AbstractContextManager["Response"]:
         return self.client.fetch(method, self.uri, headers, _stall_s(self.attempt), fresh=self.fresh)
 
-    def recover(self, error: Exception) -> PassingFault:
-        """Raises a fault that will not pass. Of any other, returns what to raise if no try is left."""
-        if isinstance(error, Refused) and not error.may_pass:
+    def recover(self, error: Exception) -> TransientError:
+        """Raise if the error is permanent. Otherwise return what to raise once no try is left."""
+        if isinstance(error, ErrorResponse) and not error.is_transient:
             try:
                 self._renew(error)
             except NoCredentials as failure:
                 error = failure
         if isinstance(error, NoCredentials):
-            if error.lasting or (error.lasting is None and self.renewals >= RENEWALS):
+            if error.permanent or (error.permanent is None and self.renewals >= RENEWALS):
                 raise Denied(error.message(self.uri)) from None
-            if error.lasting is None:
+            if error.permanent is None:
                 self._count_renewal()
-            return PassingFault(error.message(self.uri))
-        if isinstance(error, Refused):
+            return TransientError(error.message(self.uri))
+        if isinstance(error, ErrorResponse):
             fault = f"the answer {error}"
         elif is_network_fault(error):
             self.fresh, fault = True, type(error).__name__
@@ -70,11 +70,11 @@ class _Request:
         else:
             raise explain_unsent(self.uri, error) or error from None
         host = urlsplit(self.client.endpoint).netloc.rpartition("@")[2]
-        return PassingFault(
+        return TransientError(
             f"S3 at {host} failed {self.attempt + 1} times on {self.uri!r}. The last fault was: {fault}."
         )
 
-    def _renew(self, answer: Refused) -> None:
+    def _renew(self, answer: ErrorResponse) -> None:
         """Gets other credentials where they may change this answer, and otherwise raises what it means."""
         credentials, bucket = self.client.credentials, split(self.uri)[0]
         if credentials and (answer.bad_credentials or answer.status == 403):
@@ -101,7 +101,7 @@ class _Request:
 
 
 class S3Store(RemoteStore):
-    """boto3 is imported by the first request."""
+    """The store for s3:// URIs. It imports boto3 at its first request."""
 
     def __init__(self, cache: DiskCache | None) -> None:
         super().__init__(cache)
@@ -123,7 +123,7 @@ class S3Store(RemoteStore):
         if not split(uri)[1]:
             return None
         try:
-            return self._request(uri, _head) or self._request(uri, _measure)
+            return self._request(uri, _head) or self._request(uri, _head_by_get)
         except NotFound:
             return None
 
@@ -203,28 +203,28 @@ class S3Store(RemoteStore):
 
 
 def _head(request: _Request) -> File | None:
-    """None if only a GET can tell: the answer has no length, or is a refusal with no reason given."""
+    """Send a HEAD. None if only a GET can tell: the response has no length, or is an error with no code."""
     try:
         with request.fetch("HEAD", {}) as answer:
             size = answer.headers.get("content-length", "")
             return File(request.uri, int(size), _bare(answer.headers.get("etag"))) if size.isdigit() else None
-    except Refused as refusal:
-        if refusal.code or refusal.status == 404 or refusal.may_pass or refusal.wrong_region:
+    except ErrorResponse as refusal:
+        if refusal.code or refusal.status == 404 or refusal.is_transient or refusal.wrong_region:
             raise
         return None
 
 
-def _measure(request: _Request) -> File:
+def _head_by_get(request: _Request) -> File:
     """Learns what a HEAD would have told, by asking for the first byte."""
     try:
-        return _measure_with(request, {"Range": "bytes=0-0"})
-    except Refused as refusal:
+        return _head_by_get_with(request, {"Range": "bytes=0-0"})
+    except ErrorResponse as refusal:
         if refusal.status != 416:
             raise
-    return _measure_with(request, {})  # it is empty, and so has no first byte
+    return _head_by_get_with(request, {})  # it is empty, and so has no first byte
 
 
-def _measure_with(request: _Request, headers: dict[str, str]) -> File:
+def _head_by_get_with(request: _Request, headers: dict[str, str]) -> File:
     with request.fetch("GET", headers) as answer:
         size, first_byte = _object_size(answer.status, answer.headers), answer.body.read(1)
         if not size.isdigit() and (first_byte or answer.status == 206):
@@ -236,7 +236,7 @@ def _measure_with(request: _Request, headers: dict[str, str]) -> File:
 
 
 def _object_size(status: int, headers: Mapping[str, str]) -> str:
-    """As a GET's answer gives it. It is not digits where the answer does not say."""
+    """The object's size as a GET's response gives it. It is not digits if the response does not say."""
     if status == 206:
         return headers.get("content-range", "").rpartition("/")[2]
     return headers.get("content-length", "")

@@ -16,7 +16,7 @@ _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"{[")], _STEPS[list(b"}]")] = 1, -1
 
 
-class Outline:
+class StructuralIndex:
     """Where the strings of some lines lie, and so which of their brackets, colons and commas count."""
 
     def __init__(self, data: bytes) -> None:
@@ -38,10 +38,10 @@ class Outline:
         starts, stops = self._in_raw(colons) + 1, self._in_raw(ends[ends.searchsorted(colons)])
         closing = self._quotes.searchsorted(starts - 1) - 1
         keys = self._strings(self._quotes[closing - 1], self._quotes[closing] + 1).dictionary_encode()
-        spelt = [json.loads(key) for key in keys.dictionary.to_pylist()]
+        decoded = [json.loads(key) for key in keys.dictionary.to_pylist()]
         found = {}
         for name in names:
-            own = np.array([key == name for key in spelt], bool)[keys.indices.to_numpy()]
+            own = np.array([key == name for key in decoded], bool)[keys.indices.to_numpy()]
             values = pc.ascii_trim_whitespace(self._strings(starts[own], stops[own]))
             places = np.full(len(line_ends), -1)
             # Of a key that comes twice in a line, the last value counts.
@@ -53,7 +53,7 @@ class Outline:
         return found
 
     def _in_raw(self, places: np.ndarray) -> np.ndarray:
-        """From places in the bare text."""
+        """Convert positions in the text without strings to positions in the whole text."""
         ends = (self._bounds[1::2] - self._bounds[::2]).cumsum()
         spans = ends.searchsorted(places, "right")
         return self._bounds[1::2][spans] - (ends[spans] - places)

@@ -1,24 +1,24 @@
-"""What the checks are given."""
+"""The listing of one source as the checks see it, and helpers for its paths."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from batchwire_server.discovery.detection import Kinds
+from batchwire_server.discovery.detection import FilesByFormat
 from batchwire_server.formats import SourceFiles
 from batchwire_server.storage import Entry
 
 
 @dataclass
-class Source:
-    """One path, folder or glob, once its files have been sorted."""
+class ListedSource:
+    """One path, folder or glob, with its files divided into shards and others."""
 
     found: SourceFiles
     shards: list[Entry]
-    others: Kinds = field(default_factory=dict)
+    others: FilesByFormat = field(default_factory=dict)
     """The files that are not of the dataset's format."""
     in_manifest: bool = False
-    """If so, the glob that may have chosen the shards is not known."""
+    """Whether the shards come from a manifest, so that the glob which chose them is not known."""
 
     @property
     def root(self) -> str:
@@ -52,12 +52,12 @@ class Source:
 
 
 def folder_of(path: str) -> str:
-    """With its slash."""
+    """The folder that a path lies in, with its slash."""
     return path[: path.rfind("/") + 1]
 
 
 def folders_above(folder: str) -> Iterator[str]:
-    """The nearest first, as far as the top of a disk or a bucket."""
+    """The parent folders, nearest first, as far as the top of a disk or a bucket."""
     while (folder := folder_of(folder[:-1])) and not folder.endswith("://"):
         yield folder
 

@@ -1,7 +1,7 @@
-"""The Arrow type that has room for some of `json.loads`'s values, and those values as that type.
+"""Infers an Arrow type for the values that `json.loads` gives, and converts values to that type.
 
 The type has a field for every key that any object has, floats wherever any number is one, and Arrow's JSON
-type wherever nothing else fits. So filters can use it, but it may not be `faithful`.
+type wherever nothing else fits. So filters can use it, but it may change a value: see `lossless`.
 """
 
 from collections.abc import Sequence
@@ -73,7 +73,7 @@ def _joined(a: pa.DataType, b: pa.DataType) -> pa.DataType:
     return JSON if common is None else common
 
 
-def exactly(value: Any, kind: pa.DataType) -> Any:
+def to_storage(value: Any, kind: pa.DataType) -> Any:
     """The value as `pa.array` takes it for this type's storage. Raises `ValueError` if that would round."""
     if is_json(kind):
         return dumped(value)
@@ -82,17 +82,17 @@ def exactly(value: Any, kind: pa.DataType) -> Any:
             raise ValueError("an integer lies among floats, which cannot hold it exactly")
         return float(value)
     if type(value) is list and t.is_list(kind):
-        return [exactly(item, kind.value_type) for item in value]
+        return [to_storage(item, kind.value_type) for item in value]
     if type(value) is dict and t.is_struct(kind):
-        return {field.name: exactly(value.get(field.name), field.type) for field in kind}
+        return {field.name: to_storage(value.get(field.name), field.type) for field in kind}
     return value
 
 
 def is_unicode(key: str) -> bool:
-    """False if it holds half of a surrogate pair."""
+    """Whether a key is valid Unicode. JSON's escapes can spell half of a surrogate pair, which is not."""
     return key.isascii() or key.encode(errors="replace").decode() == key
 
 
 def field_count(kind: pa.DataType) -> int:
-    """At every depth."""
+    """The number of a type's fields, at every depth."""
     return sum(1 + field_count(field.type) for field in types.children(kind))

@@ -1,6 +1,6 @@
 """A file that is reached twice, by overlapping sources or through a link, is read once.
 
-A link in another class's or partition's folder is no repeat, since that folder's name is part of its rows.
+A link in another class's or partition's folder is no duplicate, since that folder's name is part of its rows.
 """
 
 import os
@@ -11,13 +11,13 @@ from batchwire_server.formats import Format
 from batchwire_server.storage import Entry, Storage
 
 
-def first_visits(
+def first_occurrences(
     paths: Sequence[Hashable], sources: Sequence[Sequence[Sequence[Entry]]], format: Format, storage: Storage
 ) -> list[bool]:
     """Whether to keep each shard, in order.
 
     `sources` has, for each of `paths`, each column's shards. Those of parallel arrays have been paired, and
-    are repeats only together. A path that is spelled out again starts afresh, so it counts again.
+    are duplicates only together. A path that is spelled out again starts afresh, so it counts again.
     """
     places = [entry.file.inode or entry.file.uri for columns in sources for entry in columns[0]]
     if len(set(places)) == len(places):

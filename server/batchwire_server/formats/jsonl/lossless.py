@@ -18,7 +18,7 @@ from pyarrow import types as t
 
 from batchwire._shared.columns.from_arrow import list_elements, to_tensor
 from batchwire._shared.columns.json_text import is_json
-from batchwire_server.formats.jsonl.kinds import EXACT
+from batchwire_server.formats.jsonl.inference import EXACT
 
 _BEFORE_OTHER_QUOTES, _LEADING, _ONLY_IN_FLOATS = (
     np.isin(np.arange(256), list(some)) for some in (b"\\ \t\r:,[{", b" -0123456789", b".eENI")
@@ -26,7 +26,7 @@ _BEFORE_OTHER_QUOTES, _LEADING, _ONLY_IN_FLOATS = (
 
 
 def holds_values(kind: pa.DataType, values: Sequence[Any], *, in_object: bool = False) -> bool:
-    """`kind` has room for these values."""
+    """Whether `kind`, which was inferred from these Python values, gives them back unchanged."""
     if not (t.is_list(kind) or t.is_struct(kind)):
         return not is_json(kind)
     present = [value for value in values if value is not None]
@@ -50,7 +50,7 @@ def holds_values(kind: pa.DataType, values: Sequence[Any], *, in_object: bool = 
 
 
 def holds_type(kind: pa.DataType, narrow: pa.DataType, *, in_object: bool = False) -> bool:
-    """Whether it holds all that `narrow` holds, from which it was widened."""
+    """Whether `kind`, which was widened from `narrow`, gives back the values of `narrow` unchanged."""
     if kind == narrow or t.is_null(narrow):
         return True
     if t.is_list(kind):
@@ -64,36 +64,36 @@ def holds_type(kind: pa.DataType, narrow: pa.DataType, *, in_object: bool = Fals
 
 
 def holds_parsed(batch: pa.RecordBatch, text: bytes, irregular: Collection[str]) -> bool:
-    """Whether it is sure that the other columns hold their values. `batch` has all the keys of `text`.
+    """Whether pyarrow surely changed no value outside `irregular`. `batch` has all the keys of `text`.
 
     pyarrow's arrays do not tell a missing key from a null, or 1 from 1.0. Where they have either, the keys
     and the floats in the text are counted, which costs far less than `json.loads`.
     """
-    tally = _Tally()
+    counts = _Counts()
     for name in set(batch.schema.names).difference(irregular):
-        tally.add(batch[name])
-    if tally.odd_list or not tally.ambiguous:
-        return not tally.odd_list
-    whole = _Tally()
+        counts.add(batch[name])
+    if counts.lossy_list or not counts.ambiguous:
+        return not counts.lossy_list
+    whole = _Counts()
     whole.add(batch.to_struct_array())
     return (whole.keys, whole.floats) == _count_in_text(text)
 
 
 @dataclass
-class _Tally:
-    """What the structs in some arrays claim of the text that they came from."""
+class _Counts:
+    """How many keys and floats the text must have, if the structs parsed from it have lost nothing."""
 
     keys: int = 0
     floats: int = 0
     """The keys that have a float."""
     ambiguous: bool = False
-    odd_list: bool = False
+    lossy_list: bool = False
 
     def add(self, array: pa.Array, *, in_object: bool = False) -> None:
         if t.is_list(array.type):
             items = list_elements(array)[0]
             if in_object and _may_be_numbers(items.type):
-                self.odd_list |= bool(items.null_count or (np.abs(_floats(items)) >= EXACT).any())
+                self.lossy_list |= bool(items.null_count or (np.abs(_floats(items)) >= EXACT).any())
             self.add(items, in_object=in_object)
         elif t.is_struct(array.type):
             for field in array.flatten():
@@ -121,7 +121,7 @@ def _count_in_text(text: bytes) -> tuple[int, int]:
 
 
 def _floats(array: pa.Array) -> np.ndarray:
-    """Those that it holds, if any."""
+    """The array's values that are not null, if they are floats. Otherwise it is empty."""
     if not t.is_floating(array.type):
         return np.empty(0)
     values, nulls = to_tensor(array)

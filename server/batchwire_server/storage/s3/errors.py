@@ -1,4 +1,4 @@
-"""What a failed request to S3 means: whether it may pass, who is to blame, and what the user can do.
+"""What a failed request to S3 means: whether it is transient, who is to blame, and what the user can do.
 
 `Unavailable` makes clients try again until their time-out, so nothing that is sure to fail again becomes one.
 No message quotes a library's or a server's text, which may hold a signature, a token or a password. Only
@@ -13,8 +13,8 @@ from batchwire import DataError, Denied, Error, NotFound
 from batchwire_server.storage.access import Forbidden
 from batchwire_server.storage.files import File, changed
 
-# Throttling and passing faults that come with a 4xx status. S3 hands on those of KMS with "KMS." before them.
-_PASSING_CODES = frozenset(
+# Throttling and transient faults with a 4xx status. S3 hands on those of KMS with "KMS." before them.
+_TRANSIENT_CODES = frozenset(
     {
         "BandwidthLimitExceeded",
         "ConnectionClosedByRequester",
@@ -53,7 +53,7 @@ _KMS_CURES = {
 _CODE = re.compile(r"[A-Za-z][A-Za-z.]{0,62}")
 
 
-class Refused(Exception):
+class ErrorResponse(Exception):
     """An AWS service answered with an error. `code` is empty if the answer had no body, as for any HEAD."""
 
     def __init__(self, status: int, code: str = "", text: str = "", operation: str = "") -> None:
@@ -63,14 +63,14 @@ class Refused(Exception):
         super().__init__(f"{status} {self.code}".strip())
 
     @classmethod
-    def from_boto3(cls, error: Any) -> "Refused":
-        """`error` is a ClientError."""
+    def from_boto3(cls, error: Any) -> "ErrorResponse":
+        """Convert botocore's ClientError."""
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         said = error.response.get("Error", {})
         return cls(status, said.get("Code") or "", said.get("Message") or "", error.operation_name)
 
     @classmethod
-    def from_body(cls, status: int, body: bytes) -> "Refused":
+    def from_body(cls, status: int, body: bytes) -> "ErrorResponse":
         def element(name: str) -> str:
             found = re.search(f"<{name}>([^<]*)<", body.decode(errors="replace"))
             return found[1].strip() if found else ""
@@ -78,10 +78,10 @@ class Refused(Exception):
         return cls(status, element("Code"), element("Message"))
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         if self.status in (307, 408, 429) or (self.status >= 500 and self.status not in (501, 505)):
             return True
-        return "Throttl" in self.code or self.code.removeprefix("KMS.") in _PASSING_CODES
+        return "Throttl" in self.code or self.code.removeprefix("KMS.") in _TRANSIENT_CODES
 
     @property
     def bad_credentials(self) -> bool:
@@ -92,8 +92,8 @@ class Refused(Exception):
         return 300 <= self.status < 400 or self.code in _WRONG_REGION
 
 
-def explain(uri: str, answer: Refused, *, requester_pays: bool) -> Error:
-    """The error for an answer of S3's that will not pass, and that new credentials would not change."""
+def explain(uri: str, answer: ErrorResponse, *, requester_pays: bool) -> Error:
+    """Our error for a response that is permanent, and that new credentials would not change."""
     if answer.status == 404 and not answer.code.startswith("KMS."):
         return NotFound(f"{uri!r} does not exist (S3 answered {answer}).")
     if answer.status in (412, 416):
@@ -122,7 +122,7 @@ def explain(uri: str, answer: Refused, *, requester_pays: bool) -> Error:
     )
 
 
-def _cure(answer: Refused) -> str | None:
+def _cure(answer: ErrorResponse) -> str | None:
     if answer.wrong_region:
         return "The bucket is in another region. Check the server's AWS region and endpoint."
     if answer.code.startswith("KMS.") or "kms:Decrypt" in answer.text:
@@ -173,12 +173,12 @@ def explain_unsent(uri: str, error: Exception) -> Error | None:
 class NoCredentials(Exception):
     """The source of the server's credentials, such as STS, gave none. S3 itself is not to blame.
 
-    `lasting` is True if it will fail again, False if it is likely to recover, and None if nobody can tell.
+    `permanent` is True if it will fail again, False if it is likely to recover, and None if nobody can tell.
     """
 
-    def __init__(self, problem: str, cure: str, lasting: bool | None) -> None:
-        self.problem, self.cure, self.lasting = problem, cure, lasting
-        super().__init__(problem, cure, lasting)
+    def __init__(self, problem: str, cure: str, permanent: bool | None) -> None:
+        self.problem, self.cure, self.permanent = problem, cure, permanent
+        super().__init__(problem, cure, permanent)
 
     def message(self, uri: str) -> str:
         return f"The server has no AWS credentials to read {uri!r} with: {self.problem}. {self.cure}"
