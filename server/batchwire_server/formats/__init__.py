@@ -96,8 +96,7 @@ class Detection:
 class Format(ABC):
     """One value of a dataset's `format`. It keeps no state, and any thread may call it.
 
-    What only some formats can do is in the protocols below, which their one caller asks for with
-    `isinstance`.
+    What only some formats can do is in the protocols below. Callers test for them with `isinstance`.
     """
 
     name: str
