@@ -1,6 +1,6 @@
 """Hugging Face's `ClassLabel` columns, whose names each shard keeps in its schema's metadata.
 
-Shards must agree on the numbering, unless the dataset fixes `classes`. Stored numbers are then changed as
+Shards must agree on the numbering, unless the dataset fixes `classes`. Numberings numbers are then changed as
 they are decoded, so that filters, splits and weights see only the new ones.
 """
 
@@ -20,16 +20,17 @@ from batchwire._shared.position import short_hash
 from batchwire_server.formats import Format
 from batchwire_server.formats.classes import Classes, FieldPath, Numbering, clash, merged
 from batchwire_server.formats.reader import CLASS_NAMES, OpenContext, Shard
+from batchwire_server.formats.rescanning import rescanned
 from batchwire_server.formats.row_groups.header import deflated, inflated
 
-Stored = dict[FieldPath, Numbering]
+Numberings = dict[FieldPath, Numbering]
 """One shard's numberings."""
 Tables = dict[FieldPath, np.ndarray]
 """For each of a shard's fields whose numbers change, the new number of each stored one."""
 
 
 def class_header(schema: pa.Schema) -> dict[str, str]:
-    """The item that a shard's header gets. Its text is empty if the shard has no `ClassLabel`."""
+    """The header item that names a shard's classes. Its text is empty if the shard has no `ClassLabel`."""
     metadata = (schema.metadata or {}).get(b"huggingface", b"")
     if b"ClassLabel" not in metadata:
         return {CLASS_NAMES: ""}
@@ -41,7 +42,7 @@ def class_header(schema: pa.Schema) -> dict[str, str]:
 
 
 def _labels_in(feature: Any, kind: pa.DataType, path: FieldPath) -> Iterator[tuple[FieldPath, list[str]]]:
-    """Only where the file has integers, since metadata outlives a column that is dropped or cast."""
+    """Each `ClassLabel` field and its names. Only integers count, as metadata outlives a cast."""
     while is_any_list(kind) or pa.types.is_dictionary(kind):
         kind = kind.value_type
     if isinstance(feature, list):
@@ -60,13 +61,13 @@ def _labels_in(feature: Any, kind: pa.DataType, path: FieldPath) -> Iterator[tup
 
 
 @functools.lru_cache(16)
-def _parsed(text: str) -> Stored:
+def _parsed(text: str) -> Numberings:
     found = json.loads(inflated(text)) if text else ()
     return {tuple(map(str, path)): tuple(map(str, names)) for path, names in found}
 
 
 class ClassLabels:
-    """The numberings of some shards, and how to make the dataset's of each."""
+    """Checks that the shards number their classes alike, or maps their numbers to those of `classes`."""
 
     def __init__(
         self,
@@ -142,25 +143,19 @@ class ClassLabels:
 def _texts(format: Format, shards: Sequence[Shard], context: OpenContext) -> list[str]:
     """Each header's classes. Release 0.1 stored none, so its manifests and cached headers need the files."""
 
-    def read(shard: Shard) -> str:
-        if CLASS_NAMES in shard.header:
-            return str(shard.header[CLASS_NAMES])
-        key = CLASS_NAMES, shard.entry.file
-        if (text := context.memos.get(key)) is None:
-            text = format.describe(shard.entry, context).header[CLASS_NAMES]
-            context.memos.put(key, text, 512 + len(text))
-        return str(text)
+    def read(some: Sequence[Shard]) -> list[str]:
+        some = rescanned(
+            some, context, outdated=lambda s: CLASS_NAMES not in s.header, describe=format.describe
+        )
+        return [str(shard.header[CLASS_NAMES]) for shard in some]
 
-    if all(CLASS_NAMES in shard.header for shard in shards):
-        return list(map(read, shards))
-    if not (context.classes or read(shards[0])):  # so that data with no classes pays for one header only
-        return [str(shard.header.get(CLASS_NAMES, "")) for shard in shards]
-    context.progress.begin("reading headers", len(shards))
-    return context.storage.each(read, shards, context.progress, remote=shards[0].entry.file.remote)
+    if context.classes or any(read(shards[:1])):  # so that data with no classes pays for one header only
+        return read(shards)
+    return [str(shard.header.get(CLASS_NAMES, "")) for shard in shards]
 
 
 def _fields_to_fix(by_field: Mapping[FieldPath, dict[str, Numbering]], classes: Numbering) -> list[FieldPath]:
-    """Those that have just these classes, or failing that, those that have no others."""
+    """The fields that `classes` applies to: those with exactly these classes, or else with no others."""
     given = set(classes)
     held = {path: set[str]().union(*stored.values()) for path, stored in by_field.items()}
     fixed = [path for path in held if held[path] == given] or [path for path in held if held[path] <= given]
@@ -174,7 +169,7 @@ def _fields_to_fix(by_field: Mapping[FieldPath, dict[str, Numbering]], classes: 
 
 
 def renumbered(array: pa.Array, fields: Sequence[str], table: np.ndarray) -> pa.Array:
-    """`fields` lead from the array to its labels. Nulls stay, and so do negative numbers: no label."""
+    """Map the labels, which `fields` lead to, through `table`. Nulls and negative numbers stay."""
     kind = array.type
     validity = array.is_valid().buffers()[1] if array.null_count else None
     if is_any_list(kind):
