@@ -64,6 +64,8 @@ class TrainerMixin(_Base):
         self._update: Update | None = None
         self._checkpoint: str | None = None
         self._resumed: checkpoints.Resumed | None = None
+        self._random_state_due: str | None = None
+        self._random_state_loaded = False
         if not hasattr(super(), "_init_training_state") or not hasattr(super(), "get_resumed_dataloader"):
             raise Error(
                 "TrainerMixin must come before a transformers.Trainer among a class's bases, and that must "
@@ -178,7 +180,7 @@ class TrainerMixin(_Base):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any, **options: Any) -> Any:
         # `Trainer` restores the random state only after the first batches, since it expects to replay. A
         # collator that masks at random would then draw other masks than an unbroken run's.
-        checkpoint, self._random_state_due = getattr(self, "_random_state_due", None), None
+        checkpoint, self._random_state_due = self._random_state_due, None
         if checkpoint:
             super()._load_rng_state(checkpoint)
         self._random_state_loaded, self._update = bool(checkpoint), None
@@ -197,7 +199,7 @@ class TrainerMixin(_Base):
         return samples
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if not getattr(self, "_random_state_loaded", False):
+        if not self._random_state_loaded:
             super()._load_rng_state(checkpoint)
 
     @property

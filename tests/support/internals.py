@@ -52,7 +52,8 @@ from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.order.v1.order import OrderV1
 from batchwire_server.order.v1.steps import WalkSteps
-from batchwire_server.python import Code, CodeRegistry
+from batchwire_server.python.process import Code
+from batchwire_server.python.registry import CodeRegistry
 from batchwire_server.python.worker import row_generators
 from batchwire_server.python.worker.checking import RowCheck, describe
 from batchwire_server.python.worker.generator_search import Search

@@ -75,11 +75,8 @@ def _step_schedules_once(accelerator: Any, once: bool) -> None:
 
 def _take_over(accelerator: Any) -> None:
     accelerator._batchwire_latest = None  # the loader whose loop began last, which may have drawn to its end
-    own_gather, own_backward, state = (
-        accelerator.gather_for_metrics,
-        accelerator.backward,
-        accelerator.gradient_state,
-    )
+    own_gather, own_backward = accelerator.gather_for_metrics, accelerator.backward
+    state = accelerator.gradient_state
 
     @functools.wraps(own_gather)
     def gather_for_metrics(input_data: Any, use_gather_object: bool = False) -> Any:

@@ -19,7 +19,7 @@ from batchwire_server.config import datasets
 from batchwire_server.config.options import OPTIONS, absolute, location
 from batchwire_server.config.tables import ConfigTable, at, decode, suggest
 from batchwire_server.engine.datasets.catalog import Grant
-from batchwire_server.python import Code
+from batchwire_server.python.process import Code
 from batchwire_server.storage import Access, is_remote
 
 _NAME = re.compile(r"\w[\w.-]*")

@@ -35,7 +35,7 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset, first_row
 from batchwire_server.engine.datasets.snapshot import common_columns
 from batchwire_server.ops import Pipeline
 from batchwire_server.ops.history import History
-from batchwire_server.python import CodeRegistry
+from batchwire_server.python.registry import CodeRegistry
 
 NO_COLUMNS = ColumnGroups(())
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchwire import DataError, ops
-from batchwire._shared.columns import Kind, object_array
+from batchwire._shared.columns import Kind
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows
 from batchwire_server.formats.numpy.header import load_npy, parse_header
@@ -22,6 +22,7 @@ from batchwire_server.ops.stage import (
     OpInput,
     allocate,
     each,
+    each_cell,
     retyped,
 )
 
@@ -32,11 +33,8 @@ def array(op: ops.Array, given: OpInput) -> ColumnStage:
     column = given.column(op.column)
     name, files = column.name, column_values.files(given, column)
 
-    def load(data: memoryview | None) -> np.ndarray | None:
-        return None if data is None else _load(data, name)
-
     def load_all(values: Any, out: np.ndarray | None = None) -> np.ndarray:
-        return object_array(each(name, files(values), load))
+        return each_cell(name, files(values), lambda data: _load(data, name))
 
     first = given.first(name, load_all)
     if first is None:
@@ -59,7 +57,8 @@ def array(op: ops.Array, given: OpInput) -> ColumnStage:
         result = allocate(name, (len(cells), *shape), dtype, out)
 
         def store(row: int) -> None:
-            result[row] = column_values.check_cell(load(cells[row]), dtype, shape)
+            cell = None if (data := cells[row]) is None else _load(data, name)
+            result[row] = column_values.check_cell(cell, dtype, shape)
 
         each(name, range(len(cells)), store)
         return result
@@ -80,16 +79,21 @@ def _load(data: memoryview, name: str) -> np.ndarray:
         raise BadCell(f"holds an unreadable array: {error}") from None
 
 
+def _check_size(nbytes: int, name: str) -> None:
+    what = f"Bytes in a decompressed cell of column {name!r}"
+    limits.enforce(nbytes, limits.ROW_BYTES, what, "Store smaller arrays.")
+
+
 def _gunzipped(data: memoryview, name: str) -> bytearray:
-    found, what = bytearray(), f"Bytes in a decompressed cell of column {name!r}"
+    found = bytearray()
     try:
         with gzip.open(io.BytesIO(data)) as stream:
             found += stream.read(limits.MIB)
             stated = _stated_bytes(found) if len(found) == limits.MIB else len(found)
-            limits.enforce(stated or 0, limits.ROW_BYTES, what, "Store smaller arrays.")
+            _check_size(stated or 0, name)
             while (stated is None or len(found) <= stated) and (piece := stream.read(limits.MIB)):
                 found += piece
-                limits.enforce(len(found), limits.ROW_BYTES, what, "Store smaller arrays.")
+                _check_size(len(found), name)
     except (zlib.error, EOFError, OSError) as error:
         raise BadCell(f"holds a damaged gzip stream: {error}") from None
     return found
@@ -112,8 +116,7 @@ def _only_member(data: memoryview, name: str) -> bytes:
             (member,) = members
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise BadCell("holds an .npz that is compressed in a way that numpy does not write.")
-            what = f"Bytes in a decompressed cell of column {name!r}"
-            limits.enforce(member.file_size, limits.ROW_BYTES, what, "Store smaller arrays.")
+            _check_size(member.file_size, name)
             with archive.open(member) as stream:
                 # A bound stops a member that inflates past its stated size. Its end checks the CRC.
                 return stream.read(member.file_size + 1)

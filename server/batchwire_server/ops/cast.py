@@ -138,4 +138,4 @@ def _parse(op: ops.Cast, given: OpInput, column: Column, dtype: np.dtype) -> Col
     return stage
 
 
-BINDER = Binder(cast, columnwise=True)
+BINDER = Binder(cast)

@@ -59,9 +59,9 @@ def cells(column: Column, values: Any) -> np.ndarray:
     """An object array of each row's array, or None."""
     if column.kind is Kind.ARROW:
         return arrow_cells(column.name, values)
-    return (
-        values if column.kind is Kind.RAGGED else object_array(values[row, ...] for row in range(len(values)))
-    )
+    if column.kind is Kind.RAGGED:
+        return values
+    return object_array(values[row, ...] for row in range(len(values)))
 
 
 def settle(given: OpInput, column: Column, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -143,10 +143,8 @@ def files(given: OpInput, column: Column) -> Callable[[Any], list[memoryview | N
         field = kind.get_field_index("bytes") if pa.types.is_struct(kind) else -1
         if field >= 0 and is_bytes(kind[field].type):
             return lambda values: byte_views(plain(values).flatten()[field])
-    dtype, shape = (arrow_form(kind) if column.kind is Kind.ARROW else None) or (
-        column.dtype,
-        column.shape,
-    )
+    found = arrow_form(kind) if column.kind is Kind.ARROW else None
+    dtype, shape = found or (column.dtype, column.shape)
     if (dtype == np.uint8 and len(shape) == 1) or (dtype.kind in "SV" and dtype.itemsize and not shape):
         return lambda values: [
             None if cell is None else np.ascontiguousarray(cell).reshape(-1).view(np.uint8).data
@@ -198,19 +196,25 @@ def arrow_cells(name: str, array: pa.Array, dtype: np.dtype | None = None) -> np
 
 def byte_views(array: pa.Array) -> list[memoryview | None]:
     """Each value of a binary array, without copying it."""
-    array = plain(array)
-    if pa.types.is_fixed_size_binary(array.type) or pa.types.is_binary_view(array.type):
-        array = array.cast(pa.large_binary())
-    if not len(array):
+    if not len(array := plain(array)):
         return []
-    _, offset_bytes, data = array.buffers()
-    width = np.dtype(np.int64 if pa.types.is_large_binary(array.type) else np.int32)
-    offsets = np.frombuffer(offset_bytes, width, len(array) + 1, array.offset * width.itemsize).tolist()
-    whole, absent = memoryview(data or b"").cast("B"), null_mask(array)
+    (edges, data), absent = offsets_and_bytes(array), null_mask(array)
+    offsets = edges.tolist()
     return [
-        None if absent is not None and absent[row] else whole[offsets[row] : offsets[row + 1]]
+        None if absent is not None and absent[row] else data[offsets[row] : offsets[row + 1]]
         for row in range(len(array))
     ]
+
+
+def offsets_and_bytes(array: pa.Array) -> tuple[np.ndarray, memoryview]:
+    """The two buffers of an array of strings or bytes, which must not be empty."""
+    small = pa.types.is_string(array.type) or pa.types.is_binary(array.type)
+    if not (small or pa.types.is_large_string(array.type) or pa.types.is_large_binary(array.type)):
+        array = array.cast(pa.large_binary())
+    _, offset_bytes, data = array.buffers()
+    width = np.dtype(np.int32 if small else np.int64)
+    offsets = np.frombuffer(offset_bytes, width, len(array) + 1, array.offset * width.itemsize)
+    return offsets, memoryview(data or b"").cast("B")
 
 
 def as_lists(
@@ -222,8 +226,3 @@ def as_lists(
         width = np.int64 if pa.types.is_large_list(kind) else np.int32
         buffers.append(pa.py_buffer(bounds.astype(width, copy=False)))
     return pa.Array.from_buffers(kind, len(bounds) - 1, buffers, children=[elements])
-
-
-def rows_with(marked: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """Which lists, with these bounds among their elements, have one that is marked."""
-    return np.diff(np.append(0, marked.cumsum())[bounds]) > 0

@@ -7,21 +7,21 @@ import numpy as np
 
 from batchwire import ops
 from batchwire._shared.columns import Column, Kind, Rows
-from batchwire._shared.data.pack import default_padding, widened
+from batchwire._shared.data.pack import widened
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops import column_values, draws
 from batchwire_server.ops.history import Cut
-from batchwire_server.ops.numbers import exactly, is_number
+from batchwire_server.ops.numbers import exactly, padding_value, reject_beyond_int64
 from batchwire_server.ops.stage import (
     Binder,
     ChannelsFirst,
     OpInput,
     Stage,
     allocate,
+    allocate_rows,
     check_row_bytes,
     each,
-    reject,
     retyped,
 )
 
@@ -34,9 +34,7 @@ class _Target:
     def __init__(self, op: ops.Crop, given: OpInput, column: Column) -> None:
         column_values.require_unpadded(given, column)
         dtype, shape = column_values.form(given, column)
-        value = op.value if op.out_of_bounds == "pad" else 0
-        if value is None:
-            value = default_padding(column.name, given.later) if is_number(dtype) else 0
+        value = padding_value(given, column, op.value, dtype) if op.out_of_bounds == "pad" else 0
         self.stored, dtype = dtype, widened(dtype, value)
         self.padding = exactly(given, column, value, dtype) if value else None
         """None for zeros, of whatever type."""
@@ -160,15 +158,10 @@ class CropStage(Stage):
     ) -> np.ndarray:
         column, shape, pads = target.result, self._shape.tolist(), self._op.out_of_bounds == "pad"
         whole = [slice(None)] * len(column.shape)
-        dense = column.kind is Kind.DENSE
-        result = np.empty(len(cells), object)
-        if dense:
-            result = allocate(column.name, (len(cells), *column.shape), column.dtype, out)
+        result = allocate_rows(column, len(cells), out)
         widens = target.stored != column.dtype
         if widens and target.stored == np.uint64:
-            too_large = np.array([cell.max(initial=0) >= 1 << 63 for cell in cells])
-            problem = "is too large for int64, which -100 needs. Give Crop a `value`."
-            reject(column.name, too_large, lambda _: problem)
+            reject_beyond_int64("Crop", column.name, cells)
         for row, (cell, start) in enumerate(zip(cells, starts, strict=True)):
             spans = [slice(max(at, 0), max(at + size, 0)) for at, size in zip(start, shape, strict=True)]
             part = cell[target.spread(spans, whole)]

@@ -8,22 +8,13 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire._shared.columns import Column, Kind, object_array
-from batchwire._shared.columns.arrow_types import (
-    is_list,
-)
+from batchwire._shared.columns.arrow_types import is_list
 from batchwire._shared.columns.from_arrow import plain, to_tensor
 from batchwire._shared.columns.json_text import dumped, is_json
 from batchwire_server.base import limits
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import exactly
-from batchwire_server.ops.stage import (
-    Binder,
-    ColumnStage,
-    OpInput,
-    allocate,
-    retyped,
-    zoned_type,
-)
+from batchwire_server.ops.stage import Binder, ColumnStage, OpInput, allocate, retyped, zoned_type
 
 
 def fill_null(op: ops.FillNull, given: OpInput) -> ColumnStage | None:
@@ -106,4 +97,4 @@ def _without_nulls(value: Any) -> Any:
     return [item for items in nested for item in items if item is not None]
 
 
-BINDER = Binder(fill_null, columnwise=True)
+BINDER = Binder(fill_null)

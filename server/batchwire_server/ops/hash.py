@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from batchwire import ops
 from batchwire_server.base.hashing import scramble
+from batchwire_server.ops.column_values import offsets_and_bytes
 from batchwire_server.ops.ids import Items, Numbering, ids_stage, item_dtype
 from batchwire_server.ops.stage import Binder, ColumnStage, OpInput
 
@@ -36,14 +37,10 @@ def hashes(items: Items) -> np.ndarray:
 
 def _words_of(items: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where each string starts, its length, and the word that starts at each byte."""
-    if items.type not in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
-        items = items.cast(pa.large_binary())
-    _, offset_bytes, data = items.buffers()
-    width = np.dtype(np.int32 if items.type in (pa.string(), pa.binary()) else np.int64)
-    offsets = np.frombuffer(offset_bytes, width, len(items) + 1, items.offset * width.itemsize)
+    offsets, data = offsets_and_bytes(items)
     first, nbytes = int(offsets[0]), int(offsets[-1] - offsets[0])
     padded = np.zeros(nbytes + _WORD, np.uint8)
-    padded[:nbytes] = np.frombuffer(data or b"", np.uint8, nbytes, first)
+    padded[:nbytes] = np.frombuffer(data, np.uint8, nbytes, first)
     bounds = offsets.astype(np.int64) - first
     return bounds[:-1], np.diff(bounds), np.ndarray(nbytes + 1, "<u8", padded, strides=(1,))
 
@@ -57,9 +54,7 @@ def hash_column(op: ops.Hash, given: OpInput) -> ColumnStage:
         found -= found // buckets * buckets  # numpy has a quick path for this division, and none for %
         return found.view(np.int64)
 
-    stage = ids_stage(given, column, Numbering(ids))
-    stage.lossy = True
-    return stage
+    return ids_stage(given, column, Numbering(ids))
 
 
-BINDER = Binder(hash_column, columnwise=True)
+BINDER = Binder(hash_column)

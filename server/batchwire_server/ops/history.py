@@ -95,7 +95,7 @@ class History(NamedTuple):
         if cut:
             made_from |= {result: [source] for source, result in zip(cut.reads, cut.writes, strict=True)}
             cuts.append(cut._replace(origins=self._origins_of(cut.reads)))
-        for name in added:  # A new column is numbered, since an earlier one may have had its name.
+        for name in sorted(added):  # A new column is numbered, since an earlier one may have had its name.
             origins[name] = self._origins_of(made_from[name]) or [f"{name} {len(origins)}"]
         for name in made_from.keys() & new.keys():
             found = {self.pixels_in(old[source]) for source in made_from[name] if source in old}

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from batchwire._shared.columns import Column, Kind, object_array
+from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.arrow_types import is_any_list, is_bytes, is_tensor, is_text, scalar_form
 from batchwire._shared.columns.from_arrow import list_elements, null_mask, plain, to_tensor
 from batchwire._shared.columns.json_text import is_json
 from batchwire_server.base.rows import BadRows
 from batchwire_server.ops import column_values
-from batchwire_server.ops.stage import BadCell, ColumnStage, OpInput, each, retyped
+from batchwire_server.ops.stage import BadCell, ColumnStage, OpInput, each_cell, retyped
 
 INT64 = np.dtype(np.int64)
 
@@ -50,31 +50,31 @@ def item_dtype(given: OpInput, column: Column) -> np.dtype | None:
 def ids_stage(given: OpInput, column: Column, numbering: Numbering) -> ColumnStage:
     name = column.name
 
-    def sound(ids: Any, problems: Problems) -> Any:
+    def checked(ids: Any, problems: Problems) -> Any:
         if problems:
             raise BadRows({place: f"column {name!r} {problem}" for place, problem in problems.items()})
         return ids
 
-    def of_cell(cell: np.ndarray | None) -> np.ndarray | None:
-        if cell is not None and cell.dtype.kind not in ("US" if column.dtype.kind in "US" else "iu"):
+    def of_cell(cell: np.ndarray) -> np.ndarray:
+        if cell.dtype.kind not in ("US" if column.dtype.kind in "US" else "iu"):
             raise BadCell(f"is {cell.dtype} here, but {column.dtype} in the first row.")
-        return None if cell is None else sound(*_of_dense(cell[np.newaxis], numbering))[0, ...]
+        return checked(*_of_dense(cell[np.newaxis], numbering))[0, ...]
 
-    if column.kind is Kind.DENSE:
-        result = retyped(column, Kind.DENSE, INT64, column.shape)
-        return ColumnStage(given, result, lambda values, _: sound(*_of_dense(values, numbering)))
     if column.kind is Kind.RAGGED:
         result = retyped(column, Kind.RAGGED, INT64, column.shape)
-        return ColumnStage(given, result, lambda cells, _: object_array(each(name, cells, of_cell)))
-    if is_tensor(column.arrow_type):
+        stage = ColumnStage(given, result, lambda cells, _: each_cell(name, cells, of_cell))
+    elif column.kind is Kind.DENSE or is_tensor(column.arrow_type):
         _, shape, dense = column_values.dense(given, column)
         result = retyped(column, Kind.DENSE, INT64, shape)
-        return ColumnStage(given, result, lambda values, _: sound(*_of_dense(dense(values), numbering)))
-    if is_any_list(_storage(column.arrow_type)):
+        stage = ColumnStage(given, result, lambda values, _: checked(*_of_dense(dense(values), numbering)))
+    elif is_any_list(_storage(column.arrow_type)):
         result = Column(name, Kind.ARROW, arrow_type=_ids_type(column.arrow_type))
-        return ColumnStage(given, result, lambda values, _: sound(*_of_lists(values, numbering)))
-    result = retyped(column, Kind.DENSE, INT64, ())
-    return ColumnStage(given, result, lambda values, _: sound(*_of_scalars(values, numbering)))
+        stage = ColumnStage(given, result, lambda values, _: checked(*_of_lists(values, numbering)))
+    else:
+        result = retyped(column, Kind.DENSE, INT64, ())
+        stage = ColumnStage(given, result, lambda values, _: checked(*_of_scalars(values, numbering)))
+    stage.lossy = True
+    return stage
 
 
 def _storage(kind: pa.DataType) -> pa.DataType:

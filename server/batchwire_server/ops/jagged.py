@@ -14,7 +14,7 @@ from batchwire._shared.columns.arrow_types import fixed_form, is_any_list, is_li
 from batchwire._shared.columns.from_arrow import list_elements, missing_value, plain, to_tensor
 from batchwire._shared.columns.to_arrow import to_arrow
 from batchwire_server.ops import column_values
-from batchwire_server.ops.stage import Binder, ColumnStage, OpInput, each, reject
+from batchwire_server.ops.stage import Binder, ColumnStage, OpInput, allows_varying, each, reject
 
 
 def jagged(op: ops.Jagged, given: OpInput) -> ColumnStage:
@@ -43,8 +43,8 @@ def _from_lists(given: OpInput, column: Column, stored: pa.DataType) -> ColumnSt
         if refuses_nulls and (lists.values.null_count or pa.types.is_nested(kind.value_type)):
             elements, bounds = list_elements(lists)
             if (nulls := to_tensor(elements)[1]) is not None:
-                marked = column_values.rows_with(nulls.reshape(len(nulls), -1).sum(axis=1), bounds)
-                reject(column.name, marked, lambda _: column_values.HOLDS_A_NULL)
+                nulls_before = np.append(0, nulls.reshape(len(nulls), -1).sum(axis=1).cumsum())
+                reject(column.name, np.diff(nulls_before[bounds]) > 0, lambda _: column_values.HOLDS_A_NULL)
         return lists
 
     return ColumnStage(given, Column(column.name, Kind.ARROW, arrow_type=kind, jagged=True), convert)
@@ -70,4 +70,4 @@ def _from_cells(given: OpInput, column: Column) -> ColumnStage:
     return ColumnStage(given, Column(column.name, Kind.ARROW, arrow_type=kind, jagged=True), convert)
 
 
-BINDER = Binder(jagged, varying=lambda op, after: after | {op.column})
+BINDER = Binder(jagged, varying=allows_varying, other_columns=lambda op: jagged_names(op.column))

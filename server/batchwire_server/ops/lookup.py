@@ -60,9 +60,7 @@ def lookup(op: ops.Lookup, given: OpInput) -> ColumnStage:
     if (item_dtype(given, column) is not None) != of_integers:
         raise given.refuse(column, f"the vocabulary holds {'integers' if of_integers else 'strings'}.")
     ids = _among_integers(op.vocabulary) if of_integers else _among_strings(op.vocabulary)
-    stage = ids_stage(given, column, Numbering(ids, op.default))
-    stage.lossy = True
-    return stage
+    return ids_stage(given, column, Numbering(ids, op.default))
 
 
-BINDER = Binder(lookup, columnwise=True)
+BINDER = Binder(lookup)

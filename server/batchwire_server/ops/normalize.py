@@ -96,4 +96,4 @@ def _spreads_over(small: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return len(small) <= len(shape) and all(size == 1 or whole in (size, -1) for size, whole in pairs)
 
 
-BINDER = Binder(normalize, columnwise=True)
+BINDER = Binder(normalize)

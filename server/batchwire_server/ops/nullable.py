@@ -41,4 +41,4 @@ def nullable(op: ops.Nullable, given: OpInput) -> ColumnStage:
     return ColumnStage(given, result, mask_cells)
 
 
-BINDER = Binder(nullable, columnwise=True)
+BINDER = Binder(nullable)

@@ -1,24 +1,19 @@
 """What the ops that do arithmetic on each value share."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchwire._shared.columns import Column, Kind, object_array
+from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.from_arrow import missing_value, to_tensor
 from batchwire._shared.columns.to_arrow import from_tensor
 from batchwire._shared.data.accept import how_to_accept
+from batchwire._shared.data.pack import default_padding
 from batchwire_server.ops import column_values
-from batchwire_server.ops.stage import (
-    ColumnStage,
-    OpInput,
-    allocate,
-    each,
-    retyped,
-)
+from batchwire_server.ops.stage import ColumnStage, OpInput, allocate, each_cell, reject, retyped
 
 
 def is_number(dtype: np.dtype) -> bool:
@@ -98,6 +93,19 @@ def exactly(given: OpInput, column: Column, value: Any, dtype: np.dtype) -> np.n
     raise given.refuse(column, f"{dtype} cannot hold the value {value!r}.")
 
 
+def padding_value(given: OpInput, column: Column, value: Any, dtype: np.dtype) -> Any:
+    """The user's `value`, or else the default for this column."""
+    if value is not None:
+        return value
+    return default_padding(column.name, given.later) if is_number(dtype) else 0
+
+
+def reject_beyond_int64(op: str, name: str, cells: Iterable[np.ndarray]) -> None:
+    """For a uint64 column that becomes int64, so that it can be padded with -100."""
+    bad = np.array([cell.max(initial=0) >= 1 << 63 for cell in cells])
+    reject(name, bad, lambda _: f"is too large for int64, which -100 needs. Give {op} a `value`.")
+
+
 def elementwise(
     given: OpInput, column: Column, dtype: np.dtype, write: Callable[[np.ndarray, np.ndarray], None]
 ) -> ColumnStage:
@@ -112,9 +120,7 @@ def elementwise(
 
     def convert_cells(values: Any, out: np.ndarray | None) -> np.ndarray:
         cells = column_values.arrow_cells(name, values, dtype) if column.kind is Kind.ARROW else values
-        return object_array(
-            each(name, cells, lambda cell: None if cell is None else convert(cell[np.newaxis])[0, ...])
-        )
+        return each_cell(name, cells, lambda cell: convert(cell[np.newaxis])[0, ...])
 
     def convert_nullable(values: pa.Array, out: np.ndarray | None) -> Any:
         present, nulls = to_tensor(values)

@@ -12,16 +12,17 @@ from batchwire import ops
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire._shared.columns.arrow_types import is_list
 from batchwire._shared.columns.from_arrow import list_elements, plain, to_tensor
-from batchwire._shared.data.pack import default_padding, widened
+from batchwire._shared.data.pack import widened
 from batchwire_server.base import limits
-from batchwire_server.base.rows import Destinations, RowContext
+from batchwire_server.base.rows import Destinations
 from batchwire_server.ops import column_values
-from batchwire_server.ops.numbers import exactly, is_number
+from batchwire_server.ops.numbers import exactly, padding_value, reject_beyond_int64
 from batchwire_server.ops.stage import (
     Binder,
     OpInput,
-    Stage,
+    PartialStage,
     allocate,
+    allows_varying,
     check_row_bytes,
     each,
     reject,
@@ -31,16 +32,14 @@ from batchwire_server.ops.stage import (
 _COUNT = np.dtype(np.int64)
 
 
-class PadStage(Stage):
+class PadStage(PartialStage):
     def __init__(self, op: ops.Pad, given: OpInput) -> None:
         self._op, self._input = op, (column := given.column(op.column))
         column_values.require_unpadded(given, column)
         self._stored, shape = column_values.form(given, column)
         if not self._stored.itemsize:
             raise given.refuse(column, "it takes numbers or times.")
-        value = op.value
-        if value is None:
-            value = default_padding(column.name, given.later) if is_number(self._stored) else 0
+        value = padding_value(given, column, op.value, self._stored)
         dtype = widened(self._stored, value)
         self._value = exactly(given, column, value or 0, dtype)
         shape = shape or (1,)  # a scalar is also a list of one
@@ -68,7 +67,7 @@ class PadStage(Stage):
             check_row_bytes(given, new)
             self.columns += (new,)
 
-    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+    def written(self, rows: Rows, out: Destinations) -> Rows:
         op, (name, lengths_name, *_) = self._op, self.writes
         cells = self._cells(rows[name])
         lengths = allocate(lengths_name, (len(cells),), _COUNT, out.get(lengths_name))
@@ -95,8 +94,7 @@ class PadStage(Stage):
         for row, (cell, start, kept) in enumerate(zip(cells, starts.tolist(), lengths.tolist(), strict=True)):
             along[row, start : start + kept] = cell[:kept]
         if self._stored == np.uint64 != result.dtype:
-            too_large = np.array([cell.max(initial=0) >= 1 << 63 for cell in cells])
-            reject(name, too_large, lambda _: "is too large for int64, which -100 needs. Give Pad a `value`.")
+            reject_beyond_int64("Pad", name, cells)
         made = {name: result, lengths_name: lengths}
         if op.mask and op.mask in self.writes:
             made[op.mask] = mask = allocate(op.mask, (len(cells), width), _COUNT, out.get(op.mask))
@@ -105,7 +103,7 @@ class PadStage(Stage):
         elif op.mask:
             problem = f"differs in length from the column that {op.mask!r} marks. Give it a Pad of its own."
             reject(name, rows[op.mask].sum(axis=1) != lengths, lambda _: problem)
-        return {**rows, **made}
+        return made
 
     def _shape(self, width: int) -> tuple[int, ...]:
         return (*self._before, width, *self._after)
@@ -124,4 +122,4 @@ class PadStage(Stage):
         return each(self._input.name, cells, lambda cell: column_values.check_cell(cell, dtype, shape))
 
 
-BINDER = Binder(PadStage, varying=lambda op, after: after | {op.column})
+BINDER = Binder(PadStage, varying=allows_varying, other_columns=lambda op: (f"{op.column}_length", op.mask))

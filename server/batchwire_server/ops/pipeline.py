@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from batchwire import DataError, ops
 from batchwire._shared.checks import freeze
-from batchwire._shared.columns import Column, Rows
+from batchwire._shared.columns import Column, Rows, jagged_names
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import scramble
 from batchwire_server.base.registry import Registry
@@ -15,10 +15,10 @@ from batchwire_server.base.rows import BadRows, Destinations, Kept, RowContext, 
 from batchwire_server.ops.history import History
 from batchwire_server.ops.stage import (
     Binder,
-    ColumnStage,
-    ColumnStages,
+    ColumnListStage,
     FirstRows,
     OpInput,
+    PartialStage,
     Stage,
     Varying,
     unmarked,
@@ -53,35 +53,27 @@ def ragged_columns(listed: Sequence[ops.Op]) -> Varying:
     """The columns whose rows may differ in shape, because one of these ops will see to it."""
     varying: Varying = frozenset()
     for op in reversed(listed):
-        for single in _by_column(op):
-            if varying is not None:
-                varying = OPS[type(op).__name__].varying(single, varying)
+        if varying is not None:
+            varying = OPS[type(op).__name__].varying(op, varying)
     return varying
 
 
-def _by_column(op: ops.Op) -> Iterator[ops.Op]:
-    """An op on a list of columns, as one op for each."""
-    names = getattr(op, "column", None)
-    if not isinstance(names, tuple):
-        yield op
-        return
+def _bind(binder: Binder, op: ops.Op, given: OpInput) -> Stage | None:
+    """An op on a list of columns is bound once for each, and sees only the columns that it needs."""
+    if not isinstance(names := getattr(op, "column", None), tuple):
+        return binder.bind(op, given)
+    columns, stages = {column.name: column for column in given.columns}, []
+    jagged = {name: column for column in given.columns if column.jagged for name in jagged_names(column.name)}
     for name in names:
         single = copy.copy(op)  # its arguments, which may be large, are not checked again
         freeze(single, column=name)
-        yield single
-
-
-def _bind(binder: Binder, op: ops.Op, given: OpInput) -> Stage | None:
-    if not isinstance(getattr(op, "column", None), tuple):
-        return binder.bind(op, given)
-    known, stages = {column.name: column for column in given.columns}, []
-    for single in _by_column(op):
-        name = vars(single)["column"]
-        alone = dataclasses.replace(given, columns=(known.get(name) or given.column(name),))
-        if stage := binder.bind(single, alone):
-            assert isinstance(stage, ColumnStage)
+        others = (columns.get(n) or jagged.get(n) for n in binder.other_columns(single) if n != name)
+        needed = columns.get(name) or given.column(name), *filter(None, others)
+        if stage := binder.bind(single, dataclasses.replace(given, columns=needed)):
+            assert isinstance(stage, PartialStage)
+            columns |= {column.name: column for column in stage.columns}
             stages.append(stage)
-    return ColumnStages(given, stages) if stages else None
+    return ColumnListStage(columns.values(), stages) if stages else None
 
 
 def cropped_columns(listed: Sequence[ops.Op]) -> frozenset[str]:
@@ -147,22 +139,20 @@ class Pipeline:
         current, history = columns, history or History()
         for place, op in enumerate(listed, first_place):
             name, later = type(op).__name__, listed[place - first_place + 1 :]
-            covered = ragged_columns(later)
-            for part in [op] if OPS[name].columnwise else _by_column(op):
-                first_rows = _through(self._links[:], sample)
-                given = OpInput(name, current, first_rows, covered, bind_map, place, history, accept, later)
-                try:
-                    stage = _bind(OPS[name], part, given)
-                except DataError as error:
-                    if place < private:
-                        raise _withheld(error) from None
-                    raise
-                if stage:
-                    if stage.cut and "independent_crops" not in accept:
-                        history.refuse_misaligned(stage.cut)
-                    self._links.append(_Link(place, stage, {}, place < private))
-                    history = history.after(name, current, stage.columns, stage.writes, stage.cut)
-                    current = stage.columns
+            first_rows, covered = _through(self._links[:], sample), ragged_columns(later)
+            given = OpInput(name, current, first_rows, covered, bind_map, place, history, accept, later)
+            try:
+                stage = _bind(OPS[name], op, given)
+            except DataError as error:
+                if place < private:
+                    raise _withheld(error) from None
+                raise
+            if stage:
+                if stage.cut and "independent_crops" not in accept:
+                    history.refuse_misaligned(stage.cut)
+                self._links.append(_Link(place, stage, {}, place < private))
+                history = history.after(name, current, stage.columns, stage.writes, stage.cut)
+                current = stage.columns
         self.columns, self.history = unmarked(current), history
         self.per_step = any(link.stage.per_step for link in self._links)
         self.batched = any(link.stage.batched for link in self._links)

@@ -7,7 +7,7 @@ import numpy as np
 from batchwire import ops
 from batchwire._shared.columns import Kind, object_array
 from batchwire_server.ops import column_values
-from batchwire_server.ops.stage import Binder, ColumnStage, OpInput, retyped
+from batchwire_server.ops.stage import Binder, ColumnStage, OpInput, allows_varying, retyped
 
 
 def ragged(op: ops.Ragged, given: OpInput) -> ColumnStage:
@@ -22,4 +22,4 @@ def ragged(op: ops.Ragged, given: OpInput) -> ColumnStage:
     return ColumnStage(given, retyped(column, Kind.RAGGED, dtype, shape or (-1,)), convert)
 
 
-BINDER = Binder(ragged, varying=lambda op, after: after | {op.column})
+BINDER = Binder(ragged, varying=allows_varying)

@@ -7,39 +7,18 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire import ops
-from batchwire._shared.columns import Kind, dtype_named, object_array
-from batchwire._shared.columns.arrow_types import (
-    is_bytes,
-)
+from batchwire._shared.columns import Column, Kind, dtype_named
+from batchwire._shared.columns.arrow_types import is_bytes
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import is_number
-from batchwire_server.ops.stage import BadCell, Binder, ColumnStage, OpInput, each, retyped
+from batchwire_server.ops.stage import BadCell, Binder, ColumnStage, OpInput, each_cell, retyped
 
 
 def reinterpret(op: ops.Reinterpret, given: OpInput) -> ColumnStage:
     column, wanted = given.column(op.column), dtype_named(op.dtype)
-    dtype, kind = wanted.newbyteorder("=") if not wanted.isnative else wanted, column.arrow_type
+    dtype = wanted if wanted.isnative else wanted.newbyteorder("=")
     column_values.require_unpadded(given, column)
-    if column.kind is Kind.ARROW and kind is not None and is_bytes(kind):
-        width = kind.byte_width if pa.types.is_fixed_size_binary(kind) else -1
-        stored = retyped(column, Kind.RAGGED, np.dtype(np.uint8), (width,))
-        read: Callable[[Any], np.ndarray] = lambda values: object_array(  # noqa: E731
-            None if view is None else np.frombuffer(view, np.uint8)
-            for view in column_values.byte_views(values)
-        )
-        ragged = width < 0
-        if not ragged:
-            join, as_cells = column_values.dense(given, stored)[2], read
-            stored = retyped(column, Kind.DENSE, np.dtype(f"V{width}"), ())
-            read = lambda values: join(as_cells(values)).view(stored.dtype)[:, 0]  # noqa: E731
-    else:
-        stored = retyped(column, Kind.RAGGED, *column_values.form(given, column))
-        ragged = column_values.is_ragged(given, column)
-        read = (
-            (lambda values: column_values.cells(column, values))
-            if ragged
-            else column_values.dense(given, column)[2]
-        )
+    stored, read = _stored(given, column)
     shape = _viewed(stored.dtype, stored.shape, dtype)
     if shape is None:
         raise given.refuse(column, f"its bytes do not divide into {dtype} values of {dtype.itemsize} bytes.")
@@ -50,20 +29,37 @@ def reinterpret(op: ops.Reinterpret, given: OpInput) -> ColumnStage:
             return (raw != 0).reshape(shape)
         return raw.view(wanted).astype(dtype, copy=False).reshape(shape)
 
-    def view_cell(cell: np.ndarray | None) -> np.ndarray | None:
-        if cell is None:
-            return None
+    def view_cell(cell: np.ndarray) -> np.ndarray:
         if (found := _viewed(cell.dtype, cell.shape, dtype)) is None:
             raise BadCell(f"is {cell.dtype} of shape {cell.shape}, which does not divide into {dtype}.")
         return view(cell, found)
 
-    if ragged:
+    if stored.kind is Kind.RAGGED:
         result = retyped(column, Kind.RAGGED, dtype, shape)
-        return ColumnStage(
-            given, result, lambda values, _: object_array(each(column.name, read(values), view_cell))
-        )
+        return ColumnStage(given, result, lambda values, _: each_cell(column.name, read(values), view_cell))
     result = retyped(column, Kind.DENSE, dtype, shape)
     return ColumnStage(given, result, lambda values, _: view(read(values), (len(values), *shape)))
+
+
+def _stored(given: OpInput, column: Column) -> tuple[Column, Callable[[Any], np.ndarray]]:
+    """The column as numpy holds it, and a function that gives its rows in that form."""
+    kind = column.arrow_type
+    if not (column.kind is Kind.ARROW and is_bytes(kind)):
+        if column_values.is_ragged(given, column):
+            stored = retyped(column, Kind.RAGGED, *column_values.form(given, column))
+            return stored, lambda values: column_values.cells(column, values)
+        dtype, shape, read = column_values.dense(given, column)
+        return retyped(column, Kind.DENSE, dtype, shape), read
+
+    def as_cells(values: pa.Array) -> np.ndarray:
+        return each_cell(column.name, column_values.byte_views(values), lambda v: np.frombuffer(v, np.uint8))
+
+    width = kind.byte_width if pa.types.is_fixed_size_binary(kind) else -1
+    stored = retyped(column, Kind.RAGGED, np.dtype(np.uint8), (width,))
+    if width < 0:
+        return stored, as_cells
+    join, dtype = column_values.dense(given, stored)[2], np.dtype(f"V{width}")
+    return retyped(column, Kind.DENSE, dtype, ()), lambda values: join(as_cells(values)).view(dtype)[:, 0]
 
 
 def _viewed(source: np.dtype, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...] | None:
@@ -80,4 +76,4 @@ def _viewed(source: np.dtype, shape: tuple[int, ...], dtype: np.dtype) -> tuple[
     return None if spare else (*shape[:-1], count)
 
 
-BINDER = Binder(reinterpret, columnwise=True)
+BINDER = Binder(reinterpret)

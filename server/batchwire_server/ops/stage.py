@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from batchwire import DataError, ops
-from batchwire._shared.columns import Column, Kind, Rows, jagged_names, unknown_column
+from batchwire._shared.columns import Column, Kind, Rows, jagged_names, object_array, unknown_column
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops.history import Cut, History
@@ -147,11 +147,27 @@ class Binder:
     """What may differ in shape before the op, given what may after it. Asked before columns are known."""
     cropped: Callable[[Any], Sequence[str]] = lambda op: ()
     """The columns of which it may keep only a `Region`."""
-    columnwise: bool = False
-    """Whether it gives a `ColumnStage` that needs to know of no other column."""
+    other_columns: Callable[[Any], Sequence[str]] = lambda op: ()
+    """For an op that takes a list of columns: the names, besides its `column`, that it must see if in use."""
 
 
-class ColumnStage(Stage):
+def allows_varying(op: Any, after: frozenset[str]) -> Varying:
+    """`Binder.varying` for an op whose `column`, which may be a list, can have rows of any shape."""
+    return after.union(op.column if isinstance(op.column, tuple) else [op.column])
+
+
+class PartialStage(Stage):
+    """Makes or changes some columns, and hands on all the others."""
+
+    @abstractmethod
+    def written(self, rows: Rows, out: Destinations) -> Rows:
+        """The values of the columns in `writes`."""
+
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+        return {**rows, **self.written(rows, out)}
+
+
+class ColumnStage(PartialStage):
     """Changes one column by `convert(values, out)`, where `out` is its destination or None."""
 
     def __init__(
@@ -160,23 +176,25 @@ class ColumnStage(Stage):
         check_row_bytes(given, result)
         self.columns, self.writes, self.convert = given.replacing(result), (result.name,), convert
 
-    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+    def written(self, rows: Rows, out: Destinations) -> Rows:
         (name,) = self.writes
-        return {**rows, name: self.convert(rows[name], out.get(name))}
+        return {name: self.convert(rows[name], out.get(name))}
 
 
-class ColumnStages(Stage):
-    """Several as one, so that an op on each of thousands of columns does not hand on all the rest for
-    each."""
+class ColumnListStage(Stage):
+    """Runs an op on a list of columns. There may be thousands, so the others are handed on only once."""
 
-    def __init__(self, given: OpInput, stages: Sequence[ColumnStage]) -> None:
-        """Each was bound to its own column alone."""
+    def __init__(self, columns: Iterable[Column], stages: Sequence[PartialStage]) -> None:
         self._stages = {stage.writes[0]: stage for stage in stages}
-        self.columns = given.replacing(*(stage.columns[0] for stage in stages))
-        self.writes, self.per_step = tuple(self._stages), any(stage.per_step for stage in stages)
+        self.columns = tuple(columns)
+        self.writes = tuple(name for stage in stages for name in stage.writes)
+        self.per_step = any(stage.per_step for stage in stages)
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
-        return rows | {name: stage.convert(rows[name], out.get(name)) for name, stage in self._stages.items()}
+        rows = dict(rows)
+        for stage in self._stages.values():
+            rows.update(stage.written(rows, out))
+        return rows
 
     def shows(self, name: str) -> str | None:
         return self._stages[name].shows(name) if name in self._stages else name
@@ -215,6 +233,13 @@ def allocate(name: str, shape: tuple[int, ...], dtype: np.dtype, out: np.ndarray
     return np.empty(shape, dtype)
 
 
+def allocate_rows(column: Column, rows: int, out: np.ndarray | None) -> np.ndarray:
+    """As `allocate`, for rows of a column. If their shapes may differ, it is an object array."""
+    if column.kind is Kind.DENSE:
+        return allocate(column.name, (rows, *column.shape), column.dtype, out)
+    return np.empty(rows, object)
+
+
 class BadCell(Exception):
     """What is wrong with one row's value, worded to follow "column 'x'"."""
 
@@ -232,6 +257,11 @@ def each(name: str, items: Iterable[Any], work: Callable[[Any], T]) -> list[T]:
     if causes:
         raise BadRows(causes)
     return results
+
+
+def each_cell(name: str, cells: Iterable[Any], work: Callable[[Any], Any]) -> np.ndarray:
+    """As `each`, but it gives an object array, and a cell that is None stays None."""
+    return object_array(each(name, cells, lambda cell: None if cell is None else work(cell)))
 
 
 def reject(name: str, bad: np.ndarray, problem: Callable[[int], str]) -> None:

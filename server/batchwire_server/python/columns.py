@@ -1,8 +1,9 @@
 """Columns as the engine knows them, from the parcels that workers make."""
 
+import itertools
 import marshal
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, MisfitCause, RowContext, destination
 from batchwire_server.python.pool import Assignment, Requester, WorkerPool
+from batchwire_server.python.process import Request
 from batchwire_server.python.worker import nested, parcel
 from batchwire_server.python.worker.parcel import DENSE, KEPT, NESTED, RAGGED, Field
 
@@ -21,7 +23,7 @@ PROBED_ROWS = 256
 _PARCEL_BYTES = 8 * limits.MIB
 _PARCEL_S = 0.004  # work that is worth the round trip to a worker
 
-MakeRequest = Callable[[int, int], tuple[tuple[str, tuple[Any, ...]], Sequence[Any]]]
+MakeRequest = Callable[[int, int], tuple[Request, Sequence[Any]]]
 """The request, and its bulk, for the rows from one place to another."""
 
 
@@ -48,6 +50,9 @@ class WorkerColumns:
         self._pool = pool
         self._row_s = math.inf
 
+    def rows_per_message(self, rows: int, workers: int) -> int:
+        return max(1, min(-(-rows // workers), _PARCEL_BYTES // max(1, self.row_bytes)))
+
     def allocate(self, rows: int, out: Destinations) -> dict[str, np.ndarray]:
         return {
             name: destination(out, column, rows) if column.fixed else np.empty(rows, object)
@@ -66,7 +71,7 @@ class WorkerColumns:
         """Spread rows over the workers, unless `whole`. Each has its own key, so no split changes it."""
         arrays, problems = self.allocate(rows, out), {}
         ways = max(1, int(min(self._pool.size, max(rows, 1) * self._row_s / _PARCEL_S)))
-        size = rows if whole else max(1, min(-(-rows // ways), _PARCEL_BYTES // max(1, self.row_bytes)))
+        size = rows if whole else self.rows_per_message(rows, ways)
 
         def assignment(start: int, stop: int) -> Assignment:
             def deliver(result: Any, data: np.ndarray) -> int:
@@ -82,12 +87,9 @@ class WorkerColumns:
             request, parts = make(start, stop)
             return self._pool.submit(Assignment(owner, request, deliver, parts))
 
-        owner = Requester(progress)
-        try:
+        with Requester(progress) as owner:  # Afterwards `out` is someone else's, so nothing may write to it.
             for each in [assignment(start, min(start + size, rows)) for start in range(0, rows, size)]:
                 progress.advance(self._pool.wait(each))
-        finally:
-            owner.abandon()  # `out` is about to be someone else's
         if problems:
             raise BadRows(dict(sorted(problems.items())))
         return self.finish(arrays)
@@ -98,16 +100,17 @@ def asker(context: RowContext) -> tuple[int, int, int]:
     return context.rank, context.world_size, context.epoch
 
 
-def ask(
-    pool: WorkerPool, progress: Progress, request: tuple[str, tuple[Any, ...]], parts: Sequence[Any] = ()
-) -> Any:
-    owner = Requester(progress)
-    try:
-        result = pool.wait(pool.submit(Assignment(owner, request, parts=parts)))
-    finally:
-        owner.abandon()
-    progress.advance(0)
-    return result
+def probe(pool: WorkerPool, progress: Progress, requests: Iterable[tuple[Request, Sequence[Any]]]) -> Any:
+    """A worker's description of the first row that loads. Else the first row's error, or None for no rows."""
+    first_error = None
+    for request, parts in itertools.islice(requests, PROBED_ROWS):
+        with Requester(progress) as owner:
+            found = pool.wait(pool.submit(Assignment(owner, request, parts=parts)))
+        progress.advance(0)
+        if not isinstance(found, str):
+            return found
+        first_error = first_error or found
+    return first_error
 
 
 def _column(field: Field) -> Column:

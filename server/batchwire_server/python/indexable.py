@@ -11,7 +11,7 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.base.source import Source
-from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, ask, asker
+from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, asker, probe
 from batchwire_server.python.pool import WorkerPool
 
 
@@ -31,17 +31,14 @@ class IndexableSource(Source):
         limits.enforce(rows, limits.DATASET_ROWS, f"Rows in the {pool.title}", "Use from_iterable.")
         self.layout = Layout(np.array([rows], np.int64), row_bytes=1 << 15)  # which makes the shuffle global
         self.columns = ()
-        first = None
-        for row in range(min(rows, PROBED_ROWS)):
-            found = ask(pool, progress, ("probe_row", (row, (columns, ragged))))
-            if not isinstance(found, str):
-                self._table = WorkerColumns(pool, found, columns)
-                self.columns = tuple(self._table.columns.values())
-                return
-            first = first or found
-        if first:
-            tried = min(rows, PROBED_ROWS)
-            raise DataError(f"No row of the {pool.title} loads ({tried} tried). Row 0: {first}")
+        found = probe(pool, progress, ((("probe_row", (row, (columns, ragged))), ()) for row in range(rows)))
+        if isinstance(found, str):
+            raise DataError(
+                f"No row of the {pool.title} loads ({min(rows, PROBED_ROWS)} tried). Row 0: {found}"
+            )
+        if found:
+            self._table = WorkerColumns(pool, found, columns)
+            self.columns = tuple(self._table.columns.values())
 
     def locate(self, row: int) -> str:
         return f"row {row} of the {self._pool.title}"

@@ -20,7 +20,6 @@ from batchwire_server.python.pool import Assignment, Requester, WorkerPool
 from batchwire_server.python.worker import parcel
 
 _PARCELS_AHEAD = 2
-_PARCEL_BYTES = 8 * limits.MIB
 _epoch_numbers = itertools.count()
 
 
@@ -116,14 +115,13 @@ class IterableEpoch:
     def close(self) -> None:
         if not self._owner.abandoned:
             self._owner.abandon()
-            for worker in range(self._pool.size):
-                self._pool.submit(Assignment(self._owner, ("end", (self._number,))), worker)
+            self._pool.submit_to_all(self._owner, ("end", (self._number,)))
 
     def _begin(self) -> deque[WorkerRows]:
         pool, context, stream = self._pool, self._context, self._stream
         own_key, common_key = int(context.keys[0]), int(context.keys[-1])
         request = "begin", (self._number, asker(context), own_key, common_key, stream.wanted)
-        assignments = [pool.submit(Assignment(self._owner, request), worker) for worker in range(pool.size)]
+        assignments = pool.submit_to_all(self._owner, request)
         table = stream.table
         for worker, assignment in enumerate(assignments):
             found = pool.wait(assignment)
@@ -134,9 +132,8 @@ class IterableEpoch:
                 table = stream.learn(found)
         if table is None:
             return deque()
-        step_bytes = self._size * table.row_bytes
-        limits.enforce_step_bytes(step_bytes)
-        room = max(1, min(-(-self._size // pool.size), _PARCEL_BYTES // max(1, table.row_bytes)))
+        limits.enforce_step_bytes(self._size * table.row_bytes)
+        room = table.rows_per_message(self._size, pool.size)
         pull = "pull", (self._number, table.plain, stream.wanted[0] is not None, room)
         return deque(WorkerRows(pool, self._owner, worker, table, pull) for worker in range(pool.size))
 

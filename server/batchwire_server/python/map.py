@@ -1,7 +1,6 @@
 """The Map op."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +14,10 @@ from batchwire_server.base.hashing import derive
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, take_rows
 from batchwire_server.formats.row_groups.types import has_json
-from batchwire_server.ops.stage import FirstRows, OpInput, Stage, zoned_type
-from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, ask, asker
+from batchwire_server.ops.stage import OpInput, Stage, zoned_type
+from batchwire_server.python.columns import WorkerColumns, asker, probe
 from batchwire_server.python.pool import WorkerPool
+from batchwire_server.python.process import Request
 from batchwire_server.python.worker.parcel import BYTES, JSON, KEPT, TEXT, pack_batch, pack_inputs
 
 
@@ -25,35 +25,23 @@ class MapStage(Stage):
     """Sends each row to a worker. Its columns are those of the first row that the function returns."""
 
     random = True
-    _probe, _pack = "probe_map", staticmethod(pack_inputs)
     _fails = "Map's function fails on each of the first rows"
 
     def __init__(self, pool: WorkerPool, given: OpInput, progress: Progress) -> None:
         self.waits_for = frozenset([pool])
         self._inputs = {column.name: column for column in given.columns}
-        first = None
-        for arrays, context, place in itertools.islice(self._sample_rows(given.sample), PROBED_ROWS):
-            kinds = {
-                name: _kind_if_handed_on(column)
-                for name, column in self._inputs.items()
-                if column.masked or (column.kind is not Kind.RAGGED and arrays[name].dtype.hasobject)
+        found = probe(pool, progress, self._probe_requests(given))
+        if isinstance(found, str):
+            raise DataError(f"{self._fails}. On the very first: {found}")
+        self._table = WorkerColumns(pool, found, None) if found else None
+        self.columns = given.columns
+        if self._table:  # Otherwise there are no rows to learn from, or to map.
+            known = self._inputs | {
+                name: _keeping_role(_keeping_zone(column, self._inputs.get(name)), self._inputs)
+                for name, column in self._table.columns.items()
             }
-            entries, parts = self._pack({name: array[place : place + 1] for name, array in arrays.items()})
-            arguments = asker(context), int(context.keys[place]), entries, (None, given.covered), kinds
-            found = ask(pool, progress, (self._probe, arguments), parts)
-            if not isinstance(found, str):
-                self._table: WorkerColumns | None = WorkerColumns(pool, found, None)
-                known = self._inputs | {
-                    name: _keeping_role(_keeping_zone(column, self._inputs.get(name)), self._inputs)
-                    for name, column in self._table.columns.items()
-                }
-                self.writes = tuple(field.name for field in self._table.fields)
-                self.columns = tuple(known[name] for name in self.writes)
-                return
-            first = first or found
-        if first:
-            raise DataError(f"{self._fails}. On the very first: {first}")
-        self._table, self.columns = None, given.columns  # there are no rows to learn from, or to map
+            self.writes = tuple(field.name for field in self._table.fields)
+            self.columns = tuple(known[name] for name in self.writes)
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         if (table := self._table) is None:
@@ -73,18 +61,24 @@ class MapStage(Stage):
     def _to_numpy(self, rows: Rows) -> dict[str, np.ndarray]:
         return {name: to_numpy(column, rows[name]) for name, column in self._inputs.items()}
 
-    def _sample_rows(self, sample: FirstRows) -> Iterator[tuple[dict[str, np.ndarray], RowContext, int]]:
-        for rows, context in sample():
+    def _probe_requests(self, given: OpInput) -> Iterator[tuple[Request, list[Any]]]:
+        pack = pack_batch if self.batched else pack_inputs
+        for rows, context in given.sample():
             arrays = self._to_numpy(rows)
-            for place in range(len(context.keys)):
-                yield arrays, context, place
+            kinds = {
+                name: _kind_if_handed_on(column)
+                for name, column in self._inputs.items()
+                if column.masked or (column.kind is not Kind.RAGGED and arrays[name].dtype.hasobject)
+            }
+            for place, key in enumerate(context.keys.tolist()):
+                entries, parts = pack({name: array[place : place + 1] for name, array in arrays.items()})
+                yield ("probe_map", (asker(context), key, entries, given.covered, kinds, self.batched)), parts
 
 
 class BatchedMapStage(MapStage):
     """Sends each batch to one worker, whole. Rows that have proved bad go as copies of the first good one."""
 
     batched = True
-    _probe, _pack = "probe_batch", staticmethod(pack_batch)
     _fails = (
         "A batched Map's columns are learnt from a batch of one row, and its function fails on each tried"
     )
@@ -92,7 +86,9 @@ class BatchedMapStage(MapStage):
     def __init__(self, pool: WorkerPool, given: OpInput, progress: Progress) -> None:
         super().__init__(pool, given, progress)
         self._place = given.place
-        self._filler = next((arrays for arrays, _, _ in self._sample_rows(given.sample)), {})
+        self._filler = next(
+            (self._to_numpy(rows) for rows, context in given.sample() if len(context.keys)), {}
+        )
 
     def _map(self, table: WorkerColumns, arrays: Rows, context: RowContext, out: Destinations) -> Rows:
         batch, count = context.batch, len(context.keys)

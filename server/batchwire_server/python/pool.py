@@ -19,7 +19,7 @@ from batchwire_server.base import counters, machine
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.python.channel import POLL_S, new_shared_file
-from batchwire_server.python.process import Code, Died, WorkerProcess
+from batchwire_server.python.process import Code, Died, Request, WorkerProcess
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,12 @@ class Requester:
         self.lock = threading.Lock()
         self.abandoned = False
 
+    def __enter__(self) -> "Requester":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.abandon()
+
     def abandon(self) -> None:
         with self.lock:
             self.abandoned = True
@@ -52,7 +58,7 @@ class Assignment:
     def __init__(
         self,
         owner: Requester,
-        request: tuple[str, tuple[Any, ...]],
+        request: Request,
         deliver: Callable[[Any, np.ndarray], Any] = lambda result, data: result,
         parts: Sequence[Any] = (),
     ) -> None:
@@ -103,18 +109,12 @@ class WorkerPool:
                     with open(self.pickle_fd, "wb", closefd=False) as file:
                         file.write(self.code.pickled)
                 self._worker_threads = [WorkerThread(self, number) for number in range(self.size)]
-        owner = Requester(progress)
-        try:
-            assignments = [
-                self.submit(Assignment(owner, ("loaded", ())), number) for number in range(self.size)
-            ]
+        with Requester(progress) as owner:
             lengths = []
-            for assignment in assignments:
+            for assignment in self.submit_to_all(owner, ("loaded", ())):
                 length, source_hash = self.wait(assignment)
                 lengths.append(length)
                 progress.advance()
-        finally:
-            owner.abandon()
         if self.code.kind == "indexable" and len(set(lengths)) > 1:
             raise DataError(f"The {self.title} has different lengths in different workers: {lengths}.")
         self.length, self.source_hash, self._loaded = lengths[0], source_hash, True
@@ -134,6 +134,9 @@ class WorkerPool:
                 self._resting.remove(worker_thread)
                 worker_thread.wake.release()
         return assignment
+
+    def submit_to_all(self, owner: Requester, request: Request) -> list[Assignment]:
+        return [self.submit(Assignment(owner, request), worker) for worker in range(self.size)]
 
     def wait(self, assignment: Assignment) -> Any:
         """An assignment shows progress while its rows finish or, in the queue, while those ahead of it do."""
@@ -258,8 +261,8 @@ class WorkerThread:
         try:
             if pool.closed:
                 raise Abandoned
-            self._process = WorkerProcess(self._number, pool.size, watch=self._watch)
-            length, source_hash = self._process.start(pool.code, pool.pickle_fd)
+            self._process = WorkerProcess(self._number, pool.size, pool.pickle_fd, watch=self._watch)
+            length, source_hash = self._process.load(pool.code, pool.pickle_fd)
         finally:
             self._loading = False
             pool.starting.release()

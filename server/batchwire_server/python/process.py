@@ -20,6 +20,9 @@ from batchwire_server.python.worker import parcel
 _THREAD_COUNTS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"
 _EXIT_S = 0.3
 
+Request = tuple[str, tuple[Any, ...]]
+"""The name of a method of `Worker`, and its arguments."""
+
 
 @dataclass(frozen=True)
 class Code:
@@ -46,38 +49,40 @@ class Died(Exception):
 class WorkerProcess:
     """Used by one thread, which must outlive it: the kernel kills a worker when that thread ends."""
 
-    def __init__(self, worker_id: int, workers: int, *, watch: Callable[[bool], None]) -> None:
-        """`watch` is called all through a wait, with whether the worker just showed life. It may raise."""
-        self._watch = watch
+    def __init__(
+        self, worker_id: int, workers: int, pickle_fd: int | None, *, watch: Callable[[bool], None]
+    ) -> None:
+        """Starts the process. During a wait, `watch` is told whether it has made progress, and may raise."""
+        self._watch, self._interruptible = watch, False
         ours, theirs = socket.socketpair()
         requests, answers = Mailbox(new_shared_file()), Mailbox(new_shared_file())
         self._channel = Channel(ours, outbox=requests, inbox=answers, idle=self._idle)
-        self._fds = [theirs.fileno(), requests.fd, answers.fd]
-        self._worker_id, self._workers = worker_id, workers
-        self._theirs = theirs
-        self._interruptible = False
-        self._child: subprocess.Popen[bytes] | None = None
-
-    def start(self, code: Code, pickle_fd: int | None) -> tuple[int | None, str]:
-        """Spawn it, load the code, and return as `Worker.loaded`. `pickle_fd` holds `code.pickled`."""
+        fds = [theirs.fileno(), requests.fd, answers.fd]
         environment = {
             "PYTHONHASHSEED": "0",  # workers must agree on the order of a set, as forked ones would
             **os.environ,
             **dict.fromkeys(_THREAD_COUNTS, "1"),
         }
-        with self._theirs:
-            self._child = start_child(
-                "batchwire_server.python.worker.main",
-                "main",
-                [os.getpid(), *self._fds, self._worker_id, self._workers],
-                pass_fds=self._fds if pickle_fd is None else [*self._fds, pickle_fd],
-                environment=environment,
-            )
+        with theirs:
+            try:
+                self._child = start_child(
+                    "batchwire_server.python.worker.main",
+                    "main",
+                    [os.getpid(), *fds, worker_id, workers],
+                    pass_fds=fds if pickle_fd is None else [*fds, pickle_fd],
+                    environment=environment,
+                )
+            except BaseException:
+                self._channel.close()
+                raise
+
+    def load(self, code: Code, pickle_fd: int | None) -> tuple[int | None, str]:
+        """Loads the code, and returns what `Worker.loaded` does. `pickle_fd` holds `code.pickled`."""
         arguments = pickle.dumps(dict(code.arguments))
         request = "load", (code.kind, pickle_fd, code.target, arguments, code.worker_init, code.sharded)
         return self.ask(request)[0]
 
-    def ask(self, request: Any, parts: Sequence[Any] = ()) -> tuple[Any, np.ndarray]:
+    def ask(self, request: Request, parts: Sequence[Any] = ()) -> tuple[Any, np.ndarray]:
         """The result, and its bulk, which is good until the next call. After an exception, `end` it."""
         self._interruptible = False  # a word must not land in the middle of the request
         bulk = parcel.append(self._channel.outbox, 0, parts) if parts else 0
@@ -101,26 +106,23 @@ class WorkerProcess:
             self._channel.send(("stop", ()))
 
     def check(self) -> None:
-        if self._child and self._child.poll() is not None:
+        if self._child.poll() is not None:
             raise Died(self._how_it_ended())
 
     def end(self, *, gently: bool = False) -> None:
         """`gently` leaves an idle worker a moment to run its exit handlers."""
-        self._theirs.close()
         self._channel.close()
-        if self._child:
-            if gently:
-                self._linger()
-            with contextlib.suppress(OSError):
-                os.killpg(self._child.pid, signal.SIGKILL)
-            self._child.wait()
+        if gently:
+            self._linger()
+        with contextlib.suppress(OSError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.wait()
 
     def _idle(self) -> None:
         self.check()  # its socket may live on in a child of its own
         self._watch(False)
 
     def _linger(self) -> int | None:
-        assert self._child
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_EXIT_S)
         return self._child.returncode

@@ -80,13 +80,11 @@ class Selection:
         if dataset.filter:
             self._filter(dataset.filter)
         # A flat shard is one document, so choices count its packed rows instead.
-        early, late = (
-            ((), choices_of(dataset)) if pack and self.stored.layout.flat else (choices_of(dataset), ())
-        )
-        for choice in early:
+        packs_first = pack and self.stored.layout.flat
+        for choice in () if packs_first else choices_of(dataset):
             self._choose(choice)
         if pack:
-            self._pack(pack, dataset.columns, late)
+            self._pack(pack, dataset.columns, choices_of(dataset) if packs_first else ())
 
     def probe(self, names: Sequence[str], purpose: str) -> Reader:
         """The stored columns that these names read, for the rows kept so far."""
@@ -117,10 +115,8 @@ class Selection:
     def _filter(self, filter: Filter) -> None:
         from batchwire_server.selection.filtering import matching
 
-        filter, names = (
-            meaning_of(filter, self.context.rules),
-            [name for clause in filter for name, _, _ in clause],
-        )
+        names = [name for clause in filter for name, _, _ in clause]
+        filter = meaning_of(filter, self.context.rules)
         self._keep(matching(self.probe(names, "filter"), filter, self.context, self.pairing))
 
     def _choose(self, choice: Choice) -> None:

@@ -126,9 +126,8 @@ def _halvings(split: Split, total: int, earlier_splits: int) -> list[_Rule]:
 def scaled(numbers: np.ndarray, times: int, over: int, *, less: int = 0) -> np.ndarray:
     """(numbers * times - less) // over, exactly, though the product may not fit in 64 bits."""
     guess = (numbers * (times / over)).astype(np.int64)
-    return (
-        guess + (numbers * times - less - guess * over) // over
-    )  # the remainder is small, so wrapping is harmless
+    # The remainder is small, so it does not matter that its terms wrap.
+    return guess + (numbers * times - less - guess * over) // over
 
 
 class _Ruled(Subset):

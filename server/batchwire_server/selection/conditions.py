@@ -1,6 +1,5 @@
 """A filter's conditions, bound to the types of their columns. Here nulls and NaN follow pyarrow."""
 
-import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from batchwire._shared.data.filters import Filter
 from batchwire_server.formats.capabilities import Bounds
 from batchwire_server.selection.comparing import Comparison, is_one
 from batchwire_server.selection.fields import NamedField
-from batchwire_server.selection.json_conditions import JsonCondition
+from batchwire_server.selection.json_conditions import ORDERS, JsonCondition
 
 _KERNELS = {
     "==": "equal",
@@ -24,7 +23,6 @@ _KERNELS = {
     ">": "greater",
     ">=": "greater_equal",
 }
-_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MOST_HASHED = 1000
 
 
@@ -43,7 +41,7 @@ class Predicate:
             for name, _, _ in clause
         }
         self.parses_json = any(field.holds_json for field in self._fields.values())
-        self._scales = {
+        self._comparisons = {
             name: Comparison(field.column, holds_dates=name in date_partitions)
             for name, field in self._fields.items()
         }
@@ -52,12 +50,13 @@ class Predicate:
     def _bound(self, name: str, op: str, value: Any) -> "_Condition | JsonCondition":
         if self._fields[name].holds_json:
             return JsonCondition(name, op, value)
-        return _Condition(self._scales[name], op, value)
+        return _Condition(self._comparisons[name], op, value)
 
     def mask(self, rows: Rows) -> np.ndarray:
         """Which rows are kept. With no negation above the conditions, a null counts as false."""
         arrays = {
-            name: scale.comparable(self._fields[name].values(rows)) for name, scale in self._scales.items()
+            name: comparison.comparable(self._fields[name].values(rows))
+            for name, comparison in self._comparisons.items()
         }
         return np.logical_or.reduce(
             [np.logical_and.reduce([c.mask(arrays[c.name]) for c in clause]) for clause in self._clauses]
@@ -75,30 +74,30 @@ class _Condition:
     """After binding, the operator is a comparison with a value of the column's type, a set test, or one of
     "none" and "valid", which keep no rows and all but the nulls."""
 
-    def __init__(self, scale: Comparison, op: str, value: Any) -> None:
-        self.name, self._scale, self._op = scale.column.name, scale, op
+    def __init__(self, comparison: Comparison, op: str, value: Any) -> None:
+        self.name, self._comparison, self._op = comparison.column.name, comparison, op
         self._keeps_null = False
         if op in ("in", "not in"):
-            self._values = scale.held([item for item in value if item is not None])
+            self._values = comparison.held([item for item in value if item is not None])
             self._keeps_null = (None in value) == (op == "in")
         elif value is None:
             self._op, self._values = "none", []
         else:
-            low, high = scale.neighbours(value)
+            low, high = comparison.neighbours(value)
             self._values = [high if op in ("<", ">=") else low]
             if op in ("==", "!=") and not is_one(low, high):
                 self._op, self._values = "none" if op == "==" else "valid", []
             elif self._values[0] is None:  # the value is NaN, or lies beyond the type's range
                 beyond = op in ("<", ">") and (low, high) != (None, None)
                 self._op, self._values = "valid" if beyond else "none", []
-        if t.is_null(scale.type):
+        if t.is_null(comparison.type):
             self._op, self._values = "none", []
-        if t.is_floating(scale.type) and op in ("in", "not in") and 0 in self._values:
+        if t.is_floating(comparison.type) and op in ("in", "not in") and 0 in self._values:
             self._values = [*self._values, 0.0, -0.0]  # equal, though they hash apart
-        self._array = pa.array(self._values, scale.type)
-        self._has_nan = t.is_floating(scale.type) and pc.any(pc.is_nan(self._array)).as_py()
+        self._array = pa.array(self._values, comparison.type)
+        self._has_nan = t.is_floating(comparison.type) and pc.any(pc.is_nan(self._array)).as_py()
         self._integers = None
-        if t.is_integer(scale.type) and len(self._array) > _MOST_HASHED:
+        if t.is_integer(comparison.type) and len(self._array) > _MOST_HASHED:
             self._integers = _IntegerSet(self._array.to_numpy())
 
     def mask(self, array: pa.Array) -> np.ndarray:
@@ -123,22 +122,22 @@ class _Condition:
             return {self._op == "valid"}
         if ends is None:
             return {True, False}
-        low, high = self._scale.comparable(ends).to_pylist()
+        low, high = self._comparison.comparable(ends).to_pylist()
         if not low <= high or self._has_nan:  # NaN, in either
             return {True, False}
         wanted = self._op in ("==", "in")
-        if self._op in _ORDERS:
-            found = {_ORDERS[self._op](end, self._values[0]) for end in (low, high)}
+        if self._op in ORDERS:
+            found = {ORDERS[self._op](end, self._values[0]) for end in (low, high)}
         elif self._any_between(low, high):
             found = {wanted} if low == high else {True, False}
         else:
             found = {not wanted}
-        if t.is_floating(self._scale.type):  # statistics leave NaN out, so there may always be one
+        if t.is_floating(self._comparison.type):  # statistics leave NaN out, so there may always be one
             found.add(self._op in ("!=", "not in"))
         return found
 
     def _any_between(self, low: Any, high: Any) -> bool:
-        low, high = pa.array([low, high], self._scale.type)
+        low, high = pa.array([low, high], self._comparison.type)
         return bool(
             pc.any(pc.and_(pc.greater_equal(self._array, low), pc.less_equal(self._array, high))).as_py()
         )

@@ -45,10 +45,8 @@ class NamedField:
             if not fitting:
                 raise unknown_column(rest, fields, f"the fields of {self.column.name!r}")
             self._path.append(step := max(fitting, key=len))
-            self.column, rest = (
-                replace(fields[step], name=f"{self.column.name}.{step}"),
-                rest[len(step) + 1 :],
-            )
+            self.column = replace(fields[step], name=f"{self.column.name}.{step}")
+            rest = rest[len(step) + 1 :]
         if by_text and not rest and is_json(self.column.arrow_type):
             self.column = replace(self.column, arrow_type=pa.large_string())
         self._in_json, self.holds_json = rest, is_json(self.column.arrow_type)

@@ -16,9 +16,8 @@ def matching(probe: Reader, filter: Filter, context: OpenContext, pairing: objec
     """`probe` reads the filter's columns."""
     by_text = context.rules is Rules.V1 and probe.format != "jsonl"
     stored = probe
-    while isinstance(
-        stored, SubsetReader
-    ):  # What is known of a whole section holds for some of its rows too.
+    # What is known of a whole section holds for some of its rows too.
+    while isinstance(stored, SubsetReader):
         stored = stored.inner
     dates = stored.date_partitions if isinstance(stored, HasStatistics) else frozenset()
     predicate = Predicate(filter, probe.columns, dates, json_by_text=by_text)

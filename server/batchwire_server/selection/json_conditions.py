@@ -11,7 +11,7 @@ import pyarrow as pa
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.formats.capabilities import Bounds
 
-_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NULL, _NAN, _NESTED = ("null", 0), ("nan", 0), ("nested", 0)
 
 
@@ -37,9 +37,9 @@ class JsonCondition:
         return {True, False}
 
     def _keeps(self, key: tuple[str, Any]) -> bool:
-        if self._op in _ORDERS:
+        if self._op in ORDERS:
             [(kind, limit)] = self._keys
-            return key[0] == kind and key not in (_NULL, _NAN) and _ORDERS[self._op](key[1], limit)
+            return key[0] == kind and key not in (_NULL, _NAN) and ORDERS[self._op](key[1], limit)
         if self._op == "!=" and key == _NULL:
             return False
         return (key in self._keys) == (self._op in ("==", "in"))

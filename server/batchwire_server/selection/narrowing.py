@@ -60,11 +60,8 @@ class Narrowing:
             mask = np.ones(min(_PIECE_ROWS, rows - first), bool)
             for number, subset in enumerate(subsets):
                 if count := int(np.count_nonzero(mask)):
-                    start = starts[number]
-                    mask[mask.copy()], starts[number] = (
-                        subset.mask(section, start, start + count),
-                        start + count,
-                    )
+                    mask[mask.copy()] = subset.mask(section, starts[number], starts[number] + count)
+                    starts[number] += count
             yield mask
 
 

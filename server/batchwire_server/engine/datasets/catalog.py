@@ -13,7 +13,7 @@ from batchwire._shared.data.rules import LATEST_RULES
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.engine.datasets.revisions import Revisions
 from batchwire_server.ops.keep_columns import KeepColumns
-from batchwire_server.python import CodeRegistry
+from batchwire_server.python.registry import CodeRegistry
 from batchwire_server.storage import Access, is_uri
 
 

@@ -33,7 +33,7 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.formats import tokenized
 from batchwire_server.formats.row_groups.types import has_json, has_struct
 from batchwire_server.order import NEW_JOBS, ORDERS, Order, OrderInputs
-from batchwire_server.python import IterableSource
+from batchwire_server.python.iterable import IterableSource
 
 MOST_WARNINGS = 20  # of a mix's files, whose many sources may all be alike
 

@@ -88,7 +88,8 @@ class ImageDecoder:
                 turn = orientation.of_jpeg(data) if self._orient else 1
                 return ImageHeader(height, width, colors, turn), None
         if self._is_stored_tiff(data):
-            tiff = self._tiff(data)
+            with _damage("holds a damaged TIFF"):
+                tiff = stored.Tiff(data)
             self.check_pixels(tiff.height, tiff.width * -(-tiff.channels // 4))
             what = f"Bytes in a TIFF of column {self._column!r}, once decoded"
             limits.enforce(tiff.nbytes, limits.ROW_BYTES, what, "Use smaller images.")
@@ -217,10 +218,6 @@ class ImageDecoder:
 
     def _is_stored_tiff(self, data: memoryview) -> bool:
         return self._mode == "stored" and data[:4] in stored.TIFF_MAGIC
-
-    def _tiff(self, data: memoryview) -> stored.Tiff:
-        with _damage("holds a damaged TIFF"):
-            return stored.Tiff(data)
 
     def _with_tifffile(self, data: memoryview) -> np.ndarray:
         with _damage("holds a TIFF that is damaged, or needs the imagecodecs package on the server"):

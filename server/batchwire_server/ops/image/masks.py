@@ -13,7 +13,7 @@ from batchwire_server.ops.image import orientation
 from batchwire_server.ops.image.decoding import ImageDecoder
 from batchwire_server.ops.image.geometry import Placement
 from batchwire_server.ops.image.resizing import nearest
-from batchwire_server.ops.stage import BadCell, OpInput, allocate, check_row_bytes, each
+from batchwire_server.ops.stage import BadCell, OpInput, allocate_rows, check_row_bytes, each
 
 _PIXEL_BYTES = 12  # while a mask is decoded, at worst
 
@@ -42,10 +42,8 @@ class Masks:
     def apply(
         self, values: Any, placements: Sequence[Placement], context: RowContext, out: Any
     ) -> np.ndarray:
-        cells, column = self._cells(values), self.column
-        result = np.empty(len(cells), object)
-        if column.fixed:
-            result = allocate(self._name, (len(cells), *column.shape), column.dtype, out)
+        cells = self._cells(values)
+        result = allocate_rows(self.column, len(cells), out)
 
         def place(row: int) -> None:
             height, width = placements[row].stored

@@ -13,7 +13,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.history import Cut
-from batchwire_server.ops.image import geometry
+from batchwire_server.ops.image import geometry, orientation
 from batchwire_server.ops.image.boxes import Boxes, FieldBoxes, bind_boxes
 from batchwire_server.ops.image.decoding import CHANNELS, ImageDecoder, ImageHeader
 from batchwire_server.ops.image.masks import Masks
@@ -24,7 +24,7 @@ from batchwire_server.ops.stage import (
     ChannelsFirst,
     OpInput,
     Stage,
-    allocate,
+    allocate_rows,
     check_row_bytes,
     each,
 )
@@ -121,10 +121,8 @@ class ImageStage(Stage):
         boxes = geometry.boxes(op, sizes, context.keys).tolist()
         flips = geometry.flips(context.keys).tolist() if op.flip else [False] * len(files)
         scaled = sizes.tolist()
-        result = np.empty(len(files), object)
-        if op.size:
-            result = allocate(name, (len(files), *self._result.shape), self._result.dtype, out.get(name))
-        else:
+        result = allocate_rows(self._result, len(files), out.get(name))
+        if not op.size:
             channels = [CHANNELS.get(op.mode, header.channels) for header in headers]
             size = int((sizes.prod(axis=1, dtype=float) * channels).sum()) * self._result.dtype.itemsize
             limits.enforce(size, limits.STEP_BYTES, f"Bytes of {name!r} in one step", "Give Image a size.")
@@ -182,7 +180,7 @@ class ImageStage(Stage):
             mask, turned = sorted([own, self._decoder.header(data)], key=lambda header: header.turn)
         except BadCell:  # which that column's own op will report
             return
-        stored = (turned.width, turned.height) if turned.turn > 4 else turned[:2]
+        stored = (turned.width, turned.height) if orientation.swaps_axes(turned.turn) else turned[:2]
         if mask.turn == 1 < turned.turn and mask.colors is None and mask[:2] == stored:
             raise BadCell(
                 f"and column {name!r} have one size, but EXIF turns only one of them, so they would not line "

@@ -83,11 +83,11 @@ def describe(name: Any, value: Any, ragged: Collection[str] | None) -> Field:
 class RowCheck:
     """Holds later rows to the columns of the first."""
 
-    def __init__(self, fields: Sequence[Field], *, selected: bool) -> None:
+    def __init__(self, fields: Sequence[tuple[Any, ...]], *, selected: bool = False) -> None:
         """If the fields were `selected`, a row may have others too."""
-        self.fields, self._selected = fields, selected
-        self._names = {field.name for field in fields}
-        self._fitters = [(field.name, _fitter(field)) for field in fields]
+        self.fields, self._selected = [Field(*field) for field in fields], selected
+        self._names = {field.name for field in self.fields}
+        self._fitters = [(field.name, _fitter(field)) for field in self.fields]
 
     def fit(self, row: Mapping[Any, Any]) -> list[Any]:
         """For each field an array or number of its dtype, bytes or None. Arrays may be the user's own."""

@@ -81,6 +81,10 @@ class Search:
         self._reached.clear()
         self._seen = self._snapshot()
 
+    def functions_after_init(self) -> Iterator[types.FunctionType]:
+        """Those of `code` that may run during an epoch."""
+        return (function for function in self.code if function.__name__ != "__init__")
+
     def outdated(self) -> bool:
         """Whether the objects nearest the root have come to hold anything of another type."""
         return self._snapshot() != self._seen

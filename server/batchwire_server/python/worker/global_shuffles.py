@@ -67,7 +67,7 @@ def shuffles_for(
 def orders_by_plain_draws(search: Search) -> bool:
     """Whether the iterable seems to shuffle by the global generators, but not with a wrapped function."""
     has_sampler = any("RandomSampler" in type(each).__name__ for each in search.foreign_iterables)
-    return has_sampler or any(_orders_by_draws(f) for f in search.code if f.__name__ != "__init__")
+    return has_sampler or any(map(_orders_by_draws, search.functions_after_init()))
 
 
 def _orders_by_draws(function: types.FunctionType) -> bool:

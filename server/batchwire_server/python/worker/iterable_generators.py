@@ -70,8 +70,7 @@ class EpochGenerators:
 
     @property
     def may_shuffle_in_place(self) -> bool:
-        functions = (function for function in self.search.code if function.__name__ != "__init__")
-        return any("shuffle" in names_in(function.__code__) for function in functions)
+        return any("shuffle" in names_in(each.__code__) for each in self.search.functions_after_init())
 
     def after_first_item(self) -> None:
         self.search = self._history.search_again(self._source)
@@ -102,7 +101,7 @@ class EpochGenerators:
 
 def _parting_of(source: Any, search: Search) -> Parting:
     early, late = set[str](), set[str]()
-    for function in (function for function in search.code if function.__name__ != "__init__"):
+    for function in search.functions_after_init():
         code = function.__code__
         before, after = _around_first_item(code) if function is type(source).__iter__ else ([], _words(code))
         early.update(before)

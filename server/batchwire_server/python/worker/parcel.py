@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,10 +43,6 @@ class Field(NamedTuple):
     def row_bytes(self) -> int:
         """Exact if dense, and otherwise the first row's."""
         return self.dtype.itemsize * math.prod(self.shape)
-
-
-def plain(fields: Iterable[Field]) -> list[tuple[Any, ...]]:
-    return [tuple(field) for field in fields]
 
 
 def dense_starts(fields: Sequence[Field], room: int) -> list[int]:

@@ -30,7 +30,7 @@ from batchwire_server.python.worker.code_hash import hash_of_code
 from batchwire_server.python.worker.global_shuffles import GlobalShuffles, orders_by_plain_draws, shuffles_for
 from batchwire_server.python.worker.held_generators import HeldGenerators
 from batchwire_server.python.worker.iterable_generators import EpochGenerators, GeneratorHistory
-from batchwire_server.python.worker.parcel import JSON, KEPT, Field, MapInputs, ParcelWriter, plain
+from batchwire_server.python.worker.parcel import JSON, KEPT, Field, MapInputs, ParcelWriter
 from batchwire_server.python.worker.row_generators import generators
 from batchwire_server.python.worker.sharing import FirstOrders, Sharing, is_shared
 from batchwire_server.python.worker.surroundings import Surroundings
@@ -42,7 +42,7 @@ Wanted = tuple[tuple[str, ...] | None, frozenset[str] | None]
 """The columns selected, and those that may be ragged."""
 
 _END = object()
-_BY_ROW = frozenset(["probe_row", "take", "probe_map", "map", "probe_batch", "map_batch"])
+_BY_ROW = frozenset(["probe_row", "take", "probe_map", "map", "map_batch"])
 """The requests that can be run again, with the same result."""
 _TRACEBACK_CHARACTERS = 6000
 
@@ -138,47 +138,39 @@ class Worker:
             return _explain(error)
 
     def take(self, asker: Asker, fields: list[Any], selected: bool, keys: list[int], rows: list[int]) -> Any:
-        schema = _schema(fields, selected)
+        schema = RowCheck(fields, selected=selected)
         return self._fill(asker, schema, keys, lambda place: named(self._object[rows[place]]))
 
     def probe_map(
-        self, asker: Asker, key: int, inputs: list[Any], wanted: Wanted, kinds: dict[str, str]
+        self,
+        asker: Asker,
+        key: int,
+        inputs: list[Any],
+        ragged: frozenset[str] | None,
+        kinds: dict[str, str],
+        batched: bool,
     ) -> Any:
-        """`kinds` says what becomes of a column of Python objects that the function hands on as it came."""
+        """As `probe_row`, for Map. `kinds` gives the kind of each object column that comes back unchanged."""
         given = MapInputs(self._bulk, inputs).row(0)
         self._enter(asker)
         self._seed(key)
         try:
-            made = self._call(dict(given), np.random.default_rng(key))
-            handed_on = {
-                name: kind for name, kind in kinds.items() if name in made and made[name] is given[name]
-            }
-            return _describe_mapped(made, handed_on, wanted, kinds)
-        except BaseException as error:
-            return _explain(error)
-
-    def probe_batch(
-        self, asker: Asker, key: int, inputs: list[Any], wanted: Wanted, kinds: dict[str, str]
-    ) -> Any:
-        """As `probe_map`, for a batched function and a batch of one row."""
-        given = MapInputs(self._bulk, inputs).row(0)
-        self._enter(asker)
-        self._seed(key)
-        try:
-            made = batch_of(self._call(dict(given), np.random.default_rng(key)), 1)
+            row = made = self._call(dict(given), np.random.default_rng(key))
+            if batched:
+                made = batch_of(made, 1)
+                row = {name: values[0] for name, values in made.items()}
             handed_on = {
                 name: kind
                 for name, kind in kinds.items()
-                if name in made and (made[name] is given[name] or made[name][0] is given[name][0])
+                if name in made and (made[name] is given[name] or (batched and row[name] is given[name][0]))
             }
-            first = {name: values[0] for name, values in made.items()}
-            return _describe_mapped(first, handed_on, wanted, kinds)
+            return _describe_mapped(row, handed_on, ragged, kinds)
         except BaseException as error:
             return _explain(error)
 
     def map_batch(self, asker: Asker, fields: list[Any], key: int, inputs: list[Any], rows: int) -> Any:
         """Returns as `_fill` does. Whatever goes wrong is put down to the first row."""
-        given, schema = MapInputs(self._bulk, inputs).row(0), _schema(fields, False)
+        given, schema = MapInputs(self._bulk, inputs).row(0), RowCheck(fields)
         kept = {field.name: _pickles(given[field.name]) for field in schema.fields if field.kind == KEPT}
         self._enter(asker)
         self._seed(key)
@@ -196,7 +188,7 @@ class Worker:
         return shapes, problems, time.perf_counter() - started
 
     def map(self, asker: Asker, fields: list[Any], keys: list[int], inputs: list[Any]) -> Any:
-        given, schema = MapInputs(self._bulk, inputs), _schema(fields, False)
+        given, schema = MapInputs(self._bulk, inputs), RowCheck(fields)
         kept = [field.name for field in schema.fields if field.kind == KEPT]
         generator = generators(keys)
 
@@ -263,7 +255,7 @@ class Worker:
 
     def pull(self, number: int, fields: list[Any], selected: bool, room: int) -> Any:
         """Up to `room` more rows: (how many, their shapes, why there are no more)."""
-        reading, schema = self._readings[number], _schema(fields, selected)
+        reading, schema = self._readings[number], RowCheck(fields, selected=selected)
         self._switch(reading)
         writer = ParcelWriter(self._channel.outbox, schema.fields, room)
         rows = 0
@@ -363,19 +355,15 @@ class Worker:
         return not self._channel.has_message()
 
 
-def _schema(fields: list[Any], selected: bool) -> RowCheck:
-    return RowCheck([Field(*field) for field in fields], selected=selected)
-
-
 def _describe(row: Mapping[Any, Any], wanted: Wanted) -> tuple[list[Any], list[str]]:
     """The fields of those selected columns that the row has, and the names of all that it has."""
     columns, ragged = wanted
     fields = [describe(name, row[name], ragged) for name in columns or row if name in row]
-    return plain(fields), ["".join(str(name)) for name in row]
+    return list(map(tuple, fields)), ["".join(str(name)) for name in row]
 
 
 def _describe_mapped(
-    row: Mapping[Any, Any], handed_on: dict[str, str], wanted: Wanted, kinds: dict[str, str]
+    row: Mapping[Any, Any], handed_on: dict[str, str], ragged: frozenset[str] | None, kinds: dict[str, str]
 ) -> tuple[list[Any], list[str]]:
     fields = []
     for name, value in row.items():
@@ -383,12 +371,12 @@ def _describe_mapped(
         if from_json or handed_on.get(name) == JSON:
             fields.append(Field(name, JSON, shape=(len(nested.as_json(name, value)),)))
         elif name not in handed_on or isinstance(value, str | bytes):
-            fields.append(describe(name, value, wanted[1]))
+            fields.append(describe(name, value, ragged))
         elif type(value) is np.ndarray and not value.dtype.hasobject:
             fields.append(describe(name, value, {name}))  # a list column, so lengths vary
         else:
             fields.append(Field(name, handed_on[name]))
-    return plain(fields), []
+    return list(map(tuple, fields)), []
 
 
 def _pickles(values: Any) -> list[bytes]:

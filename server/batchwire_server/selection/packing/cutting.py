@@ -54,10 +54,8 @@ class _Cutter(PackedReader):
         if start == stop:
             return
         length, stride, left = self._length, self._stride, stop - start
-        first, most = (
-            int(self._cuts.starts[section]) + start * stride,
-            max(part_bytes // self.layout.row_bytes, 1),
-        )
+        first = int(self._cuts.starts[section]) + start * stride
+        most = max(part_bytes // self.layout.row_bytes, 1)
         pieces: list[Piece] = []
         held = 0  # tokens from the next row's start on. Negative in the gap between two rows.
         for piece in self._stream(

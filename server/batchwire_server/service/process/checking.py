@@ -19,7 +19,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.progress import Cancelled, Progress
 from batchwire_server.config.loading import Config
 from batchwire_server.engine.engine import Engine
-from batchwire_server.python import Code
+from batchwire_server.python.process import Code
 from batchwire_server.storage import Access, Storage, is_remote
 
 IMPORT_S = 120.0

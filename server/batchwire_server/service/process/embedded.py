@@ -17,7 +17,7 @@ from batchwire_server.base import allocator, limits, machine, temporary
 from batchwire_server.base.sizes import parse_size
 from batchwire_server.engine.datasets.catalog import Catalog, Grant
 from batchwire_server.engine.engine import Engine, Resources
-from batchwire_server.python import Code
+from batchwire_server.python.process import Code
 from batchwire_server.service.auth.callers import OneGrant
 from batchwire_server.service.process.server import ServerParts, Settings, run
 from batchwire_server.storage import Access

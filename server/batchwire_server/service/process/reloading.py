@@ -14,7 +14,7 @@ from batchwire_server.config.loading import Config, load
 from batchwire_server.config.options import OPTIONS
 from batchwire_server.engine.datasets.catalog import Catalog
 from batchwire_server.engine.datasets.revisions import maps_in
-from batchwire_server.python import CodeRegistry
+from batchwire_server.python.registry import CodeRegistry
 from batchwire_server.service.auth import rotation
 from batchwire_server.service.auth.tokens import Tokens
 from batchwire_server.service.process import checking
