@@ -15,7 +15,7 @@ from batchwire_server.order import Batching
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.order.v1.steps import WalkSteps
-from batchwire_server.selection.choosing import arithmetic_subset
+from batchwire_server.selection.arithmetic import arithmetic_subset
 from benchmarks.harness import (
     child,
     made,

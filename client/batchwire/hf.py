@@ -16,7 +16,7 @@ from batchwire._hf import checkpoints
 from batchwire._hf.evaluation import Evaluation
 from batchwire._hf.inputs import ModelInputs
 from batchwire._hf.loops import LoopLoader
-from batchwire._hf.losses import Update, count, setting
+from batchwire._hf.losses import Update, count, patched
 from batchwire._hf.model import ModelNeeds
 from batchwire._loader.batch import Batch
 from batchwire._loader.loader import Loader
@@ -56,8 +56,11 @@ class TrainerMixin(_Base):
     """
 
     def __init__(self, *arguments: Any, fit_inputs: bool = True, remix: bool = False, **options: Any) -> None:
-        """With `fit_inputs`, padded and packed rows get the masks, positions and labels that the model needs.
-        With `remix`, a named mix may resume with other weights and sources."""
+        """Takes the arguments of `Trainer`, and two more.
+
+        With `fit_inputs`, padded and packed rows get the masks, positions and labels that the model needs.
+        With `remix`, a named mix may resume with other weights and sources.
+        """
         self._fit_inputs, self._remix = fit_inputs, remix
         self._train_loader: PreparedLoader | None = None
         self._known_needs: tuple[Any, ModelNeeds] | None = None
@@ -120,15 +123,15 @@ class TrainerMixin(_Base):
         dataloader.set_epoch(0)  # so that evaluations compare, whatever the ops draw
         evaluation = Evaluation(dataloader, self.args, self._needs)
         with contextlib.ExitStack() as changes:
-            changes.enter_context(setting(self, "gather_function", evaluation.gather))
+            changes.enter_context(patched(self, "gather_function", evaluation.gather))
             step = functools.partial(evaluation.step, self.prediction_step)
-            changes.enter_context(setting(self, "prediction_step", step))
+            changes.enter_context(patched(self, "prediction_step", step))
             # Each batch's loss is then the mean over its own labels, which is how `evaluation` weighs it.
-            changes.enter_context(setting(self.args, "average_tokens_across_devices", False))
-            changes.enter_context(setting(self, "model_accepts_loss_kwargs", False))
+            changes.enter_context(patched(self.args, "average_tokens_across_devices", False))
+            changes.enter_context(patched(self, "model_accepts_loss_kwargs", False))
             if (compute := self.compute_metrics) and not self.args.batch_eval_metrics:
                 in_order = functools.partial(evaluation.compute_in_order, compute)
-                changes.enter_context(setting(self, "compute_metrics", in_order))
+                changes.enter_context(patched(self, "compute_metrics", in_order))
             output = super().evaluation_loop(dataloader, *arguments, **options)
         if (loss := f"{options.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
             output.metrics[loss] = evaluation.mean_loss(self.accelerator)
@@ -150,7 +153,7 @@ class TrainerMixin(_Base):
             step = functools.partial(self._update.run_next, own) if self._update else own
             return step(model, inputs, num_items_in_batch)
 
-        with setting(self, "training_step", training_step):
+        with patched(self, "training_step", training_step):
             return super()._inner_training_loop(*arguments, **options)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -204,7 +207,7 @@ class TrainerMixin(_Base):
 
     @property
     def _needs(self) -> ModelNeeds:
-        """Of the present model, which `model_init` and FSDP replace."""
+        """The needs of the present model, which `model_init` and FSDP replace."""
         if self._known_needs is None or self._known_needs[0] is not self.model:
             self._known_needs = self.model, ModelNeeds(self.model, self.accelerator)
         return self._known_needs[1]

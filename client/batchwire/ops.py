@@ -361,6 +361,36 @@ class Map(Op):
             )
 
 
+@dataclass(frozen=True, repr=False)
+class Tokenize(_ColumnOp):
+    """Add a column of each text's token ids, as transformers gives them, and at most `max_length` of them.
+
+    `tokenizer` is a tokenizer.json, a name on the Hugging Face Hub, or a fast tokenizer. It is read here.
+    """
+
+    tokenizer: Any
+    _: KW_ONLY
+    into: str = "input_ids"
+    max_length: int | None = None
+    special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check.freeze(
+            self,
+            tokenizer=tokenizer_json(self.tokenizer),
+            into=check.text("into", self.into),
+            max_length=check.optional_integer("max_length", self.max_length, least=1, most=_MAX_SIZE),
+            special_tokens=check.flag("special_tokens", self.special_tokens),
+        )
+
+    def __repr__(self) -> str:
+        """Ops with equal reprs are taken to be equal, so a hash stands for the tokenizer's megabytes."""
+        tokenizer = f"<tokenizer {short_hash(self.tokenizer)}>"
+        options = f"into={self.into!r}, max_length={self.max_length}, special_tokens={self.special_tokens}"
+        return f"Tokenize({self.column!r}, {tokenizer}, {options})"
+
+
 def _bounds(name: str, value: Any, *, least: float, most: float) -> tuple[float, float]:
     pair = _numbers(name, value)
     if np.shape(pair) != (2,) or not (least <= pair[0] <= pair[1] <= most and pair[1]):
@@ -422,33 +452,3 @@ def _dtype(value: Any) -> str:
     if dtype.kind not in "biufcMm" and not dtype.name.startswith(("bfloat", "float")):
         raise ValueError(problem)
     return dtype.name if dtype.isnative else dtype.str
-
-
-@dataclass(frozen=True, repr=False)
-class Tokenize(_ColumnOp):
-    """Add a column of each text's token ids, as transformers gives them, and at most `max_length` of them.
-
-    `tokenizer` is a tokenizer.json, a name on the Hugging Face Hub, or a fast tokenizer. It is read here.
-    """
-
-    tokenizer: Any
-    _: KW_ONLY
-    into: str = "input_ids"
-    max_length: int | None = None
-    special_tokens: bool = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check.freeze(
-            self,
-            tokenizer=tokenizer_json(self.tokenizer),
-            into=check.text("into", self.into),
-            max_length=check.optional_integer("max_length", self.max_length, least=1, most=_MAX_SIZE),
-            special_tokens=check.flag("special_tokens", self.special_tokens),
-        )
-
-    def __repr__(self) -> str:
-        """Ops with equal reprs are taken to be equal, so a hash stands for the tokenizer's megabytes."""
-        tokenizer = f"<tokenizer {short_hash(self.tokenizer)}>"
-        options = f"into={self.into!r}, max_length={self.max_length}, special_tokens={self.special_tokens}"
-        return f"Tokenize({self.column!r}, {tokenizer}, {options})"

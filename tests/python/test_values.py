@@ -15,7 +15,7 @@ from PIL import Image
 
 from batchwire import DataError, Dataset, Loader, ops, worker_info
 from tests.python.sources import Generated, Rows, column
-from tests.support.internals import Misfit, RowCheck, describe
+from tests.support.internals import BadValue, RowSchema, describe
 from tests.support.reading import read_all
 
 
@@ -82,10 +82,10 @@ NUMBERS = st.sampled_from(["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", 
 
 @given(NUMBERS, arrays.arrays(NUMBERS, 1))
 def test_a_value_of_another_type_is_kept_exactly_or_refused(dtype, value):
-    schema = RowCheck([describe("x", np.zeros(1, dtype), ())], selected=False)
+    schema = RowSchema([describe("x", np.zeros(1, dtype), ())], selected=False)
     try:
         [stored] = schema.fit({"x": value})
-    except Misfit:
+    except BadValue:
         assert value.dtype != dtype and value.item() not in (0, 1)
     else:
         assert stored.dtype == dtype

@@ -55,10 +55,10 @@ from batchwire_server.order.v1.steps import WalkSteps
 from batchwire_server.python.process import Code
 from batchwire_server.python.registry import CodeRegistry
 from batchwire_server.python.worker import row_generators
-from batchwire_server.python.worker.checking import RowCheck, describe
 from batchwire_server.python.worker.generator_search import Search
-from batchwire_server.python.worker.values import Misfit
-from batchwire_server.selection.choosing import arithmetic_subset
+from batchwire_server.python.worker.schema import RowSchema, describe
+from batchwire_server.python.worker.values import BadValue
+from batchwire_server.selection.arithmetic import arithmetic_subset
 from batchwire_server.selection.packing import fitting
 from batchwire_server.selection.splitting import NamedShards, Side
 from batchwire_server.storage import Access, File, Storage

@@ -16,7 +16,7 @@ STATE_FILE = "batchwire_state.json"
 class Resumed(NamedTuple):
     epoch: int
     updates_done: int
-    """Of that epoch, at the present batch size, ranks and accumulation. It is rounded down."""
+    """The updates done in that epoch, at the present batch size, ranks and accumulation, rounded down."""
     global_step: int
 
     def run_length(self, args: Any, updates_per_epoch: int, epochs: int, max_steps: int) -> tuple[int, int]:

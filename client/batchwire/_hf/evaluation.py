@@ -51,7 +51,7 @@ class Evaluation:
         return self._prepared.gather(data)
 
     def mean_loss(self, accelerator: Any) -> float:
-        """All ranks ask at once. `Trainer`'s own is a mean of batches, so it depends on how they were cut."""
+        """The mean over all labels, a collective call. `Trainer`'s is a mean of batches."""
         sums = torch.tensor([[self._loss_sum, self._weight]], device=self._args.device)
         loss, weight = accelerator.gather(sums).sum(0)
         return float(loss / weight)

@@ -45,7 +45,7 @@ class ModelInputs:
         if not isinstance(inputs, Mapping):
             return inputs
         marked = _MarkedColumns(batch)
-        step = _Packs if marked.named("packed", "positions") else _Padding
+        step = _PackedBatch if marked.named("packed", "positions") else _PaddedBatch
         rows = step(self.needs, self._labels, marked)
         inputs = rows.fit(self._widened(inputs))
         if collate:
@@ -62,7 +62,7 @@ class ModelInputs:
         return self._keep_helpers and not moved and helper not in self.needs.arguments
 
     def _widened(self, inputs: Mapping[str, Any]) -> Inputs:
-        """Torch's embeddings and losses take int64."""
+        """Casts ids, masks and labels to int64, which torch's embeddings and losses take."""
 
         def widen(value: Any) -> Any:
             if isinstance(value, list):
@@ -87,7 +87,7 @@ class _MarkedColumns:
         return [name for name, column in self.columns.items() if column.role in roles]
 
     def padded(self) -> dict[str, _Padded]:
-        """Those whose rows' lengths are known."""
+        """The padded columns whose rows' lengths are known."""
         found = {}
         for name, column in self.columns.items():
             values, lengths = self.values[name], self.values.get(column.lengths)
@@ -97,7 +97,7 @@ class _MarkedColumns:
         return found
 
 
-class _Padding:
+class _PaddedBatch:
     """One batch with a document in each row. `fit` is called before any collator, and again after it."""
 
     def __init__(self, needs: ModelNeeds, labels: Collection[str], marked: _MarkedColumns) -> None:
@@ -126,7 +126,7 @@ class _Padding:
         return inputs
 
     def finish(self, inputs: Inputs) -> Inputs:
-        """What no collator should see, and any mask that must outlast a helper column of its name."""
+        """The arguments to add after any collator, with a mask that replaces a helper column of its name."""
         supplied = {name: inputs[name] for name in ["attention_mask"] if name in inputs}
         if (main := _sequence_in(inputs)) not in self._known:
             return supplied
@@ -182,7 +182,7 @@ class _Padding:
         return _spans(value, real) and (name.endswith(("_ids", "_mask")) or not self._is_plain(name))
 
     def _goes_left(self, main: str, inputs: Inputs, reals: Collection[str]) -> bool:
-        """Padding on the right changes nothing before it. It stays on the left only where that is as good."""
+        """Whether to pad on the left. The right is always safe, so the left is used only where it is too."""
         needs, columns = self._needs, self._marked.columns
         sources = [columns[main]] if main in columns else columns.values()
         left = any(column.pads_left for column in sources)
@@ -204,7 +204,7 @@ class _Padding:
         return _Padded(values, real)
 
 
-class _Packs:
+class _PackedBatch:
     """One batch with several documents in each row."""
 
     moved = False
@@ -281,7 +281,7 @@ class _Packs:
 
 
 def _sequence_in(inputs: Inputs) -> str:
-    """The name of the one that attention runs over, or an empty one."""
+    """The name of the input that attention runs over, or "" if there is none."""
     for name in _SEQUENCES:
         if isinstance(value := inputs.get(name), torch.Tensor):
             return name if value.ndim == 2 or value.is_floating_point() else ""
@@ -289,7 +289,7 @@ def _sequence_in(inputs: Inputs) -> str:
 
 
 def _spans(value: Any, tokens: torch.Tensor) -> TypeGuard[torch.Tensor]:
-    """Whether it has an item for each of these."""
+    """Whether `value` is a tensor with an item for each of `tokens`."""
     return isinstance(value, torch.Tensor) and value.shape[:2] == tokens.shape[:2]
 
 

@@ -25,10 +25,10 @@ class LoopLoader(PreparedLoader):
         self._inputs: ModelInputs | None = None
         self._waiting: deque[bool] = deque()
         """For each batch that awaits its backward pass, whether it is real. A loop may draw several first."""
-        self._learning = False
+        self._after_backward = False
         """Whether there has been a backward pass since the latest batch was drawn."""
         if not hasattr(accelerator, "_batchwire_latest"):
-            _take_over(accelerator)
+            _patch_accelerator(accelerator)
 
     def __iter__(self) -> Iterator[Any]:
         accelerator = self._accelerator
@@ -37,9 +37,9 @@ class LoopLoader(PreparedLoader):
         _step_schedules_once(accelerator, True)
         try:
             for inputs in super().__iter__():
-                if self._learning:
+                if self._after_backward:
                     self._waiting.clear()
-                self._learning = False
+                self._after_backward = False
                 self._waiting.append(self._is_real)
                 yield inputs
         finally:
@@ -48,7 +48,7 @@ class LoopLoader(PreparedLoader):
 
     def next_loss_counts(self) -> bool:
         """False if the next backward pass is a filler's."""
-        self._learning = True
+        self._after_backward = True
         if self._waiting:
             return self._waiting.popleft()
         return self._is_real or self._accelerator.gradient_state.active_dataloader is not self
@@ -66,14 +66,17 @@ class LoopLoader(PreparedLoader):
 
 
 def _step_schedules_once(accelerator: Any, once: bool) -> None:
-    """Unless it splits batches, Accelerate steps a schedule once for each process, as it expects that to have
-    been sized by a loader that was not yet shared out."""
+    """Makes schedulers step once for each update, or gives them back their own setting.
+
+    Unless it splits batches, Accelerate steps a scheduler once for each process, since it expects one that
+    was sized by a loader that is not yet sharded.
+    """
     for scheduler in (each for each in accelerator._schedulers if hasattr(each, "split_batches")):
         own = vars(scheduler).setdefault("_batchwire_split_batches", scheduler.split_batches)
         scheduler.split_batches = once or own
 
 
-def _take_over(accelerator: Any) -> None:
+def _patch_accelerator(accelerator: Any) -> None:
     accelerator._batchwire_latest = None  # the loader whose loop began last, which may have drawn to its end
     own_gather, own_backward = accelerator.gather_for_metrics, accelerator.backward
     state = accelerator.gradient_state

@@ -42,7 +42,7 @@ class Update:
     """This rank's batches for one optimizer step, which `Trainer` draws together and then runs in turn."""
 
     def __init__(self, trainer: Any, counts: list[BatchCount]) -> None:
-        """All ranks make theirs at once."""
+        """All ranks must make theirs together, since it gathers their counts."""
         self._trainer, self._counts, self._batches = trainer, iter(counts), len(counts)
         totals = torch.tensor([sum(each.weight for each in counts)], device=trainer.args.device)
         if trainer.args.average_tokens_across_devices:
@@ -59,8 +59,8 @@ class Update:
             items = torch.full_like(torch.as_tensor(items), max(1, labels) / devices, dtype=torch.float32)
         backward = trainer.accelerator.backward
         with (
-            setting(trainer.args, "average_tokens_across_devices", False),
-            setting(
+            patched(trainer.args, "average_tokens_across_devices", False),
+            patched(
                 trainer.accelerator, "backward", lambda loss, **options: backward(loss * share, **options)
             ),
         ):
@@ -69,8 +69,8 @@ class Update:
 
 
 @contextlib.contextmanager
-def setting(target: Any, name: str, value: Any) -> Iterator[None]:
-    """Gives an object an attribute of its own, for a while."""
+def patched(target: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of an instance for the length of a `with` block."""
     before = {name: vars(target)[name]} if name in vars(target) else {}
     setattr(target, name, value)
     try:

@@ -47,7 +47,7 @@ class ModelNeeds:
         parameters = inspect.signature(outer.forward).parameters
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self.own_arguments = set() if outer is core else set(parameters)
-        """Those that the user's own code names, and so may give any meaning."""
+        """The arguments that the user's own code names, and so may give any meaning."""
         self.arguments = set(parameters)
         if core and self.takes_any:
             self.arguments |= set(inspect.signature(core.forward).parameters)
@@ -84,7 +84,7 @@ class ModelNeeds:
         real = (torch.arange(ids.shape[1]) >= _TRIED_TOKENS).expand_as(ids)
         masked = {"attention_mask": real.long()} if "attention_mask" in self.arguments else {}
         forms = [partial(self._after_padding, first) for first in self._first_positions()]
-        return self._first_right(ids, documents, ((form, masked | form(real)) for form in forms))
+        return self._first_correct(ids, documents, ((form, masked | form(real)) for form in forms))
 
     def packing(self, positions: torch.Tensor) -> dict[str, Any] | None:
         """The arguments that keep these documents apart. None if the model cannot."""
@@ -111,18 +111,18 @@ class ModelNeeds:
         positions = torch.arange(_TRIED_TOKENS).repeat(2, 2)
         ways = [self._by_positions, *([self._by_mask] if "attention_mask" in self.arguments else [])]
         forms = [partial(way, first) for way in ways for first in self._first_positions()]
-        return self._first_right(ids, documents, ((form, form(positions)) for form in forms))
+        return self._first_correct(ids, documents, ((form, form(positions)) for form in forms))
 
     def _first_positions(self) -> list[int]:
         """RoBERTa and its kin count from just after their padding's id."""
         return [0] if self.pad_token is None else [0, self.pad_token + 1]
 
     def _after_padding(self, first: int, real: torch.Tensor) -> dict[str, Any]:
-        return self._taken(position_ids=(real.cumsum(1) - 1).clamp(min=0) + first)
+        return self._accepted(position_ids=(real.cumsum(1) - 1).clamp(min=0) + first)
 
     def _by_positions(self, first: int, positions: torch.Tensor) -> dict[str, Any]:
         """Transformers finds the documents by their positions, but only with neither a mask nor a cache."""
-        arguments = self._taken(position_ids=positions + first, use_cache=False)
+        arguments = self._accepted(position_ids=positions + first, use_cache=False)
         if "flash" in self._attention and self.takes_any:  # which would find them only in a batch of one row
             starts = (positions.flatten() == 0).nonzero()[:, 0]
             edges = torch.cat([starts, starts.new_tensor([positions.numel()])]).int()
@@ -137,13 +137,13 @@ class ModelNeeds:
         mask = mask.tril() if self._is_causal else mask
         if self._attention != "sdpa":  # The others add it to the scores.
             mask = (~mask).to(self.core.dtype) * torch.finfo(self.core.dtype).min
-        return self._taken(position_ids=positions + first, use_cache=False, attention_mask=mask)
+        return self._accepted(position_ids=positions + first, use_cache=False, attention_mask=mask)
 
     @property
     def _attention(self) -> str:
         return str(getattr(self._config, "_attn_implementation", ""))
 
-    def _taken(self, **arguments: Any) -> dict[str, Any]:
+    def _accepted(self, **arguments: Any) -> dict[str, Any]:
         return {name: value for name, value in arguments.items() if name in self.arguments}
 
     def _documents(self) -> torch.Tensor:
@@ -154,7 +154,7 @@ class ModelNeeds:
             2, -1
         )
 
-    def _first_right(
+    def _first_correct(
         self, ids: torch.Tensor, documents: torch.Tensor, trials: Iterable[tuple[Form, dict[str, Any]]]
     ) -> Form | None:
         """The first form under which the rows `ids`, which end with `documents`, give what those give alone.
@@ -177,7 +177,7 @@ class ModelNeeds:
         return None
 
     def _output(self, ids: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor | None:
-        """For the last document in each row. None if the model refuses these arguments."""
+        """The model's output for the last document in each row. None if it refuses these arguments."""
         training = [part for part in self._tried.modules() if part.training]
         self._tried.eval()
         try:

@@ -51,7 +51,7 @@ def kind_of(cause: str) -> str:
     return _PARTICULARS.sub(r"\1", cause)
 
 
-class MisfitCause(str):
+class BadValueCause(str):
     """The cause of a row that Python made in another form than the first. Fillers would be no cure for it."""
 
 

@@ -46,7 +46,7 @@ def array(op: ops.Array, given: OpInput) -> ColumnStage:
         # With only nulls to go by there is no type, which an object array can do without.
         return ColumnStage(given, retyped(column, Kind.RAGGED, np.dtype("V0"), (-1,)), load_all)
     dtype, shape = first.dtype, first.shape
-    if given.is_covered(name) or dtype.kind in "SU":
+    if given.may_vary(name) or dtype.kind in "SU":
         stage = ColumnStage(given, retyped(column, Kind.RAGGED, dtype, [-1] * len(shape)), load_all)
         heads = (data[:4] for rows, _ in given.sample() for data in files(rows[name]) if data is not None)
         stage.per_step = bytes(next(heads, b"")).startswith((_ZIP, _GZIP))  # which may inflate to any size
@@ -100,7 +100,7 @@ def _gunzipped(data: memoryview, name: str) -> bytearray:
 
 
 def _stated_bytes(head: bytearray) -> int | None:
-    """Of the file that starts so. None for an .npz, which tells only at its end, and 0 if it is no array."""
+    """The size of the file that starts with `head`. None for an .npz, and 0 if it is no array."""
     with contextlib.suppress(DataError):
         header = parse_header(head, "A cell")
         return header.start + header.data_bytes

@@ -25,7 +25,7 @@ _ROUNDED = (
 )
 
 
-def misfits(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+def unrepresentable(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """Marks the values that `dtype`, if of integers or times, would wrap or cut. None if there are none."""
     if values.dtype.kind in "Mm" and dtype.kind in "Mm" and np.can_cast(values.dtype, dtype):
         bad = values.astype(dtype).astype(values.dtype).view(np.int64) != values.view(np.int64)
@@ -71,7 +71,7 @@ def cast(op: ops.Cast, given: OpInput) -> ColumnStage | None:
     def write(values: np.ndarray, result: np.ndarray) -> None:
         if values.dtype != source and not (is_number(values.dtype) and values.dtype.kind != "c"):
             raise BadCell(f"is {values.dtype} here, which cannot be cast to {dtype}.")  # a ragged cell
-        if (bad := misfits(values, dtype)) is not None:
+        if (bad := unrepresentable(values, dtype)) is not None:
             first = lambda row: values[row, ...][bad[row, ...]][0]  # noqa: E731
             reject(column.name, bad, lambda row: f"holds {first(row)}, which {dtype} cannot hold exactly.")
         if refuses_rounded:

@@ -1,4 +1,4 @@
-"""Any kind of column, seen the way an op wants it: as cells, as one dense array, or as files' bytes."""
+"""Reads any kind of column in the form that an op needs: cells, one dense array, or files' bytes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -64,8 +64,8 @@ def cells(column: Column, values: Any) -> np.ndarray:
     return object_array(values[row, ...] for row in range(len(values)))
 
 
-def settle(given: OpInput, column: Column, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """`shape`, with the first row's size on each axis that is -1."""
+def resolved(given: OpInput, column: Column, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`shape`, with the first row's size in place of each -1."""
     if -1 not in shape:
         return shape
     cell = given.first(column.name, lambda values: cells(column, values))
@@ -107,7 +107,7 @@ def dense(given: OpInput, column: Column) -> tuple[np.dtype, tuple[int, ...], Ca
         raise given.refuse(column, "it takes numbers or times.")
     if not is_ragged(given, column):
         return dtype, shape, lambda values: without_nulls(column.name, *to_tensor(values))
-    shape = settle(given, column, shape)
+    shape = resolved(given, column, shape)
 
     def join(values: Any) -> np.ndarray:
         checked = each(column.name, cells(column, values), lambda cell: check_cell(cell, dtype, shape))

@@ -37,7 +37,7 @@ class _Target:
         value = padding_value(given, column, op.value, dtype) if op.out_of_bounds == "pad" else 0
         self.stored, dtype = dtype, widened(dtype, value)
         self.padding = exactly(given, column, value, dtype) if value else None
-        """None for zeros, of whatever type."""
+        """The value to pad with. None stands for the zero of any type."""
         self.ragged = column_values.is_ragged(given, column)
         shape = shape or ((-1,) if self.ragged else ())  # a scalar label is a list of one
         region = cast("tuple[int, ...]", op.shape)
@@ -50,16 +50,16 @@ class _Target:
             raise given.refuse(column, f"the axes {axes} name one axis twice.")
         self.input, self.name = column, column.name
         self.sizes = tuple(shape[axis] for axis in self.axes)
-        cropped = self.spread(region, shape)
+        cropped = self.on_axes(region, shape)
         trimmed = self.ragged and op.out_of_bounds == "trim"
-        if trimmed or not dtype.itemsize or (-1 in cropped and given.is_covered(column.name)):
-            cropped = self.spread([-1] * len(self.axes), shape) if trimmed else cropped
+        if trimmed or not dtype.itemsize or (-1 in cropped and given.may_vary(column.name)):
+            cropped = self.on_axes([-1] * len(self.axes), shape) if trimmed else cropped
             self.result = retyped(column, Kind.RAGGED, dtype, cropped)
         else:
-            self.result = retyped(column, Kind.DENSE, dtype, column_values.settle(given, column, cropped))
+            self.result = retyped(column, Kind.DENSE, dtype, column_values.resolved(given, column, cropped))
 
-    def spread(self, cut: Sequence[Any], others: Sequence[Any]) -> tuple[Any, ...]:
-        """`others`, an item for each axis of a row, with `cut` on the cropped axes."""
+    def on_axes(self, cut: Sequence[Any], others: Sequence[Any]) -> tuple[Any, ...]:
+        """`others` has an item for each axis of a row. Returns it with `cut`'s items on the cropped axes."""
         items = list(others)
         for axis, item in zip(self.axes, cut, strict=True):
             items[axis] = item
@@ -69,7 +69,7 @@ class _Target:
         if self.input.kind is Kind.DENSE:
             return values
         dense = self.result.kind is Kind.DENSE
-        shape = self.spread([-1] * len(self.axes), self.result.shape)
+        shape = self.on_axes([-1] * len(self.axes), self.result.shape)
         shape = shape if dense else (-1,) * len(shape)
 
         def check(cell: np.ndarray | None) -> np.ndarray:
@@ -79,7 +79,7 @@ class _Target:
 
 
 class CropStage(Stage):
-    """Cuts the same box from each of its columns. It is its own `Region`, so a reader may cut instead."""
+    """Cuts the same box from each of its columns. Where it has a `region`, a reader may cut instead."""
 
     random = lossy = True
 
@@ -96,7 +96,7 @@ class CropStage(Stage):
             inside = np.clip(start + self._shape, 0, sizes) - np.clip(start, 0, sizes)
             plain_slices &= bool((inside == self._shape).all())
             if op.out_of_bounds == "trim":  # The part inside has the same size wherever a draw puts it.
-                shape = target.spread(inside[0].tolist(), target.result.shape)
+                shape = target.on_axes(inside[0].tolist(), target.result.shape)
                 target.result = retyped(target.input, target.result.kind, target.result.dtype, shape)
         results = [target.result for target in self.targets.values()]
         for result in results:
@@ -164,14 +164,14 @@ class CropStage(Stage):
             reject_beyond_int64("Crop", column.name, cells)
         for row, (cell, start) in enumerate(zip(cells, starts, strict=True)):
             spans = [slice(max(at, 0), max(at + size, 0)) for at, size in zip(start, shape, strict=True)]
-            part = cell[target.spread(spans, whole)]
+            part = cell[target.on_axes(spans, whole)]
             part = part.astype(column.dtype) if widens else part
-            if pads and part.shape != (full := target.spread(shape, part.shape)):
+            if pads and part.shape != (full := target.on_axes(shape, part.shape)):
                 sizes = [part.shape[axis] for axis in target.axes]
                 spans = [slice(max(-at, 0), max(-at, 0) + n) for at, n in zip(start, sizes, strict=True)]
                 part, inside = allocate(column.name, full, part.dtype, None), part
                 part[...] = np.zeros((), part.dtype) if target.padding is None else target.padding
-                part[target.spread(spans, whole)] = inside
+                part[target.on_axes(spans, whole)] = inside
             result[row] = part
         return result
 

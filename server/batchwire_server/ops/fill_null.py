@@ -55,7 +55,7 @@ def _fill_cells(value: Any, given: OpInput, column: Column) -> ColumnStage:
 
 
 def _fill_arrow(value: Any, given: OpInput, column: Column) -> ColumnStage:
-    """For what is not a tensor. In lists, one value fills null items and makes null lists empty."""
+    """For all but tensors. In lists, one value fills null items and makes null lists empty."""
     empty = plain(pa.nulls(0, column.arrow_type))
     items = is_list(empty.type) and not isinstance(value, tuple)
     kind = empty.type

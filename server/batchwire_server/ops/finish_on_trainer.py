@@ -7,7 +7,7 @@ from batchwire_server.ops.stage import Binder, OpInput, Stage
 
 
 class UnfinishedStage(Stage):
-    """It changes nothing, but asks of the steps and the rows what the Map that follows would."""
+    """Changes nothing, but asks for one step at a time, as the finisher's Map would."""
 
     per_step = True
 

@@ -18,7 +18,7 @@ _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(_WORD + 1)], np
 
 
 def hashes(items: Items) -> np.ndarray:
-    """A uint64 for each."""
+    """A uint64 hash of each item."""
     if isinstance(items, np.ndarray):
         return scramble(items.astype(np.uint64), 1)
     if not len(items):

@@ -15,7 +15,7 @@ from batchwire._shared.columns.arrow_types import numpy_form
 from batchwire._shared.data.accept import how_to_accept
 
 _KEEP_VALUES = ("Cast", "Crop", "FillNull", "Nullable", "Pad", "Ragged", "Rename", "Stack")
-_BRIGHTEST = {"uint8": 255, "uint16": 65535}
+_MAX_PIXEL = {"uint8": 255, "uint16": 65535}
 
 
 class Cut(NamedTuple):
@@ -24,28 +24,28 @@ class Cut(NamedTuple):
     op: str
     reads: Sequence[str]
     writes: Sequence[str]
-    """The name of the result, for each of `reads`. It follows later renames."""
+    """The name of the result of each of `reads`. It is updated when a later op renames one."""
     random: bool
     origins: Sequence[str] = ()
-    """The history's names for what it reads."""
+    """The `History.origins` of the columns that it reads."""
 
 
 class Pixels(NamedTuple):
-    """A column whose values are, or were, whole numbers from 0 to `brightest`."""
+    """A column whose values are, or were, whole numbers from 0 to `max_value`."""
 
-    brightest: int
+    max_value: int
     certain: bool = True
     """False once a Map has had the chance to scale them."""
 
 
 class History(NamedTuple):
-    """The pipeline makes a new one after each stage."""
+    """What the stages so far have done. The pipeline makes a new one after each stage."""
 
     cuts: Sequence[Cut] = ()
     origins: Mapping[str, Sequence[str]] = {}
     """What each column that ops have added was made from. Any other column is its own origin."""
     pixels: Mapping[str, Pixels] = {}
-    """Those columns whose dtype does not show it."""
+    """The columns that hold unscaled pixels, though their dtype does not show it."""
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "History":
@@ -101,8 +101,8 @@ class History(NamedTuple):
             found = {self.pixels_in(old[source]) for source in made_from[name] if source in old}
             kept = found.pop() if len(found) == 1 else None
             pixels.pop(name, None)
-            if op == "Image" and (brightest := _BRIGHTEST.get(_dtype_name(new[name]))):
-                pixels[name] = Pixels(brightest)
+            if op == "Image" and (max_value := _MAX_PIXEL.get(_dtype_name(new[name]))):
+                pixels[name] = Pixels(max_value)
             elif kept and op == "Map":
                 pixels[name] = kept._replace(certain=False)
             elif kept and op in _KEEP_VALUES and _dtype_name(new[name]) != "bool":

@@ -21,10 +21,12 @@ Items = Any
 
 
 class Numbering(NamedTuple):
+    """How values become ids."""
+
     ids: Callable[[Items], np.ndarray]
-    """As int64, with -1 for a value that has none."""
+    """Gives int64 ids, with -1 for a value that has none."""
     default: int | None = None
-    """For those values, and for nulls. Without it their rows are bad."""
+    """The id of those values, and of nulls. Without it their rows are bad."""
 
 
 Problems = dict[int, str]
@@ -32,7 +34,7 @@ Problems = dict[int, str]
 
 
 def item_dtype(given: OpInput, column: Column) -> np.dtype | None:
-    """That of the column's integers, or None if it holds strings or bytes."""
+    """The dtype of the column's integers, or None if it holds strings or bytes."""
     column_values.require_unpadded(given, column)
     dtype = column.dtype
     if column.kind is Kind.ARROW:

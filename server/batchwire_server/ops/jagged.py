@@ -51,11 +51,11 @@ def _from_lists(given: OpInput, column: Column, stored: pa.DataType) -> ColumnSt
 
 
 def _from_cells(given: OpInput, column: Column) -> ColumnStage:
-    """For arrays, whose first axis is the list."""
+    """For a column of arrays, each of which becomes a list along its first axis."""
     dtype, shape = column_values.form(given, column)
     if dtype.kind not in "biufMm":
         raise given.refuse(column, "it takes lists, or arrays of numbers that Arrow has.")
-    rest = column_values.settle(given, column, (0, *shape[1:]))[1:]
+    rest = column_values.resolved(given, column, (0, *shape[1:]))[1:]
     element, empty = Column(column.name, Kind.DENSE, dtype, rest), np.empty((0, *rest), dtype)
     kind = pa.large_list(to_arrow(element, empty).type)
 

@@ -13,8 +13,8 @@ from batchwire_server.ops.ids import Items, Numbering, ids_stage, item_dtype
 from batchwire_server.ops.stage import Binder, ColumnStage, OpInput
 
 
-class _Sorted:
-    """Finds numbers among some that are fixed."""
+class _IdTable:
+    """Maps numbers to ids by binary search. A number that it lacks gets -1."""
 
     def __init__(self, numbers: np.ndarray, ids: np.ndarray) -> None:
         order = numbers.argsort()
@@ -33,7 +33,7 @@ def _among_integers(vocabulary: Sequence[int]) -> Callable[[Items], np.ndarray]:
     for dtype in np.dtype(np.int64), np.dtype(np.uint64):
         least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
         ids = [place for place, value in enumerate(vocabulary) if least <= value <= most]
-        tables[dtype.kind] = _Sorted(np.array([vocabulary[n] for n in ids], dtype), np.array(ids, np.int64))
+        tables[dtype.kind] = _IdTable(np.array([vocabulary[n] for n in ids], dtype), np.array(ids, np.int64))
     return lambda items: tables[items.dtype.kind].ids(items.astype(f"{items.dtype.kind}8", copy=False))
 
 
@@ -41,7 +41,7 @@ def _among_strings(vocabulary: Sequence[Any]) -> Callable[[Items], np.ndarray]:
     """Arrow's own search builds its table anew for each call, so a large vocabulary is searched by hash."""
     known = pa.array(vocabulary, pa.large_binary())
     known_hashes = hashes(known)
-    table = _Sorted(known_hashes, np.arange(len(known)))
+    table = _IdTable(known_hashes, np.arange(len(known)))
     distinct = len(np.unique(known_hashes)) == len(known)
 
     def ids(items: Items) -> np.ndarray:

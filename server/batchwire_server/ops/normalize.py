@@ -21,10 +21,10 @@ def normalize(op: ops.Normalize, given: OpInput) -> ColumnStage:
         raise given.refuse(column, "it takes real numbers.")
     column_values.require_unpadded(given, column)
     dtype = source if source.kind == "f" and source.itemsize > 4 else np.dtype(np.float32)
-    if op.scale is None and _suits_unit_range(op) and (brightest := _brightest(given, column)):
+    if op.scale is None and _suits_unit_range(op) and (max_value := _max_pixel(given, column)):
         raise DataError(
             f"Normalize has a mean and std for values from 0 to 1, but column {column.name!r} has those of "
-            f"uint{brightest.bit_length()}, which run to {brightest}. Pass scale=1/{brightest} to divide "
+            f"uint{max_value.bit_length()}, which run to {max_value}. Pass scale=1/{max_value} to divide "
             "them first, as torchvision's ToTensor does; or scale=1 if they are 0 and 1, as in a mask."
         )
     # The scale goes into the constants, which saves a pass over the values.
@@ -39,7 +39,7 @@ def normalize(op: ops.Normalize, given: OpInput) -> ColumnStage:
         if len(shape) > 3 and shape[1] == len(mean):  # such as three frames, each of three channels
             raise given.refuse(column, "its channels may be on either axis. Nest the lists to say which.")
         mean, std = (array.reshape(-1, *[1] * (len(shape) - 1)) for array in (mean, std))
-    if not _spreads_over(mean.shape, shape):
+    if not _broadcasts_to(mean.shape, shape):
         raise given.refuse(column, f"a mean and std of shape {mean.shape} do not match its channels.")
     if mean.ndim == 1 and len(shape) > 2 and -1 not in shape[-2:]:
         # numpy is several times quicker over whole lines of pixels than over three channels at a time.
@@ -53,7 +53,7 @@ def normalize(op: ops.Normalize, given: OpInput) -> ColumnStage:
             np.divide(np.subtract(result, mean, out=result), std, out=result)
 
     def write(values: np.ndarray, result: np.ndarray) -> None:
-        if not is_number(values.dtype) or not _spreads_over(mean.shape, values.shape[1:]):  # a ragged cell
+        if not is_number(values.dtype) or not _broadcasts_to(mean.shape, values.shape[1:]):  # a ragged cell
             raise BadCell(f"is {values.dtype} of shape {values.shape[1:]}, which mean and std do not match.")
         try:
             with np.errstate(over="ignore" if "overflow" in given.accept else "raise"):
@@ -66,24 +66,24 @@ def normalize(op: ops.Normalize, given: OpInput) -> ColumnStage:
 
 
 def _suits_unit_range(op: ops.Normalize) -> bool:
-    """Zeros and ones alone only shift the values, which may suit any range."""
+    """Whether the mean and std are meant for values from 0 to 1. Zeros and ones alone suit any range."""
     constants = np.append(op.mean, op.std)
     return bool(((constants >= 0) & (constants <= 1)).all() and (constants % 1).any())
 
 
-def _brightest(given: OpInput, column: Column) -> int | None:
+def _max_pixel(given: OpInput, column: Column) -> int | None:
     """The top of the column's range, if it holds pixels that nothing has scaled."""
     if not (pixels := given.history.pixels_in(column)):
         return None
     if pixels.certain:
-        return pixels.brightest
+        return pixels.max_value
     for rows, _ in itertools.islice(given.sample(), _SAMPLED_ROWS):  # Only its rows tell what a Map has done.
         try:
             cell = column_values.cells(column, rows[column.name])[0]
         except BadRows:
             continue
         if cell is not None and (cell > 2).any() and (cell >= 0).all():
-            return pixels.brightest
+            return pixels.max_value
     return None
 
 
@@ -91,7 +91,7 @@ def _channels_come_first(column: Column, shape: tuple[int, ...], channels: int) 
     return isinstance(column, ChannelsFirst) or shape[0] == channels != shape[-1]
 
 
-def _spreads_over(small: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+def _broadcasts_to(small: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     pairs = zip(reversed(small), reversed(shape), strict=False)
     return len(small) <= len(shape) and all(size == 1 or whole in (size, -1) for size, whole in pairs)
 

@@ -21,7 +21,7 @@ def is_number(dtype: np.dtype) -> bool:
 
 
 def is_float(dtype: np.dtype) -> bool:
-    """Real or complex."""
+    """Whether it is a real or complex floating type."""
     return is_number(dtype) and dtype.kind not in "biu"
 
 

@@ -33,6 +33,8 @@ _COUNT = np.dtype(np.int64)
 
 
 class PadStage(PartialStage):
+    """Pads one column, and adds the columns of its lengths and its mask."""
+
     def __init__(self, op: ops.Pad, given: OpInput) -> None:
         self._op, self._input = op, (column := given.column(op.column))
         column_values.require_unpadded(given, column)
@@ -46,8 +48,8 @@ class PadStage(PartialStage):
         if not -len(shape) <= op.axis < len(shape):
             raise given.refuse(column, f"a row has no axis {op.axis}.")
         self._axis = axis = op.axis % len(shape)
-        settled = column_values.settle(given, column, (*shape[:axis], 0, *shape[axis + 1 :]))
-        self._before, self._after = settled[:axis], settled[axis + 1 :]
+        sizes = column_values.resolved(given, column, (*shape[:axis], 0, *shape[axis + 1 :]))
+        self._before, self._after = sizes[:axis], sizes[axis + 1 :]
         self.per_step, self.lossy = op.length is None, op.length is not None
         width, left = self._rounded(op.length or 0) or -1, op.side == "left"
         padding = self._value[()] if self.per_step else None

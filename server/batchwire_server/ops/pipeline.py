@@ -77,17 +77,17 @@ def _bind(binder: Binder, op: ops.Op, given: OpInput) -> Stage | None:
 
 
 def cropped_columns(listed: Sequence[ops.Op]) -> frozenset[str]:
-    """Those of which the first op may keep only a region."""
+    """The columns of which the first op may keep only a region."""
     return frozenset(name for op in listed[:1] for name in OPS[type(op).__name__].cropped(op))
 
 
-class _Link(NamedTuple):
+class _BoundStage(NamedTuple):
     """A stage in its pipeline."""
 
     place: int
-    """Among the ops, which picks its keys."""
+    """The op's place in the dataset's list, from which its random keys are derived."""
     stage: Stage
-    finals: dict[str, str]
+    final_names: dict[str, str]
     """The columns that it is the last to write, and what they are called in the end."""
     private: bool
 
@@ -96,16 +96,16 @@ class _Link(NamedTuple):
             context = dataclasses.replace(context, keys=scramble(context.keys, self.place))
         if kept:
             context = dataclasses.replace(context, kept=kept)
-        out = {name: out[end] for name, end in self.finals.items() if end in out}
+        out = {name: out[end] for name, end in self.final_names.items() if end in out}
         try:
             return self.stage.apply(rows, context, out)
         except DataError as error:
             if self.private:
-                raise _withheld(error) from None
+                raise _redacted(error) from None
             raise
 
 
-def _withheld(error: DataError) -> DataError:
+def _redacted(error: DataError) -> DataError:
     cause = (
         "the server's own ops for this dataset fail. Their error may quote a value that they hide, so only "
         "its operator can see it, by reading the files with the same ops."
@@ -130,51 +130,53 @@ class Pipeline:
         first_place: int = 0,
         history: History | None = None,
     ) -> None:
-        """`sample` is called only if an op must see a row to know its types. The errors of the first
-        `private` ops give no cause. `first_place` and `history` tell of any ops that ran elsewhere before
-        these."""
+        """Binds the ops in order. `sample` is called only if an op must see a row to know its types.
+
+        The errors of the first `private` ops give no cause. `first_place` and `history` describe any ops that
+        ran on another server before these.
+        """
         limits.enforce(len(listed), limits.OPS, "Ops on one dataset", "Join some of them in a Map.")
-        self._links: list[_Link] = []
+        self._stages: list[_BoundStage] = []
         self.private = private
         current, history = columns, history or History()
         for place, op in enumerate(listed, first_place):
             name, later = type(op).__name__, listed[place - first_place + 1 :]
-            first_rows, covered = _through(self._links[:], sample), ragged_columns(later)
-            given = OpInput(name, current, first_rows, covered, bind_map, place, history, accept, later)
+            first_rows, varying = _sample_after(self._stages[:], sample), ragged_columns(later)
+            given = OpInput(name, current, first_rows, varying, bind_map, place, history, accept, later)
             try:
                 stage = _bind(OPS[name], op, given)
             except DataError as error:
                 if place < private:
-                    raise _withheld(error) from None
+                    raise _redacted(error) from None
                 raise
             if stage:
                 if stage.cut and "independent_crops" not in accept:
                     history.refuse_misaligned(stage.cut)
-                self._links.append(_Link(place, stage, {}, place < private))
+                self._stages.append(_BoundStage(place, stage, {}, place < private))
                 history = history.after(name, current, stage.columns, stage.writes, stage.cut)
                 current = stage.columns
         self.columns, self.history = unmarked(current), history
-        self.per_step = any(link.stage.per_step for link in self._links)
-        self.batched = any(link.stage.batched for link in self._links)
-        self.waits_for = frozenset(pool for link in self._links for pool in link.stage.waits_for)
-        untouched = self._share_out_destinations()
+        self.per_step = any(bound.stage.per_step for bound in self._stages)
+        self.batched = any(bound.stage.batched for bound in self._stages)
+        self.waits_for = frozenset(pool for bound in self._stages for pool in bound.stage.waits_for)
+        untouched = self._assign_destinations()
         self.passthrough = {c.name: untouched[c.name] for c in columns if c.name in untouched}
         """The source's fixed columns that reach the output untouched, and what they are called there."""
-        self.region = next((link.stage.region for link in self._links if link.place == 0), None)
+        self.region = next((bound.stage.region for bound in self._stages if bound.place == 0), None)
         self.keeps = self._keeping_stages()
-        """By the op's place: the column that it `keeps` something of, where no earlier op changes that."""
+        """By the op's place, the column whose results it may put in the op cache. See `Stage.keeps`."""
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations, *, cropped: bool = False) -> Rows:
-        """`out` is by final name. With `cropped`, `rows` hold just the `region`."""
+        """Runs the stages. `out` goes by the final names. With `cropped`, `rows` hold just the `region`."""
         kept = rows.kept if isinstance(rows, RowsWithKept) else {}
-        for link in self._links[1:] if cropped else self._links:
-            rows = link.apply(rows, context, out, kept.get(link.place))
+        for bound in self._stages[1:] if cropped else self._stages:
+            rows = bound.apply(rows, context, out, kept.get(bound.place))
         return rows
 
     def hides(self, name: str) -> bool:
-        """Whether the output shows less of this column of the source than there is. Not for a Map."""
-        for link in self._links:
-            if (shown := link.stage.shows(name)) is None:
+        """Whether the ops drop or lose part of this column of the source. It cannot tell what a Map does."""
+        for bound in self._stages:
+            if (shown := bound.stage.shows(name)) is None:
                 return True
             name = shown
         return False
@@ -182,31 +184,31 @@ class Pipeline:
     def _keeping_stages(self) -> dict[int, str]:
         keeps: dict[int, str] = {}
         written: set[str] = set()
-        for place, stage, *_ in self._links:
+        for place, stage, *_ in self._stages:
             if stage.keeps is not None and stage.keeps not in written:
                 keeps[place] = stage.keeps
             written = {stage.renames.get(name, name) for name in written} | set(stage.writes)
         return keeps
 
-    def _share_out_destinations(self) -> dict[str, str]:
+    def _assign_destinations(self) -> dict[str, str]:
         """Trace each fixed column back to the stage that last writes it. Returns those that none does."""
-        finals = {column.name: column.name for column in self.columns if column.fixed}
-        for _, stage, its_finals, _ in reversed(self._links):
+        final_names = {column.name: column.name for column in self.columns if column.fixed}
+        for _, stage, own_names, _ in reversed(self._stages):
             for old, new in stage.renames.items():
-                if new in finals:
-                    finals[old] = finals.pop(new)
-            its_finals.update({name: finals.pop(name) for name in stage.writes if name in finals})
-        return finals
+                if new in final_names:
+                    final_names[old] = final_names.pop(new)
+            own_names.update({name: final_names.pop(name) for name in stage.writes if name in final_names})
+        return final_names
 
 
-def _through(links: Sequence[_Link], sample: FirstRows) -> FirstRows:
+def _sample_after(stages: Sequence[_BoundStage], sample: FirstRows) -> FirstRows:
     """The source's first rows as these stages leave them."""
 
     def first_rows() -> Iterator[tuple[Rows, RowContext]]:
         for rows, context in sample():
             try:
-                for link in links:
-                    rows = link.apply(rows, context, {})
+                for bound in stages:
+                    rows = bound.apply(rows, context, {})
             except BadRows:
                 continue
             yield rows, context

@@ -6,7 +6,7 @@ from batchwire import ops
 from batchwire._shared.columns import Column, Kind, Rows
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
-from batchwire_server.ops.cast import misfits
+from batchwire_server.ops.cast import unrepresentable
 from batchwire_server.ops.numbers import is_float, is_number
 from batchwire_server.ops.stage import Binder, OpInput, Stage, allocate, check_row_bytes, reject
 
@@ -47,7 +47,7 @@ class StackStage(Stage):
         for column, values in zip(self._readers, parts, strict=True):
             if dtype.kind in "fc" and values.dtype.kind in "iu" and values.itemsize == 8:
                 _refuse_rounding(column, values, name)
-            elif dtype.kind in "Mm" and (bad := misfits(values, dtype)) is not None:
+            elif dtype.kind in "Mm" and (bad := unrepresentable(values, dtype)) is not None:
                 reject(column, bad, lambda _: f"holds a time that {dtype} cannot hold. Cast to one unit.")
         result = allocate(name, (len(parts[0]), *self._result.shape), dtype, out.get(name))
         np.stack(parts, axis=1, out=result, casting="unsafe")

@@ -1,4 +1,4 @@
-"""What an op is to the pipeline, and what the ops share: their input on opening, and reporting bad rows."""
+"""The interface between the pipeline and an op, and helpers to allocate results and report bad rows."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -52,16 +52,21 @@ class Stage(ABC):
     region: Region | None = None
     """What can be pushed down to the reader, if it is the first op."""
     keeps: str | None = None
-    """A column that it replaces, if it first makes of each cell an array that draws nothing and is worth
-    keeping. It offers those to `context.kept`, if there is one, and finds them there in later epochs. Where
-    it finds every row's, it must not look at the column, which may not have been read."""
+    """The column whose cells it puts in the op cache, as they are before any random draw.
+
+    It offers them to `context.kept`, if there is one, and finds them there in later epochs. If it finds every
+    row's, it must not look at the column, which may not have been read.
+    """
     per_step: bool = False
-    """Whether steps must come one at a time, because a row's result depends on the others in its step, or
-    its size cannot be told from its input's."""
+    """Whether steps must come one at a time.
+
+    That is so if a row's result depends on the others in its step, or its size cannot be told from its
+    input's.
+    """
     batched: bool = False
     """Whether it must be given each batch's rows together and by themselves, with `context.batch`."""
     waits_for: frozenset[object] = frozenset()
-    """The pools of worker processes that it waits for. With any, it needs no core of the server's."""
+    """The worker pools that it waits for. If there are any, it uses no core of the server's."""
 
     @abstractmethod
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
@@ -82,17 +87,17 @@ class ChannelsFirst(Column):
 
 @dataclass(frozen=True)
 class OpInput:
-    """What reaches an op."""
+    """All that an op is told on opening: its input columns, their first rows, and the ops around it."""
 
     op: str
     columns: tuple[Column, ...]
     sample: FirstRows
-    covered: Varying
-    """What the ops after this one let differ in shape."""
+    varying: Varying
+    """The columns that the ops after this one allow to differ in shape."""
     bind_map: Callable[..., Stage] | None = None
     """How Map reaches the server's Python code, where there is any."""
     place: int = 0
-    """The op's, in the dataset's list."""
+    """The op's place in the dataset's list."""
     history: History = field(default_factory=History)
     """What the ops before it have done, wherever they ran."""
     accept: Collection[str] = ()
@@ -108,8 +113,8 @@ class OpInput:
                 return column
         raise unknown_column(name, (column.name for column in self.columns), f"the input of {self.op}")
 
-    def is_covered(self, name: str) -> bool:
-        return self.covered is None or name in self.covered
+    def may_vary(self, name: str) -> bool:
+        return self.varying is None or name in self.varying
 
     def refuse(self, column: Column, reason: str) -> DataError:
         return DataError(
@@ -142,7 +147,7 @@ class Binder:
     """How one op becomes a stage. Each op's file ends with one, which `OPS` finds by the op's name."""
 
     bind: Callable[[Any, OpInput], Stage | None]
-    """None where the op would change nothing."""
+    """Makes the stage. It returns None where the op would change nothing."""
     varying: Callable[[Any, frozenset[str]], Varying] = lambda op, after: after
     """What may differ in shape before the op, given what may after it. Asked before columns are known."""
     cropped: Callable[[Any], Sequence[str]] = lambda op: ()

@@ -20,7 +20,7 @@ from batchwire_server.ops.stage import BadCell, Binder, OpInput, Stage, each
 
 IDS = pa.large_list(pa.int32())
 _PROBE = "  Ünï ﬁne É\u0301\x00 l'Été's  12345 \uff10 港口,a_b!?\t\r\n\n x "
-"""A text on which the steps before the vocabulary show how they differ. Folders hold hashes of that."""
+"""A text that shows how normalizers and pre-tokenizers differ. Stored hashes depend on it."""
 
 
 def _loaded(text: str, max_length: int | None = None) -> Any:
@@ -52,7 +52,7 @@ def _compiled(text: str, max_length: int | None) -> Any:
 
 
 def special_ids(op: ops.Tokenize) -> list[int]:
-    """Those that it adds to every text."""
+    """The ids of the special tokens that the op adds to every text."""
     return list(_compiled(op.tokenizer, None).encode("", add_special_tokens=op.special_tokens).ids)
 
 

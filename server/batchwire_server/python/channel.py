@@ -1,7 +1,7 @@
-"""The link to one of our child processes: messages on a socket, and bulk bytes in shared memory.
+"""The link between the server and a worker: messages on a socket, and bulk bytes in shared memory.
 
-Messages are marshalled, so they hold only plain values and reading one runs no code. A request and its
-answer alternate, which is what makes it safe to use one mailbox in each direction over and over.
+Messages are marshalled, so they hold only plain values and reading one runs no code. Requests and answers
+alternate, so one shared buffer in each direction can be used over and over.
 """
 
 import marshal
@@ -31,8 +31,8 @@ def new_shared_file() -> int:
             return os.dup(file.fileno())
 
 
-class Mailbox:
-    """Bytes that both processes see."""
+class SharedBuffer:
+    """A buffer in shared memory, which grows as it is needed."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -53,22 +53,27 @@ class Mailbox:
 
 
 class Channel:
-    """Raises `OSError` or `EOFError` once the other side has gone."""
+    """One end of the link. It raises `OSError` or `EOFError` once the other side has gone."""
 
     def __init__(
-        self, link: socket.socket, *, outbox: Mailbox, inbox: Mailbox, idle: Callable[[], None] | None = None
+        self,
+        link: socket.socket,
+        *,
+        outbox: SharedBuffer,
+        inbox: SharedBuffer,
+        idle: Callable[[], None] | None = None,
     ) -> None:
         """`idle` is called every so often during a wait, and may raise to end it."""
         self.link, self.outbox, self.inbox, self._idle = link, outbox, inbox, idle
         link.settimeout(POLL_S if idle else None)
 
     def send(self, message: Any, bulk: int = 0) -> None:
-        """The first `bulk` bytes of `outbox` go with it."""
+        """Sends a message, along with the first `bulk` bytes of `outbox`."""
         body = marshal.dumps(message)
-        self._move(self.link.send, memoryview(_HEADER.pack(len(body), bulk) + body))
+        self._transfer(self.link.send, memoryview(_HEADER.pack(len(body), bulk) + body))
 
     def receive(self) -> tuple[Any, np.ndarray]:
-        """A message and its bulk, which is good until the next `send`."""
+        """The next message and its bulk bytes, which stay valid until the next `send`."""
         size, bulk = _HEADER.unpack(self._read(_HEADER.size))
         return marshal.loads(self._read(size)), self.inbox.view(bulk)
 
@@ -84,10 +89,10 @@ class Channel:
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
-        self._move(self.link.recv_into, memoryview(data))
+        self._transfer(self.link.recv_into, memoryview(data))
         return data
 
-    def _move(self, call: Callable[[memoryview], int], rest: memoryview) -> None:
+    def _transfer(self, call: Callable[[memoryview], int], rest: memoryview) -> None:
         while rest:
             try:
                 moved = call(rest)

@@ -1,4 +1,4 @@
-"""Columns as the engine knows them, from the parcels that workers make."""
+"""Turns workers' answers into the engine's columns and rows."""
 
 import itertools
 import marshal
@@ -12,23 +12,23 @@ from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, unknown_column
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.base.rows import BadRows, Destinations, MisfitCause, RowContext, destination
-from batchwire_server.python.pool import Assignment, Requester, WorkerPool
+from batchwire_server.base.rows import BadRows, BadValueCause, Destinations, RowContext, destination
+from batchwire_server.python.pool import Requester, Task, WorkerPool
 from batchwire_server.python.process import Request
-from batchwire_server.python.worker import nested, parcel
-from batchwire_server.python.worker.parcel import DENSE, KEPT, NESTED, RAGGED, Field
+from batchwire_server.python.worker import nested, serialization
+from batchwire_server.python.worker.serialization import DENSE, KEPT, NESTED, RAGGED, Field
 
 PROBED_ROWS = 256
 """How many rows may fail before one shows what the columns are."""
-_PARCEL_BYTES = 8 * limits.MIB
-_PARCEL_S = 0.004  # work that is worth the round trip to a worker
+_MESSAGE_BYTES = 8 * limits.MIB
+_MESSAGE_S = 0.004  # work that is worth the round trip to a worker
 
 MakeRequest = Callable[[int, int], tuple[Request, Sequence[Any]]]
-"""The request, and its bulk, for the rows from one place to another."""
+"""Given the start and stop of some rows, it returns the request for them and its bulk bytes."""
 
 
 class WorkerColumns:
-    """The columns that a first row showed."""
+    """The columns of a Python source or a Map, as its first row showed them. Later rows must match."""
 
     def __init__(
         self, pool: WorkerPool, found: tuple[list[Any], list[str]], selected: Sequence[str] | None
@@ -51,7 +51,7 @@ class WorkerColumns:
         self._row_s = math.inf
 
     def rows_per_message(self, rows: int, workers: int) -> int:
-        return max(1, min(-(-rows // workers), _PARCEL_BYTES // max(1, self.row_bytes)))
+        return max(1, min(-(-rows // workers), _MESSAGE_BYTES // max(1, self.row_bytes)))
 
     def allocate(self, rows: int, out: Destinations) -> dict[str, np.ndarray]:
         return {
@@ -68,35 +68,37 @@ class WorkerColumns:
     def gather(
         self, rows: int, make: MakeRequest, progress: Progress, out: Destinations, *, whole: bool = False
     ) -> Rows:
-        """Spread rows over the workers, unless `whole`. Each has its own key, so no split changes it."""
+        """Has the workers make these rows, or one worker if `whole`. Each row has its own random key."""
         arrays, problems = self.allocate(rows, out), {}
-        ways = max(1, int(min(self._pool.size, max(rows, 1) * self._row_s / _PARCEL_S)))
-        size = rows if whole else self.rows_per_message(rows, ways)
+        workers = max(1, int(min(self._pool.size, max(rows, 1) * self._row_s / _MESSAGE_S)))
+        size = rows if whole else self.rows_per_message(rows, workers)
 
-        def assignment(start: int, stop: int) -> Assignment:
+        def task(start: int, stop: int) -> Task:
             def deliver(result: Any, data: np.ndarray) -> int:
                 shapes, bad, seconds = result
                 count = stop - start
-                for name, values in parcel.read(data, self.fields, shapes, room=count, rows=count).items():
+                for name, values in serialization.read(
+                    data, self.fields, shapes, room=count, rows=count
+                ).items():
                     arrays[name][start:stop] = values
-                for place, (cause, misfit) in bad.items():
-                    problems[start + place] = MisfitCause(cause) if misfit else cause
+                for place, (cause, bad_value) in bad.items():
+                    problems[start + place] = BadValueCause(cause) if bad_value else cause
                 self._row_s = max(seconds / count, 1e-6)
                 return count
 
             request, parts = make(start, stop)
-            return self._pool.submit(Assignment(owner, request, deliver, parts))
+            return self._pool.submit(Task(owner, request, deliver, parts))
 
         with Requester(progress) as owner:  # Afterwards `out` is someone else's, so nothing may write to it.
-            for each in [assignment(start, min(start + size, rows)) for start in range(0, rows, size)]:
+            for each in [task(start, min(start + size, rows)) for start in range(0, rows, size)]:
                 progress.advance(self._pool.wait(each))
         if problems:
             raise BadRows(dict(sorted(problems.items())))
         return self.finish(arrays)
 
 
-def asker(context: RowContext) -> tuple[int, int, int]:
-    """What a worker needs for `worker_info()`."""
+def rank_info(context: RowContext) -> tuple[int, int, int]:
+    """What a worker needs to answer `worker_info()`."""
     return context.rank, context.world_size, context.epoch
 
 
@@ -105,7 +107,7 @@ def probe(pool: WorkerPool, progress: Progress, requests: Iterable[tuple[Request
     first_error = None
     for request, parts in itertools.islice(requests, PROBED_ROWS):
         with Requester(progress) as owner:
-            found = pool.wait(pool.submit(Assignment(owner, request, parts=parts)))
+            found = pool.wait(pool.submit(Task(owner, request, parts=parts)))
         progress.advance(0)
         if not isinstance(found, str):
             return found

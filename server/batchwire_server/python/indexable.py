@@ -11,12 +11,12 @@ from batchwire_server.base.layout import Layout
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.base.source import Source
-from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, asker, probe
+from batchwire_server.python.columns import PROBED_ROWS, WorkerColumns, probe, rank_info
 from batchwire_server.python.pool import WorkerPool
 
 
 class IndexableSource(Source):
-    """Its workers make each row when it is taken."""
+    """A source whose rows are made by worker processes, each time that they are taken."""
 
     def __init__(
         self,
@@ -33,12 +33,11 @@ class IndexableSource(Source):
         self.columns = ()
         found = probe(pool, progress, ((("probe_row", (row, (columns, ragged))), ()) for row in range(rows)))
         if isinstance(found, str):
-            raise DataError(
-                f"No row of the {pool.title} loads ({min(rows, PROBED_ROWS)} tried). Row 0: {found}"
-            )
+            tried = min(rows, PROBED_ROWS)
+            raise DataError(f"No row of the {pool.title} loads ({tried} tried). Row 0: {found}")
         if found:
-            self._table = WorkerColumns(pool, found, columns)
-            self.columns = tuple(self._table.columns.values())
+            self._schema = WorkerColumns(pool, found, columns)
+            self.columns = tuple(self._schema.columns.values())
 
     def locate(self, row: int) -> str:
         return f"row {row} of the {self._pool.title}"
@@ -47,9 +46,9 @@ class IndexableSource(Source):
         assert context
         if not self.columns:
             return {}
-        common = asker(context), self._table.plain, self._selected
+        common = rank_info(context), self._schema.plain, self._selected
 
         def make(start: int, stop: int) -> tuple[Any, Any]:
             return ("take", (*common, context.keys[start:stop].tolist(), rows[start:stop].tolist())), ()
 
-        return self._table.gather(len(rows), make, context.progress, out)
+        return self._schema.gather(len(rows), make, context.progress, out)

@@ -1,4 +1,4 @@
-"""The Map op."""
+"""The stages of the Map op, which send rows to the user's function in worker processes."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, RowContext, take_rows
 from batchwire_server.formats.row_groups.types import has_json
 from batchwire_server.ops.stage import OpInput, Stage, zoned_type
-from batchwire_server.python.columns import WorkerColumns, asker, probe
+from batchwire_server.python.columns import WorkerColumns, probe, rank_info
 from batchwire_server.python.pool import WorkerPool
 from batchwire_server.python.process import Request
-from batchwire_server.python.worker.parcel import BYTES, JSON, KEPT, TEXT, pack_batch, pack_inputs
+from batchwire_server.python.worker.serialization import BYTES, JSON, KEPT, TEXT, pack_batch, pack_inputs
 
 
 class MapStage(Stage):
@@ -33,30 +33,31 @@ class MapStage(Stage):
         found = probe(pool, progress, self._probe_requests(given))
         if isinstance(found, str):
             raise DataError(f"{self._fails}. On the very first: {found}")
-        self._table = WorkerColumns(pool, found, None) if found else None
+        self._schema = WorkerColumns(pool, found, None) if found else None
         self.columns = given.columns
-        if self._table:  # Otherwise there are no rows to learn from, or to map.
+        if self._schema:  # Otherwise there are no rows to learn from, or to map.
             known = self._inputs | {
                 name: _keeping_role(_keeping_zone(column, self._inputs.get(name)), self._inputs)
-                for name, column in self._table.columns.items()
+                for name, column in self._schema.columns.items()
             }
-            self.writes = tuple(field.name for field in self._table.fields)
+            self.writes = tuple(field.name for field in self._schema.fields)
             self.columns = tuple(known[name] for name in self.writes)
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
-        if (table := self._table) is None:
+        if (schema := self._schema) is None:
             if len(context.keys):
                 raise DataError("Map's columns are unknown, as the dataset had no rows when it was opened.")
             return rows
-        known = rows | self._map(table, self._to_numpy(rows), context, out)
+        known = rows | self._map(schema, self._to_numpy(rows), context, out)
         return {column.name: known[column.name] for column in self.columns}
 
-    def _map(self, table: WorkerColumns, arrays: Rows, context: RowContext, out: Destinations) -> Rows:
+    def _map(self, schema: WorkerColumns, arrays: Rows, context: RowContext, out: Destinations) -> Rows:
         def make(start: int, stop: int) -> tuple[Any, Any]:
             entries, parts = pack_inputs({name: array[start:stop] for name, array in arrays.items()})
-            return ("map", (asker(context), table.plain, context.keys[start:stop].tolist(), entries)), parts
+            keys = context.keys[start:stop].tolist()
+            return ("map", (rank_info(context), schema.plain, keys, entries)), parts
 
-        return table.gather(len(context.keys), make, context.progress, out)
+        return schema.gather(len(context.keys), make, context.progress, out)
 
     def _to_numpy(self, rows: Rows) -> dict[str, np.ndarray]:
         return {name: to_numpy(column, rows[name]) for name, column in self._inputs.items()}
@@ -72,11 +73,12 @@ class MapStage(Stage):
             }
             for place, key in enumerate(context.keys.tolist()):
                 entries, parts = pack({name: array[place : place + 1] for name, array in arrays.items()})
-                yield ("probe_map", (asker(context), key, entries, given.covered, kinds, self.batched)), parts
+                arguments = rank_info(context), key, entries, given.varying, kinds, self.batched
+                yield ("probe_map", arguments), parts
 
 
 class BatchedMapStage(MapStage):
-    """Sends each batch to one worker, whole. Rows that have proved bad go as copies of the first good one."""
+    """Sends each batch whole to one worker. A copy of the first good row stands in for each bad one."""
 
     batched = True
     _fails = (
@@ -86,30 +88,34 @@ class BatchedMapStage(MapStage):
     def __init__(self, pool: WorkerPool, given: OpInput, progress: Progress) -> None:
         super().__init__(pool, given, progress)
         self._place = given.place
-        self._filler = next(
-            (self._to_numpy(rows) for rows, context in given.sample() if len(context.keys)), {}
-        )
+        self._filler = next((self._to_numpy(rows) for rows, first in given.sample() if len(first.keys)), {})
 
-    def _map(self, table: WorkerColumns, arrays: Rows, context: RowContext, out: Destinations) -> Rows:
+    def _map(self, schema: WorkerColumns, arrays: Rows, context: RowContext, out: Destinations) -> Rows:
         batch, count = context.batch, len(context.keys)
         key = derive(batch.key, self._place) if batch else int(context.keys[0])
         if batch is None or batch.rows == count:
-            return self._call(table, arrays, count, key, context, out)
+            return self._call(schema, arrays, count, key, context, out)
         sources = np.full(batch.rows, count)
         sources[batch.places] = np.arange(count)
         filled = {}
         for name, array in arrays.items():
             join: Any = np.ma.concatenate if isinstance(array, np.ma.MaskedArray) else np.concatenate
             filled[name] = join([array, self._filler[name]])[sources]
-        return take_rows(self._call(table, filled, batch.rows, key, context, {}), batch.places)
+        return take_rows(self._call(schema, filled, batch.rows, key, context, {}), batch.places)
 
     def _call(
-        self, table: WorkerColumns, arrays: Rows, count: int, key: int, context: RowContext, out: Destinations
+        self,
+        schema: WorkerColumns,
+        arrays: Rows,
+        count: int,
+        key: int,
+        context: RowContext,
+        out: Destinations,
     ) -> Rows:
         entries, parts = pack_batch(arrays)
-        request = "map_batch", (asker(context), table.plain, key, entries, count)
+        request = "map_batch", (rank_info(context), schema.plain, key, entries, count)
         try:
-            return table.gather(
+            return schema.gather(
                 count, lambda start, stop: (request, parts), context.progress, out, whole=True
             )
         except BadRows as error:
@@ -126,7 +132,7 @@ def _keeping_zone(made: Column, given: Column | None) -> Column:
 
 
 def _keeping_role(made: Column, inputs: dict[str, Column]) -> Column:
-    """A column is taken to stay what its name was. A new one may be made of padded or packed rows."""
+    """A column keeps the role of the input of its name. A new one takes that of padded or packed inputs."""
     if (given := inputs.get(made.name)) and given.role:
         lengths = given.lengths if given.shape == made.shape else ""
         return dataclasses.replace(made, role=given.role, lengths=lengths, pads_left=given.pads_left)
@@ -137,7 +143,7 @@ def _keeping_role(made: Column, inputs: dict[str, Column]) -> Column:
 
 
 def _kind_if_handed_on(column: Column) -> str:
-    """For a first value that does not show its type, such as a null, or that only Arrow can hold."""
+    """The kind of a column that Map returns unchanged, whose first value may not show its type."""
     if column.arrow_type is not None and has_json(column.arrow_type) and json_holds(column.arrow_type):
         return JSON
     name = str(column.arrow_type).removeprefix("large_")

@@ -1,6 +1,6 @@
-"""The workers of one name, and the assignments that wait for them.
+"""The workers of one name, and the tasks that wait for them.
 
-Each worker has a thread in the server, which spawns it, gives it one assignment at a time and replaces it.
+Each worker has a thread in the server, which spawns it, gives it one task at a time and replaces it.
 """
 
 import logging
@@ -19,18 +19,18 @@ from batchwire_server.base import counters, machine
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.tracebacks import detached
 from batchwire_server.python.channel import POLL_S, new_shared_file
-from batchwire_server.python.process import Code, Died, Request, WorkerProcess
+from batchwire_server.python.process import Code, Request, WorkerDied, WorkerProcess
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 5.0
-"""How long a worker may stay on a row that nobody wants, before it is replaced."""
-LONG_PATIENCE_S = 60.0
+GRACE_S = 5.0
+"""How long a worker may spend on a cancelled request before it is replaced."""
+LONG_GRACE_S = 60.0
 """The same, while it is starting, or where replacing it would break other streams' epochs."""
 
 
 class Requester:
-    """Whoever some assignments are for. Once `abandon` returns, none of them is delivered."""
+    """The owner of some tasks. Once `abandon` returns, or a `with` block ends, no result is delivered."""
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
@@ -52,7 +52,7 @@ class Requester:
         return self.abandoned or self.progress.cancelled
 
 
-class Assignment:
+class Task:
     """One request for a worker. A `WorkerThread` carries it out, and sets `done`."""
 
     def __init__(
@@ -73,12 +73,11 @@ class Assignment:
 
 
 class Abandoned(Exception):
-    """A worker is stuck on an assignment that nobody wants."""
+    """A worker is stuck on a task whose owner has gone."""
 
 
 class WorkerPool:
-    """The worker processes of one name. The `CodeRegistry` owns it, and any thread may give it
-    assignments."""
+    """The worker processes of one name. The `CodeRegistry` owns it, and any thread may submit tasks."""
 
     def __init__(self, name: str, code: Code) -> None:
         self.code = code
@@ -88,13 +87,13 @@ class WorkerPool:
         self.source_hash: str | None = None
         self.ticks = 0
         self.closed = False
-        # Starting all at once on a few cores, none would show progress until the very end.
+        # If many workers started at once on a few cores, none would show progress until the very end.
         self.starting = threading.Semaphore(max(4, machine.cpus()))
         self.pickle_fd: int | None = None
         self._loaded = False
         self._lock = threading.Lock()
-        self._shared: deque[Assignment] = deque()
-        self._resting: list[WorkerThread] = []
+        self._shared: deque[Task] = deque()
+        self._idle: list[WorkerThread] = []
         self._worker_threads: list[WorkerThread] = []
 
     def open(self, progress: Progress) -> None:
@@ -111,67 +110,67 @@ class WorkerPool:
                 self._worker_threads = [WorkerThread(self, number) for number in range(self.size)]
         with Requester(progress) as owner:
             lengths = []
-            for assignment in self.submit_to_all(owner, ("loaded", ())):
-                length, source_hash = self.wait(assignment)
+            for task in self.submit_to_all(owner, ("loaded", ())):
+                length, source_hash = self.wait(task)
                 lengths.append(length)
                 progress.advance()
         if self.code.kind == "indexable" and len(set(lengths)) > 1:
             raise DataError(f"The {self.title} has different lengths in different workers: {lengths}.")
         self.length, self.source_hash, self._loaded = lengths[0], source_hash, True
 
-    def submit(self, assignment: Assignment, worker: int | None = None) -> Assignment:
+    def submit(self, task: Task, worker: int | None = None) -> Task:
         """Queue it for one worker, or for whichever is free first."""
         with self._lock:
             if self.closed:
-                return assignment
+                return task
             if worker is None:
-                self._shared.append(assignment)
-                worker_thread = self._resting[-1] if self._resting else None
+                self._shared.append(task)
+                worker_thread = self._idle[-1] if self._idle else None
             else:
                 worker_thread = self._worker_threads[worker]
-                worker_thread.assignments.append(assignment)
-            if worker_thread in self._resting:
-                self._resting.remove(worker_thread)
+                worker_thread.tasks.append(task)
+            if worker_thread in self._idle:
+                self._idle.remove(worker_thread)
                 worker_thread.wake.release()
-        return assignment
+        return task
 
-    def submit_to_all(self, owner: Requester, request: Request) -> list[Assignment]:
-        return [self.submit(Assignment(owner, request), worker) for worker in range(self.size)]
+    def submit_to_all(self, owner: Requester, request: Request) -> list[Task]:
+        return [self.submit(Task(owner, request), worker) for worker in range(self.size)]
 
-    def wait(self, assignment: Assignment) -> Any:
-        """An assignment shows progress while its rows finish or, in the queue, while those ahead of it do."""
-        progress, seen = assignment.owner.progress, (self.ticks, assignment.ticks)
-        while not assignment.done.wait(POLL_S):
+    def wait(self, task: Task) -> Any:
+        """Returns a task's result. Its rows count as progress, and while it is queued so do other tasks'."""
+        progress, seen = task.owner.progress, (self.ticks, task.ticks)
+        while not task.done.wait(POLL_S):
             progress.check()
-            if self.closed or assignment.owner.abandoned:
+            if self.closed or task.owner.abandoned:
                 break
-            now = self.ticks, assignment.ticks
-            if now[assignment.started] != seen[assignment.started]:
+            now = self.ticks, task.ticks
+            if now[task.started] != seen[task.started]:
                 progress.advance(0)
             seen = now
         progress.check()
-        if self.closed or assignment.owner.abandoned:
+        if self.closed or task.owner.abandoned:
             raise Unavailable(f"The workers of the {self.title} were stopped.")
-        if assignment.error:
-            raise assignment.error
-        return assignment.result
+        if task.error:
+            raise task.error
+        return task.result
 
-    def next_assignment(self, worker_thread: "WorkerThread") -> Assignment | None:
-        """Blocks until there is one. None means that the pool has closed."""
+    def next_task(self, worker_thread: "WorkerThread") -> Task | None:
+        """Blocks until there is a task for this thread. None means that the pool has closed."""
         while True:
             with self._lock:
                 if self.closed:
                     return None
-                if queue := worker_thread.assignments or self._shared:
+                if queue := worker_thread.tasks or self._shared:
                     return queue.popleft()
-                self._resting.append(worker_thread)
+                self._idle.append(worker_thread)
             worker_thread.wake.acquire()
 
     def stop(self) -> None:
         with self._lock:
             self.closed = True
-            while self._resting:
-                self._resting.pop().wake.release()
+            while self._idle:
+                self._idle.pop().wake.release()
 
     def join(self, deadline: float) -> None:
         for worker_thread in self._worker_threads:
@@ -185,63 +184,62 @@ class WorkerThread:
     """The server's thread for one worker. It starts the process, feeds it, and replaces it if it dies."""
 
     def __init__(self, pool: WorkerPool, number: int) -> None:
-        self.assignments: deque[Assignment] = deque()
+        self.tasks: deque[Task] = deque()
         self.wake = threading.Semaphore(0)
         self._pool, self._number = pool, number
         self._process: WorkerProcess | None = None
         self._loading = False
         self._epochs: set[Requester] = set()  # those whose iterators live in this process
-        self._fate = ""
-        self._unwanted_since: float | None = None
+        self._end_reason = ""
+        self._cancelled_at: float | None = None
         self.thread = threading.Thread(target=self._run, name=f"worker-{number}", daemon=True)
         self.thread.start()
 
     def _run(self) -> None:
-        while assignment := self._pool.next_assignment(self):
-            self._assignment, self._unwanted_since = assignment, None
+        while task := self._pool.next_task(self):
+            self._task, self._cancelled_at = task, None
             try:
-                self._do(assignment)
+                self._run_task(task)
             except Exception as error:
-                assignment.error = detached(error)
+                task.error = detached(error)
             self._pool.ticks += 1
-            assignment.done.set()
-            del assignment, self._assignment  # it refers to a stream's buffers
+            task.done.set()
+            del task, self._task  # it refers to a stream's buffers
         self._end("was stopped", gently=True)
 
-    def _do(self, assignment: Assignment) -> None:
-        if assignment.method == "end":
-            if assignment.owner not in self._epochs:
+    def _run_task(self, task: Task) -> None:
+        if task.method == "end":
+            if task.owner not in self._epochs:
                 return
-            self._epochs.remove(assignment.owner)
-        elif assignment.owner.gone:
+            self._epochs.remove(task.owner)
+        elif task.owner.gone:
             return
-        # A "loaded" assignment counts as queued throughout, since it may be waiting for other workers to
-        # start.
-        assignment.started = assignment.method != "loaded"
-        result, data = self._ask(assignment)
-        with assignment.owner.lock:
-            if not assignment.owner.gone:
-                assignment.result = assignment.deliver(result, data)
+        # A "loaded" task counts as queued throughout, since it may be waiting for other workers to start.
+        task.started = task.method != "loaded"
+        result, data = self._ask(task)
+        with task.owner.lock:
+            if not task.owner.gone:
+                task.result = task.deliver(result, data)
 
-    def _ask(self, assignment: Assignment) -> tuple[Any, np.ndarray]:
+    def _ask(self, task: Task) -> tuple[Any, np.ndarray]:
         who = f"Worker {self._number} of the {self._pool.title}"
         if self._process and self._pool.code.kind == "iterable":
             try:
                 self._process.check()
-            except Died as death:
-                self._bury(who, death)
-        if assignment.method == "pull" and assignment.owner not in self._epochs:
-            raise DataError(f"{who} {self._fate}, and a stream cannot be taken up where it stopped.")
+            except WorkerDied as death:
+                self._record_death(who, death)
+        if task.method == "pull" and task.owner not in self._epochs:
+            raise DataError(f"{who} {self._end_reason}, and a stream cannot be taken up where it stopped.")
         tries = 1 if self._pool.code.kind == "iterable" else 2
         while True:
             try:
                 process = self._process or self._start()
-                if assignment.method == "begin":
-                    self._epochs.add(assignment.owner)
-                return process.ask(assignment.request, assignment.parts)
-            except Died as death:
-                self._bury(who, death)
-                if not (tries := tries - 1) or assignment.owner.gone:
+                if task.method == "begin":
+                    self._epochs.add(task.owner)
+                return process.ask(task.request, task.parts)
+            except WorkerDied as death:
+                self._record_death(who, death)
+                if not (tries := tries - 1) or task.owner.gone:
                     raise DataError(f"{who} {death}. Run the code on its own to find the cause.") from None
             except Abandoned:
                 self._end("was stuck on the rows of a stream that had ended, and was replaced")
@@ -255,7 +253,7 @@ class WorkerThread:
     def _start(self) -> WorkerProcess:
         pool = self._pool
         while not pool.starting.acquire(timeout=POLL_S):
-            if pool.closed or self._assignment.owner.gone:
+            if pool.closed or self._task.owner.gone:
                 raise Abandoned
         self._loading = True
         try:
@@ -275,29 +273,29 @@ class WorkerThread:
         return self._process
 
     def _watch(self, alive: bool) -> None:
-        assignment, now = self._assignment, time.monotonic()
+        task, now = self._task, time.monotonic()
         if self._pool.closed:
             raise Abandoned
         if alive:
-            assignment.ticks += 1
+            task.ticks += 1
             self._pool.ticks += 1
-        if assignment.owner.gone and self._process:
-            if self._unwanted_since is None:
-                self._unwanted_since = now
+        if task.owner.gone and self._process:
+            if self._cancelled_at is None:
+                self._cancelled_at = now
             self._process.interrupt()
             needed = self._loading or any(not owner.gone for owner in self._epochs)
-            if now - self._unwanted_since > (LONG_PATIENCE_S if needed else PATIENCE_S):
+            if now - self._cancelled_at > (LONG_GRACE_S if needed else GRACE_S):
                 log.warning("Replacing worker %d of the %s, which is stuck.", self._number, self._pool.title)
                 raise Abandoned
 
-    def _bury(self, who: str, death: Died) -> None:
+    def _record_death(self, who: str, death: WorkerDied) -> None:
         log.warning("%s %s.", who, death)
         counters.add("worker_deaths")
         self._end(str(death))
 
-    def _end(self, fate: str, *, gently: bool = False) -> None:
+    def _end(self, reason: str, *, gently: bool = False) -> None:
         process, self._process = self._process, None
         if process:
-            self._fate = fate
+            self._end_reason = reason
             self._epochs.clear()
             process.end(gently=gently)

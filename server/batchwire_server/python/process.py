@@ -14,8 +14,8 @@ import numpy as np
 
 from batchwire import DataError
 from batchwire._shared.children import start_child
-from batchwire_server.python.channel import Channel, Mailbox, new_shared_file
-from batchwire_server.python.worker import parcel
+from batchwire_server.python.channel import Channel, SharedBuffer, new_shared_file
+from batchwire_server.python.worker import serialization
 
 _THREAD_COUNTS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"
 _EXIT_S = 0.3
@@ -36,18 +36,18 @@ class Code:
     instance is used as it is. For Map, a class is called with them, and a function gets them too."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     worker_init: str | None = None
-    """A target too."""
+    """Names a function that each worker calls once, in the same form as `target`."""
     workers: int | None = None
     sharded: bool | None = None
-    """As for `from_iterable`. A pickle holds its own."""
+    """As for `from_iterable`. Pickled code carries its own setting."""
 
 
-class Died(Exception):
+class WorkerDied(Exception):
     """The process has gone. The message says how."""
 
 
 class WorkerProcess:
-    """Used by one thread, which must outlive it: the kernel kills a worker when that thread ends."""
+    """One thread owns it, and must outlive it, because the kernel kills a worker when that thread ends."""
 
     def __init__(
         self, worker_id: int, workers: int, pickle_fd: int | None, *, watch: Callable[[bool], None]
@@ -55,7 +55,7 @@ class WorkerProcess:
         """Starts the process. During a wait, `watch` is told whether it has made progress, and may raise."""
         self._watch, self._interruptible = watch, False
         ours, theirs = socket.socketpair()
-        requests, answers = Mailbox(new_shared_file()), Mailbox(new_shared_file())
+        requests, answers = SharedBuffer(new_shared_file()), SharedBuffer(new_shared_file())
         self._channel = Channel(ours, outbox=requests, inbox=answers, idle=self._idle)
         fds = [theirs.fileno(), requests.fd, answers.fd]
         environment = {
@@ -83,9 +83,9 @@ class WorkerProcess:
         return self.ask(request)[0]
 
     def ask(self, request: Request, parts: Sequence[Any] = ()) -> tuple[Any, np.ndarray]:
-        """The result, and its bulk, which is good until the next call. After an exception, `end` it."""
-        self._interruptible = False  # a word must not land in the middle of the request
-        bulk = parcel.append(self._channel.outbox, 0, parts) if parts else 0
+        """Returns the result and its bulk bytes, valid until the next call. If it raises, call `end`."""
+        self._interruptible = False  # a "stop" must not be sent in the middle of the request
+        bulk = serialization.append(self._channel.outbox, 0, parts) if parts else 0
         try:
             self._channel.send(request, bulk)
             self._interruptible = True
@@ -97,23 +97,23 @@ class WorkerProcess:
                     return result, data
                 self._watch(True)
         except (EOFError, OSError):
-            raise Died(self._how_it_ended()) from None
+            raise WorkerDied(self._how_it_ended()) from None
 
     def interrupt(self) -> None:
-        """Ask it to answer as soon as the row in hand is done."""
+        """Asks the worker to answer as soon as its current row is done."""
         if self._interruptible:
             self._interruptible = False
             self._channel.send(("stop", ()))
 
     def check(self) -> None:
         if self._child.poll() is not None:
-            raise Died(self._how_it_ended())
+            raise WorkerDied(self._how_it_ended())
 
     def end(self, *, gently: bool = False) -> None:
         """`gently` leaves an idle worker a moment to run its exit handlers."""
         self._channel.close()
         if gently:
-            self._linger()
+            self._wait_for_exit()
         with contextlib.suppress(OSError):
             os.killpg(self._child.pid, signal.SIGKILL)
         self._child.wait()
@@ -122,13 +122,13 @@ class WorkerProcess:
         self.check()  # its socket may live on in a child of its own
         self._watch(False)
 
-    def _linger(self) -> int | None:
+    def _wait_for_exit(self) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_EXIT_S)
         return self._child.returncode
 
     def _how_it_ended(self) -> str:
-        status = self._linger()
+        status = self._wait_for_exit()
         if status is None:
             return "closed its link to the server"
         if status >= 0:

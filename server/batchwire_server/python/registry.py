@@ -69,7 +69,7 @@ class CodeRegistry:
         )
 
     def identify(self, name: str, kind: str, progress: Progress) -> str:
-        """Equal on replicas with the same code. A pickle is its own client's, and is left out."""
+        """A text that is equal on replicas with the same code. Pickles are private, so they are left out."""
         pool = self._open(name, kind, progress)
         code = pool.code
         workers = pool.size if kind == "iterable" else None  # only an iterable's rows depend on it

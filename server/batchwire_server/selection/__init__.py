@@ -1,10 +1,14 @@
 """Which rows a dataset has: `filter`, then `split` and `select`, then `pack`.
 
-Each wraps a `Reader`, and knows no format. They must count their rows on opening, by arithmetic, by the
-shards' statistics or else by `scans`. `filtering` finds the rows that its `conditions` hold for, and
-`narrowing` those of a split or selection, with `splitting`, `grouping` and `choosing`. Each gives one of the
-`subsets`. `packing` makes rows of one
-length from documents. `pruning` spares opening the partitions that a filter rules out.
+Each step wraps a `Reader` of any format, and must count its rows on opening: by arithmetic, by the shards'
+statistics, or else by one of the `scans`. All but the pack give one of the `subsets`.
+
+- `filtering` finds a filter's `matches`, by its `conditions` and `json_conditions`. `comparing` and `fields`
+  read the columns that it names. `pruning` rules out partitions before they are opened.
+- `subset_chain` applies splits and selections. `splitting` makes a plain split, `group_split` one by a
+  column, and `arithmetic` exact splits, slices and lists.
+- `weighing` reads the weights of a weighted shuffle.
+- `packing` makes rows of one length from documents.
 
 Most are imported late, because they load pyarrow's compute functions, which is slow.
 """
@@ -24,8 +28,8 @@ from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.formats import OpenContext, Reader, Shard
 from batchwire_server.selection.fields import stored_column
-from batchwire_server.selection.narrowing import Narrowing
 from batchwire_server.selection.splitting import NamedShards
+from batchwire_server.selection.subset_chain import SubsetChain
 from batchwire_server.selection.subsets import Subset, SubsetReader
 
 if TYPE_CHECKING:
@@ -39,17 +43,17 @@ _PACKING_COMES_FIRST = (
 
 @dataclass
 class Selection:
-    """A dataset's rows, from which `probe` can read other columns than those that it serves."""
+    """Applies a dataset's filter, choices and pack to its reader, which `make` leaves in `reader`."""
 
     open_reader: Callable[[OpenContext], Reader]
     context: OpenContext
     groups: Mapping[str, Sequence[Shard]]
     """The inventory's shards, by column if they are parallel arrays."""
     pairing: Sequence[str] = field(init=False)
-    """The columns of parallel arrays, in the order of their shards, which alone do not say whose they are."""
+    """The names of the parallel arrays and aliased columns. They are part of the key of each scan."""
     stored: Reader = field(init=False)
     reader: Reader = field(init=False)
-    _narrowing: Narrowing = field(init=False)
+    _chain: SubsetChain = field(init=False)
     packed: "PackedReader | None" = field(init=False, default=None)
     _aliases: dict[str, str] = field(default_factory=dict)
     """How a column was asked for, where that is not its name: "jpg;png" gives `jpg`."""
@@ -72,7 +76,7 @@ class Selection:
         served = zip(self.stored.columns, context.columns or (), strict=False)
         self._aliases = {column.name: asked for column, asked in served if asked != column.name}
         self.pairing = [*self.groups, *self._aliases.values()]  # since scans depend on them too
-        self._number_rows()
+        self._start_chain()
         if pack:
             from batchwire_server.selection.packing.documents import Documents
 
@@ -87,7 +91,7 @@ class Selection:
             self._pack(pack, dataset.columns, choices_of(dataset) if packs_first else ())
 
     def probe(self, names: Sequence[str], purpose: str) -> Reader:
-        """The stored columns that these names read, for the rows kept so far."""
+        """A reader of the columns that these names refer to, with just the rows that are kept so far."""
         columns = tuple(dict.fromkeys(stored_column(self.open_reader, self.context, name) for name in names))
         columns = tuple(self._aliases.get(name, name) for name in columns)
         probe = self.open_reader(replace(self.context, columns=columns, ragged=frozenset(), comparing=True))
@@ -96,12 +100,12 @@ class Selection:
                 f"In {self.stored.shards[0].entry.path!r} or its neighbours, the columns {columns} of the "
                 f"{purpose} differ in length from those selected. Use columns of equal length."
             )
-        for subset in self._narrowing.subsets:
+        for subset in self._chain.subsets:
             probe = SubsetReader(probe, subset)
         return probe
 
-    def _number_rows(self) -> None:
-        """From here on, a plain split goes by the numbers that the rows have now."""
+    def _start_chain(self) -> None:
+        """Starts a new chain of subsets. Plain splits go by the numbers that the rows have at this point."""
         reader, groups = self.reader, self.groups  # not self, whose cycle would keep the files mapped
 
         def shards() -> NamedShards:
@@ -110,7 +114,7 @@ class Selection:
                 return NamedShards.of(names, np.arange(len(names) + 1))
             return NamedShards.of(names, reader.layout.section_starts[reader.first_sections])
 
-        self._narrowing = Narrowing(reader.layout, shards)
+        self._chain = SubsetChain(reader.layout, shards)
 
     def _filter(self, filter: Filter) -> None:
         from batchwire_server.selection.filtering import matching
@@ -125,10 +129,10 @@ class Selection:
         if isinstance(choice, Where):
             self._filter(choice.filter)
         elif isinstance(choice, Split) and choice.by:
-            from batchwire_server.selection.grouping import side_of_split
+            from batchwire_server.selection.group_split import side_of_split
 
             probe = self.probe([choice.by], "split")
-            self._keep(side_of_split(probe, choice, self._narrowing.splits, self.context, self.pairing))
+            self._keep(side_of_split(probe, choice, self._chain.splits, self.context, self.pairing))
         else:
             if isinstance(choice, Split) and not choice.exact and "table" in self.stored.shards[0].header:
                 raise DataError(
@@ -136,8 +140,8 @@ class Selection:
                     "files when it is updated or compacted, and so would change sides in a split. Split by a "
                     'column, as in by="id". If the table will not change, pass exact=True.'
                 )
-            self._keep(self._narrowing.subset_for(choice))
-        self._narrowing.splits += isinstance(choice, Split)
+            self._keep(self._chain.subset_for(choice))
+        self._chain.splits += isinstance(choice, Split)
 
     def _pack(self, pack: Pack, columns: Sequence[str] | None, choices: Sequence[Choice]) -> None:
         from batchwire_server.selection.packing import packed
@@ -151,15 +155,14 @@ class Selection:
                 "has a value for each token, add it to Pack's columns. Otherwise leave it out."
             )
         if choices:
-            self._number_rows()
+            self._start_chain()
         for choice in choices:
             if isinstance(choice, Where) or (isinstance(choice, Split) and choice.by):
                 raise InvalidRequest(
                     "These shards are flat runs of tokens, so a split counts packed rows, which have no "
                     "column to filter or split by."
                 )
-            # With an overlap of one, a row's last token is only a target, and the next row's first only an
-            # input.
+            # An overlap of one leaks nothing: the token is one row's target and the next row's input.
             overlap = pack.length - (pack.stride or pack.length)
             if isinstance(choice, Split) and overlap > 1 and self.context.rules > Rules.V1:
                 raise InvalidRequest(
@@ -176,5 +179,5 @@ class Selection:
             self._choose(choice)
 
     def _keep(self, subset: Subset) -> None:
-        self._narrowing.subsets.append(subset)
+        self._chain.subsets.append(subset)
         self.reader = SubsetReader(self.reader, subset)

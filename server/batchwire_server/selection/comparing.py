@@ -84,7 +84,7 @@ class Comparison:
             values = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64())
         return values.cast(self.type)
 
-    def held(self, values: list[Any]) -> list[Any]:
+    def representable(self, values: list[Any]) -> list[Any]:
         """Those of the values that a cell can equal, as values of `type`."""
         kinds = set(map(type, values))
         if kinds == {int} and t.is_integer(self.stored):
@@ -93,7 +93,7 @@ class Comparison:
                 return values
         if kinds == {str} and self.type == pa.large_binary():
             return [value.encode(errors="surrogatepass") for value in values]
-        return [low for low, high in map(self.neighbours, values) if is_one(low, high)]
+        return [low for low, high in map(self.neighbours, values) if is_exact(low, high)]
 
     def neighbours(self, value: Any) -> tuple[Any, Any]:
         """The nearest values of `type` at or below, and at or above. None where there is none."""
@@ -143,8 +143,8 @@ class Comparison:
         return None
 
 
-def is_one(low: Any, high: Any) -> bool:
-    """Whether a value with these neighbours is one that the type holds. Only floats hold NaN."""
+def is_exact(low: Any, high: Any) -> bool:
+    """Whether the type can hold a value with these neighbours exactly. Only floats hold NaN."""
     return low is not None and (low == high or low != low)
 
 

@@ -11,7 +11,7 @@ from pyarrow import types as t
 from batchwire._shared.columns import Column, Rows
 from batchwire._shared.data.filters import Filter
 from batchwire_server.formats.capabilities import Bounds
-from batchwire_server.selection.comparing import Comparison, is_one
+from batchwire_server.selection.comparing import Comparison, is_exact
 from batchwire_server.selection.fields import NamedField
 from batchwire_server.selection.json_conditions import ORDERS, JsonCondition
 
@@ -27,6 +27,8 @@ _MOST_HASHED = 1000
 
 
 class Predicate:
+    """A whole filter, bound to its columns. A row is kept if all the conditions of any clause hold."""
+
     def __init__(
         self,
         filter: Filter,
@@ -71,21 +73,24 @@ class Predicate:
 
 
 class _Condition:
-    """After binding, the operator is a comparison with a value of the column's type, a set test, or one of
-    "none" and "valid", which keep no rows and all but the nulls."""
+    """One condition, bound to its column's type.
+
+    Its operator is then a comparison with a value of that type, a set test, "none" to keep no rows, or
+    "valid" to keep all but the nulls.
+    """
 
     def __init__(self, comparison: Comparison, op: str, value: Any) -> None:
         self.name, self._comparison, self._op = comparison.column.name, comparison, op
         self._keeps_null = False
         if op in ("in", "not in"):
-            self._values = comparison.held([item for item in value if item is not None])
+            self._values = comparison.representable([item for item in value if item is not None])
             self._keeps_null = (None in value) == (op == "in")
         elif value is None:
             self._op, self._values = "none", []
         else:
             low, high = comparison.neighbours(value)
             self._values = [high if op in ("<", ">=") else low]
-            if op in ("==", "!=") and not is_one(low, high):
+            if op in ("==", "!=") and not is_exact(low, high):
                 self._op, self._values = "none" if op == "==" else "valid", []
             elif self._values[0] is None:  # the value is NaN, or lies beyond the type's range
                 beyond = op in ("<", ">") and (low, high) != (None, None)
@@ -144,7 +149,7 @@ class _Condition:
 
 
 class _IntegerSet:
-    """For a long list, which `pc.is_in` would hash anew for every part that is read."""
+    """Tests membership of a long list, which `pc.is_in` would hash anew for every part that is read."""
 
     _SLOT_BITS = 23
 

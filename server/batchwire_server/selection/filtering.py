@@ -8,12 +8,12 @@ from batchwire_server.formats.capabilities import HasStatistics
 from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.selection import scans
 from batchwire_server.selection.conditions import Predicate
-from batchwire_server.selection.matches import ALL_KEPT, NONE_KEPT, Matches, marks
+from batchwire_server.selection.matches import ALL_KEPT, NONE_KEPT, Matches, packed_masks
 from batchwire_server.selection.subsets import Subset, SubsetReader
 
 
 def matching(probe: Reader, filter: Filter, context: OpenContext, pairing: object) -> Subset:
-    """`probe` reads the filter's columns."""
+    """The rows that the filter keeps. `probe` reads the filter's columns."""
     by_text = context.rules is Rules.V1 and probe.format != "jsonl"
     stored = probe
     # What is known of a whole section holds for some of its rows too.
@@ -27,7 +27,7 @@ def matching(probe: Reader, filter: Filter, context: OpenContext, pairing: objec
         for known in stored.statistics(section) if isinstance(stored, HasStatistics) else ():
             if (verdict := predicate.verdict(known)) is not None:
                 return ALL_KEPT if verdict else NONE_KEPT
-        return marks(map(predicate.mask, scans.parts(probe, section, context)))
+        return packed_masks(map(predicate.mask, scans.parts(probe, section, context)))
 
     try:
         return Matches(probe.layout, scans.scan(probe, context, "filtering rows", purpose, match))

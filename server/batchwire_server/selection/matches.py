@@ -12,13 +12,13 @@ from batchwire_server.selection import scans
 from batchwire_server.selection.subsets import Subset
 
 NONE_KEPT, ALL_KEPT, _SOME = b"", b"*", b"?"
-"""How a section's result starts. A bit for each row follows the last."""
+"""How a section's result starts. After `_SOME` comes a bit for each row."""
 _RUN_BYTES = 64
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
 _PLACES = np.argsort(1 - _BITS, axis=1, kind="stable")  # [byte, n] is where the byte's nth set bit is
 
 
-def marks(masks: Iterable[np.ndarray]) -> bytes:
+def packed_masks(masks: Iterable[np.ndarray]) -> bytes:
     """One section's result for `Matches`, from the masks of its parts."""
     packed, left, some, every = [_SOME], np.zeros(0, bool), False, True
     for mask in masks:

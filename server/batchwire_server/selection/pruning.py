@@ -14,7 +14,7 @@ from batchwire_server.storage import Entry
 
 
 def may_match(entries: Sequence[Entry], filter: Filter) -> list[bool]:
-    """If none may, the first is kept all the same, since an empty dataset still has columns."""
+    """Whether each shard may match. If none may, the first is kept, to give the dataset its columns."""
     names = {name for clause in filter for name, _, _ in clause}
     partitions = Partitions(entries)
     values: list[dict[str, pa.Scalar]] = [{} for _ in entries]

@@ -1,7 +1,7 @@
-"""Passes over a dataset's sections on opening, and what spares repeating them.
+"""Scans of a dataset's sections on opening, and the caching of their results.
 
 Results are kept in memory by section. For other processes they are kept by shard: in the disk cache, and in a
-manifest that was written for the same question.
+manifest that was written for the same scan.
 """
 
 import hashlib
@@ -28,16 +28,16 @@ def scan(
     `purpose` must hold all that the result depends on, besides the reader's columns and their values.
     """
     # A repr, unlike a hash, tells 1 from True.
-    question = hashlib.sha256(repr((_VERSION, reader.format, reader.columns, purpose)).encode()).hexdigest()
+    scan_key = hashlib.sha256(repr((_VERSION, reader.format, reader.columns, purpose)).encode()).hexdigest()
     storage, counts = context.storage, reader.layout.section_rows
-    keys = [question + reader.section_key(section, storage) for section in range(len(counts))]
+    keys = [scan_key + reader.section_key(section, storage) for section in range(len(counts))]
     results = [
         context.memos.get(key) if rows else b"" for key, rows in zip(keys, counts.tolist(), strict=True)
     ]
 
     def shard_key(shard: slice, storage: Storage | None) -> str:
         sections = (reader.section_key(section, storage) for section in range(shard.start, shard.stop))
-        return hashlib.sha256((question + "".join(sections)).encode()).hexdigest()[:32]
+        return hashlib.sha256((scan_key + "".join(sections)).encode()).hexdigest()[:32]
 
     unsaved: list[slice] = []
     if storage.remembers or context.manifest_scans or context.indexing:
@@ -82,7 +82,7 @@ def remembered(context: OpenContext, purpose: object, given: np.ndarray, work: C
 
 
 def parts(reader: Reader, section: int, context: OpenContext) -> Iterator[Rows]:
-    """A whole section, with signs of life along the way."""
+    """Reads a whole section, and reports progress after each part."""
     for part in reader.read(section, 0, int(reader.layout.section_rows[section]), _PART_BYTES):
         context.progress.advance(0)
         yield part

@@ -17,7 +17,7 @@ import xxhash
 from batchwire._shared.data.choices import Split
 from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.base.layout import Layout
-from batchwire_server.selection.choosing import scaled
+from batchwire_server.selection.arithmetic import scaled
 from batchwire_server.selection.subsets import Subset
 
 _FINEST = 1 << 30
@@ -56,12 +56,12 @@ class _Draw:
 
     def at(self, places: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The number drawn from each of these stretches."""
-        start, straddles, goes_back, luck = self._edge(places, keys)
+        start, straddles, goes_back, roll = self._edge(places, keys)
         stop, _, is_ours, _ = self._edge(places + 1, keys)
         first = start + straddles
         inner = first + (scramble(~keys, places) % (stop - first).astype(np.uint64)).astype(np.int64)
-        drawn = np.where(is_ours & (luck >= self._bottom - self._top), stop, inner)
-        return np.where(straddles & ~goes_back & (luck < self._top), start, drawn)
+        drawn = np.where(is_ours & (roll >= self._bottom - self._top), stop, inner)
+        return np.where(straddles & ~goes_back & (roll < self._top), start, drawn)
 
     def before(self, numbers: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """How many of those drawn lie below each number."""
@@ -75,19 +75,21 @@ class _Draw:
         return places + least + next(passed) + next(passed)
 
     def _edge(self, stretches: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, ...]:
-        """For each stretch: the number in which it begins, whether that straddles the edge, whether it goes
-        to the stretch before, and a lot from 0 up to the share's denominator."""
+        """Describes the edge at which each of these stretches begins.
+
+        Returns the number in which it lies, whether that number straddles the edge, whether it goes to the
+        stretch before, and a random integer below the share's denominator.
+        """
         number = scaled(stretches, self._bottom, self._top)
         behind = stretches * self._bottom - number * self._top  # small, so wrapping is harmless
         bits = scramble(keys, stretches)
         lot = ((bits >> _HALF) * np.uint64(self._top) >> _HALF).astype(np.int64)
-        luck = ((bits << _HALF >> _HALF) * np.uint64(self._bottom) >> _HALF).astype(np.int64)
-        return number, behind > 0, lot < behind, luck
+        roll = ((bits << _HALF >> _HALF) * np.uint64(self._bottom) >> _HALF).astype(np.int64)
+        return number, behind > 0, lot < behind, roll
 
 
 def _forks(shares: Sequence[float], part: int) -> Iterator[tuple[int, Fraction, bool]]:
-    """From the part up to the root: each fork's number, its smaller branch's share, and whether that is
-    ours."""
+    """Each fork from the part up to the root: its number, its smaller share, and whether that is ours."""
     heap = [(Fraction(str(share)), number) for number, share in enumerate(shares)]
     heapq.heapify(heap)
     for fork in range(len(shares), 2 * len(shares) - 1):
@@ -102,7 +104,7 @@ class Side(Subset):
     """One part of a plain split."""
 
     def __init__(self, split: Split, earlier_splits: int, whole: Layout, shards: NamedShards) -> None:
-        self.whole, self._shards, self._spelt = whole, shards, repr((split, earlier_splits))
+        self.whole, self._shards, self._definition = whole, shards, repr((split, earlier_splits))
         forks = list(_forks(split.shares, split.part))[::-1]
         self._empty = any(drawn and not share for _, share, drawn in forks)
         self._forks = [
@@ -148,7 +150,7 @@ class Side(Subset):
         first, last = self._shards.holding(np.array([start, max(start, stop - 1)])).tolist()
         places = self._shards.starts[first : last + 1] - start
         return xxhash.xxh3_128_hexdigest(
-            self._spelt.encode() + self._shards.keys[first : last + 1].tobytes() + places.tobytes()
+            self._definition.encode() + self._shards.keys[first : last + 1].tobytes() + places.tobytes()
         )
 
     def _before(self, rows: np.ndarray) -> np.ndarray:

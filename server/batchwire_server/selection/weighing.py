@@ -16,7 +16,7 @@ from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.selection import scans
 from batchwire_server.selection.comparing import Comparison
 from batchwire_server.selection.fields import NamedField
-from batchwire_server.selection.grouping import value_codes
+from batchwire_server.selection.group_split import value_codes
 
 
 class RowWeights(NamedTuple):

@@ -20,8 +20,8 @@ from batchwire_server.base.limits import KIB
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import (
     BadRows,
+    BadValueCause,
     Destinations,
-    MisfitCause,
     RowContext,
     kind_of,
     without_bad_rows,
@@ -212,7 +212,7 @@ class OpenDataset:
 
     def _reported(self, fault: Fault) -> Fault:
         if not self.fill:
-            advice = "" if isinstance(fault.cause, MisfitCause) else _TO_FILL
+            advice = "" if isinstance(fault.cause, BadValueCause) else _TO_FILL
             raise DataError(f"Cannot use {fault.where}: {fault.cause}{advice}")
         log.warning("A filler stands in for %s.", fault.where)  # the cause may quote a value
         counters.add("bad_rows")

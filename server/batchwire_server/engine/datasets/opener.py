@@ -45,7 +45,7 @@ from batchwire_server.engine.sources.shared import SharedReader
 from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.ops import Pipeline
 from batchwire_server.selection.fields import stored_column
-from batchwire_server.selection.narrowing import chosen_rows
+from batchwire_server.selection.subset_chain import chosen_rows
 from batchwire_server.storage import Access
 
 

@@ -18,7 +18,7 @@ from batchwire_server.engine.cache.budget import Scratch
 from batchwire_server.engine.cache.parts import Gatherer
 from batchwire_server.engine.sources.cached import Cached, LoadingResources
 from batchwire_server.formats.reader import Reader
-from batchwire_server.selection.choosing import arithmetic_subset
+from batchwire_server.selection.arithmetic import arithmetic_subset
 from batchwire_server.selection.subsets import SubsetReader
 from batchwire_server.storage import Storage
 

@@ -14,7 +14,7 @@ from batchwire._shared.data.accept import how_to_accept
 from batchwire._shared.errors import Error, require
 from batchwire_server.base import limits
 from batchwire_server.base.kernel import compiled
-from batchwire_server.ops.image import coded_size, oddities, orientation, stored
+from batchwire_server.ops.image import benign_errors, coded_size, orientation, stored
 from batchwire_server.ops.stage import BadCell
 
 CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
@@ -25,7 +25,7 @@ _PNG_MAGIC = b"\x89PNG"
 _KEPT_BYTES = 16 * limits.MIB  # of each thread's buffer
 # Hashes of JPEGs that have been read to their end without complaint, so that later epochs can stop at the
 # bottom of the crop. A slot that is taken over costs only time. Pages are allocated as they are touched.
-_SOUND = np.zeros(1 << 22, np.uint64).data
+_VALID = np.zeros(1 << 22, np.uint64).data
 
 
 class ImageHeader(NamedTuple):
@@ -38,12 +38,12 @@ class ImageHeader(NamedTuple):
     ids: bool = False
     """Whether the values will be a palette's ids."""
     channels: int = 4
-    """At most."""
+    """The most channels that it may have."""
 
 
 @contextlib.contextmanager
-def _damage(problem: str) -> Iterator[None]:
-    """Decoders raise all kinds. Each makes a bad row, and is given as its cause."""
+def _as_bad_cell(problem: str) -> Iterator[None]:
+    """Turns any exception from a decoder into a `BadCell`, since decoders raise all kinds."""
     try:
         yield
     except Error:  # ours, as for a missing library
@@ -80,7 +80,7 @@ class ImageDecoder:
         return header
 
     def _stored_header(self, data: memoryview) -> tuple[ImageHeader, Any]:
-        """With the image as Pillow has opened it, if that was needed. Its `turn` is then still to find."""
+        """The header, and Pillow's image if one had to be opened. In that case `turn` is not yet set."""
         if data[:2] == b"\xff\xd8":
             # Pillow may know better, as of a rare subsampling.
             with contextlib.suppress(ValueError, KeyError):
@@ -88,7 +88,7 @@ class ImageDecoder:
                 turn = orientation.of_jpeg(data) if self._orient else 1
                 return ImageHeader(height, width, colors, turn), None
         if self._is_stored_tiff(data):
-            with _damage("holds a damaged TIFF"):
+            with _as_bad_cell("holds a damaged TIFF"):
                 tiff = stored.Tiff(data)
             self.check_pixels(tiff.height, tiff.width * -(-tiff.channels // 4))
             what = f"Bytes in a TIFF of column {self._column!r}, once decoded"
@@ -118,7 +118,7 @@ class ImageDecoder:
 
     def decode(self, data: memoryview, header: ImageHeader, box: tuple[int, int, int, int]) -> np.ndarray:
         """The pixels of `box` (top, left, height, width), as HWC. Valid until this thread's next call."""
-        if (pixels := self._only_box(data, header, box)) is not None:
+        if (pixels := self._decode_box(data, header, box)) is not None:
             return pixels
         top, left, height, width = box
         pixels = self._with_turbo(data, header) if header.colors else None
@@ -130,11 +130,11 @@ class ImageDecoder:
         return pixels[top : top + height, left : left + width]
 
     def drop_buffer(self) -> None:
-        """This thread's, which is otherwise kept for its next image."""
+        """Frees this thread's buffer, which is otherwise kept for its next image."""
         self._scratch.buffer = None
 
     def _buffer(self, size: int) -> np.ndarray:
-        """Fresh memory would cost a page fault for every 4 KiB of each image."""
+        """This thread's buffer. It is reused, since fresh memory costs a page fault for every 4 KiB."""
         buffer = getattr(self._scratch, "buffer", None)
         if buffer is None or len(buffer) < size:
             buffer = np.empty(size, np.uint8)
@@ -142,10 +142,10 @@ class ImageDecoder:
                 self._scratch.buffer = buffer
         return buffer
 
-    def _only_box(
+    def _decode_box(
         self, data: memoryview, header: ImageHeader, box: tuple[int, int, int, int]
     ) -> np.ndarray | None:
-        """The same pixels for less work, or None."""
+        """Decodes just the box of an ordinary JPEG, which is quicker. None if the whole must be decoded."""
         mode = self._jpeg_mode(header)
         usual = ("Gray",) if mode == "L" else ("Gray", "YCbCr")
         if not self._box_decoder or header.colors not in usual or header.turn != 1:
@@ -156,11 +156,11 @@ class ImageDecoder:
         lines = np.ndarray(shape, np.uint8, self._buffer(math.prod(shape) + 4), offset=4)
         space = "GRAY" if mode == "L" else mode
         digest = xxhash.xxh3_64_intdigest(data) | 1  # never 0, which is an empty slot
-        slot = (digest >> 1) % len(_SOUND)
-        first = self._box_decoder.decode(data, space, box, lines, lines.strides[0], _SOUND[slot] == digest)
+        slot = (digest >> 1) % len(_VALID)
+        first = self._box_decoder.decode(data, space, box, lines, lines.strides[0], _VALID[slot] == digest)
         if first is None:
             return None
-        _SOUND[slot] = digest
+        _VALID[slot] = digest
         return lines[:height, left - first : left - first + width]
 
     def _jpeg_mode(self, header: ImageHeader) -> str:
@@ -178,7 +178,7 @@ class ImageDecoder:
             buffer = self._buffer(header.height * header.width * 4)
             pixels = self._jpeg.decode_jpeg(data, space, buffer=buffer)
         except ValueError as error:
-            if oddities.is_harmless(str(error), data):
+            if benign_errors.is_harmless(str(error), data):
                 return None
             raise BadCell(f"holds a damaged JPEG: {error}") from None
         if space in (mode, "GRAY"):
@@ -197,7 +197,7 @@ class ImageDecoder:
                 if isinstance(error, self._pillow.UnidentifiedImageError)
                 else error
             )
-        if data[:4] == _PNG_MAGIC and len(plain := oddities.without_notes(data)) < len(data):
+        if data[:4] == _PNG_MAGIC and len(plain := benign_errors.without_metadata(data)) < len(data):
             return self._open(memoryview(plain))
         said = f" The decoder says: {str(cause).rstrip('.')}." if cause else ""
         advice = ' If it has many channels, use mode="stored".' if data[:4] in stored.TIFF_MAGIC else ""
@@ -207,7 +207,7 @@ class ImageDecoder:
         )
 
     def _cause(self, data: memoryview, formats: list[str]) -> Exception | None:
-        """`open` keeps to itself why the format that knew the first bytes gave up."""
+        """Why the format that recognised the first bytes failed, which Pillow's `open` does not say."""
         for factory, accept in map(self._pillow.OPEN.get, formats):
             try:
                 if accept(bytes(data[:16])):
@@ -220,7 +220,7 @@ class ImageDecoder:
         return self._mode == "stored" and data[:4] in stored.TIFF_MAGIC
 
     def _with_tifffile(self, data: memoryview) -> np.ndarray:
-        with _damage("holds a TIFF that is damaged, or needs the imagecodecs package on the server"):
+        with _as_bad_cell("holds a TIFF that is damaged, or needs the imagecodecs package on the server"):
             return stored.Tiff(data).pixels(lambda: self._open(data))
 
     def _with_pillow(self, data: memoryview) -> np.ndarray:
@@ -229,7 +229,7 @@ class ImageDecoder:
         except BadCell as problem:  # Text may also follow the pixels.
             if data[:4] != _PNG_MAGIC or "MAX_TEXT" not in str(problem):
                 raise
-        return self._load(memoryview(oddities.without_notes(data)))
+        return self._load(memoryview(benign_errors.without_metadata(data)))
 
     def _load(self, data: memoryview) -> np.ndarray:
         image = self._open(data)
@@ -237,7 +237,7 @@ class ImageDecoder:
             raise BadCell(
                 'holds an image of 32-bit samples, which have no one reading as uint8. Use mode="stored".'
             )
-        with _damage(f"holds a damaged {image.format}"):
+        with _as_bad_cell(f"holds a damaged {image.format}"):
             if image.format == "PNG":
                 self._open(data).verify()  # Decoding alone skips the checksums.
             if self._mode == "stored":

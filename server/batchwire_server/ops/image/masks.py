@@ -48,7 +48,7 @@ class Masks:
         def place(row: int) -> None:
             height, width = placements[row].stored
             with context.scratch(_PIXEL_BYTES * height * width):
-                result[row] = self._fitted(_placed(self._ids(cells[row], placements[row]), placements[row]))
+                result[row] = self._cast(_moved(self._ids(cells[row], placements[row]), placements[row]))
                 self._decoder.drop_buffer()
 
         each(self._name, range(len(cells)), place)
@@ -94,18 +94,18 @@ class Masks:
             )
         return 1
 
-    def _fitted(self, ids: np.ndarray) -> np.ndarray:
-        fitted = ids.astype(self.column.dtype, copy=False)
-        if fitted is not ids and (fitted != ids).any():
+    def _cast(self, ids: np.ndarray) -> np.ndarray:
+        converted = ids.astype(self.column.dtype, copy=False)
+        if converted is not ids and (converted != ids).any():
             raise BadCell(
-                f"holds ids that need {ids.dtype}, but the first row's mask is {fitted.dtype}. "
+                f"holds ids that need {ids.dtype}, but the first row's mask is {converted.dtype}. "
                 "Store all the masks at one depth."
             )
-        return fitted
+        return converted
 
 
-def _placed(ids: np.ndarray, placement: Placement) -> np.ndarray:
-    """Each step picks whole rows or columns, so they are joined into one pick for each axis."""
+def _moved(ids: np.ndarray, placement: Placement) -> np.ndarray:
+    """Resizes, crops and flips a mask. Each of those picks rows or columns, so one `take` does an axis."""
     for axis in 0, 1:
         scaled = placement.scaled[axis]
         picks = placement.box[axis] + nearest(placement.box[axis + 2], placement.size[axis])

@@ -1,8 +1,7 @@
 """Which way up an image is stored, and turning it upright.
 
-An orientation is EXIF's number, from 1 to 8. 1 is upright, and stands for any that cannot be read. Every row
-is asked for its own, so a JPEG's is read here: opening it in Pillow would take as long as decoding a small
-one.
+An orientation is EXIF's number, from 1 to 8. 1 is upright, and stands for any that cannot be read. JPEGs are
+parsed here, since opening one in Pillow would take as long as decoding a small one.
 """
 
 import re
@@ -22,7 +21,7 @@ _PNG_KEYWORDS = (b"exif\0", b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")
 
 
 def of_jpeg(data: memoryview) -> int:
-    """As in Pillow, XMP's orientation counts where EXIF has none."""
+    """A JPEG's orientation. As in Pillow, XMP's counts where EXIF has none."""
     at, last, from_xmp = 2, len(data) - 4, None
     while at <= last and (marker := data[at + 1]) != _START_OF_SCAN:
         if data[at] != 0xFF or marker < 0xC0 or marker == 0xFF:
@@ -54,24 +53,24 @@ def _in_exif(tiff: memoryview) -> int | None:
 
 
 def of_image(image: Any, data: memoryview | None = None) -> int:
-    """Of an image that Pillow has opened from `data`."""
+    """The orientation of an image that Pillow has opened from `data`."""
     from PIL import Image
 
-    # Pillow decodes a whole PNG to see whether a note follows its pixels, so it is asked only if one does.
-    known = image.format == "PNG" and data is not None and not _has_late_note(data)
+    # Pillow decodes a whole PNG to see whether metadata follows its pixels, so it is asked only if so.
+    known = image.format == "PNG" and data is not None and not _has_late_metadata(data)
     try:
         return valid((Image.Image.getexif(image) if known else image.getexif()).get(TAG))
     except Exception:  # Pillow's parsers raise all kinds
         return 1
 
 
-def _has_late_note(png: memoryview) -> bool:
+def _has_late_metadata(png: memoryview) -> bool:
     at, after_pixels = 8, False
     while at + 8 <= len(png):
         length, kind = struct.unpack_from(">I4s", png, at)
         after_pixels |= kind == b"IDAT"
-        is_note = kind in _PNG_TEXT and bytes(png[at + 8 : at + 40]).startswith(_PNG_KEYWORDS)
-        if after_pixels and (is_note or kind == b"eXIf"):
+        is_metadata = kind in _PNG_TEXT and bytes(png[at + 8 : at + 40]).startswith(_PNG_KEYWORDS)
+        if after_pixels and (is_metadata or kind == b"eXIf"):
             return True
         at += 12 + length
     return False
@@ -86,7 +85,7 @@ def swaps_axes(turn: int) -> bool:
 
 
 def turned(pixels: np.ndarray, turn: int) -> np.ndarray:
-    """Upright, given their orientation."""
+    """The pixels turned upright, given their orientation."""
     if turn == 1:
         return pixels
     pixels = pixels.swapaxes(0, 1) if swaps_axes(turn) else pixels

@@ -27,23 +27,23 @@ class Resizer:
     def resize(
         self, pixels: np.ndarray, height: int, width: int, out: np.ndarray | None = None, *, ids: bool = False
     ) -> np.ndarray:
-        """HWC. The result may be `out`. A palette's `ids` are never blended."""
+        """Resizes pixels in HWC layout. The result may be `out`. A palette's `ids` are never blended."""
         if ids or self._op.interpolation == "nearest":
             return pixels.take(nearest(pixels.shape[0], height), 0).take(nearest(pixels.shape[1], width), 1)
         if self._op.mode != "stored":
-            return self._blended(pixels, height, width, out)
+            return self._filtered(pixels, height, width, out)
         # What the channels mean is not known, so none is taken for alpha.
         planes = np.split(
             pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), pixels.shape[2], 2
         )
-        resized = np.dstack([self._blended(np.ascontiguousarray(plane), height, width) for plane in planes])
+        resized = np.dstack([self._filtered(np.ascontiguousarray(plane), height, width) for plane in planes])
         if pixels.dtype.kind in "iu" and pixels.dtype != np.uint8:
             resized = np.rint(resized.astype(float)).clip(
                 np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max
             )
         return resized.astype(pixels.dtype, copy=False)
 
-    def _blended(
+    def _filtered(
         self, pixels: np.ndarray, height: int, width: int, out: np.ndarray | None = None
     ) -> np.ndarray:
         channels, shrinks = pixels.shape[2], height < pixels.shape[0] or width < pixels.shape[1]

@@ -43,7 +43,7 @@ class ImageStage(Stage):
         self._size = cast("tuple[int, int] | None", op.size)
         lossy = "lossy_images" in given.accept
         self._decoder = ImageDecoder(op.mode, op.column, orient=op.orient is not False, lossy=lossy)
-        self._partners = _partners(op, given)
+        self._later_images = _later_images(op, given)
         self._resizer = Resizer(op)
         self._cv2: Any = require("cv2", extra="image", purpose="Image")
         self._cv2.setNumThreads(0)  # The server's own threads already fill the cores.
@@ -69,7 +69,7 @@ class ImageStage(Stage):
         self.cut = Cut(
             "Image", [op.column, *label_names], [self._result.name, *label_names], op.flip or self._draws_box
         )
-        needs_file = op.into or self._labels or self._partners or op.mode == "stored"
+        needs_file = op.into or self._labels or self._later_images or op.mode == "stored"
         # Images at their stored size are too large to keep.
         if not needs_file and (op.resize or (op.size and not self._draws_box)):
             self.keeps = op.column
@@ -127,7 +127,7 @@ class ImageStage(Stage):
             size = int((sizes.prod(axis=1, dtype=float) * channels).sum()) * self._result.dtype.itemsize
             limits.enforce(size, limits.STEP_BYTES, f"Bytes of {name!r} in one step", "Give Image a size.")
 
-        partners = {other: read(rows[other]) for other, read in self._partners.items()}
+        later_images = {other: read(rows[other]) for other, read in self._later_images.items()}
 
         def cropped(row: int) -> np.ndarray:
             data, header, box, pixels = files[row], headers[row], boxes[row], found[row]
@@ -135,7 +135,7 @@ class ImageStage(Stage):
                 assert data is not None
                 if not (context.kept and self._worth_keeping(header, scaled[row], box, context)):
                     return self._region(data, header, scaled[row], box)
-                pixels = self._undrawn(data, header, scaled[row], box)
+                pixels = self._before_draws(data, header, scaled[row], box)
                 context.kept.keep(row, pixels)
             top, left, height, width = box
             return pixels[top : top + height, left : left + width] if self._draws_box else pixels
@@ -146,8 +146,8 @@ class ImageStage(Stage):
             if header is _UNREADABLE:
                 self._decoder.header(files[row])  # raises again, in its turn among the bad rows
                 return
-            for other, cells in partners.items():
-                self._refuse_turning_apart(header, other, cells[row])
+            for other, cells in later_images.items():
+                self._refuse_different_orientations(header, other, cells[row])
             largest = max(header.height * header.width, scaled[row][0] * scaled[row][1])
             with context.scratch(_PIXEL_BYTES * largest * -(-header.channels // 4)) as counted:
                 try:
@@ -174,8 +174,8 @@ class ImageStage(Stage):
             made[own] = labels.apply(rows[own], placements, context, out.get(own))
         return {**rows, **made}
 
-    def _refuse_turning_apart(self, own: ImageHeader, name: str, data: memoryview | None) -> None:
-        """A mask is no JPEG, has no EXIF, and was drawn on the stored image or else on the upright one."""
+    def _refuse_different_orientations(self, own: ImageHeader, name: str, data: memoryview | None) -> None:
+        """Refuses a row in which EXIF turns an image, but not another that seems to be its mask."""
         try:
             mask, turned = sorted([own, self._decoder.header(data)], key=lambda header: header.turn)
         except BadCell:  # which that column's own op will report
@@ -201,7 +201,7 @@ class ImageStage(Stage):
         nbytes = scaled[0] * scaled[1] * CHANNELS[self._op.mode]
         return context.epoch > 0 and context.kept is not None and context.kept.has_room(nbytes)
 
-    def _undrawn(
+    def _before_draws(
         self, data: memoryview, header: ImageHeader, scaled: list[int], box: list[int]
     ) -> np.ndarray:
         """The image as it is just before the first random choice, which is the crop or else the flip."""
@@ -268,15 +268,15 @@ class ImageStage(Stage):
         target[...] = pixels[:, ::-1] if flip else pixels
 
 
-def _partners(op: ops.Image, given: OpInput) -> dict[str, Callable[[Any], Any]]:
+def _later_images(op: ops.Image, given: OpInput) -> dict[str, Callable[[Any], Any]]:
     """How to read the other columns that later Images decode, where no op has said how they are turned."""
     later = [other for other in given.later if isinstance(other, ops.Image) and other.column != op.column]
     names = {other.column for other in later if op.orient is None and other.orient is None}
-    partners = {}
+    later_images = {}
     for column in (column for column in given.columns if column.name in names):
         with contextlib.suppress(DataError):  # it may become an image only later
-            partners[column.name] = column_values.files(given, column)
-    return partners
+            later_images[column.name] = column_values.files(given, column)
+    return later_images
 
 
 def _varying(op: ops.Image, after: frozenset[str]) -> frozenset[str]:

@@ -23,8 +23,7 @@ _SPREAD_GRAYS = {"L;2": 85, "L;4": 17}  # Pillow multiplies values of fewer bits
 
 
 def turn_on_loading(image: Any) -> int:
-    """Pillow turns a TIFF upright as it loads it, and no other format. Before that, this gives the turn that
-    will undo it."""
+    """The turn that undoes Pillow's, which turns a TIFF upright on loading. Call it before `load`."""
     turn = orientation.of_image(image) if image.format == "TIFF" else 1
     return {6: 8, 8: 6}.get(turn, turn)
 
@@ -33,14 +32,14 @@ def loss(image: Any, data: memoryview, mode: str) -> str | None:
     """What `mode` would leave out of an image that Pillow has opened, worded to follow "holds"."""
     if image.format == "TIFF" and (_has_pages(image) or _has_further_samples(image, mode)):
         return "a TIFF with further channels or pages, which would be left out"
-    if _is_deep(image, data) and _is_dark(image, data):
+    if _is_16_bit(image, data) and _is_dark(image, data):
         return "a 16-bit image that uses 12 bits or fewer, whose high 8 would be black or nearly so"
     return None
 
 
 def from_pillow(image: Any, data: memoryview) -> np.ndarray:
-    """HWC, of any format but TIFF."""
-    if _is_deep(image, data) and not image.mode.startswith("I;16"):
+    """The stored pixels in HWC layout, for any format but TIFF."""
+    if _is_16_bit(image, data) and not image.mode.startswith("I;16"):
         cv2: Any = require("cv2", extra="image", purpose="Image")
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
         if pixels is None:
@@ -122,7 +121,7 @@ def _native(image: Any) -> np.ndarray:
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
 
-def _is_deep(image: Any, data: memoryview) -> bool:
+def _is_16_bit(image: Any, data: memoryview) -> bool:
     match image.format:
         case "PNG":
             return data[24] == 16
@@ -137,7 +136,7 @@ def _is_deep(image: Any, data: memoryview) -> bool:
 
 
 def _is_dark(image: Any, data: memoryview) -> bool:
-    """Of a deep image. One that is black throughout loses nothing."""
+    """Whether a 16-bit image uses 12 bits or fewer. One that is all black does not count."""
     image.load()
     pixels = np.atleast_3d(np.asarray(image))[:, :, :3]  # without alpha
     if pixels.dtype == np.uint8:  # Of colours, Pillow has only the high bytes, which it may have rounded up.

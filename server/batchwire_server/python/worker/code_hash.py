@@ -13,7 +13,7 @@ _INSTALLED = {Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib"
 
 
 def hash_of_code(targets: Sequence[str]) -> str:
-    """Of the modules that these "module:name" targets need, as far as they are the user's own.
+    """A hash of the user's own modules that these "module:name" targets need.
 
     Those are the modules reached through each other's globals that lie in the same package as a target, or
     beside it. Libraries are left out, so that upgrading one ends no job.
@@ -38,7 +38,7 @@ def hash_of_code(targets: Sequence[str]) -> str:
 
 
 def _modules_used_by(module: ModuleType) -> list[ModuleType]:
-    """The value that `from constants import SCALE` gives names no module, so the code's names count too."""
+    """Imported names count too, since `from constants import SCALE` leaves no module among the globals."""
     used = [
         value if inspect.ismodule(value) else inspect.getmodule(value)
         for value in list(vars(module).values())

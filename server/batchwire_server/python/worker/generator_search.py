@@ -22,7 +22,7 @@ import numpy as np
 
 _MOST_OBJECTS, _MORE_FOR_A_FIND = 50_000, 100
 _LARGE = 256  # items in a container, which is then searched last
-_RUN = 1000  # of its items of one type. The next run is searched only if this one led to a generator
+_RUN = 1000  # items of one type. The next so many are searched only if these led to a generator
 _MOST_THROUGH_INSTALLED = 1000  # objects reached through the globals of installed packages, which come last
 _MOST_WATCHED = 1000  # references
 _LIBRARIES = frozenset(
@@ -40,7 +40,9 @@ Children = Iterable[tuple[object, Any]]
 """What an object refers to, each with a label that is the same in every process."""
 
 
-class Held(NamedTuple):
+class FoundGenerator(NamedTuple):
+    """A generator that the search has found."""
+
     generator: Any
     path: str
     """The labels that lead to it."""
@@ -48,32 +50,32 @@ class Held(NamedTuple):
     """Whether it is reached only through a callable object that shuffles nothing, as an augmentation is."""
 
 
-class _Place(NamedTuple):
+class _Node(NamedTuple):
     value: Any
     path: tuple[object, ...]
     in_transform: bool
 
 
 class Search:
-    """One search of an object. It keeps enough to tell cheaply whether another might find more."""
+    """The result of one search of an object, with enough to tell cheaply whether it is out of date."""
 
     def __init__(self, root: Any, earlier: "Search | None" = None) -> None:
         """The large containers in which the `earlier` search found nothing are left out."""
-        self.held: list[Held] = []
+        self.held: list[FoundGenerator] = []
         self.code: list[types.FunctionType] = []
-        """The user's functions and methods, but for those of transforms."""
+        """The user's functions and methods, except those of transforms."""
         self.foreign_iterables: list[Any] = []
         """Objects of libraries whose code is not searched, such as samplers and Hugging Face's datasets."""
-        self._barren: set[int] = earlier._barren if earlier else set()
+        self._without_generators: set[int] = earlier._without_generators if earlier else set()
         self._watched: dict[int, Any] = {}
-        self._room = _MOST_WATCHED
+        self._watch_budget = _MOST_WATCHED
         torch = sys.modules.get("torch")
         self._kinds: tuple[type, ...] = (random.Random, np.random.RandomState, np.random.BitGenerator)
         self._kinds += (torch.Generator,) if torch else ()
         # It holds each object, so that no id is used again.
         self._reached = {id(value): value for value in [root, *_global_generators()]}
-        self._own, self._transforms = deque([_Place(root, (), False)]), deque[_Place]()
-        self._containers, self._installed = deque[_Place](), deque[_Place]()
+        self._own, self._transforms = deque([_Node(root, (), False)]), deque[_Node]()
+        self._containers, self._installed = deque[_Node](), deque[_Node]()
         self._most = _MOST_OBJECTS
         self._own_package = _package(root if type(root) is types.FunctionType else type(root))
         self._paths = Counter[str]()
@@ -97,39 +99,39 @@ class Search:
     def _run(self) -> None:
         self._drain()
         while self._containers:
-            place, before = self._containers.popleft(), len(self.held)
-            for items in _items_by_type(place.value):
+            node, before = self._containers.popleft(), len(self.held)
+            for items in _items_by_type(node.value):
                 found = -1
                 while len(self.held) > found:
                     found = len(self.held)
-                    self._reach(place, itertools.islice(items, _RUN))
+                    self._enqueue(node, itertools.islice(items, _RUN))
                     self._drain()
             if len(self.held) == before:
-                self._barren.add(id(place.value))
+                self._without_generators.add(id(node.value))
         self._most = len(self._reached) + _MOST_THROUGH_INSTALLED - _MORE_FOR_A_FIND * len(self.held)
-        self._room = 0  # their globals are many, and seldom change
+        self._watch_budget = 0  # their globals are many, and seldom change
         while self._installed and self._has_room():
-            place = self._installed.popleft()
-            self._reach(place, self._globals(place.value))
+            node = self._installed.popleft()
+            self._enqueue(node, self._globals(node.value))
             self._drain()
 
     def _drain(self) -> None:
-        """Transforms wait, so that a generator that the rest of the object shares is not taken for theirs."""
+        """Transforms are searched last, so that only the generators that nothing else holds are theirs."""
         while queue := self._own or self._transforms:
-            value, path, in_transform = place = queue.popleft()
+            value, path, in_transform = node = queue.popleft()
             if issubclass(type(value), self._kinds):
                 self._paths[text := repr(path)] += 1
-                self.held.append(Held(value, f"{text}{self._paths[text]}", in_transform))
+                self.held.append(FoundGenerator(value, f"{text}{self._paths[text]}", in_transform))
             elif type(value) is types.FunctionType:
-                self._enter_function(place)
+                self._enter_function(node)
             elif _size(value) <= _LARGE:
-                self._reach(place, self._children(value, in_transform))
+                self._enqueue(node, self._children(value, in_transform))
             else:
-                self._reach(place, [*self._attributes(value), ("", type(value))])
-                if id(value) not in self._barren and self._has_room():
-                    self._containers.append(place)
+                self._enqueue(node, [*self._attributes(value), ("", type(value))])
+                if id(value) not in self._without_generators and self._has_room():
+                    self._containers.append(node)
 
-    def _reach(self, parent: _Place, children: Children) -> None:
+    def _enqueue(self, parent: _Node, children: Children) -> None:
         for label, child in children:
             kind: Any = type(child)
             if id(child) in self._reached or _is_leaf(kind):
@@ -138,7 +140,7 @@ class Search:
                 self._reached[id(child)] = child
                 inside = parent.in_transform or _is_transform(kind)
                 (self._transforms if inside else self._own).append(
-                    _Place(child, (*parent.path, label), inside)
+                    _Node(child, (*parent.path, label), inside)
                 )
 
     def _has_room(self) -> bool:
@@ -180,20 +182,20 @@ class Search:
                         found.append((name, slot.__get__(value)))
         return found
 
-    def _enter_function(self, place: _Place) -> None:
-        function = place.value
-        self._reach(place, zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        self._reach(
-            place, enumerate([function.__defaults__, function.__kwdefaults__, vars(function) or None])
+    def _enter_function(self, node: _Node) -> None:
+        function = node.value
+        self._enqueue(node, zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        self._enqueue(
+            node, enumerate([function.__defaults__, function.__kwdefaults__, vars(function) or None])
         )
         if _is_foreign(function):
             return
-        if not place.in_transform:
+        if not node.in_transform:
             self.code.append(function)
         if "-packages/" in function.__code__.co_filename and _package(function) != self._own_package:
-            self._installed.append(place)
+            self._installed.append(node)
         else:
-            self._reach(place, self._globals(function))
+            self._enqueue(node, self._globals(function))
 
     def _globals(self, function: types.FunctionType) -> Iterator[tuple[object, Any]]:
         names = names_in(function.__code__)
@@ -218,11 +220,11 @@ class Search:
         return list(_labelled(list(dict.items(mapping))))
 
     def _watch(self, holder: Any) -> None:
-        if self._room > 0 and type(holder) is not tuple and id(holder) not in self._watched:
+        if self._watch_budget > 0 and type(holder) is not tuple and id(holder) not in self._watched:
             size = 1 + len(gc.get_referents(holder))
-            if size <= self._room:
+            if size <= self._watch_budget:
                 self._watched[id(holder)] = holder
-                self._room -= size
+                self._watch_budget -= size
 
 
 def names_in(code: types.CodeType) -> list[str]:
@@ -279,7 +281,7 @@ def _size(value: Any) -> int:
 
 
 def _items_by_type(container: Any) -> Iterator[Iterator[tuple[object, Any]]]:
-    """No Python code runs for an item until it is asked for, so a million cost little."""
+    """The items, grouped by type. They are labelled lazily, so a large container costs little."""
     keys: Sequence[Any]
     if isinstance(container, dict):
         keys, values = list(dict.keys(container)), list(dict.values(container))

@@ -32,7 +32,7 @@ _MAKING_GENERATORS = frozenset(["Random", "RandomState", "default_rng", "Generat
 
 @dataclass
 class GlobalShuffles:
-    """One epoch's."""
+    """Gives the seeds of one epoch's shuffles by the global generators."""
 
     key: int
     """The same in all the workers that must shuffle alike."""
@@ -57,7 +57,11 @@ class GlobalShuffles:
 def shuffles_for(
     search: Search, sharded: bool | None, rank_key: int, common_key: int
 ) -> GlobalShuffles | None:
-    """One that is only said to split itself may rely on its draws to differ, unless its code names shares."""
+    """The shuffles that this iterable's workers must agree on, if any.
+
+    An iterable with `sharded=True` may rely on its draws to differ between workers. So its shuffles are made
+    alike only if its code names the rank or the number of workers.
+    """
     names = {name.lower().strip("_") for function in search.code for name in names_in(function.__code__)}
     if sharded is None or any("world_size" in name or "rank" in name.split("_") for name in names):
         return GlobalShuffles(common_key)
@@ -90,7 +94,7 @@ def is_ours(frame: types.FrameType) -> bool:
 
 
 def _is_ordering(frame: types.FrameType) -> bool:
-    """Whether it gives items, and stands outside the loops that give them one by one."""
+    """Whether this frame yields items, but is now outside the loops that yield them."""
     code = frame.f_code
     gives_items = code.co_flags & inspect.CO_GENERATOR or code.co_name == "__iter__"
     return bool(gives_items) and not any(frame.f_lasti in loop for loop in _item_loops(code))

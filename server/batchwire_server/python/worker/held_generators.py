@@ -1,4 +1,4 @@
-"""Seeds the generators that a user's object holds, each with a stream of its own, as the global ones are."""
+"""Seeds the random generators that a user's object holds, each with a stream of its own."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchwire_server.base.hashing import derive
-from batchwire_server.python.worker.generator_search import Held, Search
+from batchwire_server.python.worker.generator_search import FoundGenerator, Search
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _FREE_SEARCH_S = 0.5
 
 
 class HeldGenerators:
-    """Those of an indexable or a Map, which are seeded before each row. A worker has one.
+    """The generators of an indexable or a Map, which are seeded before each row. A worker has one.
 
     Code may make a generator at first use, when it is too late to seed it. So a request that turns out to
     have made one is run again. The first is run once with no seeding too, so that whatever the object draws
@@ -41,7 +41,7 @@ class HeldGenerators:
             reseed(generator, derive(key, stream))
 
     def repeatably(self, request: Callable[[], T]) -> T:
-        """The result of `request`, which calls `seed` before each row, once all its draws are seeded."""
+        """Runs `request`, which calls `seed` before each row. It is run again if it made a new generator."""
         first = self._search is None
         if first:
             self._find()  # before any row, so that every worker reaches them by the same paths
@@ -73,7 +73,7 @@ class HeldGenerators:
         self._next_search += (time.process_time() - began) / _SEARCH_SHARE
 
 
-def stream_of(held: Held, state: Any = None) -> int:
+def stream_of(held: FoundGenerator, state: Any = None) -> int:
     """A number for the generator. It is the same in every worker, unless a `state` is given that is not."""
     spelt = (
         held.path.encode(errors="backslashreplace") + json.dumps(state, default=np.ndarray.tolist).encode()
@@ -82,7 +82,7 @@ def stream_of(held: Held, state: Any = None) -> int:
 
 
 def reseed(generator: Any, key: int) -> None:
-    """In place, since any number of objects may refer to it."""
+    """Seeds it in place, since any number of objects may refer to it."""
     if isinstance(generator, random.Random):
         generator.seed(key)
     elif isinstance(generator, np.random.BitGenerator):

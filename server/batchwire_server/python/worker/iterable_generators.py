@@ -3,7 +3,7 @@
 An augmentation should draw differently in each worker. But a shuffle that comes before the workers take their
 shares must draw alike in all, or items would be repeated and lost. Where Batchwire does the sharing, every
 worker makes every item, so all draw alike and both needs are met. Where the iterable shares itself out, the
-names in its code tell how soon the workers' streams can safely part. In doubt, they never do.
+names in its code tell how soon the workers' streams can safely diverge. In doubt, they never do.
 """
 
 import dis
@@ -21,15 +21,15 @@ _REORDERING = frozenset(
     "sample sort sorted argsort argmin argmax argpartition topk pop popleft append insert heappush islice "  # noqa: SIM905
     "next".split()
 )
-"""With these, as with any name of a shuffle, code can hold items back, or take them from several places."""
+"""Code with these names, or with a shuffle's, can hold items back or take them from several places."""
 _CHOOSING = frozenset(
     "choice choices integers randint randrange getrandbits multinomial binomial bernoulli poisson geometric "  # noqa: SIM905
     "int round floor astype long min max < <= > >=".split()
 )
-"""With these it can turn a draw into a choice."""
+"""Code with these names can turn a draw into a choice."""
 
 
-class Parting(IntEnum):
+class Divergence(IntEnum):
     """When each worker's copy of a generator gets a stream of its own."""
 
     AT_ONCE = auto()
@@ -43,8 +43,11 @@ class GeneratorHistory:
 
     search: Search | None = None
     first_streams: dict[str, int | None] = field(default_factory=dict)
-    """By path, a stream made from the state in which each was first found, so that those which the user
-    seeded apart never come to draw alike. It is None for one that the iterable makes as it runs."""
+    """By path, a stream number made from each generator's state when it was first found.
+
+    Generators that the user seeded differently therefore never draw alike. It is None for a generator that
+    the iterable makes as it runs.
+    """
 
     def search_again(self, source: Any) -> Search:
         self.search = Search(source, self.search)
@@ -52,18 +55,18 @@ class GeneratorHistory:
 
 
 class EpochGenerators:
-    """One epoch's use of the generators. Several epochs may be open at once, and share them."""
+    """Seeds the generators for one epoch, and saves their states while another open epoch uses them."""
 
     def __init__(self, source: Any, key: int, common_key: int | None, history: GeneratorHistory) -> None:
         """`common_key` is the same for all workers, and is given only if the iterable shares itself out."""
         self._source, self._key, self._history = source, key, history
         self.search = history.search_again(source)
         self._splits_itself = common_key is not None
-        self._parted: dict[int, Any] = {}
+        self._diverged: dict[int, Any] = {}
         self._saved: list[tuple[Any, Any]] = []
-        self._part(Parting.AT_ONCE)
+        self._diverge(Divergence.AT_ONCE)
         for held in self.search.held:
-            if common_key is not None and id(held.generator) not in self._parted:
+            if common_key is not None and id(held.generator) not in self._diverged:
                 first = history.first_streams.setdefault(held.path, stream_of(held, state_of(held.generator)))
                 if first is not None:
                     reseed(held.generator, derive(common_key, first))
@@ -77,7 +80,7 @@ class EpochGenerators:
         for held in self.search.held:
             self._history.first_streams.setdefault(held.path, None)
         if self._splits_itself:
-            self._part(Parting.AFTER_FIRST_ITEM)
+            self._diverge(Divergence.AFTER_FIRST_ITEM)
 
     def save(self) -> None:
         self._saved = [(held.generator, state_of(held.generator)) for held in self.search.held]
@@ -87,41 +90,41 @@ class EpochGenerators:
             restore(generator, state)
 
     @cached_property
-    def _parting(self) -> Parting:
-        return _parting_of(self._source, self.search) if self._splits_itself else Parting.AT_ONCE
+    def _divergence(self) -> Divergence:
+        return _divergence_of(self._source, self.search) if self._splits_itself else Divergence.AT_ONCE
 
-    def _part(self, now: Parting) -> None:
+    def _diverge(self, now: Divergence) -> None:
         for held in self.search.held:
             # One whose first state is not known could not be brought together again for the next epoch.
-            limit = Parting.AT_ONCE if self._history.first_streams.get(held.path) is None else now
-            if id(held.generator) not in self._parted and (held.in_transform or self._parting <= limit):
-                self._parted[id(held.generator)] = held.generator
+            limit = Divergence.AT_ONCE if self._history.first_streams.get(held.path) is None else now
+            if id(held.generator) not in self._diverged and (held.in_transform or self._divergence <= limit):
+                self._diverged[id(held.generator)] = held.generator
                 reseed(held.generator, derive(self._key, stream_of(held)))
 
 
-def _parting_of(source: Any, search: Search) -> Parting:
+def _divergence_of(source: Any, search: Search) -> Divergence:
     early, late = set[str](), set[str]()
     for function in search.functions_after_init():
         code = function.__code__
-        before, after = _around_first_item(code) if function is type(source).__iter__ else ([], _words(code))
+        before, after = _around_first_item(code) if function is type(source).__iter__ else ([], _names(code))
         early.update(before)
         late.update(after)
     if search.foreign_iterables or shuffles(late) or late & _REORDERING:
-        return Parting.NEVER
-    words = early | late
-    return (
-        Parting.AFTER_FIRST_ITEM if shuffles(words) or words & (_REORDERING | _CHOOSING) else Parting.AT_ONCE
-    )
+        return Divergence.NEVER
+    names = early | late
+    if shuffles(names) or names & (_REORDERING | _CHOOSING):
+        return Divergence.AFTER_FIRST_ITEM
+    return Divergence.AT_ONCE
 
 
-def _words(code: types.CodeType) -> list[str]:
+def _names(code: types.CodeType) -> list[str]:
     """The names and comparisons in some code, and in the functions within it."""
-    return [word for step in dis.get_instructions(code) for word in _words_of(step)]
+    return [name for step in dis.get_instructions(code) for name in _names_of(step)]
 
 
-def _words_of(step: dis.Instruction) -> list[str]:
+def _names_of(step: dis.Instruction) -> list[str]:
     if type(step.argval) is types.CodeType:
-        return _words(step.argval)
+        return _names(step.argval)
     return [step.argval] if step.opcode in (*dis.hasname, *dis.hascompare) else []
 
 
@@ -130,15 +133,15 @@ def _calls_method(step: dis.Instruction) -> bool:
 
 
 def _around_first_item(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The words of `__iter__` that are done with by its first item, and those that may run later."""
+    """The names that `__iter__` uses only before its first item, and those that it may use later."""
     steps = list(dis.get_instructions(code))
     later = min((step.offset for step in steps if step.opname == "YIELD_VALUE"), default=len(code.co_code))
     loops = [step.argval for step in steps if "BACKWARD" in step.opname and step.offset > later]
     later = min([later, *loops])
     before, after = list[str](), list[str]()
     for step in steps:
-        words = _words_of(step)
+        names = _names_of(step)
         # A function that is made here, or a shuffle that is named and not called, may be called at any time.
-        is_deferred = type(step.argval) is types.CodeType or (shuffles(words) and not _calls_method(step))
-        (after if step.offset >= later or is_deferred else before).extend(words)
+        is_deferred = type(step.argval) is types.CodeType or (shuffles(names) and not _calls_method(step))
+        (after if step.offset >= later or is_deferred else before).extend(names)
     return before, after

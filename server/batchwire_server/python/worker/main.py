@@ -15,7 +15,7 @@ _PR_SET_PDEATHSIG = 1
 def main(server: int, link_fd: int, inbox_fd: int, outbox_fd: int, worker_id: int, workers: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _end_with(server)
-    from batchwire_server.python.channel import Channel, Mailbox
+    from batchwire_server.python.channel import Channel, SharedBuffer
     from batchwire_server.python.worker.worker import Worker
 
     for fd in link_fd, inbox_fd, outbox_fd:
@@ -25,13 +25,15 @@ def main(server: int, link_fd: int, inbox_fd: int, outbox_fd: int, worker_id: in
             stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     link = socket.socket(fileno=link_fd)
     os.register_at_fork(after_in_child=link.close)  # a user's child must never answer in the worker's place
-    worker = Worker(Channel(link, outbox=Mailbox(outbox_fd), inbox=Mailbox(inbox_fd)), worker_id, workers)
+    worker = Worker(
+        Channel(link, outbox=SharedBuffer(outbox_fd), inbox=SharedBuffer(inbox_fd)), worker_id, workers
+    )
     with contextlib.suppress(EOFError, OSError):
         worker.serve()
 
 
 def _end_with(server: int) -> None:
-    """The kernel's signal ends even code that holds the GIL. It is sent when the spawning thread ends."""
+    """Ends this process when the server ends. A signal does it where possible, as that needs no GIL."""
 
     def watch() -> None:
         while os.getppid() == server:

@@ -1,6 +1,6 @@
-"""Dicts and lists inside a row, which become Arrow structs and lists of the first row's form.
+"""Dicts and lists inside a row, which become Arrow structs and lists of the first row's type.
 
-A worker holds each value to that form and makes it plain, since pyarrow would drop a key or cut a number.
+A worker checks each value against that type, since pyarrow would silently drop a key or cut a number.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchwire_server.python.worker.parcel import BYTES, JSON, TEXT
-from batchwire_server.python.worker.values import BINARY, Misfit, as_array, as_bytes, convert, shows_no_type
+from batchwire_server.python.worker.serialization import BYTES, JSON, TEXT
+from batchwire_server.python.worker.values import BINARY, BadValue, as_array, as_bytes, convert, unknown_type
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -23,7 +23,7 @@ NestedType = tuple[Any, ...]
 
 
 def is_nested(value: Any) -> bool:
-    """Lists that hold only numbers are not: they are arrays."""
+    """Whether it needs a struct or list type. A list of numbers does not, since it is an array."""
     if isinstance(value, list | tuple):
         return any(isinstance(item, (str, *BINARY)) or is_nested(item) for item in value)
     return isinstance(value, Mapping)
@@ -44,25 +44,25 @@ def is_json_object(value: Any) -> bool:
 
 
 def form_of(name: str, value: Any) -> NestedType:
-    """`name` is the column's, followed by the keys that lead to `value`."""
+    """The type that a first value implies. `name` is the column's, followed by the keys that lead here."""
     if isinstance(value, (str, *BINARY)):
         return (TEXT if isinstance(value, str) else BYTES,)
     if value is None or (isinstance(value, Mapping | list | tuple) and not value):
-        raise shows_no_type(name, value)
+        raise unknown_type(name, value)
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
-            raise Misfit(f"Column {name!r} is a dict whose keys are not all strings: {list(value)}.")
+            raise BadValue(f"Column {name!r} is a dict whose keys are not all strings: {list(value)}.")
         return "struct", {"".join(key): form_of(f"{name}.{key}", item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not isinstance(value[0], int | float | np.number | np.bool_):
         return "list", form_of(name, next((item for item in value if item is not None), None))
     array = as_array(name, value)
     if array.dtype.kind not in "biuf" or array.itemsize > 8 or array.dtype.isbuiltin == 2:
-        raise Misfit(f"Column {name!r} is {array.dtype}, which must be a column of its own, not nested.")
+        raise BadValue(f"Column {name!r} is {array.dtype}, which must be a column of its own, not nested.")
     return ("array", array.dtype.name, array.shape[1:]) if array.ndim else ("number", array.dtype.name)
 
 
-def fitted(name: str, form: NestedType, value: Any) -> Any:
-    """`value` in Python's own types, with text as UTF-8."""
+def checked(name: str, form: NestedType, value: Any) -> Any:
+    """Checks `value` against `form`, and returns it in Python's own types, with text as UTF-8."""
     if value is None:
         return None
     match form:
@@ -70,11 +70,11 @@ def fitted(name: str, form: NestedType, value: Any) -> Any:
             if not (isinstance(value, Mapping) and value.keys() == forms.keys()):
                 found = f"a dict of {list(value)}" if isinstance(value, Mapping) else type(value).__name__
                 raise _differs(name, found, f"a dict of {list(forms)}")
-            return {key: fitted(f"{name}.{key}", its, value[key]) for key, its in forms.items()}
+            return {key: checked(f"{name}.{key}", its, value[key]) for key, its in forms.items()}
         case ("list", its):
             if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0):
                 raise _differs(name, type(value).__name__, "a list")
-            return [fitted(name, its, item) for item in value]
+            return [checked(name, its, item) for item in value]
         case ("number", dtype):
             if (array := as_array(name, value)).ndim:
                 raise _differs(name, f"of shape {array.shape}", "one number")
@@ -99,7 +99,7 @@ def as_json(name: str, value: Any) -> bytes:
             return plain(value.tolist())
         if value is None or isinstance(value, str | int | float):
             return value
-        raise Misfit(
+        raise BadValue(
             f"Column {name!r} is JSON, which cannot hold this {type(value).__name__}. "
             "Return text, numbers, bools, and lists of them or dicts whose keys are text."
         )
@@ -127,5 +127,7 @@ def arrow_type(form: NestedType) -> pa.DataType:
     return pa.string() if form == (TEXT,) else pa.large_binary()
 
 
-def _differs(name: str, found: str, first: str) -> Misfit:
-    return Misfit(f"Column {name!r} is {found}, but {first} in the first row. Return one form in every row.")
+def _differs(name: str, found: str, first: str) -> BadValue:
+    return BadValue(
+        f"Column {name!r} is {found}, but {first} in the first row. Return one form in every row."
+    )

@@ -36,7 +36,7 @@ def generators(keys: Sequence[int]) -> Callable[[int], Generator]:
 
 @functools.cache
 def _agrees_with_numpy() -> bool:
-    """A later numpy may choose another default."""
+    """Whether `_states` still matches `default_rng`, since a later numpy may choose another default."""
     keys = [1, 2**64 - 3]
     return all(
         PCG64(_HashedSeed(key, state)).state == default_rng(key).bit_generator.state
@@ -70,7 +70,7 @@ def _forwarded(name: str) -> Any:
 
 
 class _HashedSeed(SeedSequence):
-    """Gives its bit generator the state already known. A real one answers whatever else is asked."""
+    """A `SeedSequence` whose first state is already computed. Any other use goes to a real one."""
 
     def __init__(self, key: int, state: np.ndarray) -> None:
         self._key = key

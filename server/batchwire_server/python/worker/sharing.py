@@ -1,7 +1,7 @@
 """How an iterable's items are shared among the workers of all the ranks, so that each comes once.
 
 With `sharded=False` every worker makes all the items, and keeps every n-th. Otherwise the iterable must pick
-its own share. By default it has to show that it can, by looking at who it is before its first item.
+its own share. By default it must show that it does, by reading `worker_info()` before its first item.
 """
 
 import copy
@@ -14,15 +14,17 @@ from typing import Any
 import numpy as np
 
 from batchwire._shared.user_code import WorkerInfo
-from batchwire_server.python.worker.values import Misfit
+from batchwire_server.python.worker.values import BadValue
 
 _MOST_INDEX_BYTES = 1 << 26  # a larger array is data, which is not worth a copy in every worker
 
 
 @dataclass
 class Sharing:
-    """One worker's dealings with an iterable, for one rank. It lasts from epoch to epoch, since the iterable
-    may remember its share."""
+    """What one worker knows of how an iterable splits its items, for one rank.
+
+    It lasts from epoch to epoch, since the iterable may remember its share and not ask again.
+    """
 
     sharded: bool | None
     by_worker: bool = False
@@ -30,25 +32,28 @@ class Sharing:
     """Whether the iterable has shown that it splits its items so."""
 
     def watched(self, info: WorkerInfo) -> WorkerInfo:
-        """The same, but it notes what the iterable reads of it."""
+        """A copy of `info` that records which of its fields the iterable reads."""
         watched = _WatchedInfo(**vars(info))
         vars(watched)["_sharing"] = self
         return watched
 
     def share(self, items: Iterator[Any], info: WorkerInfo) -> Iterator[Any]:
-        """Ranks take turns first, as `len(loader)` reckons, and then each rank's workers."""
+        """This worker's items. Ranks take turns first, as `len(loader)` assumes, and then their workers."""
         if self.sharded is not False or not is_shared(info):
             return items
         rank, world_size, worker, workers = place_of(info)
         return itertools.islice(items, worker * world_size + rank, None, workers * world_size)
 
     def check(self, info: WorkerInfo, library_objects: Sequence[Any]) -> None:
-        """Called once there is a first item. `library_objects` are those that the iterable is made of."""
+        """Refuses an iterable that has given its first item with no sign of splitting its items.
+
+        `library_objects` are the iterables of libraries that it is made of.
+        """
         rank, world_size, _, workers = place_of(info)
         hub = [vars(each).get("_distributed") for each in library_objects if _is_hub_stream(each)]
         splits = {(each.rank, each.world_size) if each else (0, 1) for each in hub}
         if self.sharded is False and world_size > 1 and splits - {(0, 1)}:
-            raise Misfit(
+            raise BadValue(
                 "split_dataset_by_node has already given this rank its share, so sharded=False would lose "
                 "items. Leave `sharded` out, or pass sharded=True."
             )
@@ -57,12 +62,15 @@ class Sharing:
         unsplit += [f"the {workers} workers of a rank"] * (workers > 1 and not self.by_worker)
         if self.sharded is None and unsplit:
             advice = " Or use split_dataset_by_node, with the loader's rank and world size." * bool(hub)
-            raise Misfit(refusal(" or ".join(unsplit)) + advice)
+            raise BadValue(refusal(" or ".join(unsplit)) + advice)
 
 
-class FirstOrders:
-    """Undoes an iterable's shuffling of its own lists in place, so that an epoch's order does not depend on
-    how many epochs a worker has begun. That differs between ranks after a peek, or on a shared server."""
+class OriginalOrders:
+    """Undoes an iterable's shuffling of its own lists in place.
+
+    An epoch's order would otherwise depend on how many epochs a worker has begun, which differs between ranks
+    after a peek, or on a shared server.
+    """
 
     def __init__(self) -> None:
         self._first: dict[str, Any] = {}
@@ -97,7 +105,7 @@ def refusal(among: str) -> str:
 
 
 def place_of(info: WorkerInfo) -> tuple[int, int, int, int]:
-    """Rank, world size, worker and workers, read without counting as the iterable's asking."""
+    """Rank, world size, worker and workers, read so that `_WatchedInfo` does not record it."""
     fields = vars(info)
     return fields["rank"], fields["world_size"], fields["id"], fields["num_workers"]
 

@@ -1,4 +1,4 @@
-"""From what a user's code returns to the values of columns. No conversion may change a value."""
+"""Converts what a user's code returns to the values of columns. No conversion may change a value."""
 
 import sys
 import warnings
@@ -13,12 +13,12 @@ BINARY = (bytes, bytearray, memoryview)
 _NUMBERS = (int, float, complex, np.generic)
 
 
-class Misfit(Exception):
+class BadValue(Exception):
     """A row cannot be stored as it is. The message says why."""
 
 
-def shows_no_type(name: str, value: Any) -> Misfit:
-    return Misfit(
+def unknown_type(name: str, value: Any) -> BadValue:
+    return BadValue(
         f"Column {name!r} is {value!r} in the first row, which does not show its type. "
         "Return an empty string, or an empty array with a dtype."
     )
@@ -26,14 +26,14 @@ def shows_no_type(name: str, value: Any) -> Misfit:
 
 def as_bytes(name: str, value: Any, *, text: bool) -> bytes:
     if not isinstance(value, str if text else BINARY):
-        raise Misfit(
+        raise BadValue(
             f"Column {name!r} is of type {type(value).__name__}, but {'str' if text else 'bytes'} in the "
             "first row. Return the same type in every row."
         )
     try:
         return str.encode(value) if text else bytes(value)  # type: ignore[arg-type]
     except UnicodeError as error:
-        raise Misfit(f"Column {name!r} is not valid Unicode ({error}). Return it as bytes.") from None
+        raise BadValue(f"Column {name!r} is not valid Unicode ({error}). Return it as bytes.") from None
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
@@ -46,15 +46,15 @@ def as_array(name: str, value: Any) -> np.ndarray:
     elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         array = _from_tensor(value)
     elif isinstance(value, (str, *BINARY)):
-        raise Misfit(f"Column {name!r} has a value of type {type(value).__name__} where numbers belong.")
+        raise BadValue(f"Column {name!r} has a value of type {type(value).__name__} where numbers belong.")
     elif value is None:
-        raise Misfit(f"Column {name!r} has None where numbers belong. Return NaN, or a value such as -1.")
+        raise BadValue(f"Column {name!r} has None where numbers belong. Return NaN, or a value such as -1.")
     elif "numpy.ma" in sys.modules and np.ma.is_masked(value):
-        raise Misfit(f"Column {name!r} has masked values. Fill them, or return the mask as a column.")
+        raise BadValue(f"Column {name!r} has masked values. Fill them, or return the mask as a column.")
     else:
         array = np.asarray(value)
     if array.dtype.hasobject:
-        raise Misfit(
+        raise BadValue(
             f"Column {name!r} has a value of type {type(value).__name__} that cannot be stored. A value is "
             "an array, a tensor, an image, a number of up to 64 bits, a string, bytes, or a list or dict of "
             "them, and has the same type in every row."
@@ -70,7 +70,7 @@ def _from_list(name: str, items: Sequence[Any]) -> np.ndarray:
     except (ValueError, TypeError):
         array = None
     if array is None or array.dtype.kind in "SU":
-        raise Misfit(
+        raise BadValue(
             f"Column {name!r} is a list whose items are not numbers, or arrays of one shape. "
             "Return them as separate columns, in a tuple or a dict."
         )
@@ -108,7 +108,7 @@ def convert(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
             if (same | ((result != result) & (array != array))).all():
                 return result
     found = f"the {array.dtype} value {array}" if array.ndim == 0 else f"{array.dtype} values"
-    raise Misfit(
+    raise BadValue(
         f"Column {name!r} has {found}, which {dtype}, its type in the first row, cannot hold exactly. "
         "Return the same type in every row."
     )

@@ -25,31 +25,31 @@ from batchwire._shared.user_code import WorkerInfo
 from batchwire_server.base.hashing import derive
 from batchwire_server.python.channel import POLL_S, Channel
 from batchwire_server.python.worker import nested
-from batchwire_server.python.worker.checking import RowCheck, batch_of, copy_row, describe, named
 from batchwire_server.python.worker.code_hash import hash_of_code
 from batchwire_server.python.worker.global_shuffles import GlobalShuffles, orders_by_plain_draws, shuffles_for
 from batchwire_server.python.worker.held_generators import HeldGenerators
 from batchwire_server.python.worker.iterable_generators import EpochGenerators, GeneratorHistory
-from batchwire_server.python.worker.parcel import JSON, KEPT, Field, MapInputs, ParcelWriter
+from batchwire_server.python.worker.process_state import ProcessState
 from batchwire_server.python.worker.row_generators import generators
-from batchwire_server.python.worker.sharing import FirstOrders, Sharing, is_shared
-from batchwire_server.python.worker.surroundings import Surroundings
-from batchwire_server.python.worker.values import Misfit
+from batchwire_server.python.worker.schema import RowSchema, as_columns, batch_of, copy_row, describe
+from batchwire_server.python.worker.serialization import JSON, KEPT, Field, MapInputs, RowWriter
+from batchwire_server.python.worker.sharing import OriginalOrders, Sharing, is_shared
+from batchwire_server.python.worker.values import BadValue
 
-Asker = tuple[int, int, int]
+RankInfo = tuple[int, int, int]
 """Rank, world size and epoch."""
-Wanted = tuple[tuple[str, ...] | None, frozenset[str] | None]
+Requested = tuple[tuple[str, ...] | None, frozenset[str] | None]
 """The columns selected, and those that may be ragged."""
 
 _END = object()
-_BY_ROW = frozenset(["probe_row", "take", "probe_map", "map", "map_batch"])
+_REPEATABLE = frozenset(["probe_row", "take", "probe_map", "map", "map_batch"])
 """The requests that can be run again, with the same result."""
 _TRACEBACK_CHARACTERS = 6000
 
 
 @dataclass
 class OpenEpoch:
-    """One open epoch of an iterable."""
+    """One epoch of an iterable that a stream is epoch. A worker may have several open at once."""
 
     rows: Iterator[Any]
     info: WorkerInfo
@@ -63,11 +63,11 @@ class OpenEpoch:
 
 
 class Worker:
-    """The user's object, and the requests that can be made of it. Its process's main thread runs it."""
+    """Holds the user's object. Each public method but `serve` is a request, run on the main thread."""
 
     def __init__(self, channel: Channel, worker_id: int, workers: int) -> None:
         self._channel, self._id, self._workers = channel, worker_id, workers
-        self._surroundings = Surroundings()
+        self._process_state = ProcessState()
         self._object: Any = None
         self._length: int | None = None
         self._source_hash = ""
@@ -77,8 +77,8 @@ class Worker:
         self._sharings: dict[tuple[int, int], Sharing] = {}
         """By rank and world size."""
         self._history = GeneratorHistory()
-        self._first_orders = FirstOrders()
-        self._readings: dict[int, OpenEpoch] = {}
+        self._original_orders = OriginalOrders()
+        self._epochs: dict[int, OpenEpoch] = {}
         self._current: OpenEpoch | None = None
         self._reported = time.monotonic()
 
@@ -91,7 +91,7 @@ class Worker:
         init: str | None,
         sharded: bool | None,
     ) -> Any:
-        """Returns as `loaded` does. The code is named by `target`, or else pickled in `pickle_fd`."""
+        """Loads the code that `target` names, or that is pickled in `pickle_fd`. Returns as `loaded` does."""
         data: Any = None
         self._sharded = sharded
         if pickle_fd is not None:
@@ -110,8 +110,8 @@ class Worker:
             return found if is_source and not isinstance(found, type) else found(**options)
 
         if kind == "iterable":
-            self._surroundings.wrap_shuffles()
-        self._surroundings.seed(0)  # an object that draws as it is built must be the same in every worker
+            self._process_state.wrap_shuffles()
+        self._process_state.seed(0)  # an object that draws as it is built must be the same in every worker
         self._make, self._object = make, make()
         self._held = HeldGenerators(self._object)
         if init is not None:
@@ -128,22 +128,24 @@ class Worker:
         """The object's length, and a hash of the source of the code that the config names."""
         return self._length, self._source_hash
 
-    def probe_row(self, row: int, wanted: Wanted) -> Any:
-        """Returns what `_describe` does, or what is wrong with the row."""
+    def probe_row(self, row: int, wanted: Requested) -> Any:
+        """Returns the row's columns as `_describe` gives them, or else a text that says what is wrong."""
         self._enter((0, 1, 0))
         self._seed(0)
         try:
-            return _describe(named(self._object[row]), wanted)
+            return _describe(as_columns(self._object[row]), wanted)
         except BaseException as error:
             return _explain(error)
 
-    def take(self, asker: Asker, fields: list[Any], selected: bool, keys: list[int], rows: list[int]) -> Any:
-        schema = RowCheck(fields, selected=selected)
-        return self._fill(asker, schema, keys, lambda place: named(self._object[rows[place]]))
+    def take(
+        self, rank_info: RankInfo, fields: list[Any], selected: bool, keys: list[int], rows: list[int]
+    ) -> Any:
+        schema = RowSchema(fields, selected=selected)
+        return self._write_rows(rank_info, schema, keys, lambda place: as_columns(self._object[rows[place]]))
 
     def probe_map(
         self,
-        asker: Asker,
+        rank_info: RankInfo,
         key: int,
         inputs: list[Any],
         ragged: frozenset[str] | None,
@@ -152,7 +154,7 @@ class Worker:
     ) -> Any:
         """As `probe_row`, for Map. `kinds` gives the kind of each object column that comes back unchanged."""
         given = MapInputs(self._bulk, inputs).row(0)
-        self._enter(asker)
+        self._enter(rank_info)
         self._seed(key)
         try:
             row = made = self._call(dict(given), np.random.default_rng(key))
@@ -168,14 +170,16 @@ class Worker:
         except BaseException as error:
             return _explain(error)
 
-    def map_batch(self, asker: Asker, fields: list[Any], key: int, inputs: list[Any], rows: int) -> Any:
-        """Returns as `_fill` does. Whatever goes wrong is put down to the first row."""
-        given, schema = MapInputs(self._bulk, inputs).row(0), RowCheck(fields)
+    def map_batch(
+        self, rank_info: RankInfo, fields: list[Any], key: int, inputs: list[Any], rows: int
+    ) -> Any:
+        """Returns as `_write_rows` does. Any error is reported as that of the first row."""
+        given, schema = MapInputs(self._bulk, inputs).row(0), RowSchema(fields)
         kept = {field.name: _pickles(given[field.name]) for field in schema.fields if field.kind == KEPT}
-        self._enter(asker)
+        self._enter(rank_info)
         self._seed(key)
         started = time.perf_counter()
-        writer, problems = ParcelWriter(self._channel.outbox, schema.fields, rows), {}
+        writer, problems = RowWriter(self._channel.outbox, schema.fields, rows), {}
         try:
             made = batch_of(self._call(given, np.random.default_rng(key)), rows)
             for name, before in kept.items():
@@ -183,12 +187,12 @@ class Worker:
                     raise _cannot_change(name)
             schema.put_batch(made, writer)
         except BaseException as error:
-            problems[0] = _explain(error), isinstance(error, Misfit)
-        shapes, self._used = writer.finish()
+            problems[0] = _explain(error), isinstance(error, BadValue)
+        shapes, self._bulk_bytes = writer.finish()
         return shapes, problems, time.perf_counter() - started
 
-    def map(self, asker: Asker, fields: list[Any], keys: list[int], inputs: list[Any]) -> Any:
-        given, schema = MapInputs(self._bulk, inputs), RowCheck(fields)
+    def map(self, rank_info: RankInfo, fields: list[Any], keys: list[int], inputs: list[Any]) -> Any:
+        given, schema = MapInputs(self._bulk, inputs), RowSchema(fields)
         kept = [field.name for field in schema.fields if field.kind == KEPT]
         generator = generators(keys)
 
@@ -203,9 +207,9 @@ class Worker:
                     raise _cannot_change(name)
             return result
 
-        return self._fill(asker, schema, keys, make)
+        return self._write_rows(rank_info, schema, keys, make)
 
-    def begin(self, number: int, asker: Asker, key: int, common_key: int, wanted: Wanted) -> Any:
+    def begin(self, number: int, rank_info: RankInfo, key: int, common_key: int, wanted: Requested) -> Any:
         """Open an epoch. Returns as `probe_row` does for its first row, or None if it has none.
 
         `key` is the rank's own, and `common_key` is the same on every rank.
@@ -214,116 +218,118 @@ class Worker:
         source = self._object
         if runs_once(source):
             source, self._object = source, self._remake()  # a generator runs only once
-        elif any(reading.info.dataset is source for reading in self._readings.values()):
+        elif any(epoch.info.dataset is source for epoch in self._epochs.values()):
             source = copy.copy(source)  # it may keep its place in its own attributes
-        sharing = self._sharings.setdefault(asker[:2], Sharing(self._sharded))
+        sharing = self._sharings.setdefault(rank_info[:2], Sharing(self._sharded))
         takes_turns = sharing.sharded is False
         key = common_key if takes_turns else key
-        info = self._enter(asker, source, key, sharing)
+        info = self._enter(rank_info, source, key, sharing)
         own_key = derive(key, 0 if takes_turns else self._id)
-        self._surroundings.seed(own_key)
+        self._process_state.seed(own_key)
         splits_itself = is_shared(info) and not takes_turns
         held = EpochGenerators(source, own_key, common_key if splits_itself else None, self._history)
         shuffles = shuffles_for(held.search, sharing.sharded, key, common_key) if splits_itself else None
-        self._surroundings.shuffles = shuffles
+        self._process_state.shuffles = shuffles
         starts_alike = shuffles is not None and orders_by_plain_draws(held.search)
         if shuffles and starts_alike:
-            self._surroundings.seed(shuffles.key)
-            self._surroundings.has_shuffled_alike = True
-        seeded_here = takes_turns or held.search.held or self._surroundings.has_shuffled_alike
-        if is_shared(info) and (seeded_here or self._first_orders.is_empty) and held.may_shuffle_in_place:
-            self._first_orders.restore(source)
-        reading = OpenEpoch(iter(()), info, key, sharing, held, shuffles)
-        self._current = self._readings[number] = reading
+            self._process_state.seed(shuffles.key)
+            self._process_state.has_shuffled_alike = True
+        seeded_here = takes_turns or held.search.held or self._process_state.has_shuffled_alike
+        if is_shared(info) and (seeded_here or self._original_orders.is_empty) and held.may_shuffle_in_place:
+            self._original_orders.restore(source)
+        epoch = OpenEpoch(iter(()), info, key, sharing, held, shuffles)
+        self._current = self._epochs[number] = epoch
         try:
-            reading.rows = sharing.share(iter(source), info)
-            if (row := next(reading.rows, _END)) is _END:
-                reading.rows = iter(())
+            epoch.rows = sharing.share(iter(source), info)
+            if (row := next(epoch.rows, _END)) is _END:
+                epoch.rows = iter(())
                 return None
-            reading.first = copy_row(named(row), wanted[0])
+            epoch.first = copy_row(as_columns(row), wanted[0])
             if shuffles and starts_alike:
-                self._surroundings.seed(own_key, but_for=shuffles.seeded)
+                self._process_state.seed(own_key, skip=shuffles.seeded)
             held.after_first_item()
             sharing.check(info, held.search.foreign_iterables)
         except BaseException as error:
-            reading.problem = _explain(error)
-            return reading.problem
+            epoch.problem = _explain(error)
+            return epoch.problem
         try:
-            return _describe(named(row), wanted)
+            return _describe(as_columns(row), wanted)
         except BaseException as error:
             return _explain(error)  # which matters only if this is the first row of all
 
     def pull(self, number: int, fields: list[Any], selected: bool, room: int) -> Any:
-        """Up to `room` more rows: (how many, their shapes, why there are no more)."""
-        reading, schema = self._readings[number], RowCheck(fields, selected=selected)
-        self._switch(reading)
-        writer = ParcelWriter(self._channel.outbox, schema.fields, room)
+        """Writes up to `room` more rows. Returns their number, their shapes, and any error."""
+        epoch, schema = self._epochs[number], RowSchema(fields, selected=selected)
+        self._switch(epoch)
+        writer = RowWriter(self._channel.outbox, schema.fields, room)
         rows = 0
-        while rows < room and not reading.problem and self._wanted():
+        while rows < room and not epoch.problem and self._should_continue():
             try:
-                row: Any = reading.first
-                reading.first = None
-                if row is None and (row := next(reading.rows, _END)) is _END:
-                    reading.rows = iter(())
+                row: Any = epoch.first
+                epoch.first = None
+                if row is None and (row := next(epoch.rows, _END)) is _END:
+                    epoch.rows = iter(())
                     break
-                writer.put(rows, schema.fit(named(row)))
+                writer.put(rows, schema.fit(as_columns(row)))
                 rows += 1
             except BaseException as error:
-                reading.problem = _explain(error)
-        shapes, self._used = writer.finish()
-        return rows, shapes, reading.problem
+                epoch.problem = _explain(error)
+        shapes, self._bulk_bytes = writer.finish()
+        return rows, shapes, epoch.problem
 
     def end(self, number: int) -> None:
-        if reading := self._readings.pop(number, None):
-            self._switch(reading)  # a generator's `finally` runs as the last reference goes
-            self._current = self._surroundings.shuffles = None
+        if epoch := self._epochs.pop(number, None):
+            self._switch(epoch)  # a generator's `finally` runs as the last reference goes
+            self._current = self._process_state.shuffles = None
 
     def serve(self) -> None:
         while True:
             (method, arguments), self._bulk = self._channel.receive()
             if method == "stop":  # it came after the work that it was meant for
                 continue
-            self._used = 0
+            self._bulk_bytes = 0
             try:
                 request = functools.partial(getattr(self, method), *arguments)
-                answer = "done", self._held.repeatably(request) if method in _BY_ROW else request()
+                answer = "done", self._held.repeatably(request) if method in _REPEATABLE else request()
             except BaseException as error:
                 answer = "failed", _explain(error)
-            self._channel.send(answer, self._used)
+            self._channel.send(answer, self._bulk_bytes)
 
-    def _fill(self, asker: Asker, schema: RowCheck, keys: list[int], make: Callable[[int], Any]) -> Any:
+    def _write_rows(
+        self, rank_info: RankInfo, schema: RowSchema, keys: list[int], make: Callable[[int], Any]
+    ) -> Any:
         """Returns the cells' shapes, what is wrong with each bad row, and the seconds spent."""
-        self._enter(asker)
+        self._enter(rank_info)
         started = time.perf_counter()
-        writer, problems = ParcelWriter(self._channel.outbox, schema.fields, len(keys)), {}
-        wanted, seed, put, fit = self._wanted, self._seed, writer.put, schema.fit
+        writer, problems = RowWriter(self._channel.outbox, schema.fields, len(keys)), {}
+        should_continue, seed, put, fit = self._should_continue, self._seed, writer.put, schema.fit
         for place, key in enumerate(keys):
-            if not wanted():
+            if not should_continue():
                 break
             seed(key)
             try:
                 put(place, fit(make(place)))
             except BaseException as error:
-                problems[place] = _explain(error), isinstance(error, Misfit)
-        shapes, self._used = writer.finish()
+                problems[place] = _explain(error), isinstance(error, BadValue)
+        shapes, self._bulk_bytes = writer.finish()
         return shapes, problems, time.perf_counter() - started
 
     def _call(self, row: dict[str, Any], rng: np.random.Generator) -> Mapping[Any, Any]:
         result = self._object(row, rng)
         if type(result) is not dict and not isinstance(result, Mapping):
-            raise Misfit(f"Map's function must return a dict of columns, not {type(result).__name__}.")
+            raise BadValue(f"Map's function must return a dict of columns, not {type(result).__name__}.")
         return result
 
     def _seed(self, key: int) -> None:
-        self._surroundings.seed(key)
+        self._process_state.seed(key)
         self._held.seed(key)
 
     def _enter(
-        self, asker: Asker, source: Any = None, key: int | None = None, sharing: Sharing | None = None
+        self, rank_info: RankInfo, source: Any = None, key: int | None = None, sharing: Sharing | None = None
     ) -> WorkerInfo:
-        info = WorkerInfo(self._id, self._workers, *asker, self._object if source is None else source)
+        info = WorkerInfo(self._id, self._workers, *rank_info, self._object if source is None else source)
         info = sharing.watched(info) if sharing else info
-        self._surroundings.enter(info, derive(info.epoch) if key is None else key, sharing)
+        self._process_state.enter(info, derive(info.epoch) if key is None else key, sharing)
         if init := self._worker_init:  # only now is the rank known
             self._worker_init = None
             init(self._id)
@@ -334,20 +340,20 @@ class Worker:
         self._worker_init = init
         return found
 
-    def _switch(self, reading: OpenEpoch | None) -> None:
-        """Each epoch has the generators to itself, however the requests of several interleave."""
-        if reading is not self._current:
+    def _switch(self, epoch: OpenEpoch | None) -> None:
+        """Swaps in an epoch's random state, so that its draws do not depend on other open epochs."""
+        if epoch is not self._current:
             if self._current:
-                self._current.generators = self._surroundings.save()
+                self._current.generators = self._process_state.save()
                 self._current.held.save()
-            if reading:
-                self._surroundings.enter(reading.info, reading.key, reading.sharing)
-                self._surroundings.restore(reading.generators)
-                reading.held.restore()
-            self._current, self._surroundings.shuffles = reading, reading.shuffles if reading else None
+            if epoch:
+                self._process_state.enter(epoch.info, epoch.key, epoch.sharing)
+                self._process_state.restore(epoch.generators)
+                epoch.held.restore()
+            self._current, self._process_state.shuffles = epoch, epoch.shuffles if epoch else None
 
-    def _wanted(self) -> bool:
-        """Called between rows, to show life and to hear of a "stop"."""
+    def _should_continue(self) -> bool:
+        """Called between rows, to report progress. It is False once the server has sent "stop"."""
         if (now := time.monotonic()) - self._reported < POLL_S:
             return True
         self._reported = now
@@ -355,8 +361,8 @@ class Worker:
         return not self._channel.has_message()
 
 
-def _describe(row: Mapping[Any, Any], wanted: Wanted) -> tuple[list[Any], list[str]]:
-    """The fields of those selected columns that the row has, and the names of all that it has."""
+def _describe(row: Mapping[Any, Any], wanted: Requested) -> tuple[list[Any], list[str]]:
+    """The fields of the selected columns that the row has, and the names of all its columns."""
     columns, ragged = wanted
     fields = [describe(name, row[name], ragged) for name in columns or row if name in row]
     return list(map(tuple, fields)), ["".join(str(name)) for name in row]
@@ -383,15 +389,15 @@ def _pickles(values: Any) -> list[bytes]:
     return [pickle.dumps(value) for value in values]
 
 
-def _cannot_change(name: str) -> Misfit:
-    return Misfit(
+def _cannot_change(name: str) -> BadValue:
+    return BadValue(
         f"Column {name!r} is of a type that Map can hand on or leave out, but not change. "
         "Return the new values under another name."
     )
 
 
 def _explain(error: BaseException) -> str:
-    if isinstance(error, Misfit):
+    if isinstance(error, BadValue):
         text = str(error)
     else:
         report = traceback.TracebackException.from_exception(error)

@@ -9,10 +9,12 @@ import numpy as np
 
 from batchwire_server.base.limits import MIB
 
-_BUNCH_BYTES, _BUNCH_SECTIONS = 4 * MIB, 16
+_MERGED_BYTES, _MERGED_SECTIONS = 4 * MIB, 16
 
 
 class Cuts:
+    """How many rows each section has, and the token at which its first starts."""
+
     def __init__(
         self, tokens: np.ndarray, chains: np.ndarray, length: int, stride: int, *, pad: bool
     ) -> None:
@@ -37,20 +39,20 @@ class Cuts:
         """The token at which each section's first row starts."""
 
     def sections(self, start: int, stop: int) -> list[int]:
-        """Those that hold any of these tokens."""
+        """The sections that hold any of these tokens."""
         first, last = (self.edges.searchsorted([start, stop - 1], "right") - 1).tolist()
         return (first + np.flatnonzero(np.diff(self.edges[first : last + 2]))).tolist()
 
-    def bunch(self, firsts: np.ndarray, shard_bytes: np.ndarray) -> None:
+    def merge_shards(self, firsts: np.ndarray, shard_bytes: np.ndarray) -> None:
         """Gives the rows of a few small shards to the first section among them, so that they make one block.
 
         A block's last row ends in the next section. To read the start of a small shard is to read all of it,
         so each would otherwise be read twice. `firsts` has each shard's first section. There is one chain.
         """
         counts = np.diff(firsts)
-        large = np.repeat(shard_bytes >= _BUNCH_BYTES, counts)
-        by_bytes = np.repeat((shard_bytes.cumsum() - shard_bytes) // _BUNCH_BYTES, counts)
-        by_count = np.arange(len(self.rows)) // _BUNCH_SECTIONS
+        large = np.repeat(shard_bytes >= _MERGED_BYTES, counts)
+        by_bytes = np.repeat((shard_bytes.cumsum() - shard_bytes) // _MERGED_BYTES, counts)
+        by_count = np.arange(len(self.rows)) // _MERGED_SECTIONS
         begins = large | np.append(True, (np.diff(by_bytes) > 0) | (np.diff(by_count) > 0))
         rows, self.rows = self.rows, np.zeros_like(self.rows)
         self.rows[begins] = np.add.reduceat(rows, np.flatnonzero(begins))

@@ -29,19 +29,21 @@ Piece = dict[str, np.ndarray]
 
 
 class _Cutter(PackedReader):
-    def __init__(self, documents: Documents, tokens: np.ndarray, remainder: str, *, apart: bool) -> None:
-        """`tokens` counts each section's, with separators. With `apart`, "pad" carries nothing."""
+    """Cuts rows from a stream of tokens. A subclass reads each section's tokens, in `_pieces`."""
+
+    def __init__(self, documents: Documents, tokens: np.ndarray, remainder: str, *, by_shard: bool) -> None:
+        """`tokens` counts each section's, with separators. With `by_shard`, "pad" pads each shard's end."""
         inner, pack, firsts = documents.reader, documents.pack, documents.reader.first_sections
         self._tokens, self._length, self._stride = tokens, pack.length, pack.stride or pack.length
         self._marked = bool(pack.positions or pack.segments)
         shard_tokens = np.diff(np.append(0, tokens.cumsum())[firsts])
-        carries = remainder == "carry" or (remainder == "pad" and not apart)
+        carries = remainder == "carry" or (remainder == "pad" and not by_shard)
         carries = carries and carrying_matters(shard_tokens, self._length, self._stride)
         chains = firsts[[0, -1]] if carries else firsts
         self._cuts = Cuts(tokens, chains, self._length, self._stride, pad=remainder == "pad")
         if carries and inner.layout.sequential and len(inner.shards) == len(shard_tokens):
             stored_bytes = [shard.entry.file.size for shard in inner.shards]
-            self._cuts.bunch(firsts, np.maximum(stored_bytes, shard_tokens * documents.token_bytes))
+            self._cuts.merge_shards(firsts, np.maximum(stored_bytes, shard_tokens * documents.token_bytes))
         super().__init__(documents, self._cuts.rows, sequential=inner.layout.sequential)
         self.first_sections = firsts
         self.remainder = "pad" if self._cuts.padded else "carry" if carries else "drop"
@@ -139,7 +141,7 @@ class _Cutter(PackedReader):
 
 
 class CutArrays(_Cutter):
-    """Each section is a shard and one document, and each of its rows a token.
+    """Packs flat arrays, in which each section is a shard and one document, and each stored row a token.
 
     Rows that lie in their files just as they are delivered have random access. The few among them that cross
     a shard's end are put together one by one.
@@ -149,7 +151,7 @@ class CutArrays(_Cutter):
         """`traced` has the documents that the arrays were joined from, if they were."""
         inner = documents.reader
         tokens = inner.layout.section_rows + bool(documents.separators)
-        super().__init__(documents, tokens, remainder, apart=traced is None)
+        super().__init__(documents, tokens, remainder, by_shard=traced is None)
         self._traced = traced
         self._offsets = self._cuts.starts - self._cuts.edges[:-1]
         """Where each section's first row starts in it."""
@@ -166,7 +168,7 @@ class CutArrays(_Cutter):
         self.layout = replace(self.layout, random_access=self._placement is not None)
 
     def dropped_tokens(self) -> int:
-        """Where each shard's remainder is dropped."""
+        """How many tokens are lost if each shard's remainder is dropped."""
         return int(np.maximum(self.inner.layout.section_rows - self._cuts.reached, 0).sum())
 
     def placement(self) -> Placement | None:
@@ -212,7 +214,7 @@ class CutArrays(_Cutter):
         size = int(self.inner.layout.section_rows[section])
         first, last = (0, size) if self.layout.sequential else (start, min(stop, size))
         # A checksum comes at a shard's end. It is read to there, unless a block of its own will do that.
-        checks = self.layout.sequential and not self._is_glance(section, stop)
+        checks = self.layout.sequential and not self._is_for_earlier_row(section, stop)
         parts, place = self.inner.read(section, first, last, part_bytes) if first < last else iter(()), first
         for part in parts:
             begin, place = place, place + len(part[self.columns[0].name])
@@ -222,13 +224,13 @@ class CutArrays(_Cutter):
         if self.documents.separators and stop > size:
             yield self._piece(self._repeated(self.documents.separators, 1), [] if size else [0])
 
-    def _is_glance(self, section: int, stop: int) -> bool:
+    def _is_for_earlier_row(self, section: int, stop: int) -> bool:
         """Whether a read that stops at this token is for a row before the section's own."""
         return bool(self._cuts.rows[section] and stop < self._offsets[section] + self._length)
 
 
 class CutDocuments(_Cutter):
-    """Each row of a section is a document."""
+    """Packs a reader in which each stored row is a document."""
 
     def __init__(self, documents: Documents, remainder: str, context: OpenContext, pairing: object) -> None:
         layout, separators = documents.reader.layout, int(bool(documents.separators))
@@ -242,7 +244,7 @@ class CutDocuments(_Cutter):
                 for own in documents.all_lengths(context, pairing)
             ]
             tokens = np.array([ends[-1] if len(ends) else 0 for ends in self._ends], np.int64)
-        super().__init__(documents, tokens, remainder, apart=False)
+        super().__init__(documents, tokens, remainder, by_shard=False)
 
     def origins(self, row: int) -> list[Origin]:
         documents, found = self.documents, list[Origin]()
@@ -272,7 +274,7 @@ def _from(piece: Piece, start: int) -> Piece:
 
 
 def _origins(documents: Documents, section: int, ends: np.ndarray, start: int, stop: int) -> Iterator[Origin]:
-    """Of these tokens of a section, whose documents end at `ends`."""
+    """Where these tokens of a section came from, given the `ends` of its documents."""
     first_row, separator = int(documents.reader.layout.section_starts[section]), bool(documents.separators)
     for row in range(
         int(ends.searchsorted(start, "right")), min(int(ends.searchsorted(stop)) + 1, len(ends))

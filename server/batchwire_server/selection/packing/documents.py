@@ -40,7 +40,7 @@ class DocumentTokens(NamedTuple):
 
 
 class Documents:
-    """Making one checks that the reader's columns can be packed so."""
+    """Reads a reader's rows as documents for a pack. It refuses columns that cannot be packed."""
 
     def __init__(self, reader: Reader, pack: Pack) -> None:
         self.reader, self.pack = reader, pack
@@ -61,12 +61,12 @@ class Documents:
         }
         self.pads = {name: self._token("pad", name, token) for name, token in pads.items()}
         self.token_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self._stored.values())
-        """As stored, so that the order does not depend on the padding."""
+        """The bytes of one token as it is stored, so that the order does not depend on the padding."""
         row_bytes = pack.length * (self.token_bytes + 4 * bool(pack.positions) + 4 * bool(pack.segments))
         limits.enforce(row_bytes, limits.ROW_BYTES, "Bytes in a packed row", "Use a smaller length.")
 
     def read(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[DocumentTokens]:
-        """For a reader that is not flat. A null document has no tokens, and there are no separators yet."""
+        """Reads documents without separators, from a reader that is not flat. A null one has no tokens."""
         row = int(self.reader.layout.section_starts[section]) + start
         for part in self.reader.read(section, start, stop, part_bytes):
             found = {name: self._flattened(name, values, row) for name, values in part.items()}
@@ -93,7 +93,7 @@ class Documents:
         return found
 
     def lengths(self, section: int, context: OpenContext | None = None) -> np.ndarray:
-        """Of one section's documents, without separators."""
+        """The lengths of one section's documents, without separators."""
         if len(self.forms) == 1 and isinstance(known := self._stated(section)[0], np.ndarray):
             return known
         if len(self.forms) > 1 and self._count_in_footer(section) is not None:
@@ -136,7 +136,7 @@ class Documents:
         return DocumentTokens(columns, tokens.lengths + 1)
 
     def refuse_second_separator(self) -> None:
-        """Looks at the first documents of each kind of shard that `batchwire tokenize` wrote."""
+        """Refuses a separator that `batchwire tokenize` has added already, going by the first documents."""
         if (separator := self.separators.get(tokenized.COLUMN)) is None:
             return
         firsts, kinds = self.reader.first_sections.tolist(), defaultdict[str, list[int]](list)
@@ -159,7 +159,7 @@ class Documents:
                 yield from columns[tokenized.COLUMN][lengths.cumsum()[lengths > 0] - 1].tolist()
 
     def origin(self, row: int, length: int, start: int, stop: int) -> Origin:
-        """Of a stretch of the document that is this row and has this length. A separator is no part of it."""
+        """Where some tokens of a document came from, given its row and length. A separator is left out."""
         [stored] = self.reader.origins(row)
         return stored._replace(tokens=(min(start, length), min(stop, length)))
 

@@ -59,7 +59,7 @@ def _run_edges(sizes: np.ndarray, least: int) -> list[int]:
 
 
 class FittedDocuments(PackedReader):
-    """A section is one run, or all the runs of some row groups where those can only be read whole."""
+    """Packs whole documents. A section is one run, or the runs of row groups that must be read whole."""
 
     def __init__(self, documents: Documents, context: OpenContext, pairing: object) -> None:
         inner, pack = documents.reader, documents.pack

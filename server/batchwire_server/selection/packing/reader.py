@@ -14,7 +14,7 @@ _MARK = np.dtype(np.int32)
 
 
 class PackedReader(Reader):
-    """A subclass says how many rows each of its sections has, and makes them."""
+    """A reader of packed rows. A subclass says how many rows each of its sections has, and makes them."""
 
     remainder = "drop"
     """What becomes of the shards' remainders. It is "drop" wherever that would give the same rows."""

@@ -1,5 +1,7 @@
-"""The process-wide state that users' code reads: `worker_info()`, the global generators, and the ways in
-which torch and WebDataset learn who is reading."""
+"""The process-wide state that users' code reads.
+
+That is `worker_info()`, the global generators, and the rank and worker that torch and WebDataset see.
+"""
 
 import functools
 import random
@@ -14,11 +16,11 @@ import numpy as np
 from batchwire._shared.user_code import WorkerInfo, set_worker_info, worker_info
 from batchwire_server.python.worker.global_shuffles import SHUFFLING, GlobalShuffles, is_ours
 from batchwire_server.python.worker.sharing import Sharing, place_of, refusal
-from batchwire_server.python.worker.values import Misfit
+from batchwire_server.python.worker.values import BadValue
 
 
-class Surroundings:
-    """Also an import hook, so that each library is set up whenever the user's code imports it."""
+class ProcessState:
+    """Sets that state. It is also an import hook, which patches each library when the user imports it."""
 
     def __init__(self) -> None:
         self._torch: Any = None
@@ -26,15 +28,15 @@ class Surroundings:
         self._sharing = Sharing(None)
         self._takes_turns = self._wraps_shuffles = False
         self.shuffles: GlobalShuffles | None = None
-        """Those of the epoch that is being read, if its iterable shares itself out."""
+        """The shuffles of the epoch that is being read, if its iterable splits its own items."""
         self.has_shuffled_alike = False
-        self._adopters: dict[str, Callable[[Any], None]] = {
-            "torch": self._adopt_torch,
-            "webdataset": self._adopt_webdataset,
+        self._patchers: dict[str, Callable[[Any], None]] = {
+            "torch": self._patch_torch,
+            "webdataset": self._patch_webdataset,
         }
         sys.meta_path.insert(0, self)
-        for name in self._adopters.keys() & sys.modules.keys():
-            self._adopters[name](sys.modules[name])
+        for name in self._patchers.keys() & sys.modules.keys():
+            self._patchers[name](sys.modules[name])
 
     def enter(self, info: WorkerInfo, shared_key: int, sharing: Sharing | None = None) -> None:
         """`shared_key` is the same in every worker. Only an iterable has a `sharing`."""
@@ -44,16 +46,16 @@ class Surroundings:
             if not self._takes_turns and sharing.sharded is False:
                 self._replace_entropy()
             self._sharing, self._takes_turns = sharing, sharing.sharded is False
-        self._tell_torch()
+        self._set_torch_worker_info()
 
-    def seed(self, key: int, but_for: Collection[str] = ()) -> None:
-        """`but_for` names modules whose generators are left alone."""
+    def seed(self, key: int, skip: Collection[str] = ()) -> None:
+        """`skip` names modules whose generators are left alone."""
         self._key = key
-        if "random" not in but_for:
+        if "random" not in skip:
             random.seed(key)
-        if "numpy.random" not in but_for:
+        if "numpy.random" not in skip:
             np.random.seed(key >> 32)  # torch uses the low half, with the same algorithm
-        if self._torch and "torch" not in but_for:
+        if self._torch and "torch" not in skip:
             self._torch.default_generator.manual_seed(key)  # torch.manual_seed is a hundred times slower
 
     def save(self) -> tuple[Any, ...]:
@@ -73,7 +75,7 @@ class Surroundings:
             self._torch.set_rng_state(torch)
 
     def wrap_shuffles(self) -> None:
-        """For an iterable, before its code can import them by name."""
+        """Wraps the global shuffling functions. Call it before an iterable's code can import them by name."""
         self._wraps_shuffles = True
         for module in filter(None, (random, np.random, self._torch)):
             self._wrap_shuffles_of(module)
@@ -110,41 +112,41 @@ class Surroundings:
             setattr(module, name, functools.wraps(function)(wrapper(name, function)))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._adopters:
+        if name not in self._patchers:
             return None
         specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_adopt(module: ModuleType) -> None:
+            def execute_and_patch(module: ModuleType) -> None:
                 state = self.save()  # the row that happens to import torch must draw what any other would
                 execute(module)
-                self._adopters[name](module)
+                self._patchers[name](module)
                 self.restore(state)
 
-            spec.loader.exec_module = execute_and_adopt  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
 
-    def _adopt_torch(self, torch: Any) -> None:
+    def _patch_torch(self, torch: Any) -> None:
         self._torch = torch
         torch.set_num_threads(1)
         if self._wraps_shuffles:
             self._wrap_shuffles_of(torch)
         from torch.utils.data._utils.worker import WorkerInfo as TorchInfo
 
-        surroundings = self
+        process_state = self
 
         class WatchedInfo(TorchInfo):
             def __getattribute__(self, name: str) -> Any:
                 if name == "num_workers":  # its `id` alone is often read just to make a seed
-                    surroundings._sharing.by_worker = True
+                    process_state._sharing.by_worker = True
                 return super().__getattribute__(name)
 
         self._torch_info: Any = WatchedInfo
-        self._tell_torch()
+        self._set_torch_worker_info()
 
-    def _tell_torch(self) -> None:
+    def _set_torch_worker_info(self) -> None:
         if self._torch and (info := worker_info()):
             from torch.utils.data._utils import worker
 
@@ -158,29 +160,29 @@ class Surroundings:
         """Where workers take turns, libraries are told that they read alone, or they would split again."""
         return (0, 1, 0, 1) if self._takes_turns else place_of(info)
 
-    def _adopt_webdataset(self, webdataset: Any) -> None:
-        """It would take its rank from $RANK or a process group, of which a worker may have neither."""
+    def _patch_webdataset(self, webdataset: Any) -> None:
+        """WebDataset would take its rank from $RANK or a process group, and a worker may have neither."""
         try:
-            ask, pick = webdataset.utils.pytorch_worker_info, webdataset.filters.pick
+            original, pick = webdataset.utils.pytorch_worker_info, webdataset.filters.pick
         except AttributeError:  # a release that is laid out otherwise is left to itself
             return
 
-        def who(group: Any = None) -> Any:
+        def pytorch_worker_info(group: Any = None) -> Any:
             if not (info := worker_info()):
-                return ask(group)
+                return original(group)
             caller, sharing = sys._getframe(1), self._sharing
             name, has_ranks = caller.f_code.co_name, place_of(info)[1] > 1
             if name == "single_node_only" and has_ranks and not self._takes_turns:
-                raise Misfit(refusal("its ranks") + " Or give it nodesplitter=webdataset.split_by_node.")
+                raise BadValue(refusal("its ranks") + " Or give it nodesplitter=webdataset.split_by_node.")
             resampled = caller.f_back and caller.f_back.f_code.co_qualname == "ResampledShards.__iter__"
             by_worker = sharing.by_worker or name == "split_by_worker" or bool(resampled)
-            own_ranks = ask(group)[:2]  # this reads torch's `num_workers`, which then shows nothing
+            own_ranks = original(group)[:2]  # this reads torch's `num_workers`, which then shows nothing
             sharing.by_worker = by_worker
             sharing.by_rank |= name == "split_by_node" or bool(resampled)
             place = self._place(info)
             return place if has_ranks else (*own_ranks, *place[2:])
 
-        webdataset.utils.pytorch_worker_info = who
+        webdataset.utils.pytorch_worker_info = pytorch_worker_info
         # Its shuffles are seeded by the clock, and workers that take turns must shuffle alike.
         webdataset.filters.pick = lambda buffer, rng: pick(buffer, random if self._takes_turns else rng)
 
@@ -192,5 +194,5 @@ class Surroundings:
         def seed_alike(generator: random.Random, a: Any = None, version: int = 2) -> None:
             seed(generator, random.getrandbits(128) if a is None else a, version)
 
-        random.Random.seed = seed_alike  # type: ignore[method-assign, assignment]
+        random.Random.seed = seed_alike  # type: ignore[method-assign, task]
         np.random.bit_generator.randbits = random.getrandbits  # type: ignore[attr-defined]

@@ -8,17 +8,16 @@ from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighin
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.source import Source
-from batchwire_server.selection.choosing import arithmetic_subset
-from batchwire_server.selection.matches import Matches, marks
+from batchwire_server.selection.arithmetic import arithmetic_subset
+from batchwire_server.selection.matches import Matches, packed_masks
 from batchwire_server.selection.splitting import NamedShards, Side
 from batchwire_server.selection.subsets import Subset, SubsetSource
 
 _PIECE_ROWS = 1 << 20
 
 
-class Narrowing:
-    """Stored rows, and the subsets taken of them so far. Each subset is of the rows that the one before
-    kept."""
+class SubsetChain:
+    """Stored rows, and the subsets taken so far. Each subset is of the rows that the one before kept."""
 
     def __init__(self, stored: Layout, shards: Callable[[], NamedShards]) -> None:
         """`shards` is called only for a plain split."""
@@ -33,7 +32,7 @@ class Narrowing:
         return self.subsets[-1].layout if self.subsets else self._stored
 
     def subset_for(self, choice: Split | Slice | Listed) -> Subset:
-        """For any choice that reads no column."""
+        """The subset for a choice that reads no column. The caller adds it to `subsets`."""
         if not isinstance(choice, Split) or choice.exact:
             return arithmetic_subset(choice, self.layout, self.splits)
         alone = len(self._sides) == len(self.subsets)
@@ -44,7 +43,7 @@ class Narrowing:
         if alone:
             return side
         return Matches(
-            self.layout, [marks(self._on_side(section)) for section in range(len(whole.section_rows))]
+            self.layout, [packed_masks(self._on_side(section)) for section in range(len(whole.section_rows))]
         )
 
     def _on_side(self, section: int) -> Iterator[np.ndarray]:
@@ -68,13 +67,13 @@ class Narrowing:
 def chosen_rows(source: Source, choices: Sequence[Choice]) -> Source:
     """The rows of a Python source that its splits and selections keep."""
     shards = NamedShards.of([""], np.array([0, source.layout.rows]))
-    narrowing = Narrowing(source.layout, lambda: shards)
+    chain = SubsetChain(source.layout, lambda: shards)
     for choice in choices:
         if isinstance(choice, Where | Weighing) or (isinstance(choice, Split) and choice.by):
             raise InvalidRequest(
                 "A filter, weights and a split `by` a column apply to files, not to a Python source."
             )
-        narrowing.subsets.append(subset := narrowing.subset_for(choice))
+        chain.subsets.append(subset := chain.subset_for(choice))
         source = SubsetSource(source, subset)
-        narrowing.splits += isinstance(choice, Split)
+        chain.splits += isinstance(choice, Split)
     return source

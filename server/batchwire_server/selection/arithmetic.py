@@ -1,7 +1,6 @@
 """The subsets that follow from row numbers alone: slices, lists and exact splits.
 
-None keeps anything for each row. Saved states rest on which rows a split has, so its arithmetic can never
-change.
+They keep nothing for each row. Saved states rest on which rows a split has, so this can never change.
 """
 
 from abc import ABC, abstractmethod
@@ -34,7 +33,7 @@ def arithmetic_subset(choice: Split | Slice | Listed, whole: Layout, earlier_spl
     else:
         rules = [_Listing(rows)]
     spelt = choice.data if isinstance(choice, Listed) else repr((choice, earlier_splits, whole.rows)).encode()
-    return _Ruled(whole, rules, xxhash.xxh3_128_hexdigest(spelt))
+    return _RuleSubset(whole, rules, xxhash.xxh3_128_hexdigest(spelt))
 
 
 def share_edges(shares: Sequence[float], total: int) -> list[int]:
@@ -44,7 +43,7 @@ def share_edges(shares: Sequence[float], total: int) -> list[int]:
 
 
 class _Rule(ABC):
-    """Keeps some of the numbers from 0 on."""
+    """A subset of the integers from 0 on, which can be searched in both directions without a table."""
 
     @abstractmethod
     def at(self, places: np.ndarray) -> np.ndarray:
@@ -92,8 +91,8 @@ class _Sample(_Rule):
         return stratum + (self.at(stratum) < numbers)
 
 
-class _Rest(_Rule):
-    """All that a sample of at most half leaves."""
+class _Complement(_Rule):
+    """The numbers that a sample does not draw. The sample must be at most half of them."""
 
     def __init__(self, sample: _Sample) -> None:
         self._sample = sample
@@ -118,7 +117,7 @@ def _halvings(split: Split, total: int, earlier_splits: int) -> list[_Rule]:
             return [_Stride(range(0))]
         if min(sizes):
             sample = _Sample(sum(sizes), min(sizes), key)
-            rules.append(sample if side == int(sizes[1] < sizes[0]) else _Rest(sample))
+            rules.append(sample if side == int(sizes[1] < sizes[0]) else _Complement(sample))
         low, high = (middle, high) if side else (low, middle)
     return rules
 
@@ -130,7 +129,7 @@ def scaled(numbers: np.ndarray, times: int, over: int, *, less: int = 0) -> np.n
     return guess + (numbers * times - less - guess * over) // over
 
 
-class _Ruled(Subset):
+class _RuleSubset(Subset):
     """What is left when each rule in turn has kept some of what the one before kept."""
 
     def __init__(self, whole: Layout, rules: Sequence[_Rule], key: str) -> None:

@@ -20,10 +20,10 @@ from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.base.rows import BadRows
 from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.selection import scans
-from batchwire_server.selection.choosing import share_edges
+from batchwire_server.selection.arithmetic import share_edges
 from batchwire_server.selection.comparing import Comparison
 from batchwire_server.selection.fields import NamedField
-from batchwire_server.selection.matches import Matches, marks
+from batchwire_server.selection.matches import Matches, packed_masks
 from batchwire_server.selection.subsets import Subset
 
 _NULL = 0x6E756C6C6E756C6C
@@ -46,7 +46,7 @@ def side_of_split(
         places = (
             scramble(key, value_codes(comparison, field.values(part))) >> np.uint64(1) for part in parts
         )
-        return marks((low <= own) & (own < high) for own in places)
+        return packed_masks((low <= own) & (own < high) for own in places)
 
     try:
         return Matches(

@@ -1,4 +1,4 @@
-"""How a parcel, the rows of one request or answer, lies in a mailbox.
+"""How the rows of a request or an answer are laid out in shared memory.
 
 In an answer each dense column has room for all the rows asked for. After them come the cells of the other
 columns, column by column, and the answer gives each cell's shape.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwire._shared.columns import dtype_from_text, dtype_to_text, object_array
-from batchwire_server.python.channel import Mailbox
+from batchwire_server.python.channel import SharedBuffer
 
 DENSE, RAGGED, TEXT, BYTES = "dense", "ragged", "text", "bytes"
 NESTED = "nested"  # a dict or list, which travels as marshalled bytes
@@ -33,7 +33,7 @@ class Field(NamedTuple):
     dtype_text: str = '"|u1"'
     shape: tuple[int, ...] = ()
     form: tuple[Any, ...] = ()
-    """Of a NESTED column; see `nested`."""
+    """The `nested.NestedType` of a NESTED column."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -54,23 +54,23 @@ def dense_starts(fields: Sequence[Field], room: int) -> list[int]:
     return starts
 
 
-def append(mailbox: Mailbox, start: int, parts: Sequence[bytes | np.ndarray]) -> int:
+def append(buffer: SharedBuffer, start: int, parts: Sequence[bytes | np.ndarray]) -> int:
     """Write runs of bytes one after another, and return where they end."""
     end = start + sum(map(len, parts))
-    target = mailbox.view(end).data
+    target = buffer.view(end).data
     for part in parts:
-        target[start : start + len(part)] = part  # type: ignore[assignment]
+        target[start : start + len(part)] = part  # type: ignore[task]
         start += len(part)
     return end
 
 
-class ParcelWriter:
-    """Copies each row as it is put, since the user's code may reuse its buffers for the next."""
+class RowWriter:
+    """Writes an answer's rows. Each is copied at once, since the user's code may reuse its buffers."""
 
-    def __init__(self, mailbox: Mailbox, fields: Sequence[Field], room: int) -> None:
+    def __init__(self, buffer: SharedBuffer, fields: Sequence[Field], room: int) -> None:
         *starts, self._end = dense_starts(fields, room)
-        data = mailbox.view(self._end)
-        self._mailbox = mailbox
+        data = buffer.view(self._end)
+        self._buffer = buffer
         self._dense = [
             (place, np.ndarray((room, *field.shape), field.dtype, data, starts[place]))
             for place, field in enumerate(fields)
@@ -81,14 +81,14 @@ class ParcelWriter:
         }
 
     def put(self, row: int, values: Sequence[Any]) -> None:
-        """`values` already fit the fields."""
+        """Writes one row, whose values `RowSchema` has converted."""
         for place, column in self._dense:
             column[row] = values[place]
         for place in self._cells:
             self.put_cell(place, row, values[place])
 
     def put_column(self, place: int, values: np.ndarray) -> None:
-        """All the rows of a dense field, which they already fit."""
+        """Writes all the rows of a dense field, which already have its type."""
         dict(self._dense)[place][...] = values
 
     def put_cell(self, place: int, row: int, value: Any) -> None:
@@ -101,7 +101,7 @@ class ParcelWriter:
         """The cells' shapes by column, and the bytes used."""
         shapes = {place: [cell and cell[0] for cell in cells] for place, cells in self._cells.items()}
         parts = [cell[1] for cells in self._cells.values() for cell in cells if cell]
-        return shapes, append(self._mailbox, self._end, parts)
+        return shapes, append(self._buffer, self._end, parts)
 
 
 def read(
@@ -125,7 +125,7 @@ def read(
 
 
 def pack_inputs(columns: dict[str, np.ndarray]) -> tuple[list[Any], list[Any]]:
-    """Rows for Map, as runs of bytes and the entries from which `MapInputs` finds them again."""
+    """Serializes Map's input. Returns an entry for each column, for `MapInputs`, and the runs of bytes."""
     entries: list[Any] = []
     parts: list[Any] = []
     at = 0

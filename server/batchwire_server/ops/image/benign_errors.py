@@ -1,4 +1,4 @@
-"""Files that a decoder complains of, though all their pixels are there."""
+"""Recognises the files that a decoder complains of, though all their pixels are there."""
 
 import re
 from typing import NamedTuple
@@ -11,15 +11,15 @@ _MARKER = re.compile(rb"\xff+[^\x00\xd0-\xd7\xff]")
 _MOST_STRAY_BYTES = 1024
 _READ_AHEAD = 16  # bytes that libjpeg may have taken in already, and so does not count as extraneous
 _TAIL_BYTES = 8192
-_PNG_NOTES = (b"iCCP", b"zTXt", b"iTXt", b"tEXt")
+_PNG_METADATA = (b"iCCP", b"zTXt", b"iTXt", b"tEXt")
 
 
-def without_notes(png: memoryview) -> bytes:
-    """Without its colour profile and text, which Pillow refuses to inflate beyond a megabyte."""
+def without_metadata(png: memoryview) -> bytes:
+    """The PNG without its colour profile and text, which Pillow refuses to inflate beyond a megabyte."""
     kept, at = [png[:8]], 8
     while at < len(png):
         end = at + 12 + int.from_bytes(png[at : at + 4])
-        if png[at + 4 : at + 8] not in _PNG_NOTES:
+        if png[at + 4 : at + 8] not in _PNG_METADATA:
             kept.append(png[at:end])
         at = end
     return b"".join(kept)
