@@ -43,7 +43,7 @@ def reinterpret(op: ops.Reinterpret, given: OpInput) -> ColumnStage:
 
 def _stored(given: OpInput, column: Column) -> tuple[Column, Callable[[Any], np.ndarray]]:
     """The column as numpy holds it, and a function that gives its rows in that form."""
-    kind = column.arrow_type
+    kind: Any = column.arrow_type
     if not (column.kind is Kind.ARROW and is_bytes(kind)):
         if column_values.is_ragged(given, column):
             stored = retyped(column, Kind.RAGGED, *column_values.form(given, column))

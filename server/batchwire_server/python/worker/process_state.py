@@ -194,5 +194,5 @@ class ProcessState:
         def seed_alike(generator: random.Random, a: Any = None, version: int = 2) -> None:
             seed(generator, random.getrandbits(128) if a is None else a, version)
 
-        random.Random.seed = seed_alike  # type: ignore[method-assign, task]
+        random.Random.seed = seed_alike  # type: ignore[method-assign, assignment]
         np.random.bit_generator.randbits = random.getrandbits  # type: ignore[attr-defined]

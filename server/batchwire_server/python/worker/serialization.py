@@ -59,7 +59,7 @@ def append(buffer: SharedBuffer, start: int, parts: Sequence[bytes | np.ndarray]
     end = start + sum(map(len, parts))
     target = buffer.view(end).data
     for part in parts:
-        target[start : start + len(part)] = part  # type: ignore[task]
+        target[start : start + len(part)] = part  # type: ignore[assignment]
         start += len(part)
     return end
 
