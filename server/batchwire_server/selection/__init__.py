@@ -23,7 +23,7 @@ from batchwire import DataError, Dataset, NotFound, Pack
 from batchwire._shared.data.choices import Choice, Split, Weighing, Where
 from batchwire._shared.data.dataset import choices_of
 from batchwire._shared.data.filters import Filter, meaning_of
-from batchwire._shared.data.pack import default_padding
+from batchwire._shared.data.pack import pads_of
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.formats import OpenContext, Reader, Shard
@@ -61,9 +61,7 @@ class Selection:
     def make(self, dataset: Dataset) -> None:
         context, pack = self.context, dataset.pack
         if pack:
-            if pack.pad is None or isinstance(pack.pad, Mapping):
-                labels = {name: pad for name in pack.columns if (pad := default_padding(name, dataset.ops))}
-                pack = replace(pack, pad=labels | dict(pack.pad or {})) if labels else pack
+            pack = replace(pack, pad=pads_of(pack, dataset.ops))
             context = replace(
                 context, columns=pack.columns, ragged=frozenset(pack.columns), cropped=frozenset()
             )

@@ -74,9 +74,14 @@ class Pack:
 
     @property
     def pads(self) -> dict[str, Token]:
-        if self.pad is not None and not isinstance(self.pad, Mapping):
-            return dict.fromkeys(self.columns, self.pad)
-        return {name: (self.pad or {}).get(name, default_padding(name)) for name in self.columns}
+        return pads_of(self)
+
+
+def pads_of(pack: Pack, later: Sequence[object] = ()) -> dict[str, Token]:
+    """The token that pads each column. `later` is as for `default_padding`."""
+    if pack.pad is not None and not isinstance(pack.pad, Mapping):
+        return dict.fromkeys(pack.columns, pack.pad)
+    return {name: (pack.pad or {}).get(name, default_padding(name, later)) for name in pack.columns}
 
 
 def default_padding(column: str, later: Sequence[object] = ()) -> int:
