@@ -16,7 +16,7 @@ from batchwire._hf import checkpoints
 from batchwire._hf.evaluation import Evaluation
 from batchwire._hf.inputs import ModelInputs
 from batchwire._hf.loops import LoopLoader
-from batchwire._hf.losses import Update, count, setting
+from batchwire._hf.losses import Update, count, patched
 from batchwire._hf.model import ModelNeeds
 from batchwire._loader.batch import Batch
 from batchwire._loader.loader import Loader
@@ -56,14 +56,19 @@ class TrainerMixin(_Base):
     """
 
     def __init__(self, *arguments: Any, fit_inputs: bool = True, remix: bool = False, **options: Any) -> None:
-        """With `fit_inputs`, padded and packed rows get the masks, positions and labels that the model needs.
-        With `remix`, a named mix may resume with other weights and sources."""
+        """Takes the arguments of `Trainer`, and two more.
+
+        With `fit_inputs`, padded and packed rows get the masks, positions and labels that the model needs.
+        With `remix`, a named mix may resume with other weights and sources.
+        """
         self._fit_inputs, self._remix = fit_inputs, remix
         self._train_loader: PreparedLoader | None = None
         self._known_needs: tuple[Any, ModelNeeds] | None = None
         self._update: Update | None = None
         self._checkpoint: str | None = None
         self._resumed: checkpoints.Resumed | None = None
+        self._random_state_due: str | None = None
+        self._random_state_loaded = False
         if not hasattr(super(), "_init_training_state") or not hasattr(super(), "get_resumed_dataloader"):
             raise Error(
                 "TrainerMixin must come before a transformers.Trainer among a class's bases, and that must "
@@ -118,15 +123,15 @@ class TrainerMixin(_Base):
         dataloader.set_epoch(0)  # so that evaluations compare, whatever the ops draw
         evaluation = Evaluation(dataloader, self.args, self._needs)
         with contextlib.ExitStack() as changes:
-            changes.enter_context(setting(self, "gather_function", evaluation.gather))
+            changes.enter_context(patched(self, "gather_function", evaluation.gather))
             step = functools.partial(evaluation.step, self.prediction_step)
-            changes.enter_context(setting(self, "prediction_step", step))
+            changes.enter_context(patched(self, "prediction_step", step))
             # Each batch's loss is then the mean over its own labels, which is how `evaluation` weighs it.
-            changes.enter_context(setting(self.args, "average_tokens_across_devices", False))
-            changes.enter_context(setting(self, "model_accepts_loss_kwargs", False))
+            changes.enter_context(patched(self.args, "average_tokens_across_devices", False))
+            changes.enter_context(patched(self, "model_accepts_loss_kwargs", False))
             if (compute := self.compute_metrics) and not self.args.batch_eval_metrics:
                 in_order = functools.partial(evaluation.compute_in_order, compute)
-                changes.enter_context(setting(self, "compute_metrics", in_order))
+                changes.enter_context(patched(self, "compute_metrics", in_order))
             output = super().evaluation_loop(dataloader, *arguments, **options)
         if (loss := f"{options.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
             output.metrics[loss] = evaluation.mean_loss(self.accelerator)
@@ -148,7 +153,7 @@ class TrainerMixin(_Base):
             step = functools.partial(self._update.run_next, own) if self._update else own
             return step(model, inputs, num_items_in_batch)
 
-        with setting(self, "training_step", training_step):
+        with patched(self, "training_step", training_step):
             return super()._inner_training_loop(*arguments, **options)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -178,7 +183,7 @@ class TrainerMixin(_Base):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any, **options: Any) -> Any:
         # `Trainer` restores the random state only after the first batches, since it expects to replay. A
         # collator that masks at random would then draw other masks than an unbroken run's.
-        checkpoint, self._random_state_due = getattr(self, "_random_state_due", None), None
+        checkpoint, self._random_state_due = self._random_state_due, None
         if checkpoint:
             super()._load_rng_state(checkpoint)
         self._random_state_loaded, self._update = bool(checkpoint), None
@@ -197,12 +202,12 @@ class TrainerMixin(_Base):
         return samples
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if not getattr(self, "_random_state_loaded", False):
+        if not self._random_state_loaded:
             super()._load_rng_state(checkpoint)
 
     @property
     def _needs(self) -> ModelNeeds:
-        """Of the present model, which `model_init` and FSDP replace."""
+        """The needs of the present model, which `model_init` and FSDP replace."""
         if self._known_needs is None or self._known_needs[0] is not self.model:
             self._known_needs = self.model, ModelNeeds(self.model, self.accelerator)
         return self._known_needs[1]

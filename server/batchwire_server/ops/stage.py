@@ -1,4 +1,4 @@
-"""What an op is to the pipeline, and what the ops share: their input on opening, and reporting bad rows."""
+"""The interface between the pipeline and an op, and helpers to allocate results and report bad rows."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from batchwire import DataError, ops
-from batchwire._shared.columns import Column, Kind, Rows, jagged_names, unknown_column
+from batchwire._shared.columns import Column, Kind, Rows, jagged_names, object_array, unknown_column
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops.history import Cut, History
@@ -52,16 +52,21 @@ class Stage(ABC):
     region: Region | None = None
     """What can be pushed down to the reader, if it is the first op."""
     keeps: str | None = None
-    """A column that it replaces, if it first makes of each cell an array that draws nothing and is worth
-    keeping. It offers those to `context.kept`, if there is one, and finds them there in later epochs. Where
-    it finds every row's, it must not look at the column, which may not have been read."""
+    """The column whose cells it puts in the op cache, as they are before any random draw.
+
+    It offers them to `context.kept`, if there is one, and finds them there in later epochs. If it finds every
+    row's, it must not look at the column, which may not have been read.
+    """
     per_step: bool = False
-    """Whether steps must come one at a time, because a row's result depends on the others in its step, or
-    its size cannot be told from its input's."""
+    """Whether steps must come one at a time.
+
+    That is so if a row's result depends on the others in its step, or its size cannot be told from its
+    input's.
+    """
     batched: bool = False
     """Whether it must be given each batch's rows together and by themselves, with `context.batch`."""
     waits_for: frozenset[object] = frozenset()
-    """The pools of worker processes that it waits for. With any, it needs no core of the server's."""
+    """The worker pools that it waits for. If there are any, it uses no core of the server's."""
 
     @abstractmethod
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
@@ -82,17 +87,17 @@ class ChannelsFirst(Column):
 
 @dataclass(frozen=True)
 class OpInput:
-    """What reaches an op."""
+    """All that an op is told on opening: its input columns, their first rows, and the ops around it."""
 
     op: str
     columns: tuple[Column, ...]
     sample: FirstRows
-    covered: Varying
-    """What the ops after this one let differ in shape."""
+    varying: Varying
+    """The columns that the ops after this one allow to differ in shape."""
     bind_map: Callable[..., Stage] | None = None
     """How Map reaches the server's Python code, where there is any."""
     place: int = 0
-    """The op's, in the dataset's list."""
+    """The op's place in the dataset's list."""
     history: History = field(default_factory=History)
     """What the ops before it have done, wherever they ran."""
     accept: Collection[str] = ()
@@ -108,8 +113,8 @@ class OpInput:
                 return column
         raise unknown_column(name, (column.name for column in self.columns), f"the input of {self.op}")
 
-    def is_covered(self, name: str) -> bool:
-        return self.covered is None or name in self.covered
+    def may_vary(self, name: str) -> bool:
+        return self.varying is None or name in self.varying
 
     def refuse(self, column: Column, reason: str) -> DataError:
         return DataError(
@@ -142,16 +147,32 @@ class Binder:
     """How one op becomes a stage. Each op's file ends with one, which `OPS` finds by the op's name."""
 
     bind: Callable[[Any, OpInput], Stage | None]
-    """None where the op would change nothing."""
+    """Makes the stage. It returns None where the op would change nothing."""
     varying: Callable[[Any, frozenset[str]], Varying] = lambda op, after: after
     """What may differ in shape before the op, given what may after it. Asked before columns are known."""
     cropped: Callable[[Any], Sequence[str]] = lambda op: ()
     """The columns of which it may keep only a `Region`."""
-    columnwise: bool = False
-    """Whether it gives a `ColumnStage` that needs to know of no other column."""
+    other_columns: Callable[[Any], Sequence[str]] = lambda op: ()
+    """For an op that takes a list of columns: the names, besides its `column`, that it must see if in use."""
 
 
-class ColumnStage(Stage):
+def allows_varying(op: Any, after: frozenset[str]) -> Varying:
+    """`Binder.varying` for an op whose `column`, which may be a list, can have rows of any shape."""
+    return after.union(op.column if isinstance(op.column, tuple) else [op.column])
+
+
+class PartialStage(Stage):
+    """Makes or changes some columns, and hands on all the others."""
+
+    @abstractmethod
+    def written(self, rows: Rows, out: Destinations) -> Rows:
+        """The values of the columns in `writes`."""
+
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+        return {**rows, **self.written(rows, out)}
+
+
+class ColumnStage(PartialStage):
     """Changes one column by `convert(values, out)`, where `out` is its destination or None."""
 
     def __init__(
@@ -160,23 +181,25 @@ class ColumnStage(Stage):
         check_row_bytes(given, result)
         self.columns, self.writes, self.convert = given.replacing(result), (result.name,), convert
 
-    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+    def written(self, rows: Rows, out: Destinations) -> Rows:
         (name,) = self.writes
-        return {**rows, name: self.convert(rows[name], out.get(name))}
+        return {name: self.convert(rows[name], out.get(name))}
 
 
-class ColumnStages(Stage):
-    """Several as one, so that an op on each of thousands of columns does not hand on all the rest for
-    each."""
+class ColumnListStage(Stage):
+    """Runs an op on a list of columns. There may be thousands, so the others are handed on only once."""
 
-    def __init__(self, given: OpInput, stages: Sequence[ColumnStage]) -> None:
-        """Each was bound to its own column alone."""
+    def __init__(self, columns: Iterable[Column], stages: Sequence[PartialStage]) -> None:
         self._stages = {stage.writes[0]: stage for stage in stages}
-        self.columns = given.replacing(*(stage.columns[0] for stage in stages))
-        self.writes, self.per_step = tuple(self._stages), any(stage.per_step for stage in stages)
+        self.columns = tuple(columns)
+        self.writes = tuple(name for stage in stages for name in stage.writes)
+        self.per_step = any(stage.per_step for stage in stages)
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
-        return rows | {name: stage.convert(rows[name], out.get(name)) for name, stage in self._stages.items()}
+        rows = dict(rows)
+        for stage in self._stages.values():
+            rows.update(stage.written(rows, out))
+        return rows
 
     def shows(self, name: str) -> str | None:
         return self._stages[name].shows(name) if name in self._stages else name
@@ -215,6 +238,13 @@ def allocate(name: str, shape: tuple[int, ...], dtype: np.dtype, out: np.ndarray
     return np.empty(shape, dtype)
 
 
+def allocate_rows(column: Column, rows: int, out: np.ndarray | None) -> np.ndarray:
+    """As `allocate`, for rows of a column. If their shapes may differ, it is an object array."""
+    if column.kind is Kind.DENSE:
+        return allocate(column.name, (rows, *column.shape), column.dtype, out)
+    return np.empty(rows, object)
+
+
 class BadCell(Exception):
     """What is wrong with one row's value, worded to follow "column 'x'"."""
 
@@ -232,6 +262,11 @@ def each(name: str, items: Iterable[Any], work: Callable[[Any], T]) -> list[T]:
     if causes:
         raise BadRows(causes)
     return results
+
+
+def each_cell(name: str, cells: Iterable[Any], work: Callable[[Any], Any]) -> np.ndarray:
+    """As `each`, but it gives an object array, and a cell that is None stays None."""
+    return object_array(each(name, cells, lambda cell: None if cell is None else work(cell)))
 
 
 def reject(name: str, bad: np.ndarray, problem: Callable[[int], str]) -> None:

@@ -13,7 +13,7 @@ from batchwire_server.ops.image import orientation
 from batchwire_server.ops.image.decoding import ImageDecoder
 from batchwire_server.ops.image.geometry import Placement
 from batchwire_server.ops.image.resizing import nearest
-from batchwire_server.ops.stage import BadCell, OpInput, allocate, check_row_bytes, each
+from batchwire_server.ops.stage import BadCell, OpInput, allocate_rows, check_row_bytes, each
 
 _PIXEL_BYTES = 12  # while a mask is decoded, at worst
 
@@ -42,15 +42,13 @@ class Masks:
     def apply(
         self, values: Any, placements: Sequence[Placement], context: RowContext, out: Any
     ) -> np.ndarray:
-        cells, column = self._cells(values), self.column
-        result = np.empty(len(cells), object)
-        if column.fixed:
-            result = allocate(self._name, (len(cells), *column.shape), column.dtype, out)
+        cells = self._cells(values)
+        result = allocate_rows(self.column, len(cells), out)
 
         def place(row: int) -> None:
             height, width = placements[row].stored
             with context.scratch(_PIXEL_BYTES * height * width):
-                result[row] = self._fitted(_placed(self._ids(cells[row], placements[row]), placements[row]))
+                result[row] = self._cast(_moved(self._ids(cells[row], placements[row]), placements[row]))
                 self._decoder.drop_buffer()
 
         each(self._name, range(len(cells)), place)
@@ -96,18 +94,18 @@ class Masks:
             )
         return 1
 
-    def _fitted(self, ids: np.ndarray) -> np.ndarray:
-        fitted = ids.astype(self.column.dtype, copy=False)
-        if fitted is not ids and (fitted != ids).any():
+    def _cast(self, ids: np.ndarray) -> np.ndarray:
+        converted = ids.astype(self.column.dtype, copy=False)
+        if converted is not ids and (converted != ids).any():
             raise BadCell(
-                f"holds ids that need {ids.dtype}, but the first row's mask is {fitted.dtype}. "
+                f"holds ids that need {ids.dtype}, but the first row's mask is {converted.dtype}. "
                 "Store all the masks at one depth."
             )
-        return fitted
+        return converted
 
 
-def _placed(ids: np.ndarray, placement: Placement) -> np.ndarray:
-    """Each step picks whole rows or columns, so they are joined into one pick for each axis."""
+def _moved(ids: np.ndarray, placement: Placement) -> np.ndarray:
+    """Resizes, crops and flips a mask. Each of those picks rows or columns, so one `take` does an axis."""
     for axis in 0, 1:
         scaled = placement.scaled[axis]
         picks = placement.box[axis] + nearest(placement.box[axis + 2], placement.size[axis])
