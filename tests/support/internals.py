@@ -9,12 +9,13 @@ from batchwire._shared.data.accept import REFUSALS
 from batchwire._shared.data.dataset import choices_of
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.data.shares import Rounds
+from batchwire._shared.data_messages import data_to_message
 from batchwire._shared.position import Position
+from batchwire._shared.ranks import ranks_on_host
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.version import PROTOCOL
-from batchwire._shared.wire import SERVICE, data_to_message
-from batchwire._transport import balancer, evening
-from batchwire._transport.neighbours import ranks_on_host
+from batchwire._shared.wire import SERVICE
+from batchwire._transport import balancer
 from batchwire_server import cli
 from batchwire_server.base import allocator, counters, kernel, limits, machine
 from batchwire_server.base.hashing import derive, scramble

@@ -10,7 +10,7 @@ import xxhash
 
 from batchwire import Dataset, Mix
 from batchwire._shared.columns.to_arrow import to_arrow
-from batchwire._shared.wire import data_to_message
+from batchwire._shared.data_messages import data_to_message
 from batchwire_server.base.progress import Progress
 from batchwire_server.cli import index
 from batchwire_server.cli.inspect.problems import Problems

@@ -13,7 +13,8 @@ import pytest
 from pyarrow import flight
 
 from batchwire import Dataset
-from batchwire._shared.wire import SERVICE, data_to_message
+from batchwire._shared.data_messages import data_to_message
+from batchwire._shared.wire import SERVICE
 from batchwire.v1 import batchwire_pb2 as pb
 from tests.support.servers import BATCHWIRE, eventually
 from tests.support.tools import tool

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from batchwire import TLS, Server
 from tests.cli.commands import json_of
 from tests.support.certificates import CertificateAuthority
-from tests.support.internals import evening
+from tests.support.internals import balancer
 from tests.support.numbered import flat, numbered
 from tests.support.operating import next_address, samples, scrape, streams_on
 from tests.support.servers import eventually, free_port
@@ -66,7 +66,7 @@ def test_in_any_order_the_fewest_streams_move(counts, dice):
         max(0, has - keeps) for has, keeps in zip(sorted(counts, reverse=True), nearest, strict=True)
     )
     for _ in range(fewest):
-        bounds = evening.fewest_moves(counts)
+        bounds = balancer.fewest_moves(counts)
         source = dice.choice([n for n, count in enumerate(counts) if count > bounds.leave_above])
         target = dice.choice([n for n, count in enumerate(counts) if count < bounds.arrive_below])
         counts[source] -= 1

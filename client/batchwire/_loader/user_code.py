@@ -3,9 +3,9 @@
 from typing import Any
 
 from batchwire._shared.data.dataset import Dataset, Mix, PythonSource
+from batchwire._shared.data_messages import data_to_message
 from batchwire._shared.finishing import datasets_in
 from batchwire._shared.user_code import dump_code
-from batchwire._shared.wire import data_to_message
 from batchwire._transport.embedded import Code
 from batchwire.v1 import batchwire_pb2 as pb
 

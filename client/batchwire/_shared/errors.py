@@ -5,6 +5,12 @@ import importlib
 from collections.abc import Iterator
 from types import ModuleType
 
+OTHER_USER = (
+    "This server has no tokens, so it serves only its own user and root, and cannot tell that you are "
+    "either. Its operator can give it a --token-file, or open it to every local user with "
+    "--allow-unauthenticated."
+)
+
 
 class Error(Exception):
     """The base of every Batchwire error."""

@@ -10,19 +10,20 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import grpc
 
 from batchwire._shared.errors import Error, Unavailable
-from batchwire._shared.wire import SERVICE, raise_failure
-from batchwire._transport.channels import Endpoint
-from batchwire._transport.evening import Bounds, fewest_moves, halfway
+from batchwire._transport.channels import Endpoint, wait_for
 from batchwire._transport.forks import Interrupted
 from batchwire._transport.replicas import Replicas
 from batchwire._transport.watch import Watch
 from batchwire.v1 import batchwire_pb2 as pb
+
+if TYPE_CHECKING:
+    from batchwire._transport.feed import Feed
 
 TICK_S = 3.0
 """About how often names are resolved. The times below count these."""
@@ -46,23 +47,41 @@ _jitter = random.SystemRandom()  # not the trainer's own generator
 _PASSING = Unavailable, OSError, Interrupted
 
 
-class Movable(Protocol):
-    """What a balancer needs of its feed."""
+class Bounds(NamedTuple):
+    """A stream may leave a replica whose load is above the first, for one whose load is below the second."""
 
-    @property
-    def endpoint(self) -> Endpoint | None:
-        """The replica that it has heard from on its present connection."""
+    leave_above: int
+    arrive_below: int
 
-    def next_wanted(self) -> pb.PrepareRequest: ...
 
-    def reconnect(self) -> None: ...
+def fewest_moves(loads: Sequence[int]) -> Bounds:
+    """If all keep to these, the loads end within one of each other, and no stream moves twice.
+
+    Streams above the mean, rounded up, must move in any case, so they go first. Likewise the places below
+    the mean, rounded down, are the first to be filled.
+    """
+    low, high = sum(loads) // len(loads), -(-sum(loads) // len(loads))
+    if min(loads) < low:
+        return Bounds(high if max(loads) > high else low, low)
+    return Bounds(high, high)
+
+
+def halfway(own: int, least: int) -> Bounds:
+    """For when the streams that should go first cannot: those of iterables and of Flight clients."""
+    return Bounds(-(-(own + least) // 2), (own + least) // 2)
 
 
 class Balancer:
     """A feed that can move has one. It works on a thread of its own, and no fault here fails a stream."""
 
     def __init__(
-        self, feed: Movable, replicas: Replicas, closed: threading.Event, *, world_size: int, timeout_s: float
+        self,
+        feed: "Feed[Any]",
+        replicas: Replicas,
+        closed: threading.Event,
+        *,
+        world_size: int,
+        timeout_s: float,
     ) -> None:
         self._stride = min(1 + world_size // RANKS_A_TICK, MOST_STRIDE)
         self.mover, self._moves = os.urandom(16), 0
@@ -93,7 +112,7 @@ class Balancer:
     def _look(self) -> None:
         if self._tick % self._stride and self._tick < self._survey_at:
             return
-        before, self._known = self._known, self._replicas.look()
+        before, self._known = self._known, self._replicas.resolve()
         own = self._feed.endpoint
         if own is None or self._known == [own] or (self._known == before and self._tick < self._survey_at):
             return
@@ -127,14 +146,11 @@ class Balancer:
         return loads
 
     def _ask(self, endpoint: Endpoint, leave_above: int | None = None) -> pb.BalanceResponse | None:
-        request = pb.BalanceRequest(mover=self.mover, leave_above=leave_above).SerializeToString()
+        request = pb.BalanceRequest(mover=self.mover, leave_above=leave_above)
         if self._closed.is_set():
             return None
-        with contextlib.suppress(Error, OSError), endpoint.channel(Watch(lambda: None)) as channel:
-            balance: Any = channel.unary_unary(
-                f"/{SERVICE}/Balance", response_deserializer=pb.BalanceResponse.FromString
-            )
-            call = balance.future(request, timeout=ANSWER_S, metadata=endpoint.metadata())
+        with contextlib.suppress(Error, OSError), endpoint.channel() as channel:
+            call = endpoint.start_unary(channel, "Balance", request, ANSWER_S)
             self._cancel_with(call.cancel)
             return call.result()
         return None
@@ -156,16 +172,13 @@ class Balancer:
     def _hand_over(self, own: Endpoint, target: Endpoint, arrive_below: int) -> None:
         watch, call = Watch(lambda: None), None
         with target.channel(watch) as channel:
-            prepare: Any = channel.unary_stream(
-                f"/{SERVICE}/Prepare", response_deserializer=pb.PrepareResponse.FromString
-            )
             for _ in range(MOST_ROUNDS):
                 request, began = self._feed.next_wanted(), time.monotonic()
                 request.mover, request.arrive_below = self.mover, arrive_below
-                latest = prepare(request.SerializeToString(), metadata=target.metadata())
+                latest = target.start_streaming(channel, "Prepare", request)
                 self._cancel_with(latest.cancel)
-                if not self._becomes_ready(latest, watch):
-                    break
+                if not wait_for("ready", latest, lambda _: watch.heard_message(), self._timeout_s):
+                    break  # The replica has declined.
                 if call is not None:
                     call.cancel()
                 call = latest
@@ -186,21 +199,6 @@ class Balancer:
                 if time.monotonic() > deadline:  # it fell back, and must not keep coming to try again
                     self._shunned_until[target] = self._tick + SHUN_TICKS
                     return
-
-    def _becomes_ready(self, call: Any, watch: Watch) -> bool:
-        """False if the replica declines."""
-        ticks, moved_at = 0, time.monotonic()
-        for response in call:
-            watch.heard_message()
-            if response.HasField("failure"):
-                raise_failure(response.failure)
-            if response.ready:
-                return True
-            if response.progress.ticks != ticks:
-                ticks, moved_at = response.progress.ticks, time.monotonic()
-            elif time.monotonic() - moved_at > self._timeout_s:
-                raise TimeoutError
-        return False
 
     def _cancel_with(self, cancel: Callable[[], Any]) -> None:
         self._cancel = cancel

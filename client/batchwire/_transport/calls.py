@@ -11,8 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from batchwire._shared.errors import Error, LimitExceeded, ServerFull, Unavailable
 from batchwire._shared.version import ProtocolMismatch, require_protocol
-from batchwire._shared.wire import SERVICE, raise_failure
-from batchwire._transport.channels import Endpoint
+from batchwire._transport.channels import Endpoint, wait_for
 from batchwire._transport.forks import Interrupted
 from batchwire._transport.replicas import Endpoints
 from batchwire._transport.watch import Watch
@@ -166,21 +165,17 @@ class OpenCall(Call[pb.Plan]):
 
     def __init__(self, endpoints: Endpoints, timeout_s: float, request: pb.OpenRequest) -> None:
         super().__init__(endpoints, timeout_s)
-        self._request = request.SerializeToString()
+        self._request = request
 
     def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:
+        def heard(progress: pb.Progress) -> None:
+            watch.heard_message()
+            self._heard(progress)
+
         with endpoint.channel(watch) as channel:
-            open_: Any = channel.unary_stream(
-                f"/{SERVICE}/Open", response_deserializer=pb.OpenResponse.FromString
-            )
-            call = open_(self._request, metadata=endpoint.metadata())
+            call = endpoint.start_streaming(channel, "Open", self._request)
             self._cancel_with(call.cancel)
-            for response in call:
-                watch.heard_message()
-                if response.HasField("failure"):
-                    raise_failure(response.failure)
-                if response.HasField("plan"):
-                    require_protocol("server", response.plan.protocol, response.plan.release)
-                    return self._give(response.plan)
-                self._heard(response.progress)
-        raise Unavailable("it sent no plan")
+            if (plan := wait_for("plan", call, heard)) is None:
+                raise Unavailable("it sent no plan")
+            require_protocol("server", plan.protocol, plan.release)
+            self._give(plan)

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from batchwire._shared.children import start_child
 from batchwire._shared.errors import Unavailable
+from batchwire._shared.ranks import ranks_on_host
 from batchwire._shared.server import Server
 from batchwire._transport.channels import Endpoint
 from batchwire._transport.forks import held_off, keep_from_children
-from batchwire._transport.neighbours import ranks_on_host
 
 EXIT_WAIT_S = 1.2
 
@@ -115,8 +115,9 @@ class Embedded:
     def _tell(self, share: dict[str, int]) -> None:
         """Never waits. A server that is still starting is told once it has started."""
         if (child := self._child) and self._endpoint:
+            line = json.dumps(share).encode() + b"\n"
             with contextlib.suppress(OSError):
-                child[1].send(_line(share), socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
+                child[1].send(line, socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
 
 
 _running: list[weakref.ref[Embedded]] = []
@@ -140,7 +141,3 @@ def _share_out() -> None:
         for server in _servers():
             server._tell(share)
         told = share
-
-
-def _line(message: object) -> bytes:
-    return json.dumps(message).encode() + b"\n"

@@ -8,13 +8,12 @@ import socket
 import struct
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
 import numpy as np
 
-from batchwire._shared.dialling import CONNECT_S
 from batchwire._shared.errors import Unavailable
 from batchwire._shared.frames import (
     CHECKED_FRAME,
@@ -27,7 +26,7 @@ from batchwire._shared.frames import (
     open_frame,
 )
 from batchwire._shared.wire import SERVICE
-from batchwire._transport.channels import Endpoint
+from batchwire._transport.channels import CONNECT_S, CancelWith, Endpoint
 from batchwire._transport.direct import DIAL_S, Place, WrongReplica, first_to_answer, places
 from batchwire._transport.forks import keep_from_children
 from batchwire._transport.watch import LOOK_S, SILENCE_S, Watch
@@ -37,9 +36,6 @@ _ENDED = "it closed the stream"
 DAMAGED_PIECE = "a piece arrived damaged"
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _TIMEVAL = struct.Struct("ll")
-
-CancelWith = Callable[[Callable[[], Any]], None]
-"""Is told, before each wait on the server, how another thread can end it."""
 
 
 class Link(ABC):
@@ -84,11 +80,7 @@ def open_link(
     with endpoint.channel(watch) as channel:
         offer = pb.AttachResponse()
         if shared_memory or direct:
-            attach: Any = channel.unary_unary(
-                f"/{SERVICE}/Attach", response_deserializer=pb.AttachResponse.FromString
-            )
-            request = pb.AttachRequest(direct=direct).SerializeToString()
-            call = attach.future(request, timeout=SILENCE_S, metadata=endpoint.metadata())
+            call = endpoint.start_unary(channel, "Attach", pb.AttachRequest(direct=direct), SILENCE_S)
             cancel_with(call.cancel)
             offer = call.result()
         if shared_memory:

@@ -50,7 +50,7 @@ class Replicas:
         """Where the last move led, among which replicas, and when."""
 
     def choose(self) -> Endpoint:
-        known = self.look()
+        known = self.resolve()
         with self._lock:
             healthy = self._healthy()
             if self._moved_to:
@@ -63,8 +63,12 @@ class Replicas:
                 return known[first] if known[first] in healthy else healthy[turn % len(healthy)]
             return min(known, key=lambda endpoint: self._failed_at.get(endpoint, 0))
 
-    def look(self) -> list[Endpoint]:
-        self._known = known = self._resolve()
+    def resolve(self) -> list[Endpoint]:
+        """Afresh for each connection, since pods come and go."""
+        found, problems = Endpoint.resolve(self._server)
+        if not found and not self._known:
+            raise Unavailable(problems[-1])
+        self._known = known = found or self._known
         return known
 
     def move_to(self, endpoint: Endpoint) -> None:
@@ -90,13 +94,6 @@ class Replicas:
         now = time.monotonic()
         self._failed_at = {endpoint: at for endpoint, at in self._failed_at.items() if now - at < SHUN_S}
         return [endpoint for endpoint in self._known if endpoint not in self._failed_at]
-
-    def _resolve(self) -> list[Endpoint]:
-        """Afresh for each connection, since pods come and go."""
-        found, problems = Endpoint.resolve(self._server)
-        if not found and not self._known:
-            raise Unavailable(problems[-1])
-        return found or self._known
 
 
 def _is_fixed(address: str) -> bool:

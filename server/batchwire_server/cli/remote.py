@@ -1,24 +1,18 @@
 """Calling a server's replicas from a command, with the credentials that the environment gives a loader."""
 
-import contextlib
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import grpc
-
 from batchwire import Error, Server, Unavailable
 from batchwire._shared.addresses import DEFAULT_PORT
-from batchwire._shared.dialling import Contact
 from batchwire._shared.server import with_credentials
-from batchwire._shared.wire import SERVICE, raise_failure
+from batchwire._transport.channels import Endpoint, wait_for
 from batchwire.v1 import batchwire_pb2 as pb
 
 T = TypeVar("T")
 
-ANSWER_S = 5.0
 MOST_THREADS = 256
 DEFAULT = f"$BATCHWIRE_SERVER, else 127.0.0.1:{DEFAULT_PORT}"
 
@@ -28,62 +22,33 @@ def server_at(address: str | None) -> Server:
     return with_credentials(named or f"127.0.0.1:{DEFAULT_PORT}")
 
 
-def on_each_replica(server: Server, call: Callable[[Contact], T]) -> tuple[dict[str, T], Sequence[str]]:
+def on_each_replica(server: Server, call: Callable[[Endpoint], T]) -> tuple[dict[str, T], Sequence[str]]:
     """All at once. Gives the results by address, and what went wrong with the rest."""
-    contacts, unresolved = Contact.resolve(server)
+    endpoints, unresolved = Endpoint.resolve(server)
     results, problems = {}, list(unresolved)
     pool = ThreadPoolExecutor(MOST_THREADS)
     try:
-        for contact, future in [(contact, pool.submit(call, contact)) for contact in contacts]:
+        for endpoint, future in [(endpoint, pool.submit(call, endpoint)) for endpoint in endpoints]:
             try:
-                results[contact.target] = future.result()
+                results[endpoint.target] = future.result()
             except (Error, ValueError, OSError) as error:
-                problems.append(f"{contact.target}: {error}")
+                problems.append(f"{endpoint.target}: {error}")
     finally:
         pool.shutdown(wait=False)  # after Ctrl-C, the caller has yet to cancel the calls
     return results, problems
 
 
-def ask(contact: Contact, method: str, request: Any, response_type: Any) -> Any:
-    with _channel(contact, method) as channel:
-        call: Any = channel.unary_unary(
-            f"/{SERVICE}/{method}", response_deserializer=response_type.FromString
-        )
-        return call(request.SerializeToString(), timeout=ANSWER_S, metadata=contact.metadata())
-
-
 def follow(
-    contact: Contact,
+    endpoint: Endpoint,
     method: str,
     request: Any,
-    response_type: Any,
-    *,
+    field: str,
     show: Callable[[pb.Progress], None],
     timeout_s: float,
 ) -> Any:
-    """For a call that reports progress. Gives its last response."""
-    with _channel(contact, method) as channel:
-        call: Any = channel.unary_stream(
-            f"/{SERVICE}/{method}", response_deserializer=response_type.FromString
-        )
-        ticks, moved_at = 0, time.monotonic()
-        for response in call(request.SerializeToString(), metadata=contact.metadata()):
-            if response.HasField("failure"):
-                raise_failure(response.failure)
-            if not response.HasField("progress"):
-                return response
-            show(response.progress)
-            if response.progress.ticks != ticks:
-                ticks, moved_at = response.progress.ticks, time.monotonic()
-            elif time.monotonic() - moved_at > timeout_s:
-                raise Unavailable(f"it has made no progress for {timeout_s:g} s. Check its storage.")
-    raise Unavailable("it ended the call with no answer")
-
-
-@contextlib.contextmanager
-def _channel(contact: Contact, method: str) -> Iterator[grpc.Channel]:
-    with contact.connect(int(ANSWER_S * 1000)) as channel:
-        try:
-            yield channel
-        except grpc.RpcError as error:
-            raise contact.translate(error) from None
+    """Makes a call that reports progress, and returns this field of its answer."""
+    with endpoint.channel() as channel:
+        answer = wait_for(field, endpoint.start_streaming(channel, method, request), show, timeout_s)
+    if answer is None:
+        raise Unavailable("it ended the call with no answer")
+    return answer

@@ -9,10 +9,12 @@ from typing import Any
 
 from batchwire import Server, Unavailable
 from batchwire._shared.stages import ADVICE
+from batchwire._transport.channels import Endpoint
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.cli import remote
 from batchwire_server.cli.terminal import counted, printable, say, table, wrapped
 
+ANSWER_S = 5.0
 WATCH_S = 2.0
 DATASET_WIDTH = 40
 _CLEAR = "\x1b[H\x1b[2J"
@@ -45,10 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def survey(server: Server) -> dict[str, Any]:
     """The JSON object that docs/cli.md describes. Its keys are public."""
-    answers, problems = remote.on_each_replica(
-        server,
-        lambda contact: remote.ask(contact, "ListStreams", pb.ListStreamsRequest(), pb.ListStreamsResponse),
-    )
+    answers, problems = remote.on_each_replica(server, _list_streams)
     addresses = {answer.replica: address for address, answer in answers.items()}  # one may have several
     keys = [field.name for field in pb.StreamStatus.DESCRIPTOR.fields]
     streams = [
@@ -61,6 +60,11 @@ def survey(server: Server) -> dict[str, Any]:
         {"address": address, "streams": len(answers[address].streams)} for address in addresses.values()
     ]
     return {"streams": streams, "replicas": replicas, "problems": list(problems)}
+
+
+def _list_streams(endpoint: Endpoint) -> pb.ListStreamsResponse:
+    with endpoint.channel() as channel:
+        return endpoint.start_unary(channel, "ListStreams", pb.ListStreamsRequest(), ANSWER_S).result()
 
 
 def _lines(report: dict[str, Any]) -> list[str]:

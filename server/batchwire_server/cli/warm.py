@@ -4,8 +4,8 @@ import argparse
 import sys
 import time
 
-from batchwire._shared.dialling import Contact
-from batchwire._shared.wire import data_to_message
+from batchwire._shared.data_messages import data_to_message
+from batchwire._transport.channels import Endpoint
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.cli import remote
 from batchwire_server.cli.dataset_options import add_dataset_options, dataset_of
@@ -22,23 +22,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     request = pb.WarmRequest(data=data_to_message(dataset_of(arguments), str))
     server, began = remote.server_at(arguments.server), time.monotonic()
-    reports: dict[Contact, pb.Progress] = {}
+    reports: dict[Endpoint, pb.Progress] = {}
 
-    def warm(contact: Contact) -> tuple[pb.Warmed, float]:
+    def warm(endpoint: Endpoint) -> tuple[pb.Warmed, float]:
         def show(report: pb.Progress) -> None:
             """The bar follows the replica that is furthest behind."""
             progress.check()
-            reports[contact] = report
+            reports[endpoint] = report
             last = min(reports.copy().values(), key=lambda each: each.done / (each.total or float("inf")))
             progress.task, progress.done, progress.total = last.task, last.done, last.total
 
         try:
-            response = remote.follow(
-                contact, "Warm", request, pb.WarmResponse, show=show, timeout_s=server.timeout_s
-            )
+            warmed = remote.follow(endpoint, "Warm", request, "warmed", show, server.timeout_s)
         finally:
-            reports.pop(contact, None)
-        return response.warmed, time.monotonic() - began
+            reports.pop(endpoint, None)
+        return warmed, time.monotonic() - began
 
     with showing_progress() as progress:
         results, problems = remote.on_each_replica(server, warm)

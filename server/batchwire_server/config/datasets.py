@@ -9,7 +9,7 @@ from typing import Any
 from batchwire import Dataset, Pack, Raw, ops
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split
 from batchwire._shared.data.dataset import DEFAULT_MAX_BAD
-from batchwire._shared.wire import OP_CLASSES, refuse_files
+from batchwire._shared.data_messages import OP_CLASSES, refuse_files
 from batchwire_server.config.options import absolute
 from batchwire_server.config.tables import ConfigTable, at, suggest
 

@@ -110,9 +110,6 @@ class Config:
             if not isinstance(source, PythonSource):
                 yield from ((name, Access().spell(path)) for path in source)
 
-    def local_paths(self) -> Iterator[tuple[str, str]]:
-        return ((name, path) for name, path in self.paths() if not is_remote(path))
-
 
 def load(path: str | None, flags: Mapping[str, Any], named: Sequence[str]) -> Config:
     """`flags` has None for those not given, and `named` has the NAME=PATH arguments."""
@@ -268,8 +265,9 @@ def _check_together(config: Config) -> None:
         )
     if config.tls_client_ca and not config.tls_cert:
         raise ValueError("--tls-client-ca needs the server's own --tls-cert and --tls-key.")
-    for name, path in config.local_paths():
-        if config.cache_dir and Path(config.cache_dir).resolve().is_relative_to(os.path.realpath(path)):
+    cache_dir = config.cache_dir and Path(config.cache_dir).resolve()
+    for name, path in config.paths():
+        if cache_dir and not is_remote(path) and cache_dir.is_relative_to(os.path.realpath(path)):
             raise ValueError(
                 f"--cache-dir {config.cache_dir!r} is inside dataset {name!r}, and Batchwire never writes "
                 "to a dataset. Choose another folder."

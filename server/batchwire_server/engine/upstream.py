@@ -18,9 +18,10 @@ from batchwire import DataError, Dataset, Server
 from batchwire._shared.columns import Rows
 from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.data.dataset import datasets_of
+from batchwire._shared.data_messages import data_from_message
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.finishing import FinishOnTrainer, datasets_in
-from batchwire._shared.wire import columns_of, data_from_message, describe_columns
+from batchwire._shared.wire import columns_of, describe_columns
 from batchwire._transport.calls import OpenCall
 from batchwire._transport.feed import Feed
 from batchwire._transport.replicas import Replicas

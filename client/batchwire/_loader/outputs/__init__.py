@@ -6,8 +6,13 @@ An `Output` does what it can on the feed's thread, ahead of use, and the rest on
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from batchwire._shared.errors import DataError, Error
 
 if TYPE_CHECKING:
     from batchwire._loader.batch import Batch
@@ -36,3 +41,25 @@ def output_for(options: Options, ranks: tuple[int, int], short_rows: Callable[[]
         placer = Placer(options, ranks, short_rows)
         return Output(placer.send, placer.receive)
     return Output((lambda batch: batch.to_arrow()) if options.output == "arrow" else None)
+
+
+def import_framework(module: str, title: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(
+            f"{title.removeprefix('Py')} output needs {title}, which cannot be imported ({error}). "
+            f"Install the {module!r} package, or use numpy output."
+        ) from error
+
+
+def without_masks(arrays: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each name and value. A masked array gives two: its values, and its mask as `NAME_is_null`."""
+    for name, value in arrays.items():
+        if not isinstance(value, np.ma.MaskedArray):
+            yield name, value
+        elif (nulls := f"{name}_is_null") in arrays:
+            raise DataError(f"The nulls of column {name!r} need the name {nulls!r}. Rename that column.")
+        else:
+            yield name, value.data
+            yield nulls, np.ma.getmaskarray(value)

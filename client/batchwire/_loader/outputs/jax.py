@@ -10,24 +10,14 @@ import numpy as np
 
 from batchwire._loader.batch import Batch
 from batchwire._loader.options import Options
+from batchwire._loader.outputs import import_framework, without_masks
 from batchwire._loader.outputs.pytree import refuse_narrowing
 from batchwire._shared.columns import Kind, jagged_names
-from batchwire._shared.errors import DataError, Error
+from batchwire._shared.errors import DataError
 
 _FILL_OR_DROP = (
     'Pass pad_last=True to fill it, and weigh the loss by batch["_valid"]; or drop_last=True to leave it out.'
 )
-
-
-def import_jax() -> Any:
-    try:
-        import jax
-    except ImportError as error:
-        raise Error(
-            f"JAX output needs JAX, which cannot be imported ({error}). "
-            "Install the 'jax' package, or use numpy output."
-        ) from error
-    return jax
 
 
 class Placer:
@@ -36,7 +26,7 @@ class Placer:
     def __init__(
         self, options: Options, ranks: tuple[int, int], short_rows: Callable[[], int | None]
     ) -> None:
-        self._jax = jax = import_jax()
+        self._jax = jax = import_framework("jax", "JAX")
         self._options, self._world_size, self._short_rows = options, ranks[1], short_rows
         self._x64 = bool(jax.config.jax_enable_x64)
         self._target = self._resolve(
@@ -86,7 +76,7 @@ class Placer:
             )
 
     def _place(self, batch: Batch) -> dict[str, Any]:
-        arrays = self._arrays(batch)
+        arrays = {name: self._fitted(name, value) for name, value in without_masks(batch._marked())}
         if not self._sharded:
             placed = self._jax.device_put(arrays, self._target)
             return {name: placed[name] for name in arrays}  # JAX sorts a dict's keys
@@ -103,20 +93,6 @@ class Placer:
             name: self._replicate(array) if name in whole else self._shard(name, array, batch.num_rows)
             for name, array in arrays.items()
         }
-
-    def _arrays(self, batch: Batch) -> dict[str, np.ndarray]:
-        arrays, given = {}, batch._marked()
-        for name, value in given.items():
-            if isinstance(value, np.ma.MaskedArray):
-                nulls = f"{name}_is_null"
-                if nulls in given:
-                    raise DataError(
-                        f"The nulls of column {name!r} need the name {nulls!r}. Rename that column."
-                    )
-                arrays[name], arrays[nulls] = self._fitted(name, value.data), np.ma.getmaskarray(value)
-            else:
-                arrays[name] = self._fitted(name, value)
-        return arrays
 
     def _fitted(self, name: str, value: Any) -> np.ndarray:
         """In a dtype that JAX has, and with values that it will keep."""

@@ -6,18 +6,21 @@ import ctypes
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchwire._shared.errors import DataError, Error
+from batchwire._loader.outputs import import_framework, without_masks
+from batchwire._shared.errors import DataError
 
 if TYPE_CHECKING:
     import torch
 
 Move = Callable[["torch.Tensor"], "torch.Tensor"]
 
+import_torch = partial(import_framework, "torch", "PyTorch")
 _LEFT_ALONE = {str, bytes, type(None)}
 _TORCH_TYPES = {np.dtype(letter).type for letter in "?bBhHiIlLefdFD"}
 
@@ -29,17 +32,6 @@ def to_torch(arrays: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
     """
     target = resolve_device(device)
     return to_tensors(arrays, None if target is None else lambda tensor: tensor.to(target))
-
-
-def import_torch() -> Any:
-    try:
-        import torch
-    except ImportError as error:
-        raise Error(
-            f"Torch output needs PyTorch, which cannot be imported ({error}). "
-            "Install the 'torch' package, or use numpy output."
-        ) from error
-    return torch
 
 
 def resolve_device(device: Any) -> torch.device | None:
@@ -59,17 +51,10 @@ def resolve_device(device: Any) -> torch.device | None:
 def to_tensors(arrays: Mapping[str, Any], move: Move | None) -> dict[str, Any]:
     """`move` is applied to every tensor, at any depth."""
     import_torch()
-    tensors = {}
-    for name, value in arrays.items():
-        if isinstance(value, np.ma.MaskedArray):
-            nulls = f"{name}_is_null"
-            if nulls in arrays:
-                raise DataError(f"The nulls of column {name!r} need the name {nulls!r}. Rename that column.")
-            tensors[name] = _convert(name, value.data, move)
-            tensors[nulls] = _convert(name, np.ma.getmaskarray(value), move)
-        else:
-            tensors[name] = _convert(name, np.array(value) if isinstance(value, np.generic) else value, move)
-    return tensors
+    return {
+        name: _convert(name, np.array(value) if isinstance(value, np.generic) else value, move)
+        for name, value in without_masks(arrays)
+    }
 
 
 def _convert(name: str, value: Any, move: Move | None) -> Any:

@@ -10,8 +10,9 @@ import numpy as np
 
 from batchwire import Batch, DataError, Dataset, Denied, Error, Loader, Server, Unavailable
 from batchwire._shared.columns import VALID, jagged_names
-from batchwire._shared.dialling import Contact
-from batchwire._shared.wire import columns_of, data_to_message
+from batchwire._shared.data_messages import data_to_message
+from batchwire._shared.wire import columns_of
+from batchwire._transport.channels import Endpoint
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.progress import Progress
 from batchwire_server.cli import remote
@@ -61,16 +62,13 @@ def _plan(dataset: Dataset, server: Server, progress: Progress) -> pb.Plan:
     def show(report: pb.Progress) -> None:
         progress.task, progress.done, progress.total = report.task, report.done, report.total
 
-    contacts, unresolved = Contact.resolve(server)
+    endpoints, unresolved = Endpoint.resolve(server)
     request, failures = pb.OpenRequest(data=data_to_message(dataset, str)), list(unresolved)
-    for contact in contacts:
+    for endpoint in endpoints:
         try:
-            response = remote.follow(
-                contact, "Open", request, pb.OpenResponse, show=show, timeout_s=server.timeout_s
-            )
-            return response.plan
+            return remote.follow(endpoint, "Open", request, "plan", show, server.timeout_s)
         except (Unavailable, OSError) as error:
-            failures.append(f"{contact.target}: {error}")
+            failures.append(f"{endpoint.target}: {error}")
     raise Unavailable("\n".join(failures))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 
 from batchwire import DataError, NotFound
-from batchwire._shared.wire import data_from_message
+from batchwire._shared.data_messages import data_from_message
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.lru import LRU

@@ -1,8 +1,8 @@
 """What a Read asks for, checked and put in the order's terms."""
 
+from batchwire._shared.data_messages import rules_from
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.version import require_protocol
-from batchwire._shared.wire import rules_from
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.order import ORDERS, Batching, Order, SpanSteps

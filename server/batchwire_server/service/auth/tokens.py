@@ -10,7 +10,7 @@ import grpc
 
 from batchwire import Denied
 from batchwire._shared.addresses import is_unix
-from batchwire._shared.dialling import OTHER_USER
+from batchwire._shared.errors import OTHER_USER
 from batchwire_server.base import counters
 from batchwire_server.config.loading import Config
 from batchwire_server.config.tables import decode

@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from batchwire import Error
+from batchwire._shared.data_messages import data_to_message
 from batchwire._shared.errors import InvalidRequest, checking_request
 from batchwire._shared.spec import ReadSpec
-from batchwire._shared.wire import columns_of, data_to_message, open_request
+from batchwire._shared.wire import columns_of, open_request
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire.v1 import flight_pb2 as flight
 from batchwire_server.base import limits
@@ -87,41 +88,38 @@ class _Flight:
         return batching.rows_in(batching.steps(rows), rows)
 
 
-class Describer:
-    """The Flight service owns one. It opens datasets as a loader would, and starts no stream."""
+async def list_flights(calls: Calls, request: bytes, context: RpcContext, caller: Caller) -> None:
+    deadline, turns = asyncio.get_running_loop().time() + LISTING_S, asyncio.Semaphore(LISTED_AT_ONCE)
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
+    async def info(name: str) -> bytes:
+        descriptor = flight.FlightDescriptor(type=_PATH, path=[name.encode()])
+        with contextlib.suppress(Error, InvalidRequest, TimeoutError):  # GetFlightInfo will say why
+            async with asyncio.timeout_at(deadline), turns:
+                return (await _open(calls, descriptor, caller)).info(descriptor)
+        return _info(descriptor, pa.schema([]), [], -1)
 
-    async def list_flights(self, request: bytes, context: RpcContext, caller: Caller) -> None:
-        deadline, turns = asyncio.get_running_loop().time() + LISTING_S, asyncio.Semaphore(LISTED_AT_ONCE)
+    for message in await asyncio.gather(*map(info, calls.engine.catalog.names(caller.grant))):
+        await write(context, message)
 
-        async def info(name: str) -> bytes:
-            descriptor = flight.FlightDescriptor(type=_PATH, path=[name.encode()])
-            with contextlib.suppress(Error, InvalidRequest, TimeoutError):  # GetFlightInfo will say why
-                async with asyncio.timeout_at(deadline), turns:
-                    return (await self._open(descriptor, caller)).info(descriptor)
-            return _info(descriptor, pa.schema([]), [], -1)
 
-        for message in await asyncio.gather(*map(info, self._calls.engine.catalog.names(caller.grant))):
-            await write(context, message)
+async def get_flight_info(calls: Calls, request: bytes, context: RpcContext, caller: Caller) -> bytes:
+    descriptor = flight.FlightDescriptor.FromString(request)
+    return await asyncio.to_thread((await _open(calls, descriptor, caller)).info, descriptor)
 
-    async def flight_info(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
-        descriptor = flight.FlightDescriptor.FromString(request)
-        return await asyncio.to_thread((await self._open(descriptor, caller)).info, descriptor)
 
-    async def schema(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
-        if (schema := (await self._open(flight.FlightDescriptor.FromString(request), caller)).schema) is None:
-            raise InvalidRequest("An iterable source has no schema until it is read. DoGet sends it first.")
-        return flight.SchemaResult(schema=schema.serialize().to_pybytes()).SerializeToString()
+async def get_schema(calls: Calls, request: bytes, context: RpcContext, caller: Caller) -> bytes:
+    if (schema := (await _open(calls, flight.FlightDescriptor.FromString(request), caller)).schema) is None:
+        raise InvalidRequest("An iterable source has no schema until it is read. DoGet sends it first.")
+    return flight.SchemaResult(schema=schema.serialize().to_pybytes()).SerializeToString()
 
-    async def _open(self, descriptor: flight.FlightDescriptor, caller: Caller) -> _Flight:
-        keys, ticket, by_name = await asyncio.to_thread(_parse, descriptor)
-        _, plan = await open_ticket(self._calls, ticket, caller)
-        if by_name:
-            keys["batch_size"] = _batch_size(plan)
-            ticket = replace(ticket, spec=replace(ticket.spec, batch_size=keys["batch_size"]))
-        return _Flight(keys, ticket, plan)
+
+async def _open(calls: Calls, descriptor: flight.FlightDescriptor, caller: Caller) -> _Flight:
+    keys, ticket, by_name = await asyncio.to_thread(_parse, descriptor)
+    _, plan = await open_ticket(calls, ticket, caller)
+    if by_name:
+        keys["batch_size"] = _batch_size(plan)
+        ticket = replace(ticket, spec=replace(ticket.spec, batch_size=keys["batch_size"]))
+    return _Flight(keys, ticket, plan)
 
 
 def _info(descriptor: flight.FlightDescriptor, schema: pa.Schema, tickets: list[bytes], rows: int) -> bytes:

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import grpc
@@ -18,7 +18,13 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire.v1 import flight_pb2 as flight
 from batchwire_server.base import limits
 from batchwire_server.service.auth.callers import Authority, Caller
-from batchwire_server.service.flight.describing import Describer, metadata_of, open_ticket
+from batchwire_server.service.flight.describing import (
+    get_flight_info,
+    get_schema,
+    list_flights,
+    metadata_of,
+    open_ticket,
+)
 from batchwire_server.service.flight.encoding import FlightEncoder
 from batchwire_server.service.flight.tallies import Tallies, count_chunk
 from batchwire_server.service.flight.tickets import Ticket, parse_ticket
@@ -39,16 +45,15 @@ class FlightService:
         self._calls, self._authority, self._tallies = calls, authority, Tallies()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        guard, describer = functools.partial(guarded, self._authority), Describer(self._calls)
-        return grpc.method_handlers_generic_handler(
-            SERVICE,
-            {
-                "DoGet": grpc.unary_stream_rpc_method_handler(guard(self._do_get)),
-                "ListFlights": grpc.unary_stream_rpc_method_handler(guard(describer.list_flights)),
-                "GetFlightInfo": grpc.unary_unary_rpc_method_handler(guard(describer.flight_info)),
-                "GetSchema": grpc.unary_unary_rpc_method_handler(guard(describer.schema)),
-            },
-        )
+        calls, guard = self._calls, partial(guarded, self._authority)
+        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        methods = {
+            "DoGet": streaming(guard(self._do_get)),
+            "ListFlights": streaming(guard(partial(list_flights, calls))),
+            "GetFlightInfo": unary(guard(partial(get_flight_info, calls))),
+            "GetSchema": unary(guard(partial(get_schema, calls))),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _do_get(self, request: bytes, context: RpcContext, caller: Caller) -> None:
         ticket = await self._off_the_loop(
@@ -88,7 +93,7 @@ class FlightService:
                 if segment:
                     if tally:
                         count_chunk(tally, chunk, segment.array, spec.batches_per_step)
-                    encode = functools.partial(encoder.batches, chunk, segment.array[: chunk.body_bytes])
+                    encode = partial(encoder.batches, chunk, segment.array[: chunk.body_bytes])
                     messages = await self._off_the_loop(stream, encode)
                     stream.update(pb.ReadRequest(credits=1, released=[segment.number]))
                     began = time.perf_counter()

@@ -3,6 +3,7 @@
 A server looks only for what is missing, which is quick. `serve --check` opens everything.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -16,12 +17,15 @@ from batchwire import Error
 from batchwire._shared.children import start_child
 from batchwire._shared.errors import InvalidRequest
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.base import machine
 from batchwire_server.base.progress import Cancelled, Progress
+from batchwire_server.base.sizes import format_size
 from batchwire_server.config.loading import Config
 from batchwire_server.engine.engine import Engine
 from batchwire_server.python import Code
 from batchwire_server.storage import Access, Storage, is_remote
 
+CHECKING_S = 5.0
 IMPORT_S = 120.0
 LOOKS = 20
 """A listing is left off after this many folders or pages. Its source exists, and may be very large."""
@@ -33,6 +37,31 @@ class _Glance(Progress):
     def check(self) -> None:
         if self.ticks > LOOKS:
             raise Cancelled
+
+
+def warn_of_mistakes(config: Config) -> None:
+    if not (config.datasets or config.allow or config.tokens):
+        log.warning("Nothing can be opened. Name a dataset with NAME=PATH, or add --allow PREFIX.")
+    if config.allow and config.tokens and not config.token_file:
+        log.warning("No token gets the --allow prefixes. Put `allow` in its [tokens.NAME] table.")
+    if config.memory and config.memory >= (available := machine.memory_bytes()):
+        log.warning(
+            "--memory leaves nothing of the %s that this process may use, so it may be killed. Lower it.",
+            format_size(available),
+        )
+
+
+async def report_what_is_missing(config: Config) -> None:
+    """The other datasets are served all the same. A slow import or disk holds the start up only briefly."""
+
+    def report() -> None:
+        warn_of_sources(config.paths())
+        for problem in import_problems(config.code):
+            log.error("%s", problem)
+
+    thread = threading.Thread(target=report, name="checking", daemon=True)
+    thread.start()
+    await asyncio.to_thread(thread.join, CHECKING_S)
 
 
 def warn_of_sources(paths: Iterable[tuple[str, str]]) -> None:

@@ -40,27 +40,14 @@ COUNTERS = {
     "reload_failures": "Changed config, token or TLS files that could not be used.",
     "moves": "Running streams that moved to this replica, to even out the load.",
 }
+FAILURES = ("invalid", "ranks", "not_found", "data", "unavailable", "internal")
 LABELLED = {
-    "stage_seconds": (
-        "Time spent on batches, summed over threads.",
-        "stage",
-        {stage: f"{stage}_seconds" for stage in ("storage", "decode", "ops", "network")},
-    ),
-    "refusals": (
-        "Calls that were refused.",
-        "reason",
-        {reason: f"failed_{reason}" for reason in REFUSALS},
-    ),
-    "failures": (
-        "Calls that ended in any other error.",
-        "reason",
-        {
-            reason: f"failed_{reason}"
-            for reason in ("invalid", "ranks", "not_found", "data", "unavailable", "internal")
-        },
-    ),
+    "stage_seconds": ("Time spent on batches, summed over threads.", "stage", STAGES, "{}_seconds"),
+    "refusals": ("Calls that were refused.", "reason", REFUSALS, "failed_{}"),
+    "failures": ("Calls that ended in any other error.", "reason", FAILURES, "failed_{}"),
 }
-"""Each one's help and label, and the running total behind each value of that label."""
+"""Each counter's help, its label, that label's values, and the name of the running total for a value."""
+
 BY_DATASET = {
     "dataset_rows": "Rows sent, fillers included.",
     "dataset_bytes": "Bytes of batches sent.",
@@ -127,10 +114,10 @@ class Collector:
 
         for name, help in COUNTERS.items():
             yield CounterMetricFamily(f"batchwire_{name}", help, total(name))
-        for name, (help, label, sources) in LABELLED.items():
+        for name, (help, label, values, source) in LABELLED.items():
             family = CounterMetricFamily(f"batchwire_{name}", help, labels=[label])
-            for value, source in sources.items():
-                family.add_metric([value], total(source))
+            for value in values:
+                family.add_metric([value], total(source.format(value)))
             yield family
         for name, (help, _) in GAUGES.items():
             yield GaugeMetricFamily(f"batchwire_{name}", help, total(name))

@@ -5,10 +5,10 @@ import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from batchwire import Error
-from batchwire._shared.wire import data_to_message
+from batchwire._shared.data_messages import data_to_message
 from batchwire_server.base import counters, limits
 from batchwire_server.config.loading import Config, load
 from batchwire_server.config.options import OPTIONS
@@ -87,15 +87,9 @@ class Reloader:
     The first process has one. It works on a thread of its own, and passes each good config to the others.
     """
 
-    def __init__(
-        self,
-        definitions: Definitions,
-        calls: Calls,
-        started_with: Config,
-        warn_of_mistakes: Callable[[Config], None],
-    ) -> None:
+    def __init__(self, definitions: Definitions, calls: Calls, started_with: Config) -> None:
         self._definitions, self._calls, self._started_with = definitions, calls, started_with
-        self._warn_of_mistakes, self._loop = warn_of_mistakes, asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         self._awaited: rotation.Watched | None = None
         """The token files of a config that was refused. In Kubernetes they may well arrive after it."""
 
@@ -144,7 +138,7 @@ class Reloader:
         fixed = (key for key in OPTIONS if key not in RELOADED_KEYS)
         if ignored := [key for key in fixed if getattr(config, key) != getattr(self._started_with, key)]:
             log.warning("The config has a new value for %s, which needs a restart.", ", ".join(ignored))
-        self._warn_of_mistakes(config)
+        checking.warn_of_mistakes(config)
         checking.warn_of_sources([(name, path) for name, path in config.paths() if name in changed])
 
     def _check(self, old: Config, config: Config) -> None:

@@ -92,21 +92,22 @@ async def started(config: Config, roster: Roster, stop: asyncio.Event) -> AsyncI
         await ending
 
 
-def join(pipe: Connection, roster: Roster, reload: Callable[[Config], None]) -> Line:
-    """In a sibling: answer the first process for as long as that lives. Then shut down."""
+def join(
+    pipe: Connection,
+    roster: Roster,
+    reload: Callable[[Config], None],
+    serving: threading.Event,
+    read: Callable[[], Figures],
+) -> None:
+    """In a secondary: answers the primary, sends it metrics once `serving`, and shuts down when it ends."""
     methods = {**roster.methods, "reload": lambda config: asyncio.to_thread(reload, config)}
-    roster.first = Line(pipe, methods, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    return roster.first
-
-
-def report(first: Line, serving: threading.Event, read: Callable[[], Figures]) -> None:
-    """In a sibling: once `serving`, keep sending metrics."""
+    primary = roster.first = Line(pipe, methods, lambda: os.kill(os.getpid(), signal.SIGTERM))
 
     def send() -> None:
         serving.wait()
         with contextlib.suppress(Unavailable):
             while True:
-                first.call("report", read()).result()
+                primary.call("report", read()).result()
                 time.sleep(REPORT_S)
 
     threading.Thread(target=send, name="report", daemon=True).start()

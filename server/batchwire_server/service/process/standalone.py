@@ -14,7 +14,6 @@ import grpc
 from grpc_health.v1 import health_pb2_grpc
 
 from batchwire._shared.addresses import split_address
-from batchwire_server.base import machine
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.sizes import format_size
 from batchwire_server.config.loading import Config
@@ -28,8 +27,6 @@ from batchwire_server.service.process import checking, metrics, server, siblings
 from batchwire_server.service.process.listening import bind_tcp, is_private, listening, reserved
 from batchwire_server.service.process.reloading import Definitions, Reloader
 from batchwire_server.service.rpc.direct import DirectPort
-
-CHECKING_S = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +45,14 @@ def run(
 
     @contextlib.asynccontextmanager
     async def as_first(parts: server.ServerParts) -> AsyncIterator[None]:
-        _warn_of_mistakes(given)
+        checking.warn_of_mistakes(given)
         async with contextlib.AsyncExitStack() as stack:
             if config.health_listen:
                 address = await stack.enter_async_context(_health_port(parts, config.health_listen))
                 lines.append(f"health on {address}")
             others = await stack.enter_async_context(siblings.started(config, parts.calls.roster, parts.stop))
-            await _report_what_is_missing(given)
-            Reloader(definitions, parts.calls, given, _warn_of_mistakes).start(hangup, watch=watch)
+            await checking.report_what_is_missing(given)
+            Reloader(definitions, parts.calls, given).start(hangup, watch=watch)
             if config.metrics_listen:
                 collector = metrics.Collector(
                     parts.calls, definitions.tokens, lambda: [other.reading for other in others]
@@ -95,8 +92,7 @@ def run_sibling(config: Config, pipe: Connection) -> None:
     serving, definitions = threading.Event(), Definitions(config)
 
     def as_sibling(parts: server.ServerParts) -> contextlib.nullcontext[None]:
-        first = siblings.join(pipe, parts.calls.roster, definitions.adopt)
-        siblings.report(first, serving, lambda: metrics.read(parts.calls))
+        siblings.join(pipe, parts.calls.roster, definitions.adopt, serving, lambda: metrics.read(parts.calls))
         return contextlib.nullcontext()
 
     direct = DirectPort(*split_address(config.direct_listen)) if config.direct_listen else None
@@ -108,7 +104,7 @@ def check(config: Config, progress: Progress) -> Iterator[tuple[bool, str]]:
     _check_exposure(config)
     definitions = Definitions(config)
     _certificates(config)
-    _warn_of_mistakes(config)
+    checking.warn_of_mistakes(config)
     resources = dataclasses.replace(_resources(config), cache_dir=None)
     with contextlib.closing(Engine(definitions.catalog, resources)) as engine:
         yield from checking.open_everything(config, engine, progress)
@@ -180,31 +176,6 @@ def _check_exposure(config: Config) -> None:
             )
     if exposed and not (config.token_files or config.tls_client_ca):
         log.warning("Anyone who can reach %r can read the data.", config.listen)
-
-
-def _warn_of_mistakes(config: Config) -> None:
-    if not (config.datasets or config.allow or config.tokens):
-        log.warning("Nothing can be opened. Name a dataset with NAME=PATH, or add --allow PREFIX.")
-    if config.allow and config.tokens and not config.token_file:
-        log.warning("No token gets the --allow prefixes. Put `allow` in its [tokens.NAME] table.")
-    if config.memory and config.memory >= (available := machine.memory_bytes()):
-        log.warning(
-            "--memory leaves nothing of the %s that this process may use, so it may be killed. Lower it.",
-            format_size(available),
-        )
-
-
-async def _report_what_is_missing(config: Config) -> None:
-    """The other datasets are served all the same. A slow import or disk holds the start up only briefly."""
-
-    def report() -> None:
-        checking.warn_of_sources(config.paths())
-        for problem in checking.import_problems(config.code):
-            log.error("%s", problem)
-
-    thread = threading.Thread(target=report, name="checking", daemon=True)
-    thread.start()
-    await asyncio.to_thread(thread.join, CHECKING_S)
 
 
 @contextlib.asynccontextmanager

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from batchwire import Unavailable
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.frames import encode_response
-from batchwire._shared.wire import HEARTBEAT_S, PIECE_BYTES
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
@@ -29,7 +28,7 @@ from batchwire_server.service.replica.ledger import Place
 from batchwire_server.service.replica.roster import Roster
 from batchwire_server.storage.stores import top_folder
 
-HEARTBEAT = object()
+HEARTBEAT, HEARTBEAT_S = object(), 0.5
 MOVER_BYTES = 32
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ class Link(ABC):
     """The server's end of one Read's connection. One task sends on it, while another receives."""
 
     transport: str
-    piece_bytes = PIECE_BYTES
+    piece_bytes = 2 * limits.MIB
 
     @abstractmethod
     async def receive(self) -> pb.ReadRequest | None:

@@ -105,7 +105,7 @@ class Direct(SocketReads):
     """Serves this process's Reads on the direct port, if there is one."""
 
     def __init__(self, calls: Calls, port: DirectPort | None) -> None:
-        super().__init__(calls)
+        super().__init__(calls, DirectLink)
         self._port, self._process = port, secrets.token_bytes(_PROCESS_BYTES)
         self._passing: socket.socket | None = None
         """Under `--processes`, the first process sends connections from this, and the others receive."""
@@ -134,9 +134,6 @@ class Direct(SocketReads):
             asyncio.get_running_loop().remove_reader(self._passing)
             self._passing.close()
         await super().stop()
-
-    def _link(self, sock: socket.socket) -> SocketLink:
-        return DirectLink(sock)
 
     def _name_of(self, process: bytes) -> str:
         assert self._port

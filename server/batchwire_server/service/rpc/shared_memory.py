@@ -41,7 +41,7 @@ class SharedMemory(SocketReads):
     """Listens for loaders on this host, and serves their Reads on the event loop."""
 
     def __init__(self, calls: Calls) -> None:
-        super().__init__(calls)
+        super().__init__(calls, SharedMemoryLink)
         self._name: str | None = None
 
     def start(self) -> None:
@@ -57,6 +57,3 @@ class SharedMemory(SocketReads):
             return pb.AttachResponse()
         key, proof = self._new_key(caller)
         return pb.AttachResponse(socket=self._name, key=key, proof=proof)
-
-    def _link(self, sock: socket.socket) -> SocketLink:
-        return SharedMemoryLink(sock)

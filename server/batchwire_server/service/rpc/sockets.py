@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import secrets
 import socket
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Coroutine
 from typing import Any
 
@@ -67,11 +67,11 @@ class SocketLink(Link):
         return found
 
 
-class SocketReads(ABC):
+class SocketReads:
     """The keys given out for one listener, and the Reads that they began. Only the event loop calls it."""
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
+    def __init__(self, calls: Calls, link_type: type[SocketLink]) -> None:
+        self._calls, self._link_type = calls, link_type
         self._offers: dict[bytes, tuple[Caller, bytes]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -80,10 +80,7 @@ class SocketReads(ABC):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    @abstractmethod
-    def _link(self, sock: socket.socket) -> SocketLink: ...
-
-    def _pass_on(self, sock: socket.socket, key: bytes) -> None:  # noqa: B027 (it may be left as it is)
+    def _pass_on(self, sock: socket.socket, key: bytes) -> None:
         """Called for a key that is not known here, before the connection is closed."""
 
     def _new_key(self, caller: Caller, prefix: bytes = b"") -> tuple[bytes, bytes]:
@@ -120,7 +117,7 @@ class SocketReads(ABC):
                 self._pass_on(sock, key)
                 return
             caller, proof = offer
-            with contextlib.closing(self._link(sock)) as link:
+            with contextlib.closing(self._link_type(sock)) as link:
                 await loop.sock_sendall(sock, proof)
                 if failure := await self._read(link, caller):
                     await link.fail(failure)
