@@ -150,7 +150,7 @@ class Batch(Mapping[str, np.ndarray]):
         return to_torch(self._marked(), device)
 
     def _marked(self) -> dict[str, np.ndarray]:
-        """Its arrays, for a form that has no `valid` attribute."""
+        """Its arrays, with `_valid` if there may be fillers. It is for outputs with no `valid` attribute."""
         return {**self, VALID.name: self.valid} if self._form.marks_fillers else dict(self)
 
     def _shaped(self, array: np.ndarray) -> Any:
@@ -177,7 +177,7 @@ class Batch(Mapping[str, np.ndarray]):
 
 
 def copy_of(values: Any) -> Any:
-    """The same values, sharing no memory with their neighbours."""
+    """A copy that shares no memory with the rest of its chunk."""
     if isinstance(values, np.ndarray):
         return values.copy()
     import pyarrow as pa

@@ -26,7 +26,7 @@ from batchwire._loader.saving.state import (
 )
 from batchwire._loader.stats import Stats
 from batchwire._shared import checks as check
-from batchwire._shared.bad_rows import BadRowTally
+from batchwire._shared.bad_rows import BadRowCounter
 from batchwire._shared.data.dataset import source_names
 from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import Position
@@ -56,7 +56,7 @@ class Driver:
         self.options, self.cursor, self.cwd = options, cursor, cwd
         self._loaded = loaded
         """The latest state loaded. Its shuffle sizes outlast its epoch, so each new session needs it."""
-        self.stats, self.bad_rows = Stats(), BadRowTally()
+        self.stats, self.bad_rows = Stats(), BadRowCounter()
         self.sampler = None if options.batch_sampler is None else UserSampler(options, sampler_epoch)
         self.session: Session | None = None
         self._served_pid = 0

@@ -1,4 +1,4 @@
-"""What a loader can say of its data and its run without moving."""
+"""The loader's methods that do not move its position: `schema`, `take`, `locate` and `repr`."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def source_counts(driver: Driver) -> dict[str, dict[str, Any]]:
 
 
 def describe(driver: Driver) -> str:
-    """It opens nothing, and shows no credentials."""
+    """The loader's repr. It opens nothing, and shows no credentials."""
     options, position, session = driver.options, driver.cursor.position, driver.session
     shown: dict[str, object] = {"batch_size": options.batch_size}
     if options.batch_sampler is not None:

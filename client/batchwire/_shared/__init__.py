@@ -1,7 +1,10 @@
-"""The client's lowest layer, and the only private package of it that the server imports.
+"""The client's lowest layer, which the server imports too. It imports pyarrow only where it must.
 
-`data`, `spec` and `position` describe what to read, `wire` turns that into messages, `frames` turns
-messages into checked bytes, and `errors` cross the wire in the other direction. `columns` holds the one
-conversion between Arrow and numpy. Nothing here imports `_loader` or `_transport`, and pyarrow is imported
-only where a column needs it.
+`data`, `spec`, `batching` and `position` describe what to read, and `server` and `addresses` from where.
+`data_messages` and `wire` turn that into messages, `frames` turns messages into checked bytes, and `version`
+and `errors` cross the wire with them. `columns` holds the one conversion between Arrow and numpy.
+
+`user_code`, `finishing`, `children` and `memfd` are for running users' Python in other processes. `ranks`
+detects the job's ranks, `bad_rows` enforces `max_bad`, `stages` and `progress_bar` report on the work, and
+`checks` validates arguments.
 """

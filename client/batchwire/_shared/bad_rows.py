@@ -27,14 +27,14 @@ def bad_rows_by_step(chunk: pb.Chunk, batches_per_step: int) -> dict[int, list[p
 
 @dataclass
 class _BadRows:
-    """Those of one dataset."""
+    """The bad rows of one dataset."""
 
     count: int = 0
     rows: set[int] = field(default_factory=set)
     """Their row numbers, until there are enough to judge by."""
     counts: Counter[int] = field(default_factory=Counter)
     examples: dict[int, str] = field(default_factory=dict)
-    """Both are by the kind of cause."""
+    """`counts` and `examples` are keyed by the kind of cause."""
 
     def add(self, group: pb.BadRows) -> None:
         self.count += group.count
@@ -51,7 +51,7 @@ class _BadRows:
         return enough and self.count / read > max_bad
 
 
-class BadRowTally:
+class BadRowCounter:
     """One rank's count of the rows that it has read, for each dataset. One thread at a time may use it."""
 
     def __init__(self) -> None:

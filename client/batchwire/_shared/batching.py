@@ -1,8 +1,6 @@
-"""How an epoch's rows are cut into batches and steps. The client counts steps by it, and the server fills
-them.
+"""How an epoch's rows are cut into batches and steps. The client and the server both count by it.
 
-Every count here is of all the ranks together. `left` is the number of rows from a position to its epoch's
-end.
+Every count here is of all the ranks together. `left` is the rows from a position to its epoch's end.
 """
 
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ def steps_in(total: int, each: int, *, drop_last: bool) -> int:
 
 @dataclass(frozen=True)
 class Batching:
-    """It stays the same for a whole stream."""
+    """The sizes of one stream's batches and steps, and what becomes of the last step."""
 
     batch_size: int
     batches_per_step: int = 1
@@ -28,7 +26,7 @@ class Batching:
 
     @property
     def step_rows(self) -> int:
-        """On one rank."""
+        """The rows in a whole step on one rank."""
         return self.batch_size * self.batches_per_step
 
     @property

@@ -1,4 +1,4 @@
-"""Starting a Python process of our own: the embedded server, a sibling server or a worker."""
+"""Starts a Python process of our own: the embedded server, a secondary server process or a worker."""
 
 import os
 import subprocess

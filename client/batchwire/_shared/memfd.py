@@ -7,7 +7,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2  # Linux's values
 
 
 def new_memfd(label: str) -> int:
-    """Its descriptor. Raises `AttributeError` on a system that has no memfds, such as macOS.
+    """Returns a new memfd's descriptor. Raises `AttributeError` on a system with none, such as macOS.
 
     conda's Pythons are built for an old glibc and lack `os.memfd_create`, so there the C library is called.
     """

@@ -46,11 +46,11 @@ class SourcePosition(NamedTuple):
     block_rows: int
     window_rows: int
     kept_lanes: int = 0
-    """This and the next two are those of the pass that was under way, if one was."""
+    """The `kept_` fields describe the pass that was under way at the remix, if one was."""
     kept_block_rows: int = 0
     kept_window_rows: int = 0
     rules: int = Rules.V1
-    """This and the next have the defaults of what was saved before they were recorded."""
+    """The defaults of `rules` and `contents` suit states that did not record them."""
     contents: str = ""
 
 
@@ -82,8 +82,11 @@ class Position:
     remix: Remix | None = None
     """For a named mix, once its lanes are fixed."""
     first_draw: int | None = None
-    """For a mix whose lanes are fixed, the number of the draw at position 0, counted from the start or from
-    the remix. None under the rules of version 1, where every epoch has exactly the mix's rows."""
+    """For a mix whose lanes are fixed, the number of the draw at position 0.
+
+    It is counted from the start or from the remix. It is None under the rules of version 1, where every epoch
+    has exactly the mix's rows.
+    """
 
 
 def short_hash(value: object) -> str:

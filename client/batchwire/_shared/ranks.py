@@ -1,4 +1,4 @@
-"""Where this process stands among the trainer's. A framework is asked only if it is already imported."""
+"""Detects this process's rank and its job's size. A framework is asked only if it is already imported."""
 
 import os
 import re
@@ -107,7 +107,10 @@ def launched_tasks() -> str | None:
 
 
 def ranks_on_host(world_size: int = 1) -> int:
-    """`world_size` is the one that a loader uses, which may have been passed by hand."""
+    """How many ranks share this host, and so its embedded servers' memory. In doubt, it guesses more.
+
+    `world_size` is the one that a loader uses, which may have been passed by hand.
+    """
     joined = framework_ranks()
     world_size = max(world_size, joined[1] if joined else 1, count_in("WORLD_SIZE"))
     launched = [(count_in(here), count_in(total)) for here, total in _LAUNCHERS] + [_slurm_tasks()]
@@ -134,7 +137,7 @@ def launch_id() -> list[str]:
 
 
 def refuse_dataloader_worker() -> None:
-    """Batchwire's own workers answer to torch's `get_worker_info` too, and are not meant."""
+    """Raises in a DataLoader's worker. Batchwire's own workers also have a `get_worker_info`, and pass."""
     data = sys.modules.get("torch.utils.data")
     if data and (info := data.get_worker_info()) and (info.num_workers > 1 or worker_info() is None):
         raise RuntimeError(

@@ -15,8 +15,8 @@ MAX_RANKS = 1 << 16
 class Shuffle:
     """The grain of a shuffle: blocks of `block_rows` are permuted, then rows within each `window_rows`.
 
-    `weights` names a column, in proportion to which rows are drawn. `balance` draws equally from each value
-    of one.
+    `weights` names a column, in proportion to which rows are drawn. `balance` names a column, and draws
+    equally from each of its values.
     """
 
     window_rows: int | None = None
@@ -50,7 +50,7 @@ class ReadSpec:
     batches_per_step: int = 1
     meta_columns: bool = False
     rules: Rules = LATEST_RULES
-    """Those of the job's steps. Only a loaded state or pickle changes them."""
+    """The rules for the job's steps. Only a loaded state or pickle changes them."""
 
     def __post_init__(self) -> None:
         check.freeze(
@@ -78,7 +78,7 @@ class ReadSpec:
 
     @property
     def step_rows(self) -> int:
-        """On one rank."""
+        """The rows in a whole step on one rank."""
         return (self.batch_size or 1) * self.batches_per_step
 
     def batching(self, ranks: tuple[int, int] | None = None) -> Batching:

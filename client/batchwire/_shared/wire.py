@@ -1,4 +1,4 @@
-"""Descriptions, columns and errors to and from their messages. Client and server both use it."""
+"""Builds and reads the messages of calls: failures, requests, spans and a plan's columns."""
 
 from __future__ import annotations
 

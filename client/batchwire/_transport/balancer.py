@@ -1,8 +1,10 @@
-"""Moves a running stream to a replica that has fewer.
+"""Moves a running stream to a replica that has fewer streams.
 
-Replicas do not know of each other, so each stream looks at them for itself. To move, it gives notice to its
+Replicas do not know of each other, so each stream surveys them for itself. To move, it gives notice to its
 own replica, has the new one make its next step while it still reads from the old, and only then reconnects.
-Either replica refuses if others have moved meanwhile, and evened the loads.
+Either replica refuses if other streams have moved meanwhile, and evened the loads.
+
+Every move goes to a replica with at least two streams fewer, so no move is ever undone.
 """
 
 import contextlib
@@ -19,32 +21,34 @@ from batchwire._shared.errors import Error, Unavailable
 from batchwire._transport.channels import Endpoint, wait_for
 from batchwire._transport.forks import Interrupted
 from batchwire._transport.replicas import Replicas
-from batchwire._transport.watch import Watch
+from batchwire._transport.watchdog import Watchdog
 from batchwire.v1 import batchwire_pb2 as pb
 
 if TYPE_CHECKING:
     from batchwire._transport.feed import Feed
 
 TICK_S = 3.0
-"""About how often names are resolved. The times below count these."""
+"""A tick is about how often names are resolved. The times below are counted in ticks."""
 LEAST_TICKS, MOST_TICKS = 3, 12
-"""Between surveys while nothing is amiss. More with more load, so that no replica is asked too often."""
+"""The ticks between surveys while loads are even. They grow with the load, to spare the replicas."""
 RANKS_A_TICK, MOST_STRIDE = 128, 5
-"""The ranks of a larger job than the first skip ticks, up to the second, to spare the name server."""
+"""To spare the name server, a large job acts on every n-th tick, with n growing with its ranks."""
 PATIENT_SURVEYS = 3
 """If the loads stay uneven and unchanged for so many, the streams that should move are not going to."""
 RESTING_TICKS = 5
-"""After a move."""
-SHUN_TICKS = 100
-"""For a replica that cannot serve this stream, as when it sees other files."""
+"""How long a stream stays where it is after a move."""
+AVOID_TICKS = 100
+"""How long a replica is avoided if it cannot serve this stream, as when it sees other files."""
 ANSWER_S = 2.0
 HANDOVER_S = 5.0
 QUICK_S, MOST_ROUNDS = 0.25, 6
-"""A fast job may be in another window by the time the new replica is ready. So that is asked again, for where
-the stream then stands, until it answers within the first or has been asked the second number of times."""
+"""The new replica is asked again until it is ready within `QUICK_S`, up to `MOST_ROUNDS` times.
+
+A fast job may otherwise be in another window by the time that the replica has loaded the first.
+"""
 
 _jitter = random.SystemRandom()  # not the trainer's own generator
-_PASSING = Unavailable, OSError, Interrupted
+_TRANSIENT = Unavailable, OSError, Interrupted
 
 
 class Bounds(NamedTuple):
@@ -55,9 +59,9 @@ class Bounds(NamedTuple):
 
 
 def fewest_moves(loads: Sequence[int]) -> Bounds:
-    """If all keep to these, the loads end within one of each other, and no stream moves twice.
+    """Bounds by which the loads end within one of each other, with no stream moving twice.
 
-    Streams above the mean, rounded up, must move in any case, so they go first. Likewise the places below
+    Streams above the mean, rounded up, must move in any case, so they go first. Likewise the replicas below
     the mean, rounded down, are the first to be filled.
     """
     low, high = sum(loads) // len(loads), -(-sum(loads) // len(loads))
@@ -67,12 +71,12 @@ def fewest_moves(loads: Sequence[int]) -> Bounds:
 
 
 def halfway(own: int, least: int) -> Bounds:
-    """For when the streams that should go first cannot: those of iterables and of Flight clients."""
+    """Looser bounds, for when the streams that should move cannot, as with iterables and Flight."""
     return Bounds(-(-(own + least) // 2), (own + least) // 2)
 
 
 class Balancer:
-    """A feed that can move has one. It works on a thread of its own, and no fault here fails a stream."""
+    """Rebalances one feed, on a thread of its own. No fault here fails the stream."""
 
     def __init__(
         self,
@@ -89,7 +93,7 @@ class Balancer:
         self._cancel: Callable[[], Any] = lambda: None
         self._tick = self._survey_at = self._rest_until = 0
         self._known: list[Endpoint] = []
-        self._shunned_until: dict[Endpoint, int] = {}
+        self._avoided_until: dict[Endpoint, int] = {}
         self._uneven: list[dict[Endpoint, int]] = []
         """The latest surveys in a row that found a reason to move."""
         self._thread = threading.Thread(target=self._run, name="batchwire", daemon=True)
@@ -106,10 +110,10 @@ class Balancer:
     def _run(self) -> None:
         while not self._closed.wait(TICK_S * _jitter.uniform(0.5, 1.5)):
             self._tick += 1
-            with contextlib.suppress(*_PASSING, ValueError, grpc.FutureCancelledError):
-                self._look()
+            with contextlib.suppress(*_TRANSIENT, ValueError, grpc.FutureCancelledError):
+                self._consider_moving()
 
-    def _look(self) -> None:
+    def _consider_moving(self) -> None:
         if self._tick % self._stride and self._tick < self._survey_at:
             return
         before, self._known = self._known, self._replicas.resolve()
@@ -139,7 +143,7 @@ class Balancer:
             return {}
         loads, seen = {own: answer.load}, {answer.replica}
         for endpoint in self._known:
-            wanted = endpoint != own and self._tick >= self._shunned_until.get(endpoint, 0)
+            wanted = endpoint != own and self._tick >= self._avoided_until.get(endpoint, 0)
             if wanted and (answer := self._ask(endpoint)) and answer.replica not in seen:
                 loads[endpoint] = answer.load
                 seen.add(answer.replica)
@@ -160,24 +164,24 @@ class Balancer:
         try:
             if (notice := self._ask(own, bounds.leave_above)) and notice.leaving:
                 self._hand_over(own, target, bounds.arrive_below)
-        except _PASSING:
-            self._shunned_until[target] = self._tick + LEAST_TICKS
+        except _TRANSIENT:
+            self._avoided_until[target] = self._tick + LEAST_TICKS
         except (Error, ValueError):
-            self._shunned_until[target] = self._tick + SHUN_TICKS
+            self._avoided_until[target] = self._tick + AVOID_TICKS
         if self._moves == moves:
             self._ask(own)  # which takes the notice back
         else:
             self._uneven, self._rest_until = [], self._tick + RESTING_TICKS
 
     def _hand_over(self, own: Endpoint, target: Endpoint, arrive_below: int) -> None:
-        watch, call = Watch(lambda: None), None
-        with target.channel(watch) as channel:
+        watchdog, call = Watchdog(lambda: None), None
+        with target.channel(watchdog) as channel:
             for _ in range(MOST_ROUNDS):
                 request, began = self._feed.next_wanted(), time.monotonic()
                 request.mover, request.arrive_below = self.mover, arrive_below
                 latest = target.start_streaming(channel, "Prepare", request)
                 self._cancel_with(latest.cancel)
-                if not wait_for("ready", latest, lambda _: watch.heard_message(), self._timeout_s):
+                if not wait_for("ready", latest, lambda _: watchdog.heard_message(), self._timeout_s):
                     break  # The replica has declined.
                 if call is not None:
                     call.cancel()
@@ -193,11 +197,11 @@ class Balancer:
             # The call keeps the stream's place, and its window in memory, until the stream is there.
             deadline = time.monotonic() + HANDOVER_S
             for _ in call:
-                watch.heard_message()
+                watchdog.heard_message()
                 if self._feed.endpoint == target:
                     return
                 if time.monotonic() > deadline:  # it fell back, and must not keep coming to try again
-                    self._shunned_until[target] = self._tick + SHUN_TICKS
+                    self._avoided_until[target] = self._tick + AVOID_TICKS
                     return
 
     def _cancel_with(self, cancel: Callable[[], Any]) -> None:

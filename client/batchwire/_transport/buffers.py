@@ -33,7 +33,7 @@ class Leases:
         return self._lease(number, self._segments[number], nbytes)
 
     def of_own(self, nbytes: int) -> np.ndarray:
-        """Its contents are stale. Fresh memory would cost a page fault for every 4 KiB."""
+        """Leases a private buffer, with stale contents. Fresh memory would cost a page fault per 4 KiB."""
         self.collect()
         number = self._free.pop() if self._free else next(self._own_numbers)
         # A buffer that one outsized step left far too large is given back.

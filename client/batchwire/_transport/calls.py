@@ -14,7 +14,7 @@ from batchwire._shared.version import ProtocolMismatch, require_protocol
 from batchwire._transport.channels import Endpoint, wait_for
 from batchwire._transport.forks import Interrupted
 from batchwire._transport.replicas import Endpoints
-from batchwire._transport.watch import Watch
+from batchwire._transport.watchdog import Watchdog
 from batchwire.v1 import batchwire_pb2 as pb
 
 T = TypeVar("T")
@@ -24,8 +24,8 @@ JOIN_S = 0.2
 ASLEEP_S = 1.0
 """A poll that takes this long shows that this process was suspended, which is not the server's fault."""
 MAX_PAUSE_S = 1.0
-FRUITLESS_ATTEMPTS = 3
-"""After this many, a server's reports of progress are not believed: it may be crashing at one row."""
+MOST_FAILED_ATTEMPTS = 3
+"""After this many failures in a row, progress reports are ignored: the server may be crashing at one row."""
 
 
 class Call(ABC, Generic[T]):
@@ -37,7 +37,7 @@ class Call(ABC, Generic[T]):
         self._closed = threading.Event()
         self._cancel: Callable[[], Any] = lambda: None
         self._moved_at = 0.0
-        self._ticks = self._fruitless = self.failures = 0
+        self._ticks = self._failed_attempts = self.failures = 0
         self._cut_short = 0
         """Attempts since the last result that failed after data had begun to arrive."""
         self._under_way = False
@@ -76,11 +76,11 @@ class Call(ABC, Generic[T]):
         self._results = queue.SimpleQueue()  # a traceback may keep this object, but need not keep its chunks
 
     @abstractmethod
-    def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:
+    def _attempt(self, endpoint: Endpoint, watchdog: Watchdog) -> None:
         """Returns once the call is complete."""
 
     def _report(self, *, moved: bool) -> pb.Progress:
-        """The server's last, with one tick if anything has moved since the last report."""
+        """The server's last report of progress, with one tick if anything has moved since the one before."""
         task, done, total = self._progress.task, self._progress.done, self._progress.total
         return pb.Progress(task=task, done=done, total=total, ticks=int(moved), problem=self._problem)
 
@@ -91,19 +91,19 @@ class Call(ABC, Generic[T]):
 
     def _heard(self, progress: pb.Progress) -> None:
         self._progress = progress
-        if progress.ticks > self._ticks and self._fruitless <= FRUITLESS_ATTEMPTS:
+        if progress.ticks > self._ticks and self._failed_attempts <= MOST_FAILED_ATTEMPTS:
             self._moved_at, self._problem = time.monotonic(), None
         self._ticks, self._problem = progress.ticks, progress.problem or self._problem
 
     def _data_arrives(self) -> None:
         """Part of a result is progress, unless the connection keeps breaking before the whole has come."""
         self._under_way = True
-        if self._cut_short <= FRUITLESS_ATTEMPTS:
+        if self._cut_short <= MOST_FAILED_ATTEMPTS:
             self._moved_at = time.monotonic()
 
     def _give(self, result: T) -> None:
         self._moved_at, self._problem = time.monotonic(), None
-        self._fruitless = self._cut_short = 0
+        self._failed_attempts = self._cut_short = 0
         self._results.put(result)
 
     def _run(self) -> None:
@@ -119,12 +119,12 @@ class Call(ABC, Generic[T]):
         endpoint, self._ticks, self._under_way = None, 0, False
         try:
             endpoint = self._endpoints.choose()
-            self._attempt(endpoint, Watch(self._data_arrives))
+            self._attempt(endpoint, Watchdog(self._data_arrives))
             return True
         except Interrupted:
             return False
         except ChildProcessError as error:
-            if self._fruitless >= FRUITLESS_ATTEMPTS - 1:
+            if self._failed_attempts >= MOST_FAILED_ATTEMPTS - 1:
                 raise Unavailable(f"Cannot use {self._endpoints.name}: {error}.") from None
             self._failed(endpoint, error)
         except (Unavailable, ServerFull, ProtocolMismatch, OSError) as error:
@@ -136,16 +136,16 @@ class Call(ABC, Generic[T]):
         if self._closed.is_set():
             return
         self.failures += 1
-        self._fruitless += 1
+        self._failed_attempts += 1
         self._cut_short += self._under_way
         self._problem = f"{endpoint.target}: {problem}" if endpoint else str(problem)
         if not (endpoint and self._endpoints.failed(endpoint, silent=isinstance(problem, TimeoutError))):
             if isinstance(problem, ProtocolMismatch):
                 raise Error(str(problem))
             # A full server may not yet have seen the end of this loader's last stream.
-            if isinstance(problem, ServerFull) and self._fruitless > FRUITLESS_ATTEMPTS:
+            if isinstance(problem, ServerFull) and self._failed_attempts > MOST_FAILED_ATTEMPTS:
                 raise LimitExceeded(str(problem))
-            pause_s = min(MAX_PAUSE_S, 0.02 * 2 ** min(self._fruitless, 10))
+            pause_s = min(MAX_PAUSE_S, 0.02 * 2 ** min(self._failed_attempts, 10))
             jitter = random.SystemRandom().uniform(0.5, 1)  # not the trainer's own generator
             self._closed.wait(pause_s * jitter)
 
@@ -167,12 +167,12 @@ class OpenCall(Call[pb.Plan]):
         super().__init__(endpoints, timeout_s)
         self._request = request
 
-    def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:
+    def _attempt(self, endpoint: Endpoint, watchdog: Watchdog) -> None:
         def heard(progress: pb.Progress) -> None:
-            watch.heard_message()
+            watchdog.heard_message()
             self._heard(progress)
 
-        with endpoint.channel(watch) as channel:
+        with endpoint.channel(watchdog) as channel:
             call = endpoint.start_streaming(channel, "Open", self._request)
             self._cancel_with(call.cancel)
             if (plan := wait_for("plan", call, heard)) is None:

@@ -18,7 +18,7 @@ from batchwire._shared.errors import OTHER_USER, Denied, LimitExceeded, Unavaila
 from batchwire._shared.server import TLS, PathLike, Server, clean_token
 from batchwire._shared.wire import SERVICE, raise_failure
 from batchwire._transport.forks import guarded
-from batchwire._transport.watch import SILENCE_S, Watch
+from batchwire._transport.watchdog import SILENCE_S, Watchdog
 from batchwire.v1 import batchwire_pb2 as pb
 
 CancelWith = Callable[[Callable[[], Any]], None]
@@ -51,7 +51,7 @@ class Endpoint:
 
     @classmethod
     def resolve(cls, server: Server) -> tuple[list[Self], Sequence[str]]:
-        """One for every address of every name, and what is wrong with the names that have none."""
+        """An endpoint for every address of every name, and what is wrong with the names that have none."""
         targets: dict[str, str | None] = {}
         problems = []
         for address in server.address or ():
@@ -78,20 +78,20 @@ class Endpoint:
         return (("authorization", f"Bearer {token}"),) if token else ()
 
     @contextmanager
-    def channel(self, watch: Watch | None = None) -> Iterator[grpc.Channel]:
+    def channel(self, watchdog: Watchdog | None = None) -> Iterator[grpc.Channel]:
         """Within it, gRPC's errors become ours. Without a working watchdog, pings notice a frozen server."""
-        watch = watch if sys.platform == "linux" and not is_unix(self.target) else None
-        ping_timeout_ms = watch.mark_ms if watch else int(SILENCE_S * 1000) - 1000
+        watchdog = watchdog if sys.platform == "linux" and not is_unix(self.target) else None
+        ping_timeout_ms = watchdog.mark_ms if watchdog else int(SILENCE_S * 1000) - 1000
         with (
             guarded(lambda: self._connect(ping_timeout_ms)) as channel,
-            watch.running(channel.close) if watch else nullcontext(),
+            watchdog.running(channel.close) if watchdog else nullcontext(),
         ):
             try:
                 yield channel
             except grpc.RpcError as error:
                 # The error is the call itself, so its traceback is a cycle that would hold buffers.
                 error.with_traceback(None)
-                if watch and watch.silent:
+                if watchdog and watchdog.silent:
                     raise TimeoutError(f"it does not answer (nothing came for {SILENCE_S:g} s)") from None
                 raise self._translate(error) from None
 

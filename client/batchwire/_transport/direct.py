@@ -11,24 +11,27 @@ from batchwire.v1 import batchwire_pb2 as pb
 
 T = TypeVar("T")
 
-Place = tuple[str, int]
+Address = tuple[str, int]
 
 DIAL_S = 1.5
 """Long enough for one lost SYN to be sent again."""
 DIALS = 32
-"""Behind a load balancer, a connection may reach a replica that does not know the key. That one hangs up,
-the key stays good, and the next connection may be luckier."""
-COSTLY_S, AVOID_S = 0.25, 600.0
-"""A place that took longer than the first to fail is left alone for the second, by all of this process."""
+"""How many connections are tried at one address.
 
-_failed_at: dict[Place, float] = {}
+Behind a load balancer, one may reach a replica that does not know the key. That replica hangs up, but the key
+stays good for the next try.
+"""
+COSTLY_S, AVOID_S = 0.25, 600.0
+"""An address that takes over `COSTLY_S` to fail is avoided for `AVOID_S`, by the whole process."""
+
+_failed_at: dict[Address, float] = {}
 
 
 class WrongReplica(Unavailable):
     """What answered there did not know the key."""
 
 
-def places(offer: pb.DirectOffer, target: str) -> list[Place]:
+def addresses_of(offer: pb.DirectOffer, target: str) -> list[Address]:
     """Where to dial: the address that the port is bound to, and then the one that gRPC reached.
 
     The first may be a faster network's, or lead past a load balancer. The second works through NAT, and is
@@ -45,21 +48,21 @@ def places(offer: pb.DirectOffer, target: str) -> list[Place]:
         return []
     found = dict.fromkeys((str(ip), offer.port) for ip in (bound, reached))
     now = time.monotonic()
-    return [place for place in found if now - _failed_at.get(place, now - AVOID_S - 1) > AVOID_S]
+    return [address for address in found if now - _failed_at.get(address, now - AVOID_S - 1) > AVOID_S]
 
 
-def first_to_answer(candidates: Sequence[Place], dial: Callable[[Place], T]) -> T | None:
+def first_to_answer(candidates: Sequence[Address], dial: Callable[[Address], T]) -> T | None:
     """`dial` raises `WrongReplica`, or an `OSError` if nothing answers."""
-    for place in candidates:
+    for address in candidates:
         began = time.monotonic()
         for _ in range(DIALS):
             try:
-                return dial(place)
+                return dial(address)
             except WrongReplica:
                 if time.monotonic() - began > DIAL_S:
                     break
             except OSError:
                 break
         if time.monotonic() - began > COSTLY_S:
-            _failed_at[place] = time.monotonic()
+            _failed_at[address] = time.monotonic()
     return None

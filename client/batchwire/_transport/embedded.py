@@ -17,7 +17,7 @@ from batchwire._shared.errors import Unavailable
 from batchwire._shared.ranks import ranks_on_host
 from batchwire._shared.server import Server
 from batchwire._transport.channels import Endpoint
-from batchwire._transport.forks import held_off, keep_from_children
+from batchwire._transport.forks import keep_from_children, no_forks
 
 EXIT_WAIT_S = 1.2
 
@@ -72,7 +72,7 @@ class Embedded:
 
     def _start(self) -> Endpoint:
         # Popen waits for a pipe to close, which a child forked meanwhile would hold open for its life.
-        with held_off(), self._lock:
+        with no_forks(), self._lock:
             if self._closed:
                 raise Unavailable("it has been closed")
             pipe, theirs = map(keep_from_children, socket.socketpair())
@@ -135,7 +135,10 @@ def _share() -> dict[str, int]:
 
 
 def _share_out() -> None:
-    """It takes no lock, as the garbage collector may call it. If the share changes meanwhile, it repeats."""
+    """Tells each running server its share of memory, and does so again if that changes meanwhile.
+
+    It takes no lock, since the garbage collector may call it.
+    """
     told = None
     while _servers() and (share := _share()) != told:
         for server in _servers():

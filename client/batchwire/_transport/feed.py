@@ -21,7 +21,7 @@ from batchwire._transport.channels import Endpoint
 from batchwire._transport.forks import Interrupted
 from batchwire._transport.links import DAMAGED_PIECE, Link, open_link
 from batchwire._transport.replicas import Endpoints, Replicas
-from batchwire._transport.watch import Watch
+from batchwire._transport.watchdog import Watchdog
 from batchwire.v1 import batchwire_pb2 as pb
 
 T = TypeVar("T")
@@ -132,7 +132,7 @@ class Feed(Call[tuple[pb.Chunk, T]]):
                 link.send(report)
         return chunk, unpacked, wait_s
 
-    def _attempt(self, endpoint: Endpoint, watch: Watch) -> None:
+    def _attempt(self, endpoint: Endpoint, watchdog: Watchdog) -> None:
         if not self._resumable and self._spans and self._spans[0].step:
             self._results.put(
                 Unavailable(
@@ -142,7 +142,7 @@ class Feed(Call[tuple[pb.Chunk, T]]):
             )
             return
         try:
-            self._read(endpoint, watch)
+            self._read(endpoint, watchdog)
         except (Unavailable, OSError):
             if self._moving:
                 raise Interrupted from None
@@ -150,10 +150,10 @@ class Feed(Call[tuple[pb.Chunk, T]]):
         finally:
             self._moving = False
 
-    def _read(self, endpoint: Endpoint, watch: Watch) -> None:
+    def _read(self, endpoint: Endpoint, watchdog: Watchdog) -> None:
         mover = balancer.mover if (balancer := self._balancer) else b""
         with open_link(
-            endpoint, watch, self._cancel_with, shared_memory=self._shared_memory, direct=self._direct
+            endpoint, watchdog, self._cancel_with, shared_memory=self._shared_memory, direct=self._direct
         ) as link:
             leases = Leases()
             try:
@@ -163,19 +163,19 @@ class Feed(Call[tuple[pb.Chunk, T]]):
                     link.send(
                         pb.ReadRequest(start=self._start, spans=self._spans, credits=credits, mover=mover)
                     )
-                self._receive(endpoint, link, leases, watch)
+                self._receive(endpoint, link, leases, watchdog)
             except DecodeError as error:
                 raise Unavailable(f"a message arrived damaged: {error}") from None
             finally:
                 with self._lock:
                     self._connection, self._cancel, self.endpoint = None, lambda: None, None
 
-    def _receive(self, endpoint: Endpoint, link: Link, leases: Leases, watch: Watch) -> None:
+    def _receive(self, endpoint: Endpoint, link: Link, leases: Leases, watchdog: Watchdog) -> None:
         """A body reaches the trainer only once every byte of it has arrived, in sequence and checked."""
         sequence, filled, chunk, body = 0, 0, pb.Chunk(), None
         while True:
             response, fds = link.receive()
-            watch.heard_message()
+            watchdog.heard_message()
             kind = response.WhichOneof("kind")
             if kind == "failure":
                 raise_failure(response.failure)

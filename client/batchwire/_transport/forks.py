@@ -33,12 +33,12 @@ class _Guard:
 
 _guard = _Guard()
 _private: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-_keeper: grpc.Channel | None = None
+_idle_channel: grpc.Channel | None = None
 _count = 0
 
 
 def mark() -> int:
-    """Something to pass to `forked_since`."""
+    """Records the present moment, for `forked_since` to compare with."""
     return -1 if _guard.under_way else _count
 
 
@@ -47,13 +47,13 @@ def forked_since(earlier: int) -> bool:
 
 
 def keep_from_children(sock: socket.socket) -> socket.socket:
-    """A child's copy would keep the connection open after this process has died."""
+    """Closes this socket in forked children, whose copies would keep it open after this process died."""
     _private.add(sock)
     return sock
 
 
 @contextmanager
-def held_off() -> Iterator[None]:
+def no_forks() -> Iterator[None]:
     """No thread forks within it."""
     with _guard.changed:
         _guard.changed.wait_for(lambda: not _guard.under_way)
@@ -62,11 +62,11 @@ def held_off() -> Iterator[None]:
 
 @contextmanager
 def guarded(connect: Callable[[], grpc.Channel]) -> Iterator[grpc.Channel]:
-    global _keeper
+    global _idle_channel
     guard = _guard
-    with held_off():
+    with no_forks():
         # gRPC shuts down in the background when its last channel goes, which a fork must not meet.
-        _keeper = _keeper or grpc.insecure_channel("unix:/batchwire/unused")
+        _idle_channel = _idle_channel or grpc.insecure_channel("unix:/batchwire/unused")
         channel, before = connect(), _count
         guard.channels.add(channel)
     try:
@@ -104,7 +104,7 @@ def _in_child() -> None:
     for sock in list(_private):
         if (fd := sock.detach()) >= 0:
             os.close(fd)
-    if _keeper:
+    if _idle_channel:
         _let_grpc_settle()
 
 

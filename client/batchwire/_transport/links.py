@@ -27,9 +27,9 @@ from batchwire._shared.frames import (
 )
 from batchwire._shared.wire import SERVICE
 from batchwire._transport.channels import CONNECT_S, CancelWith, Endpoint
-from batchwire._transport.direct import DIAL_S, Place, WrongReplica, first_to_answer, places
+from batchwire._transport.direct import DIAL_S, Address, WrongReplica, addresses_of, first_to_answer
 from batchwire._transport.forks import keep_from_children
-from batchwire._transport.watch import LOOK_S, SILENCE_S, Watch
+from batchwire._transport.watchdog import CHECK_S, SILENCE_S, Watchdog
 from batchwire.v1 import batchwire_pb2 as pb
 
 _ENDED = "it closed the stream"
@@ -71,13 +71,13 @@ class Link(ABC):
 
 @contextlib.contextmanager
 def open_link(
-    endpoint: Endpoint, watch: Watch, cancel_with: CancelWith, *, shared_memory: bool, direct: bool
+    endpoint: Endpoint, watchdog: Watchdog, cancel_with: CancelWith, *, shared_memory: bool, direct: bool
 ) -> Iterator[Link]:
     """The first that works of shared memory, the direct transport and gRPC."""
     shared_memory = shared_memory and sys.platform == "linux"
     direct = direct and not endpoint.tls  # a proxy may end the TLS for a server that offers it
     link: SocketLink | None = None
-    with endpoint.channel(watch) as channel:
+    with endpoint.channel(watchdog) as channel:
         offer = pb.AttachResponse()
         if shared_memory or direct:
             call = endpoint.start_unary(channel, "Attach", pb.AttachRequest(direct=direct), SILENCE_S)
@@ -85,19 +85,19 @@ def open_link(
             offer = call.result()
         if shared_memory:
             link = SharedMemoryLink.connect(offer, cancel_with)
-        candidates = places(offer.direct, endpoint.target) if direct else []
+        candidates = addresses_of(offer.direct, endpoint.target) if direct else []
         if not (link or candidates):
             yield from _until_done(GrpcLink(channel, endpoint), cancel_with)
             return
     # The channel is closed by now, so a fork need not disturb this stream, nor wait for the dialling.
     link = link or first_to_answer(
-        candidates, lambda at: DirectLink.dial(at, offer.direct, watch, cancel_with)
+        candidates, lambda at: DirectLink.dial(at, offer.direct, watchdog, cancel_with)
     )
     if link:
         with link.socket:
             yield from _until_done(link, cancel_with)
     else:
-        with endpoint.channel(watch) as channel:
+        with endpoint.channel(watchdog) as channel:
             yield from _until_done(GrpcLink(channel, endpoint), cancel_with)
 
 
@@ -216,24 +216,26 @@ class DirectLink(SocketLink):
 
     transport = "direct"
 
-    def __init__(self, family: socket.AddressFamily, watch: Watch) -> None:
+    def __init__(self, family: socket.AddressFamily, watchdog: Watchdog) -> None:
         super().__init__(family)
-        self._watch, self._piece_bytes = watch, 0
+        self._watchdog, self._piece_bytes = watchdog, 0
         self._ahead, self._scratch = bytearray(), memoryview(bytearray(4096))
 
     @classmethod
-    def dial(cls, place: Place, offer: pb.DirectOffer, watch: Watch, cancel_with: CancelWith) -> "DirectLink":
-        link = cls(socket.AF_INET6 if ":" in place[0] else socket.AF_INET, watch)
+    def dial(
+        cls, address: Address, offer: pb.DirectOffer, watchdog: Watchdog, cancel_with: CancelWith
+    ) -> "DirectLink":
+        link = cls(socket.AF_INET6 if ":" in address[0] else socket.AF_INET, watchdog)
         try:
             cancel_with(link.cancel)
             link.socket.settimeout(DIAL_S)
-            link.socket.connect(place)
+            link.socket.connect(address)
             if not link._present(offer.key, offer.proof, cancel_with):
                 raise WrongReplica
             link._tune()
         except BaseException:
             link.socket.close()
-            if link._cancelled:  # which says nothing of the place
+            if link._cancelled:  # which says nothing of the address
                 raise Unavailable(_ENDED) from None
             raise
         return link
@@ -251,17 +253,17 @@ class DirectLink(SocketLink):
             room.data[:filled] = self._read(filled)
         while filled < nbytes:
             filled += self._receive_into(room.data[filled:nbytes], socket.MSG_WAITALL)
-            self._watch.on_data()
+            self._watchdog.on_data()
         return nbytes
 
     def _framed(self, message: bytes) -> bytes:
         return checked_frame(message)
 
     def _tune(self) -> None:
-        """The kernel keeps the time. With Python's timeouts, each packet would need the trainer's GIL."""
+        """Sets timeouts in the kernel. With Python's own, each packet would need the trainer's GIL."""
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.settimeout(None)
-        for option, seconds in (socket.SO_RCVTIMEO, LOOK_S), (socket.SO_SNDTIMEO, SILENCE_S):
+        for option, seconds in (socket.SO_RCVTIMEO, CHECK_S), (socket.SO_SNDTIMEO, SILENCE_S):
             self.socket.setsockopt(
                 socket.SOL_SOCKET, option, _TIMEVAL.pack(*divmod(int(seconds * 1e6), 10**6))
             )
@@ -275,8 +277,8 @@ class DirectLink(SocketLink):
         return found
 
     def _receive_into(self, room: memoryview, flags: int) -> int:
-        """Silence is counted in looks, not by the clock, so time spent suspended is not the server's."""
-        for _ in range(int(SILENCE_S / LOOK_S)):
+        """Silence is counted in timeouts, so time that this process spends suspended does not count."""
+        for _ in range(int(SILENCE_S / CHECK_S)):
             with contextlib.suppress(BlockingIOError):
                 if nbytes := self.socket.recv_into(room, 0, flags):
                     return nbytes

@@ -12,7 +12,7 @@ from batchwire._shared.errors import Unavailable
 from batchwire._shared.server import Server
 from batchwire._transport.channels import Endpoint
 
-SHUN_S = 30.0
+AVOID_S = 30.0
 
 
 class Endpoints(Protocol):
@@ -56,7 +56,7 @@ class Replicas:
             if self._moved_to:
                 endpoint, among, at = self._moved_to
                 # Once the replicas have changed, a loader whose streams are all short must spread out again.
-                if endpoint in healthy and (among == known or time.monotonic() - at < SHUN_S):
+                if endpoint in healthy and (among == known or time.monotonic() - at < AVOID_S):
                     return endpoint
             turn, first = divmod(self._place, len(known))
             if healthy:
@@ -64,7 +64,7 @@ class Replicas:
             return min(known, key=lambda endpoint: self._failed_at.get(endpoint, 0))
 
     def resolve(self) -> list[Endpoint]:
-        """Afresh for each connection, since pods come and go."""
+        """Looks the names up. Each connection does so afresh, since pods come and go."""
         found, problems = Endpoint.resolve(self._server)
         if not found and not self._known:
             raise Unavailable(problems[-1])
@@ -92,7 +92,7 @@ class Replicas:
 
     def _healthy(self) -> list[Endpoint]:
         now = time.monotonic()
-        self._failed_at = {endpoint: at for endpoint, at in self._failed_at.items() if now - at < SHUN_S}
+        self._failed_at = {endpoint: at for endpoint, at in self._failed_at.items() if now - at < AVOID_S}
         return [endpoint for endpoint in self._known if endpoint not in self._failed_at]
 
 

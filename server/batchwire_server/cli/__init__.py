@@ -1,4 +1,7 @@
-"""The `batchwire` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
+"""The `batchwire` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`.
+
+They share `dataset_options` for a dataset's flags, `terminal` for output, and `remote` for calling servers.
+"""
 
 import argparse
 import importlib

@@ -1,4 +1,4 @@
-"""`batchwire health`."""
+"""`batchwire health`: asks a server's gRPC health service whether it is serving."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`batchwire index`."""
+"""`batchwire index`: writes a dataset's manifest."""
 
 import argparse
 import json
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
-    """It holds for any columns, filter or pack, and spares the scans of those that it was written with."""
+    """A manifest for any columns, filter or pack. It stores the scans for those that `dataset` has."""
     context = replace(context_for(dataset, Storage(), Access(), progress), ragged=None)
     inventory = take_inventory(dataset, find_files(dataset, context), context)
     if dataset.filter or dataset.pack or choices_of(dataset):

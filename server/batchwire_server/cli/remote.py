@@ -23,7 +23,7 @@ def server_at(address: str | None) -> Server:
 
 
 def on_each_replica(server: Server, call: Callable[[Endpoint], T]) -> tuple[dict[str, T], Sequence[str]]:
-    """All at once. Gives the results by address, and what went wrong with the rest."""
+    """Calls all replicas at once. Returns the results by address, and what went wrong with the rest."""
     endpoints, unresolved = Endpoint.resolve(server)
     results, problems = {}, list(unresolved)
     pool = ThreadPoolExecutor(MOST_THREADS)

@@ -1,4 +1,4 @@
-"""`batchwire serve`."""
+"""`batchwire serve`: loads the config, sets up the log, and runs or checks a shared server."""
 
 import argparse
 import functools
@@ -63,9 +63,9 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     _exit_after(config, functools.partial(_check, config) if arguments.check else serve)
 
 
-def sibling(pipe_fd: int) -> NoReturn:
-    """The entry point of each further process of `--processes`, which the first sets up over a pipe."""
-    signal.signal(signal.SIGHUP, lambda *_: None)  # the first process reloads for them all
+def secondary(pipe_fd: int) -> NoReturn:
+    """The entry point of each secondary process of `--processes`, which the primary sets up over a pipe."""
+    signal.signal(signal.SIGHUP, lambda *_: None)  # the primary process reloads for them all
     pipe = Connection(pipe_fd)
     os.set_inheritable(pipe.fileno(), False)
     config = pipe.recv()
@@ -73,7 +73,7 @@ def sibling(pipe_fd: int) -> NoReturn:
     def serve() -> int:
         from batchwire_server.service.process import standalone
 
-        standalone.run_sibling(config, pipe)
+        standalone.run_secondary(config, pipe)
         return 0
 
     _exit_after(config, serve, logs_errors=True)

@@ -140,7 +140,7 @@ def _folder(name: str, entries: Sequence[Entry], listing: Listing) -> Path:
 
 
 def _targets(entries: Sequence[Entry], folder: Path) -> list[Path]:
-    """They keep the shards' folders, and so their partitions and their order."""
+    """Each shard's output file. They keep the shards' folders, and so their partitions and their order."""
     roots = [Path(entry.path.removesuffix(entry.name)) for entry in entries]
     levels = zip(*(root.parts for root in set(roots)), strict=False)
     above = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))

@@ -47,7 +47,7 @@ class Arguments(NamedTuple):
 
 @dataclass
 class Config:
-    """Paths are absolute. See `OPTIONS` for the plain fields."""
+    """A server's settings, with absolute paths. `OPTIONS` describes the plain fields."""
 
     allow: list[str] = field(default_factory=list)
     listen: str = "127.0.0.1:7420"

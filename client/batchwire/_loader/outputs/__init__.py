@@ -1,7 +1,8 @@
-"""The forms in which a step is handed over. Each framework is imported only when its output is asked for.
+"""The forms in which a step is handed over. Each framework is imported only when it is asked for.
 
 An `Output` does what it can on the feed's thread, ahead of use, and the rest on the trainer's. `torch` and
-`jax` each have one, and `pytree` lets JAX take a numpy `Batch` as it is.
+`jax` each have one. `pytree` lets JAX take a numpy `Batch` as it is, and `accelerate` makes a loader look
+like a DataLoader that Accelerate has prepared.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Output(NamedTuple):
-    """A session has one, for all its feeds. Either half is None where there is nothing to do."""
+    """Converts a session's steps, in two halves. Either is None where there is nothing to do."""
 
     send: Callable[[Batch], Any] | None = None
     """Starts on a step, on any thread."""

@@ -150,7 +150,10 @@ class PreparedLoader:
 
 
 def _processes_per_batch(accelerator: Any) -> int:
-    """They are neighbours, since tensor, context and sequence parallelism are a mesh's innermost axes."""
+    """How many processes get the same batch.
+
+    They are consecutive, since tensor, context and sequence parallelism are a mesh's innermost axes.
+    """
     if accelerator.distributed_type == "DEEPSPEED":
         # Under its sequence parallelism, each process reads batches of its own, and they exchange those.
         config = accelerator.state.deepspeed_plugin.deepspeed_config

@@ -21,7 +21,7 @@ _FILL_OR_DROP = (
 
 
 class Placer:
-    """Build it on the trainer's thread: JAX's settings are each thread's own, and it keeps that one's."""
+    """Puts batches on JAX's devices. Build it on the trainer's thread, whose JAX settings it keeps."""
 
     def __init__(
         self, options: Options, ranks: tuple[int, int], short_rows: Callable[[], int | None]
@@ -95,7 +95,7 @@ class Placer:
         }
 
     def _fitted(self, name: str, value: Any) -> np.ndarray:
-        """In a dtype that JAX has, and with values that it will keep."""
+        """The array in a dtype that JAX has. It raises if JAX would change the values."""
         if not isinstance(value, np.ndarray) or value.dtype.hasobject:
             raise DataError(
                 f"Column {name!r} holds text, objects or rows of varying shape, and a JAX array cannot. "

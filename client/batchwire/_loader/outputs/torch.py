@@ -105,9 +105,8 @@ def _tensor(name: str, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.ndarray((*array.shape, dtype.itemsize), np.uint8, array))
     if dtype.char in "gG":
         raise DataError(f"Column {name!r} holds {dtype}, which torch lacks. Narrow it with ops.Cast.")
-    return torch.from_numpy(
-        array.view(np.uint64) if dtype.char == "Q" else array
-    )  # torch knows one of the two
+    # numpy has two names for uint64, and torch knows only one of them.
+    return torch.from_numpy(array.view(np.uint64) if dtype.char == "Q" else array)
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ class Pending:
 
 
 class DeviceMover:
-    """Build it on the trainer's thread, whose current device is what a bare "cuda" means."""
+    """Copies batches to a device. Build it on the trainer's thread, whose device a bare "cuda" means."""
 
     def __init__(self, device: Any, *, pin: bool = False) -> None:
         self._torch = import_torch()
@@ -168,7 +167,10 @@ class DeviceMover:
         return dict(pending.columns)
 
     def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        """torch's own copy would start a thread on every core, and its limit on them is the trainer's too."""
+        """A copy in pinned memory.
+
+        torch's own copy would start a thread on every core, and limiting those would limit the trainer too.
+        """
         source = tensor.contiguous()
         pinned: torch.Tensor = self._torch.empty(
             source.shape, dtype=source.dtype, device="cpu", pin_memory=True

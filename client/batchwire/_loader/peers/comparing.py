@@ -1,4 +1,4 @@
-"""What one loader compares with its fellows on the other ranks, and when.
+"""What one loader compares with the other ranks' loaders, and when.
 
 - At its first step: its files and settings, with loaders of the same dataset as written.
 - At the second step of its first loop: the same, with loaders that name other datasets, as when each rank is
@@ -29,7 +29,7 @@ from batchwire._shared.data.dataset import Mix
 from batchwire._shared.errors import RanksDisagree
 from batchwire._shared.position import Position, short_hash
 
-PATIENCE_S = 0.5
+STORE_WAIT_S = 0.5
 """How long a step lets the store take. A slower store's answer stops a later step."""
 
 Note = dict[str, str]
@@ -47,7 +47,7 @@ _counts: Counter[str] = Counter()
 
 
 class Peers:
-    """A session has one if its rank is one of a process group's. The trainer's thread calls it."""
+    """Compares one loader with the other ranks' in its process group. The trainer's thread calls it."""
 
     def __init__(
         self, store: Store, options: Options, basis: StateBasis, *, group: tuple[int, int], world_size: int
@@ -90,7 +90,7 @@ class Peers:
         self._ask(partial(self._match, key, _count(key), self._note))
 
     def second_step(self, origin: Position) -> None:
-        """Of a loop that began at `origin`, or the first step of any later epoch in that loop."""
+        """Called at the second step of a loop that began at `origin`, and as each later epoch begins."""
         if not self._loader:
             key = f"{self._dataset}/{short_hash([self._note[part] for part in ('seed', 'batch')])}"
             self._loader = f"{key}/loader/{_count(key)}"
@@ -154,7 +154,7 @@ class Peers:
             self._ask(partial(self._match, key, _count(key), {"files": files}))
 
     def _ask(self, question: Callable[[], str | None]) -> None:
-        """On another thread, since a store may hang. The question gives the error's message, if any."""
+        """Runs a comparison on another thread, since a store may hang. It returns any error's message."""
         answer: Future[str | None] = Future()
 
         def ask() -> None:
@@ -165,7 +165,7 @@ class Peers:
 
         threading.Thread(target=ask, name="batchwire-peers", daemon=True).start()
         if all(earlier.done() for earlier in self._answers):  # else the store is slow, and not worth a wait
-            wait([answer], PATIENCE_S)
+            wait([answer], STORE_WAIT_S)
         self._answers.append(answer)
 
     def _tell(self, key: str, value: str) -> None:
@@ -179,8 +179,7 @@ class Peers:
 
         A rank may have several loaders, and may be ahead of the others. So the note is compared only with
         ranks that have left n notes too, and any one of theirs may match. To keep to a few requests on any
-        number of ranks, it looks at just two: the first to leave an nth note, and the first to differ from
-        it.
+        number of ranks, it looks at just two: the first to leave an nth note, and the first to differ.
         """
         store, digest, signed = self._store, short_hash(note), json.dumps([self._rank, note])
         self._leave(key, note)

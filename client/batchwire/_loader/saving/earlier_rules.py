@@ -1,5 +1,4 @@
-"""Makes a loader read as the job that saved a state or a pickle did, whatever the defaults have since
-become."""
+"""Makes a loader read as the job that saved a state or a pickle did, whatever the defaults have become."""
 
 from dataclasses import replace
 from typing import Any
@@ -36,8 +35,7 @@ _EARLIER_DEFAULTS: dict[type, dict[str, Any]] = {
 
 
 def under_rules(options: Options, basis: StateBasis, position: Position) -> Options:
-    """The options with a state's rules, or the same object if it has them. A source that is new keeps its
-    own."""
+    """The options with a state's rules, or the same object if it has them. A new source keeps its own."""
     data, names = options.data, source_names(options.data)
     saved = {source.name: source.rules for source in position.remix.sources} if position.remix else {}
     datasets = datasets_of(data)

@@ -64,8 +64,7 @@ for _held in _HELD_BY_DATASETS:  # these private classes go on being stored unde
 
 
 def dumps(driver: Driver, *, with_token: bool) -> bytes:
-    """A pickle may end up in a checkpoint, so by default it holds no token, though it may hold a token's
-    path."""
+    """A pickle may end up in a checkpoint, so by default it holds no token, but only a token's path."""
     import cloudpickle  # which takes lambdas, and classes from a notebook
 
     options, (cursor, pinned) = driver.options, driver.for_copy()

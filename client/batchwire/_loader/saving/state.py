@@ -49,8 +49,8 @@ class Sampling:
 class StateBasis:
     """All that must be the same for a position to mean the same rows.
 
-    None means unknown, and is not compared: earlier states and pickles lack those fields, and the
-    fingerprint's "contents".
+    None means unknown, and is not compared. Earlier states and pickles lack the fields that may be None, and
+    their fingerprint has no "contents".
     """
 
     fingerprint: Mapping[str, str]
@@ -65,7 +65,7 @@ class StateBasis:
     """A hash of what was given as `fingerprint=`, and empty if nothing was."""
     sampling: Sampling | None = None
     rules: int = Rules.V1
-    """Those of the job's steps and, outside a named mix, of its datasets."""
+    """The rules of the job's steps and, outside a named mix, of its datasets."""
 
 
 def basis_of(options: Options, plan: pb.Plan, world_size: int) -> StateBasis:
@@ -110,7 +110,7 @@ def check_basis(saved: StateBasis, now: StateBasis, data: Dataset | Mix) -> None
 
 
 def check_remixable(saved: StateBasis, position: Position, now: StateBasis, data: Dataset | Mix) -> None:
-    """For a state or a loader that is of a named mix."""
+    """Raises unless the state and the loader are both of named mixes, with the same seed and shuffle."""
     if not position.remix:
         raise StateMismatch(
             "The state does not hold each source's own position, so it cannot be remixed: only a named mix "
@@ -151,7 +151,7 @@ def check_sampler_epoch(saved: Sampling, position: Position, now: int | None) ->
 
 
 def check_sampler_start(saved: Sampling, now: str) -> None:
-    """Only the rank that saved the state can tell."""
+    """Raises if the sampler begins its epoch with another batch. Only the rank that saved can tell."""
     if saved.start != now and saved.start.partition(":")[0] == now.partition(":")[0]:
         raise StateMismatch(
             "The state was saved in the middle of an epoch that the batch_sampler now begins with another "

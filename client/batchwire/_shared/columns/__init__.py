@@ -1,4 +1,8 @@
-"""What a column is, in the terms that the server's stages and the client share."""
+"""What a column is, in the terms that the server's stages and the client share.
+
+`to_numpy`, `from_arrow` and `to_arrow` convert its values, with the help of `arrow_types`, `json_text` and
+`ragged`. `chunks` says how columns lie in a chunk's body.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,9 @@ Rows: TypeAlias = dict[str, Any]
 class Kind(enum.IntEnum):
     DENSE = 1
     """A C-contiguous numpy array of shape (rows, *shape), in native byte order, with no nulls.
-    Any dtype but object will do: the client turns strings and structs into Python objects."""
+
+    Any dtype but object will do: the client turns strings and structs into Python objects.
+    """
     ARROW = 2
     """A `pyarrow.Array` (never chunked) of `arrow_type`."""
     RAGGED = 3
@@ -57,8 +63,11 @@ class Column:
     """The client gives this ARROW column of lists as two arrays, under its `jagged_names`."""
     # The next three are left out of the repr, by which manifests know the scans that they hold.
     role: str = field(default="", repr=False)
-    """What Pad or a pack made it, for a trainer: "padded" on its first axis, with its "lengths" and any
-    "mask"; "packed" of whole documents; or a pack's "positions" or "segments"."""
+    """Tells a trainer what Pad or a pack made of this column.
+
+    Pad gives "padded" (on its first axis), "lengths" and "mask". A pack gives "packed" (of whole documents),
+    "positions" and "segments".
+    """
     lengths: str = field(default="", repr=False)
     """Of a padded column: the one that counts each row's real items, unless an op has made that untrue."""
     pad_token: int | None = field(default=None, repr=False)

@@ -9,7 +9,7 @@ from enum import IntEnum
 
 class Rules(IntEnum):
     V1 = 1
-    """Those of states up to version 3, and of pickles up to version 2."""
+    """The rules of states up to version 3, and of pickles up to version 2."""
     V2 = 2
 
 

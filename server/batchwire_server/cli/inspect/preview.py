@@ -12,7 +12,7 @@ from batchwire._shared.columns import Column
 from batchwire._shared.columns.to_numpy import to_numpy
 from batchwire._shared.errors import require
 from batchwire_server.base.hashing import scramble
-from batchwire_server.cli.inspect.reading import Examination, NumberedRows
+from batchwire_server.cli.inspect.reading import Inspector, NumberedRows
 from batchwire_server.cli.terminal import clipped
 from batchwire_server.ops.image.boxes import corners_of
 
@@ -22,12 +22,12 @@ _CHANNELS = (1, 3, 4)
 _TINT, _OUTLINE = 128, (0, 255, 0)
 
 
-def draw_preview(reading: Examination, path: str) -> dict[str, Any]:
+def draw_preview(inspector: Inspector, path: str) -> dict[str, Any]:
     pillow: Any = require("PIL.Image", extra="image", purpose="--preview")
     pens: Any = require("PIL.ImageDraw", extra="image", purpose="--preview")
-    reading, column = _find_images(reading)
-    op = _maker(reading, column.name)
-    cells = [(run, _pixels(column, run, op)) for run in reading.spread(IMAGES)]
+    inspector, column = _find_images(inspector)
+    op = _image_op(inspector, column.name)
+    cells = [(run, _pixels(column, run, op)) for run in inspector.spread(IMAGES)]
     down, across = -(-len(cells) // ACROSS), min(len(cells), ACROSS)
     size = GAP + across * (CELL + GAP), GAP + down * (CELL + CAPTION + GAP)
     sheet = pillow.new("RGB", size, (235, 235, 235))
@@ -40,9 +40,9 @@ def draw_preview(reading: Examination, path: str) -> dict[str, Any]:
             width, height = (max(1, round(side * scale)) for side in image.size)
             image = image.resize((width, height), pillow.NEAREST if scale > 1 else pillow.BILINEAR)
             if op:
-                image = _labelled(image, scale, op, reading, run)
+                image = _labelled(image, scale, op, inspector, run)
             sheet.paste(image, (left + (CELL - width) // 2, top + (CELL - height) // 2), image)
-        pen.text((left, top + CELL + 2), _caption(reading, run), fill="black")
+        pen.text((left, top + CELL + 2), _caption(inspector, run), fill="black")
     try:
         sheet.save(os.path.expanduser(path), "PNG")
     except OSError as error:
@@ -50,19 +50,19 @@ def draw_preview(reading: Examination, path: str) -> dict[str, Any]:
     return {"path": path, "column": column.name, "images": len(cells)}
 
 
-def _maker(reading: Examination, name: str) -> ops.Image | None:
+def _image_op(inspector: Inspector, name: str) -> ops.Image | None:
     return next(
-        (op for op in reading.ops if isinstance(op, ops.Image) and (op.into or op.column) == name), None
+        (op for op in inspector.ops if isinstance(op, ops.Image) and (op.into or op.column) == name), None
     )
 
 
-def _labelled(image: Any, scale: float, op: ops.Image, reading: Examination, run: NumberedRows) -> Any:
+def _labelled(image: Any, scale: float, op: ops.Image, inspector: Inspector, run: NumberedRows) -> Any:
     """With each id of its masks but 0 tinted in a colour of its own, and its boxes outlined."""
     from PIL import Image, ImageDraw
 
     root, _, field = (op.boxes or "").partition(".")
     wanted = *op.masks, op.boxes, root
-    cells = {c.name: to_numpy(c, run.rows[c.name])[0] for c in reading.columns if c.name in wanted}
+    cells = {c.name: to_numpy(c, run.rows[c.name])[0] for c in inspector.columns if c.name in wanted}
     if isinstance(objects := cells.get(root), dict | list):  # a struct, or a list of them
         found = objects.get(field) if isinstance(objects, dict) else [o and o.get(field) for o in objects]
         cells[op.boxes or ""] = [box for box in (() if found is None else found) if np.shape(box) == (4,)]
@@ -82,11 +82,13 @@ def _labelled(image: Any, scale: float, op: ops.Image, reading: Examination, run
     return image
 
 
-def _find_images(reading: Examination) -> tuple[Examination, Column]:
-    for candidate, name in _candidates(reading):
+def _find_images(inspector: Inspector) -> tuple[Inspector, Column]:
+    for candidate, name in _candidates(inspector):
         column = next(column for column in candidate.columns if column.name == name)
         with contextlib.suppress(Error):
-            if any(_pixels(column, run, _maker(candidate, name)) is not None for run in candidate.first(1)):
+            if any(
+                _pixels(column, run, _image_op(candidate, name)) is not None for run in candidate.first(1)
+            ):
                 return candidate, column
     raise DataError(
         "There is nothing to preview: no column holds encoded images, or arrays of height, width and "
@@ -94,15 +96,15 @@ def _find_images(reading: Examination) -> tuple[Examination, Column]:
     )
 
 
-def _candidates(reading: Examination) -> Iterator[tuple[Examination, str]]:
+def _candidates(inspector: Inspector) -> Iterator[tuple[Inspector, str]]:
     """The likeliest first: what an Image op made, colour arrays, encoded files, and then any matrix."""
-    decoded = {op.into or op.column for op in reading.ops if isinstance(op, ops.Image)}
-    columns = sorted(reading.columns, key=lambda column: column.name not in decoded)
-    yield from ((reading, column.name) for column in columns if len(column.shape) == 3)
+    decoded = {op.into or op.column for op in inspector.ops if isinstance(op, ops.Image)}
+    columns = sorted(inspector.columns, key=lambda column: column.name not in decoded)
+    yield from ((inspector, column.name) for column in columns if len(column.shape) == 3)
     for column in columns:
         with contextlib.suppress(DataError, ValueError):  # of a type that Image does not take
-            yield reading.with_op(ops.Image(column.name)), column.name
-    yield from ((reading, column.name) for column in columns)
+            yield inspector.with_op(ops.Image(column.name)), column.name
+    yield from ((inspector, column.name) for column in columns)
 
 
 def _pixels(column: Column, run: NumberedRows, op: ops.Image | None) -> np.ndarray | None:
@@ -124,9 +126,9 @@ def _pixels(column: Column, run: NumberedRows, op: ops.Image | None) -> np.ndarr
     return np.ascontiguousarray(cell[..., 0] if cell.shape[2:] == (1,) else cell)
 
 
-def _caption(reading: Examination, run: NumberedRows) -> str:
+def _caption(inspector: Inspector, run: NumberedRows) -> str:
     caption = f"row {run.numbers[0]}"
-    for column in reading.columns:
+    for column in inspector.columns:
         if column.name in ("label", "labels", "y") and not column.shape:
             with contextlib.suppress(DataError):
                 label = to_numpy(column, run.rows[column.name]).tolist()[0]

@@ -1,4 +1,4 @@
-"""What is wrong with a dataset, so far."""
+"""Collects the errors that `inspect` finds, so that it can go on past them."""
 
 import contextlib
 import threading

@@ -33,7 +33,7 @@ class NumberedRows(NamedTuple):
         return NumberedRows(self.numbers[places], take_rows(self.rows, places))
 
 
-class Examination:
+class Inspector:
     """The engine's reader and pipeline, without its cache. What would end a job is noted as a problem."""
 
     def __init__(
@@ -52,16 +52,16 @@ class Examination:
         if any(isinstance(op, ops.Image | ops.Array | ops.Pad) for op in listed):
             self._rows_at_once = min(self._rows_at_once, VARYING_ROWS)
 
-    def with_op(self, op: ops.Op) -> "Examination":
-        """A trial: what goes wrong in it is not the dataset's problem."""
-        return Examination(self.reader, [*self.ops, op], self._progress, Problems(), self.accept)
+    def with_op(self, op: ops.Op) -> "Inspector":
+        """An inspector that tries one more op. Its errors are not reported as problems of the dataset."""
+        return Inspector(self.reader, [*self.ops, op], self._progress, Problems(), self.accept)
 
     def first(self, count: int) -> list[NumberedRows]:
-        """The first sound rows, one to a run."""
+        """The first good rows, one to a run."""
         return list(itertools.islice(filter(None, map(self._apply, self._singly())), count))
 
     def spread(self, count: int) -> list[NumberedRows]:
-        """Sound rows from all over the dataset, one to a run. In sorted data the first are all alike."""
+        """Good rows from all over the dataset, one to a run. In sorted data the first are all alike."""
         layout = self.reader.layout
         numbers = np.unique(np.arange(count) * layout.rows // count)[: layout.rows]
         sections = layout.section_of(numbers)
@@ -73,7 +73,7 @@ class Examination:
     def _picked(self, section: int, numbers: np.ndarray) -> Iterator[NumberedRows]:
         runs: Iterator[NumberedRows] = self._stored(section, SAMPLE_BYTES)
         if self.reader.layout.random_access:
-            runs = filter(None, [self._sound(numbers, functools.partial(self._take, numbers))])
+            runs = filter(None, [self._good_rows(numbers, functools.partial(self._take, numbers))])
         for run in runs:
             yield from (
                 run.only(np.array([place])) for place in np.flatnonzero(np.isin(run.numbers, numbers))
@@ -82,18 +82,18 @@ class Examination:
                 return
 
     def verify(self, storage: Storage) -> int:
-        """Read everything. Returns the number of sound rows."""
+        """Read everything. Returns the number of good rows."""
         layout = self.reader.layout
 
         def check(section: int) -> int:
-            sound = 0
+            good = 0
             with self._problems.noting():
                 for run in self._stored(section, VERIFY_BYTES):
                     for piece in self._pieces(run):
                         made = self._apply(piece)
-                        sound += len(made.numbers) if made else 0
+                        good += len(made.numbers) if made else 0
                         self._progress.advance(len(piece.numbers))
-            return sound
+            return good
 
         self._progress.begin("verifying rows", layout.rows)
         # Few threads even for S3, as each holds a part.
@@ -124,7 +124,7 @@ class Examination:
             kept = run if len(places) == len(run.numbers) else run.only(places)
             return self._pipeline.apply(kept.rows, self._context(kept.numbers), {})
 
-        return self._sound(run.numbers, make)
+        return self._good_rows(run.numbers, make)
 
     def _stored(self, section: int, part_bytes: int) -> Iterator[NumberedRows]:
         """One section's rows before the ops. It is asked for whole, as only then is a CRC checked."""
@@ -142,12 +142,12 @@ class Examination:
                 self._problems.add(error)
 
     def _one_by_one(self, start: int, stop: int, part_bytes: int) -> Generator[NumberedRows, None, bool]:
-        """Yields the sound rows, and returns whether it found out which were bad."""
+        """Yields the good rows, and returns whether it found out which were bad."""
         each, found = max(1, part_bytes // self.reader.layout.row_bytes), False
         for at in range(start, stop, each):
             numbers = np.arange(at, min(at + each, stop))
             try:
-                run = self._sound(numbers, functools.partial(self._take, numbers))
+                run = self._good_rows(numbers, functools.partial(self._take, numbers))
             except Error:
                 return False
             found = found or not run or len(run.numbers) < len(numbers)
@@ -158,7 +158,7 @@ class Examination:
     def _take(self, numbers: np.ndarray, places: np.ndarray) -> Rows:
         return self.reader.take(numbers[places], {})
 
-    def _sound(self, numbers: np.ndarray, make: Callable[[np.ndarray], Rows]) -> NumberedRows | None:
+    def _good_rows(self, numbers: np.ndarray, make: Callable[[np.ndarray], Rows]) -> NumberedRows | None:
         def report(place: int, cause: str) -> None:
             self._problems.add(DataError(f"Cannot use {self.reader.locate(int(numbers[place]))}: {cause}"))
 

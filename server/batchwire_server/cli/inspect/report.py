@@ -13,7 +13,7 @@ from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.progress import Progress
 from batchwire_server.cli.inspect.preview import draw_preview
 from batchwire_server.cli.inspect.problems import Problems
-from batchwire_server.cli.inspect.reading import Examination
+from batchwire_server.cli.inspect.reading import Inspector
 from batchwire_server.cli.inspect.shuffle import rate_shuffle
 from batchwire_server.cli.terminal import clipped
 from batchwire_server.discovery.describing import take_inventory, without_misfits
@@ -60,14 +60,14 @@ def examine(
         found["accepted"] = sorted(opened.inventory.accepting(context).accept)
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
         passed = Problems() if verify or (reader.layout.file_per_row and problems.count) else problems
-        reading = Examination(reader, (), progress, passed)
+        inspector = Inspector(reader, (), progress, passed)
         with problems.noting():  # if the ops do not suit, the columns as stored show why
-            reading = Examination(reader, dataset.ops, progress, passed, dataset.accept)
-        found["columns"] = list(map(described, reading.columns))
+            inspector = Inspector(reader, dataset.ops, progress, passed, dataset.accept)
+        found["columns"] = list(map(described, inspector.columns))
         found["classes"] = common_classes([dataset], [served_classes(dataset, opened)], [""]) or None
-        warnings += [_untyped(column) for column in reading.columns if _is_raw(column)]
+        warnings += [_untyped(column) for column in inspector.columns if _is_raw(column)]
         with problems.noting():
-            found["sample"] = _sample(reading, warnings)
+            found["sample"] = _sample(inspector, warnings)
         if not layout.rows:
             with problems.noting():
                 opened.selection.context.refuse("empty", why_empty(dataset, opened))
@@ -76,9 +76,9 @@ def examine(
                 found["shuffle"] = rate_shuffle(layout, opened.inventory.format, batch_size)
         if preview:
             with problems.noting():
-                found["preview"] = draw_preview(reading, preview)
+                found["preview"] = draw_preview(inspector, preview)
         if verify:
-            whole = Examination(reader, reading.ops, progress, problems, dataset.accept)
+            whole = Inspector(reader, inspector.ops, progress, problems, dataset.accept)
             found["verified_rows"] = whole.verify(storage)
     return report_of(found, warnings, problems, opens=opens)
 
@@ -101,7 +101,7 @@ def report_of(
 def open_despite_problems(
     dataset: Dataset, context: OpenContext, problems: Problems, *, verify: bool = False
 ) -> tuple[OpenFiles | None, bool]:
-    """The dataset and True; or else its sound shards, if it has any, and False."""
+    """The dataset and True; or else its good shards, if it has any, and False."""
     with problems.noting():
         context = dataclasses.replace(context, report=problems.add)
         inventory, files = take_inventory(dataset, find_files(dataset, context), context), None
@@ -114,9 +114,8 @@ def open_despite_problems(
             failure = error
         opens, earlier = not (failure or problems.count), problems.count
         context = dataclasses.replace(context, report=lambda error: None)  # each refusal has been listed
-        if isinstance(inventory.format, ChecksFiles) and (
-            failure or not verify
-        ):  # which would read each header anyway
+        # Verifying reads each header anyway.
+        if isinstance(inventory.format, ChecksFiles) and (failure or not verify):
             for problem in inventory.format.header_problems(inventory.groups, context):
                 problems.add(problem)
         if failure:
@@ -166,11 +165,11 @@ def _untyped(column: Column) -> str:
     )
 
 
-def _sample(reading: Examination, warnings: list[str]) -> list[dict[str, Any]]:
+def _sample(inspector: Inspector, warnings: list[str]) -> list[dict[str, Any]]:
     sample = []
-    for run in reading.first(SHOWN_ROWS):
+    for run in inspector.first(SHOWN_ROWS):
         values = {}
-        for column in reading.columns:
+        for column in inspector.columns:
             stored = run.rows[column.name]
             try:
                 cell = to_numpy(column, stored)[0]

@@ -22,7 +22,7 @@ from batchwire_server.cli.inspect.report import SHOWN_CHARACTERS, SHOWN_ROWS, de
 from batchwire_server.cli.terminal import clipped
 
 MOST_ROWS = 1 << 16
-"""In one batch of `--verify`."""
+"""The most rows in one batch of `--verify`."""
 
 
 def examine_served(dataset: Dataset, address: str, progress: Progress, *, verify: bool) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def examine_served(dataset: Dataset, address: str, progress: Progress, *, verify
 
 
 def _plan(dataset: Dataset, server: Server, progress: Progress) -> pb.Plan:
-    """From the first replica that answers."""
+    """The plan from the first replica that answers."""
 
     def show(report: pb.Progress) -> None:
         progress.task, progress.done, progress.total = report.task, report.done, report.total
@@ -74,9 +74,9 @@ def _plan(dataset: Dataset, server: Server, progress: Progress) -> pb.Plan:
 
 def _sample(dataset: Dataset, server: Server) -> list[dict[str, Any]]:
     with Loader(dataset, 1, rank=0, world_size=1, server=server) as loader:
-        sound = (batch for batch in loader if batch.valid.all())
+        good = (batch for batch in loader if batch.valid.all())
         try:
-            return [_shown(batch.index[0], _by_row(batch)) for batch in itertools.islice(sound, SHOWN_ROWS)]
+            return [_shown(batch.index[0], _by_row(batch)) for batch in itertools.islice(good, SHOWN_ROWS)]
         except DataError as error:
             unconverted = error
     # Nulls among integers have no numpy form, and yet are no fault of the data.
@@ -99,13 +99,13 @@ def _shown(index: int, batch: Any) -> dict[str, Any]:
 
 def _verify(dataset: Dataset, server: Server, batch_size: int, progress: Progress, problems: Problems) -> int:
     """Reads in the stored order, so a filler's place is the number of the row that it stands for."""
-    filling, read, sound = dataclasses.replace(dataset, on_error="fill", max_bad=1), 0, 0
+    filling, read, good = dataclasses.replace(dataset, on_error="fill", max_bad=1), 0, 0
     loader = Loader(filling, batch_size, rank=0, world_size=1, server=server, output="arrow")
     with problems.noting(), contextlib.closing(loader):
         for batch in loader:
             bad = np.flatnonzero(~batch["_valid"].to_numpy(zero_copy_only=False))
             for row in (read + bad).tolist():
                 problems.add(DataError(f"Cannot use row {row:,}. The server's log names its shard, and why."))
-            read, sound = read + batch.num_rows, sound + batch.num_rows - len(bad)
+            read, good = read + batch.num_rows, good + batch.num_rows - len(bad)
             progress.advance(batch.num_rows)
-    return sound
+    return good

@@ -1,4 +1,4 @@
-"""The report, for people."""
+"""Formats the report as lines of text."""
 
 from collections.abc import Iterator
 from typing import Any

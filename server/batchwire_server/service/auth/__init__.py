@@ -1,1 +1,5 @@
-"""Who may call: the grant behind a token or a connection (`callers`), from files that may rotate."""
+"""Decides who is calling, and with what grant.
+
+`callers` has the interface. A shared server goes by `tokens` and `tls`, whose files `rotation` watches. With
+neither, `local_users` lets in only the server's own user.
+"""

@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""A `Caller`, and the `Authenticator` that finds one behind each call."""
 
 import hmac
 import os
@@ -47,9 +47,9 @@ def _kept(dataset: pb.Dataset, before: Grant, now: Grant) -> bool:
     return set(before.access.prefixes or ()) <= set(now.access.prefixes or ())
 
 
-class Authority(Protocol):
+class Authenticator(Protocol):
     def caller(self, context: grpc.aio.ServicerContext) -> Caller:
-        """Or `Denied`."""
+        """Who is making this call. Raises `Denied` if the credentials are missing or wrong."""
 
     @property
     def own_user_only(self) -> bool:
@@ -59,8 +59,8 @@ class Authority(Protocol):
         """Called before the first call is accepted."""
 
 
-class OneGrant:
-    """The embedded server's: one grant, for whoever has the token."""
+class SingleToken:
+    """The embedded server's authenticator: one grant, for whoever has the token."""
 
     own_user_only = False
 
@@ -77,7 +77,7 @@ class OneGrant:
 
 
 def peer_of(context: grpc.aio.ServicerContext) -> str:
-    """gRPC spells it as a URI. A Unix socket's name would be the caller's own text."""
+    """The caller's address, for the log. A Unix socket's is left out, as it is the caller's own text."""
     scheme, _, address = (context.peer() or "").partition(":")
     return unquote(address) if scheme in ("ipv4", "ipv6") else "local"
 

@@ -12,8 +12,8 @@ Contents = list[bytes | str]
 """Each file's bytes, or the reason that it cannot be read."""
 
 
-class Watched:
-    """Compares contents, by path, so it sees rewrites, renames and swapped links alike."""
+class FileWatcher:
+    """Polls files by path and compares their contents, so it sees rewrites, renames and swapped links."""
 
     def __init__(self, paths: Sequence[str], *, steady_s: float = 0, most_bytes: int = MAX_BYTES) -> None:
         self._paths, self._steady_s, self._most_bytes = paths, steady_s, most_bytes
@@ -21,7 +21,7 @@ class Watched:
         self._seen_since = time.monotonic()
 
     def changed(self) -> bool:
-        """True once two looks, `steady_s` apart, agree on new contents: a file mid-write is never taken."""
+        """True once two reads, `steady_s` apart, agree on new contents: a file mid-write is never taken."""
         before, self._seen = self._seen, self.read()
         if self._seen != before:
             self._seen_since = time.monotonic()

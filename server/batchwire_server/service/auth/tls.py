@@ -7,17 +7,17 @@ from typing import NoReturn
 import grpc
 
 from batchwire_server.base import counters
-from batchwire_server.service.auth.rotation import Watched
+from batchwire_server.service.auth.rotation import FileWatcher
 
 log = logging.getLogger(__name__)
 
 
 class Certificates:
-    """Files that do not make a working set leave the last one in use."""
+    """gRPC's credentials, reloaded as the files change. If new files do not work, the old stay in use."""
 
     def __init__(self, cert: str, key: str, client_ca: str | None) -> None:
         self._paths = [cert, key, *([client_ca] if client_ca else [])]
-        self._watched = Watched(self._paths)
+        self._watcher = FileWatcher(self._paths)
         self._latest = self._given = self._load()
         self.credentials = grpc.dynamic_ssl_server_credentials(
             self._given,
@@ -26,7 +26,7 @@ class Certificates:
         )
 
     def refresh(self) -> None:
-        if self._watched.changed():
+        if self._watcher.changed():
             try:
                 self._latest = self._load()
                 log.info("Reloaded the TLS files.")
@@ -42,12 +42,12 @@ class Certificates:
 
     def _load(self) -> grpc.ServerCertificateConfiguration:
         pems = []
-        for path, content in zip(self._paths, self._watched.contents, strict=True):
+        for path, content in zip(self._paths, self._watcher.contents, strict=True):
             if isinstance(content, str):
                 raise ValueError(f"TLS file {path!r}: {content}")
             pems.append(content.removeprefix(b"\xef\xbb\xbf"))
         _check(*self._paths)
-        if self._watched.read() != self._watched.contents:  # `ssl` takes paths, so it saw other bytes
+        if self._watcher.read() != self._watcher.contents:  # `ssl` takes paths, so it saw other bytes
             raise ValueError("The TLS files changed while they were being read.")
         cert, key, *client_ca = pems
         return grpc.ssl_server_certificate_configuration([(key, cert)], *client_ca)

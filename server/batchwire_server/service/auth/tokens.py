@@ -17,7 +17,7 @@ from batchwire_server.config.tables import decode
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.service.auth.callers import WRONG, Caller, bearer_token, peer_of
 from batchwire_server.service.auth.local_users import OwnUser
-from batchwire_server.service.auth.rotation import Watched
+from batchwire_server.service.auth.rotation import FileWatcher
 from batchwire_server.storage import Access
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Tokens:
         self._own_user: OwnUser | None = None
         self._grants: dict[bytes, Grant] = {}
         self._files: Sequence[tuple[str, Grant]] = ()
-        self._watched = Watched([])
+        self._watcher = FileWatcher([])
         self.check(config)
         self.adopt(config)
 
@@ -65,16 +65,16 @@ class Tokens:
         """Refuses a newly named file that cannot be used. An old one may have been emptied on purpose."""
         known = {path for path, _ in self._files}
         fresh = [(path, grant) for path, grant in config.token_files if path not in known]
-        if problems := _load(fresh, Watched([path for path, _ in fresh]))[1]:
+        if problems := _load(fresh, FileWatcher([path for path, _ in fresh]))[1]:
             raise ValueError(problems[0])
 
     def adopt(self, config: Config) -> None:
         with self._lock:
-            settled = dict(zip((path for path, _ in self._files), self._watched.contents, strict=True))
+            settled = dict(zip((path for path, _ in self._files), self._watcher.contents, strict=True))
             self._files, paths = config.token_files, [path for path, _ in config.token_files]
-            self._watched = Watched(paths)
+            self._watcher = FileWatcher(paths)
             # A known file may be mid-write just now. `refresh` takes its change once that has settled.
-            self._watched.contents = list(map(settled.get, paths, self._watched.contents))
+            self._watcher.contents = list(map(settled.get, paths, self._watcher.contents))
             self._read()
             self._everyone = config.default_grant if self._everyone and not self._files else None
             if not (self._everyone or self._files):
@@ -82,21 +82,21 @@ class Tokens:
 
     def refresh(self) -> None:
         with self._lock:
-            if self._watched.changed():
+            if self._watcher.changed():
                 self._read()
                 log.info("Reloaded the token files. Tokens now accepted: %d.", len(self._grants))
 
     def _read(self) -> None:
-        self._grants, problems = _load(self._files, self._watched)
+        self._grants, problems = _load(self._files, self._watcher)
         for problem in problems:
             counters.add("reload_failures")
             log.error("%s Until it is mended, it grants nothing.", problem)
 
 
-def _load(files: Sequence[tuple[str, Grant]], watched: Watched) -> tuple[dict[bytes, Grant], list[str]]:
+def _load(files: Sequence[tuple[str, Grant]], watcher: FileWatcher) -> tuple[dict[bytes, Grant], list[str]]:
     grants: dict[bytes, Grant] = {}
     problems = []
-    for (path, grant), content in zip(files, watched.contents, strict=True):
+    for (path, grant), content in zip(files, watcher.contents, strict=True):
         try:
             for token in _tokens_in(content):
                 digest = hashlib.sha256(token.encode()).digest()

@@ -27,8 +27,10 @@ _PATH = 1  # the type of a descriptor that is a path
 LISTING_S, LISTED_AT_ONCE = 5.0, 8
 """Datasets that have not opened by then are listed without their schemas."""
 BATCH_BYTES, MOST_ROWS, MOST_VARYING_ROWS = 2 * limits.MIB, 8192, 32
-"""For a ticket that a name alone asked for. Such batches are large enough to be quick, and usually pass
-gRPC's default limit of 4 MiB."""
+"""They size the batches for a descriptor that gives only a name.
+
+Such batches are large enough to be quick, and usually fit gRPC's default limit of 4 MiB.
+"""
 
 
 async def open_ticket(calls: Calls, ticket: Ticket, caller: Caller) -> tuple[pb.Data, pb.Plan]:
@@ -43,7 +45,7 @@ async def open_ticket(calls: Calls, ticket: Ticket, caller: Caller) -> tuple[pb.
 
 
 def metadata_of(spec: ReadSpec, plan: pb.Plan) -> dict[str, str]:
-    """A schema's."""
+    """The metadata of a Flight schema: the epoch's rows and steps, and the digest."""
     if plan.kind == pb.PLAN_KIND_ITERABLE:
         return {}
     rows = spec.epoch_rows(plan.rows, spec.world_size or 1)
@@ -56,7 +58,7 @@ class _Flight:
     """One epoch of some data, for some of a job's ranks."""
 
     keys: dict[str, Any]
-    """Those that its tickets share."""
+    """The JSON keys that its tickets share."""
     ticket: Ticket
     plan: pb.Plan
 
@@ -80,7 +82,7 @@ class _Flight:
         return _info(descriptor, self.schema or pa.schema([]), tickets, rows)
 
     def _rows(self) -> int:
-        """Without fillers."""
+        """The rows that all the ranks get in the epoch, not counting fillers."""
         if self.plan.kind == pb.PLAN_KIND_ITERABLE:
             return -1
         batching = self.ticket.spec.batching()

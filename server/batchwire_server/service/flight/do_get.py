@@ -17,7 +17,8 @@ from batchwire._shared.wire import first_remix, grain_of, start_message, walk_sp
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire.v1 import flight_pb2 as flight
 from batchwire_server.base import limits
-from batchwire_server.service.auth.callers import Authority, Caller
+from batchwire_server.service.auth.callers import Authenticator, Caller
+from batchwire_server.service.flight.bad_rows import BadRowCounters, count_chunk
 from batchwire_server.service.flight.describing import (
     get_flight_info,
     get_schema,
@@ -26,7 +27,6 @@ from batchwire_server.service.flight.describing import (
     open_ticket,
 )
 from batchwire_server.service.flight.encoding import FlightEncoder
-from batchwire_server.service.flight.tallies import Tallies, count_chunk
 from batchwire_server.service.flight.tickets import Ticket, parse_ticket
 from batchwire_server.service.rpc.calls import HEARTBEAT, Calls
 from batchwire_server.service.rpc.servicer import RpcContext, guarded, write
@@ -38,14 +38,13 @@ T = TypeVar("T")
 
 
 class FlightService:
-    """Plays a loader's part for a Flight client, on the event loop: it opens, asks for a span, gives
-    credits."""
+    """Does a loader's work for a Flight client, on the event loop: opening, spans and credits."""
 
-    def __init__(self, calls: Calls, authority: Authority) -> None:
-        self._calls, self._authority, self._tallies = calls, authority, Tallies()
+    def __init__(self, calls: Calls, authenticator: Authenticator) -> None:
+        self._calls, self._authenticator, self._bad_rows = calls, authenticator, BadRowCounters()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        calls, guard = self._calls, partial(guarded, self._authority)
+        calls, guard = self._calls, partial(guarded, self._authenticator)
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
         methods = {
             "DoGet": streaming(guard(self._do_get)),
@@ -75,7 +74,7 @@ class FlightService:
             return
         ranks = spec.rank or 0, spec.world_size or 1
         start = start_message(spec, data, ticket.digest or plan.digest, plan.order_version, ranks=ranks)
-        tally = self._tallies.of(caller.grant, start, ticket) if plan.fill_on_error else None
+        counter = self._bad_rows.of(caller.grant, start, ticket) if plan.fill_on_error else None
         async with self._calls.stream(start, caller, "flight") as reading:
             stream, inbox, activity = reading
             reading.update(pb.ReadRequest(spans=[span], credits=PREFETCH))
@@ -91,8 +90,8 @@ class FlightService:
                     encoder = FlightEncoder(spec, chunk.plan if segment else plan, metadata)
                     yield encoder.schema()
                 if segment:
-                    if tally:
-                        count_chunk(tally, chunk, segment.array, spec.batches_per_step)
+                    if counter:
+                        count_chunk(counter, chunk, segment.array, spec.batches_per_step)
                     encode = partial(encoder.batches, chunk, segment.array[: chunk.body_bytes])
                     messages = await self._off_the_loop(stream, encode)
                     stream.update(pb.ReadRequest(credits=1, released=[segment.number]))

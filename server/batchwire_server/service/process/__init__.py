@@ -1,5 +1,6 @@
-"""A server process's life: listening, serving, draining, logs and metrics.
+"""Starts, runs and stops a server process.
 
-`server` is common to all. `standalone` is the entry point of `batchwire serve`, with its `siblings`, its
-`checking` of the config and its `reloading`. `embedded` is that of a loader's private server.
+`server` is what every server does, with `listening` to bind its addresses. `embedded` is the entry point of a
+loader's private server. `standalone` is that of `batchwire serve`, which adds `logs`, `metrics`,
+`secondaries` for `--processes`, `checking` and `import_check` to test the config, and `reloading`.
 """

@@ -28,12 +28,12 @@ from batchwire_server.storage import Access, Storage, is_remote
 CHECKING_S = 5.0
 IMPORT_S = 120.0
 LOOKS = 20
-"""A listing is left off after this many folders or pages. Its source exists, and may be very large."""
+"""A listing stops after this many folders or pages, since its source exists and may be very large."""
 
 log = logging.getLogger(__name__)
 
 
-class _Glance(Progress):
+class _ShortListing(Progress):
     def check(self) -> None:
         if self.ticks > LOOKS:
             raise Cancelled
@@ -52,7 +52,7 @@ def warn_of_mistakes(config: Config) -> None:
 
 
 async def report_what_is_missing(config: Config) -> None:
-    """The other datasets are served all the same. A slow import or disk holds the start up only briefly."""
+    """Logs missing sources and code, and lets the server start all the same. It waits only briefly."""
 
     def report() -> None:
         warn_of_sources(config.paths())
@@ -74,7 +74,7 @@ def warn_of_sources(paths: Iterable[tuple[str, str]]) -> None:
     def look(some: Iterable[tuple[str, str]]) -> None:
         for name, path in some:
             try:
-                storage.find(path, Access(), _Glance())
+                storage.find(path, Access(), _ShortListing())
             except Cancelled:
                 pass
             except Error as error:

@@ -18,7 +18,7 @@ from batchwire_server.base.sizes import parse_size
 from batchwire_server.engine.datasets.catalog import Catalog, Grant
 from batchwire_server.engine.engine import Engine, Resources
 from batchwire_server.python import Code
-from batchwire_server.service.auth.callers import OneGrant
+from batchwire_server.service.auth.callers import SingleToken
 from batchwire_server.service.process.server import ServerParts, Settings, run
 from batchwire_server.storage import Access
 
@@ -59,14 +59,14 @@ def main(pipe_fd: int) -> None:
 
     # An abstract socket leaves nothing behind, however either side dies. The token keeps other users out.
     listen = f"unix-abstract:batchwire-{secrets.token_hex(16)}" if sys.platform == "linux" else "127.0.0.1:0"
-    authority, resources = OneGrant(Grant(Access()), request["token"]), _resources(request["share"])
-    run(Settings(listen, catalog, authority, resources, additions=note_engine), announce)
+    authenticator, resources = SingleToken(Grant(Access()), request["token"]), _resources(request["share"])
+    run(Settings(listen, catalog, authenticator, resources, additions=note_engine), announce)
     temporary.remove_all()
     os._exit(0)
 
 
 def _resources(share: dict[str, int]) -> Resources:
-    """It has no flags, so the environment stands in."""
+    """The embedded server has no flags, so its limits come from environment variables."""
     cache_dir, cache_size, spill_size = (
         os.environ.get(f"BATCHWIRE_{name}") for name in ("CACHE_DIR", "CACHE_SIZE", "SPILL_SIZE")
     )

@@ -75,7 +75,7 @@ Figures = Mapping[counters.Key, float]
 def read(calls: Calls) -> Figures:
     figures = counters.totals()
     figures.update((name, level(calls)) for name, (_, level) in GAUGES.items())
-    figures.update(Counter(("dataset_streams", *each.labels) for each in calls.roster.activities.copy()))
+    figures.update(Counter(("dataset_streams", *each.labels) for each in calls.registry.activities.copy()))
     return figures
 
 

@@ -84,13 +84,13 @@ def changed_names(old: Config, new: Config) -> set[str]:
 class Reloader:
     """Loads the config again on SIGHUP or, under `--watch-config`, when its file has changed.
 
-    The first process has one. It works on a thread of its own, and passes each good config to the others.
+    The primary process has one. It works on a thread of its own, and passes each good config to the others.
     """
 
     def __init__(self, definitions: Definitions, calls: Calls, started_with: Config) -> None:
         self._definitions, self._calls, self._started_with = definitions, calls, started_with
         self._loop = asyncio.get_running_loop()
-        self._awaited: rotation.Watched | None = None
+        self._awaited: rotation.FileWatcher | None = None
         """The token files of a config that was refused. In Kubernetes they may well arrive after it."""
 
     def start(self, hangup: threading.Event, *, watch: bool) -> None:
@@ -98,16 +98,18 @@ class Reloader:
 
     def _run(self, hangup: threading.Event, watch: bool) -> None:
         path = self._started_with.arguments.path
-        watched = rotation.Watched([path] if path else [], steady_s=STEADY_S, most_bytes=limits.REQUEST_BYTES)
-        watched.contents = [self._started_with.file_bytes]
+        watcher = rotation.FileWatcher(
+            [path] if path else [], steady_s=STEADY_S, most_bytes=limits.REQUEST_BYTES
+        )
+        watcher.contents = [self._started_with.file_bytes]
         while True:
             try:
                 if hangup.wait(rotation.POLL_S if watch else None):
                     hangup.clear()
-                    watched.contents = watched.read()
+                    watcher.contents = watcher.read()
                     self._reload(None)
-                elif watched.changed() or (self._awaited and self._awaited.changed()):
-                    self._reload(watched.contents)
+                elif watcher.changed() or (self._awaited and self._awaited.changed()):
+                    self._reload(watcher.contents)
             except Exception:
                 counters.add("reload_failures")
                 log.exception("Reloading the config failed unexpectedly.")
@@ -128,7 +130,7 @@ class Reloader:
             log.error("The config was not reloaded, and the previous one stays in use. %s", error)
             return
         self._definitions.adopt(config)
-        for answer in [line.call("reload", config) for line in self._calls.roster.others]:
+        for answer in [rpc.call("reload", config) for rpc in self._calls.registry.secondaries]:
             answer.result()
         with contextlib.suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(self._calls.recheck)
@@ -147,7 +149,7 @@ class Reloader:
         try:
             self._definitions.tokens.check(config)
         except ValueError:
-            self._awaited = rotation.Watched([path for path, _ in config.token_files])
+            self._awaited = rotation.FileWatcher([path for path, _ in config.token_files])
             raise
         find_code_beside(config)
         fresh = {name: code for name, code in config.code.items() if code != old.code.get(name)}

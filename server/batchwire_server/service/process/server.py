@@ -19,7 +19,7 @@ from batchwire._shared.wire import SERVICE
 from batchwire_server.base import allocator, limits, machine
 from batchwire_server.engine.datasets.catalog import Catalog
 from batchwire_server.engine.engine import Engine, Resources
-from batchwire_server.service.auth.callers import Authority
+from batchwire_server.service.auth.callers import Authenticator
 from batchwire_server.service.process.listening import listening
 from batchwire_server.service.rpc.calls import Calls
 from batchwire_server.service.rpc.direct import Direct, DirectPort
@@ -61,7 +61,7 @@ Additions = Callable[[ServerParts], contextlib.AbstractAsyncContextManager[objec
 class Settings:
     listen: str
     catalog: Catalog
-    authority: Authority
+    authenticator: Authenticator
     resources: Resources
     credentials: grpc.ServerCredentials | None = None
     additions: Additions = contextlib.nullcontext
@@ -90,7 +90,7 @@ async def _serve(settings: Settings, engine: Engine, announce: Callable[[str], N
     shared_memory, direct = SharedMemory(calls), Direct(calls, settings.direct_port)
     server = grpc.aio.server(options=[*OPTIONS, ("grpc.so_reuseport", int(settings.shares_port))])
     server.add_generic_rpc_handlers(
-        [LoaderService(calls, settings.authority, shared_memory, direct).handler()]
+        [LoaderService(calls, settings.authenticator, shared_memory, direct).handler()]
     )
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     add_reflection(server, SERVICE)
@@ -101,9 +101,9 @@ async def _serve(settings: Settings, engine: Engine, announce: Callable[[str], N
 
     await report(health_pb2.HealthCheckResponse.NOT_SERVING)
     async with settings.additions(ServerParts(server, calls, health_service, stop)):
-        mode = 0o600 if settings.authority.own_user_only else 0o666
+        mode = 0o600 if settings.authenticator.own_user_only else 0o666
         with listening(server, settings.listen, settings.credentials, mode=mode) as address:
-            settings.authority.bound_to(address)
+            settings.authenticator.bound_to(address)
             shared_memory.start()
             direct.start(among_others=settings.shares_port)
             await server.start()

@@ -23,7 +23,7 @@ from batchwire_server.service.auth import rotation
 from batchwire_server.service.auth.tls import Certificates
 from batchwire_server.service.auth.tokens import Tokens
 from batchwire_server.service.flight.do_get import FlightService
-from batchwire_server.service.process import checking, metrics, server, siblings
+from batchwire_server.service.process import checking, metrics, secondaries, server
 from batchwire_server.service.process.listening import bind_tcp, is_private, listening, reserved
 from batchwire_server.service.process.reloading import Definitions, Reloader
 from batchwire_server.service.rpc.direct import DirectPort
@@ -44,18 +44,20 @@ def run(
     memory_bytes = default_memory_bytes() if given.memory is None else given.memory
 
     @contextlib.asynccontextmanager
-    async def as_first(parts: server.ServerParts) -> AsyncIterator[None]:
+    async def as_primary(parts: server.ServerParts) -> AsyncIterator[None]:
         checking.warn_of_mistakes(given)
         async with contextlib.AsyncExitStack() as stack:
             if config.health_listen:
                 address = await stack.enter_async_context(_health_port(parts, config.health_listen))
                 lines.append(f"health on {address}")
-            others = await stack.enter_async_context(siblings.started(config, parts.calls.roster, parts.stop))
+            others = await stack.enter_async_context(
+                secondaries.started(config, parts.calls.registry, parts.stop)
+            )
             await checking.report_what_is_missing(given)
             Reloader(definitions, parts.calls, given).start(hangup, watch=watch)
             if config.metrics_listen:
                 collector = metrics.Collector(
-                    parts.calls, definitions.tokens, lambda: [other.reading for other in others]
+                    parts.calls, definitions.tokens, lambda: [other.figures for other in others]
                 )
                 address = metrics.export(collector, config.metrics_listen)
                 lines.append(f"metrics on {address}")
@@ -81,22 +83,24 @@ def run(
         _serve(
             config,
             definitions,
-            as_first,
+            as_primary,
             direct,
             lambda address: announce([f"listening on {address}", *lines]),
         )
 
 
-def run_sibling(config: Config, pipe: Connection) -> None:
-    """One of the further `--processes`. The first has the health, metrics and direct ports for them all."""
+def run_secondary(config: Config, pipe: Connection) -> None:
+    """Serves as a secondary process. The primary has the health, metrics and direct ports for them all."""
     serving, definitions = threading.Event(), Definitions(config)
 
-    def as_sibling(parts: server.ServerParts) -> contextlib.nullcontext[None]:
-        siblings.join(pipe, parts.calls.roster, definitions.adopt, serving, lambda: metrics.read(parts.calls))
+    def as_secondary(parts: server.ServerParts) -> contextlib.nullcontext[None]:
+        secondaries.join(
+            pipe, parts.calls.registry, definitions.adopt, serving, lambda: metrics.read(parts.calls)
+        )
         return contextlib.nullcontext()
 
     direct = DirectPort(*split_address(config.direct_listen)) if config.direct_listen else None
-    _serve(config, definitions, as_sibling, direct, lambda address: serving.set())
+    _serve(config, definitions, as_secondary, direct, lambda address: serving.set())
 
 
 def check(config: Config, progress: Progress) -> Iterator[tuple[bool, str]]:
@@ -192,7 +196,7 @@ async def _health_port(parts: server.ServerParts, address: str) -> AsyncIterator
 
 
 def _keep_fresh(secrets: Sequence[Tokens | Certificates], recheck: Callable[[], None]) -> None:
-    """On a thread of its own, so that a slow volume holds up no call."""
+    """Reloads the token and TLS files, on a thread of its own, so that a slow volume holds up no call."""
     loop = asyncio.get_running_loop()
 
     def watch() -> None:

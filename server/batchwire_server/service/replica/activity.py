@@ -23,7 +23,7 @@ TITLE_CHARS, TITLE_DATASETS = 200, 4
 
 
 def title_of(data: pb.Data) -> str:
-    """The start of a request's own words for its data. It is the caller's text."""
+    """A short name for the data, for logs and `batchwire status`. It is the caller's own text."""
 
     def title(dataset: pb.Dataset) -> str:
         paths = dataset.column_sources[0].sources if dataset.column_sources else dataset.sources
@@ -37,7 +37,7 @@ def title_of(data: pb.Data) -> str:
 
 
 def label_of(data: pb.Data, grant: Grant, catalog: Catalog) -> str:
-    """What the metrics call it, which is never a caller's text."""
+    """The data's label in the metrics, which is never a caller's text."""
     if data.HasField("mix"):
         return MIX
     return name if (name := name_in(data.dataset)) in catalog.names(grant) else PATHS
@@ -51,7 +51,7 @@ class _Totals(NamedTuple):
 
 
 class Activity:
-    """The call that owns a stream owns this too, and tells it of each message. It stays on the event loop."""
+    """One stream's statistics. Its call tells it of each message, and only the event loop uses it."""
 
     def __init__(self, stream: Stream, start: pb.Start, caller: Caller, transport: str) -> None:
         self.caller, self._stream, self._start, self._transport = caller, stream, start, transport

@@ -24,8 +24,8 @@ from batchwire_server.engine.streaming.stream import Outgoing, Stream
 from batchwire_server.engine.warming import warm
 from batchwire_server.service.auth.callers import Caller
 from batchwire_server.service.replica.activity import Activity, title_of
-from batchwire_server.service.replica.ledger import Place
-from batchwire_server.service.replica.roster import Roster
+from batchwire_server.service.replica.admission import Reservation
+from batchwire_server.service.replica.registry import StreamRegistry
 from batchwire_server.storage.stores import top_folder
 
 HEARTBEAT, HEARTBEAT_S = object(), 0.5
@@ -57,7 +57,7 @@ class Link(ABC):
 
 
 class Inbox:
-    """What a call has to say next: a result from some thread, or a heartbeat if there is none for a while."""
+    """A call's queue of results from other threads. It gives `HEARTBEAT` if none comes for a while."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -78,7 +78,7 @@ class Inbox:
         return item
 
     def close(self) -> None:
-        """Drops what is unsaid, now and later: an error among it would be a cycle through this object."""
+        """Drops queued and later items, since an error among them would be a cycle through this object."""
         self._timer.cancel()
         self._queue = asyncio.Queue()
 
@@ -92,7 +92,7 @@ class Inbox:
         self._timer = self._loop.call_later(HEARTBEAT_S, self._beat)
 
 
-class Reading(NamedTuple):
+class OpenStream(NamedTuple):
     """A stream, as the call that owns it sees it."""
 
     stream: Stream
@@ -111,7 +111,7 @@ class Calls:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.roster, self.draining = engine, Roster(), False
+        self.engine, self.registry, self.draining = engine, StreamRegistry(), False
         self._inboxes: dict[Inbox, tuple[Caller, pb.Data]] = {}
 
     @property
@@ -150,7 +150,7 @@ class Calls:
 
     async def warm(self, request: pb.WarmRequest, caller: Caller) -> AsyncGenerator[pb.WarmResponse, None]:
         work = functools.partial(warm, self.engine, request.data, caller.grant)
-        async with self.roster.place(Place(caller.grant)):
+        async with self.registry.reserve(Reservation(caller.grant)):
             with self._working(work, request.data, caller) as (inbox, progress):
                 while (warmed := await inbox.get()) is HEARTBEAT:
                     yield pb.WarmResponse(progress=_report(progress))
@@ -161,7 +161,7 @@ class Calls:
         if self.draining:
             raise _draining()
         leave_above = request.leave_above if request.HasField("leave_above") else None
-        return await self.roster.balance(caller.grant, _mover(request.mover), leave_above)
+        return await self.registry.balance(caller.grant, _mover(request.mover), leave_above)
 
     async def prepare(
         self, request: pb.PrepareRequest, caller: Caller
@@ -170,8 +170,8 @@ class Calls:
         start, ready = request.start, False
         if not request.mover:
             raise InvalidRequest("A Prepare needs the `mover` of the stream that is to arrive.")
-        async with self.roster.place(
-            Place(caller.grant, _mover(request.mover), request.arrive_below)
+        async with self.registry.reserve(
+            Reservation(caller.grant, _mover(request.mover), request.arrive_below)
         ) as kept:
             if not kept or self.engine.streams + 2 > self.engine.max_streams:  # this call, and the Read
                 return
@@ -196,19 +196,17 @@ class Calls:
     @contextlib.asynccontextmanager
     async def stream(
         self, start: pb.Start, caller: Caller, transport: str, mover: bytes = b""
-    ) -> AsyncIterator[Reading]:
-        async with self.roster.place(Place(caller.grant, _mover(mover))):
-            with self._producing(start, caller, shared_memory=transport == "shared_memory") as (
-                stream,
-                inbox,
-            ):
+    ) -> AsyncIterator[OpenStream]:
+        async with self.registry.reserve(Reservation(caller.grant, _mover(mover))):
+            shared_memory = transport == "shared_memory"
+            with self._producing(start, caller, shared_memory=shared_memory) as (stream, inbox):
                 activity = Activity(stream, start, caller, transport)
                 log.info("Rank %d asks for %r (%s).", start.rank, title_of(start.data), caller)
-                self.roster.activities.add(activity)
+                self.registry.activities.add(activity)
                 try:
-                    yield Reading(stream, inbox, activity)
+                    yield OpenStream(stream, inbox, activity)
                 finally:
-                    self.roster.activities.remove(activity)
+                    self.registry.activities.remove(activity)
 
     async def read(self, link: Link, caller: Caller) -> None:
         first = await link.receive()
@@ -278,7 +276,7 @@ class Calls:
             inbox.close()
 
 
-async def _listen(link: Link, first: pb.ReadRequest, reading: Reading) -> None:
+async def _listen(link: Link, first: pb.ReadRequest, reading: OpenStream) -> None:
     request: pb.ReadRequest | None = first
     try:
         while request is not None:

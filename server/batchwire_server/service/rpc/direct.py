@@ -44,7 +44,7 @@ class DirectPort:
     ip: str
     port: int
     listener: socket.socket | None = None
-    """None in a further process of `--processes`."""
+    """None in a secondary process of `--processes`."""
 
 
 class DirectLink(SocketLink):
@@ -108,7 +108,7 @@ class Direct(SocketReads):
         super().__init__(calls, DirectLink)
         self._port, self._process = port, secrets.token_bytes(_PROCESS_BYTES)
         self._passing: socket.socket | None = None
-        """Under `--processes`, the first process sends connections from this, and the others receive."""
+        """Under `--processes`, the primary process sends connections from this, and the others receive."""
 
     def start(self, *, among_others: bool) -> None:
         if self._port is None:
@@ -140,7 +140,7 @@ class Direct(SocketReads):
         return f"\0batchwire-direct-{self._port.port}-{process.hex()}"
 
     def _pass_on(self, sock: socket.socket, key: bytes) -> None:
-        """It fails if the key is another replica's, or nobody's. The connection then just ends."""
+        """Passes a connection to the process that gave out its key. If there is none, the connection ends."""
         if self._passing and self._port and self._port.listener:
             descriptor = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [sock.fileno()])
             self._passing.sendmsg([key], [descriptor], 0, self._name_of(key[:_PROCESS_BYTES]))

@@ -11,7 +11,7 @@ import grpc
 from batchwire._shared.wire import SERVICE
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.tracebacks import detached
-from batchwire_server.service.auth.callers import Authority, Caller, peer_of
+from batchwire_server.service.auth.callers import Authenticator, Caller, peer_of
 from batchwire_server.service.rpc.calls import Calls, Link
 from batchwire_server.service.rpc.direct import Direct
 from batchwire_server.service.rpc.failures import abort, failure_of
@@ -46,13 +46,13 @@ class LoaderService:
     """Messages are parsed here, after the caller is known, so that a malformed one gets our own error."""
 
     def __init__(
-        self, calls: Calls, authority: Authority, shared_memory: SharedMemory, direct: Direct
+        self, calls: Calls, authenticator: Authenticator, shared_memory: SharedMemory, direct: Direct
     ) -> None:
-        self._calls, self._authority = calls, authority
+        self._calls, self._authenticator = calls, authenticator
         self._shared_memory, self._direct = shared_memory, direct
 
     def handler(self) -> grpc.GenericRpcHandler:
-        calls, guard = self._calls, functools.partial(guarded, self._authority)
+        calls, guard = self._calls, functools.partial(guarded, self._authenticator)
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
 
         def reporting(call: Reports, request: Any, response: Any) -> grpc.RpcMethodHandler:
@@ -86,14 +86,14 @@ class LoaderService:
         await self._calls.read(GrpcLink(context), caller)
 
     async def _list_streams(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
-        return (await self._calls.roster.streams(caller.grant)).SerializeToString()
+        return (await self._calls.registry.streams(caller.grant)).SerializeToString()
 
     async def _balance(self, request: bytes, context: RpcContext, caller: Caller) -> bytes:
         return (await self._calls.balance(pb.BalanceRequest.FromString(request), caller)).SerializeToString()
 
 
 def guarded(
-    authority: Authority, method: Method, response_type: Any = None
+    authenticator: Authenticator, method: Method, response_type: Any = None
 ) -> Callable[[Any, RpcContext], Awaitable[bytes | None]]:
     """Finds out who is calling `method`, and turns what it raises into a status.
 
@@ -103,7 +103,7 @@ def guarded(
     async def handle(request: Any, context: RpcContext) -> bytes | None:
         caller: Caller | str = peer_of(context)
         try:
-            caller = authority.caller(context)
+            caller = authenticator.caller(context)
             return await method(request, context, caller)
         except ConnectionError:
             return None

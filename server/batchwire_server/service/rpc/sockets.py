@@ -19,7 +19,7 @@ from batchwire_server.service.auth.callers import Caller
 from batchwire_server.service.rpc.calls import Calls, Link
 from batchwire_server.service.rpc.failures import failure_of
 
-PATIENCE_S = 10.0
+HANDSHAKE_S = 10.0
 """How long a key lasts, and how long a connection may say nothing before its Read has begun."""
 
 
@@ -28,18 +28,18 @@ class SocketLink(Link):
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket, self._loop, self._received = sock, asyncio.get_running_loop(), bytearray()
-        self._patience_s: float | None = PATIENCE_S
+        self._timeout_s: float | None = HANDSHAKE_S
 
     async def receive(self) -> pb.ReadRequest:
         message = await self._read_message()
-        self._patience_s = None  # a trainer may pause for as long as it likes
+        self._timeout_s = None  # a trainer may pause for as long as it likes
         return pb.ReadRequest.FromString(message)
 
     async def fail(self, failure: pb.Failure) -> None:
         """Closing with requests unread would reset the connection, and might lose this last message."""
         await self.send(encode_response(pb.ReadResponse(failure=failure)))
         self._socket.shutdown(socket.SHUT_WR)
-        async with asyncio.timeout(PATIENCE_S):
+        async with asyncio.timeout(HANDSHAKE_S):
             while await self._loop.sock_recv(self._socket, 1 << 16):
                 await asyncio.sleep(0)
 
@@ -55,7 +55,7 @@ class SocketLink(Link):
         )
         while len(self._received) < nbytes:
             try:
-                async with asyncio.timeout(self._patience_s):
+                async with asyncio.timeout(self._timeout_s):
                     more = await self._loop.sock_recv(self._socket, 1 << 16)
             except OSError:  # it timed out, or the network broke
                 more = b""
@@ -87,7 +87,7 @@ class SocketReads:
         """A key that carries the caller's grant, and its proof."""
         key, proof = prefix + secrets.token_bytes(KEY_BYTES - len(prefix)), secrets.token_bytes(KEY_BYTES)
         self._offers[key] = caller, proof
-        asyncio.get_running_loop().call_later(PATIENCE_S, self._offers.pop, key, None)
+        asyncio.get_running_loop().call_later(HANDSHAKE_S, self._offers.pop, key, None)
         return key, proof
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -108,7 +108,7 @@ class SocketReads:
         """`key` is given if another process has read it already."""
         loop = asyncio.get_running_loop()
         with sock, contextlib.suppress(OSError):
-            async with asyncio.timeout(PATIENCE_S):
+            async with asyncio.timeout(HANDSHAKE_S):
                 while len(key) < KEY_BYTES:
                     if not (more := await loop.sock_recv(sock, KEY_BYTES - len(key))):
                         return

@@ -1,7 +1,7 @@
-"""`--processes`: more copies of this server on the same port, each with a GIL of its own.
+"""`--processes`: secondary copies of this server on the same port, each with a GIL of its own.
 
-The kernel deals connections among them. They share no cache, and when one ends they all do. The first keeps
-the count of streams for them all, and passes reloaded configs on.
+The kernel deals connections among them. They share no cache, and when one ends they all do. The primary
+process counts the streams for them all, and passes reloaded configs on.
 """
 
 import asyncio
@@ -19,8 +19,8 @@ from batchwire import Unavailable
 from batchwire._shared.children import start_child
 from batchwire_server.config.loading import Config
 from batchwire_server.service.process.metrics import Figures
-from batchwire_server.service.replica.line import Line
-from batchwire_server.service.replica.roster import Roster
+from batchwire_server.service.replica.pipe_rpc import PipeRpc
+from batchwire_server.service.replica.registry import StreamRegistry
 
 REPORT_S = 0.5
 
@@ -28,32 +28,32 @@ REPORT_S = 0.5
 log = logging.getLogger(__name__)
 
 
-class Sibling:
-    """The first process's hold on another. `reading` has its latest metrics."""
+class Secondary:
+    """The primary process's handle on a secondary. `figures` has its latest metrics."""
 
-    def __init__(self, config: Config, roster: Roster, stop: Callable[[], object]) -> None:
+    def __init__(self, config: Config, registry: StreamRegistry, stop: Callable[[], object]) -> None:
         """`stop` is called if it is told to shut down."""
         pipe, theirs = Pipe()
         with theirs:
             fds = [theirs.fileno()]
-            self.process = start_child("batchwire_server.cli.serve", "sibling", fds, pass_fds=fds)
-        self.reading: Figures = {}
+            self.process = start_child("batchwire_server.cli.serve", "secondary", fds, pass_fds=fds)
+        self.figures: Figures = {}
         self._stop, self._settled = stop, threading.Event()
         pipe.send(config)
-        self.line = Line(pipe, {**roster.methods, "report": self._hear}, self._ended)
+        self.rpc = PipeRpc(pipe, {**registry.methods, "report": self._hear}, self._ended)
 
     def wait_until_serving(self) -> None:
         self._settled.wait()
-        if not self.reading:
+        if not self.figures:
             raise Unavailable(f"A server process could not start (exit code {self.process.wait()}).")
 
-    def _hear(self, reading: Figures) -> None:
-        self.reading = reading
+    def _hear(self, figures: Figures) -> None:
+        self.figures = figures
         self._settled.set()
 
     def _ended(self) -> None:
         self._settled.set()
-        if not self.reading:
+        if not self.figures:
             return
         if code := self.process.wait():
             log.error("Server process %d ended with code %d, so the others end too.", self.process.pid, code)
@@ -63,30 +63,32 @@ class Sibling:
 
 
 @contextlib.asynccontextmanager
-async def started(config: Config, roster: Roster, stop: asyncio.Event) -> AsyncIterator[list[Sibling]]:
-    """All the processes but this one. They drain when it does."""
+async def started(
+    config: Config, registry: StreamRegistry, stop: asyncio.Event
+) -> AsyncIterator[list[Secondary]]:
+    """Starts the secondaries, and gives them once they are serving. They drain when this process does."""
     stop_soon = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set)
-    siblings = [Sibling(config, roster, stop_soon) for _ in range(config.processes - 1)]
-    roster.others = [sibling.line for sibling in siblings]
+    secondaries = [Secondary(config, registry, stop_soon) for _ in range(config.processes - 1)]
+    registry.secondaries = [secondary.rpc for secondary in secondaries]
 
     async def end_with_this_one() -> None:
         try:
             await stop.wait()
         finally:
-            for sibling in siblings:
-                sibling.process.terminate()
-        for sibling in siblings:
-            await asyncio.to_thread(sibling.process.wait)
+            for secondary in secondaries:
+                secondary.process.terminate()
+        for secondary in secondaries:
+            await asyncio.to_thread(secondary.process.wait)
 
     ending = asyncio.create_task(end_with_this_one())
     try:
-        for sibling in siblings:
+        for secondary in secondaries:
             try:
-                await asyncio.to_thread(sibling.wait_until_serving)
+                await asyncio.to_thread(secondary.wait_until_serving)
             except Unavailable:
                 if not stop.is_set():  # else it was told to end before it could start
                     raise
-        yield siblings
+        yield secondaries
     finally:
         stop.set()
         await ending
@@ -94,14 +96,14 @@ async def started(config: Config, roster: Roster, stop: asyncio.Event) -> AsyncI
 
 def join(
     pipe: Connection,
-    roster: Roster,
+    registry: StreamRegistry,
     reload: Callable[[Config], None],
     serving: threading.Event,
     read: Callable[[], Figures],
 ) -> None:
     """In a secondary: answers the primary, sends it metrics once `serving`, and shuts down when it ends."""
-    methods = {**roster.methods, "reload": lambda config: asyncio.to_thread(reload, config)}
-    primary = roster.first = Line(pipe, methods, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    methods = {**registry.methods, "reload": lambda config: asyncio.to_thread(reload, config)}
+    primary = registry.primary = PipeRpc(pipe, methods, lambda: os.kill(os.getpid(), signal.SIGTERM))
 
     def send() -> None:
         serving.wait()

@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 
 SILENCE_S = 6.0
 """A server that sends nothing for this long is taken to be frozen."""
-LOOK_S = 0.25
-CHATTER_BYTES = 512
-"""Between two looks, heartbeats and the answers to pings come to less than this."""
+CHECK_S = 0.25
+HEARTBEAT_BYTES = 512
+"""Between two checks, heartbeats and the answers to pings come to less than this."""
 
 _HOUR_MS = 3_600_000
 _BYTES_RECEIVED = struct.Struct("=128xQ")  # tcpi_bytes_received, in Linux's struct tcp_info
@@ -26,7 +26,7 @@ _USER_TIMEOUT = struct.Struct("=I")
 _serials = itertools.count()
 
 
-class Watch:
+class Watchdog:
     """Follows the channel of one attempt at a call, from a thread of its own.
 
     gRPC does not say which socket a channel has. But it sets the socket's TCP_USER_TIMEOUT to the channel's
@@ -35,7 +35,7 @@ class Watch:
     """
 
     def __init__(self, on_data: Callable[[], None]) -> None:
-        """`on_data` is called while more than chatter is arriving."""
+        """`on_data` is called while more than heartbeats are arriving."""
         self.on_data = on_data
         self.mark_ms = _HOUR_MS + next(_serials) % _HOUR_MS
         self.silent = False
@@ -58,15 +58,15 @@ class Watch:
             thread.join()
 
     def _follow(self, ended: threading.Event, hang_up: Callable[[], object]) -> None:
-        """Silence is counted in looks, not by the clock, so time spent suspended is not the server's."""
-        nbytes = messages = quiet_looks = 0
-        while not ended.wait(LOOK_S):
+        """Silence is counted in checks, so time that this process spends suspended does not count."""
+        nbytes = messages = quiet_checks = 0
+        while not ended.wait(CHECK_S):
             new_bytes, new_messages = self._bytes_received() - nbytes, self._messages - messages
             nbytes, messages = nbytes + new_bytes, messages + new_messages
-            if new_bytes > CHATTER_BYTES:
+            if new_bytes > HEARTBEAT_BYTES:
                 self.on_data()
-            quiet_looks = 0 if new_bytes or new_messages else quiet_looks + 1
-            if quiet_looks * LOOK_S >= SILENCE_S:
+            quiet_checks = 0 if new_bytes or new_messages else quiet_checks + 1
+            if quiet_checks * CHECK_S >= SILENCE_S:
                 self.silent = True
                 hang_up()
                 return

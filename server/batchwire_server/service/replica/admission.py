@@ -12,8 +12,8 @@ from batchwire_server.engine.datasets.catalog import Grant
 
 
 @dataclass
-class Place:
-    """What one Read, Prepare, Warm or DoGet takes up."""
+class Reservation:
+    """One Read, Prepare, Warm or DoGet, as it counts towards the load and its grant's cap."""
 
     grant: Grant
     mover: bytes = b""
@@ -23,59 +23,60 @@ class Place:
     leaving: bool = False
 
 
-class Ledger:
-    """A replica has one, on the event loop of its first process.
+class Admission:
+    """Admits a replica's streams. There is one, on the event loop of the primary process.
 
     Clients decide where streams should go, from loads that may be out of date by then. Each of them states
-    the bound that it relies on, and the ledger holds it to that, so that a crowd never moves too many.
+    the bound that it relies on, and is refused if that no longer holds, so that too many never move at once.
     """
 
     def __init__(self) -> None:
         self.replica = secrets.token_hex(8)
-        self._places: dict[bytes, Place] = {}
+        self._reservations: dict[bytes, Reservation] = {}
 
-    def enter(self, key: bytes, place: Place) -> bool:
+    def enter(self, key: bytes, reservation: Reservation) -> bool:
         """False if a move is declined. `ServerFull` if any other call would pass its grant's cap."""
-        moving, cap = place.arrive_below is not None, place.grant.max_streams
-        own = [other for other in self._places.values() if other.grant.names == place.grant.names]
-        expected = any(other.mover == place.mover and other.arrive_below is not None for other in own)
-        if place.arrive_below is not None and not expected and self._load() >= place.arrive_below:
+        grant, moving = reservation.grant, reservation.arrive_below is not None
+        cap = grant.max_streams
+        own = [other for other in self._reservations.values() if other.grant.names == grant.names]
+        expected = any(other.mover == reservation.mover and other.arrive_below is not None for other in own)
+        if reservation.arrive_below is not None and not expected and self._load() >= reservation.arrive_below:
             return False
-        if cap is not None and _count([*own, place]) > max(cap, _count(own)):
+        if cap is not None and _count([*own, reservation]) > max(cap, _count(own)):
             if moving:
                 return False
             raise ServerFull(
-                f"The grant {place.grant.name!r} is full: it has {_count(own)} streams on this replica, and "
+                f"The grant {grant.name!r} is full: it has {_count(own)} streams on this replica, and "
                 f"its max_streams is {cap}. Close idle loaders, or ask the server's operator for more."
             )
         if expected and not moving:
             counters.add("moves")
-        self._places[key] = place
+        self._reservations[key] = reservation
         return True
 
     def exit(self, key: bytes) -> None:
-        self._places.pop(key, None)
+        self._reservations.pop(key, None)
 
     def balance(self, grant: Grant, mover: bytes, leave_above: int | None) -> pb.BalanceResponse:
         reads = [
-            place
-            for place in self._places.values()
-            if mover and (place.mover, place.grant.names, place.arrive_below) == (mover, grant.names, None)
+            each
+            for each in self._reservations.values()
+            if mover and (each.mover, each.grant.names, each.arrive_below) == (mover, grant.names, None)
         ]
-        for place in reads:
-            place.leaving = False
+        for each in reads:
+            each.leaving = False
         leaving = bool(reads) and leave_above is not None and self._load() > leave_above
-        for place in reads:
-            place.leaving = leaving
+        for each in reads:
+            each.leaving = leaving
         return pb.BalanceResponse(replica=self.replica, load=self._load(), here=bool(reads), leaving=leaving)
 
     def _load(self) -> int:
-        return _count(place for place in self._places.values() if not place.leaving)
+        return _count(each for each in self._reservations.values() if not each.leaving)
 
 
-def _count(places: Iterable[Place]) -> int:
+def _count(reservations: Iterable[Reservation]) -> int:
     """An arriving stream has its Read and up to two Prepares for a moment. Together they count once."""
     prepares, others = Counter[bytes](), Counter[bytes]()
-    for place in places:
-        (others if place.arrive_below is None else prepares)[place.mover] += 1
+    for each in reservations:
+        (others if each.arrive_below is None else prepares)[each.mover] += 1
     return (others | Counter({mover: -(-count // 2) for mover, count in prepares.items()})).total()
