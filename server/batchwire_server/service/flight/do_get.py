@@ -46,7 +46,7 @@ class FlightService:
     def handler(self) -> grpc.GenericRpcHandler:
         calls, guard = self._calls, partial(guarded, self._authenticator)
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
-        methods = {
+        methods: dict[str, grpc.RpcMethodHandler] = {
             "DoGet": streaming(guard(self._do_get)),
             "ListFlights": streaming(guard(partial(list_flights, calls))),
             "GetFlightInfo": unary(guard(partial(get_flight_info, calls))),
