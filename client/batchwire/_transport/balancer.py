@@ -1,8 +1,10 @@
-"""Moves a running stream to a replica that has fewer.
+"""Moves a running stream to a replica that has fewer streams.
 
-Replicas do not know of each other, so each stream looks at them for itself. To move, it gives notice to its
+Replicas do not know of each other, so each stream surveys them for itself. To move, it gives notice to its
 own replica, has the new one make its next step while it still reads from the old, and only then reconnects.
-Either replica refuses if others have moved meanwhile, and evened the loads.
+Either replica refuses if other streams have moved meanwhile, and evened the loads.
+
+Every move goes to a replica with at least two streams fewer, so no move is ever undone.
 """
 
 import contextlib
@@ -10,59 +12,80 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import grpc
 
 from batchwire._shared.errors import Error, Unavailable
-from batchwire._shared.wire import SERVICE, raise_failure
-from batchwire._transport.channels import Endpoint
-from batchwire._transport.evening import Bounds, fewest_moves, halfway
+from batchwire._transport.channels import Endpoint, wait_for
 from batchwire._transport.forks import Interrupted
 from batchwire._transport.replicas import Replicas
-from batchwire._transport.watch import Watch
+from batchwire._transport.watchdog import Watchdog
 from batchwire.v1 import batchwire_pb2 as pb
 
+if TYPE_CHECKING:
+    from batchwire._transport.feed import Feed
+
 TICK_S = 3.0
-"""About how often names are resolved. The times below count these."""
+"""A tick is about how often names are resolved. The times below are counted in ticks."""
 LEAST_TICKS, MOST_TICKS = 3, 12
-"""Between surveys while nothing is amiss. More with more load, so that no replica is asked too often."""
+"""The ticks between surveys while loads are even. They grow with the load, to spare the replicas."""
 RANKS_A_TICK, MOST_STRIDE = 128, 5
-"""The ranks of a larger job than the first skip ticks, up to the second, to spare the name server."""
+"""To spare the name server, a large job acts on every n-th tick, with n growing with its ranks."""
 PATIENT_SURVEYS = 3
 """If the loads stay uneven and unchanged for so many, the streams that should move are not going to."""
 RESTING_TICKS = 5
-"""After a move."""
-SHUN_TICKS = 100
-"""For a replica that cannot serve this stream, as when it sees other files."""
+"""How long a stream stays where it is after a move."""
+AVOID_TICKS = 100
+"""How long a replica is avoided if it cannot serve this stream, as when it sees other files."""
 ANSWER_S = 2.0
 HANDOVER_S = 5.0
 QUICK_S, MOST_ROUNDS = 0.25, 6
-"""A fast job may be in another window by the time the new replica is ready. So that is asked again, for where
-the stream then stands, until it answers within the first or has been asked the second number of times."""
+"""The new replica is asked again until it is ready within `QUICK_S`, up to `MOST_ROUNDS` times.
+
+A fast job may otherwise be in another window by the time that the replica has loaded the first.
+"""
 
 _jitter = random.SystemRandom()  # not the trainer's own generator
-_PASSING = Unavailable, OSError, Interrupted
+_TRANSIENT = Unavailable, OSError, Interrupted
 
 
-class Movable(Protocol):
-    """What a balancer needs of its feed."""
+class Bounds(NamedTuple):
+    """A stream may leave a replica whose load is above the first, for one whose load is below the second."""
 
-    @property
-    def endpoint(self) -> Endpoint | None:
-        """The replica that it has heard from on its present connection."""
+    leave_above: int
+    arrive_below: int
 
-    def next_wanted(self) -> pb.PrepareRequest: ...
 
-    def reconnect(self) -> None: ...
+def fewest_moves(loads: Sequence[int]) -> Bounds:
+    """Bounds by which the loads end within one of each other, with no stream moving twice.
+
+    Streams above the mean, rounded up, must move in any case, so they go first. Likewise the replicas below
+    the mean, rounded down, are the first to be filled.
+    """
+    low, high = sum(loads) // len(loads), -(-sum(loads) // len(loads))
+    if min(loads) < low:
+        return Bounds(high if max(loads) > high else low, low)
+    return Bounds(high, high)
+
+
+def halfway(own: int, least: int) -> Bounds:
+    """Looser bounds, for when the streams that should move cannot, as with iterables and Flight."""
+    return Bounds(-(-(own + least) // 2), (own + least) // 2)
 
 
 class Balancer:
-    """A feed that can move has one. It works on a thread of its own, and no fault here fails a stream."""
+    """Rebalances one feed, on a thread of its own. No fault here fails the stream."""
 
     def __init__(
-        self, feed: Movable, replicas: Replicas, closed: threading.Event, *, world_size: int, timeout_s: float
+        self,
+        feed: "Feed[Any]",
+        replicas: Replicas,
+        closed: threading.Event,
+        *,
+        world_size: int,
+        timeout_s: float,
     ) -> None:
         self._stride = min(1 + world_size // RANKS_A_TICK, MOST_STRIDE)
         self.mover, self._moves = os.urandom(16), 0
@@ -70,7 +93,7 @@ class Balancer:
         self._cancel: Callable[[], Any] = lambda: None
         self._tick = self._survey_at = self._rest_until = 0
         self._known: list[Endpoint] = []
-        self._shunned_until: dict[Endpoint, int] = {}
+        self._avoided_until: dict[Endpoint, int] = {}
         self._uneven: list[dict[Endpoint, int]] = []
         """The latest surveys in a row that found a reason to move."""
         self._thread = threading.Thread(target=self._run, name="batchwire", daemon=True)
@@ -87,13 +110,13 @@ class Balancer:
     def _run(self) -> None:
         while not self._closed.wait(TICK_S * _jitter.uniform(0.5, 1.5)):
             self._tick += 1
-            with contextlib.suppress(*_PASSING, ValueError, grpc.FutureCancelledError):
-                self._look()
+            with contextlib.suppress(*_TRANSIENT, ValueError, grpc.FutureCancelledError):
+                self._consider_moving()
 
-    def _look(self) -> None:
+    def _consider_moving(self) -> None:
         if self._tick % self._stride and self._tick < self._survey_at:
             return
-        before, self._known = self._known, self._replicas.look()
+        before, self._known = self._known, self._replicas.resolve()
         own = self._feed.endpoint
         if own is None or self._known == [own] or (self._known == before and self._tick < self._survey_at):
             return
@@ -120,21 +143,18 @@ class Balancer:
             return {}
         loads, seen = {own: answer.load}, {answer.replica}
         for endpoint in self._known:
-            wanted = endpoint != own and self._tick >= self._shunned_until.get(endpoint, 0)
+            wanted = endpoint != own and self._tick >= self._avoided_until.get(endpoint, 0)
             if wanted and (answer := self._ask(endpoint)) and answer.replica not in seen:
                 loads[endpoint] = answer.load
                 seen.add(answer.replica)
         return loads
 
     def _ask(self, endpoint: Endpoint, leave_above: int | None = None) -> pb.BalanceResponse | None:
-        request = pb.BalanceRequest(mover=self.mover, leave_above=leave_above).SerializeToString()
+        request = pb.BalanceRequest(mover=self.mover, leave_above=leave_above)
         if self._closed.is_set():
             return None
-        with contextlib.suppress(Error, OSError), endpoint.channel(Watch(lambda: None)) as channel:
-            balance: Any = channel.unary_unary(
-                f"/{SERVICE}/Balance", response_deserializer=pb.BalanceResponse.FromString
-            )
-            call = balance.future(request, timeout=ANSWER_S, metadata=endpoint.metadata())
+        with contextlib.suppress(Error, OSError), endpoint.channel() as channel:
+            call = endpoint.start_unary(channel, "Balance", request, ANSWER_S)
             self._cancel_with(call.cancel)
             return call.result()
         return None
@@ -144,28 +164,25 @@ class Balancer:
         try:
             if (notice := self._ask(own, bounds.leave_above)) and notice.leaving:
                 self._hand_over(own, target, bounds.arrive_below)
-        except _PASSING:
-            self._shunned_until[target] = self._tick + LEAST_TICKS
+        except _TRANSIENT:
+            self._avoided_until[target] = self._tick + LEAST_TICKS
         except (Error, ValueError):
-            self._shunned_until[target] = self._tick + SHUN_TICKS
+            self._avoided_until[target] = self._tick + AVOID_TICKS
         if self._moves == moves:
             self._ask(own)  # which takes the notice back
         else:
             self._uneven, self._rest_until = [], self._tick + RESTING_TICKS
 
     def _hand_over(self, own: Endpoint, target: Endpoint, arrive_below: int) -> None:
-        watch, call = Watch(lambda: None), None
-        with target.channel(watch) as channel:
-            prepare: Any = channel.unary_stream(
-                f"/{SERVICE}/Prepare", response_deserializer=pb.PrepareResponse.FromString
-            )
+        watchdog, call = Watchdog(lambda: None), None
+        with target.channel(watchdog) as channel:
             for _ in range(MOST_ROUNDS):
                 request, began = self._feed.next_wanted(), time.monotonic()
                 request.mover, request.arrive_below = self.mover, arrive_below
-                latest = prepare(request.SerializeToString(), metadata=target.metadata())
+                latest = target.start_streaming(channel, "Prepare", request)
                 self._cancel_with(latest.cancel)
-                if not self._becomes_ready(latest, watch):
-                    break
+                if not wait_for("ready", latest, lambda _: watchdog.heard_message(), self._timeout_s):
+                    break  # The replica has declined.
                 if call is not None:
                     call.cancel()
                 call = latest
@@ -180,27 +197,12 @@ class Balancer:
             # The call keeps the stream's place, and its window in memory, until the stream is there.
             deadline = time.monotonic() + HANDOVER_S
             for _ in call:
-                watch.heard_message()
+                watchdog.heard_message()
                 if self._feed.endpoint == target:
                     return
                 if time.monotonic() > deadline:  # it fell back, and must not keep coming to try again
-                    self._shunned_until[target] = self._tick + SHUN_TICKS
+                    self._avoided_until[target] = self._tick + AVOID_TICKS
                     return
-
-    def _becomes_ready(self, call: Any, watch: Watch) -> bool:
-        """False if the replica declines."""
-        ticks, moved_at = 0, time.monotonic()
-        for response in call:
-            watch.heard_message()
-            if response.HasField("failure"):
-                raise_failure(response.failure)
-            if response.ready:
-                return True
-            if response.progress.ticks != ticks:
-                ticks, moved_at = response.progress.ticks, time.monotonic()
-            elif time.monotonic() - moved_at > self._timeout_s:
-                raise TimeoutError
-        return False
 
     def _cancel_with(self, cancel: Callable[[], Any]) -> None:
         self._cancel = cancel

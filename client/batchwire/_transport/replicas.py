@@ -12,7 +12,7 @@ from batchwire._shared.errors import Unavailable
 from batchwire._shared.server import Server
 from batchwire._transport.channels import Endpoint
 
-SHUN_S = 30.0
+AVOID_S = 30.0
 
 
 class Endpoints(Protocol):
@@ -50,21 +50,25 @@ class Replicas:
         """Where the last move led, among which replicas, and when."""
 
     def choose(self) -> Endpoint:
-        known = self.look()
+        known = self.resolve()
         with self._lock:
             healthy = self._healthy()
             if self._moved_to:
                 endpoint, among, at = self._moved_to
                 # Once the replicas have changed, a loader whose streams are all short must spread out again.
-                if endpoint in healthy and (among == known or time.monotonic() - at < SHUN_S):
+                if endpoint in healthy and (among == known or time.monotonic() - at < AVOID_S):
                     return endpoint
             turn, first = divmod(self._place, len(known))
             if healthy:
                 return known[first] if known[first] in healthy else healthy[turn % len(healthy)]
             return min(known, key=lambda endpoint: self._failed_at.get(endpoint, 0))
 
-    def look(self) -> list[Endpoint]:
-        self._known = known = self._resolve()
+    def resolve(self) -> list[Endpoint]:
+        """Looks the names up. Each connection does so afresh, since pods come and go."""
+        found, problems = Endpoint.resolve(self._server)
+        if not found and not self._known:
+            raise Unavailable(problems[-1])
+        self._known = known = found or self._known
         return known
 
     def move_to(self, endpoint: Endpoint) -> None:
@@ -88,15 +92,8 @@ class Replicas:
 
     def _healthy(self) -> list[Endpoint]:
         now = time.monotonic()
-        self._failed_at = {endpoint: at for endpoint, at in self._failed_at.items() if now - at < SHUN_S}
+        self._failed_at = {endpoint: at for endpoint, at in self._failed_at.items() if now - at < AVOID_S}
         return [endpoint for endpoint in self._known if endpoint not in self._failed_at]
-
-    def _resolve(self) -> list[Endpoint]:
-        """Afresh for each connection, since pods come and go."""
-        found, problems = Endpoint.resolve(self._server)
-        if not found and not self._known:
-            raise Unavailable(problems[-1])
-        return found or self._known
 
 
 def _is_fixed(address: str) -> bool:

@@ -1,13 +1,19 @@
-"""The forms in which a step is handed over. Each framework is imported only when its output is asked for.
+"""The forms in which a step is handed over. Each framework is imported only when it is asked for.
 
 An `Output` does what it can on the feed's thread, ahead of use, and the rest on the trainer's. `torch` and
-`jax` each have one, and `pytree` lets JAX take a numpy `Batch` as it is.
+`jax` each have one. `pytree` lets JAX take a numpy `Batch` as it is, and `accelerate` makes a loader look
+like a DataLoader that Accelerate has prepared.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from batchwire._shared.errors import DataError, Error
 
 if TYPE_CHECKING:
     from batchwire._loader.batch import Batch
@@ -15,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Output(NamedTuple):
-    """A session has one, for all its feeds. Either half is None where there is nothing to do."""
+    """Converts a session's steps, in two halves. Either is None where there is nothing to do."""
 
     send: Callable[[Batch], Any] | None = None
     """Starts on a step, on any thread."""
@@ -36,3 +42,25 @@ def output_for(options: Options, ranks: tuple[int, int], short_rows: Callable[[]
         placer = Placer(options, ranks, short_rows)
         return Output(placer.send, placer.receive)
     return Output((lambda batch: batch.to_arrow()) if options.output == "arrow" else None)
+
+
+def import_framework(module: str, title: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(
+            f"{title.removeprefix('Py')} output needs {title}, which cannot be imported ({error}). "
+            f"Install the {module!r} package, or use numpy output."
+        ) from error
+
+
+def without_masks(arrays: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each name and value. A masked array gives two: its values, and its mask as `NAME_is_null`."""
+    for name, value in arrays.items():
+        if not isinstance(value, np.ma.MaskedArray):
+            yield name, value
+        elif (nulls := f"{name}_is_null") in arrays:
+            raise DataError(f"The nulls of column {name!r} need the name {nulls!r}. Rename that column.")
+        else:
+            yield name, value.data
+            yield nulls, np.ma.getmaskarray(value)

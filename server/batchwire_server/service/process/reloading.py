@@ -5,10 +5,10 @@ import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from batchwire import Error
-from batchwire._shared.wire import data_to_message
+from batchwire._shared.data_messages import data_to_message
 from batchwire_server.base import counters, limits
 from batchwire_server.config.loading import Config, load
 from batchwire_server.config.options import OPTIONS
@@ -84,19 +84,13 @@ def changed_names(old: Config, new: Config) -> set[str]:
 class Reloader:
     """Loads the config again on SIGHUP or, under `--watch-config`, when its file has changed.
 
-    The first process has one. It works on a thread of its own, and passes each good config to the others.
+    The primary process has one. It works on a thread of its own, and passes each good config to the others.
     """
 
-    def __init__(
-        self,
-        definitions: Definitions,
-        calls: Calls,
-        started_with: Config,
-        warn_of_mistakes: Callable[[Config], None],
-    ) -> None:
+    def __init__(self, definitions: Definitions, calls: Calls, started_with: Config) -> None:
         self._definitions, self._calls, self._started_with = definitions, calls, started_with
-        self._warn_of_mistakes, self._loop = warn_of_mistakes, asyncio.get_running_loop()
-        self._awaited: rotation.Watched | None = None
+        self._loop = asyncio.get_running_loop()
+        self._awaited: rotation.FileWatcher | None = None
         """The token files of a config that was refused. In Kubernetes they may well arrive after it."""
 
     def start(self, hangup: threading.Event, *, watch: bool) -> None:
@@ -104,16 +98,18 @@ class Reloader:
 
     def _run(self, hangup: threading.Event, watch: bool) -> None:
         path = self._started_with.arguments.path
-        watched = rotation.Watched([path] if path else [], steady_s=STEADY_S, most_bytes=limits.REQUEST_BYTES)
-        watched.contents = [self._started_with.file_bytes]
+        watcher = rotation.FileWatcher(
+            [path] if path else [], steady_s=STEADY_S, most_bytes=limits.REQUEST_BYTES
+        )
+        watcher.contents = [self._started_with.file_bytes]
         while True:
             try:
                 if hangup.wait(rotation.POLL_S if watch else None):
                     hangup.clear()
-                    watched.contents = watched.read()
+                    watcher.contents = watcher.read()
                     self._reload(None)
-                elif watched.changed() or (self._awaited and self._awaited.changed()):
-                    self._reload(watched.contents)
+                elif watcher.changed() or (self._awaited and self._awaited.changed()):
+                    self._reload(watcher.contents)
             except Exception:
                 counters.add("reload_failures")
                 log.exception("Reloading the config failed unexpectedly.")
@@ -134,7 +130,7 @@ class Reloader:
             log.error("The config was not reloaded, and the previous one stays in use. %s", error)
             return
         self._definitions.adopt(config)
-        for answer in [line.call("reload", config) for line in self._calls.roster.others]:
+        for answer in [rpc.call("reload", config) for rpc in self._calls.registry.secondaries]:
             answer.result()
         with contextlib.suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(self._calls.recheck)
@@ -144,7 +140,7 @@ class Reloader:
         fixed = (key for key in OPTIONS if key not in RELOADED_KEYS)
         if ignored := [key for key in fixed if getattr(config, key) != getattr(self._started_with, key)]:
             log.warning("The config has a new value for %s, which needs a restart.", ", ".join(ignored))
-        self._warn_of_mistakes(config)
+        checking.warn_of_mistakes(config)
         checking.warn_of_sources([(name, path) for name, path in config.paths() if name in changed])
 
     def _check(self, old: Config, config: Config) -> None:
@@ -153,7 +149,7 @@ class Reloader:
         try:
             self._definitions.tokens.check(config)
         except ValueError:
-            self._awaited = rotation.Watched([path for path, _ in config.token_files])
+            self._awaited = rotation.FileWatcher([path for path, _ in config.token_files])
             raise
         find_code_beside(config)
         fresh = {name: code for name, code in config.code.items() if code != old.code.get(name)}
