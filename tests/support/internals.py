@@ -9,12 +9,13 @@ from batchwire._shared.data.accept import REFUSALS
 from batchwire._shared.data.dataset import choices_of
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.data.shares import Rounds
+from batchwire._shared.data_messages import data_to_message
 from batchwire._shared.position import Position
+from batchwire._shared.ranks import ranks_on_host
 from batchwire._shared.user_code import dump_code
 from batchwire._shared.version import PROTOCOL
-from batchwire._shared.wire import SERVICE, data_to_message
-from batchwire._transport import balancer, evening
-from batchwire._transport.neighbours import ranks_on_host
+from batchwire._shared.wire import SERVICE
+from batchwire._transport import balancer
 from batchwire_server import cli
 from batchwire_server.base import allocator, counters, kernel, limits, machine
 from batchwire_server.base.hashing import derive, scramble
@@ -52,12 +53,13 @@ from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.order.v1.order import OrderV1
 from batchwire_server.order.v1.steps import WalkSteps
-from batchwire_server.python import Code, CodeRegistry
+from batchwire_server.python.process import Code
+from batchwire_server.python.registry import CodeRegistry
 from batchwire_server.python.worker import row_generators
-from batchwire_server.python.worker.checking import RowCheck, describe
 from batchwire_server.python.worker.generator_search import Search
-from batchwire_server.python.worker.values import Misfit
-from batchwire_server.selection.choosing import arithmetic_subset
+from batchwire_server.python.worker.schema import RowSchema, describe
+from batchwire_server.python.worker.values import BadValue
+from batchwire_server.selection.arithmetic import arithmetic_subset
 from batchwire_server.selection.packing import fitting
 from batchwire_server.selection.splitting import NamedShards, Side
 from batchwire_server.storage import Access, File, Storage

@@ -19,7 +19,7 @@ from batchwire_server.config import datasets
 from batchwire_server.config.options import OPTIONS, absolute, location
 from batchwire_server.config.tables import ConfigTable, at, decode, suggest
 from batchwire_server.engine.datasets.catalog import Grant
-from batchwire_server.python import Code
+from batchwire_server.python.process import Code
 from batchwire_server.storage import Access, is_remote
 
 _NAME = re.compile(r"\w[\w.-]*")
@@ -47,7 +47,7 @@ class Arguments(NamedTuple):
 
 @dataclass
 class Config:
-    """Paths are absolute. See `OPTIONS` for the plain fields."""
+    """A server's settings, with absolute paths. `OPTIONS` describes the plain fields."""
 
     allow: list[str] = field(default_factory=list)
     listen: str = "127.0.0.1:7420"
@@ -108,10 +108,7 @@ class Config:
             if isinstance(source, ColumnSources):
                 source = [path for _, paths in source.columns for path in paths]
             if not isinstance(source, PythonSource):
-                yield from ((name, Access().spell(path)) for path in source)
-
-    def local_paths(self) -> Iterator[tuple[str, str]]:
-        return ((name, path) for name, path in self.paths() if not is_remote(path))
+                yield from ((name, Access().absolute(path)) for path in source)
 
 
 def load(path: str | None, flags: Mapping[str, Any], named: Sequence[str]) -> Config:
@@ -268,8 +265,9 @@ def _check_together(config: Config) -> None:
         )
     if config.tls_client_ca and not config.tls_cert:
         raise ValueError("--tls-client-ca needs the server's own --tls-cert and --tls-key.")
-    for name, path in config.local_paths():
-        if config.cache_dir and Path(config.cache_dir).resolve().is_relative_to(os.path.realpath(path)):
+    cache_dir = config.cache_dir and Path(config.cache_dir).resolve()
+    for name, path in config.paths():
+        if cache_dir and not is_remote(path) and cache_dir.is_relative_to(os.path.realpath(path)):
             raise ValueError(
                 f"--cache-dir {config.cache_dir!r} is inside dataset {name!r}, and Batchwire never writes "
                 "to a dataset. Choose another folder."

@@ -18,9 +18,10 @@ from batchwire import DataError, Dataset, Server
 from batchwire._shared.columns import Rows
 from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire._shared.data.dataset import datasets_of
+from batchwire._shared.data_messages import data_from_message
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.finishing import FinishOnTrainer, datasets_in
-from batchwire._shared.wire import columns_of, data_from_message, describe_columns
+from batchwire._shared.wire import columns_of, describe_columns
 from batchwire._transport.calls import OpenCall
 from batchwire._transport.feed import Feed
 from batchwire._transport.replicas import Replicas
@@ -35,7 +36,7 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset, first_row
 from batchwire_server.engine.datasets.snapshot import common_columns
 from batchwire_server.ops import Pipeline
 from batchwire_server.ops.history import History
-from batchwire_server.python import CodeRegistry
+from batchwire_server.python.registry import CodeRegistry
 
 NO_COLUMNS = ColumnGroups(())
 

@@ -27,7 +27,10 @@ from batchwire_server.storage.streams import CODECS, ByteStream
 
 
 class RecordPlaces(NamedTuple):
-    """Where some records start, and how much room each has before the next known one or the file's end."""
+    """Where some records lie. Each is at an offset of the file that its item of `numbers` indexes.
+
+    A record's *room* is the bytes from its start to the next known record, or to the file's end.
+    """
 
     files: Sequence[File]
     numbers: np.ndarray
@@ -130,7 +133,7 @@ class ScannedReader(IndexedReader):
         return fetch(self.storage, places, places.rooms)[0].data
 
     def _decode_marking(self, records: Sequence[memoryview]) -> Rows:
-        """A bad row is marked, and has zeros or nulls."""
+        """`decode`, but a bad row does not raise: it is marked, and filled with zeros or nulls."""
         try:
             return self.decode(records)
         except BadRows as error:
@@ -147,7 +150,7 @@ class ScannedReader(IndexedReader):
 
 
 def scanned_header(offsets: Sequence[int], end: int, compression: str | None) -> dict[str, Any]:
-    """Offsets count decompressed bytes. Each record runs up to the next, and the last up to `end`."""
+    """The header that `ScannedReader` takes. Offsets count decompressed bytes, and `end` closes the last."""
     packed = pack_offsets(np.array(offsets, np.int64))
     return {"rows": len(offsets), "offsets": packed, "end": end, "compression": compression}
 
@@ -158,16 +161,35 @@ def _cut(data: memoryview, sizes: np.ndarray) -> list[memoryview]:
 
 def fetch(storage: Storage, places: RecordPlaces, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first `spans` bytes at each place, in one buffer, and where each starts in it."""
-    files, numbers, offsets, _ = places
-    stops = spans.cumsum()
-    starts = stops - spans
+    starts = spans.cumsum() - spans
     buffer = np.empty(spans.sum(), np.uint8)
-    apart = np.ones(len(spans), bool)  # neighbours are read together
-    apart[1:] = (offsets[1:] != offsets[:-1] + spans[:-1]) | (numbers[1:] != numbers[:-1])
-    targets = starts[apart]
-    lengths = np.append(targets[1:], stops[-1:]) - targets
-    storage.read_ranges(files, np.stack([numbers[apart], offsets[apart], lengths, targets], 1), buffer)
+    storage.read_ranges(places.files, coalesced(places.numbers, places.offsets, spans, starts), buffer)
     return buffer, starts
+
+
+def coalesced(files: np.ndarray, offsets: np.ndarray, lengths: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The table for `Storage.read_ranges`, in which ranges that follow one another are read as one."""
+    apart, steps = np.ones(len(lengths), bool), lengths[:-1]
+    apart[1:] = (files[1:] != files[:-1]) | (offsets[1:] != offsets[:-1] + steps)
+    apart[1:] |= targets[1:] != targets[:-1] + steps
+    (firsts,) = apart.nonzero()
+    return np.stack([files[firsts], offsets[firsts], np.add.reduceat(lengths, firsts), targets[firsts]], 1)
+
+
+def read_binary(
+    storage: Storage, files: Sequence[File], numbers: np.ndarray, offsets: np.ndarray, lengths: np.ndarray
+) -> pa.Array:
+    """Read each range of bytes straight into one cell of a binary column. `numbers` index `files`."""
+    edges = np.concatenate([[0], lengths.cumsum()])
+    buffer = pa.allocate_buffer(int(edges[-1]))  # Arrow's pool reuses pages that malloc would unmap
+    ranges = np.stack([numbers, offsets, lengths, edges[:-1]], 1)
+    storage.read_ranges(files, ranges, np.frombuffer(buffer, np.uint8))
+    return binary_array(edges, buffer)
+
+
+def binary_array(edges: np.ndarray, data: pa.Buffer) -> pa.Array:
+    """The cells that lie between each of the int64 `edges` and the next, without a copy."""
+    return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), data])
 
 
 def rooms(offsets: np.ndarray, size: int) -> np.ndarray:
@@ -176,13 +198,13 @@ def rooms(offsets: np.ndarray, size: int) -> np.ndarray:
 
 
 def pack_offsets(offsets: np.ndarray) -> str:
-    """The steps between offsets, byte plane by byte plane, deflate to about two bytes a row."""
+    """Offsets as compact text: their differences, split by byte and deflated, take about two bytes a row."""
     planes = np.diff(offsets, prepend=0).astype("<u8").view(np.uint8).reshape(-1, 8).T
     return base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()
 
 
 def unpack_offsets(text: str, rows: int) -> np.ndarray:
-    """Raises `ValueError` unless the text holds that many offsets, in order."""
+    """Undo `pack_offsets`. Raises `ValueError` unless the text holds `rows` offsets, in order."""
     inflater = zlib.decompressobj()
     try:
         planes = inflater.decompress(base64.b64decode(text), rows * 8 + 1)

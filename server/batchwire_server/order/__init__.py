@@ -14,7 +14,6 @@ from typing import Protocol
 import numpy as np
 
 from batchwire._shared.batching import Batching
-from batchwire._shared.data.dataset import OrderName
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.registry import Registry

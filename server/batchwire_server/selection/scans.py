@@ -1,7 +1,7 @@
-"""Passes over a dataset's sections on opening, and what spares repeating them.
+"""Scans of a dataset's sections on opening, and the caching of their results.
 
 Results are kept in memory by section. For other processes they are kept by shard: in the disk cache, and in a
-manifest that was written for the same question.
+manifest that was written for the same scan.
 """
 
 import hashlib
@@ -28,23 +28,23 @@ def scan(
     `purpose` must hold all that the result depends on, besides the reader's columns and their values.
     """
     # A repr, unlike a hash, tells 1 from True.
-    question = hashlib.sha256(repr((_VERSION, reader.format, reader.columns, purpose)).encode()).hexdigest()
+    scan_key = hashlib.sha256(repr((_VERSION, reader.format, reader.columns, purpose)).encode()).hexdigest()
     storage, counts = context.storage, reader.layout.section_rows
-    keys = [question + reader.section_key(section, storage) for section in range(len(counts))]
+    keys = [scan_key + reader.section_key(section, storage) for section in range(len(counts))]
     results = [
         context.memos.get(key) if rows else b"" for key, rows in zip(keys, counts.tolist(), strict=True)
     ]
 
     def shard_key(shard: slice, storage: Storage | None) -> str:
         sections = (reader.section_key(section, storage) for section in range(shard.start, shard.stop))
-        return hashlib.sha256((question + "".join(sections)).encode()).hexdigest()[:32]
+        return hashlib.sha256((scan_key + "".join(sections)).encode()).hexdigest()[:32]
 
     unsaved: list[slice] = []
-    if storage.remembers or context.manifest_scans or context.indexing:
+    if storage.has_disk_cache or context.manifest_scans or context.indexing:
         for shard in map(slice, reader.first_sections[:-1].tolist(), reader.first_sections[1:].tolist()):
             if None in results[shard] or context.indexing:
                 saved = context.manifest_scans.get(shard_key(shard, None))
-                if saved := saved or storage.recall(shard_key(shard, storage)):
+                if saved := saved or storage.cache_get(shard_key(shard, storage)):
                     results[shard] = _unpacked(saved, counts[shard])
                 if not saved or context.indexing:
                     unsaved.append(shard)
@@ -55,14 +55,14 @@ def scan(
 
     missing = [section for section, result in enumerate(results) if result is None]
     context.progress.begin(task, len(missing))
-    storage.each(find, missing, context.progress, remote=reader.layout.remote)
+    storage.parallel_map(find, missing, context.progress, remote=reader.layout.remote)
     found = [result or b"" for result in results]
     for shard in unsaved:
         packed = _packed(found[shard])
         if context.indexing:
             context.manifest_scans[shard_key(shard, None)] = packed
         else:
-            storage.remember(shard_key(shard, storage), packed)
+            storage.cache_put(shard_key(shard, storage), packed)
     return found
 
 
@@ -73,8 +73,8 @@ def remembered(context: OpenContext, purpose: object, given: np.ndarray, work: C
     key = found.hexdigest()[:32]
     if (result := context.manifest_scans.get(key)) is not None:
         return result
-    if (result := context.memos.get(key) or context.storage.recall(key)) is None:
-        context.storage.remember(key, result := work())
+    if (result := context.memos.get(key) or context.storage.cache_get(key)) is None:
+        context.storage.cache_put(key, result := work())
     context.memos.put(key, result, 512 + len(result))
     if context.indexing:
         context.manifest_scans[key] = result
@@ -82,7 +82,7 @@ def remembered(context: OpenContext, purpose: object, given: np.ndarray, work: C
 
 
 def parts(reader: Reader, section: int, context: OpenContext) -> Iterator[Rows]:
-    """A whole section, with signs of life along the way."""
+    """Reads a whole section, and reports progress after each part."""
     for part in reader.read(section, 0, int(reader.layout.section_rows[section]), _PART_BYTES):
         context.progress.advance(0)
         yield part

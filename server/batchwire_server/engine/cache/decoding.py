@@ -16,7 +16,13 @@ from batchwire_server.base.rows import MarkedRows, causes_of, runs
 from batchwire_server.base.source import Source, counted, stored_bytes
 from batchwire_server.engine.cache.budget import Budget
 from batchwire_server.engine.cache.parts import Gatherer, Part
-from batchwire_server.formats.capabilities import Columnar, ColumnCost, column_costs
+from batchwire_server.formats.capabilities import (
+    Columnar,
+    ColumnCost,
+    NumberedParts,
+    ReadsPages,
+    column_costs,
+)
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED
 
 SCRATCH_PARTS = 3  # stored bytes, decoded columns and packed records

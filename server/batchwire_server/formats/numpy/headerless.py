@@ -25,15 +25,22 @@ from batchwire_server.formats.sidecars import SIDECAR_EXTENSIONS
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
-_PACKED = (*COMPRESSED_EXTENSIONS, "xz", "lz4", "zip", "npz", "tar", "parquet", "arrow", "pt", "safetensors")
+_CONTAINER_EXTENSIONS = (
+    *COMPRESSED_EXTENSIONS,
+    "xz",
+    "lz4",
+    "zip",
+    "npz",
+    "tar",
+    "parquet",
+    "arrow",
+    "pt",
+    "safetensors",
+)
 _LLMC_HEADER = struct.Struct("<3i")  # magic, version, tokens
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_CHOICES = 20240522
-
-
-def _head(entry: Entry, context: OpenContext) -> bytes:
-    return context.storage.read(entry.file, 0, min(entry.file.size, DIGEST_BYTES)).tobytes()
 
 
 def _shard(entry: Entry, raw: Raw, head: bytes) -> Shard:
@@ -100,14 +107,14 @@ class RawFormat(Format):
             )
         return first
 
-    def as_for(self, shards: Sequence[Shard]) -> Format | None:
+    def for_manifest(self, shards: Sequence[Shard]) -> Format | None:
         if self._raw is None:
             return RawFormat(_raw_of(shards[0]))
         return self if all(_header(self._raw).items() <= shard.header.items() for shard in shards) else None
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         assert self._raw
-        if (head := _head(entry, context)).startswith(LFS_MAGIC):
+        if (head := context.storage.read_head(entry.file, DIGEST_BYTES)).startswith(LFS_MAGIC):
             raise DataError(f"{entry.path!r} {LFS_ADVICE}")
         problem = _misreading(entry, head, self._raw) if self._raw.header_bytes is None else ""
         try:
@@ -120,8 +127,10 @@ class RawFormat(Format):
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
         raw = self._raw or _raw_of(shards[0])
         if context.rules != Rules.V1 and (self._raw is None or raw.header_bytes is None):
-            unsaid = RawFormat(replace(raw, header_bytes=None))
-            for shard in rescanned(shards, context, outdated=_is_unchecked, describe=unsaid.describe):
+            without_header_bytes = RawFormat(replace(raw, header_bytes=None))
+            for shard in rescanned(
+                shards, context, outdated=_is_unchecked, describe=without_header_bytes.describe
+            ):
                 _refuse(shard.entry, shard.header.get("problem", ""))
         # The reader holds a manifest's headers against the files, and no problem counts from here on.
         cleared = [replace(shard, header=shard.header | {"problem": ""}) for shard in shards]
@@ -134,7 +143,7 @@ def _misreading(entry: Entry, head: bytes, raw: Raw) -> str:
         return "starts with an npy header, which Raw would serve as rows. Leave `format` out"
     if LLMC.recognises(head):
         return "starts with an llm.c header, which Raw would serve as rows. Leave `format` out"
-    if (extension := extension_of(entry.name)) in _PACKED:
+    if (extension := extension_of(entry.name)) in _CONTAINER_EXTENSIONS:
         return f"is named as a .{extension} file, whose stored bytes Raw would serve as rows. Unpack it"
     if raw.dtype in (np.dtype("<u2"), np.dtype("<i2")) and not raw.shape and entry.file.size % 4 == 0:
         low, high = np.frombuffer(head, "<u2").reshape(-1, 2).T
@@ -172,7 +181,7 @@ class LlmcFormat(Format):
         return [entry for entry in found.entries if entry.name in names or extension_of(entry.name) == "bin"]
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
-        head = _head(entry, context)
+        head = context.storage.read_head(entry.file, DIGEST_BYTES)
         magic, version, tokens = _LLMC_HEADER.unpack_from(head.ljust(_LLMC_HEADER.size, b"\0"))
         if magic == _LLMC_CHOICES:
             raise DataError(

@@ -163,8 +163,10 @@ class PagedGroup:
 
     def _decoded_light(self) -> Arrays:
         key = "light", self._file, self._number, self._light
-        if not self._light or (found := self._context.memos.get(key)) is not None:
-            return found if self._light else {}
+        if not self._light:
+            return {}
+        if (known := self._context.memos.get(key)) is not None:
+            return known
         ranges = [self._chunks[leaf.number][:2] for leaf in self._light]
         source = FetchedColumns(self._context.storage, self._file, ranges, self._file.size)
         numbers = [leaf.number for leaf in self._light]

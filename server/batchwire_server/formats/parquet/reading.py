@@ -17,7 +17,7 @@ from batchwire_server.formats.parquet.paged import PagedGroup
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.arrays import Arrays
-from batchwire_server.formats.row_groups.header import blaming
+from batchwire_server.formats.row_groups.header import wrap_errors
 from batchwire_server.formats.row_groups.reading import RowGroupReader
 
 
@@ -41,7 +41,7 @@ class ParquetReader(RowGroupReader):
         shard, group = self.shard_of(section), self._paged(section)
 
         def parts() -> NumberedParts:
-            with blaming("parquet", self.shards[shard].entry.path):
+            with wrap_errors("parquet", self.shards[shard].entry.path):
                 for first, part in group.parts(starts, stops, part_bytes):
                     yield first, self.served(shard, part)
 
@@ -79,7 +79,7 @@ class ParquetReader(RowGroupReader):
         found = self._footer(shard)
         unlike_stored = {*known, *(path[0] for path in self.renumbering(shard))}
         stored = [c for c in self.columns if c.name not in unlike_stored and not types.children(c.arrow_type)]
-        with blaming("parquet", self.shards[shard].entry.path):
+        with wrap_errors("parquet", self.shards[shard].entry.path):
             bounds = {column.name: statistics.of_chunk(found, group, column) for column in stored}
         yield {**known, **bounds}
 

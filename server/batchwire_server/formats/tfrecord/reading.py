@@ -1,4 +1,4 @@
-"""Examples as rows."""
+"""Turns tf.train.Example records into rows, with a column for each feature."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class TfrecordReader(ScannedReader):
             return Column(name, Kind.ARROW, arrow_type=pa.large_list(kind))
         if kind == pa.large_binary():
             return Column(name, Kind.ARROW, arrow_type=kind)
-        return Column(name, Kind.DENSE, np.dtype("f4" if kind == pa.float32() else "i8"), arrow_type=kind)
+        return Column(name, Kind.DENSE, _NUMBERS[self._kinds[name]], arrow_type=kind)
 
     def decode(self, records: Sequence[memoryview]) -> Rows:
         cells: dict[str, list[Any]] = {name: [] for name in self._kinds}
@@ -76,7 +76,7 @@ class TfrecordReader(ScannedReader):
 
 
 def _values(feature: Any, kind: str, name: str) -> Any:
-    """As a list. Many numbers come as an array, since a list takes 40 bytes for each, and the GIL."""
+    """A feature's values as a list, or as an array if they are many: a list takes 40 bytes for each."""
     stored = getattr(feature, kind).value
     if len(stored) <= _LISTED_AT_ONCE or kind not in _NUMBERS:
         return stored[:]

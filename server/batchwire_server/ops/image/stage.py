@@ -13,7 +13,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.history import Cut
-from batchwire_server.ops.image import geometry
+from batchwire_server.ops.image import geometry, orientation
 from batchwire_server.ops.image.boxes import Boxes, FieldBoxes, bind_boxes
 from batchwire_server.ops.image.decoding import CHANNELS, ImageDecoder, ImageHeader
 from batchwire_server.ops.image.masks import Masks
@@ -24,7 +24,7 @@ from batchwire_server.ops.stage import (
     ChannelsFirst,
     OpInput,
     Stage,
-    allocate,
+    allocate_rows,
     check_row_bytes,
     each,
 )
@@ -43,7 +43,7 @@ class ImageStage(Stage):
         self._size = cast("tuple[int, int] | None", op.size)
         lossy = "lossy_images" in given.accept
         self._decoder = ImageDecoder(op.mode, op.column, orient=op.orient is not False, lossy=lossy)
-        self._partners = _partners(op, given)
+        self._later_images = _later_images(op, given)
         self._resizer = Resizer(op)
         self._cv2: Any = require("cv2", extra="image", purpose="Image")
         self._cv2.setNumThreads(0)  # The server's own threads already fill the cores.
@@ -69,7 +69,7 @@ class ImageStage(Stage):
         self.cut = Cut(
             "Image", [op.column, *label_names], [self._result.name, *label_names], op.flip or self._draws_box
         )
-        needs_file = op.into or self._labels or self._partners or op.mode == "stored"
+        needs_file = op.into or self._labels or self._later_images or op.mode == "stored"
         # Images at their stored size are too large to keep.
         if not needs_file and (op.resize or (op.size and not self._draws_box)):
             self.keeps = op.column
@@ -121,15 +121,13 @@ class ImageStage(Stage):
         boxes = geometry.boxes(op, sizes, context.keys).tolist()
         flips = geometry.flips(context.keys).tolist() if op.flip else [False] * len(files)
         scaled = sizes.tolist()
-        result = np.empty(len(files), object)
-        if op.size:
-            result = allocate(name, (len(files), *self._result.shape), self._result.dtype, out.get(name))
-        else:
+        result = allocate_rows(self._result, len(files), out.get(name))
+        if not op.size:
             channels = [CHANNELS.get(op.mode, header.channels) for header in headers]
             size = int((sizes.prod(axis=1, dtype=float) * channels).sum()) * self._result.dtype.itemsize
             limits.enforce(size, limits.STEP_BYTES, f"Bytes of {name!r} in one step", "Give Image a size.")
 
-        partners = {other: read(rows[other]) for other, read in self._partners.items()}
+        later_images = {other: read(rows[other]) for other, read in self._later_images.items()}
 
         def cropped(row: int) -> np.ndarray:
             data, header, box, pixels = files[row], headers[row], boxes[row], found[row]
@@ -137,7 +135,7 @@ class ImageStage(Stage):
                 assert data is not None
                 if not (context.kept and self._worth_keeping(header, scaled[row], box, context)):
                     return self._region(data, header, scaled[row], box)
-                pixels = self._undrawn(data, header, scaled[row], box)
+                pixels = self._before_draws(data, header, scaled[row], box)
                 context.kept.keep(row, pixels)
             top, left, height, width = box
             return pixels[top : top + height, left : left + width] if self._draws_box else pixels
@@ -148,8 +146,8 @@ class ImageStage(Stage):
             if header is _UNREADABLE:
                 self._decoder.header(files[row])  # raises again, in its turn among the bad rows
                 return
-            for other, cells in partners.items():
-                self._refuse_turning_apart(header, other, cells[row])
+            for other, cells in later_images.items():
+                self._refuse_different_orientations(header, other, cells[row])
             largest = max(header.height * header.width, scaled[row][0] * scaled[row][1])
             with context.scratch(_PIXEL_BYTES * largest * -(-header.channels // 4)) as counted:
                 try:
@@ -176,13 +174,13 @@ class ImageStage(Stage):
             made[own] = labels.apply(rows[own], placements, context, out.get(own))
         return {**rows, **made}
 
-    def _refuse_turning_apart(self, own: ImageHeader, name: str, data: memoryview | None) -> None:
-        """A mask is no JPEG, has no EXIF, and was drawn on the stored image or else on the upright one."""
+    def _refuse_different_orientations(self, own: ImageHeader, name: str, data: memoryview | None) -> None:
+        """Refuses a row in which EXIF turns an image, but not another that seems to be its mask."""
         try:
             mask, turned = sorted([own, self._decoder.header(data)], key=lambda header: header.turn)
         except BadCell:  # which that column's own op will report
             return
-        stored = (turned.width, turned.height) if turned.turn > 4 else turned[:2]
+        stored = (turned.width, turned.height) if orientation.swaps_axes(turned.turn) else turned[:2]
         if mask.turn == 1 < turned.turn and mask.colors is None and mask[:2] == stored:
             raise BadCell(
                 f"and column {name!r} have one size, but EXIF turns only one of them, so they would not line "
@@ -203,7 +201,7 @@ class ImageStage(Stage):
         nbytes = scaled[0] * scaled[1] * CHANNELS[self._op.mode]
         return context.epoch > 0 and context.kept is not None and context.kept.has_room(nbytes)
 
-    def _undrawn(
+    def _before_draws(
         self, data: memoryview, header: ImageHeader, scaled: list[int], box: list[int]
     ) -> np.ndarray:
         """The image as it is just before the first random choice, which is the crop or else the flip."""
@@ -270,15 +268,15 @@ class ImageStage(Stage):
         target[...] = pixels[:, ::-1] if flip else pixels
 
 
-def _partners(op: ops.Image, given: OpInput) -> dict[str, Callable[[Any], Any]]:
+def _later_images(op: ops.Image, given: OpInput) -> dict[str, Callable[[Any], Any]]:
     """How to read the other columns that later Images decode, where no op has said how they are turned."""
     later = [other for other in given.later if isinstance(other, ops.Image) and other.column != op.column]
     names = {other.column for other in later if op.orient is None and other.orient is None}
-    partners = {}
+    later_images = {}
     for column in (column for column in given.columns if column.name in names):
         with contextlib.suppress(DataError):  # it may become an image only later
-            partners[column.name] = column_values.files(given, column)
-    return partners
+            later_images[column.name] = column_values.files(given, column)
+    return later_images
 
 
 def _varying(op: ops.Image, after: frozenset[str]) -> frozenset[str]:

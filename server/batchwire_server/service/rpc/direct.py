@@ -44,7 +44,7 @@ class DirectPort:
     ip: str
     port: int
     listener: socket.socket | None = None
-    """None in a further process of `--processes`."""
+    """None in a secondary process of `--processes`."""
 
 
 class DirectLink(SocketLink):
@@ -105,10 +105,10 @@ class Direct(SocketReads):
     """Serves this process's Reads on the direct port, if there is one."""
 
     def __init__(self, calls: Calls, port: DirectPort | None) -> None:
-        super().__init__(calls)
+        super().__init__(calls, DirectLink)
         self._port, self._process = port, secrets.token_bytes(_PROCESS_BYTES)
         self._passing: socket.socket | None = None
-        """Under `--processes`, the first process sends connections from this, and the others receive."""
+        """Under `--processes`, the primary process sends connections from this, and the others receive."""
 
     def start(self, *, among_others: bool) -> None:
         if self._port is None:
@@ -135,15 +135,12 @@ class Direct(SocketReads):
             self._passing.close()
         await super().stop()
 
-    def _link(self, sock: socket.socket) -> SocketLink:
-        return DirectLink(sock)
-
     def _name_of(self, process: bytes) -> str:
         assert self._port
         return f"\0batchwire-direct-{self._port.port}-{process.hex()}"
 
     def _pass_on(self, sock: socket.socket, key: bytes) -> None:
-        """It fails if the key is another replica's, or nobody's. The connection then just ends."""
+        """Passes a connection to the process that gave out its key. If there is none, the connection ends."""
         if self._passing and self._port and self._port.listener:
             descriptor = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [sock.fileno()])
             self._passing.sendmsg([key], [descriptor], 0, self._name_of(key[:_PROCESS_BYTES]))
