@@ -342,3 +342,72 @@ def test_a_sampler_in_an_epoch_of_its_own_resumes_in_that_one(server, tmp_path, 
     with resumed:
         assert resumed.state_dict()["sampler_epoch"] == 7
         assert sorted(flat(seen + checked(resumed))) == list(range(20))
+
+
+class Afresh:
+    """As RandomSampler is: each iteration has another order. With `fails_at`, the first one raises there."""
+
+    def __init__(self, fails_at=None):
+        self.rng, self.fails_at = np.random.default_rng(0), fails_at
+
+    def __iter__(self):
+        for number, batch in enumerate(self.rng.permutation(60).reshape(30, 2)):
+            if number == self.fails_at:
+                self.fails_at = None
+                raise OSError("once")
+            yield batch
+
+
+def test_steps_after_a_break_go_on_with_the_same_iteration(server, tmp_path):
+    with Loader(numbered(tmp_path, [60]), batch_sampler=Afresh(), server=server) as loader:
+        before = checked(itertools.islice(loader, 10))
+        next(iter(loader))
+        assert sorted(flat(before + checked(loader.steps(20)))) == list(range(60))
+
+
+def test_a_loop_goes_on_with_the_same_iteration_after_an_error(server, tmp_path):
+    calls = itertools.count()
+
+    def collate(batch):
+        if next(calls) == 10:
+            raise OSError("once")
+        return batch
+
+    with Loader(
+        numbered(tmp_path, [60]), batch_sampler=Afresh(), collate_fn=collate, server=server
+    ) as loader:
+        batches = iter(loader)
+        before = checked(itertools.islice(batches, 10))
+        with pytest.raises(OSError, match="once"):
+            next(batches)
+        assert sorted(flat(before + checked(batches))) == list(range(60))
+
+
+def test_a_sampler_that_raised_and_would_start_in_another_order_is_refused(server, tmp_path):
+    with Loader(numbered(tmp_path, [60]), batch_sampler=Afresh(fails_at=20), server=server) as loader:
+        batches = iter(loader)
+        with pytest.raises(OSError, match="once"):
+            list(batches)
+        with pytest.raises(StateMismatch, match="another order"):
+            next(batches)
+        assert sorted(flat(checked(loader))) == list(range(60))
+
+
+def test_steps_within_an_epoch_keep_the_users_sampler_epoch(server, tmp_path):
+    with Loader(numbered(tmp_path, [20]), batch_sampler=(sampler := ByEpoch()), server=server) as loader:
+        sampler.set_epoch(7)
+        found = checked(itertools.islice(loader, 2)) + checked(loader.steps(3))
+        assert sampler.epoch == 7 and found == np.array(list(sampler)).tolist()
+
+
+def test_a_peek_into_the_next_epoch_leaves_this_ones_sampler_epoch(server, tmp_path):
+    class Sized(ByEpoch):
+        def __len__(self):
+            return 5
+
+    with Loader(numbered(tmp_path, [20]), batch_sampler=Sized(), server=server) as loader:
+        before = checked(itertools.islice(loader, 2))
+        next(iter(loader))
+        loader.skip(1)
+        expected = np.array(list(ByEpoch())).tolist()
+        assert before + checked(loader) == expected[:2] + expected[3:]

@@ -208,8 +208,8 @@ def visit(table, seed=0):
     """One shuffled epoch of 50 MiB. Returns the rows that were found."""
     found = set()
     for row in np.random.default_rng(seed).permutation(500).tolist():
-        if found := table.find([row])[0]:
-            assert (found.value == row).all()
+        if cached := table.find([row])[0]:
+            assert (cached.value == row).all()
             found.add(row)
         else:
             table.put(row, np.full(50_000, row, np.uint16), b"")

@@ -94,6 +94,11 @@ class Cursor:
         settled = self.settled()
         return Position(settled.position.epoch + 1) if settled.phase is BEGUN else settled.position
 
+    @property
+    def may_be_peeking(self) -> bool:
+        """Whether the step that comes next would be undone if the loop were then left."""
+        return self.phase in (STARTING, LEAVING)
+
     def settled(self) -> Cursor:
         """This cursor as the next loop will find it, if the latest loop has been left."""
         return self._before_loop or self

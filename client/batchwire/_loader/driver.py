@@ -213,23 +213,24 @@ class Driver:
 
     def _prepare_to_move(self) -> None:
         self.leave_run()
+        if self.sampler:
+            self.sampler.forget()
         if self.session and self.session.peers and self.session.pid == os.getpid():
             self.session.peers.withdraw()
 
     def begin(self, session: Session, position: Position, *, read_ahead: bool) -> Run:
         """A sampler that is to skip batches is checked, now that the ranks and its epoch are final."""
-        if self.sampler:
-            self.sampler.began_in = epoch_of(self.options.batch_sampler)
         if not (self.sampler and (saved := self._resumed(position))):
             return session.begin(position, read_ahead=read_ahead)
         check_sampling(saved, session.basis.sampling)
-        check_sampler_epoch(saved, position, self.sampler.began_in)
+        check_sampler_epoch(saved, position, epoch_of(self.options.batch_sampler))
         check_sampler_length(saved, length_of(self.options.batch_sampler))
         run = session.begin(position, read_ahead=read_ahead)
         try:
             check_sampler_start(saved, self.sampler.start_of(position.epoch, session.ranks[0]))
         except StateMismatch:
             session.drop_feed()
+            self.sampler.forget()
             raise
         return run
 
@@ -245,8 +246,7 @@ class Driver:
         basis, sampler = session.basis, self.sampler
         if not (basis.sampling and sampler and position.consumed and not position.finished):
             return basis
-        epoch = None if sampler.began_in == position.epoch else sampler.began_in
-        start = sampler.start_of(position.epoch, session.ranks[0])
+        epoch, start = sampler.began_in(position.epoch), sampler.start_of(position.epoch, session.ranks[0])
         return replace(basis, sampling=replace(basis.sampling, epoch=epoch, start=start))
 
     def _resumed(self, position: Position) -> Sampling | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from sys import is_finalizing
 from typing import TYPE_CHECKING, Any
 
-from batchwire._loader.cursor import BEGUN, LEAVING, LOOP, RESUME, STARTING
+from batchwire._loader.cursor import BEGUN, LOOP, RESUME
 from batchwire._loader.driver import Driver
 from batchwire._loader.rank_checks import check_ranks, check_ranks_unchanged
 from batchwire._shared.position import Position
@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 
 
 class StepIterator:
-    """Hands steps over, and tells the cursor. After an error it can be asked again, and goes on from
-    there."""
+    """Hands steps over, and tells the cursor. After an error it can be asked again, and goes on."""
 
     _starts_by = LOOP
 
@@ -98,7 +97,7 @@ class StepIterator:
         """All that can fail comes before the step counts."""
         cursor = self._cursor
         if peers := session.peers:
-            if run is not self._compared and cursor.phase not in (STARTING, LEAVING):
+            if run is not self._compared and not cursor.may_be_peeking:
                 self._compared = run
                 peers.second_step(run.origin)
             peers.check(lambda: cursor.upcoming)
@@ -126,7 +125,7 @@ class StepIterator:
         if driver.options.rank is None:
             check_ranks_unchanged(session.ranks, detect_ranks())
         check_ranks(driver.options, session.ranks)
-        if driver.sampler:
+        if driver.sampler and not driver.sampler.continues(position):
             driver.sampler.move_to(position.epoch, asked=self._repeats)
         if self._repeats:
             read_ahead = self._until is None or position.epoch + 1 < self._until

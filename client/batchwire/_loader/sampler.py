@@ -14,12 +14,13 @@ import numpy as np
 
 from batchwire._shared.data.dataset import runs_once
 from batchwire._shared.errors import StateMismatch
-from batchwire._shared.position import short_hash
+from batchwire._shared.position import Position, short_hash
 
 if TYPE_CHECKING:
     from batchwire._loader.options import Options
 
 _RESTART = "Pass a list, or an object whose __iter__ starts afresh."
+_END = object()
 
 
 @dataclass
@@ -34,28 +35,42 @@ class SamplerEpoch:
     user_in_charge: bool = False
 
 
-class UserSampler:
-    """Draws a sampler's batches from a position on, and tells it the epoch. Only the trainer's thread calls
-    it.
+@dataclass
+class Iteration:
+    """One run through a sampler, for one epoch."""
 
-    A generator cannot start again, but prefetching draws from it ahead of the trainer. So its latest batches
-    are kept, and a loop can still go on from the last one handed over, after a peek or an error.
+    batches: Iterator[Any] | None
+    """None once it has raised."""
+    sampler_epoch: int | None
+    """The sampler's own `.epoch` when it began."""
+    skipped: int
+    """The batches that had been consumed before it began."""
+    latest: deque[Any]
+    drawn: int = 0
+    start: str = ""
+    """A hash of the first batch, which shows whether another iteration replays this one. A sampler that
+    draws with replacement has none, as it promises no row."""
+
+    def reaches(self, consumed: int) -> bool:
+        """Whether it can give the batches after so many."""
+        return self.batches is not None and consumed >= self.drawn - len(self.latest)
+
+
+class UserSampler:
+    """Draws a sampler's batches from a position on, and tells it the epoch, on the trainer's thread.
+
+    A second iteration may give another order, or nothing, and prefetching draws ahead of the trainer. So the
+    latest batches are kept, and after a `break`, a peek or an error a loop goes on with the same iteration.
     """
 
     def __init__(self, options: Options, epoch: SamplerEpoch | None) -> None:
         assert options.batch_sampler is not None
         self._sampler = sampler = options.batch_sampler
         self.epoch = epoch or SamplerEpoch()
-        self.began_in: int | None = None
-        """The sampler's `.epoch` when the latest run began."""
+        self._iterations: dict[int, Iteration] = {}
+        """For the latest few epochs."""
+        self._kept_batches = (options.prefetch + 3) * options.batches_per_step
         self._runs_once = any(map(runs_once, _layers(sampler)))
-        self._iterator: Iterator[Any] | None = None
-        """Of a sampler that runs once, with the epoch that it serves and the batches drawn so far."""
-        self._epoch = self._drawn = 0
-        self._latest: deque[Any] = deque(maxlen=(options.prefetch + 3) * options.batches_per_step)
-        self._starts: dict[int, str] = {}
-        """For the latest epochs, a hash of the first batch, which shows whether a resume replays that epoch.
-        A sampler that draws with replacement has none, as it promises no row."""
         self._replaces = any(getattr(layer, "replacement", None) is True for layer in _layers(sampler))
 
     @property
@@ -72,20 +87,35 @@ class UserSampler:
             target.set_epoch(epoch)
             own.told = epoch
 
+    def forget(self) -> None:
+        """The position has been set, so a sampler that can start again is to do so."""
+        if not self._runs_once:
+            self._iterations.clear()
+
+    def continues(self, position: Position) -> bool:
+        """Whether the steps just before this position came from an iteration that is still known."""
+        iteration = self._iterations.get(position.epoch)
+        return iteration is not None and position.consumed > iteration.skipped
+
+    def began_in(self, epoch: int) -> int | None:
+        """As `Sampling.epoch`: the sampler's own, if that was not the loader's."""
+        own = iteration.sampler_epoch if (iteration := self._iterations.get(epoch)) else None
+        return None if own == epoch else own
+
     def start_of(self, epoch: int, rank: int) -> str:
         """As `Sampling.start`. Empty if it is not known."""
-        start = self._starts.get(epoch)
-        return f"{rank}/{rank_of(self._sampler)}:{start}" if start else ""
+        start = iteration.start if (iteration := self._iterations.get(epoch)) else ""
+        return start and f"{rank}/{rank_of(self._sampler)}:{start}"
 
-    def resume(self, epoch: int, consumed: int) -> Iterator[Any]:
-        """An epoch's batches after the first `consumed`."""
-        batches, count = self._replay(epoch, consumed) if self._runs_once else (iter(self._sampler), 0)
-        for batch in batches:
+    def resume(self, position: Position) -> Iterator[Any]:
+        """The rest of the position's epoch."""
+        epoch, consumed = position.epoch, position.consumed
+        iteration = self._iterations.get(epoch) if self._runs_once or self.continues(position) else None
+        if not (iteration and iteration.reaches(consumed)):
+            iteration = self._restart(position, iteration)
+        count = iteration.drawn - len(iteration.latest)
+        for batch in itertools.chain(list(iteration.latest), self._draw(iteration)):
             count += 1
-            if count == 1 and not self._replaces:
-                batch = list(batch) if isinstance(batch, Iterator) else batch
-                self._starts = {e: start for e, start in self._starts.items() if abs(e - epoch) == 1}
-                self._starts[epoch] = short_hash(repr(np.asarray(batch).tolist()))
             if count > consumed:
                 yield batch
         if not count and length_of(self._sampler) != 0:
@@ -96,23 +126,43 @@ class UserSampler:
                 "Resume with the same sampler, or leave the state out and call set_epoch."
             )
 
-    def _replay(self, epoch: int, consumed: int) -> tuple[Iterator[Any], int]:
-        """The batches that were kept and then the rest, with the number of those before them."""
-        if self._iterator is None:
-            self._iterator, self._epoch = iter(self._sampler), epoch
-        forgotten = self._drawn - len(self._latest)
-        if epoch != self._epoch or consumed < forgotten:
-            self._latest.clear()
+    def _restart(self, position: Position, broken: Iteration | None) -> Iteration:
+        """One that replaces a `broken` iteration must begin as that did."""
+        epoch, start = position.epoch, broken.start if broken else ""
+        if self._runs_once and self._iterations:
+            for iteration in self._iterations.values():
+                iteration.latest.clear()
             raise RuntimeError(
                 f"batch_sampler is an iterator that cannot start again, and it is used up. {_RESTART}"
             )
-        return itertools.chain(list(self._latest), map(self._keep, self._iterator)), forgotten
+        skipped, latest = (
+            broken.skipped if broken else position.consumed,
+            deque[Any](maxlen=self._kept_batches),
+        )
+        iteration = Iteration(iter(self._sampler), epoch_of(self._sampler), skipped, latest)
+        if start and (next(self._draw(iteration), None) is None or iteration.start != start):
+            raise StateMismatch(
+                f"The batch_sampler had to start again within epoch {epoch}, and gave another order. To go "
+                "on would repeat some rows and lose others. Start a new loop, which reads the next epoch."
+            )
+        near = {e: own for e, own in self._iterations.items() if abs(e - epoch) <= 2}
+        self._iterations = near | {epoch: iteration}
+        return iteration
 
-    def _keep(self, batch: Any) -> Any:
-        self._drawn += 1
-        # A generator may fill the same list again.
-        self._latest.append(batch := list(batch) if isinstance(batch, Iterator) else copy.copy(batch))
-        return batch
+    def _draw(self, iteration: Iteration) -> Iterator[Any]:
+        while iteration.batches is not None:
+            batches, iteration.batches = iteration.batches, None
+            if (batch := next(batches, _END)) is not _END:
+                # A generator may fill the same list again.
+                batch = list(batch) if isinstance(batch, Iterator) else copy.copy(batch)
+                if not (iteration.drawn or self._replaces):
+                    iteration.start = short_hash(repr(np.asarray(batch).tolist()))
+                iteration.latest.append(batch)
+                iteration.drawn += 1
+            iteration.batches = batches
+            if batch is _END:
+                return
+            yield batch
 
 
 def epoch_of(sampler: Any) -> int | None:

@@ -169,10 +169,7 @@ class SamplerSchedule(Schedule):
     def spans(self, position: Position) -> Iterator[pb.Span]:
         if position.finished:
             return
-        each, batches = (
-            self._options.batches_per_step,
-            self._batches.resume(position.epoch, position.consumed),
-        )
+        each, batches = self._options.batches_per_step, self._batches.resume(position)
         for step in itertools.count(position.step):
             chosen = [self._checked(batch) for batch in itertools.islice(batches, each)]
             if len(chosen) < (each if self._options.drop_last else 1):

@@ -45,7 +45,8 @@ class Source(ABC):
     def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
         """These row numbers, in this order. They may repeat. It raises `BadRows` for those that are bad.
 
-        Unless the layout has `random_access`, they must be held. The engine always gives a `context`.
+        Unless the layout has `random_access`, they must be held. Only Python sources use the `context`, and
+        they always get one.
         """
         raise TypeError(f"Single rows of {self!r} cannot be read.")
 
@@ -110,7 +111,7 @@ class Source(ABC):
 
 
 class Wrapper(Source):
-    """Passes every call on to the source inside it. A subclass overrides what it changes."""
+    """Passes the calls of a stream on to the source inside it. A subclass overrides what it changes."""
 
     def __init__(self, inner: Source) -> None:
         self.inner, self.columns, self.layout = inner, inner.columns, inner.layout

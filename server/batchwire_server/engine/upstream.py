@@ -71,10 +71,10 @@ class UpstreamSnapshot:
     def __init__(
         self, upstream: Upstream, data: pb.Data, digest: str, file_keys: bytes, progress: Progress
     ) -> None:
-        self._server, self._code, self._progress = upstream.server, upstream.code, progress
+        self._server, self._code = upstream.server, upstream.code
         self._data, self._rest = _cut(data, upstream.code)
         self._replicas = Replicas(self._server, rank=upstream.rank, job=self._data.SerializeToString())
-        self._plan = plan = self._ask(pb.OpenRequest(digest=digest, file_keys=file_keys))
+        self._plan = plan = self._ask(pb.OpenRequest(digest=digest, file_keys=file_keys), progress)
         self.datasets: dict[int, OpenDataset] = {}
         """By their place in the mix. Those with no rows are missing, and an iterable is until its first
         step."""
@@ -88,10 +88,10 @@ class UpstreamSnapshot:
             self.bind(plan, sources, progress)
         self.digest = f"{plan.digest}.{columns_hash(self.groups.columns)}"
 
-    def answer(self, request: pb.OpenRequest) -> pb.Plan:
+    def answer(self, request: pb.OpenRequest, progress: Progress) -> pb.Plan:
         request.digest, request.file_keys = self._plan.digest, self._plan.file_keys
-        plan = self._ask(request) if request.HasField("shuffle") or request.HasField("locate") else self._plan
-        return self.finished(plan)
+        asks_more = request.HasField("shuffle") or request.HasField("locate")
+        return self.finished(self._ask(request, progress) if asks_more else self._plan)
 
     def finished(self, plan: pb.Plan) -> pb.Plan:
         """One of the upstream's plans, with the columns that the rest of the ops make."""
@@ -146,11 +146,11 @@ class UpstreamSnapshot:
         feed.start()
         return feed
 
-    def _ask(self, request: pb.OpenRequest) -> pb.Plan:
+    def _ask(self, request: pb.OpenRequest, progress: Progress) -> pb.Plan:
         request.data.CopyFrom(self._data)
         with contextlib.closing(OpenCall(self._replicas, math.inf, request)) as call, _as_our_errors():
             call.start()
-            return call.result(functools.partial(relay, self._progress))
+            return call.result(functools.partial(relay, progress))
 
 
 class _FirstRows(Source):

@@ -20,6 +20,7 @@ from batchwire_server.discovery.describing import take_inventory, without_incomp
 from batchwire_server.engine.datasets.classes import common_classes, served_classes
 from batchwire_server.engine.datasets.files import context_for, find_files, open_files, why_empty
 from batchwire_server.engine.datasets.open_dataset import OpenFiles
+from batchwire_server.engine.datasets.sortedness import sorted_runs
 from batchwire_server.formats import ChecksFiles, OpenContext
 from batchwire_server.storage import Access, Storage
 
@@ -73,7 +74,8 @@ def examine(
                 opened.selection.context.refuse("empty", why_empty(dataset, opened))
         else:
             with problems.noting():
-                found["shuffle"] = rate_shuffle(layout, opened.inventory.format, batch_size)
+                runs = sorted_runs(opened, progress)
+                found["shuffle"] = rate_shuffle(layout, opened.inventory.format, runs, batch_size)
         if preview:
             with problems.noting():
                 found["preview"] = draw_preview(inspector, preview)

@@ -4,26 +4,35 @@ from typing import Any
 
 import numpy as np
 
+from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Blocks, Layout
 from batchwire_server.formats import Format
-from batchwire_server.order.v1.epoch import EpochOrder
+from batchwire_server.order import NEW_JOBS, ORDERS, Batching, Order, OrderInputs, SortedRuns
 from batchwire_server.order.v1.grain import Grain, choose_grain, weakness
 
 DRAWN_BATCHES = 8
+SORTED = "The rows are sorted by class, so the blocks are small, and each class is spread over the epoch."
 
 
-def rate_shuffle(layout: Layout, format: Format, batch_size: int) -> dict[str, Any]:
+def rate_shuffle(layout: Layout, format: Format, runs: SortedRuns | None, batch_size: int) -> dict[str, Any]:
     limits.enforce(batch_size, limits.STEP_ROWS, "Rows in one step", "Lower --batch-size.")
     return {
         "batch_size": batch_size,
         "applies": "s3" if layout.remote else "local",
-        "local": _rate(layout, format, choose_grain(layout, coarse=False), batch_size),
-        "s3": _rate(layout, format, choose_grain(layout, coarse=True), batch_size),
+        "local": _rate(layout, format, runs, batch_size, coarse=False),
+        "s3": _rate(layout, format, runs, batch_size, coarse=True),
     }
 
 
-def _rate(layout: Layout, format: Format, grain: Grain, batch_size: int) -> dict[str, Any]:
+def _rate(
+    layout: Layout, format: Format, runs: SortedRuns | None, batch_size: int, *, coarse: bool
+) -> dict[str, Any]:
+    one_window = layout.rows <= choose_grain(layout, coarse=coarse).window_rows
+    version = NEW_JOBS["sorted" if runs and not one_window else "plain"]
+    order = ORDERS[version]([layout], None, layout.rows, OrderInputs(sorted_runs=runs))
+    shuffle, _ = order.resolve(pb.Shuffle(coarse=coarse))
+    grain = Grain(shuffle.block_rows, shuffle.window_rows)
     blocks, size = Blocks(layout, grain.block_rows), min(batch_size, layout.rows)
     full = grain.block_rows == 1 or layout.rows <= grain.window_rows
     windows = 1 if full else -(-layout.rows // grain.window_rows)  # the order makes them equal
@@ -35,18 +44,20 @@ def _rate(layout: Layout, format: Format, grain: Grain, batch_size: int) -> dict
         "window_rows": grain.window_rows,
         "blocks": blocks.count,
         "blocks_per_window": round(blocks.count / windows, 1),
-        "blocks_per_batch": round(ideal if full else _drawn(layout, grain, blocks, size), 1),
+        "blocks_per_batch": round(ideal if full else _drawn(order, shuffle, blocks, size), 1),
         "ideal_blocks_per_batch": round(ideal, 1),
-        "advice": _advice(quality, layout, format, grain),
+        "advice": SORTED if version == NEW_JOBS["sorted"] else _advice(quality, layout, format, grain),
     }
 
 
-def _drawn(layout: Layout, grain: Grain, blocks: Blocks, size: int) -> float:
+def _drawn(order: Order, shuffle: pb.Shuffle, blocks: Blocks, size: int) -> float:
     """The mean number of blocks in a batch, over some places spread through an epoch."""
-    order = EpochOrder(layout, grain, key=0, lanes=1, lane_rows=layout.rows)
-    steps = layout.rows // size
-    count = max(1, min(DRAWN_BATCHES, steps, (1 << 20) // size))
-    batches = (order.select(step * steps // count * size + np.arange(size))[0] for step in range(count))
+    walk = pb.Walk(shuffle=shuffle, lanes=1, lane_rows=order.rows)
+    steps = order.walk(pb.Span(walk=walk), Batching(size, rank=0, world_size=1), seed=0)
+    whole = order.rows // size
+    count = max(1, min(DRAWN_BATCHES, whole, (1 << 20) // size))
+    draws = (steps.draw(step * whole // count, 1).by_dataset for step in range(count))
+    batches = (draw[0] for draw in draws if isinstance(draw, list))
     return float(np.mean([len(np.unique(blocks.of_rows(batch.rows))) for batch in batches]))
 
 

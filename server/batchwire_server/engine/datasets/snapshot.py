@@ -35,6 +35,7 @@ from batchwire_server.engine.datasets.sortedness import sorted_runs
 from batchwire_server.formats import tokenized
 from batchwire_server.formats.row_groups.types import has_json, has_struct
 from batchwire_server.order import NEW_JOBS, ORDERS, Order, OrderInputs, SortedRuns
+from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.python.iterable import IterableSource
 
 MOST_WARNINGS = 20  # of a mix's files, whose many sources may all be alike
@@ -63,7 +64,7 @@ class IterableSnapshot:
         plan.unfinished.extend(map(_unfinished, [bound] if bound and bound.unfinished else []))
         return describe_columns(plan, bound.columns if bound and not bound.unfinished else ())
 
-    def answer(self, request: pb.OpenRequest) -> pb.Plan:
+    def answer(self, request: pb.OpenRequest, progress: Progress) -> pb.Plan:
         return self.plan()
 
 
@@ -98,6 +99,8 @@ class Snapshot:
         self.identity = identify(datasets, self.fingerprint, code, file_set, self.names)
         self._readers = [dataset.files.reader for dataset in datasets if dataset.files]
         self.shards = sum(len(reader.shards) for reader in self._readers)
+        self._sampled: list[SortedRuns | None] = []
+        """Empty until a shuffle has asked whether the rows are sorted."""
 
     @cached_property
     def groups(self) -> MixGroups:
@@ -124,28 +127,36 @@ class Snapshot:
             and self.plan() == later.plan()
         )
 
-    @cached_property
-    def _sorted_runs(self) -> SortedRuns | None:
-        [dataset], files = self.datasets[:1], self.datasets[0].files
-        return sorted_runs(files) if files and rules_of(dataset.spec) > Rules.V1 else None
+    def _sorted_runs(self, progress: Progress) -> SortedRuns | None:
+        if not self._sampled:
+            dataset = self.datasets[0]
+            files = dataset.files if rules_of(dataset.spec) > Rules.V1 else None
+            self._sampled = [sorted_runs(files, progress) if files else None]
+        return self._sampled[0]
 
-    def order_version(self, shuffle: pb.Shuffle | None) -> int:
+    def _order_version(self, shuffle: pb.Shuffle | None, progress: Progress) -> int:
         """The one that a new job gets."""
         name = order_name(self.mix or self.datasets[0].spec)
-        open_blocks = name == "plain" and shuffle is not None and not shuffle.block_rows
-        return NEW_JOBS["sorted" if open_blocks and self._sorted_runs else name]
+        if name != "plain" or shuffle is None or shuffle.block_rows:
+            return NEW_JOBS[name]
+        [layout] = self.layouts
+        coarse = shuffle.coarse if shuffle.HasField("coarse") else layout.remote
+        one_window = (
+            layout.rows <= choose_grain(layout, coarse=coarse, window_rows=shuffle.window_rows).window_rows
+        )
+        return NEW_JOBS["sorted" if not one_window and self._sorted_runs(progress) else name]
 
     def order(self, version: int) -> Order:
         if version == NEW_JOBS["sorted"] and self.mix:
             raise InvalidRequest(f"Order {version} is not for a mix.")
         block_keys = list(map(block_key, self.names, self.datasets))
-        runs = self._sorted_runs if version == NEW_JOBS["sorted"] else None
+        runs = self._sorted_runs(Progress()) if version == NEW_JOBS["sorted"] else None
         inputs = OrderInputs(self.names, block_keys, self.datasets[0].row_shares, runs)
         return ORDERS[version](self.layouts, self.weights, self.rows, inputs)
 
-    def answer(self, request: pb.OpenRequest) -> pb.Plan:
+    def answer(self, request: pb.OpenRequest, progress: Progress) -> pb.Plan:
         if not request.HasField("locate"):
-            return self.plan(request.shuffle if request.HasField("shuffle") else None)
+            return self.plan(request.shuffle if request.HasField("shuffle") else None, progress)
         source, row = request.locate.source, request.locate.row
         if source >= len(self.datasets) or row >= self.layouts[source].rows:
             rows = self.layouts[source].rows if source < len(self.datasets) else 0
@@ -156,12 +167,12 @@ class Snapshot:
             plan.origins.add(shard=os.fsencode(shard), row=stored_row, start=start, stop=stop)
         return plan
 
-    def plan(self, shuffle: pb.Shuffle | None = None) -> pb.Plan:
+    def plan(self, shuffle: pb.Shuffle | None = None, progress: Progress | None = None) -> pb.Plan:
         kind = pb.PLAN_KIND_FILES if self._readers else pb.PLAN_KIND_INDEXABLE
         plan = pb.Plan(
             kind=pb.PLAN_KIND_MIX if self.mix else kind,
             rows=self.rows,
-            order_version=self.order_version(shuffle),
+            order_version=self._order_version(shuffle, progress or Progress()),
             order_versions=ORDERS,
             shards=self.shards,
             classes=self.classes,

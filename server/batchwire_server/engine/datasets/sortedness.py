@@ -1,6 +1,7 @@
 """Finds out whether a dataset is sorted by class, from a sample of its label-like columns.
 
-It looks at all the stored columns, whichever are asked for, since the order must not depend on those.
+It looks at all the stored columns, whichever are asked for, since the order must not depend on those. Order 4
+rests on its answer, so this is as fixed as that order is.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from batchwire_server.engine.datasets.open_dataset import OpenFiles
 from batchwire_server.formats import Reader
 from batchwire_server.formats.capabilities import HasPages
 from batchwire_server.order import SortedRuns
-from batchwire_server.order.v1.grain import LARGE_ROW_BYTES, run_rows, usual_window_bytes
+from batchwire_server.order.v1.grain import LARGE_ROW_BYTES, run_rows
 
 PLACES = 8
 """How many stretches of rows are sampled, evenly spread."""
@@ -32,14 +33,15 @@ LEAST_RUN_BYTES = 2 * MIB
 """With smaller classes than this, a window holds hundreds of them, and a block is no larger than one."""
 
 
-def sorted_runs(files: OpenFiles) -> SortedRuns | None:
-    """None if the dataset is not sorted, or the usual order would be a uniform shuffle of it anyway."""
+def sorted_runs(files: OpenFiles, progress: Progress) -> SortedRuns | None:
+    """None if the dataset is not sorted, or its rows are shuffled one by one anyway."""
     layout, selection = files.reader.layout, files.selection
-    one_window = layout.rows * layout.row_bytes <= usual_window_bytes(layout, coarse=False)
     singly = not (layout.sequential or layout.remote) and layout.row_bytes >= LARGE_ROW_BYTES
-    if one_window or singly or selection.packed:
+    if singly or selection.packed:
         return None
-    context = replace(selection.context, columns=None, ragged=None, comparing=True, progress=Progress())
+    context = replace(
+        selection.context, columns=None, ragged=None, comparing=True, progress=progress.unmeasured()
+    )
     with suppress(DataError, LimitExceeded, NotFound):  # in a column that may never be read
         every = files.inventory.open(context)
         places = (2 * np.arange(PLACES) + 1) * every.layout.rows // (2 * PLACES)
@@ -51,7 +53,7 @@ def sorted_runs(files: OpenFiles) -> SortedRuns | None:
         if not names or not (isinstance(every, HasPages) or every.layout.random_access):
             return None
         labels = files.inventory.open(replace(context, columns=tuple(names[:MOST_COLUMNS])))
-        stretches = context.storage.each(
+        stretches = context.storage.parallel_map(
             lambda row: _stretch(labels, row), places.tolist(), context.progress, remote=layout.remote
         )
         share = layout.rows / every.layout.rows

@@ -35,7 +35,7 @@ def finish(stream: Stream, start: pb.Start, snapshot: UpstreamSnapshot) -> None:
             stage_s = dict(given.stage_s) or stage_s
             chunk = pb.Chunk(upstream_transport=feed.transport, upstream_reconnects=feed.failures)
             chunk.MergeFrom(given)
-            for name in "shares", "keys", "plan":
+            for name in "shares", "keys", "plan", "segment":
                 chunk.ClearField(name)
             if given.batch_rows:
                 _submit(stream, start, snapshot, chunk, given, body)

@@ -132,7 +132,7 @@ def open_everything(config: Config, engine: Engine, progress: Progress) -> Itera
     for name in config.datasets:
         try:
             data = pb.Data(dataset=pb.Dataset(sources=[name]))
-            plan = engine.snapshots.open(data, operator, progress).answer(pb.OpenRequest())
+            plan = engine.snapshots.open(data, operator, progress).answer(pb.OpenRequest(), progress)
         except (Error, InvalidRequest) as error:
             yield False, f"Dataset {name!r} does not open: {error}"
             continue

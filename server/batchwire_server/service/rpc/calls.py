@@ -140,7 +140,7 @@ class Calls:
             snapshot = self.engine.snapshots.open(
                 request.data, caller.grant, progress, earlier, request.file_keys
             )
-            return snapshot.answer(request)
+            return snapshot.answer(request, progress)
 
         with self._working(work, request.data, caller) as (inbox, progress):
             while (plan := await inbox.get()) is HEARTBEAT:
