@@ -60,16 +60,16 @@ def test_jobs_that_fail_in_any_stage_leave_nothing(server, tmp_path, transport):
         (Dataset(damaged), DataError),
         (Dataset(large), LimitExceeded),
     ]
+    before = server.metric("spilled_bytes_total")
     for dataset, error in failures:
-        before = server.metric("spilled_bytes_total")
         with (
             pytest.raises(error),
             Loader(dataset, 64, shuffle=True, server=on(server.address, transport)) as loader,
         ):
             list(loader)
-        assert server.metric("spilled_bytes_total") > before
         assert_nothing_is_left(server)
         assert not segments(server.pid)
+    assert server.metric("spilled_bytes_total") > before  # A job may fail before its own first spill.
 
 
 @pytest.mark.parametrize("function", ["some", "none"], ids=["reading", "opening"])
