@@ -1,6 +1,7 @@
 """A caller's filter or pack sees stored rows, so it may not read what the operator's ops hide."""
 
 import os
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,16 @@ def fail(row, rng):
     if row["id"] > 5:
         raise ValueError(row["salary"])
     return {"id": row["id"]}
+
+class Rows:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, n):
+        return fail({"id": n, "salary": 50_007 + 100 * n}, None)
+
+def rows():
+    yield from map(Rows().__getitem__, range(20))
 """
 OPS = {
     "dropped": '{op = "Map", f = "drop"}',
@@ -37,6 +48,8 @@ OPS = {
     "failing": '{op = "Map", f = "fail"}',
     "disguised": '{op = "Map", f = "drop"}, {op = "Rename", old = "id", new = "salary"}',
     "cropped": '{op = "Crop", columns = ["tokens"], shape = [2]}',
+    "flagged": '{op="Cast", column="salary", dtype="int8"}, {op="Cast", column="salary", dtype="bool"}',
+    "cut": '{op="Cast", column="salary", dtype="int8"}, {op="Crop", columns=["tokens"], shape=[2]}',
     "renamed": '{op = "Rename", old = "salary", new = "pay"}',
     "cast": '{op = "Cast", column = "salary", dtype = "float64"}',
     "stacked": '{op = "Stack", columns = ["id", "salary"], into = "both"}',
@@ -60,9 +73,22 @@ def operator(tmp_path_factory):
         + 'filterable = ["id"]\n' * ("Map" in text)
         for name, text in OPS.items()
     )
-    (folder / "config.toml").write_text("".join([*maps, *datasets]))
+    for name in "open", "linked":
+        (folder / "public" / name).mkdir(parents=True)
+    shutil.copy(folder / "t.parquet", folder / "public/open")
+    (folder / "public/linked/t.parquet").symlink_to(folder / "t.parquet")
+    sources = {
+        "open": 'source = "public/open"',
+        "linked": 'source = "public/linked"',
+        "indexable": 'indexable = "privacy:Rows"\nworkers = 1',
+        "iterable": 'iterable = "privacy:rows"\nworkers = 1',
+    }
+    others = (f"[datasets.{name}]\n{source}\nops = [{OPS['failing']}]\n" for name, source in sources.items())
+    (folder / "config.toml").write_text("".join([*maps, *datasets, *others]))
     path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
-    with ServerProcess("--config", folder / "config.toml", env={"PYTHONPATH": path}) as server:
+    with ServerProcess(
+        "--config", folder / "config.toml", "--allow", folder / "public", env={"PYTHONPATH": path}
+    ) as server:
         yield server.address
         assert "50607" not in server.log()
 
@@ -91,9 +117,21 @@ def test_columns_narrow_what_a_map_makes_and_not_what_it_sees(operator):
 @pytest.mark.parametrize("on_error", ["raise", "fill"])
 def test_an_error_of_the_operators_map_quotes_no_value(operator, on_error):
     data = Dataset("failing", on_error=on_error)
-    with Loader(data, 20, server=operator) as loader, pytest.raises(DataError, match="own ops") as caught:
+    with Loader(data, 20, server=operator) as loader, pytest.raises(DataError, match="own code") as caught:
         list(loader.repeat(4))
     assert not any(str(salary) in str(caught.value) for salary in SALARIES)
+
+
+@pytest.mark.parametrize("name", ["linked", "indexable", "iterable", "flagged", "cut"])
+def test_nor_does_any_other_error_that_comes_before_a_value_is_hidden(operator, name):
+    with pytest.raises(DataError, match="own code") as caught, Loader(name, 20, server=operator) as loader:
+        list(loader)
+    assert not any(str(salary) in str(caught.value) for salary in SALARIES)
+
+
+def test_a_caller_who_may_read_the_files_is_given_the_cause(operator):
+    with pytest.raises(DataError, match="50607"):
+        read_all("open", server=operator)
 
 
 @pytest.mark.parametrize("name", ["dropped", "cropped"])

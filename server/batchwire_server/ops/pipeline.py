@@ -1,5 +1,6 @@
 """A dataset's ops, bound to its columns and run in order."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -97,22 +98,25 @@ class _BoundStage(NamedTuple):
         if kept:
             context = dataclasses.replace(context, kept=kept)
         out = {name: out[end] for name, end in self.final_names.items() if end in out}
-        try:
+        with redacting(self.private):
             return self.stage.apply(rows, context, out)
-        except DataError as error:
-            if self.private:
-                raise _redacted(error) from None
+
+
+@contextlib.contextmanager
+def redacting(private: bool) -> Iterator[None]:
+    """Takes the cause out of the errors of work on `private` values."""
+    try:
+        yield
+    except DataError as error:
+        if not private:
             raise
-
-
-def _redacted(error: DataError) -> DataError:
-    cause = (
-        "the server's own ops for this dataset fail. Their error may quote a value that they hide, so only "
-        "its operator can see it, by reading the files with the same ops."
-    )
-    if isinstance(error, BadRows):
-        return BadRows(dict.fromkeys(error.causes, cause))
-    return DataError(f"The rows cannot be made: {cause}")
+        cause = (
+            "the server's own code for this dataset fails. Its error may quote a value that the server's ops "
+            "hide, so only a caller who may read the dataset's files is given it."
+        )
+        if isinstance(error, BadRows):
+            raise BadRows(dict.fromkeys(error.causes, cause)) from None
+        raise DataError(f"The rows cannot be made: {cause}") from None
 
 
 class Pipeline:
@@ -143,12 +147,8 @@ class Pipeline:
             name, later = type(op).__name__, listed[place - first_place + 1 :]
             first_rows, varying = _sample_after(self._stages[:], sample), ragged_columns(later)
             given = OpInput(name, current, first_rows, varying, bind_map, place, history, accept, later)
-            try:
+            with redacting(place < private):
                 stage = _bind(OPS[name], op, given)
-            except DataError as error:
-                if place < private:
-                    raise _redacted(error) from None
-                raise
             if stage:
                 if stage.cut and "independent_crops" not in accept:
                     history.refuse_misaligned(stage.cut)

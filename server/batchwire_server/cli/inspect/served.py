@@ -105,7 +105,12 @@ def _verify(dataset: Dataset, server: Server, batch_size: int, progress: Progres
         for batch in loader:
             bad = np.flatnonzero(~batch["_valid"].to_numpy(zero_copy_only=False))
             for row in (read + bad).tolist():
-                problems.add(DataError(f"Cannot use row {row:,}. The server's log names its shard, and why."))
+                problems.add(
+                    DataError(
+                        f"Cannot use row {row:,}. The server's log names its shard, and a Loader that does "
+                        "not fill says why."
+                    )
+                )
             read, good = read + batch.num_rows, good + batch.num_rows - len(bad)
             progress.advance(batch.num_rows)
     return good

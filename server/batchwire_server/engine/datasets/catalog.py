@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from batchwire import Dataset, Denied, ops
+from batchwire._shared.columns import dtype_named
 from batchwire._shared.data.choices import Split, Weighing, Where
 from batchwire._shared.data.dataset import DEFAULT_MAX_BAD, ColumnSources, PythonSource, choices_of, rules_of
 from batchwire._shared.data.filters import Filter, meaning_of
@@ -46,7 +47,8 @@ class Resolved(NamedTuple):
     filterable: frozenset[str] | None = None
     """Set if the operator's ops include a Map, of which nothing can tell what it hides."""
     private_ops: int = 0
-    """How many of the first ops work on values that the caller may not read, nor so find in an error."""
+    """How many of the first ops work on values that only a caller who may read the files may find in an
+    error."""
 
 
 @dataclass
@@ -98,12 +100,14 @@ def _has_map(spec: Dataset) -> bool:
 
 
 def _private_ops(named: Dataset, grant: Grant) -> int:
-    """Up to the last that may disguise values, unless the caller could open the files itself."""
-    paths = _paths_of(named)
-    if paths and all(grant.access.allows(path if is_uri(path) else os.path.realpath(path)) for path in paths):
-        return 0
-    disguising = (n for n, op in enumerate(named.ops, 1) if isinstance(op, ops.Map | ops.Hash | ops.Lookup))
-    return max(disguising, default=0) if grant.access.prefixes is not None else 0
+    """Up to the last that may disguise values, or whose error may quote one that a later op cuts away."""
+    count, cut_later = 0, False
+    for number, op in reversed(list(enumerate(named.ops, 1))):
+        coarse = isinstance(op, ops.Cast) and (cut_later or dtype_named(op.dtype).kind in "bMm")
+        if coarse or isinstance(op, ops.Map | ops.Hash | ops.Lookup):
+            count = max(count, number)
+        cut_later |= isinstance(op, ops.Crop | ops.Image) or (isinstance(op, ops.Pad) and bool(op.length))
+    return count if grant.access.prefixes is not None else 0
 
 
 def selecting_columns(spec: Dataset) -> list[str]:

@@ -32,7 +32,7 @@ from batchwire_server.engine.sources.cropped import Cropped
 from batchwire_server.formats import Reader
 from batchwire_server.formats.classes import FieldPath, Numbering
 from batchwire_server.formats.indexed import IndexedReader
-from batchwire_server.ops import Pipeline
+from batchwire_server.ops import Pipeline, redacting
 from batchwire_server.order.v3.row_shares import RowShares
 from batchwire_server.selection import Selection
 
@@ -202,7 +202,8 @@ class OpenDataset:
     def _run(self, rows: np.ndarray, context: RowContext, out: Destinations, seconds: Seconds) -> Rows:
         began, storage_before = time.perf_counter(), counters.storage_seconds()
         in_place = {name: out[final] for name, final in self.pipeline.passthrough.items() if final in out}
-        taken = self.source.take(rows, in_place, context)
+        with redacting(bool(self.pipeline.private and self.source.waits_for)):  # a Python source's code
+            taken = self.source.take(rows, in_place, context)
         read, storage_s = time.perf_counter(), counters.storage_seconds() - storage_before
         result = self.pipeline.apply(taken, context, out, cropped=self._cropped)
         seconds.add(

@@ -43,7 +43,7 @@ from batchwire_server.engine.sources.cropped import cropped
 from batchwire_server.engine.sources.memoized import Memoized
 from batchwire_server.engine.sources.shared import SharedReader
 from batchwire_server.formats import OpenContext, Reader
-from batchwire_server.ops import Pipeline
+from batchwire_server.ops import Pipeline, redacting
 from batchwire_server.selection.fields import stored_column
 from batchwire_server.selection.subset_chain import chosen_rows
 from batchwire_server.storage import Access
@@ -81,14 +81,17 @@ class SnapshotOpener:
         resolved = self._resolve(data, grant)
         selectors = Counter(spec.source for spec, *_ in resolved if spec.filter or choices_of(spec))
         for asked, meant in zip(datasets_of(data), resolved, strict=True):
-            spec, access, named, filterable, _ = meant
+            spec, access, named, filterable, private_ops = meant
             context, source = self._context(spec, access, progress), spec.source
-            code += self._code_of(spec, progress)
+            with redacting(private_ops > 0 and isinstance(source, PythonSource)):
+                code += self._code_of(spec, progress)
             if not isinstance(source, PythonSource):
                 with advising_to_prune(spec, listing := next(unused), context):
                     inventory = take_inventory(spec, listing, context)
                     if named:
                         self._check_narrowing(asked, named, filterable, inventory, progress)
+                    if private_ops and all(grant.access.allows(file.uri) for file in inventory.files()):
+                        meant = meant._replace(private_ops=0)
                     datasets.append(
                         self._open_files(meant, inventory, context, grant, shared=selectors[spec.source] > 1)
                     )
@@ -96,9 +99,10 @@ class SnapshotOpener:
                     datasets[-1].offered = named.columns if named and filterable is None else filterable
                     datasets[-1].classes = visible_classes(datasets[-1], filterable)
             elif source.kind == "indexable":
-                indexable = self._catalog.code.indexable(
-                    source.obj, context.columns, context.ragged, progress
-                )
+                with redacting(private_ops > 0):
+                    indexable = self._catalog.code.indexable(
+                        source.obj, context.columns, context.ragged, progress
+                    )
                 datasets.append(self._bind(meant, chosen_rows(indexable, choices_of(spec)), progress))
             elif isinstance(data, Mix):
                 raise InvalidRequest(
@@ -108,7 +112,7 @@ class SnapshotOpener:
                 iterable = self._catalog.code.iterable(source.obj, context.columns, context.ragged, progress)
                 bind = functools.partial(self._bind, meant)
                 return IterableSnapshot(
-                    iterable, spec, bind, identity.identify_iterable(spec, code, file_set)
+                    iterable, spec, bind, identity.identify_iterable(spec, code, file_set), private_ops > 0
                 )
         if isinstance(data, Dataset) and not datasets[0].source.layout.rows:  # a mix has its own rule
             files = datasets[0].files

@@ -50,6 +50,8 @@ class IterableSnapshot:
     bind: Callable[[Source, Progress], OpenDataset]
     """Fixes the ops' types, once there are rows to look at."""
     identity: Identity
+    private: bool
+    """Whether its errors must give no cause."""
 
     def plan(self, bound: OpenDataset | None = None) -> pb.Plan:
         plan = pb.Plan(

@@ -26,6 +26,7 @@ from batchwire_server.engine.streaming.chunk_build import COPIES, RowTask
 from batchwire_server.engine.streaming.spans import batching_of, order_of, steps_of
 from batchwire_server.engine.streaming.stream import Cost, Stream
 from batchwire_server.engine.streaming.window_keeper import WindowKeeper
+from batchwire_server.ops import redacting
 from batchwire_server.order import Draw, DrawnRows, MixedRows, SpanSteps, Window
 
 SLACK = 1.5
@@ -258,7 +259,8 @@ class IterableProducer(Producer):
                     cost = self._step_cost(self._stream.segments.recent_bytes)
                     self._stream.wait_for_credit(cost.working_bytes)
                     began = time.perf_counter()
-                    taken = epoch.take()
+                    with redacting(self._snapshot.private):
+                        taken = epoch.take()
                     self._stream.count_seconds(decode=time.perf_counter() - began)
                     if taken is None or not self._submit(pb.Chunk(epoch=span.epoch, step=step), *taken, cost):
                         break
