@@ -1,6 +1,8 @@
 """`device=`. The meta device needs no hardware; the CUDA tests skip without a GPU."""
 
+import collections
 import contextlib
+import dataclasses
 
 import numpy as np
 import pyarrow as pa
@@ -80,3 +82,45 @@ def test_pin_memory_pins_where_there_is_a_gpu_and_warns_elsewhere(numbers, serve
     for options in {}, {"output": "torch", "device": "cpu"}:
         with pytest.raises(ValueError, match="pin_memory needs"):
             Loader(numbers, pin_memory=True, **options)
+
+
+def test_collate_fn_gets_cpu_tensors_and_what_it_makes_is_moved(numbers, server, device, torch):
+    Pair = collections.namedtuple("Pair", "x more")
+
+    @dataclasses.dataclass(frozen=True)
+    class More:
+        y: object
+
+    def collate(batch):
+        assert batch["data"].is_cpu
+        return Pair(batch["data"] + 1, collections.UserDict(a=[More(batch["data"][::2])], name="text"))
+
+    with Loader(numbers, 4, output="torch", device=device, collate_fn=collate, server=server) as loader:
+        for x, more in next(iter(loader)), loader.take([0, 1, 2, 3]):
+            assert {x.device.type, more["a"][0].y.device.type} == {device}
+            assert type(more) is collections.UserDict and more["name"] == "text"
+            assert device == "meta" or (x.tolist(), more["a"][0].y.tolist()) == ([1, 2, 3, 4], [0, 2])
+
+
+def test_packed_tensors_share_one_buffer_and_nothing_else(device, torch):
+    """The buffer is made on the CPU, so this needs no GPU but for the copy."""
+    from batchwire._loader.outputs.devices import packed
+
+    rng = torch.Generator().manual_seed(0)
+    kinds = torch.bool, torch.uint8, torch.bfloat16, torch.int64, torch.complex128
+    step = {
+        str(kind): [(9 * torch.rand(shape, generator=rng)).to(kind) for shape in [(), (0, 3), (7,), (3, 101)]]
+        for kind in kinds
+    }
+    found, buffer = packed(step, pin=device == "cuda", device=torch.device(device))
+    for name, tensors in step.items():
+        for given, own in zip(tensors, found[name], strict=True):
+            assert (own.dtype, own.shape, own.device.type) == (given.dtype, given.shape, device)
+            if device != "meta":
+                assert torch.equal(own.cpu(), given)
+                assert own.untyped_storage().data_ptr() == buffer.data_ptr()
+    weight = torch.ones(7, dtype=torch.bfloat16, device=device, requires_grad=True)
+    loss = (weight * found["torch.bfloat16"][2]).sum()
+    found["torch.int64"][2].add_(1)
+    loss.backward()
+    assert device == "meta" or torch.equal(weight.grad.cpu(), step["torch.bfloat16"][2])

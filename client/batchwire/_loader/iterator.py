@@ -110,12 +110,10 @@ class StepIterator:
         return payload
 
     def _payload(self, session: Session, step: Step) -> Any:
-        options, receive = self._driver.options, session.output.receive
         if session.plan.fill_on_error:
             batch = step.batch
             self._driver.bad_rows.count(batch.epoch, batch.step, batch._index, batch._source, step.bad)
-        payload = receive(step.payload) if receive else step.payload
-        return options.collate_fn(payload) if options.collate_fn else payload
+        return session.output.finish(step.payload, session.options.collate_fn)
 
     def _begin(self, session: Session, position: Position) -> Run:
         refuse_dataloader_worker()

@@ -49,8 +49,7 @@ def take(session: Session, rows: Any, epoch: int) -> Any:
         raise ValueError(
             f"There is no row {row}: rows run from 0 to {session.plan.rows - 1:,}, and -1 marks a filler."
         )
-    batch, collate = session.take(numbers.tolist(), epoch), session.options.collate_fn
-    return collate(batch) if collate else batch
+    return session.take(numbers.tolist(), epoch)
 
 
 def locate(session: Session, index: Any, source: Any) -> list[dict[str, Any]]:

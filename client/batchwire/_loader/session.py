@@ -219,8 +219,7 @@ class Session:
         with contextlib.closing(self._new_feed(options, self.schedule.order_version, marks=False)) as feed:
             feed.submit(pb.Span(epoch=epoch, picks=picks))
             _, [step], _ = feed.take()
-        payload, receive = step.payload, self.output.receive
-        return receive(payload) if receive else payload
+        return self.output.finish(step.payload, options.collate_fn)
 
     def origins(self, source: int, row: int) -> Sequence[pb.Origin]:
         request = pb.OpenRequest(data=self._data, digest=self.plan.digest, file_keys=self.plan.file_keys)

@@ -1,8 +1,8 @@
 """The forms in which a step is handed over. Each framework is imported only when it is asked for.
 
-An `Output` does what it can on the feed's thread, ahead of use, and the rest on the trainer's. `torch` and
-`jax` each have one. `pytree` lets JAX take a numpy `Batch` as it is, and `accelerate` makes a loader look
-like a DataLoader that Accelerate has prepared.
+An `Output` does what it can on the feed's thread, ahead of use, and the rest on the trainer's. `torch`, with
+`devices`, and `jax` each have one. `pytree` lets JAX take a numpy `Batch` as it is, and `accelerate` makes a
+loader look like a DataLoader that Accelerate has prepared.
 """
 
 from __future__ import annotations
@@ -21,27 +21,48 @@ if TYPE_CHECKING:
 
 
 class Output(NamedTuple):
-    """Converts a session's steps, in two halves. Either is None where there is nothing to do."""
+    """Converts a session's steps, in stages. Each is None where there is nothing to do."""
 
     send: Callable[[Batch], Any] | None = None
     """Starts on a step, on any thread."""
     receive: Callable[[Any], Any] | None = None
     """Finishes what `send` returned, on the trainer's thread."""
+    place: Callable[[Any], Any] | None = None
+    """Moves what a `collate_fn` has made of that."""
+
+    def finish(self, sent: Any, collate: Callable[[Any], Any] | None) -> Any:
+        step = self.receive(sent) if self.receive else sent
+        step = collate(step) if collate else step
+        return self.place(step) if self.place else step
 
 
 def output_for(options: Options, ranks: tuple[int, int], short_rows: Callable[[], int | None]) -> Output:
     """Call it on the trainer's thread. `short_rows` counts the next step on all ranks, if it is short."""
     if options.output == "torch":
-        from batchwire._loader.outputs.torch import DeviceMover
-
-        mover = DeviceMover(options.device, pin=options.pin_memory)
-        return Output(lambda batch: mover.send(batch._marked()), mover.receive)
+        return _torch_output(options)
     if options.output == "jax":
         from batchwire._loader.outputs.jax import Placer
 
         placer = Placer(options, ranks, short_rows)
         return Output(placer.send, placer.receive)
     return Output((lambda batch: batch.to_arrow()) if options.output == "arrow" else None)
+
+
+def _torch_output(options: Options) -> Output:
+    import_framework("torch", "PyTorch")
+    from batchwire._loader.batch import as_tuple
+    from batchwire._loader.outputs.devices import DeviceMover
+    from batchwire._loader.outputs.torch import to_torch
+
+    def convert(batch: Batch) -> Any:
+        return to_torch(batch._marked())
+
+    mover = DeviceMover(options.device, pin=options.pin_memory)
+    if not mover.moves:
+        return Output(convert, dict)
+    if options.collate_fn not in (None, as_tuple):
+        return Output(convert, dict, mover.move)
+    return Output(lambda batch: mover.send(convert(batch)), lambda sent: dict(mover.receive(sent)))
 
 
 def import_framework(module: str, title: str) -> Any:

@@ -169,16 +169,15 @@ class _RealSteps(StepIterator):
         self._prepared = prepared
 
     def _payload(self, session: Session, step: Step) -> Any:
-        prepared, options, (send, receive) = self._prepared, self._driver.options, session.output
+        prepared, collate, output = self._prepared, self._driver.options.collate_fn, session.output
         batch, payload = step.batch, step.payload
         if step.fillers:
             batch = batch._only(np.flatnonzero(batch.valid) if step.rows else np.zeros(1, np.int64))
-            payload = send(batch) if send else batch
-        prepared.batch, payload = batch, receive(payload) if receive else payload
-        if options.collate_fn is as_tuple:
-            return as_tuple(_for_model(payload))
-        payload = options.collate_fn(payload) if options.collate_fn else payload
-        return prepared._to_inputs(batch, _for_model(payload))
+            payload = output.send(batch) if output.send else batch
+        prepared.batch = batch
+        if collate is as_tuple:
+            return as_tuple(_for_model(output.finish(payload, None)))
+        return prepared._to_inputs(batch, _for_model(output.finish(payload, collate)))
 
 
 def _for_model(payload: Any) -> Any:
