@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from batchwire import DataError, ops
@@ -16,9 +16,11 @@ from batchwire_server.ops.history import History
 from batchwire_server.ops.stage import (
     Binder,
     ColumnListStage,
+    DecodingStage,
     FirstRows,
     OpInput,
     PartialStage,
+    Run,
     Stage,
     Varying,
     unmarked,
@@ -91,18 +93,59 @@ class _BoundStage(NamedTuple):
     """The columns that it is the last to write, and what they are called in the end."""
     private: bool
 
-    def apply(self, rows: Rows, context: RowContext, out: Destinations, kept: Kept | None = None) -> Rows:
+    def given(
+        self, context: RowContext, out: Destinations, kept: Mapping[int, Kept]
+    ) -> tuple[RowContext, Destinations]:
+        """The stage's own context and destinations, from the pipeline's."""
         if self.stage.random:
             context = dataclasses.replace(context, keys=scramble(context.keys, self.place))
-        if kept:
-            context = dataclasses.replace(context, kept=kept)
-        out = {name: out[end] for name, end in self.final_names.items() if end in out}
+        if own := kept.get(self.place):
+            context = dataclasses.replace(context, kept=own)
+        return context, {name: out[end] for name, end in self.final_names.items() if end in out}
+
+
+def _sharers(stages: Sequence[_BoundStage]) -> dict[int, list[_BoundStage]]:
+    """By the place of the first, each group of stages that decode the same cells alike."""
+    groups: dict[int, list[_BoundStage]] = {}
+    firsts: dict[Hashable, int] = {}
+    changed_at: dict[str, int] = {}
+    for bound in stages:
+        stage = bound.stage
+        if isinstance(stage, DecodingStage):
+            first = firsts.get(key := (stage.decodes, bound.private))
+            if first is None or any(changed_at.get(name, -1) >= first for name in stage.reads):
+                first = firsts[key] = bound.place
+            groups.setdefault(first, []).append(bound)
+        changed_at |= dict.fromkeys([*stage.writes, *stage.renames.values()], bound.place)
+    return {first: group for first, group in groups.items() if len(group) > 1}
+
+
+def _run(
+    stages: Sequence[_BoundStage],
+    sharers: Mapping[int, Sequence[_BoundStage]],
+    rows: Rows,
+    context: RowContext,
+    out: Destinations,
+) -> Rows:
+    """Stages that share their decoding are rendered at the first one's turn, and finish each at its own."""
+    kept = rows.kept if isinstance(rows, RowsWithKept) else {}
+    runs: dict[int, Run] = {}
+    for bound in stages:
         try:
-            return self.stage.apply(rows, context, out)
+            if group := sharers.get(bound.place):
+                for sharer in group:
+                    assert isinstance(sharer.stage, DecodingStage)
+                    runs[sharer.place] = sharer.stage.begin(rows, *sharer.given(context, out, kept))
+                runs[bound.place].render([runs[sharer.place] for sharer in group[1:]])
+            if bound.place in runs:
+                rows = runs.pop(bound.place).finish(rows)
+            else:
+                rows = bound.stage.apply(rows, *bound.given(context, out, kept))
         except DataError as error:
-            if self.private:
+            if bound.private:
                 raise _redacted(error) from None
             raise
+    return rows
 
 
 def _redacted(error: DataError) -> DataError:
@@ -163,15 +206,13 @@ class Pipeline:
         self.passthrough = {c.name: untouched[c.name] for c in columns if c.name in untouched}
         """The source's fixed columns that reach the output untouched, and what they are called there."""
         self.region = next((bound.stage.region for bound in self._stages if bound.place == 0), None)
+        self._sharers = _sharers(self._stages)
         self.keeps = self._keeping_stages()
         """By the op's place, the column whose results it may put in the op cache. See `Stage.keeps`."""
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations, *, cropped: bool = False) -> Rows:
         """Runs the stages. `out` goes by the final names. With `cropped`, `rows` hold just the `region`."""
-        kept = rows.kept if isinstance(rows, RowsWithKept) else {}
-        for bound in self._stages[1:] if cropped else self._stages:
-            rows = bound.apply(rows, context, out, kept.get(bound.place))
-        return rows
+        return _run(self._stages[1:] if cropped else self._stages, self._sharers, rows, context, out)
 
     def hides(self, name: str) -> bool:
         """Whether the ops drop or lose part of this column of the source. It cannot tell what a Map does."""
@@ -207,8 +248,7 @@ def _sample_after(stages: Sequence[_BoundStage], sample: FirstRows) -> FirstRows
     def first_rows() -> Iterator[tuple[Rows, RowContext]]:
         for rows, context in sample():
             try:
-                for bound in stages:
-                    rows = bound.apply(rows, context, {})
+                rows = _run(stages, {}, rows, context, {})
             except BadRows:
                 continue
             yield rows, context

@@ -2,10 +2,10 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -75,6 +75,36 @@ class Stage(ABC):
     def shows(self, name: str) -> str | None:
         """The column in which one of its input's can still be seen whole, or None if it hides that one."""
         return None if self.lossy and name in self.writes else self.renames.get(name, name)
+
+
+class Run(ABC):
+    """A `DecodingStage`'s work on some rows, which may be done before that stage's turn."""
+
+    @abstractmethod
+    def render(self, others: Sequence[Self] = ()) -> None:
+        """Does the work of this run and of later stages' runs, decoding each cell once for them all."""
+
+    @abstractmethod
+    def finish(self, rows: Rows) -> Rows:
+        """What `Stage.apply` gives or raises, once the run is rendered."""
+
+
+class DecodingStage(Stage):
+    """Decodes a column. The pipeline renders together the stages that would decode the same cells alike."""
+
+    decodes: Hashable
+    """What it decodes, and how."""
+    reads: frozenset[str]
+    """The columns that `begin` and `Run.render` look at."""
+
+    @abstractmethod
+    def begin(self, rows: Rows, context: RowContext, out: Destinations) -> Run:
+        """Leaves bad rows for `Run.finish` to raise."""
+
+    def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
+        run = self.begin(rows, context, out)
+        run.render()
+        return run.finish(rows)
 
 
 T = TypeVar("T")

@@ -6,6 +6,7 @@ import numpy as np
 
 from batchwire import ops
 from batchwire._shared.errors import require
+from batchwire_server.base.kernel import compiled
 
 
 def nearest(stored: int, wanted: int) -> np.ndarray:
@@ -23,6 +24,8 @@ class Resizer:
         self._pillow: Any = require("PIL.Image", extra="image", purpose="Image")
         self._cv2: Any = require("cv2", extra="image", purpose="Image")
         self._bicubic = op.interpolation == "bicubic"
+        self._kernel = compiled.load("ops.image._resample")
+        self._pillow_picks_axis = int(self._pillow.__version__.partition(".")[0]) >= 13
 
     def resize(
         self, pixels: np.ndarray, height: int, width: int, out: np.ndarray | None = None, *, ids: bool = False
@@ -49,6 +52,8 @@ class Resizer:
         channels, shrinks = pixels.shape[2], height < pixels.shape[0] or width < pixels.shape[1]
         # On the way up the two libraries' bilinear filters agree, except that Pillow weighs colours by alpha.
         if self._op.antialias and (shrinks or channels == 4 or self._bicubic):
+            if (resized := self._with_kernel(pixels, height, width, out)) is not None:
+                return resized
             image = self._pillow.fromarray(np.ascontiguousarray(pixels[:, :, 0] if channels == 1 else pixels))
             how = self._pillow.Resampling.BICUBIC if self._bicubic else self._pillow.Resampling.BILINEAR
             resized = np.asarray(image.resize((width, height), how))
@@ -56,3 +61,16 @@ class Resizer:
             how = self._cv2.INTER_CUBIC if self._bicubic else self._cv2.INTER_LINEAR
             resized = self._cv2.resize(pixels, (width, height), out, interpolation=how)
         return resized.reshape(height, width, channels)
+
+    def _with_kernel(
+        self, pixels: np.ndarray, height: int, width: int, out: np.ndarray | None
+    ) -> np.ndarray | None:
+        """Pillow's very values, several times as quickly. None where the kernel cannot give them."""
+        # Values are rounded after each axis, so the axes must be taken in Pillow's order. Its releases differ
+        # over very tall images, which are left to it.
+        if not self._kernel or pixels.shape[0] > 100 * pixels.shape[1]:
+            return None
+        lost_height, lost_width = pixels.shape[0] - height, pixels.shape[1] - width
+        down_first = self._pillow_picks_axis and lost_height > max(0, 2 * lost_width)
+        out = np.empty((height, width, pixels.shape[2]), pixels.dtype) if out is None else out
+        return out if self._kernel.resize(pixels, out, self._bicubic, down_first) else None
