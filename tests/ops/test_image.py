@@ -77,6 +77,21 @@ def test_scaling_agrees_with_pillow(server, tmp_path, size, mode):
         close(found, resized(pillow(data, mode), height, width))
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_shrinking_gives_pillows_very_values(server, tmp_path, mode, interpolation):
+    rng = np.random.default_rng(0)
+    sizes = [(37, 200), (200, 43), (90, 20), (20, 90), (38, 44), (1100, 12), (1300, 12), (700, 900)]
+    sizes += rng.integers(44, 160, (20, 2)).tolist()
+    images = [rng.choice(np.uint8([0, 90, 255]), (*size, 3)) for size in sizes]
+    stripes = np.broadcast_to(np.uint8([0, 255, 0, 255, 255] * 200)[:, None], (600, 1000, 3))
+    images = [PIL.Image.fromarray(image).convert(mode) for image in (*images, stripes.copy())]
+    path = parquet(tmp_path, x=[encode(image, "BMP") for image in images])
+    found = run(server, path, ops.Image("x", size=(37, 43), mode=mode, interpolation=interpolation))["x"]
+    how = PIL.Image.Resampling[interpolation.upper()]
+    same(found, [np.atleast_3d(image.resize((43, 37), how)) for image in images])
+
+
 def test_without_antialiasing_each_pixel_blends_four(server, tmp_path):
     pixels = expected = photo(70, 90)
     for axis, size in enumerate((20, 31)):

@@ -22,7 +22,7 @@ CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
 # Plain raster formats only: some of Pillow's others run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _PNG_MAGIC = b"\x89PNG"
-_KEPT_BYTES = 16 * limits.MIB  # of each thread's buffer
+KEPT_BYTES = 16 * limits.MIB  # of each thread's buffer
 # Hashes of JPEGs that have been read to their end without complaint, so that later epochs can stop at the
 # bottom of the crop. A slot that is taken over costs only time. Pages are allocated as they are touched.
 _VALID = np.zeros(1 << 22, np.uint64).data
@@ -138,7 +138,7 @@ class ImageDecoder:
         buffer = getattr(self._scratch, "buffer", None)
         if buffer is None or len(buffer) < size:
             buffer = np.empty(size, np.uint8)
-            if size <= _KEPT_BYTES:
+            if size <= KEPT_BYTES:
                 self._scratch.buffer = buffer
         return buffer
 

@@ -12,7 +12,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops.image import geometry, orientation
 from batchwire_server.ops.image.boxes import Boxes, FieldBoxes
-from batchwire_server.ops.image.decoding import CHANNELS, ImageDecoder, ImageHeader
+from batchwire_server.ops.image.decoding import CHANNELS, KEPT_BYTES, ImageDecoder, ImageHeader
 from batchwire_server.ops.image.masks import Masks
 from batchwire_server.ops.image.resizing import Resizer
 from batchwire_server.ops.stage import BadCell, Run, allocate_rows
@@ -24,6 +24,7 @@ Decode: TypeAlias = Callable[[Box], np.ndarray]
 
 _UNREADABLE = ImageHeader(1, 1, None)
 _PIXEL_BYTES = 12  # while it is decoded, converted and resized, at worst
+_FILLS_BUFFER = KEPT_BYTES // 4 * _PIXEL_BYTES  # the scratch of an image that fills a decoder's kept buffer
 
 
 class View(NamedTuple):
@@ -90,11 +91,13 @@ class ImageRun(Run):
             run._draw(headers)
         for row, (data, header) in enumerate(zip(files, headers, strict=True)):
             context.progress.check()
-            with context.scratch(max(run._scratch_bytes(row) for run in runs)) as counted:
+            nbytes = max(run._scratch_bytes(row) for run in runs)
+            may_keep = nbytes > _FILLS_BUFFER and self._may_keep_full_buffer()
+            with context.scratch(nbytes) as counted:
                 try:
                     runs = runs[: self._render_views(runs, row, data, header)]
                 finally:
-                    if counted:
+                    if counted and not may_keep:
                         view.decoder.drop_buffer()
 
     def finish(self, rows: Rows) -> Rows:
@@ -141,6 +144,11 @@ class ImageRun(Run):
         header, scaled = self._headers[row], self._scaled[row]
         largest = max(header.height * header.width, scaled[0] * scaled[1])
         return _PIXEL_BYTES * largest * -(-header.channels // 4)
+
+    def _may_keep_full_buffer(self) -> bool:
+        """A larger image leaves no more behind than one that just fills the buffer, so that one decides."""
+        with self._context.scratch(_FILLS_BUFFER) as counted:
+            return not counted
 
     def _needed(self, row: int, header: ImageHeader) -> Box:
         """All that this view may ask of a row's stored image."""

@@ -91,25 +91,42 @@ AVX2 static inline __m256i two_lines(const uint8_t *first, size_t stride) {
     return _mm256_loadu2_m128i((const __m128i *)(first + stride), (const __m128i *)first);
 }
 
-/* Resizes a strip's lines to `width`. Each half of a vector holds one line's pixel. */
-AVX2 static void across(const uint8_t *in, size_t in_stride, uint8_t *out, size_t out_stride, size_t width,
-                        size_t channels, Filter filter) {
-    char next = (char)channels; /* puts each channel beside that of the next pixel, in 16 bits */
-    __m256i paired = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, -1, next, -1, 1, -1, next + 1, -1, 2, -1, next + 2, -1, -1, -1, -1, -1));
+/* Resizes a strip's lines to `width`. Each half of a vector holds one line's pixels. */
+AVX2 __attribute__((always_inline))
+static inline void across_by(size_t pairs, const uint8_t *in, size_t in_stride, uint8_t *out, size_t out_stride,
+                             size_t width, size_t channels, Filter filter) {
+    /* These put each channel beside that of the next pixel, in 16 bits. An index below zero gives 0. */
+    char next = (char)channels, no = -64;
+    __m256i first_two = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, no, next, no, 1, no, next + 1, no, 2, no, next + 2, no, no, no, no, no));
+    __m256i second_two = _mm256_add_epi8(first_two, _mm256_set1_epi8(2 * next));
     const Pair *pair = filter.weights;
-    for (size_t x = 0; x < width; x++, out += channels) {
+    for (size_t x = 0; x < width; x++, out += channels, pair += pairs) {
         const uint8_t *at = in + filter.firsts[x] * channels;
         Sums upper = no_sums(), lower = no_sums();
-        for (const Pair *end = pair + filter.pairs; pair < end; pair++, at += 2 * channels) {
-            upper = add(upper, _mm256_shuffle_epi8(two_lines(at, in_stride), paired), pair);
-            lower = add(lower, _mm256_shuffle_epi8(two_lines(at + 2 * in_stride, in_stride), paired), pair);
+        for (size_t n = 0; n < pairs; n += 2, at += 4 * channels) {
+            __m256i above = two_lines(at, in_stride), below = two_lines(at + 2 * in_stride, in_stride);
+            upper = add(upper, _mm256_shuffle_epi8(above, first_two), pair + n);
+            lower = add(lower, _mm256_shuffle_epi8(below, first_two), pair + n);
+            if (n + 1 == pairs) break;
+            upper = add(upper, _mm256_shuffle_epi8(above, second_two), pair + n + 1);
+            lower = add(lower, _mm256_shuffle_epi8(below, second_two), pair + n + 1);
         }
         __m256i words = _mm256_packs_epi32(whole(upper), whole(lower));
         __m256i bytes = _mm256_packus_epi16(words, words);
         uint64_t even = _mm256_extract_epi64(bytes, 0), odd = _mm256_extract_epi64(bytes, 2);
         uint32_t pixels[STRIP] = {even, odd, even >> 32, odd >> 32};
         for (int line = 0; line < STRIP; line++) memcpy(out + line * out_stride, pixels + line, 4);
+    }
+}
+
+/* The shortest filters get loops of their own, which the compiler unrolls. */
+AVX2 static void across(const uint8_t *in, size_t in_stride, uint8_t *out, size_t out_stride, size_t width,
+                        size_t channels, Filter filter) {
+    switch (filter.pairs) {
+    case 2: across_by(2, in, in_stride, out, out_stride, width, channels, filter); break;
+    case 3: across_by(3, in, in_stride, out, out_stride, width, channels, filter); break;
+    default: across_by(filter.pairs, in, in_stride, out, out_stride, width, channels, filter);
     }
 }
 
