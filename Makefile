@@ -4,7 +4,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test test-slow test-versions lint proto bench image-check constraints compiled
+.PHONY: demo test test-slow test-versions lint proto bench bench-passes image-check constraints compiled
 
 demo: .venv/extra-server
 	$(BIN)/batchwire demo
@@ -28,8 +28,12 @@ lint: .venv/extra-lint
 proto: .venv/extra-lint
 	scripts/generate_proto.sh
 
-bench: .venv/extra-bench
+# The cold passes, and then the comparison with other loaders. With ARGS, only that comparison.
+bench: .venv/extra-bench $(if $(ARGS),,bench-passes)
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-passes: .venv/extra-bench
+	$(BIN)/python -m benchmarks.passes $(ARGS)
 
 image-check: .venv/extra-server
 	scripts/check_image.sh

@@ -107,16 +107,20 @@ def jpegs(w):
     return [jpeg for path in w.paths for jpeg in read(path)]
 
 
-def random_region(pixels):
-    """What torchvision's RandomResizedCrop would choose."""
-    full_height, full_width, _ = pixels.shape
+def random_box(full_height, full_width, scale=(0.08, 1)):
+    """The top, left, height and width that torchvision's RandomResizedCrop would choose."""
     while True:
-        side = math.sqrt(full_height * full_width * random.uniform(0.08, 1))
+        side = math.sqrt(full_height * full_width * random.uniform(*scale))
         stretch = (4 / 3) ** random.uniform(-0.5, 0.5)
         height, width = round(side / stretch), round(side * stretch)
         if height <= full_height and width <= full_width:
             top, left = random.randint(0, full_height - height), random.randint(0, full_width - width)
-            return pixels[top : top + height, left : left + width]
+            return top, left, height, width
+
+
+def random_region(pixels):
+    top, left, height, width = random_box(*pixels.shape[:2])
+    return pixels[top : top + height, left : left + width]
 
 
 def import_decoders():

@@ -23,6 +23,11 @@ PEER_PYTHON = os.environ.get("BATCHWIRE_PEER_PYTHON") or sys.executable
 SAMPLE_S = 0.002
 
 
+def say(text):
+    """Progress goes to stderr, so that stdout holds only the tables."""
+    print(text, file=sys.stderr, flush=True)
+
+
 def serve(*arguments, **options):
     return ServerProcess("--allow", DATA, "--allow", f"s3://{S3.BUCKET}", *arguments, **options)
 
@@ -31,7 +36,7 @@ def made(name, write):
     """A folder under DATA, which `write(folder)` fills the first time."""
     folder, partial = DATA / name, DATA / f"{name}.partial"
     if not folder.exists():
-        print(f"Writing {folder} ...", file=sys.stderr)
+        say(f"Writing {folder} ...")
         partial.mkdir(parents=True, exist_ok=True)
         write(partial)
         partial.rename(folder)

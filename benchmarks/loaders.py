@@ -51,14 +51,14 @@ class Batchwire:
                 len(loader)
             yield server
 
-    def open(self, w, server, **options):
+    def open(self, w, server, shuffle=True, **options):
         from batchwire import Loader
 
         if self.python:
             data = w.python_dataset(self.python)
         else:
             data = w.dataset(f"s3://{S3.BUCKET}/{w.data}" if self.s3 else None)
-        return Loader(data, w.batch, shuffle=True, server=server, output=self.output, **options)
+        return Loader(data, w.batch, shuffle=shuffle, server=server, output=self.output, **options)
 
     def columns(self, batch):
         return by_hand.jagged(batch) if self.output == "arrow" else list(batch.values())

@@ -1,5 +1,6 @@
 """Writes the workloads' seeded data. Each writer makes one shard of a workload, and adds its own suffix."""
 
+import functools
 import io
 import itertools
 
@@ -52,8 +53,8 @@ def clicks(w, stem, rng):
     pq.write_table(pa.table(table), stem.with_suffix(".parquet"), row_group_size=1 << 16)
 
 
-def photos(count, rng):
-    """JPEGs of about 500 x 375 pixels and 90 KB, as in ImageNet, with detail at every scale."""
+def scenery(rng):
+    """1600 x 1600 pixels, with detail at every scale."""
     from PIL import Image
 
     picture = np.full((1600, 1600, 3), 128.0)
@@ -69,13 +70,36 @@ def photos(count, rng):
             noise = Image.fromarray(rng.normal(0, strength, (1600 // cell,) * 2).astype(np.float32))
             layer = np.asarray(noise.resize((1600, 1600), Image.Resampling.BICUBIC))[..., None]
             picture[..., slice(None) if channels == 1 else slice(channel, channel + 1)] += layer
-    scene, jpegs = Image.fromarray(picture.clip(0, 255).astype(np.uint8)), []
+    return picture.clip(0, 255).astype(np.uint8)
+
+
+def photos(count, rng):
+    """JPEGs of about 500 x 375 pixels and 90 KB, as in ImageNet."""
+    from PIL import Image
+
+    scene, jpegs = Image.fromarray(scenery(rng)), []
     while len(jpegs) < count:
         left, top, file = *rng.integers(1000, size=2), io.BytesIO()
         scene.crop((left, top, left + 500, top + rng.integers(333, 418))).save(file, "JPEG", quality=92)
         if MAGIC not in file.getvalue():  # so that the peers need not rejoin a record's parts
             jpegs.append(file.getvalue())
     return jpegs
+
+
+@functools.cache
+def panorama():
+    from PIL import Image
+
+    return Image.fromarray(np.tile(scenery(np.random.default_rng(0)), (2, 3, 1)))
+
+
+def photo_file(w, stem, rng, *, width, height):
+    left, top = rng.integers(1000, size=2)
+    panorama().crop((left, top, left + width, top + height)).save(stem.with_suffix(".jpg"), quality=85)
+
+
+large_photo = functools.partial(photo_file, width=3000, height=2000)
+small_photo = functools.partial(photo_file, width=500, height=375)
 
 
 def photo_records(w, stem, rng):

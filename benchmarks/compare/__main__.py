@@ -12,17 +12,12 @@ from benchmarks.compare.chart import draw_chart
 from benchmarks.compare.results import Results
 from benchmarks.compare.tables import print_tables, rate
 from benchmarks.compare.verify import verify
-from benchmarks.harness import DATA, on_s3, warm
+from benchmarks.harness import DATA, on_s3, say, warm
 from benchmarks.loaders import LOADERS, is_ours
 from benchmarks.trial import TrialFailed, available, trial
 from benchmarks.workloads import WORKLOADS
 
 STEPS = "check", "time", "report"
-
-
-def say(text):
-    """Progress goes to stderr, so that stdout holds only the tables."""
-    print(text, file=sys.stderr, flush=True)
 
 
 def runs_of(case):
