@@ -15,9 +15,6 @@ from benchmarks.passes import hand
 from benchmarks.passes.cases import COLD_WORKLOADS
 from tests.support.s3 import S3
 
-SETTLE_S = 2
-"""A server goes on importing after it starts to listen, and a standing one would be done with that."""
-
 
 @contextlib.contextmanager
 def stored(w, *, s3):
@@ -62,7 +59,6 @@ def time_batchwire(w, *, s3, **options):
             ours.confirm_transport(loader)
 
     with ours.server(w) as server:
-        time.sleep(SETTLE_S)
         return time_pass(w, row_counts(server))
 
 
