@@ -40,7 +40,7 @@ class _StoredCursor:
 def _stored_loader(options: Options, cwd: str, cursor: _StoredCursor, loaded: Any) -> Driver:
     """What format 1 calls to make its loader."""
     spell_out_earlier_defaults(options)
-    return Driver(options, cwd, _cursor(cursor.position, cursor.loaded, cursor.position.epoch), loaded)
+    return Driver(options, cwd, _cursor(cursor.loaded, cursor.position.epoch), loaded)
 
 
 _HELD_BY_DATASETS = (ColumnSources, PythonSource, Rules, Listed, Slice, Split, Weighing)
@@ -93,8 +93,11 @@ def loader_from_plain(plain: dict[str, Any] | Driver) -> Driver:
             f"This loader was pickled in format {plain['version']}, by a newer Batchwire. Upgrade it here."
         )
     stored, pinned = plain["cursor"], None
-    saved = stored["saved"] and _position(stored["saved"])
-    cursor = _cursor(_position(stored["position"]), saved, stored["_picked_since_load"])
+    if saved := stored.get("saved"):  # Format 2 leaves out the keys that were never set.
+        cursor = _cursor(_position(saved), stored.get("_picked_since_load"))
+    else:
+        loaded = stored.get("loaded")
+        cursor = _cursor(loaded and _position(loaded), stored["position"]["epoch"])
     if plain["pinned"]:
         basis, position = plain["pinned"]
         sampling = basis["sampling"] and Sampling(**basis["sampling"])
@@ -108,13 +111,13 @@ def loader_from_plain(plain: dict[str, Any] | Driver) -> Driver:
     return Driver(options, plain["cwd"], cursor, pinned, SamplerEpoch(**plain["sampler_epoch"]))
 
 
-def _cursor(position: Position, saved: Position | None, picked_epoch: int | None) -> Cursor:
+def _cursor(saved: Position | None, picked_epoch: int | None) -> Cursor:
     """A stored cursor is unread: it has loaded a state, or stands at the start of an epoch."""
     cursor = Cursor()
     if saved:
         cursor.load(saved)
-    if (epoch := picked_epoch if saved else position.epoch) is not None:
-        cursor.set_epoch(epoch)
+    if picked_epoch is not None:
+        cursor.set_epoch(picked_epoch)
     return cursor
 
 
