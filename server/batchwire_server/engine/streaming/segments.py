@@ -83,6 +83,8 @@ class Segments:
         self._lent: dict[int, Segment] = {}
         self.recent_bytes = 0
         """The size of the latest chunks. A large one is forgotten by half with each that follows."""
+        self._ample_bytes = 0
+        """The same, forgotten more slowly. Pages that are given back cost more to fill again than rows do."""
         self._closed = False
         self._lock = threading.Lock()
 
@@ -134,7 +136,8 @@ class Segments:
         with self._lock:
             self._lent[segment.number] = segment
             self.recent_bytes = max(nbytes, self.recent_bytes // 2)
-            ample = max(self.recent_bytes, self._cache.budget.chunk_bytes)
+            self._ample_bytes = max(nbytes, self._ample_bytes * 7 // 8)
+            ample = max(self._ample_bytes, self._cache.budget.chunk_bytes)
             for each in *self._free, segment:
                 if len(each.array) > OVERSIZE * ample:
                     each.shrink(ample)
