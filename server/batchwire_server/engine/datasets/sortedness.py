@@ -91,7 +91,10 @@ def _run_rows(stretches: Sequence[tuple[int, list[Rows]]], name: str) -> float:
     edges = np.cumsum([sum(map(len, own)) for own in pieces])[:-1]
     changes = sum(np.count_nonzero(np.diff(own)) for own in np.split(codes, edges))
     by_chance = len(codes) - int(np.square(np.bincount(codes)).sum()) / len(codes)
-    return stretches[0][0] * len(codes) / max(changes, 1) if 4 * (changes + 1) < by_chance else 0.0
+    # A stretch of whole sections misses the change at its end, which tells if a class is about one section.
+    unseen = len(stretches) if len(stretches) <= changes < 2 * len(stretches) else 0
+    runs = max(changes + unseen, 1)
+    return stretches[0][0] * len(codes) / runs if 4 * (changes + 1) < by_chance else 0.0
 
 
 def _comparable(parts: Sequence[Rows], name: str) -> Iterator[pa.Array]:

@@ -24,7 +24,7 @@ from batchwire_server.formats.row_groups.arrays import Arrays
 from batchwire_server.storage import File
 
 LIGHT_SHARE, MOST_LIGHT_BYTES = 16, 16 * MIB
-LEAST_PAGES, MOST_PAGES = 8, 1 << 14
+LEAST_PAGES, MOST_PAGES = 4, 1 << 14
 _HEADER_BYTES, _BUFFER_BYTES = 16 * KIB, 64 * KIB
 _DATA_PAGE_HEADERS = {0: (5, 1, 2), 3: (8, 3, 4)}
 """By a page's type, the field numbers of its own header, and of the rows and the encoding in that."""
