@@ -11,7 +11,7 @@ from batchwire_server.formats.capabilities import ColumnCost
 from batchwire_server.formats.parquet import pages
 from batchwire_server.formats.parquet.fetching import LEAST_WINDOW, FetchedColumns
 from batchwire_server.formats.parquet.footer import Footer, Leaf, decoded_bytes
-from batchwire_server.formats.parquet.thrift import ColumnChunk
+from batchwire_server.formats.parquet.thrift import DICTIONARY_ENCODINGS, ColumnChunk
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED
 from batchwire_server.formats.row_groups import arrays
 from batchwire_server.formats.row_groups.arrays import Arrays
@@ -30,7 +30,6 @@ _MEASURED_BYTES = 64 * MIB
 """A chunk that is stored in no more, yet decodes to over `ROW_BYTES`, has its rows measured first."""
 _SIPS, _LEAST_SIP_BYTES = 128, 32 * KIB
 _DELTA_LENGTH_BYTE_ARRAY, _DELTA_BYTE_ARRAY = 6, 7
-_PLAIN_DICTIONARY, _RLE_DICTIONARY = 2, 8
 
 
 def column_cost(footer: Footer, group: int, name: str) -> ColumnCost:
@@ -227,7 +226,7 @@ def _is_indices(leaf: Leaf, chunk: ColumnChunk) -> bool:
     if chunk.start == chunk.data_start:  # the writers that do not say where it ends keep it under 1 MiB
         data_bytes -= MIB
     small = data_bytes <= 4 * chunk.values + KIB and chunk.uncompressed_bytes <= 256 * MIB
-    return small and bool(encodings & {_PLAIN_DICTIONARY, _RLE_DICTIONARY})
+    return small and bool(encodings & DICTIONARY_ENCODINGS)
 
 
 def _joined(batches: Iterator[pa.RecordBatch], most_rows: int, part_bytes: int) -> Iterator[pa.RecordBatch]:

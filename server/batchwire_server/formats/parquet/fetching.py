@@ -12,18 +12,36 @@ from batchwire_server.storage import File, Storage
 LEAST_WINDOW = 256 * KIB
 
 
-class FetchedColumns:
+class StandInFile:
+    """What pyarrow asks of a file, apart from `read`, which a subclass adds."""
+
+    closed = False
+
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
+
+    def seek(self, position: int, whence: int = 0) -> int:
+        self._position = position + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        pass
+
+
+class FetchedColumns(StandInFile):
     """Each chunk is read from start to end, through a window with its share of `budget_bytes`.
 
     Where the chunks fit the budget, one call fetches them all and pyarrow takes each as a view.
     """
 
-    closed = False
-
     def __init__(
         self, storage: Storage, file: File, ranges: Sequence[tuple[int, int]], budget_bytes: int
     ) -> None:
-        self._storage, self._file, self._position = storage, file, 0
+        super().__init__(file.size)
+        self._storage, self._file = storage, file
         self._starts, self._stops = (list(ends) for ends in zip(*sorted(ranges), strict=True))
         lengths = np.subtract(self._stops, self._starts)
         share = min(1.0, budget_bytes / max(lengths.sum(), 1))
@@ -37,16 +55,6 @@ class FetchedColumns:
             (start, fetched[place : place + size])
             for start, place, size in zip(self._starts, places.tolist(), self._sizes, strict=True)
         ]
-
-    def seek(self, position: int, whence: int = 0) -> int:
-        self._position = position + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def close(self) -> None:
-        pass
 
     def read(self, length: int) -> np.ndarray:
         start = self._position

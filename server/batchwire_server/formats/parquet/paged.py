@@ -16,7 +16,7 @@ from batchwire_server.base.allocator import to_fill
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.base.rows import runs
 from batchwire_server.formats.parquet import thrift
-from batchwire_server.formats.parquet.fetching import FetchedColumns
+from batchwire_server.formats.parquet.fetching import FetchedColumns, StandInFile
 from batchwire_server.formats.parquet.footer import Footer, Leaf, decoded_bytes
 from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import OpenContext
@@ -28,7 +28,6 @@ LEAST_PAGES, MOST_PAGES = 4, 1 << 14
 _HEADER_BYTES, _BUFFER_BYTES = 16 * KIB, 64 * KIB
 _DATA_PAGE_HEADERS = {0: (5, 1, 2), 3: (8, 3, 4)}
 """By a page's type, the field numbers of its own header, and of the rows and the encoding in that."""
-_DICTIONARY_ENCODINGS = (2, 8)
 _DAMAGED = (LookupError, TypeError, AttributeError, RecursionError, ValueError)
 
 
@@ -143,7 +142,7 @@ class PagedGroup:
             found = encodings = ()
         if list(found) != counts.tolist():
             raise ValueError(f"the pages of row group {self._number} are not where its index says")
-        if not set(encodings).isdisjoint(_DICTIONARY_ENCODINGS):
+        if not thrift.DICTIONARY_ENCODINGS.isdisjoint(encodings):
             data = np.concatenate(
                 [self._context.storage.read(self._file, chunk.start, int(offsets[0]) - chunk.start), data]
             )
@@ -200,23 +199,12 @@ def _rows_and_encoding(header: dict) -> tuple[int, int]:
     return header[own][rows], header[own][encoding]
 
 
-class _Moved:
+class _Moved(StandInFile):
     """A file of which pyarrow reads only one chunk, whose bytes it finds to be `data`."""
 
-    closed = False
-
     def __init__(self, data: np.ndarray, start: int, size: int) -> None:
-        self._data, self._start, self._size, self._position = data, start, size, 0
-
-    def seek(self, position: int, whence: int = 0) -> int:
-        self._position = position + (0, self._position, self._size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def close(self) -> None:
-        pass
+        super().__init__(size)
+        self._data, self._start = data, start
 
     def read(self, length: int) -> np.ndarray:
         piece = self._data[self._position - self._start :][:length]

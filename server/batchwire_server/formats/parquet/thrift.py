@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
 _ROW_GROUPS, _CREATED_BY, _COLUMN_ORDERS = 4, 6, 7
 _TYPE_ORDER = 1
-_DICTIONARY_ENCODINGS = {2, 8}
+DICTIONARY_ENCODINGS = {2, 8}
 
 _Seen = dict[bytes, tuple[bytes, list[Any]]]
 
@@ -58,7 +58,7 @@ def row_groups(footer: bytes) -> list[RowGroup]:
         for chunks in (group.chunks for group in groups):
             for number, chunk in enumerate(chunks):
                 known_order = number < len(orders) and _TYPE_ORDER in orders[number]
-                categorical = by_category and not _DICTIONARY_ENCODINGS.isdisjoint(chunk.encodings)
+                categorical = by_category and not DICTIONARY_ENCODINGS.isdisjoint(chunk.encodings)
                 if categorical or (chunk.ordered and not known_order):
                     chunks[number] = chunk._replace(low=None, high=None)
         return groups
