@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -69,9 +70,18 @@ class Settings:
     direct_port: DirectPort | None = None
 
 
+class _WithoutPandas:
+    """pyarrow imports pandas for its first array, if it can. That would delay the first batch by 0.3 s."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("The server does without pandas.", name=name)
+
+
 def run(settings: Settings, announce: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `announce` is given the address once calls are accepted."""
     allocator.tune()
+    sys.meta_path.insert(0, _WithoutPandas())
     machine.allow_open_files()
     with contextlib.closing(Engine(settings.catalog, settings.resources)) as engine:
         uvloop.run(_serve(settings, engine, announce))
