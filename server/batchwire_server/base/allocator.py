@@ -115,8 +115,9 @@ def discard(array: np.ndarray, *, shared: bool) -> None:
 
 def _advised(array: np.ndarray, advice: int) -> np.ndarray:
     if array.nbytes >= _ADVISED_BYTES and sys.platform == "linux":
-        skip = -array.ctypes.data % mmap.PAGESIZE
+        address = array.ctypes.data
+        skip = -address % mmap.PAGESIZE
         whole = (array.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE  # the last page may hold others' bytes
-        start, length = ctypes.c_void_p(array.ctypes.data + skip), ctypes.c_size_t(whole)
+        start, length = ctypes.c_void_p(address + skip), ctypes.c_size_t(whole)
         _libc.madvise(start, length, advice)  # an older kernel may refuse, which does no harm
     return array

@@ -21,6 +21,7 @@ from batchwire_server.storage import Storage
 if TYPE_CHECKING:
     from batchwire_server.engine.upstream import Upstream
 
+LOADS_PER_CORE = 2
 REMOTE_THREADS = 96  # of which one bucket may have half
 WAITING_THREADS = 256
 OPENING_THREADS = 512  # of which one dataset's ranks may have half
@@ -68,9 +69,9 @@ class Engine:
         storage = Storage(
             cache_dir=resources.cache_dir, cache_bytes=resources.cache_bytes, secrets=lambda: catalog.secrets
         )
-        loading = LoadingResources(
-            storage, self.cache, FairPool(threads, "decode"), FairPool(REMOTE_THREADS, "fetch")
-        )
+        # A load waits for the disk before it decodes, so it takes more than one to keep a core busy.
+        local_pool = FairPool(LOADS_PER_CORE * threads, "decode")
+        loading = LoadingResources(storage, self.cache, local_pool, FairPool(REMOTE_THREADS, "fetch"))
         opener = SnapshotOpener(catalog, loading, self.budget.memos)
         self.snapshots: SnapshotCache | Upstream = SnapshotCache(
             opener, catalog.revisions, self.budget, self.budget.memos.capacity

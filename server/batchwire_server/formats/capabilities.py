@@ -1,7 +1,7 @@
 """What only some readers can do. The one caller that needs each asks for it with `isinstance`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -116,5 +116,6 @@ class HasRegions(Protocol):
         """None unless boxes of this shape can be read alone, at half the cost of a large row or less."""
 
 
-def column_costs(source: object, section: int) -> dict[str, ColumnCost]:
-    return source.column_costs(section) if isinstance(source, HasColumnCosts) else {}
+def column_costs(source: Any, section: int) -> dict[str, ColumnCost]:
+    # Unlike `isinstance`, this remembers its answer.
+    return source.column_costs(section) if issubclass(type(source), HasColumnCosts) else {}

@@ -1,7 +1,7 @@
 """Which rows each rank gets at each step. Counts go in and row numbers come out, with no I/O.
 
 Saved states rest on every detail of an order, so none is ever changed. A new one is a new version, in a
-folder of its own beside `v1`, and a position says which version it belongs to. A dataset or mix names
+file or folder of its own beside `v1`, and a position says which version it belongs to. A dataset or mix names
 the order that it needs, and `NEW_JOBS` says which version serves that name. docs/order.md draws them.
 """
 
@@ -17,6 +17,7 @@ from batchwire._shared.batching import Batching
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.registry import Registry
+from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.order.v3.row_shares import RowShares
 
 
@@ -189,11 +190,21 @@ ORDERS: Registry[int, type[Order]] = Registry(
         2: "order.v2.order:OrderV2",
         3: "order.v3.order:OrderV3",
         4: "order.v4.order:OrderV4",
+        5: "order.v5:OrderV5",
     }
 )
 
-NEW_JOBS: dict[str, int] = {"plain": 1, "mix": 1, "named mix": 2, "weighted": 3, "sorted": 4}
-"""The version that a new job gets, by the name of the order that its data asks for.
+NEW_JOBS: dict[str, int] = {"plain": 1, "mix": 1, "named mix": 2, "weighted": 3, "sorted": 4, "large": 5}
+"""The version that a new job gets, by the name of the order that its data asks for."""
 
-A "plain" dataset whose shuffle leaves the blocks to the server is "sorted", if its rows prove to be.
-"""
+
+def plain_order_name(layout: Layout, shuffle: pb.Shuffle, is_sorted: Callable[[], object]) -> str:
+    """A "plain" dataset that outgrows a window may need another order, where the sizes are left to the
+    server."""
+    coarse = shuffle.coarse if shuffle.HasField("coarse") else layout.remote
+    window_rows = choose_grain(layout, coarse=coarse, window_rows=shuffle.window_rows).window_rows
+    if shuffle.block_rows or layout.rows <= window_rows:
+        return "plain"
+    if is_sorted():
+        return "sorted"
+    return "large" if (layout.sequential or coarse) and not shuffle.window_rows else "plain"

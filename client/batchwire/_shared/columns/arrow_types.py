@@ -9,6 +9,11 @@ from pyarrow import types as t
 Form = tuple[np.dtype, tuple[int, ...]]
 """The dtype and shape of one row. -1 marks an axis whose size varies."""
 
+_NUMBERS: dict[int, Form] = {
+    pa.from_numpy_dtype(dtype).id: (dtype, ())
+    for dtype in map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
+}
+
 
 def is_tensor(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.FixedShapeTensorType)
@@ -46,11 +51,8 @@ def tensor_axes(kind: pa.FixedShapeTensorType) -> list[int]:
 
 def scalar_form(kind: pa.DataType) -> Form | None:
     """For bools, numbers and times."""
-    if t.is_boolean(kind):
-        return np.dtype(bool), ()
-    if t.is_integer(kind) or t.is_floating(kind):
-        letter = "f" if t.is_floating(kind) else "i" if t.is_signed_integer(kind) else "u"
-        return np.dtype(f"{letter}{kind.byte_width}"), ()
+    if form := _NUMBERS.get(kind.id):
+        return form
     if t.is_date(kind):
         return np.dtype("M8[D]" if t.is_date32(kind) else "M8[ms]"), ()
     if t.is_timestamp(kind) or t.is_duration(kind) or t.is_time(kind):

@@ -1,5 +1,6 @@
 """How a chunk's columns lie in its body, and the columns that a reader may add about the rows."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,8 +23,8 @@ class ColumnGroups:
         self.dense = [column for column in columns if column.kind is Kind.DENSE]
         self.others = [column for column in columns if column.kind is not Kind.DENSE]
         self.fixed = [column for column in self.dense if column.fixed]
-        self.stride = sum(column.row_bytes for column in self.fixed)
-        """The bytes of one row's fixed columns."""
+        *self.offsets, self.stride = itertools.accumulate((c.row_bytes for c in self.fixed), initial=0)
+        """Where each fixed column would start among a row's, and the bytes of them all."""
         self.schema = pa.schema(
             [
                 (column.name, column.arrow_type if column.kind is Kind.ARROW else RAGGED_TYPE)
@@ -33,6 +34,8 @@ class ColumnGroups:
 
     def checked(self, column: Column, values: np.ndarray, count: int) -> np.ndarray:
         """Dense values are about to be treated as bytes, so nothing about them is taken on trust."""
+        if values.shape == (count, *column.shape) and values.dtype == column.dtype:
+            return values
         sizes = zip((count, *column.shape), values.shape, strict=False)
         if (
             values.dtype != column.dtype

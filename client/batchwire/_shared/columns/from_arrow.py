@@ -139,6 +139,8 @@ def _dense(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
 
 def _unpacked(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
     """As `to_tensor`, with whatever bytes lie under the nulls."""
+    if isinstance(array, pa.NumericArray):  # the commonest case, made quick
+        return _scalars(array), null_mask(array)
     array = plain(array)
     kind, rows = array.type, len(array)
     if is_tensor(kind):

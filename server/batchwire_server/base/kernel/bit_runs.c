@@ -40,32 +40,50 @@ static int next_run(Runs *runs) {
     return 1;
 }
 
-/* Value `i` of a bit-packed run. With `roomy`, eight bytes can be read from any of its bytes on. */
-static inline uint32_t unpacked(const Runs *runs, int64_t i, int roomy) {
+/* Value `i` of a bit-packed run. */
+static inline uint32_t unpacked(const Runs *runs, int64_t i) {
     uint64_t word = 0, bit = (uint64_t)i * runs->bits;
     const uint8_t *from = runs->packed + bit / 8;
-    if (roomy || runs->end - from >= 8) memcpy(&word, from, 8);
+    if (runs->end - from >= 8) memcpy(&word, from, 8);
     else memcpy(&word, from, runs->end - from);
     return word >> bit % 8 & ((UINT64_C(1) << runs->bits) - 1);
 }
 
-/* A constant `width` lets the compiler turn memcpy into one move. */
-static inline int look_up_all(Runs *state, const char *entries, uint64_t size, char *to, const int width) {
+/* Eight values take a whole number of bytes. With `bits` and `width` constant, each costs a load, a shift and a
+ * move. It may read eight bytes past the last. */
+static inline __attribute__((always_inline)) int
+look_up_eights(const uint8_t *from, int64_t eights, const char *entries, uint64_t size, char *to, int bits, int width) {
+    for (; eights--; from += bits, to += 8 * width) {
+        _Pragma("GCC unroll 8") for (int i = 0; i < 8; i++) {
+            uint64_t word;
+            memcpy(&word, from + i * bits / 8, 8);
+            uint64_t index = word >> i * bits % 8 & ((UINT64_C(1) << bits) - 1);
+            if (__builtin_expect(index >= size, 0)) return 0;
+            memcpy(to + i * width, entries + index * width, width);
+        }
+    }
+    return 1;
+}
+
+#define EIGHTS(n) case n: sound = look_up_eights(run.packed, done / 8, entries, size, to, n, width); break;
+#define FOUR_EIGHTS(n) EIGHTS(n) EIGHTS(n + 1) EIGHTS(n + 2) EIGHTS(n + 3)
+
+static inline __attribute__((always_inline)) int
+look_up_all(Runs *state, const char *entries, uint64_t size, char *to, const int width) {
     while (state->left) {
         if (!next_run(state)) return 0;
         const Runs run = *state; /* a copy, which no write to `to` can be thought to change */
-        if (run.packed && run.end - run.at >= 8)
-            for (int64_t i = 0; i < run.count; i++) {
-                uint64_t index = unpacked(&run, i, 1);
-                if (index >= size) return 0;
-                memcpy(to + i * width, entries + index * width, width);
-            }
-        else
-            for (int64_t i = 0; i < run.count; i++) {
-                uint64_t index = run.packed ? unpacked(&run, i, 0) : run.value;
-                if (index >= size) return 0;
-                memcpy(to + i * width, entries + index * width, width);
-            }
+        int64_t done = run.packed && run.end - run.at >= 8 ? run.count / 8 * 8 : 0;
+        int sound = 1;
+        switch (run.bits) { /* These are the sizes of vocabularies. */
+            FOUR_EIGHTS(11) FOUR_EIGHTS(15)
+            default: sound = look_up_eights(run.packed, done / 8, entries, size, to, run.bits, width);
+        }
+        for (int64_t i = done; sound && i < run.count; i++) {
+            uint64_t index = run.packed ? unpacked(&run, i) : run.value;
+            if ((sound = index < size)) memcpy(to + i * width, entries + index * width, width);
+        }
+        if (!sound) return 0;
         to += run.count * width;
     }
     return 1;
@@ -96,7 +114,7 @@ static Py_ssize_t find_all(Runs *runs, uint32_t usual, int64_t first, Found *fou
     for (; runs->left; first += runs->count) {
         if (!next_run(runs)) return -1;
         for (int64_t i = 0; i < runs->count && (runs->packed || runs->value != usual); i++) {
-            uint32_t value = runs->packed ? unpacked(runs, i, 0) : runs->value;
+            uint32_t value = runs->packed ? unpacked(runs, i) : runs->value;
             if (value == usual) continue;
             if (count == room) return -1;
             found[count++] = (Found){first + i, value};

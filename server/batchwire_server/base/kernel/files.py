@@ -42,9 +42,12 @@ def read_ranges(
         heads = np.empty((len(files), 0), np.uint8)
     elif len(heads) != len(files) or not np.bincount(ranges[:, 0], minlength=len(files)).all():
         raise IndexError("Each file needs a range, or its head would not be read.")
-    ranges = np.ascontiguousarray(ranges[np.lexsort((ranges[:, 1], ranges[:, 0]))], np.int64)
+    if len(ranges) > 1:
+        ranges = ranges[np.lexsort((ranges[:, 1], ranges[:, 0]))]
     read = native.read_ranges if native else _read_ranges
-    if failure := read(tuple(files), np.array(stamps, np.int64), ranges, out, heads):
+    if failure := read(
+        tuple(files), np.array(stamps, np.int64), np.ascontiguousarray(ranges, np.int64), out, heads
+    ):
         file, error = failure
         raise ReadFailed(file, None if error == _CHANGED else error)
 

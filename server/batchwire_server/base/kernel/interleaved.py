@@ -1,6 +1,7 @@
 """Records: each row's fixed-size columns side by side, so that a shuffled read touches memory once."""
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from batchwire_server.base.allocator import to_fill
 from batchwire_server.base.kernel.compiled import native
 
 Field = tuple[int, np.ndarray]
-"""A column's offset in the record, and its rows as `as_bytes` gives them."""
+"""A column's offset in the record, and its rows as a C-contiguous array."""
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -22,17 +23,15 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def interleave(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
-    """Columns, as `as_bytes` gives them, joined into records of shape (rows, stride)."""
+    """C-contiguous columns, joined into records of shape (rows, stride)."""
     if len(columns) == 1:
-        return columns[0]
-    offsets = np.cumsum([0, *(column.shape[1] for column in columns)]).tolist()
-    records = to_fill(rows * offsets[-1]).reshape(rows, offsets[-1])
-    fields = list(zip(offsets, columns, strict=False))
-    table = _field_table(fields, rows, offsets[-1])
+        return as_bytes(columns[0])
+    *offsets, stride = itertools.accumulate((column.nbytes // max(rows, 1) for column in columns), initial=0)
+    records, fields = to_fill(rows * stride).reshape(rows, stride), tuple(zip(offsets, columns, strict=True))
     if native:
-        native.interleave(records, offsets[-1], table)
+        native.interleave(records, rows, fields)
     else:
-        for offset, column in fields:
+        for offset, column in _checked(fields, rows, stride):
             _items(records, offset, column.shape[1])[:] = _items(column, 0, column.shape[1])
     return records
 
@@ -50,11 +49,11 @@ class InterleavedRows:
     def gather(self, rows: np.ndarray, fields: Sequence[Field]) -> None:
         """Fill every field with these rows, in this order. A row that no part holds is an IndexError."""
         rows = np.ascontiguousarray(rows, np.int64)
-        table = _field_table(fields, len(rows), self._stride)
         if native:
-            if (missing := native.gather(self._table, self._stride, rows, table)) >= 0:
+            if (missing := native.gather(self._table, self._stride, rows, tuple(fields))) >= 0:
                 raise IndexError(f"Row {rows[missing]} is not among the records.")
             return
+        fields = _checked(fields, len(rows), self._stride)
         whole = len(fields) == 1 and fields[0][1].shape[1] == self._stride
         records = fields[0][1] if whole else np.empty((len(rows), self._stride), np.uint8)
         self._gather_records(rows, records)
@@ -75,15 +74,12 @@ class InterleavedRows:
             out[places] = np.ndarray((stop - start, self._stride), np.uint8, run)[local[places]]
 
 
-def _address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
-
-
-def _field_table(fields: Sequence[Field], rows: int, stride: int) -> np.ndarray:
-    for offset, array in fields:
-        if len(array) != rows or not array.flags.c_contiguous or not 0 <= offset <= stride - array.shape[1]:
-            raise ValueError("A field does not fit its records.")
-    return np.array([(offset, array.shape[1], _address(array)) for offset, array in fields], np.int64)
+def _checked(fields: Sequence[Field], rows: int, stride: int) -> list[Field]:
+    """The fields as bytes. native.c checks them in the same way."""
+    found = [(offset, as_bytes(array)) for offset, array in fields]
+    if any(len(array) != rows or not 0 <= offset <= stride - array.shape[1] for offset, array in found):
+        raise ValueError("A field does not fit its records.")
+    return found
 
 
 def _items(records: np.ndarray, offset: int, width: int) -> np.ndarray:

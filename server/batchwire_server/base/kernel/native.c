@@ -12,15 +12,18 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
 #endif
 
-enum { TILE = 64, LINE = 64, PREFETCH_BYTES = 512, CHANGED = -1 };
+enum { TILE = 64, LINE = 64, PREFETCH_BYTES = 512, STREAMED_BYTES = 1 << 20, CHANGED = -1 };
 
 typedef struct { int64_t start, stop, address; } Part;
-typedef struct { int64_t offset, width, address; } Field;
+typedef struct { int64_t offset, width; Py_buffer column; } Field;
 typedef struct { int64_t file, offset, length, target; } Range;
 typedef struct { int64_t size, mtime_ns, inode; } Stamp;
 
@@ -47,20 +50,75 @@ static const char *find_row(const Part *part, Py_ssize_t count, int64_t row, int
     return (const char *)(intptr_t)part->address + (row - part->start) * stride;
 }
 
+static void release_fields(Field *fields, Py_ssize_t count) {
+    while (count) PyBuffer_Release(&fields[--count].column);
+    PyMem_Free(fields);
+}
+
+/* From a tuple of (offset in the record, C-contiguous array of `rows` rows). NULL if one does not fit. */
+static Field *fields_of(PyObject *pairs, Py_ssize_t rows, int64_t stride, int flags) {
+    Field *fields = PyMem_Calloc(PyTuple_Size(pairs) + 1, sizeof(Field));
+    if (!fields) return (Field *)PyErr_NoMemory();
+    for (Py_ssize_t f = 0; f < PyTuple_Size(pairs); f++) {
+        PyObject *array;
+        long long offset;
+        if (PyArg_ParseTuple(PyTuple_GetItem(pairs, f), "LO", &offset, &array) &&
+            !PyObject_GetBuffer(array, &fields[f].column, flags)) {
+            fields[f].offset = offset, fields[f].width = rows ? fields[f].column.len / rows : 0;
+            if (PyObject_Length(array) == rows && offset >= 0 && offset <= stride - fields[f].width) continue;
+            PyErr_SetString(PyExc_ValueError, "A field does not fit its records.");
+        }
+        release_fields(fields, f + 1);
+        return NULL;
+    }
+    return fields;
+}
+
+/* Streaming stores pass by the CPU's caches, and so need not first fetch what they overwrite. That pays for
+ * outputs which are too large to stay there. Each function returns 0 if it leaves the copy to its caller. */
+#ifdef __x86_64__
+#define END_STREAM _mm_sfence
+typedef int32_t __attribute__((aligned(1), may_alias)) Any32;
+typedef int64_t __attribute__((aligned(1), may_alias)) Any64;
+#define AT(bits, row) (*(const Any##bits *)(from[row] + offset))
+static inline int stream_field(char *to, const char **from, int64_t offset, int64_t width) {
+    if ((intptr_t)to % LINE || (width != 4 && width != 8)) return 0;
+    __m128i *out = (__m128i *)to;
+    for (int i = 0; width == 4 && i < TILE; i += 4)
+        _mm_stream_si128(out++, _mm_set_epi32(AT(32, i + 3), AT(32, i + 2), AT(32, i + 1), AT(32, i)));
+    for (int i = 0; width == 8 && i < TILE; i += 2)
+        _mm_stream_si128(out++, _mm_set_epi64x(AT(64, i + 1), AT(64, i)));
+    return 1;
+}
+
+static inline int stream_bytes(char *to, const char *from, int64_t length) {
+    if (((intptr_t)to | length) % 16) return 0;
+    for (int64_t at = 0; at < length; at += 16)
+        _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+    return 1;
+}
+#else
+#define END_STREAM()
+#define stream_field(...) 0
+#define stream_bytes(...) 0
+#endif
+
 static PyObject *gather(PyObject *self, PyObject *args) {
-    Py_buffer parts, rows, fields;
+    Py_buffer parts, rows;
+    PyObject *pairs;
     long long given_stride;
-    if (!PyArg_ParseTuple(args, "y*Ly*y*", &parts, &given_stride, &rows, &fields)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*Ly*O!", &parts, &given_stride, &rows, &PyTuple_Type, &pairs)) return NULL;
     const int64_t stride = given_stride; /* a copy, so that the compiler need not reload it after each write */
     const int64_t *row = rows.buf;
-    Py_ssize_t total = COUNT(rows, int64_t), field_count = COUNT(fields, Field), missing = -1;
+    Py_ssize_t total = COUNT(rows, int64_t), field_count = PyTuple_Size(pairs), missing = -1;
+    Field *fields = fields_of(pairs, total, stride, PyBUF_WRITABLE);
 
     Py_BEGIN_ALLOW_THREADS
     /* Rows go a tile at a time, so that each is fetched from memory once for all its fields.
      * The next tile's rows are asked for between the fields of this one, so fetching overlaps copying. */
     const char *tiles[2][TILE];
-    int count = 0;
-    for (Py_ssize_t at = -TILE; at < total && missing < 0; at += TILE) {
+    int count = 0, streamed = total * stride >= STREAMED_BYTES;
+    for (Py_ssize_t at = -TILE; fields && at < total && missing < 0; at += TILE) {
         const char **from = tiles[at / TILE & 1], **next = tiles[~(at / TILE) & 1];
         int coming = 0, asked = 0;
         for (; coming < TILE && at + TILE + coming < total && missing < 0; coming++)
@@ -68,51 +126,59 @@ static PyObject *gather(PyObject *self, PyObject *args) {
                 missing = at + TILE + coming;
         for (Py_ssize_t f = 0; f < field_count && count && missing < 0; f++) {
             for (; stride <= PREFETCH_BYTES && asked * field_count < (f + 1) * coming; asked++)
-                for (int byte = 0; byte < stride + LINE - 1; byte += LINE) __builtin_prefetch(next[asked] + byte);
-            Field field = ((const Field *)fields.buf)[f];
-            char *to = (char *)(intptr_t)field.address + at * field.width;
-#define GATHER(width) EACH_OF(count) memcpy(to + i * (width), from[i] + field.offset, width)
-            FOR_WIDTH(field.width, GATHER)
+                for (intptr_t line = (intptr_t)next[asked] & -LINE; line < (intptr_t)next[asked] + stride; line += LINE)
+                    __builtin_prefetch((const void *)line);
+            const int64_t offset = fields[f].offset, width = fields[f].width;
+            char *to = (char *)fields[f].column.buf + at * width;
+            if (streamed && count == TILE && stream_field(to, from, offset, width)) continue;
+#define GATHER(width) EACH_OF(count) memcpy(to + i * (width), from[i] + offset, width)
+            FOR_WIDTH(width, GATHER)
         }
         count = coming;
     }
+    END_STREAM();
     Py_END_ALLOW_THREADS
 
     PyBuffer_Release(&parts);
     PyBuffer_Release(&rows);
-    PyBuffer_Release(&fields);
+    if (!fields) return NULL;
+    release_fields(fields, field_count);
     return PyLong_FromSsize_t(missing);
 }
 
 static PyObject *interleave(PyObject *self, PyObject *args) {
-    Py_buffer records, fields;
-    long long given_stride;
-    if (!PyArg_ParseTuple(args, "w*Ly*", &records, &given_stride, &fields)) return NULL;
-    const int64_t stride = given_stride;
-    Py_ssize_t total = stride ? records.len / stride : 0, field_count = COUNT(fields, Field);
+    Py_buffer records;
+    PyObject *pairs;
+    Py_ssize_t total;
+    if (!PyArg_ParseTuple(args, "w*nO!", &records, &total, &PyTuple_Type, &pairs)) return NULL;
+    const int64_t stride = total ? records.len / total : 0;
+    Py_ssize_t field_count = PyTuple_Size(pairs);
+    Field *fields = fields_of(pairs, total, stride, PyBUF_SIMPLE);
 
     Py_BEGIN_ALLOW_THREADS
-    /* A table has more columns than the CPU can follow by itself, so the next tile is asked for. */
-    for (Py_ssize_t at = 0; at < total; at += TILE) {
+    char staged[TILE * PREFETCH_BYTES]; /* a tile of small records, which is put together here and then streamed */
+    int streamed = records.len >= STREAMED_BYTES && stride <= PREFETCH_BYTES;
+    for (Py_ssize_t at = 0; fields && at < total; at += TILE) {
         int count = total - at < TILE ? (int)(total - at) : TILE;
-        const char *next = (char *)records.buf + (at + TILE) * stride;
-        int64_t asked = 0;
+        char *tile = (char *)records.buf + at * stride;
         for (Py_ssize_t f = 0; f < field_count; f++) {
-            for (; stride <= PREFETCH_BYTES && asked * field_count < (f + 1) * TILE * stride; asked += LINE)
-                __builtin_prefetch(next + asked, 1);
-            Field field = ((const Field *)fields.buf)[f];
-            const char *from = (const char *)(intptr_t)field.address + at * field.width;
-            char *to = (char *)records.buf + at * stride + field.offset;
-            for (int byte = 0; field.width <= 8 && byte < TILE * field.width; byte += LINE)
-                __builtin_prefetch(from + TILE * field.width + byte);
+            const int64_t width = fields[f].width;
+            const char *from = (const char *)fields[f].column.buf + at * width;
+            char *to = (streamed ? staged : tile) + fields[f].offset;
+            /* A table has more columns than the CPU can follow by itself, so the next tile is asked for. */
+            for (int byte = 0; width <= 8 && byte < TILE * width; byte += LINE)
+                __builtin_prefetch(from + TILE * width + byte);
 #define SPREAD(width) EACH_OF(count) memcpy(to + i * stride, from + i * (width), width)
-            FOR_WIDTH(field.width, SPREAD)
+            FOR_WIDTH(width, SPREAD)
         }
+        if (streamed && !stream_bytes(tile, staged, count * stride)) memcpy(tile, staged, count * stride);
     }
+    END_STREAM();
     Py_END_ALLOW_THREADS
 
     PyBuffer_Release(&records);
-    PyBuffer_Release(&fields);
+    if (!fields) return NULL;
+    release_fields(fields, field_count);
     Py_RETURN_NONE;
 }
 

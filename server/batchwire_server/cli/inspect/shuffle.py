@@ -8,8 +8,16 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.layout import Blocks, Layout
 from batchwire_server.formats import Format
-from batchwire_server.order import NEW_JOBS, ORDERS, Batching, Order, OrderInputs, SortedRuns
-from batchwire_server.order.v1.grain import Grain, choose_grain, weakness
+from batchwire_server.order import (
+    NEW_JOBS,
+    ORDERS,
+    Batching,
+    Order,
+    OrderInputs,
+    SortedRuns,
+    plain_order_name,
+)
+from batchwire_server.order.v1.grain import Grain, weakness
 
 DRAWN_BATCHES = 8
 SORTED = "The rows are sorted by class, so the blocks are small, and each class is spread over the epoch."
@@ -28,8 +36,7 @@ def rate_shuffle(layout: Layout, format: Format, runs: SortedRuns | None, batch_
 def _rate(
     layout: Layout, format: Format, runs: SortedRuns | None, batch_size: int, *, coarse: bool
 ) -> dict[str, Any]:
-    one_window = layout.rows <= choose_grain(layout, coarse=coarse).window_rows
-    version = NEW_JOBS["sorted" if runs and not one_window else "plain"]
+    version = NEW_JOBS[plain_order_name(layout, pb.Shuffle(coarse=coarse), lambda: runs)]
     order = ORDERS[version]([layout], None, layout.rows, OrderInputs(sorted_runs=runs))
     shuffle, _ = order.resolve(pb.Shuffle(coarse=coarse))
     grain = Grain(shuffle.block_rows, shuffle.window_rows)
@@ -53,7 +60,7 @@ def _rate(
 def _drawn(order: Order, shuffle: pb.Shuffle, blocks: Blocks, size: int) -> float:
     """The mean number of blocks in a batch, over some places spread through an epoch."""
     walk = pb.Walk(shuffle=shuffle, lanes=1, lane_rows=order.rows)
-    steps = order.walk(pb.Span(walk=walk), Batching(size, rank=0, world_size=1), seed=0)
+    steps = order.walk(pb.Span(epoch=1, walk=walk), Batching(size, rank=0, world_size=1), seed=0)
     whole = order.rows // size
     count = max(1, min(DRAWN_BATCHES, whole, (1 << 20) // size))
     draws = (steps.draw(step * whole // count, 1).by_dataset for step in range(count))

@@ -16,7 +16,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from batchwire import LimitExceeded
 from batchwire_server.base import allocator, counters
@@ -32,6 +32,12 @@ OVERHEAD_BYTES = 2048  # of a block's Python objects, so that tiny blocks cannot
 OP_SHARES = 64  # an op's scratch is counted from this share of the budget on
 
 
+class BlockLoad(NamedTuple):
+    scratch_bytes: int
+    parts: Callable[[Callable[[Part], Part]], Iterator[Part]]
+    """Reads the block. It is given a function that spills what it will need again."""
+
+
 class BlockLoader(Protocol):
     """What the cache calls, on a pool's thread, for a block that it lacks."""
 
@@ -39,11 +45,8 @@ class BlockLoader(Protocol):
     buckets: frozenset[str] | None
     """Those that loading waits for."""
 
-    def parts(self, name: Any, spill: Callable[[Part], Part]) -> Iterator[Part]:
-        """Reads the block of this name. `spill` puts aside what it will need again."""
-
-    def scratch_bytes(self, name: Any) -> int:
-        """The memory that reading it takes meanwhile."""
+    def prepare(self, name: Any) -> BlockLoad:
+        """For the block of this name."""
 
 
 @dataclass(eq=False, slots=True)
@@ -165,12 +168,13 @@ class BlockCache:
         try:
             if self._abandon(block):
                 return
-            with loader.scratch.borrow(loader.scratch_bytes(name), loader.buckets):
+            load = loader.prepare(name)
+            with loader.scratch.borrow(load.scratch_bytes, loader.buckets):
                 if self._abandon(block):
                     return
                 self._evict_spent(block.expected_bytes)
                 self.make_room(owner=block.owner)
-                for part in loader.parts(name, functools.partial(self._spilled, block)):
+                for part in load.parts(functools.partial(self._spilled, block)):
                     real_bytes += part.memory_bytes
                     parts.append(self._kept(block, part))
                     del part  # before the next is decoded

@@ -21,7 +21,6 @@ from batchwire_server.formats.capabilities import (
     ColumnCost,
     NumberedParts,
     ReadsPages,
-    column_costs,
 )
 from batchwire_server.formats.reader import PAGE_BYTES, PARTS_FETCHED
 
@@ -37,6 +36,8 @@ class BlockRows(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray
     """Ascending, and counted from the section's start."""
+    costs: dict[str, ColumnCost]
+    """Empty unless the reader can tell."""
 
 
 def scratch_bytes(block: BlockRows, budget: Budget) -> int:
@@ -49,7 +50,7 @@ def scratch_bytes(block: BlockRows, budget: Budget) -> int:
             rows = base + np.arange(start, stop)
             part_bytes = max(part_bytes, int(stored_bytes(reader, rows, rows + 1).max()))
         return SCRATCH_PARTS * min(block_bytes, part_bytes)
-    if costs := column_costs(reader, section):
+    if costs := block.costs:
         block_bytes = sum(cost.decoded_bytes for cost in costs.values())
         pages = max(sum(costs[name].held_bytes for name in band) for band in _bands(costs, budget))
     else:
@@ -59,22 +60,21 @@ def scratch_bytes(block: BlockRows, budget: Budget) -> int:
 
 def decode(block: BlockRows, budget: Budget, spill: Callable[[Part], Part]) -> NumberedParts:
     """Raises unless the parts hold exactly the block's rows."""
-    reader, section, starts, stops = block
+    reader, section, starts, stops, _ = block
     base, start, stop = int(reader.layout.section_starts[section]), int(starts[0]), int(stops[-1])
-    parts = None
+    parts, left = None, int((stops - starts).sum())
     if reader.layout.sequential:
         start, stop = 0, int(reader.layout.section_rows[section])
-        if isinstance(reader, ReadsPages) and (stops - starts).sum() < stop:
+        if left < stop and isinstance(reader, ReadsPages):
             parts = reader.read_pages(section, starts, stops, budget.part_bytes)
     if parts is None:
-        whole = counted(reader, _read(reader, section, start, stop, budget, spill), base + start, base + stop)
+        whole = counted(reader, _read(block, start, stop, budget, spill), base + start, base + stop)
         parts = ((first - base, rows) for first, rows in whole)
-    left = int((stops - starts).sum())
+    ranges = list(zip(starts.tolist(), stops.tolist(), strict=True))
     for first, rows in parts:
         end = first + len(rows[reader.columns[0].name])
-        for start, stop in zip(
-            starts.clip(first, end).tolist(), stops.clip(first, end).tolist(), strict=True
-        ):
+        for start, stop in ranges:
+            start, stop = max(start, first), min(stop, end)
             if start < stop:
                 left -= stop - start
                 yield start, rows if stop - start == end - first else _cut(rows, start - first, stop - first)
@@ -91,11 +91,12 @@ def _cut(rows: Rows, start: int, stop: int) -> Rows:
 
 
 def _read(
-    reader: Source, section: int, start: int, stop: int, budget: Budget, spill: Callable[[Part], Part]
+    block: BlockRows, start: int, stop: int, budget: Budget, spill: Callable[[Part], Part]
 ) -> Iterator[Rows]:
     """As `Source.read_parts`. Each band is decoded to disk in turn, and they are then read back side by
     side."""
-    if len(bands := _bands(column_costs(reader, section), budget)) == 1:
+    reader, section = block.reader, block.section
+    if len(bands := _bands(block.costs, budget)) == 1:
         yield from reader.read_parts(section, start, stop, budget.part_bytes)
         return
     assert isinstance(reader, Columnar)
@@ -115,7 +116,7 @@ def _read(
 
 def _bands(costs: dict[str, ColumnCost], budget: Budget) -> list[list[str]]:
     """The columns to decode together: all of them, unless their decoders would take too much memory."""
-    names, held = list(costs), np.array([cost.held_bytes for cost in costs.values()])
-    if held.sum() - held.max(initial=0) <= max(budget.total_bytes // 3, 2 * LEAST_BAND_BYTES):
+    names, held = list(costs), [cost.held_bytes for cost in costs.values()]
+    if sum(held) - max(held, default=0) <= max(budget.total_bytes // 3, 2 * LEAST_BAND_BYTES):
         return [names]
-    return [names[run] for run in runs(held, max(budget.total_bytes // 8, LEAST_BAND_BYTES))]
+    return [names[run] for run in runs(np.array(held), max(budget.total_bytes // 8, LEAST_BAND_BYTES))]

@@ -51,15 +51,12 @@ class Part:
     @classmethod
     def pack(cls, groups: ColumnGroups, rows: Rows, start: int) -> "Part":
         count = len(rows[groups.columns[0].name])
-        dense = [
-            kernel.as_bytes(np.ascontiguousarray(groups.checked(column, rows[column.name], count)))
-            for column in groups.dense
-        ]
+        dense = [np.ascontiguousarray(groups.checked(c, rows[c.name], count)) for c in groups.dense]
         others = groups.arrow(rows, count) if groups.others else None
         sizes = size_changes(others, start) if groups.others and count else None
         if codec := _codec(groups):
             others, places = codec.pack(others)
-            dense.append(kernel.as_bytes(places))
+            dense.append(places)
         elif others is not None and others.get_total_buffer_size() > 2 * others.nbytes + MIB:
             others = others.take(np.arange(count))  # or a few rows would keep all their neighbours in memory
         return cls(start, count, kernel.interleave(dense, count), others, sizes, causes_of(rows))
@@ -155,13 +152,10 @@ class Gatherer:
         if self._causes and len(bad := np.flatnonzero(np.isin(rows, list(self._causes)))):
             raise BadRows({place: self._causes[rows[place]] for place in bad.tolist()})
         found: Rows = {column.name: destination(out, column, len(rows)) for column in self._groups.dense}
-        fields, offset = [], 0
-        for column in self._groups.dense:
-            fields.append((offset, kernel.as_bytes(found[column.name])))
-            offset += column.row_bytes
+        fields = list(zip(self._groups.offsets, found.values(), strict=True))
         if self._codec:
             places = np.empty(len(rows), PLACE)
-            fields.append((offset, kernel.as_bytes(places)))
+            fields.append((self._groups.stride, places))
         if fields:
             self._gather(rows, fields)
         if self._groups.others:

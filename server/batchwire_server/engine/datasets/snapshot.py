@@ -34,8 +34,7 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.datasets.sortedness import sorted_runs
 from batchwire_server.formats import tokenized
 from batchwire_server.formats.row_groups.types import has_json, has_struct
-from batchwire_server.order import NEW_JOBS, ORDERS, Order, OrderInputs, SortedRuns
-from batchwire_server.order.v1.grain import choose_grain
+from batchwire_server.order import NEW_JOBS, ORDERS, Order, OrderInputs, SortedRuns, plain_order_name
 from batchwire_server.python.iterable import IterableSource
 
 MOST_WARNINGS = 20  # of a mix's files, whose many sources may all be alike
@@ -131,25 +130,20 @@ class Snapshot:
 
     def _sorted_runs(self, progress: Progress) -> SortedRuns | None:
         if not self._sampled:
-            dataset = self.datasets[0]
-            files = dataset.files if rules_of(dataset.spec) > Rules.V1 else None
+            files = self.datasets[0].files
             self._sampled = [sorted_runs(files, progress) if files else None]
         return self._sampled[0]
 
     def _order_version(self, shuffle: pb.Shuffle | None, progress: Progress) -> int:
         """The one that a new job gets."""
-        name = order_name(self.mix or self.datasets[0].spec)
-        if name != "plain" or shuffle is None or shuffle.block_rows:
-            return NEW_JOBS[name]
-        [layout] = self.layouts
-        coarse = shuffle.coarse if shuffle.HasField("coarse") else layout.remote
-        one_window = (
-            layout.rows <= choose_grain(layout, coarse=coarse, window_rows=shuffle.window_rows).window_rows
-        )
-        return NEW_JOBS["sorted" if not one_window and self._sorted_runs(progress) else name]
+        data = self.mix or self.datasets[0].spec
+        name = order_name(data)
+        if name == "plain" and shuffle is not None and rules_of(data) > Rules.V1:
+            name = plain_order_name(self.layouts[0], shuffle, lambda: self._sorted_runs(progress))
+        return NEW_JOBS[name]
 
     def order(self, version: int) -> Order:
-        if version == NEW_JOBS["sorted"] and self.mix:
+        if version in (NEW_JOBS["sorted"], NEW_JOBS["large"]) and self.mix:
             raise InvalidRequest(f"Order {version} is not for a mix.")
         block_keys = list(map(block_key, self.names, self.datasets))
         runs = self._sorted_runs(Progress()) if version == NEW_JOBS["sorted"] else None

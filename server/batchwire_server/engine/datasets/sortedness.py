@@ -71,8 +71,7 @@ def _may_be_label(column: Column) -> bool:
 
 
 def _stretch(reader: Reader, row: int) -> tuple[int, list[Rows]]:
-    """Two usual blocks' rows from here on, or an even sample of them, and how many rows each one stands
-    for."""
+    """How far apart the rows of a sample lie, and the sample. It spans about two blocks, from `row` on."""
     layout = reader.layout
     if layout.random_access:
         apart = max(1, 2 * run_rows(layout, coarse=True) // STRETCH_ROWS)

@@ -21,10 +21,11 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext, groups
 from batchwire_server.base.source import Release, Source, Wrapper, stored_bytes
 from batchwire_server.base.threads import FairPool
-from batchwire_server.engine.cache.blocks import Block, BlockCache
+from batchwire_server.engine.cache.blocks import Block, BlockCache, BlockLoad
 from batchwire_server.engine.cache.decoding import BlockRows, decode, scratch_bytes
 from batchwire_server.engine.cache.parts import Gatherer, Part
 from batchwire_server.engine.sources.concat import Concat
+from batchwire_server.formats.capabilities import column_costs
 from batchwire_server.storage import File, Storage
 from batchwire_server.storage.stores import top_folder
 
@@ -176,17 +177,26 @@ class Cached(Wrapper):
                 raise Unavailable("A block failed to load.") from None
         return self.inner.take(rows, out)
 
-    def scratch_bytes(self, name: int | Ranges) -> int:
-        return scratch_bytes(self._stored(name)[0], self._cache.budget)
+    def prepare(self, name: int | Ranges) -> BlockLoad:
+        starts, stops = np.array(name) if isinstance(name, Ranges) else self.blocks.bounds(np.array([name]))
+        section = int(self.layout.section_of(starts[0]))
+        base = int(self.layout.section_starts[section])
+        reader, own = (
+            self.inner.member_at(section) if isinstance(self.inner, Concat) else (self.inner, section)
+        )
+        block = BlockRows(reader, own, starts - base, stops - base, column_costs(reader, own))
+        return BlockLoad(
+            scratch_bytes(block, self._cache.budget), functools.partial(self._parts, block, base)
+        )
 
-    def parts(self, name: int | Ranges, spill: Callable[[Part], Part]) -> Iterator[Part]:
+    def _parts(self, block: BlockRows, base: int, spill: Callable[[Part], Part]) -> Iterator[Part]:
+        """`base` is the number here of the first row of the block's section."""
         began, storage_before = time.perf_counter(), counters.storage_seconds()
 
         def set_aside(part: Part) -> Part:
             self._parts_loaded += 1
             return spill(part)
 
-        block, base = self._stored(name)
         for first, rows in decode(block, self._cache.budget, set_aside):
             part = Part.pack(self.groups, rows, base + first)
             del rows
@@ -225,14 +235,6 @@ class Cached(Wrapper):
         own = [places for _, places in groups(numbers if self.layout.sequential else np.arange(len(starts)))]
         names = [Ranges(tuple(starts[at].tolist()), tuple(stops[at].tolist())) for at in own]
         return names, [int(sizes[at].sum()) for at in own]
-
-    def _stored(self, name: int | Ranges) -> tuple[BlockRows, int]:
-        """Where a block's rows are stored, and the number here of the first row of their section."""
-        starts, stops = np.array(name) if isinstance(name, Ranges) else self.blocks.bounds(np.array([name]))
-        section = int(self.layout.section_of(starts[0]))
-        base = int(self.layout.section_starts[section])
-        reader = self.inner.member_at(section) if isinstance(self.inner, Concat) else (self.inner, section)
-        return BlockRows(*reader, starts - base, stops - base), base
 
     def _among(self, blocks: Sequence[Block], rows: np.ndarray) -> Iterator[Block]:
         """Those that hold any of these rows."""

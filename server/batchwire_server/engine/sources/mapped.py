@@ -7,15 +7,24 @@ import time
 import numpy as np
 
 from batchwire._shared.columns import Rows
+from batchwire_server.base import counters
 from batchwire_server.base.layout import Blocks
 from batchwire_server.base.limits import MIB
+from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import Destinations, RowContext, runs
 from batchwire_server.base.source import Release, Source, Wrapper
-from batchwire_server.engine.sources.cached import LARGE_ROW_BYTES, SPARSE_SHARE, LoadingResources, block_rows
+from batchwire_server.engine.sources.cached import (
+    LARGE_ROW_BYTES,
+    POLL_S,
+    SPARSE_SHARE,
+    LoadingResources,
+    block_rows,
+)
 from batchwire_server.formats.placement import Placement
 from batchwire_server.storage import FileMaps
 
 TASK_BYTES = 16 * MIB
+IMPATIENT_BYTES = 16 * MIB
 SAMPLED_ROWS = 64  # of a take, to tell whether its blocks are ready
 WARM_S = 5.0
 """How long a dataset that is all mapped is taken to be in the page cache, once it was found there."""
@@ -27,7 +36,8 @@ class Mapped(Wrapper):
     """A hold maps its blocks' files, and has a pool's threads read those blocks into the page cache.
 
     Until a block is *ready* in that way, its rows come from the reader inside. That asks the disk for all of
-    a step's rows at once, where faults in a map would wait for each in turn.
+    a step's rows at once, where faults in a map would wait for each in turn. But such small reads take the
+    disk's time from the large ones, so only a stream's first few steps make them, and later ones wait.
     """
 
     def __init__(
@@ -38,11 +48,23 @@ class Mapped(Wrapper):
         self._blocks = Blocks(self.layout, block_rows(inner))
         self._ready = np.zeros(self._blocks.count, bool)
         self._warm_until = self._refused_until = 0.0
+        self._warming: dict[int, threading.Event] = {}
+        """For each block that a pool's thread has yet to read, the event that says when it has."""
+        self._impatient_rows = 0
 
     def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
-        if not self._ready[self._blocks.of_rows(rows[:: len(rows) // SAMPLED_ROWS + 1])].all():
+        if not self._ready[self._sampled_blocks(rows)].all():
             return self.inner.take(rows, out)
         return self._placement.take(rows, out, lambda rest: self.inner.take(rest, {}), self._maps.copy_rows)
+
+    def wait(self, rows: np.ndarray, progress: Progress) -> frozenset[object]:
+        self._impatient_rows -= len(rows)
+        if self._warming and self._impatient_rows < 0:
+            with counters.waiting_for_storage():
+                for event in filter(None, map(self._warming.get, self._sampled_blocks(rows).tolist())):
+                    while not event.wait(POLL_S):
+                        progress.check()
+        return frozenset()
 
     def hold(
         self, starts: np.ndarray, stops: np.ndarray, *, owner: object, first: np.ndarray | None = None
@@ -69,18 +91,30 @@ class Mapped(Wrapper):
         else:
             self._ready[numbers], self._warm_until = False, 0.0
             if self.layout.row_bytes < LARGE_ROW_BYTES:  # Larger rows are as quick to read one by one.
+                if not self._warming and first is not None:
+                    self._impatient_rows = IMPATIENT_BYTES // self.layout.row_bytes + len(first)
                 return self._warm(numbers, by_block, owner)
         return None
+
+    def _sampled_blocks(self, rows: np.ndarray) -> np.ndarray:
+        return self._blocks.of_rows(rows[:: len(rows) // SAMPLED_ROWS + 1])
 
     def _warm(self, numbers: np.ndarray, by_block: np.ndarray, owner: object) -> Release:
         released = threading.Event()
 
-        def warm(run: slice) -> None:
-            if not released.is_set():
-                self._maps.warm(by_block[run].swapaxes(0, 1).reshape(-1, 3))
-                self._ready[numbers[run]] = True
+        def warm(run: slice, done: threading.Event) -> None:
+            try:
+                if not released.is_set():
+                    self._maps.warm(by_block[run].swapaxes(0, 1).reshape(-1, 3))
+                    self._ready[numbers[run]] = True
+            finally:
+                for number in numbers[run].tolist():
+                    self._warming.pop(number, None)
+                done.set()
 
         # In short tasks, so that other streams get their turns, and this one's next window comes after.
         for run in runs(by_block[:, :, 2].sum(axis=1), TASK_BYTES):
-            self._loading.local_pool.submit(owner, functools.partial(warm, run))
+            done = threading.Event()
+            self._warming.update(dict.fromkeys(numbers[run].tolist(), done))
+            self._loading.local_pool.submit(owner, functools.partial(warm, run, done))
         return released.set

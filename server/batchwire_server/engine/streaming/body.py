@@ -1,6 +1,7 @@
 """One chunk's body, laid out in its segment. Every byte that the chunk describes is written, or it fails."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,15 @@ def body_bytes(groups: ColumnGroups, rows: int) -> int:
     return rows * (groups.stride + 12) + ALIGNMENT * (len(groups.fixed) + 2)
 
 
+def _placed(groups: ColumnGroups, rows: int, end: int) -> tuple[dict[str, int], int]:
+    """The offset of each fixed column in a body, from `end` on, and where the last of them ends."""
+    offsets = {}
+    for column, (start, stop) in zip(groups.fixed, pairwise([*groups.offsets, groups.stride]), strict=True):
+        offsets[column.name] = offset = end + -end % ALIGNMENT
+        end = offset + rows * (stop - start)
+    return offsets, end
+
+
 class Body:
     """The bytes of one chunk, in a segment that it borrows from the stream. Its `ChunkBuild` owns it.
 
@@ -40,8 +50,12 @@ class Body:
     ) -> None:
         self._groups, self._rows, self._segments, self._end = groups, rows, segments, start
         self.stride, self.segment = groups.stride, segment
-        self._offsets = {column.name: self._reserve(rows * column.row_bytes) for column in groups.fixed}
-        self._whole = {c.name: self._array(self._offsets[c.name], c.dtype, c.shape) for c in groups.fixed}
+        self._offsets, self._end = _placed(groups, rows, start)
+        self._reserve(0)
+        array, offsets = segment.array, self._offsets
+        self._whole = {
+            c.name: np.ndarray((rows, *c.shape), c.dtype, array, offsets[c.name]) for c in groups.fixed
+        }
 
     def destinations(self, places: Places) -> Destinations:
         if not isinstance(places, slice):
@@ -50,10 +64,12 @@ class Body:
             self._whole if places == slice(0, self._rows) else {n: a[places] for n, a in self._whole.items()}
         )
 
-    def place(self, places: Places, rows: Rows) -> Rows:
-        """Write the fixed columns of some rows, unless they are in place already. Returns the others."""
+    def place(self, places: Places, rows: Rows, written: Destinations) -> Rows:
+        """Write the fixed columns of some rows, except those that are their `destinations`. Returns the
+        others."""
         for column in self._groups.fixed:
-            self._fill(column, self._whole[column.name], places, rows[column.name])
+            if (values := rows[column.name]) is not written.get(column.name):
+                self._fill(column, self._whole[column.name], places, values)
         return {name: values for name, values in rows.items() if name not in self._whole}
 
     def finish(
@@ -105,8 +121,6 @@ class Body:
         return start + lead, size
 
     def _fill(self, column: Column, target: np.ndarray, places: Places, values: np.ndarray) -> None:
-        if values is target:
-            return
         count = len(range(self._rows)[places]) if isinstance(places, slice) else len(places)
         self._groups.checked(column, values, count)
         # numpy skips the copy where the values are already these very bytes.

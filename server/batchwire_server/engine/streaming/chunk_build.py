@@ -46,7 +46,9 @@ class RowTask:
     def split(self, ways: int) -> list["RowTask"]:
         if (ways := min(ways, len(self.rows))) <= 1:
             return [self]
-        edges = [len(self.rows) * way // ways for way in range(ways + 1)]
+        # Long tasks start on whole lines of the CPU's cache, which the kernel can write more quickly.
+        unit = 64 if len(self.rows) >= 1024 * ways else 1
+        edges = [*(len(self.rows) * way // ways // unit * unit for way in range(ways)), len(self.rows)]
         return [self._cut(*pair) for pair in itertools.pairwise(edges)]
 
     def by_batch(self, batch_rows: Sequence[int]) -> list["RowTask"]:
@@ -158,7 +160,8 @@ class ChunkBuild:
     def _make(self, task: RowTask) -> None:
         progress, dataset = task.context.progress, task.dataset
         progress.check()
-        made = dataset.take_and_transform(task.rows, task.context, self.body.destinations(task.places))
+        out = self.body.destinations(task.places)
+        made = dataset.take_and_transform(task.rows, task.context, out)
         shares: list[PlacedRows] = [(task.places, dataset.columns, made.rows or {})]
         if made.bad:
             places = np.arange(len(self._index))[task.places]
@@ -168,7 +171,7 @@ class ChunkBuild:
                 (np.array([place]), dataset.columns, dataset.filler(progress)) for place in places[bad]
             ]
         began = time.perf_counter()
-        shares = [(at, columns, self.body.place(at, rows)) for at, columns, rows in shares]
+        shares = [(at, columns, self.body.place(at, rows, out)) for at, columns, rows in shares]
         made.seconds.add({"decode": time.perf_counter() - began})
         with self._lock:
             self._shares += shares

@@ -38,5 +38,7 @@ class UnfinishedBody(Body):
             moved = [(every.searchsorted(places), rows) for places, _, rows in own]
             share = chunk.shares.add(source=0 if source is None else source[every[0]])
             share.rows.batch_rows.append(len(every))
-            body.finish([(at, columns, body.place(at, rows)) for at, rows in moved], every, None, share.rows)
+            body.finish(
+                [(at, columns, body.place(at, rows, {})) for at, rows in moved], every, None, share.rows
+            )
             chunk.body_bytes = share.rows.body_bytes

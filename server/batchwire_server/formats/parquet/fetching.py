@@ -43,18 +43,21 @@ class FetchedColumns(StandInFile):
         super().__init__(file.size)
         self._storage, self._file = storage, file
         self._starts, self._stops = (list(ends) for ends in zip(*sorted(ranges), strict=True))
-        lengths = np.subtract(self._stops, self._starts)
-        share = min(1.0, budget_bytes / max(lengths.sum(), 1))
-        sizes = np.minimum(lengths, np.maximum(lengths * share, LEAST_WINDOW).astype(np.int64))
-        places = sizes.cumsum() - sizes
-        fetched = to_fill(int(sizes.sum()))
-        storage.read_ranges([file], _joined(np.array(self._starts), sizes, places), fetched)
-        self.whole = bool((sizes == lengths).all())
-        self._sizes = sizes.tolist()
-        self._windows = [
-            (start, fetched[place : place + size])
-            for start, place, size in zip(self._starts, places.tolist(), self._sizes, strict=True)
-        ]
+        lengths = [stop - start for start, stop in zip(self._starts, self._stops, strict=True)]
+        share = min(1.0, budget_bytes / max(sum(lengths), 1))
+        self._sizes = [min(length, int(max(length * share, LEAST_WINDOW))) for length in lengths]
+        self.whole = self._sizes == lengths
+        fetched, place = to_fill(sum(self._sizes)), 0
+        self._windows: list[tuple[int, np.ndarray]] = []
+        reads: list[list[int]] = []  # for `read_ranges`, with neighbours made one
+        for start, size in zip(self._starts, self._sizes, strict=True):
+            self._windows.append((start, fetched[place : place + size]))
+            if reads and reads[-1][1] + reads[-1][2] == start:
+                reads[-1][2] += size
+            else:
+                reads.append([0, start, size, place])
+            place += size
+        storage.read_ranges([file], np.array(reads), fetched)
 
     def read(self, length: int) -> np.ndarray:
         start = self._position
@@ -71,11 +74,3 @@ class FetchedColumns(StandInFile):
         return window[start - first : stop - first]
 
     read_buffer = read  # pyarrow makes no copy of what a method of this name returns
-
-
-def _joined(starts: np.ndarray, sizes: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Ranges for `read_ranges`, with neighbours made one."""
-    firsts = np.flatnonzero(np.append(True, starts[1:] != (starts + sizes)[:-1]))
-    return np.stack(
-        [np.zeros_like(firsts), starts[firsts], np.add.reduceat(sizes, firsts), places[firsts]], 1
-    )

@@ -8,12 +8,14 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from batchwire_server.base.kernel.compiled import load
+
 _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
 _ROW_GROUPS, _CREATED_BY, _COLUMN_ORDERS = 4, 6, 7
 _TYPE_ORDER = 1
 DICTIONARY_ENCODINGS = {2, 8}
 
-_Seen = dict[bytes, tuple[bytes, list[Any]]]
+native = load("formats.parquet._thrift")
 
 
 class ColumnChunk(NamedTuple):
@@ -50,7 +52,7 @@ class RowGroup(NamedTuple):
 def row_groups(footer: bytes) -> list[RowGroup]:
     """Raises `ValueError` for anything amiss."""
     try:
-        fields, _ = _struct(footer, 0, {}, _row_group)
+        fields, _ = _struct(footer, 0, _row_group)
         groups: list[RowGroup] = fields[_ROW_GROUPS]
         orders = fields.get(_COLUMN_ORDERS, [])
         # fastparquet gives a categorical column the bounds of its categories, in their own order.
@@ -67,8 +69,8 @@ def row_groups(footer: bytes) -> list[RowGroup]:
 
 
 def page_header(data: Any, at: int) -> tuple[dict[int, Any], int]:
-    """Its fields by number, and where it ends. `data` may be a memoryview, as a sound header has no lists."""
-    return _struct(data, at, {})
+    """Its fields by number, and where it ends. `data` may be a memoryview."""
+    return _value(data, at, _STRUCT)
 
 
 def _row_group(fields: dict[int, Any]) -> RowGroup:
@@ -111,58 +113,37 @@ def _count(value: Any) -> int:
 
 
 def _struct(
-    data: bytes, at: int, seen: _Seen, row_group: Callable[[dict[int, Any]], RowGroup] | None = None
+    data: bytes, at: int, row_group: Callable[[dict[int, Any]], RowGroup] | None = None
 ) -> tuple[dict[int, Any], int]:
-    """Its fields by number, and where it ends. This runs for every field, so common cases are inline."""
+    """Its fields by number, and where it ends."""
     fields: dict[int, Any] = {}
     number = 0
     while head := data[at]:
-        at += 1
         kind = head & 15
-        if head > 15:
-            number += head >> 4
-        else:
-            number, at = _value(data, at, _I16)
-        if _I16 <= kind <= _I64:
-            value = data[at]
-            at += 1
-            if value > 127:
-                value, at = varint(data, at - 1)
-            fields[number] = value >> 1 ^ -(value & 1)
-        elif kind == _BINARY and data[at] < 128:
-            fields[number] = data[at + 1 : (at := at + 1 + data[at])]
-        elif kind <= _FALSE:
+        number, at = (number + (head >> 4), at + 1) if head > 15 else _value(data, at + 1, _I16)
+        if kind <= _FALSE:
             fields[number] = kind == _TRUE
-        elif kind == _LIST:
-            # Half of a footer is the same few short lists. An encoding says where it ends, so one that
-            # starts with a known one is that one.
-            known = seen.get(data[at : at + 3])
-            if known and data.startswith(known[0], at) and not row_group:
-                fields[number], at = known[1], at + len(known[0])
-                continue
-            fields[number], end = _list(data, at, seen, row_group if number == _ROW_GROUPS else None)
-            if end - at < 64 and not row_group:
-                seen[data[at : at + 3]] = data[at:end], fields[number]
-            at = end
+        elif kind == _LIST and number == _ROW_GROUPS:
+            fields[number], at = _list(data, at, row_group)
         else:
-            fields[number], at = _struct(data, at, seen) if kind == _STRUCT else _value(data, at, kind)
+            fields[number], at = _value(data, at, kind)
     return fields, at + 1
 
 
-def _list(
-    data: bytes, at: int, seen: _Seen, convert: Callable[[Any], Any] | None = None
-) -> tuple[list[Any], int]:
+def _list(data: bytes, at: int, convert: Callable[[Any], Any] | None = None) -> tuple[list[Any], int]:
     """`convert` shrinks each item as it is read, which bounds the memory that a large footer takes."""
     size, kind = data[at] >> 4, data[at] & 15
     size, at = varint(data, at + 1) if size == 15 else (size, at + 1)
     items = []
     for _ in range(size):
-        item, at = _struct(data, at, seen) if kind == _STRUCT else _value(data, at, kind)
+        item, at = _value(data, at, kind)
         items.append(convert(item) if convert else item)
     return items, at
 
 
 def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
+    if kind == _STRUCT:
+        return native.read_struct(data, at) if native else _struct(data, at)
     if _I16 <= kind <= _I64:
         value, at = (data[at], at + 1) if data[at] < 128 else varint(data, at)
         return value >> 1 ^ -(value & 1), at
@@ -174,7 +155,7 @@ def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
     if kind == _DOUBLE:
         return struct.unpack("<d", bytes(data[at + n] for n in range(8)))[0], at + 8
     if kind in (_LIST, _SET):
-        return _list(data, at, {})
+        return _list(data, at)
     raise ValueError("its footer is damaged")
 
 

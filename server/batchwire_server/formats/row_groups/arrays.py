@@ -101,9 +101,14 @@ def _viewed_bytes(views: pa.Array) -> int:
 
 def check_text(array: pa.Array) -> None:
     """Raise unless the strings are UTF-8, which pyarrow does not check when it decodes them."""
-    for leaf in leaves(array):
+    for leaf in leaves(array) if _may_hold_text(array.type) else ():
         if t.is_string(leaf.type) or t.is_large_string(leaf.type):
             leaf.validate(full=True)
+
+
+def _may_hold_text(kind: pa.DataType) -> bool:
+    below = (_may_hold_text(kind.field(number).type) for number in range(kind.num_fields))
+    return any(below) if kind.num_fields else not t.is_primitive(kind)
 
 
 def check_int96(in_ns: pa.Array, in_ms: pa.Array) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -47,6 +48,22 @@ def _is_global(layout: Layout, grain: Grain) -> bool:
     return grain.block_rows == 1 or layout.rows <= grain.window_rows
 
 
+class EqualWindows:
+    """Cuts a lane into windows. They differ by one row at most, and the first have the extra ones."""
+
+    def __init__(self, lane_rows: int, most_rows: int) -> None:
+        self.count = max(1, -(-lane_rows // most_rows))
+        self._rows, self._longer = divmod(lane_rows, self.count)
+
+    def of(self, offsets: np.ndarray) -> np.ndarray:
+        """The window that each of these places in a lane lies in."""
+        return np.maximum(offsets // (self._rows + 1), (offsets - self._longer) // max(1, self._rows))
+
+    def start(self, number: int) -> int:
+        """Where a window starts in its lane. The one after the last starts at the lane's end."""
+        return number * self._rows + min(number, self._longer)
+
+
 class EpochOrder:
     """Lane `l` is slots `l * lane_rows` onwards, and the tail is whatever follows the last lane."""
 
@@ -61,6 +78,7 @@ class EpochOrder:
         source: int = 0,
         mixed_with: int = 0,
         shuffle_blocks: ShuffleBlocks = permuted,
+        cut_lane: Callable[[int, int], EqualWindows] = EqualWindows,
     ) -> None:
         """`source` is the dataset's number in its mix. The `mixed_with` others share its read-ahead."""
         self._source = source
@@ -78,9 +96,8 @@ class EpochOrder:
         elif grain:
             self._shuffle = BlockSequence(Blocks(layout, grain.block_rows), key, shuffle_blocks)
             window_rows = grain.window_rows
-        # A lane's windows differ by one row at most: the first `_longer` have the extra ones.
-        self._per_lane = max(1, -(-lane_rows // window_rows))
-        self._window_rows, self._longer = divmod(lane_rows, self._per_lane)
+        self._cuts = cut_lane(lane_rows, window_rows)
+        self._per_lane = self._cuts.count
 
     def slots_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each position's slot and lane. The tail counts as one more lane."""
@@ -118,9 +135,7 @@ class EpochOrder:
 
     def _window_numbers(self, slots: np.ndarray) -> np.ndarray:
         lanes, offsets = np.divmod(slots, max(1, self._lane_rows))
-        within = np.maximum(
-            offsets // (self._window_rows + 1), (offsets - self._longer) // max(1, self._window_rows)
-        )
+        within = self._cuts.of(offsets)
         return np.where(slots < self._tail, lanes * self._per_lane + within, self._lanes * self._per_lane)
 
     def _window(self, number: int) -> Window:
@@ -128,8 +143,8 @@ class EpochOrder:
         if window := self._windows.get(number):
             return window
         lane, within = divmod(number, self._per_lane)
-        start = lane * self._lane_rows + within * self._window_rows + min(within, self._longer)
-        stop = self._rows if lane == self._lanes else start + self._window_rows + (within < self._longer)
+        start, stop = (lane * self._lane_rows + self._cuts.start(each) for each in (within, within + 1))
+        stop = self._rows if lane == self._lanes else stop
         if isinstance(self._shuffle, BlockSequence):
             window = ShuffledWindow(start, stop, self._shuffle, derive(self._key, 3, number))
         elif self._one_window:

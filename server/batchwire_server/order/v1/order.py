@@ -1,5 +1,6 @@
 """Version 1 as the engine sees it."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +12,7 @@ from batchwire_server.base.hashing import derive, scramble
 from batchwire_server.order import Batching, Order, SpanSteps
 from batchwire_server.order.v1.ahead import Pace, StepsAhead
 from batchwire_server.order.v1.block_sequence import ShuffleBlocks, permuted
-from batchwire_server.order.v1.epoch import EpochOrder, table_rows
+from batchwire_server.order.v1.epoch import EpochOrder, EqualWindows, table_rows
 from batchwire_server.order.v1.grain import Grain, choose_grain, crowding, weakness
 from batchwire_server.order.v1.mixing import MixOrder, Passes
 from batchwire_server.order.v1.steps import PickedSteps, WalkSteps
@@ -24,6 +25,7 @@ class OrderV1(Order):
     """Blocks in a shuffled sequence, cut into lanes, and rows shuffled within each lane's windows."""
 
     _shuffle_blocks: ShuffleBlocks = staticmethod(permuted)
+    _cut_lane: Callable[[int, int], EqualWindows] = EqualWindows
     _passes: tuple[object, Passes] | None = None
     """A mix's passes outlast epochs, and so must their windows. They are kept with the lanes and grains."""
 
@@ -64,6 +66,7 @@ class OrderV1(Order):
             lanes=walk.lanes,
             lane_rows=walk.lane_rows,
             shuffle_blocks=self._shuffle_blocks,
+            cut_lane=self._cut_lane,
         )
         return WalkSteps(epoch, batching, rows=self.rows, position=walk.position)
 
