@@ -10,10 +10,10 @@ import weakref
 import numpy as np
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_MADV_DONTNEED, _MADV_REMOVE, _MADV_NOHUGEPAGE, _MADV_POPULATE_WRITE = 4, 9, 15, 23
+_MADV_DONTNEED, _MADV_REMOVE, _MADV_HUGEPAGE, _MADV_NOHUGEPAGE, _MADV_POPULATE_WRITE = 4, 9, 14, 15, 23
 _ADVISED_BYTES = 256 << 10
 _LARGE_BYTES = 3 << 20
-"""Smaller buffers reuse the heap's pages. From this size each is mapped afresh, and goes back when freed."""
+"""Smaller buffers reuse the heap's pages. From this size each is mapped, so that it can go back when freed."""
 _LEAST_HEAP_SLACK = 32 << 20
 
 _libc = ctypes.CDLL(None)
@@ -35,7 +35,7 @@ class _Recycler:
         grain = 1 << (nbytes.bit_length() - 5)  # so that sizes within a few percent are the same
         size = -(-nbytes // grain) * grain
         if (buffer := self._take(size)) is None:
-            buffer = np.empty(size, np.uint8)
+            buffer = _advised(np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8), _MADV_HUGEPAGE)
             _advised(buffer[:nbytes], _MADV_POPULATE_WRITE)
         # Every view derives from this array, so the buffer comes back only when the last of them has gone.
         lent = np.frombuffer(buffer.data, np.uint8, nbytes)
@@ -78,6 +78,8 @@ def keep_for_reuse(nbytes: int) -> None:
     _recycler.shrink()
     with contextlib.suppress(AttributeError):
         _libc.mallopt(_M_TRIM_THRESHOLD, max(nbytes // 2, _LEAST_HEAP_SLACK))
+        # pyarrow's buffers for one row group can then be those of the one before.
+        _libc.mallopt(_M_MMAP_THRESHOLD, max(nbytes // 4, _LARGE_BYTES))
 
 
 def trim() -> None:
