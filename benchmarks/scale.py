@@ -11,7 +11,7 @@ from batchwire import Dataset, Loader
 from batchwire._shared.data.choices import Split
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Layout
-from batchwire_server.order import Batching
+from batchwire_server.order import Stepping
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.order.v1.steps import WalkSteps
@@ -61,7 +61,7 @@ def steps_of(layout, batch_size, *, world_size=1):
     lane_rows = layout.rows // (batch_size * world_size) * batch_size
     grain = choose_grain(layout, coarse=layout.remote)
     order = EpochOrder(layout, grain, key=derive(0, 0), lanes=world_size, lane_rows=lane_rows)
-    return WalkSteps(order, Batching(batch_size, world_size=world_size), rows=layout.rows, position=0)
+    return WalkSteps(order, Stepping(batch_size, world_size=world_size), rows=layout.rows, position=0)
 
 
 def be_seeker(shards, *split):

@@ -8,8 +8,8 @@ from batchwire_server.order.v1.steps import WalkSteps
 
 
 class Backwards(OrderV1):
-    def walk(self, span, batching, seed):
-        return WalkSteps(self, batching, rows=self.rows, position=span.walk.position)
+    def walk(self, span, stepping, seed):
+        return WalkSteps(self, stepping, rows=self.rows, position=span.walk.position)
 
     def deal(self, position, *, batches, width, share):
         """This rank's share of the places in each of the next global batches."""

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchwire import Dataset, Loader, Mix, Pack, Shuffle, StateMismatch, ops
-from tests.support.internals import Batching, EpochOrder, Layout, WalkSteps, choose_grain, derive
+from tests.support.internals import EpochOrder, Layout, Stepping, WalkSteps, choose_grain, derive
 from tests.support.reading import read_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:The shuffle is weak")
@@ -219,9 +219,9 @@ LAYOUTS = {
 
 def far_into(layout):
     """The default grain, and one rank's batch at 90% of an epoch."""
-    grain, batching = choose_grain(layout, coarse=layout.remote), Batching(6, rank=2, world_size=4)
+    grain, stepping = choose_grain(layout, coarse=layout.remote), Stepping(6, rank=2, world_size=4)
     order = EpochOrder(layout, grain, key=derive(1, 2), lanes=4, lane_rows=layout.rows // 24 * 6)
-    steps = WalkSteps(order, batching, rows=layout.rows, position=0)
+    steps = WalkSteps(order, stepping, rows=layout.rows, position=0)
     (selection,) = steps.draw(steps.count * 9 // 10, 1).by_dataset
     return {"block_rows": grain.block_rows, "window_rows": grain.window_rows, "rows": selection.rows.tolist()}
 

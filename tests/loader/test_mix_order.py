@@ -9,11 +9,11 @@ import pytest
 
 from batchwire.v1 import batchwire_pb2 as pb
 from tests.support.internals import (
-    Batching,
     EpochOrder,
     Layout,
     OrderV1,
     Rules,
+    Stepping,
     choose_grain,
     derive,
     scramble,
@@ -62,11 +62,11 @@ class PlainMix:
         (row,) = order.select(order.slots_at(np.array([position]))[0])[0].rows.tolist()
         return source, row, number * layout.rows + row
 
-    def epoch(self, epoch, rows, batching):
+    def epoch(self, epoch, rows, stepping):
         """One rank's batches, with a filler's place marked by a fourth item."""
-        ranks, rank, size = batching.world_size, batching.rank, batching.batch_size
-        if batching.drop_last:
-            stop = rows - (rows - self.walk.position) % (batching.step_rows * ranks)
+        ranks, rank, size = stepping.world_size, stepping.rank, stepping.batch_size
+        if stepping.drop_last:
+            stop = rows - (rows - self.walk.position) % (stepping.step_rows * ranks)
         else:
             stop = rows
         batches = []
@@ -75,9 +75,9 @@ class PlainMix:
             by_lane = sorted(map(self.dataset_of, draws), key=self.lane)
             share = np.array_split(np.arange(len(draws)), ranks)[rank]
             batches.append([self.row(*by_lane[at]) for at in share] or [(*self.row(*by_lane[0]), "filler")])
-        if batching.pad_last and batches:
+        if stepping.pad_last and batches:
             flat = [row for batch in batches for row in batch]
-            flat += [(*flat[-1][:3], "filler")] * (-len(flat) % batching.step_rows)
+            flat += [(*flat[-1][:3], "filler")] * (-len(flat) % stepping.step_rows)
             batches = [flat[at : at + size] for at in range(0, len(flat), size)]
         return batches
 
@@ -92,7 +92,7 @@ def test_rows_keys_and_windows_are_those_of_the_definition(seed):
     ]
     weights = [pick([1.0, 1e-11, chance.uniform(0.01, 10)]) for _ in layouts]
     rows, ranks, last = between(1, 400), pick([1, 1, 2, 5]), pick(["keep", "drop", "pad"])
-    batching = Batching(
+    stepping = Stepping(
         between(1, 9), pick([1, 3]), between(0, ranks - 1), ranks, last == "drop", last == "pad", Rules.V1
     )
     shuffle = pick([None, {}, {"block_rows": 1, "window_rows": 9}, {"block_rows": 3, "window_rows": 16}])
@@ -100,7 +100,7 @@ def test_rows_keys_and_windows_are_those_of_the_definition(seed):
     order, plain = OrderV1(layouts, weights, rows), PlainMix(layouts, weights, walk, seed)
     first_epoch = pick([0, 2**61 // rows])
     for epoch in first_epoch, first_epoch + 1:
-        steps = order.walk(pb.Span(epoch=epoch, walk=walk), batching, seed)
+        steps = order.walk(pb.Span(epoch=epoch, walk=walk), stepping, seed)
         batches, at = [], 0
         while at < steps.count:
             if chance.random() < 0.3:  # as when a chunk proves too large
@@ -122,12 +122,12 @@ def test_rows_keys_and_windows_are_those_of_the_definition(seed):
             assert sum(draw.batch_rows) == len(found)
             batches += [[found.pop(0) for _ in range(size)] for size in draw.batch_rows]
             at += count
-        assert batches == plain.epoch(epoch, rows, batching)
+        assert batches == plain.epoch(epoch, rows, stepping)
 
 
 def test_a_draw_of_more_than_is_dealt_at_once_is_the_same_as_many_small_ones():
     layouts, weights = [Layout(np.array([size]), 8) for size in (90_000, 70_001, 500_000)], [3.0, 1.0, 2.5]
-    span, batching = pb.Span(walk=pb.Walk(lanes=64, shuffle={})), Batching(50, rank=9, world_size=64)
-    whole, stepwise = (OrderV1(layouts, weights, 10**6).walk(span, batching, 1) for _ in range(2))
+    span, stepping = pb.Span(walk=pb.Walk(lanes=64, shuffle={})), Stepping(50, rank=9, world_size=64)
+    whole, stepwise = (OrderV1(layouts, weights, 10**6).walk(span, stepping, 1) for _ in range(2))
     one_by_one = [stepwise.draw(step, 1).by_dataset.occurrences for step in range(stepwise.count)]
     assert whole.draw(0, whole.count).by_dataset.occurrences.tolist() == np.concatenate(one_by_one).tolist()

@@ -48,7 +48,7 @@ from batchwire_server.formats.recordio import framing, reading
 from batchwire_server.formats.webdataset import reading as webdataset_reading
 from batchwire_server.ops.pipeline import Pipeline
 from batchwire_server.ops.stage import OpInput
-from batchwire_server.order import Batching
+from batchwire_server.order import Stepping
 from batchwire_server.order.v1.epoch import EpochOrder
 from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.order.v1.order import OrderV1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import TYPE_CHECKING
 
 from batchwire._loader.cursor import BEGUN, PEEKED, Cursor
@@ -181,7 +181,10 @@ class Driver:
             self._stand_at(*state, session)
 
         self._refuse_if_closed()
-        if (options := under_rules(self.options, basis, position)) is self.options:
+        options, present = under_rules(self.options, basis, position), self.session and self.session.grain
+        if options.batching and position.grain and position.grain != present:
+            options = replace(options, saved_grain=astuple(position.grain))
+        if options is self.options:
             accept(self.open())
         else:  # the state's rules win, and may give other rows
             self._replace_session(options, accept)

@@ -15,7 +15,7 @@ from batchwire._loader.saving import pickles
 from batchwire._loader.saving.state import MAX_EPOCH, NO_STATE
 from batchwire._loader.saving.state_format import decode_state, encode_state
 from batchwire._shared import checks as check
-from batchwire._shared.batching import steps_in
+from batchwire._shared.data.batching import Batching
 from batchwire._shared.data.dataset import (
     Mix,
     PythonSource,
@@ -25,9 +25,11 @@ from batchwire._shared.data.dataset import (
     is_iterable,
     source_names,
 )
+from batchwire._shared.position import Position
 from batchwire._shared.ranks import NOT_A_DATASET, refuse_dataloader_worker
 from batchwire._shared.server import Server, choose_server
-from batchwire._shared.spec import Shuffle, as_shuffle
+from batchwire._shared.spec import Shuffle, as_shuffle, sizing
+from batchwire._shared.stepping import steps_in
 
 if TYPE_CHECKING:
     import numpy as np
@@ -37,13 +39,14 @@ if TYPE_CHECKING:
 class Loader:
     """Iterates over one epoch of `data` at a time, in batches of `batch_size` rows for each rank.
 
-    Nothing is opened until first use. docs/api.md describes every argument.
+    A `Batching` may take the place of that size. Nothing is opened until first use. docs/api.md describes
+    every argument.
     """
 
     def __init__(
         self,
         data: Any,
-        batch_size: int | None = 1,
+        batch_size: int | Batching | None = 1,
         *,
         shuffle: bool | Shuffle = False,
         seed: int = 0,
@@ -65,7 +68,7 @@ class Loader:
     ) -> None:
         options = Options(
             data=data if isinstance(data, Mix) else as_dataset(data),
-            batch_size=batch_size,
+            **sizing(batch_size),
             shuffle=as_shuffle(shuffle),
             seed=seed,
             drop_last=drop_last,
@@ -132,6 +135,8 @@ class Loader:
         options = self._driver.options
         if options.batch_sampler is not None:
             total, each = _length(options.batch_sampler, "batch_sampler"), options.batches_per_step
+        elif options.batching:
+            return self._driver.current().schedule.steps_left(Position())
         else:
             rank, world_size = self._driver.ranks()
             total, of_iterable = self._rows()
@@ -174,12 +179,13 @@ class Loader:
 
     @property
     def batch_size(self) -> int | None:
-        return None if self.batch_sampler is not None else self._driver.options.batch_size
+        return None if self._driver.options.sizes_vary else self._driver.options.batch_size
 
     @property
     def rows_per_step(self) -> int | None:
-        """On this rank, in a whole step. None under a batch_sampler, whose batches may differ."""
-        return None if self.batch_sampler is not None else self._driver.options.step_rows
+        """On this rank, in a whole step. None under a batch_sampler or a `Batching`, whose batches may
+        differ."""
+        return None if self._driver.options.sizes_vary else self._driver.options.step_rows
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over, as JSON. It is the same on every rank."""
@@ -252,6 +258,8 @@ class Loader:
         session = driver.session or driver.open()
         if not session.plan.HasField("rows"):
             raise TypeError("This loader has no len, because its iterable source has none.")
+        if driver.options.batching:
+            return session.plan.rows, False
         return driver.options.epoch_rows(session.plan.rows, driver.ranks()[1]), session.is_iterable
 
 

@@ -74,18 +74,19 @@ def locate(session: Session, index: Any, source: Any) -> list[dict[str, Any]]:
 
 def source_counts(driver: Driver) -> dict[str, dict[str, Any]]:
     """For a named mix: what the whole run has drawn from each source, on all ranks."""
+    unit = "batches" if driver.options.batching else "rows"
     if not (session := driver.session):
-        return {name: {"rows": 0, "passes": 0.0} for name in source_names(driver.options.data)}
+        return {name: {unit: 0, "passes": 0.0} for name in source_names(driver.options.data)}
     sources = sources_at(session.schedule.fix(driver.cursor.position), session.plan.rows)
     return {
-        source.name: {"rows": source.rows, "passes": source.rows / max(source.size, 1)} for source in sources
+        source.name: {unit: source.rows, "passes": source.rows / max(source.size, 1)} for source in sources
     }
 
 
 def describe(driver: Driver) -> str:
     """The loader's repr. It opens nothing, and shows no credentials."""
     options, position, session = driver.options, driver.cursor.position, driver.session
-    shown: dict[str, object] = {"batch_size": options.batch_size}
+    shown: dict[str, object] = {"batch_size": options.batching or options.batch_size}
     if options.batch_sampler is not None:
         shown = {"batch_sampler": type(options.batch_sampler).__name__}
     if options.shuffle:
@@ -113,7 +114,8 @@ def _brief(data: Dataset | Mix) -> str:
             [paths[0] for _, paths in source.columns] if isinstance(source, ColumnSources) else source
         )
     steps = ["filter"] * bool(data.filter) + [type(choice).__name__.lower() for choice in choices_of(data)]
-    steps += ["pack"] * bool(data.pack) + [type(op).__name__ for op in data.ops[:8]]
+    steps += ["pack"] * bool(data.pack) + ["context"] * bool(data.context)
+    steps += [type(op).__name__ for op in data.ops[:8]]
     return " | ".join([text, *steps])
 
 

@@ -52,12 +52,16 @@ class Options(ReadSpec):
         if is_iterable(self.data):
             self.check_suits_iterable(sampled=self.batch_sampler is not None)
 
+    @property
+    def sizes_vary(self) -> bool:
+        return self.batch_sampler is not None or self.batching is not None
+
     def _check_sampler(self) -> None:
         if not isinstance(self.batch_sampler, Iterable):
             raise TypeError(
                 f"batch_sampler must yield lists of row numbers, and {self.batch_sampler!r} cannot."
             )
-        if self.batch_size not in (1, None) or self.shuffle or self.pad_last or self.lanes:
+        if self.batch_size not in (1, None) or self.batching or self.shuffle or self.pad_last or self.lanes:
             raise ValueError(
                 "batch_sampler chooses the rows, so it excludes batch_size, shuffle, pad_last and lanes."
             )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +13,12 @@ import numpy as np
 
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import UserSampler, length_of
+from batchwire._loader.saving.remixing import remixed
 from batchwire._shared import checks as check
-from batchwire._shared.batching import steps_in
 from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import Lanes, Position, Remix
-from batchwire._shared.wire import first_remix, grain_of, walk_span
+from batchwire._shared.stepping import Stepping, steps_in
+from batchwire._shared.wire import ends_unevenly, epoch_size, first_remix, grain_of, walk_span
 from batchwire.v1 import batchwire_pb2 as pb
 
 
@@ -80,9 +82,9 @@ class WalkSchedule(Schedule):
 
     def __init__(self, options: Options, plan: pb.Plan, ranks: tuple[int, int]) -> None:
         super().__init__(plan)
-        self._options, self._rows, self._mix = options, plan.rows, plan.kind == pb.PLAN_KIND_MIX
-        self._batching = options.batching(ranks)
-        self._lanes, self._grain = options.lanes or self._batching.world_size, grain_of(plan)
+        self._options, self._rows, self._mix = options, epoch_size(plan), plan.kind == pb.PLAN_KIND_MIX
+        self._stepping = options.stepping(ranks)
+        self._lanes, self._grain = options.lanes or self._stepping.world_size, grain_of(plan)
         self._own_lanes, self._own_grain = self._lanes, self._grain
         self._first_remix = self._remix = first_remix(options.data, plan)
         self._adopted: Position | None = None
@@ -90,7 +92,7 @@ class WalkSchedule(Schedule):
 
     def fix(self, position: Position) -> Position:
         if position.lanes is None:
-            lanes = Lanes.cut(self._rows, count=self._lanes, global_batch=self._batching.global_batch)
+            lanes = Lanes.cut(self._rows, count=self._lanes, global_batch=self._stepping.global_batch)
             remix = self._remix
             if remix and (position.epoch, 0) < (remix.epoch, remix.consumed):  # of which no history is known
                 remix = self._first_remix
@@ -99,7 +101,7 @@ class WalkSchedule(Schedule):
         return super().fix(position)
 
     def beginning(self) -> Position:
-        lanes = Lanes.cut(self._rows, count=self._own_lanes, global_batch=self._batching.global_batch)
+        lanes = Lanes.cut(self._rows, count=self._own_lanes, global_batch=self._stepping.global_batch)
         return Position(lanes=lanes, grain=self._own_grain, remix=self._first_remix)
 
     def adopt(self, position: Position) -> Position:
@@ -121,7 +123,7 @@ class WalkSchedule(Schedule):
                 block_rows=given.block_rows or position.grain.block_rows,
                 window_rows=given.window_rows or position.grain.window_rows,
             )
-        recut = position.lanes.global_batch != self._batching.global_batch
+        recut = position.lanes.global_batch != self._stepping.global_batch
         if recut and not (position.consumed or position.finished):
             return Position(position.epoch)
         return replace(
@@ -133,17 +135,17 @@ class WalkSchedule(Schedule):
             yield walk_span(position)
 
     def consumed_by(self, position: Position, steps: int) -> int:
-        return self._batching.rows_in(steps, self._rows_left(position))
+        return self._stepping.rows_in(steps, self._rows_left(position))
 
     def steps_left(self, position: Position) -> int:
-        return self._batching.steps(self._rows_left(position))
+        return self._stepping.steps(self._rows_left(position))
 
     def needs_filler(self, position: Position) -> bool:
-        return any(self._batching.needs_filler(self._rows_left(each)) for each in (position, Position()))
+        return any(self._stepping.needs_filler(self._rows_left(each)) for each in (position, Position()))
 
     def _rows_left(self, position: Position) -> int:
         if self._options.endless:
-            return self._batching.end_of_mix(self._rows, position.consumed) - position.consumed
+            return self._stepping.end_of_mix(self._rows, position.consumed) - position.consumed
         return self._rows - position.consumed
 
     def _first_draw(self, epoch: int, remix: Remix | None) -> int:
@@ -157,6 +159,40 @@ class WalkSchedule(Schedule):
             first_draw += known.consumed + self._rows_left(known)
             first_draw += (epoch - known.epoch - 1) * self._rows_left(Position())
         return check.integer("The rows drawn from the mix by that epoch", first_draw)
+
+
+class BatchingSchedule(WalkSchedule):
+    """The same under a `Batching`. Its positions count batches, of which a whole step has one for each
+    rank."""
+
+    def __init__(
+        self,
+        options: Options,
+        plan: pb.Plan,
+        ranks: tuple[int, int],
+        ask: Callable[[pb.Span, int], pb.Ending],
+    ) -> None:
+        """`ask` gives the server's word on how a span ends, in an order of this version."""
+        super().__init__(options, plan, ranks)
+        self._ending = functools.lru_cache(4)(lambda at: ask(walk_span(at), at.order_version))
+
+    def adopt(self, position: Position) -> Position:
+        # A mix's steps are its rounds, which have a batch for each lane. So other ranks need other rounds.
+        remix, lanes = position.remix, position.lanes
+        if remix and lanes and lanes.count != self._own_lanes and not remix.takes_any_lanes:
+            position = remixed(position, self._rows, self.beginning(), self._rows)
+        return super().adopt(position)
+
+    def consumed_by(self, position: Position, steps: int) -> int:
+        return self._stepping_from(position).rows_in(steps, self._rows_left(position))
+
+    def needs_filler(self, position: Position) -> bool:
+        return not position.finished and self._stepping_from(position).needs_filler(self._rows_left(position))
+
+    def _stepping_from(self, position: Position) -> Stepping:
+        if not ends_unevenly(self._options, self._rows_left(position), self._stepping.world_size):
+            return self._stepping
+        return replace(self._stepping, ending=self._ending(self.fix(position)))
 
 
 class SamplerSchedule(Schedule):

@@ -17,15 +17,21 @@ from batchwire._loader.peers.comparing import Peers
 from batchwire._loader.peers.store import group_store
 from batchwire._loader.sampler import UserSampler
 from batchwire._loader.saving.state import NO_STATE, StateBasis, basis_of
-from batchwire._loader.schedule import IterableSchedule, SamplerSchedule, Schedule, WalkSchedule
+from batchwire._loader.schedule import (
+    BatchingSchedule,
+    IterableSchedule,
+    SamplerSchedule,
+    Schedule,
+    WalkSchedule,
+)
 from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
 from batchwire._loader.user_code import describe_data
 from batchwire._shared.data.dataset import DEFAULT_WORKERS, datasets_of
-from batchwire._shared.position import Position, short_hash
+from batchwire._shared.position import PlanGrain, Position, short_hash
 from batchwire._shared.progress_bar import ProgressBar
 from batchwire._shared.ranks import framework_ranks, launch_id
-from batchwire._shared.wire import open_request, start_message
+from batchwire._shared.wire import grain_of, open_request, start_message
 from batchwire._transport.calls import OpenCall
 from batchwire._transport.embedded import Embedded
 from batchwire._transport.feed import Feed
@@ -126,6 +132,8 @@ class Session:
             self.schedule = IterableSchedule(plan)
         elif self.sampler:
             self.schedule = SamplerSchedule(options, self.sampler, plan)
+        elif options.batching:
+            self.schedule = BatchingSchedule(options, plan, self.ranks, self._ask_for_ending)
         else:
             self.schedule = WalkSchedule(options, plan, self.ranks)
 
@@ -157,6 +165,10 @@ class Session:
     @property
     def is_iterable(self) -> bool:
         return self.plan.kind == pb.PLAN_KIND_ITERABLE
+
+    @property
+    def grain(self) -> PlanGrain | None:
+        return grain_of(self.plan)
 
     @property
     def basis(self) -> StateBasis:
@@ -202,7 +214,9 @@ class Session:
         self.run, self._upcoming = run, None
         # Users' code is not run for an epoch that may never come, nor can a sampler's choices be foreseen.
         if read_ahead and self._feed and isinstance(self.schedule, WalkSchedule) and not self._runs_python:
-            self._upcoming = Run(self, self._feed, self.schedule.fix(Position(position.epoch + 1)))
+            following = self.schedule.fix(Position(position.epoch + 1))
+            if self.marks_fillers(following) == self._marks_fillers:  # or it needs a feed of its own
+                self._upcoming = Run(self, self._feed, following)
         return run
 
     def leave_run(self) -> None:
@@ -213,7 +227,12 @@ class Session:
 
     def take(self, rows: Sequence[int], epoch: int) -> Any:
         """One batch of these rows, on a stream of its own."""
-        unsampled: dict[str, Any] = {"batch_sampler": None, "batches_per_step": 1, "pad_last": False}
+        unsampled: dict[str, Any] = {
+            "batch_sampler": None,
+            "batching": None,
+            "batches_per_step": 1,
+            "pad_last": False,
+        }
         options = dataclasses.replace(self.options, batch_size=len(rows), **unsampled)
         picks = pb.Picks(rows=rows, batch_rows=[len(rows)], as_walked=True)
         with contextlib.closing(self._new_feed(options, self.schedule.order_version, marks=False)) as feed:
@@ -222,11 +241,7 @@ class Session:
         return self.output.finish(step.payload, options.collate_fn)
 
     def origins(self, source: int, row: int) -> Sequence[pb.Origin]:
-        request = pb.OpenRequest(data=self._data, digest=self.plan.digest, file_keys=self.plan.file_keys)
-        request.locate.CopyFrom(pb.RowNumber(source=source, row=row))
-        with contextlib.closing(OpenCall(self._endpoints, self.options.server.timeout_s, request)) as call:
-            call.start()
-            return call.result().origins
+        return self._ask(locate=pb.RowNumber(source=source, row=row)).origins
 
     def report(self) -> dict[str, Any]:
         feed = self._feed
@@ -262,6 +277,19 @@ class Session:
             warnings.warn(warning, stacklevel=2)
         return plan
 
+    def _ask_for_ending(self, span: pb.Span, order_version: int) -> pb.Ending:
+        start = start_message(self.options, self._data, "", order_version, ranks=self.ranks)
+        return self._ask(start=start, span=span).ending
+
+    def _ask(self, **question: Any) -> pb.Plan:
+        """A question about the snapshot that is open."""
+        request = pb.OpenRequest(
+            data=self._data, digest=self.plan.digest, file_keys=self.plan.file_keys, **question
+        )
+        with contextlib.closing(OpenCall(self._endpoints, self.options.server.timeout_s, request)) as call:
+            call.start()
+            return call.result()
+
     def _new_feed(self, options: Options, order_version: int, *, marks: bool) -> Feed[list[Step]]:
         start = start_message(options, self._data, self.plan.digest, order_version, ranks=self.ranks)
         start.job, start.file_keys = self._job, self.plan.file_keys
@@ -279,7 +307,9 @@ class Session:
 
     def _short_rows(self) -> int | None:
         """The rows that all the ranks get in the next step, if it is not whole."""
-        rows = self.run.next_consumes if self.run and isinstance(self.schedule, WalkSchedule) else None
+        rows = (
+            self.run.next_consumes if self.run and not (self.options.sizes_vary or self.is_iterable) else None
+        )
         return rows if rows and rows < self.options.step_rows * self._world_size else None
 
 

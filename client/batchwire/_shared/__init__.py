@@ -1,6 +1,6 @@
 """The client's lowest layer, which the server imports too. It imports pyarrow only where it must.
 
-`data`, `spec`, `batching` and `position` describe what to read, and `server` and `addresses` from where.
+`data`, `spec`, `stepping` and `position` describe what to read, and `server` and `addresses` from where.
 `data_messages` and `wire` turn that into messages, `frames` turns messages into checked bytes, and `version`
 and `errors` cross the wire with them. `columns` holds the one conversion between Arrow and numpy.
 

@@ -13,7 +13,9 @@ import numpy as np
 from batchwire import ops
 from batchwire._shared.checks import are_int64
 from batchwire._shared.columns import dtype_from_text, dtype_to_text
+from batchwire._shared.data.batching import Batching
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
+from batchwire._shared.data.context import Context
 from batchwire._shared.data.dataset import (
     DEFAULT_MAX_BAD,
     ColumnSources,
@@ -22,6 +24,8 @@ from batchwire._shared.data.dataset import (
     Pack,
     PythonSource,
     Raw,
+    batched,
+    batching_of,
     choices_of,
     datasets_of,
     rules_of,
@@ -67,7 +71,10 @@ def data_from_message(message: pb.Data) -> Dataset | Mix:
         pairs, names = list(zip(datasets, message.mix.weights, strict=True)), list(message.mix.names)
         if any(weighing_of(dataset) for dataset, _ in pairs) or len(set(names)) < len(names):
             raise ValueError("A mix's sources cannot share a name, or have weights for their rows.")
-        return Mix(dict(zip(names, pairs, strict=True)) if names else pairs, rows=message.mix.rows or None)
+        if len({batching_of(dataset) for dataset, _ in pairs}) > 1:
+            raise ValueError("A mix's sources must all have the same Batching.")
+        mix = Mix(dict(zip(names, pairs, strict=True)) if names else pairs, rows=message.mix.rows or None)
+        return batched(mix, batching) if (batching := batching_of(mix)) else mix
     except (TypeError, ArithmeticError) as error:
         raise ValueError(f"The request is malformed: {error}") from error
 
@@ -127,6 +134,11 @@ def _dataset_to_message(dataset: Dataset, name_code: NameCode) -> pb.Dataset:
         )
     if dataset.pack:
         message.pack.CopyFrom(_pack_to_message(dataset.pack))
+    if context := dataset.context:
+        columns = (pb.Offsets(column=name, offsets=own) for name, own in context.offsets.items())
+        message.context.CopyFrom(pb.Context(columns=columns, by=context.by, repeat=context.edges == "repeat"))
+    if batching := batching_of(dataset):
+        message.batching.CopyFrom(pb.Batching(**vars(batching)))
     for op in dataset.ops:
         given = {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.init}
         arguments = {name: _to_value(name_code(v) if callable(v) else v) for name, v in given.items()}
@@ -148,6 +160,7 @@ def _dataset_from_message(message: pb.Dataset) -> Dataset:
             [(c.column, c.operator, _from_value(c.value)) for c in each.conditions] for each in message.filter
         ],
         pack=_pack_from_message(message.pack) if message.HasField("pack") else None,
+        context=_context_from_message(message.context) if message.HasField("context") else None,
         ops=[
             op_named(op.name, {name: _from_value(v) for name, v in op.arguments.items()})
             for op in message.ops
@@ -160,7 +173,18 @@ def _dataset_from_message(message: pb.Dataset) -> Dataset:
         accept=list(message.accept),
         _choices=tuple(map(_choice_from_message, message.choices)),
         _rules=rules_from(message.rules),
+        _batching=_batching_from_message(message.batching) if message.HasField("batching") else None,
     )
+
+
+def _context_from_message(context: pb.Context) -> Context:
+    offsets = {own.column: list(own.offsets) for own in context.columns}
+    return Context(offsets, by=context.by or None, edges="repeat" if context.repeat else "drop")
+
+
+def _batching_from_message(batching: pb.Batching) -> Batching:
+    given = {field.name: value for field, value in batching.ListFields() if field.name != "same"}
+    return Batching(**given, same=list(batching.same) or None)
 
 
 def _choice_to_message(choice: Choice) -> pb.Choice:

@@ -1,12 +1,14 @@
 """Which rows to read, in what order and for whom: what a loader and a Flight ticket both say."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from batchwire._shared import checks as check
-from batchwire._shared.batching import Batching
+from batchwire._shared.data.batching import Batching
 from batchwire._shared.data.choices import Weighing
-from batchwire._shared.data.dataset import Dataset, Mix, weighed
+from batchwire._shared.data.dataset import Dataset, Mix, batched, weighed
 from batchwire._shared.data.rules import LATEST_RULES, Rules
+from batchwire._shared.stepping import Stepping
 
 MAX_RANKS = 1 << 16
 
@@ -40,6 +42,8 @@ class ReadSpec:
 
     data: Dataset | Mix
     batch_size: int | None = 1
+    batching: Batching | None = None
+    """If one was given in place of `batch_size`. That is then 1, and positions count batches."""
     shuffle: Shuffle | None = None
     seed: int = 0
     drop_last: bool = False
@@ -51,6 +55,8 @@ class ReadSpec:
     meta_columns: bool = False
     rules: Rules = LATEST_RULES
     """The rules for the job's steps. Only a loaded state or pickle changes them."""
+    saved_grain: tuple[int, int, bool] | None = None
+    """A loaded state's `PlanGrain`. Under a `Batching` it decides which batches there are, so it is kept."""
 
     def __post_init__(self) -> None:
         check.freeze(
@@ -67,6 +73,9 @@ class ReadSpec:
         )
         if self.shuffle and (column := self.shuffle.weights or self.shuffle.balance):
             check.freeze(self, data=weighed(self.data, Weighing(column, balance=bool(self.shuffle.balance))))
+        if self.batching:
+            self._check_suits_batching()
+            check.freeze(self, data=batched(self.data, self.batching))
         if self.drop_last and self.pad_last:
             raise ValueError("drop_last drops the last step and pad_last fills it: choose one.")
         if (self.rank is None) != (self.world_size is None):
@@ -76,15 +85,26 @@ class ReadSpec:
                 f"rank must be below world_size, but {self.rank} is not below {self.world_size}."
             )
 
+    def _check_suits_batching(self) -> None:
+        if self.pad_last:
+            raise ValueError("Batching's batches have no one size to fill up to, so leave pad_last out.")
+        if self.batches_per_step > 1:
+            raise ValueError(
+                "Joined batches would not keep to their Batching, so leave batches_per_step out. Raise the "
+                "budget, or accumulate gradients over several steps."
+            )
+        if self.lanes and isinstance(self.data, Mix):
+            raise ValueError("A mix under Batching has one lane for each rank, so leave lanes out.")
+
     @property
     def step_rows(self) -> int:
         """The rows in a whole step on one rank."""
         return (self.batch_size or 1) * self.batches_per_step
 
-    def batching(self, ranks: tuple[int, int] | None = None) -> Batching:
+    def stepping(self, ranks: tuple[int, int] | None = None) -> Stepping:
         """For this rank and world size, or else for those that were given."""
         rank, world_size = ranks or (self.rank or 0, self.world_size or 1)
-        return Batching(
+        return Stepping(
             batch_size=self.batch_size or 1,
             batches_per_step=self.batches_per_step,
             rank=rank,
@@ -96,7 +116,7 @@ class ReadSpec:
 
     def epoch_rows(self, rows: int, world_size: int) -> int:
         """The rows in a whole epoch, of data that has `rows`."""
-        return self.batching((0, world_size)).end_of_mix(rows, 0) if self.endless else rows
+        return self.stepping((0, world_size)).end_of_mix(rows, 0) if self.endless else rows
 
     @property
     def endless(self) -> bool:
@@ -109,6 +129,11 @@ class ReadSpec:
                 "An iterable source has no row numbers, so it takes no shuffle, lanes or batch_sampler. "
                 "Shuffle inside it, or use from_indexable."
             )
+
+
+def sizing(given: Batching | int | None) -> dict[str, Any]:
+    """The fields that a `batch_size` argument stands for."""
+    return {"batching": given} if isinstance(given, Batching) else {"batch_size": given}
 
 
 def as_shuffle(given: Shuffle | bool | None) -> Shuffle | None:

@@ -56,7 +56,19 @@ def raise_failure(failure: pb.Failure) -> NoReturn:
 def open_request(spec: ReadSpec, data: pb.Data) -> pb.OpenRequest:
     given = spec.shuffle
     shuffle = pb.Shuffle(block_rows=given.block_rows, window_rows=given.window_rows) if given else None
+    if given and spec.saved_grain:
+        shuffle = pb.Shuffle(**vars(PlanGrain(*spec.saved_grain)))
     return pb.OpenRequest(data=data, shuffle=shuffle)
+
+
+def epoch_size(plan: pb.Plan) -> int:
+    """What a position counts up to: the rows, or under a `Batching` the batches."""
+    return plan.batches if plan.HasField("batches") else plan.rows
+
+
+def ends_unevenly(spec: ReadSpec, left: int, world_size: int) -> bool:
+    """Whether only the server can tell how so many batches make their last steps."""
+    return bool(spec.batching and left % world_size and not spec.drop_last)
 
 
 def start_message(
@@ -97,7 +109,7 @@ def first_remix(data: Dataset | Mix, plan: pb.Plan) -> Remix | None:
             SourcePosition(
                 name,
                 _with_given(own.fingerprint, dataset),
-                own.rows,
+                own.batches or own.rows,
                 units,
                 0,
                 own.grain.block_rows,

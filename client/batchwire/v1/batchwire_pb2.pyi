@@ -73,7 +73,7 @@ class Data(_message.Message):
     def __init__(self, dataset: _Optional[_Union[Dataset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ..., protocol: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices", "classes", "max_bad", "accept", "rules")
+    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices", "classes", "max_bad", "accept", "rules", "context", "batching")
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     COLUMN_SOURCES_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,8 @@ class Dataset(_message.Message):
     MAX_BAD_FIELD_NUMBER: _ClassVar[int]
     ACCEPT_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    BATCHING_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.RepeatedScalarFieldContainer[str]
     column_sources: _containers.RepeatedCompositeFieldContainer[ColumnSource]
     format: str
@@ -106,7 +108,39 @@ class Dataset(_message.Message):
     max_bad: float
     accept: _containers.RepeatedScalarFieldContainer[str]
     rules: int
-    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: bool = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: bool = ..., prune: bool = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., max_bad: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ..., rules: _Optional[int] = ...) -> None: ...
+    context: Context
+    batching: Batching
+    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: bool = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: bool = ..., prune: bool = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., max_bad: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ..., rules: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ...) -> None: ...
+
+class Context(_message.Message):
+    __slots__ = ("columns", "by", "repeat")
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    REPEAT_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedCompositeFieldContainer[Offsets]
+    by: str
+    repeat: bool
+    def __init__(self, columns: _Optional[_Iterable[_Union[Offsets, _Mapping]]] = ..., by: _Optional[str] = ..., repeat: bool = ...) -> None: ...
+
+class Offsets(_message.Message):
+    __slots__ = ("column", "offsets")
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    column: str
+    offsets: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, column: _Optional[str] = ..., offsets: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Batching(_message.Message):
+    __slots__ = ("rows", "budget", "length", "same")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    SAME_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    budget: float
+    length: str
+    same: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rows: _Optional[int] = ..., budget: _Optional[float] = ..., length: _Optional[str] = ..., same: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("split", "slice", "listed", "weighing")
@@ -308,18 +342,30 @@ class ListDatasetsResponse(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("data", "shuffle", "digest", "locate", "file_keys")
+    __slots__ = ("data", "shuffle", "digest", "locate", "file_keys", "start", "span")
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     LOCATE_FIELD_NUMBER: _ClassVar[int]
     FILE_KEYS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     data: Data
     shuffle: Shuffle
     digest: str
     locate: RowNumber
     file_keys: bytes
-    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., digest: _Optional[str] = ..., locate: _Optional[_Union[RowNumber, _Mapping]] = ..., file_keys: _Optional[bytes] = ...) -> None: ...
+    start: Start
+    span: Span
+    def __init__(self, data: _Optional[_Union[Data, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., digest: _Optional[str] = ..., locate: _Optional[_Union[RowNumber, _Mapping]] = ..., file_keys: _Optional[bytes] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., span: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+
+class Ending(_message.Message):
+    __slots__ = ("batches", "fillers")
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    FILLERS_FIELD_NUMBER: _ClassVar[int]
+    batches: _containers.RepeatedScalarFieldContainer[int]
+    fillers: bool
+    def __init__(self, batches: _Optional[_Iterable[int]] = ..., fillers: bool = ...) -> None: ...
 
 class RowNumber(_message.Message):
     __slots__ = ("source", "row")
@@ -342,16 +388,18 @@ class Origin(_message.Message):
     def __init__(self, shard: _Optional[bytes] = ..., row: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class NamedSource(_message.Message):
-    __slots__ = ("rows", "fingerprint", "grain", "contents")
+    __slots__ = ("rows", "fingerprint", "grain", "contents", "batches")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     GRAIN_FIELD_NUMBER: _ClassVar[int]
     CONTENTS_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
     rows: int
     fingerprint: str
     grain: Shuffle
     contents: str
-    def __init__(self, rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., grain: _Optional[_Union[Shuffle, _Mapping]] = ..., contents: _Optional[str] = ...) -> None: ...
+    batches: int
+    def __init__(self, rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., grain: _Optional[_Union[Shuffle, _Mapping]] = ..., contents: _Optional[str] = ..., batches: _Optional[int] = ...) -> None: ...
 
 class OpenResponse(_message.Message):
     __slots__ = ("progress", "plan", "failure")
@@ -390,7 +438,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "protocol", "sources", "origins", "classes", "file_keys", "unfinished")
+    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "protocol", "sources", "origins", "classes", "file_keys", "unfinished", "batches", "ending")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -418,6 +466,8 @@ class Plan(_message.Message):
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     FILE_KEYS_FIELD_NUMBER: _ClassVar[int]
     UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
     rows: int
     shards: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -438,7 +488,9 @@ class Plan(_message.Message):
     classes: _containers.RepeatedScalarFieldContainer[str]
     file_keys: bytes
     unfinished: _containers.RepeatedCompositeFieldContainer[Unfinished]
-    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., file_keys: _Optional[bytes] = ..., unfinished: _Optional[_Iterable[_Union[Unfinished, _Mapping]]] = ...) -> None: ...
+    batches: int
+    ending: Ending
+    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., file_keys: _Optional[bytes] = ..., unfinished: _Optional[_Iterable[_Union[Unfinished, _Mapping]]] = ..., batches: _Optional[int] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ...) -> None: ...
 
 class Unfinished(_message.Message):
     __slots__ = ("plan", "ops", "history", "max_bad", "accept")

@@ -13,7 +13,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MADV_DONTNEED, _MADV_REMOVE, _MADV_HUGEPAGE, _MADV_NOHUGEPAGE, _MADV_POPULATE_WRITE = 4, 9, 14, 15, 23
 _ADVISED_BYTES = 256 << 10
 _LARGE_BYTES = 3 << 20
-"""Smaller buffers reuse the heap's pages. From this size each is mapped, so that it can go back when freed."""
+"""Smaller buffers reuse the heap's pages. From this size each is mapped, so that it can go back when
+freed."""
 _LEAST_HEAP_SLACK = 32 << 20
 
 _libc = ctypes.CDLL(None)

@@ -25,6 +25,7 @@ STEP_BYTES = 8 * GIB
 STEP_ROWS = 1 << 24  # on all ranks together
 DATASET_ROWS = 1 << 48
 WEIGHED_ROWS = 1 << 30
+BATCHED_ROWS = 1 << 31
 EMPTY_ROWS = 1 << 32  # in an array whose rows have no bytes, so that its file size does not bound them
 SHARDS = 10_000_000
 PATH_CHARACTERS = 4096  # of one path, glob or URI, or a name in a tar

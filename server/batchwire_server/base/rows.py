@@ -153,6 +153,13 @@ def take_rows(rows: Rows, places: np.ndarray) -> Rows:
     return {name: v[places] if isinstance(v, np.ndarray) else v.take(places) for name, v in rows.items()}
 
 
+def cut_rows(rows: Rows, start: int, stop: int) -> Rows:
+    """Some of a part, for the cache. That copies Arrow's arrays itself, but may keep numpy's as they are."""
+    causes = {at - start: cause for at, cause in causes_of(rows).items() if start <= at < stop}
+    cut = {name: values[start:stop] for name, values in rows.items()}
+    return MarkedRows({n: v.copy() if isinstance(v, np.ndarray) else v for n, v in cut.items()}, causes)
+
+
 def join_rows(pieces: Sequence[Rows], places: np.ndarray) -> Rows:
     """Pieces with the same columns as one. `places` says where each of their rows goes, piece by piece."""
     joined = {}

@@ -42,7 +42,14 @@ def run(arguments: argparse.Namespace) -> None:
     )
     shuffle = not arguments.no_shuffle
     with (
-        Loader(dataset, arguments.batch_size, shuffle=shuffle, rank=0, world_size=1, server=server) as loader,
+        Loader(
+            dataset,
+            arguments.batching or arguments.batch_size,
+            shuffle=shuffle,
+            rank=0,
+            world_size=1,
+            server=server,
+        ) as loader,
         warnings.catch_warnings(),
     ):
         warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", sys.stderr)

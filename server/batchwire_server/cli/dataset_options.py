@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from batchwire import Dataset, Pack, Raw, ops
+from batchwire import Batching, Context, Dataset, Pack, Raw, ops
 from batchwire._shared.data.accept import REFUSALS
 from batchwire._shared.data.choices import Listed, Slice, Split
 from batchwire._shared.data.dataset import FORMATS
@@ -70,6 +70,18 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
         help="""such as 'Pack("tokens", 2048)'""",
     )
     group.add_argument(
+        "--context",
+        type=_parser(
+            'Context({"action": range(16)}, by="episode")', Context, {"Context": Context, "range": range}
+        ),
+        help="""such as 'Context({"action": range(16)}, by="episode")'""",
+    )
+    group.add_argument(
+        "--batching",
+        type=_parser('Batching(budget=16384, length="input_ids")', Batching, {"Batching": Batching}),
+        help="""such as 'Batching(budget=16384, length="input_ids")'""",
+    )
+    group.add_argument(
         "--op",
         action="append",
         default=[],
@@ -107,6 +119,8 @@ def dataset_of(arguments: argparse.Namespace) -> Dataset:
             columns=arguments.columns,
             filter=arguments.filter,
             pack=arguments.pack,
+            context=arguments.context,
+            _batching=arguments.batching,
             ops=arguments.op,
             missing_columns=arguments.missing_columns,
             prune=arguments.prune,
@@ -169,6 +183,12 @@ def _value(node: ast.expr, makers: Makers) -> Any:
             return makers[name](*(_value(argument, makers) for argument in arguments), **named)
         case ast.List(items) | ast.Tuple(items) | ast.Set(items):
             return [_value(item, makers) for item in items]
+        case ast.Dict(keys, items) if None not in keys:
+            return {
+                _value(key, makers): _value(item, makers)
+                for key, item in zip(keys, items, strict=True)
+                if key
+            }
     try:
         return ast.literal_eval(node)
     except ValueError:

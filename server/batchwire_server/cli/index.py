@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchwire import Dataset
-from batchwire._shared.data.dataset import choices_of
+from batchwire._shared.data.dataset import batching_of, choices_of
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.sizes import format_size
 from batchwire_server.cli.dataset_options import add_dataset_options, dataset_of
@@ -63,7 +63,7 @@ def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
     """A manifest for any columns, filter or pack. It stores the scans for those that `dataset` has."""
     context = replace(context_for(dataset, Storage(), Access(), progress), ragged=None)
     inventory = take_inventory(dataset, find_files(dataset, context), context)
-    if dataset.filter or dataset.pack or choices_of(dataset):
+    if dataset.filter or dataset.pack or dataset.context or choices_of(dataset) or batching_of(dataset):
         open_files(
             dataset,
             inventory,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from batchwire import Dataset, Pack, Raw, ops
+from batchwire import Context, Dataset, Pack, Raw, ops
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split
 from batchwire._shared.data.dataset import DEFAULT_MAX_BAD
 from batchwire._shared.data_messages import OP_CLASSES, refuse_files
@@ -18,6 +18,7 @@ OPTIONS = (
     "columns",
     "filter",
     "pack",
+    "context",
     "ops",
     "on_error",
     "max_bad",
@@ -32,11 +33,13 @@ OPTIONS = (
 def dataset_of(table: ConfigTable, source: Any, *, folder: str | None) -> Dataset:
     """`folder` is the config's. A caller has none, and may not have the server read a tokenizer's file."""
     pack, format = table.get("pack", dict), table.get("format", str, dict)
+    context = table.get("context", dict)
     options = {
-        "format": _built(Raw, format, table.name("format")) if isinstance(format, dict) else format,
+        "format": built(Raw, format, table.name("format")) if isinstance(format, dict) else format,
         "columns": table.strings("columns") if table.get("columns", list) is not None else None,
         "filter": table.get("filter", list),
-        "pack": None if pack is None else _built(Pack, pack, table.name("pack")),
+        "pack": None if pack is None else built(Pack, pack, table.name("pack")),
+        "context": None if context is None else built(Context, context, table.name("context")),
         "ops": [
             _op(values, f"{table.name('ops')}[{number}]", folder)
             for number, values in enumerate(table.get("ops", list, default=[]))
@@ -76,7 +79,7 @@ def _choice(values: Any, where: str) -> Choice:
     """A part of a split, some rows, or a slice, by the keys that it has."""
     table = ConfigTable(values, where, values)
     if "rows" not in values:
-        return _built(Split if "shares" in values else Slice, values, where)
+        return built(Split if "shares" in values else Slice, values, where)
     ConfigTable(values, where, ["rows"])
     with at(where):
         return Listed.of(table.need("rows", list))
@@ -93,10 +96,10 @@ def _op(values: Any, where: str, folder: str | None) -> ops.Op:
         path = absolute(given, folder)
         if given.endswith(".json") or os.path.exists(path):  # else it is a name on the Hub
             values = values | {"tokenizer": Path(path)}
-    return _built(OP_CLASSES[name], {key: value for key, value in values.items() if key != "op"}, where)
+    return built(OP_CLASSES[name], {key: value for key, value in values.items() if key != "op"}, where)
 
 
-def _built(kind: Any, values: dict[str, Any], where: str) -> Any:
+def built(kind: Any, values: dict[str, Any], where: str) -> Any:
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
     ConfigTable(values, where, fields)
     for name, field in fields.items():

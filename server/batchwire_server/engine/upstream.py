@@ -90,7 +90,7 @@ class UpstreamSnapshot:
 
     def answer(self, request: pb.OpenRequest, progress: Progress) -> pb.Plan:
         request.digest, request.file_keys = self._plan.digest, self._plan.file_keys
-        asks_more = request.HasField("shuffle") or request.HasField("locate")
+        asks_more = any(map(request.HasField, ("shuffle", "locate", "span")))
         return self.finished(self._ask(request, progress) if asks_more else self._plan)
 
     def finished(self, plan: pb.Plan) -> pb.Plan:

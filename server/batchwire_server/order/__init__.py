@@ -13,12 +13,14 @@ from typing import Protocol
 
 import numpy as np
 
-from batchwire._shared.batching import Batching
+from batchwire._shared.stepping import Stepping
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.layout import Layout
+from batchwire_server.base.progress import Progress
 from batchwire_server.base.registry import Registry
 from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.order.v3.row_shares import RowShares
+from batchwire_server.order.v6.pools import BatchKeys
 
 
 class Window(ABC):
@@ -35,9 +37,9 @@ class Window(ABC):
     def ranges(self) -> tuple[np.ndarray, np.ndarray]:
         """Starts and stops of ranges of row numbers that cover its rows."""
 
-    @abstractmethod
     def rows(self, slots: np.ndarray) -> np.ndarray:
-        """The row numbers at these slots, which lie in this window."""
+        """The row numbers at these slots, which lie in this window. One that is only held need not tell."""
+        raise NotImplementedError
 
     def prepare(self) -> None:  # noqa: B027 (most have nothing to compute)
         """Compute ahead whatever `rows` will need."""
@@ -141,6 +143,9 @@ class OrderInputs:
     row_shares: RowShares | None = None
     """For a weighted shuffle."""
     sorted_runs: SortedRuns | None = None
+    batch_keys: Sequence[BatchKeys] = ()
+    """For each dataset, under a `Batching`."""
+    progress: Progress = field(default_factory=Progress)
 
 
 class Order(ABC):
@@ -167,12 +172,16 @@ class Order(ABC):
         """For a named mix, the sizes that each source's passes get."""
         return ()
 
+    def step_rows(self, stepping: Stepping) -> int:
+        """About the rows in one rank's step of the latest walk."""
+        return stepping.step_rows
+
     @abstractmethod
-    def walk(self, span: pb.Span, batching: Batching, seed: int) -> SpanSteps:
+    def walk(self, span: pb.Span, stepping: Stepping, seed: int) -> SpanSteps:
         """From the span's position to the end of its epoch."""
 
     @abstractmethod
-    def picks(self, span: pb.Span, batching: Batching) -> SpanSteps:
+    def picks(self, span: pb.Span, stepping: Stepping) -> SpanSteps:
         """The rows that a sampler chose."""
 
     @staticmethod
@@ -191,10 +200,19 @@ ORDERS: Registry[int, type[Order]] = Registry(
         3: "order.v3.order:OrderV3",
         4: "order.v4.order:OrderV4",
         5: "order.v5:OrderV5",
+        6: "order.v6.order:OrderV6",
     }
 )
 
-NEW_JOBS: dict[str, int] = {"plain": 1, "mix": 1, "named mix": 2, "weighted": 3, "sorted": 4, "large": 5}
+NEW_JOBS: dict[str, int] = {
+    "plain": 1,
+    "mix": 1,
+    "named mix": 2,
+    "weighted": 3,
+    "sorted": 4,
+    "large": 5,
+    "batched": 6,
+}
 """The version that a new job gets, by the name of the order that its data asks for."""
 
 

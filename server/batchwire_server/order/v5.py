@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.order import Batching, SpanSteps
+from batchwire_server.order import SpanSteps, Stepping
 from batchwire_server.order.v1.epoch import EqualWindows
 from batchwire_server.order.v1.grain import WINDOW_BLOCKS
 from batchwire_server.order.v1.order import OrderV1
@@ -39,7 +39,7 @@ class GrowingWindows(EqualWindows):
 
 
 class OrderV5(OrderV1):
-    def walk(self, span: pb.Span, batching: Batching, seed: int) -> SpanSteps:
+    def walk(self, span: pb.Span, stepping: Stepping, seed: int) -> SpanSteps:
         growing = functools.partial(GrowingWindows, least_rows=WINDOW_BLOCKS * span.walk.shuffle.block_rows)
         self._cut_lane = EqualWindows if span.epoch else growing
-        return super().walk(span, batching, seed)
+        return super().walk(span, stepping, seed)

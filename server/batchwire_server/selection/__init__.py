@@ -7,7 +7,8 @@ statistics, or else by one of the `scans`. All but the pack give one of the `sub
   read the columns that it names. `pruning` rules out partitions before they are opened.
 - `subset_chain` applies splits and selections. `splitting` makes a plain split, `group_split` one by a
   column, and `arithmetic` exact splits, slices and lists.
-- `weighing` reads the weights of a weighted shuffle.
+- `episodes` finds the rows that a context leaves, before any of those.
+- `weighing` reads the weights of a weighted shuffle, and `batch_keys` the columns of a `Batching`.
 - `packing` makes rows of one length from documents.
 
 Most are imported late, because they load pyarrow's compute functions, which is slow.
@@ -19,8 +20,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from batchwire import DataError, Dataset, NotFound, Pack
+from batchwire import Context, DataError, Dataset, NotFound, Pack
+from batchwire._shared.columns import unknown_column
 from batchwire._shared.data.choices import Choice, Split, Weighing, Where
+from batchwire._shared.data.context import reach_of
 from batchwire._shared.data.dataset import choices_of
 from batchwire._shared.data.filters import Filter, meaning_of
 from batchwire._shared.data.pack import pads_of
@@ -55,6 +58,8 @@ class Selection:
     reader: Reader = field(init=False)
     _chain: SubsetChain = field(init=False)
     packed: "PackedReader | None" = field(init=False, default=None)
+    episodes: np.ndarray | None = field(init=False, default=None)
+    """For a context: each episode's first stored row, and then the number of rows."""
     _aliases: dict[str, str] = field(default_factory=dict)
     """How a column was asked for, where that is not its name: "jpg;png" gives `jpg`."""
 
@@ -79,6 +84,8 @@ class Selection:
             from batchwire_server.selection.packing.documents import Documents
 
             Documents(self.stored, pack)  # a mistake must not wait for the filter's scan
+        if dataset.context:
+            self._find_episodes(dataset.context)
         if dataset.filter:
             self._filter(dataset.filter)
         # A flat shard is one document, so choices count its packed rows instead.
@@ -88,11 +95,29 @@ class Selection:
         if pack:
             self._pack(pack, dataset.columns, choices_of(dataset) if packs_first else ())
 
-    def probe(self, names: Sequence[str], purpose: str) -> Reader:
+    def stored_rows(self, rows: np.ndarray) -> np.ndarray:
+        """The stored numbers of rows that have not been packed."""
+        for subset in reversed(self._chain.subsets):
+            rows = subset.rows(rows)
+        return rows
+
+    def stored_columns(self, names: Sequence[str]) -> Reader:
+        """`stored`, with only these of its columns."""
+        return self.open_reader(replace(self.context, columns=tuple(self._aliases.get(n, n) for n in names)))
+
+    def probe(self, names: Sequence[str], purpose: str, *, ragged: bool = False) -> Reader:
         """A reader of the columns that these names refer to, with just the rows that are kept so far."""
         columns = tuple(dict.fromkeys(stored_column(self.open_reader, self.context, name) for name in names))
         columns = tuple(self._aliases.get(name, name) for name in columns)
-        probe = self.open_reader(replace(self.context, columns=columns, ragged=frozenset(), comparing=True))
+        probe = self.open_reader(
+            replace(
+                self.context,
+                columns=columns,
+                ragged=None if ragged else frozenset(),
+                cropped=frozenset(),
+                comparing=True,
+            )
+        )
         if not np.array_equal(probe.layout.section_rows, self.stored.layout.section_rows):
             raise DataError(
                 f"In {self.stored.shards[0].entry.path!r} or its neighbours, the columns {columns} of the "
@@ -113,6 +138,20 @@ class Selection:
             return NamedShards.of(names, reader.layout.section_starts[reader.first_sections])
 
         self._chain = SubsetChain(reader.layout, shards)
+
+    def _find_episodes(self, context: Context) -> None:
+        from batchwire_server.selection.episodes import WholeContexts, episode_edges
+
+        served, layout = [column.name for column in self.stored.columns], self.stored.layout
+        for name in context.offsets:
+            if name not in served:
+                raise unknown_column(name, served, "the rows that the Context is made of")
+        self.episodes = np.array([0, layout.rows])
+        if context.by:
+            probe = self.probe([context.by], "context")
+            self.episodes = episode_edges(probe, context.by, self.context, self.pairing)
+        if context.edges == "drop":
+            self._keep(WholeContexts(layout, self.episodes, *reach_of(context)))
 
     def _filter(self, filter: Filter) -> None:
         from batchwire_server.selection.filtering import matching

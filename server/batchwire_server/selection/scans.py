@@ -88,7 +88,7 @@ def parts(reader: Reader, section: int, context: OpenContext) -> Iterator[Rows]:
         yield part
 
 
-def numbers_in(result: bytes, dtype: str, count: int | None = None) -> np.ndarray:
+def numbers_in(result: bytes | memoryview, dtype: str | np.dtype, count: int | None = None) -> np.ndarray:
     """A result as an array, once it is seen to have the right size."""
     width = np.dtype(dtype).itemsize
     if len(result) % width or count not in (None, len(result) // width):

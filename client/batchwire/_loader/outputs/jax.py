@@ -35,6 +35,11 @@ class Placer:
         self._sharded = isinstance(self._target, jax.sharding.Sharding) and len(self._target.device_set) > 1
         self._global = self._sharded and not self._target.is_fully_addressable
         """Whether each array is made of all the processes' batches."""
+        if self._global and options.batching:
+            raise ValueError(
+                "Under Batching the ranks' batches differ in size, so they cannot be parts of a global "
+                "array. Give the loader a batch size, or a device of this process."
+            )
 
     def send(self, batch: Batch) -> dict[str, Any] | Exception:
         """An error waits for its step's turn, since the steps before it in its chunk are sound."""

@@ -81,7 +81,7 @@ class Peers:
         self._note = {
             "files": f"{basis.rows:,} rows (fingerprint {short_hash([basis.fingerprint, basis.given])})",
             "seed": f"seed={options.seed}",
-            "batch": f"batch_size={options.batch_size or 1}"
+            "batch": f"batch_size={options.batching or options.batch_size or 1}"
             + "".join(f" and {name}={getattr(options, name)}" for name, given in extras.items() if given),
             "grain": _spelt_grain(own),
         }

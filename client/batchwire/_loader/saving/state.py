@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import replicas_of
-from batchwire._shared.data.dataset import Dataset, Mix, PythonSource, datasets_of, source_names
+from batchwire._shared.data.dataset import Dataset, Mix, PythonSource, batching_of, datasets_of, source_names
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import Position, short_hash
@@ -55,6 +55,7 @@ class StateBasis:
 
     fingerprint: Mapping[str, str]
     rows: int
+    """In an epoch. Under a `Batching` it counts batches, as a position does."""
     seed: int
     shuffle: bool
     batch_sampler: bool
@@ -75,7 +76,7 @@ def basis_of(options: Options, plan: pb.Plan, world_size: int) -> StateBasis:
         given = [fingerprint for _, fingerprint in sorted(zip(names, given, strict=True))]
     return StateBasis(
         {part: plan.fingerprint[part] for part in (*HASHED_PARTS, "contents")},
-        plan.rows,
+        plan.batches or plan.rows,
         options.seed,
         bool(options.shuffle),
         sampler is not None,
@@ -176,12 +177,13 @@ def _content_changes(saved: StateBasis, now: StateBasis, data: Dataset | Mix) ->
     changed = {part for part in HASHED_PARTS if saved.fingerprint[part] != now.fingerprint[part]}
     if not changed and saved.fingerprint.get("contents") not in (None, now.fingerprint["contents"]):
         changed = {"data"}
-    rows = f"{saved.rows:,} rows, not {now.rows:,}" if saved.rows != now.rows else ""
+    rows = f"{saved.rows:,} {_unit(data)}, not {now.rows:,}" if saved.rows != now.rows else ""
     if len(changed) == len(HASHED_PARTS):  # each is hashed over a list with one entry for each dataset
         changes = ["another number of datasets, or other data, filter, pack and mix weights"]
     else:
+        shaped = any(batching_of(dataset) or dataset.context for dataset in datasets_of(data))
         texts = {
-            "filter": "another filter, split or selection",
+            "filter": "another filter, split or selection" + ", or another Batching or Context" * shaped,
             "pack": "another pack",
             "weights": "other mix weights or rows" if isinstance(data, Mix) else "other weights for its rows",
         }
@@ -195,9 +197,13 @@ def _content_changes(saved: StateBasis, now: StateBasis, data: Dataset | Mix) ->
     return changes
 
 
+def _unit(data: Dataset | Mix) -> str:
+    return "batches" if batching_of(data) else "rows"
+
+
 def _other_data(saved: StateBasis, now: StateBasis, data: Dataset | Mix, *, rows_tell: bool) -> str:
     """`rows_tell` is whether only the files can have changed the number of rows."""
-    rows = f"{saved.rows:,} rows, " + ("as now" if saved.rows == now.rows else f"not {now.rows:,}")
+    rows = f"{saved.rows:,} {_unit(data)}, " + ("as now" if saved.rows == now.rows else f"not {now.rows:,}")
     if not now.shards:
         return f"other data: {rows}"
     shards = f"there {'is 1 shard' if now.shards == 1 else f'are {now.shards:,} shards'} now"

@@ -7,15 +7,17 @@ import os
 import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from batchwire._shared import checks as check
-from batchwire._shared.columns import dtype_named
+from batchwire._shared.columns import SOURCE, dtype_named
 from batchwire._shared.data.accept import accepted_names
+from batchwire._shared.data.batching import Batching, scanned_columns
 from batchwire._shared.data.choices import Choice, Split, Weighing, checked_shares, selection_of
+from batchwire._shared.data.context import Context
 from batchwire._shared.data.filters import checked_filter
 from batchwire._shared.data.pack import Pack
 from batchwire._shared.data.rules import LATEST_RULES, Rules
@@ -110,6 +112,7 @@ class Dataset:
     columns: Sequence[str] | None = None
     filter: Any = None
     pack: Pack | None = None
+    context: Context | None = None
     ops: Sequence[Op] = ()
     on_error: Literal["raise", "fill"] = "raise"
     missing_columns: Literal["error", "null"] = "error"
@@ -119,6 +122,7 @@ class Dataset:
     accept: Sequence[str] = ()
     _choices: tuple[Choice, ...] = ()
     _rules: Rules = LATEST_RULES
+    _batching: Batching | None = None
 
     def __post_init__(self) -> None:
         _check_format(self.format)
@@ -151,6 +155,8 @@ class Dataset:
             self.prune or self.missing_columns != "error" or self.classes
         ):
             raise ValueError("missing_columns, prune and classes apply to files, not to a Python source.")
+        _check_context(self)
+        _check_batching(self)
 
     def split(
         self, shares: Sequence[float], *, seed: int = 0, by: str | None = None, exact: bool = False
@@ -177,6 +183,7 @@ class Dataset:
             raise ValueError("An iterable source has no row numbers to choose by. Use from_indexable.")
         chosen = copy.copy(self)
         check.freeze(chosen, _choices=(*self._choices, choice))
+        _check_context(chosen)
         return chosen
 
     @classmethod
@@ -288,11 +295,13 @@ def rules_of(data: Dataset | Mix) -> Rules:
     return min(dataset._rules for dataset in datasets_of(data))
 
 
-OrderName = Literal["plain", "mix", "named mix", "weighted"]
+OrderName = Literal["plain", "mix", "named mix", "weighted", "batched"]
 
 
 def order_name(data: Dataset | Mix) -> OrderName:
     """The kind of order that it needs. Each kind has versions of its own, so a new one changes no other."""
+    if batching_of(data):
+        return "batched"
     if isinstance(data, Mix):
         return "named mix" if source_names(data) else "mix"
     return "weighted" if weighing_of(data) else "plain"
@@ -310,6 +319,24 @@ def weighed(data: Dataset | Mix, weighing: Weighing) -> Dataset:
             "with a Mix, a pack or a Python source. Weigh whole datasets with a Mix, or use a batch_sampler."
         )
     return data if weighing_of(data) == weighing else data._choosing(weighing)
+
+
+def batching_of(data: Dataset | Mix) -> Batching | None:
+    return datasets_of(data)[0]._batching
+
+
+def batched(data: Dataset | Mix, batching: Batching) -> Dataset | Mix:
+    """The data that a loader with this `Batching` reads. A mix's sources get names, if they have none."""
+    if isinstance(data, Dataset):
+        return replace(data, _batching=batching)
+    if SOURCE.name not in (batching.same or ()):
+        raise ValueError(
+            "A mix under Batching gives each step from one source, and its weights count steps. Say so with "
+            'same="_source". To put rows of several sources in one batch, list their files in one Dataset.'
+        )
+    names = source_names(data) or map(str, range(len(data.sources)))
+    pairs = ((replace(dataset, _batching=batching), weight) for dataset, weight in _pairs(data))
+    return Mix(dict(zip(names, pairs, strict=True)), rows=data.rows)
 
 
 def source_names(data: Dataset | Mix) -> list[str]:
@@ -336,6 +363,43 @@ def is_iterable(data: Dataset | Mix) -> bool:
 def runs_once(obj: Any) -> bool:
     """Whether it is one of Python's own iterators. A user's may start afresh in its `__iter__`."""
     return isinstance(obj, Iterator) and type(obj).__module__ in ("builtins", "itertools")
+
+
+def _check_context(dataset: Dataset) -> None:
+    if (context := dataset.context) is None:
+        return
+    if not isinstance(context, Context):
+        raise TypeError(
+            f'context must be a Context, as in Context({{"state": [-1, 0]}}), not {context!r:.80}.'
+        )
+    if dataset.pack or isinstance(dataset.source, PythonSource):
+        raise ValueError(
+            "A context is made of stored rows, so it goes with neither a pack nor a Python source."
+        )
+    if any(isinstance(choice, Split) and not (choice.by and context.by) for choice in dataset._choices):
+        raise ValueError(
+            "Neighbouring rows share their contexts, so the parts of this split would share rows. Give both "
+            'the Context and the split a column, as in by="episode". Or hold out a stretch, with '
+            "select(slice(...))."
+        )
+
+
+def _check_batching(dataset: Dataset) -> None:
+    if (batching := dataset._batching) is None:
+        return
+    if is_iterable(dataset):
+        raise ValueError("Batching needs row numbers, which an iterable source lacks. Use from_indexable.")
+    if weighing_of(dataset):
+        raise ValueError(
+            "Shuffle's weights and balance draw other rows in each epoch, so Batching could not keep one "
+            'length. Weigh whole datasets with a Mix and same="_source".'
+        )
+    if scanned_columns(batching) and (dataset.pack or isinstance(dataset.source, PythonSource)):
+        raise ValueError(
+            "Batching's length and same name stored columns, which a pack's rows and a Python source's lack. "
+            "Packed rows are all of one length, so give them a batch size. For a Python source, use a "
+            "batch_sampler."
+        )
 
 
 def _check_format(format: Any) -> None:

@@ -11,10 +11,10 @@ from batchwire_server.formats import Format
 from batchwire_server.order import (
     NEW_JOBS,
     ORDERS,
-    Batching,
     Order,
     OrderInputs,
     SortedRuns,
+    Stepping,
     plain_order_name,
 )
 from batchwire_server.order.v1.grain import Grain, weakness
@@ -60,7 +60,7 @@ def _rate(
 def _drawn(order: Order, shuffle: pb.Shuffle, blocks: Blocks, size: int) -> float:
     """The mean number of blocks in a batch, over some places spread through an epoch."""
     walk = pb.Walk(shuffle=shuffle, lanes=1, lane_rows=order.rows)
-    steps = order.walk(pb.Span(epoch=1, walk=walk), Batching(size, rank=0, world_size=1), seed=0)
+    steps = order.walk(pb.Span(epoch=1, walk=walk), Stepping(size, rank=0, world_size=1), seed=0)
     whole = order.rows // size
     count = max(1, min(DRAWN_BATCHES, whole, (1 << 20) // size))
     draws = (steps.draw(step * whole // count, 1).by_dataset for step in range(count))

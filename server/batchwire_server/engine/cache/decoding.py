@@ -12,7 +12,7 @@ import numpy as np
 from batchwire._shared.columns import Rows
 from batchwire._shared.columns.chunks import ColumnGroups
 from batchwire_server.base.limits import MIB
-from batchwire_server.base.rows import MarkedRows, causes_of, runs
+from batchwire_server.base.rows import cut_rows, runs
 from batchwire_server.base.source import Source, counted, stored_bytes
 from batchwire_server.engine.cache.budget import Budget
 from batchwire_server.engine.cache.parts import Gatherer, Part
@@ -77,17 +77,13 @@ def decode(block: BlockRows, budget: Budget, spill: Callable[[Part], Part]) -> N
             start, stop = max(start, first), min(stop, end)
             if start < stop:
                 left -= stop - start
-                yield start, rows if stop - start == end - first else _cut(rows, start - first, stop - first)
+                yield (
+                    start,
+                    rows if stop - start == end - first else cut_rows(rows, start - first, stop - first),
+                )
         del rows  # before the next part is decoded
     if left:
         raise IndexError("A reader's pages do not cover the rows asked for.")
-
-
-def _cut(rows: Rows, start: int, stop: int) -> Rows:
-    """`Part.pack` copies Arrow's arrays, but may keep numpy's as they are."""
-    causes = {at - start: cause for at, cause in causes_of(rows).items() if start <= at < stop}
-    cut = {name: values[start:stop] for name, values in rows.items()}
-    return MarkedRows({n: v.copy() if isinstance(v, np.ndarray) else v for n, v in cut.items()}, causes)
 
 
 def _read(

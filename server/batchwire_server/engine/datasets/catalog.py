@@ -7,11 +7,19 @@ from typing import NamedTuple
 
 from batchwire import Dataset, Denied, ops
 from batchwire._shared.columns import dtype_named
+from batchwire._shared.data.batching import scanned_columns
 from batchwire._shared.data.choices import Split, Weighing, Where
-from batchwire._shared.data.dataset import DEFAULT_MAX_BAD, ColumnSources, PythonSource, choices_of, rules_of
+from batchwire._shared.data.dataset import (
+    DEFAULT_MAX_BAD,
+    ColumnSources,
+    PythonSource,
+    batching_of,
+    choices_of,
+    rules_of,
+)
 from batchwire._shared.data.filters import Filter, meaning_of
 from batchwire._shared.data.rules import LATEST_RULES
-from batchwire._shared.errors import InvalidRequest
+from batchwire._shared.errors import InvalidRequest, checking_request
 from batchwire_server.engine.datasets.revisions import Revisions
 from batchwire_server.ops.keep_columns import KeepColumns
 from batchwire_server.python.registry import CodeRegistry
@@ -76,9 +84,9 @@ class Catalog:
         if isinstance(source, tuple) and len(source) == 1 and source[0] in names:
             named = self.datasets[source[0]]
             filterable = self.filterable.get(source[0], frozenset()) if _has_map(named) else None
-            return Resolved(
-                _refine(source[0], named, asked), Access(), named, filterable, _private_ops(named, grant)
-            )
+            with checking_request():  # The two together may not make a dataset, though each does.
+                refined = _refine(source[0], named, asked)
+            return Resolved(refined, Access(), named, filterable, _private_ops(named, grant))
         for path in paths:
             if grant.access.prefixes is not None and not (os.path.isabs(path) or is_uri(path)):
                 raise Denied(
@@ -111,11 +119,14 @@ def _private_ops(named: Dataset, grant: Grant) -> int:
 
 
 def selecting_columns(spec: Dataset) -> list[str]:
-    """Those that its filter, splits, weights and pack read, which they do before any op."""
+    """Those that its filter, splits, weights, pack, context and Batching read, which they do before any
+    op."""
     filtered = [column for clause in spec.filter or () for column, _, _ in clause]
     grouping = [choice.by for choice in choices_of(spec) if isinstance(choice, Split) and choice.by]
     weighing = [choice.column for choice in choices_of(spec) if isinstance(choice, Weighing)]
-    return [*filtered, *grouping, *weighing, *(spec.pack.columns if spec.pack else ())]
+    context = [*spec.context.offsets, *filter(None, [spec.context.by])] if spec.context else []
+    batching = scanned_columns(own) if (own := batching_of(spec)) else []
+    return [*filtered, *grouping, *weighing, *(spec.pack.columns if spec.pack else ()), *context, *batching]
 
 
 def refuse_unoffered(name: str, named: Dataset, columns: Iterable[str]) -> None:
@@ -139,7 +150,7 @@ def refuse_unlisted(name: str, filterable: frozenset[str], read: str, stored: st
 
 def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
     """A caller may narrow a named dataset and add ops, but never see more than its operator chose."""
-    for option in "format", "pack", "classes":
+    for option in "format", "pack", "context", "classes":
         ours, theirs = getattr(named, option), getattr(asked, option)
         if ours and theirs and ours != theirs:
             raise InvalidRequest(
@@ -151,6 +162,10 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
         and (named.columns or named.filter or named.ops or choices_of(named))
     ):
         raise Denied(f"The server chooses what is read of dataset {name!r}, so its format cannot be changed.")
+    if asked.context and not named.context and (named.filter or choices_of(named)):
+        raise Denied(
+            f"The server chooses among the rows of dataset {name!r}, and a Context would show the others."
+        )
     columns, narrowing = asked.columns, list[ops.Op]()
     nulls_asked = asked.missing_columns == "null"
     if _has_map(named):  # which must get what its operator chose, as it may redact one column by another
@@ -173,6 +188,7 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
             named.filter and meaning_of(named.filter, LATEST_RULES), None if later_filter else asked.filter
         ),
         pack=named.pack or asked.pack,
+        context=named.context or asked.context,
         ops=(*named.ops, *narrowing, *asked.ops),
         on_error="fill" if "fill" in (named.on_error, asked.on_error) else "raise",
         missing_columns="null" if nulls_asked else named.missing_columns,
@@ -183,6 +199,7 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
         accept=(*named.accept, *(name for name in asked.accept if name != "dead_rows")),
         _choices=(*choices_of(named), *later_filter, *choices_of(asked)),
         _rules=rules_of(asked),
+        _batching=batching_of(asked),
     )
 
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from batchwire import DataError, Dataset, Error, LimitExceeded, ops
+from batchwire import Batching, DataError, Dataset, Error, LimitExceeded, ops
 from batchwire._shared import checks as check
-from batchwire._shared.data.dataset import choices_of, rules_of, weighing_of
+from batchwire._shared.data.batching import grouping_columns
+from batchwire._shared.data.dataset import batching_of, choices_of, rules_of, weighing_of
 from batchwire._shared.data.filters import meaning_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
@@ -20,6 +21,7 @@ from batchwire_server.engine.datasets.open_dataset import OpenFiles
 from batchwire_server.formats import OpenContext, Reader
 from batchwire_server.ops import cropped_columns, ragged_columns
 from batchwire_server.order.v3.row_shares import RowShares
+from batchwire_server.order.v6.pools import BatchKeys
 from batchwire_server.selection import Selection
 from batchwire_server.storage import Access, Storage
 
@@ -65,6 +67,8 @@ def open_files(
     limits.enforce(stored.layout.rows, limits.DATASET_ROWS, "Rows in the dataset", "Use fewer shards.")
     limits.enforce(len(reader.columns), limits.COLUMNS, "Columns in the dataset", "Select fewer `columns`.")
     files = OpenFiles(inventory, selection, identity.files_fingerprint(inventory, stored))
+    if batching := batching_of(spec):
+        return replace(files, batch_keys=_batch_keys(batching, selection))
     if not (weighing := weighing_of(spec)):
         return files
     if spec.pack:
@@ -80,6 +84,23 @@ def open_files(
     return replace(files, row_shares=shares, weights_hash=weights_hash)
 
 
+def _batch_keys(batching: Batching, selection: Selection) -> BatchKeys:
+    from batchwire_server.selection.batch_keys import row_groups, row_lengths
+
+    context, pairing, lengths, groups = selection.context, selection.pairing, None, None
+    advice = "Read a part of the dataset at a time, with select or a filter."
+    limits.enforce(selection.reader.layout.rows, limits.BATCHED_ROWS, "Rows under Batching", advice)
+    if names := grouping_columns(batching):
+        grouping = selection.probe(names, "Batching")  # A mistake must not wait for the other scan.
+    if batching.length and batching.budget:
+        probe = selection.probe([batching.length], "Batching", ragged=True)
+        lengths = row_lengths(probe, batching.length, batching.budget, context, pairing)
+    if names:
+        groups = row_groups(grouping, names, context, pairing)
+    with context.progress.computing("measuring rows"):
+        return BatchKeys(batching, lengths, groups)
+
+
 def why_empty(spec: Dataset, files: OpenFiles | None) -> str:
     """For a dataset that has no rows. `files` is None for a Python source."""
     stored = files.selection.stored.layout.rows if files else None
@@ -88,6 +109,8 @@ def why_empty(spec: Dataset, files: OpenFiles | None) -> str:
         advice.append("the filter's values, their spelling and case")
     if choices_of(spec):
         advice.append("the split or selection")
+    if spec.context and spec.context.edges == "drop":
+        advice.append("that the Context's offsets fit within a run of one value of its `by`")
     if spec.pack:
         advice.append("that the pack's length is within the tokens that there are")
     if stored == 0 or not advice:

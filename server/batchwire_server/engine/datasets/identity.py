@@ -16,8 +16,10 @@ import numpy as np
 
 from batchwire import DataError, Dataset, ops
 from batchwire._shared.columns import Column, Kind
+from batchwire._shared.data.batching import grouping_columns
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
-from batchwire._shared.data.dataset import choices_of, rules_of
+from batchwire._shared.data.context import reach_of
+from batchwire._shared.data.dataset import batching_of, choices_of, rules_of
 from batchwire._shared.data.filters import Condition
 from batchwire._shared.data.shares import weight_units
 from batchwire._shared.position import short_hash
@@ -86,7 +88,9 @@ def fingerprint(
     parts: dict[str, object] = {
         "data": [d.files.fingerprint if d.files else _length_hash(d) for d in datasets],
         "contents": [dataset.contents for dataset in datasets],
-        "filter": [_spelt_selection(spec) for spec in specs],
+        "filter": [
+            _spelt_selection(spec) + _spelt_batching(d) for spec, d in zip(specs, datasets, strict=True)
+        ],
         "pack": list(map(_spelt_pack, datasets)),
         "weights": [units, rows] if weights else datasets[0].weights_hash,
     }
@@ -173,7 +177,15 @@ def rows_key(spec: Dataset, files: OpenFiles) -> bytes:
     vouched = inventory.checksum if inventory.scans or inventory.format.scans else ""
     facts = [shard.header.get("partition") for shard in files.reader.shards]
     respelt = [name for name in spec.columns or () if name not in {c.name for c in files.reader.columns}]
-    chosen = files.reader.columns, respelt, _spelt_selection(spec), spec.pack, spec.classes, rules_of(spec)
+    chosen = (
+        files.reader.columns,
+        respelt,
+        _spelt_selection(spec),
+        spec.pack,
+        spec.context,
+        spec.classes,
+        rules_of(spec),
+    )
     described = pins, paths, facts, vouched, files.fingerprint, chosen
     return hashlib.sha256(repr(described).encode()).digest()
 
@@ -210,7 +222,7 @@ def _spelt_type(column: Column) -> str:
 def _spelt_definition(spec: Dataset, columns: Sequence[Column]) -> list[Any]:
     spelt = [spec.columns, list(map(_spelt_op, spec.ops)), spec.on_error, columns_hash(columns)]
     pack = spec.pack
-    return [*spelt, repr((pack.pads, pack.positions, pack.segments))] if pack else spelt
+    return [*spelt, repr((pack.pads, pack.positions, pack.segments) if pack else spec.context)]
 
 
 def _spelt_clause(clause: Sequence[Condition]) -> list[list[str]]:
@@ -218,7 +230,20 @@ def _spelt_clause(clause: Sequence[Condition]) -> list[list[str]]:
 
 
 def _spelt_selection(spec: Dataset) -> list[Any]:
-    return [*sorted(map(_spelt_clause, spec.filter or ())), *map(_spelt_choice, choices_of(spec))]
+    """Of a context's offsets only the furthest count: like ops, the others do not change which row is
+    which."""
+    spelt = [*sorted(map(_spelt_clause, spec.filter or ())), *map(_spelt_choice, choices_of(spec))]
+    context = spec.context
+    return [*spelt, {"context": [*reach_of(context), context.by, context.edges]}] if context else spelt
+
+
+def _spelt_batching(dataset: OpenDataset) -> list[Any]:
+    if (batching := batching_of(dataset.spec)) is None:
+        return []
+    scanned = dataset.files.batch_keys.hash if dataset.files and dataset.files.batch_keys else ""
+    return [
+        {"batching": [batching.rows, batching.budget, batching.length, grouping_columns(batching), scanned]}
+    ]
 
 
 def _spelt_choice(choice: Choice) -> dict[str, Any]:

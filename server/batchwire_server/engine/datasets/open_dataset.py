@@ -34,6 +34,7 @@ from batchwire_server.formats.classes import FieldPath, Numbering
 from batchwire_server.formats.indexed import IndexedReader
 from batchwire_server.ops import Pipeline, redacting
 from batchwire_server.order.v3.row_shares import RowShares
+from batchwire_server.order.v6.pools import BatchKeys
 from batchwire_server.selection import Selection
 
 SAMPLE_ROWS = 1000
@@ -102,6 +103,7 @@ class OpenFiles:
     row_shares: RowShares | None = None
     weights_hash: str | None = None
     """Both are for a weighted shuffle."""
+    batch_keys: BatchKeys | None = None
 
     @property
     def reader(self) -> Reader:
@@ -109,11 +111,14 @@ class OpenFiles:
 
     @property
     def nbytes(self) -> int:
-        """A rough count of what it keeps: headers, weights, and the places of records and of documents."""
+        """A rough count of what it keeps: headers, what was scanned, and the places of records and of
+        documents."""
         stored = self.selection.stored
         indexed = isinstance(stored, IndexedReader) or (self.reader is not stored and not stored.layout.flat)
         weights = self.row_shares.nbytes if self.row_shares else 0
-        return KIB * len(stored.shards) + (16 * stored.layout.rows if indexed else 0) + weights
+        episodes = 0 if self.selection.episodes is None else 4 * self.selection.episodes.nbytes
+        scanned = weights + episodes + (self.batch_keys.nbytes if self.batch_keys else 0)
+        return KIB * len(stored.shards) + (16 * stored.layout.rows if indexed else 0) + scanned
 
 
 class OpenDataset:

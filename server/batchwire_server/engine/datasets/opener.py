@@ -39,6 +39,7 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset, OpenFiles
 from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.engine.sources.cached import LoadingResources, Verifier
 from batchwire_server.engine.sources.composing import source_for
+from batchwire_server.engine.sources.contexts import Contexts
 from batchwire_server.engine.sources.cropped import cropped
 from batchwire_server.engine.sources.memoized import Memoized
 from batchwire_server.engine.sources.shared import SharedReader
@@ -152,7 +153,11 @@ class SnapshotOpener:
         def open_columns(names: tuple[str, ...]) -> Source:
             return self._source(spec, open_files(spec, inventory, replace(context, columns=names)))
 
-        if pipeline.region and (regions := cropped(files.reader, pipeline.region, open_columns)):
+        if (
+            pipeline.region
+            and not spec.context
+            and (regions := cropped(files.reader, pipeline.region, open_columns))
+        ):
             source = regions
         elif pipeline.keeps:
             source = self._memoized(spec, files, source, pipeline, grant)
@@ -176,8 +181,13 @@ class SnapshotOpener:
         return Memoized(source, tables, pipeline.keeps.get(0), verifier)
 
     def _source(self, spec: Dataset, files: OpenFiles) -> Source:
-        return source_for(
-            files.reader, files.inventory.files(), identity.rows_key(spec, files), self._loading
+        pinned, key = files.inventory.files(), identity.rows_key(spec, files)
+        if not spec.context:
+            return source_for(files.reader, pinned, key, self._loading)
+        return Contexts(
+            spec.context,
+            files.selection,
+            lambda reader, wrap: source_for(reader, pinned, (key, reader.columns), self._loading, wrap),
         )
 
     def _bind(self, meant: Resolved, source: Source, progress: Progress) -> OpenDataset:

@@ -11,7 +11,7 @@ from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.json_text import JSON, json_holds
 from batchwire._shared.columns.to_arrow import arrow_field
 from batchwire._shared.data.accept import how_to_accept
-from batchwire._shared.data.dataset import order_name, rules_of, source_names, weights_of
+from batchwire._shared.data.dataset import batching_of, order_name, rules_of, source_names, weights_of
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.version import PROTOCOL, VERSION
@@ -35,6 +35,10 @@ from batchwire_server.engine.datasets.sortedness import sorted_runs
 from batchwire_server.formats import tokenized
 from batchwire_server.formats.row_groups.types import has_json, has_struct
 from batchwire_server.order import NEW_JOBS, ORDERS, Order, OrderInputs, SortedRuns, plain_order_name
+from batchwire_server.order.spans import stepping_of, steps_of
+from batchwire_server.order.v6.order import OrderV6
+from batchwire_server.order.v6.pools import BatchKeys
+from batchwire_server.order.v6.steps import BatchSteps
 from batchwire_server.python.iterable import IterableSource
 
 MOST_WARNINGS = 20  # of a mix's files, whose many sources may all be alike
@@ -100,6 +104,12 @@ class Snapshot:
         self.identity = identify(datasets, self.fingerprint, code, file_set, self.names)
         self._readers = [dataset.files.reader for dataset in datasets if dataset.files]
         self.shards = sum(len(reader.shards) for reader in self._readers)
+        batching = batching_of(datasets[0].spec)
+        self._batch_keys = [
+            (dataset.files and dataset.files.batch_keys) or BatchKeys(batching)
+            for dataset in datasets
+            if batching
+        ]
         self._sampled: list[SortedRuns | None] = []
         """Empty until a shuffle has asked whether the rows are sorted."""
 
@@ -134,25 +144,22 @@ class Snapshot:
             self._sampled = [sorted_runs(files, progress) if files else None]
         return self._sampled[0]
 
-    def _order_version(self, shuffle: pb.Shuffle | None, progress: Progress) -> int:
-        """The one that a new job gets."""
-        data = self.mix or self.datasets[0].spec
-        name = order_name(data)
-        if name == "plain" and shuffle is not None and rules_of(data) > Rules.V1:
-            name = plain_order_name(self.layouts[0], shuffle, lambda: self._sorted_runs(progress))
-        return NEW_JOBS[name]
-
-    def order(self, version: int) -> Order:
+    def order(self, version: int, progress: Progress) -> Order:
         if version in (NEW_JOBS["sorted"], NEW_JOBS["large"]) and self.mix:
             raise InvalidRequest(f"Order {version} is not for a mix.")
-        block_keys = list(map(block_key, self.names, self.datasets))
-        runs = self._sorted_runs(Progress()) if version == NEW_JOBS["sorted"] else None
-        inputs = OrderInputs(self.names, block_keys, self.datasets[0].row_shares, runs)
+        runs = self._sorted_runs(progress) if version == NEW_JOBS["sorted"] else None
+        block_keys, shares = list(map(block_key, self.names, self.datasets)), self.datasets[0].row_shares
+        inputs = OrderInputs(self.names, block_keys, shares, runs, self._batch_keys, progress)
         return ORDERS[version](self.layouts, self.weights, self.rows, inputs)
 
     def answer(self, request: pb.OpenRequest, progress: Progress) -> pb.Plan:
+        if request.HasField("span"):
+            stepping, order = stepping_of(request.start), self.order(NEW_JOBS["batched"], progress)
+            steps = steps_of(request.span, order, stepping, request.start.seed)
+            ending = steps.ending if isinstance(steps, BatchSteps) else None
+            return pb.Plan(release=VERSION, protocol=PROTOCOL, ending=ending)
         if not request.HasField("locate"):
-            return self.plan(request.shuffle if request.HasField("shuffle") else None, progress)
+            return self._planned(request.shuffle if request.HasField("shuffle") else None, progress)
         source, row = request.locate.source, request.locate.row
         if source >= len(self.datasets) or row >= self.layouts[source].rows:
             rows = self.layouts[source].rows if source < len(self.datasets) else 0
@@ -163,12 +170,38 @@ class Snapshot:
             plan.origins.add(shard=os.fsencode(shard), row=stored_row, start=start, stop=stop)
         return plan
 
-    def plan(self, shuffle: pb.Shuffle | None = None, progress: Progress | None = None) -> pb.Plan:
+    def _planned(self, shuffle: pb.Shuffle | None, progress: Progress) -> pb.Plan:
+        """The plan, with all that depends on the order."""
+        plan, data = self.plan(), self.mix or self.datasets[0].spec
+        name, sorting = order_name(data), "plain"
+        if (
+            shuffle is not None
+            and name in ("plain", "batched")
+            and not self.mix
+            and rules_of(data) > Rules.V1
+        ):
+            sorting = plain_order_name(self.layouts[0], shuffle, lambda: self._sorted_runs(progress))
+        plan.order_version = NEW_JOBS[sorting if name == "plain" else name]
+        order = self.order(plan.order_version, progress)
+        if shuffle is not None:
+            if sorting == "sorted":
+                order.inputs = replace(order.inputs, sorted_runs=self._sorted_runs(progress))
+            shuffle, warnings = order.resolve(shuffle)
+            plan.shuffle.CopyFrom(shuffle)
+            plan.warnings.extend(warnings)
+            for source, grain in zip(plan.sources, order.source_grains(shuffle), strict=True):
+                source.grain.CopyFrom(grain)
+        if isinstance(order, OrderV6):
+            plan.batches, counts = order.batches(shuffle)
+            for source, count in zip(plan.sources, counts, strict=False):
+                source.batches = count
+        return plan
+
+    def plan(self) -> pb.Plan:
         kind = pb.PLAN_KIND_FILES if self._readers else pb.PLAN_KIND_INDEXABLE
         plan = pb.Plan(
             kind=pb.PLAN_KIND_MIX if self.mix else kind,
             rows=self.rows,
-            order_version=self._order_version(shuffle, progress or Progress()),
             order_versions=ORDERS,
             shards=self.shards,
             classes=self.classes,
@@ -187,13 +220,6 @@ class Snapshot:
             plan.sources.add(
                 rows=layout.rows, fingerprint=source_fingerprint(dataset), contents=dataset.contents
             )
-        if shuffle is not None:
-            order = self.order(plan.order_version)
-            for source, grain in zip(plan.sources, order.source_grains(shuffle), strict=True):
-                source.grain.CopyFrom(grain)
-            resolved, warnings = order.resolve(shuffle)
-            plan.shuffle.CopyFrom(resolved)
-            plan.warnings.extend(warnings)
         plan.unfinished.extend(map(_unfinished, self.datasets if self.unfinished else ()))
         return describe_columns(plan, self.columns)
 

@@ -5,6 +5,7 @@
 | `cached` | Gives rows from decoded blocks, which it loads ahead and keeps within the memory budget |
 | `mapped` | Copies rows from memory maps of their files |
 | `concat` | Lays a mix's readers end to end, so that a chunk takes from all of them at once |
+| `contexts` | Gives each row with its neighbours, from a source for each set of offsets |
 | `cropped` | Reads only the region of each row that a Crop keeps |
 | `memoized` | Adds what ops made of the rows in earlier epochs, and skips reading where that is enough |
 | `shared` | Lets readers that select from the same files share one decoding of them |

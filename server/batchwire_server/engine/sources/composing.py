@@ -13,13 +13,19 @@ WRAPPERS: list[Callable[[Source], Source]] = []
 """Further wrappers for every reader, from the inside out. One that has nothing to add returns its source."""
 
 
-def source_for(reader: Source, files: Sequence[File], key: Hashable, loading: LoadingResources) -> Source:
+def source_for(
+    reader: Source,
+    files: Sequence[File],
+    key: Hashable,
+    loading: LoadingResources,
+    below_cache: Callable[[Source], Source] = lambda reader: reader,
+) -> Source:
     """Readers with equal `key`s have the same rows, and share cached blocks."""
     layout = reader.layout
     source = None if layout.remote else _mapped(reader, loading)
     if not source and not layout.remote and layout.random_access and layout.row_bytes >= LARGE_ROW_BYTES:
         source = reader  # Each row is read into its place. The page cache is all the cache that it needs.
-    source = source or Cached(reader, files, key, loading)
+    source = source or Cached(below_cache(reader), files, key, loading)
     for wrap in WRAPPERS:
         source = wrap(source)
     return source

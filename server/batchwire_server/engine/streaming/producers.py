@@ -23,11 +23,11 @@ from batchwire_server.engine.datasets.snapshot import IterableSnapshot, Snapshot
 from batchwire_server.engine.sources.in_memory import InMemory
 from batchwire_server.engine.streaming.body import Places, body_bytes
 from batchwire_server.engine.streaming.chunk_build import COPIES, RowTask
-from batchwire_server.engine.streaming.spans import batching_of, order_of, steps_of
 from batchwire_server.engine.streaming.stream import Cost, Stream
 from batchwire_server.engine.streaming.window_keeper import WindowKeeper
 from batchwire_server.ops import redacting
 from batchwire_server.order import Draw, DrawnRows, MixedRows, SpanSteps, Window
+from batchwire_server.order.spans import order_of, stepping_of, steps_of
 
 SLACK = 1.5
 """How far a chunk may overshoot its aim before it is cut. Cutting means drawing its rows again."""
@@ -35,7 +35,7 @@ SLACK = 1.5
 
 def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
     """Runs on the stream's own thread, until the stream ends."""
-    batching_of(start)  # so that a malformed request opens nothing
+    stepping_of(start)  # so that a malformed request opens nothing
     snapshot = stream.engine.snapshots.open(start.data, grant, stream.progress, start.digest, start.file_keys)
     if isinstance(snapshot, IterableSnapshot):
         IterableProducer(stream, start, snapshot).run()
@@ -52,14 +52,14 @@ class Producer:
     """Runs on a stream's own thread. For each credit it chooses the next steps, and submits a chunk."""
 
     def __init__(self, stream: Stream, start: pb.Start) -> None:
-        self._stream, self._seed, self._batching = stream, start.seed, batching_of(start)
+        self._stream, self._seed, self._stepping = stream, start.seed, stepping_of(start)
         self._keys = order_of(start).keys
 
     def _context(self, epoch: int, source: int | np.ndarray, occurrences: np.ndarray) -> RowContext:
         keys = self._keys(self._seed, epoch, source, occurrences)
-        stream, batching = self._stream, self._batching
+        stream, stepping = self._stream, self._stepping
         return RowContext(
-            keys, stream.progress, epoch, batching.rank, batching.world_size, stream.engine.cache.op_scratch
+            keys, stream.progress, epoch, stepping.rank, stepping.world_size, stream.engine.cache.op_scratch
         )
 
     def _step_cost(self, taken_bytes: int) -> Cost:
@@ -80,7 +80,7 @@ class RowProducer(Producer):
     def __init__(self, stream: Stream, start: pb.Start, snapshot: Snapshot) -> None:
         super().__init__(stream, start)
         self._snapshot, self._groups = snapshot, ColumnGroups(snapshot.columns)
-        self._order = snapshot.order(start.order_version)
+        self._order = snapshot.order(start.order_version, stream.progress)
         self._datasets, self._group_of, self._firsts = snapshot.groups
         self._keepers = [
             WindowKeeper(self._datasets[group].source, first, stream)
@@ -103,7 +103,7 @@ class RowProducer(Producer):
                 prepared = self._next.result() if self._next else None
                 self._next = None
                 steps = (
-                    prepared.steps if prepared else steps_of(span, self._order, self._batching, self._seed)
+                    prepared.steps if prepared else steps_of(span, self._order, self._stepping, self._seed)
                 )
                 self._stream.engine.budget.reserve(self, self._order.table_bytes)
                 self._serve(span, steps)
@@ -116,7 +116,7 @@ class RowProducer(Producer):
             keeper.release()
 
     def _serve(self, span: pb.Span, steps: SpanSteps) -> None:
-        stream, step_rows = self._stream, self._batching.step_rows
+        stream, step_rows = self._stream, self._order.step_rows(self._stepping)
         at, step_bytes = 0, body_bytes(self._groups, step_rows)
         retry: Cost | None = None  # set where the steps last drawn were too large, or must wait for room
         while at < steps.count:
@@ -205,7 +205,7 @@ class RowProducer(Producer):
             return self._step_cost(total)
         if total <= most_bytes:
             return Cost(steps, total)
-        by_place, each = np.empty(sum(draw.batch_rows), np.int64), self._batching.batches_per_step
+        by_place, each = np.empty(sum(draw.batch_rows), np.int64), self._stepping.batches_per_step
         for size, task in zip(sizes, tasks, strict=True):
             by_place[task.places] = size
         step_ends = by_place.cumsum()[np.cumsum(draw.batch_rows)[each - 1 :: each] - 1]
@@ -227,7 +227,7 @@ class RowProducer(Producer):
             return
 
         def prepare() -> Prepared:
-            steps = steps_of(span, self._order, self._batching, self._seed)
+            steps = steps_of(span, self._order, self._stepping, self._seed)
             return Prepared(steps, _only(steps.draw(0, 1)).windows)
 
         self._next = self._stream.engine.gathering_pool.call(self._stream, prepare)
@@ -252,8 +252,8 @@ class IterableProducer(Producer):
             span = self._stream.next_span()
             if span.step or span.WhichOneof("rows"):
                 raise InvalidRequest("An iterable source can only be read from its start, in its own order.")
-            context = self._context(span.epoch, np.array([self._batching.rank, 0]), np.array([-1, -1]))
-            with contextlib.closing(self._snapshot.source.epoch(context, self._batching.step_rows)) as epoch:
+            context = self._context(span.epoch, np.array([self._stepping.rank, 0]), np.array([-1, -1]))
+            with contextlib.closing(self._snapshot.source.epoch(context, self._stepping.step_rows)) as epoch:
                 step = 0
                 while True:
                     cost = self._step_cost(self._stream.segments.recent_bytes)
@@ -268,23 +268,23 @@ class IterableProducer(Producer):
             self._stream.submit_empty(pb.Chunk(epoch=span.epoch, step=step, last=True))
 
     def _submit(self, chunk: pb.Chunk, columns: tuple[Column, ...], rows: Rows, cost: Cost) -> bool:
-        batching, progress = self._batching, self._stream.progress
-        first, count = chunk.step * batching.step_rows, len(rows[columns[0].name])
+        stepping, progress = self._stepping, self._stream.progress
+        first, count = chunk.step * stepping.step_rows, len(rows[columns[0].name])
         step_source = InMemory(
             columns, rows, np.arange(count), lambda row: f"row {first + row} of the iterable"
         )
-        if count < batching.step_rows and batching.drop_last:
+        if count < stepping.step_rows and stepping.drop_last:
             return False
         if self._dataset is None:
             self._dataset = self._snapshot.bind(step_source, progress)
             if self._dataset.fill:
                 self._dataset.filler(progress)
         dataset = self._dataset.over(step_source)
-        numbers = np.minimum(np.arange(batching.step_rows if batching.pad_last else count), count - 1)
+        numbers = np.minimum(np.arange(stepping.step_rows if stepping.pad_last else count), count - 1)
         index = first + numbers
-        context = self._context(chunk.epoch, batching.rank, index)
+        context = self._context(chunk.epoch, stepping.rank, index)
         index[count:] = -1
-        chunk.batch_rows.extend(batching.split(len(numbers)))
+        chunk.batch_rows.extend(stepping.split(len(numbers)))
         chunk.positions.append(0)  # An iterable has no position to go on from.
         chunk.plan.CopyFrom(self._snapshot.plan(dataset))
         task = RowTask(dataset, numbers, context, slice(0, len(numbers)))

@@ -31,7 +31,8 @@ PATIENT_WAITS, GROWTH_BYTES, SOON_S = 16, 4 * limits.MIB, 0.004
 """After so many waits, each further one enlarges a client's chunks. Coming back soon counts as a little
 of a wait: that client is keeping up, and would be stalled by the page faults of sudden growth."""
 SENT_PER_GROWTH = 256
-"""Fresh pages cost many times as much as filling them, so only a stream that has sent much gains by growing."""
+"""Fresh pages cost many times as much as filling them, so only a stream that has sent much gains by
+growing."""
 
 
 @dataclass(frozen=True)

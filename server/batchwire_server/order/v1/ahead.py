@@ -2,7 +2,7 @@
 
 import time
 
-from batchwire_server.order import Batching, Draw, MixedRows, SpanSteps
+from batchwire_server.order import Draw, MixedRows, SpanSteps, Stepping
 
 DATASET_ROWS, LEAST_ROWS, MOST_ROWS = 1024, 1 << 14, 1 << 18
 ROW_BYTES = 80  # of the rows drawn, and of those being drawn
@@ -27,13 +27,13 @@ class Pace:
 class StepsAhead:
     """The same steps as `steps`, cut from a longer draw that it keeps."""
 
-    def __init__(self, steps: SpanSteps, batching: Batching, pace: Pace) -> None:
-        self.count, self._steps, self._batching, self._pace = steps.count, steps, batching, pace
+    def __init__(self, steps: SpanSteps, stepping: Stepping, pace: Pace) -> None:
+        self.count, self._steps, self._stepping, self._pace = steps.count, steps, stepping, pace
         self._first = self._stop = 0
         self._drawn = Draw([], [], [])
 
     def draw(self, first: int, count: int) -> Draw:
-        step_rows, each = self._batching.step_rows, self._batching.batches_per_step
+        step_rows, each = self._stepping.step_rows, self._stepping.batches_per_step
         if first < self._first or first + count > self._stop:
             # A multiple of `count`, since the next draws will most likely be of that size too.
             wanted = count * max(1, self._pace.rows // (count * step_rows))

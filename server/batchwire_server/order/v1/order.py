@@ -9,7 +9,7 @@ from batchwire._shared.data.shares import Shares, whole_weights
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import derive, scramble
-from batchwire_server.order import Batching, Order, SpanSteps
+from batchwire_server.order import Order, SpanSteps, Stepping
 from batchwire_server.order.v1.ahead import Pace, StepsAhead
 from batchwire_server.order.v1.block_sequence import ShuffleBlocks, permuted
 from batchwire_server.order.v1.epoch import EpochOrder, EqualWindows, table_rows
@@ -38,24 +38,24 @@ class OrderV1(Order):
         warnings = [*map(weakness, self.layouts, grains), crowding(self.layouts, grains)]
         return resolved, list(dict.fromkeys(filter(None, warnings)))
 
-    def walk(self, span: pb.Span, batching: Batching, seed: int) -> SpanSteps:
+    def walk(self, span: pb.Span, stepping: Stepping, seed: int) -> SpanSteps:
         walk = span.walk
         grains = self._grains(walk.shuffle) if walk.HasField("shuffle") else [None] * len(self.layouts)
         self.table_bytes = TABLE_ROW_BYTES * sum(
-            table_rows(layout, grain, lanes=walk.lanes, world_size=batching.world_size)
+            table_rows(layout, grain, lanes=walk.lanes, world_size=stepping.world_size)
             for layout, grain in zip(self.layouts, grains, strict=True)
             if grain
         )
         if self.weights:
             first_draw = walk.first_draw if walk.HasField("first_draw") else span.epoch * self.rows
-            end = self._end_of_mix(walk, batching)
+            end = self._end_of_mix(walk, stepping)
             limits.enforce(first_draw + end, MAX_DRAWS, "Rows drawn from a mix", "Lower the epoch.")
             if self._passes is None or self._passes[0] != (walk.lanes, grains):
                 self._passes = (walk.lanes, grains), Passes(self.layouts, grains, seed=seed, lanes=walk.lanes)
             mix = MixOrder(self._shares, self._passes[1], first_draw=first_draw)
             self.table_bytes += self._pace.most_bytes
-            steps = WalkSteps(mix, batching, rows=end, position=walk.position)
-            return StepsAhead(steps, batching, self._pace)
+            steps = WalkSteps(mix, stepping, rows=end, position=walk.position)
+            return StepsAhead(steps, stepping, self._pace)
         tail = self.rows - walk.lanes * walk.lane_rows
         limits.enforce(tail, limits.STEP_ROWS + limits.LANES, "Rows outside the lanes", "Raise lane_rows.")
         key = derive(seed, span.epoch)
@@ -68,13 +68,13 @@ class OrderV1(Order):
             shuffle_blocks=self._shuffle_blocks,
             cut_lane=self._cut_lane,
         )
-        return WalkSteps(epoch, batching, rows=self.rows, position=walk.position)
+        return WalkSteps(epoch, stepping, rows=self.rows, position=walk.position)
 
-    def picks(self, span: pb.Span, batching: Batching) -> SpanSteps:
+    def picks(self, span: pb.Span, stepping: Stepping) -> SpanSteps:
         return PickedSteps(
             np.array(span.picks.rows, np.int64),
             list(span.picks.batch_rows),
-            batching,
+            stepping,
             span.step,
             span.picks.position,
             span.picks.as_walked,
@@ -88,8 +88,8 @@ class OrderV1(Order):
         by_source = scramble(scramble(derive(seed, epoch), np.arange(source.max() + 1) + 1), 1)
         return scramble(by_source.take(source), occurrences)
 
-    def _end_of_mix(self, walk: pb.Walk, batching: Batching) -> int:
-        return batching.end_of_mix(self.rows, walk.position) if walk.HasField("first_draw") else self.rows
+    def _end_of_mix(self, walk: pb.Walk, stepping: Stepping) -> int:
+        return stepping.end_of_mix(self.rows, walk.position) if walk.HasField("first_draw") else self.rows
 
     @cached_property
     def _shares(self) -> Shares:

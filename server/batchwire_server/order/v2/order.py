@@ -13,7 +13,7 @@ from batchwire_server.base import limits
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.sizes import format_size
-from batchwire_server.order import Batching, OrderInputs, SpanSteps
+from batchwire_server.order import OrderInputs, SpanSteps, Stepping
 from batchwire_server.order.v1.ahead import StepsAhead
 from batchwire_server.order.v1.epoch import deal_by_lane
 from batchwire_server.order.v1.grain import (
@@ -61,7 +61,7 @@ class OrderV2(OrderV1):
             for layout, block, unit in sources
         ]
 
-    def walk(self, span: pb.Span, batching: Batching, seed: int) -> SpanSteps:
+    def walk(self, span: pb.Span, stepping: Stepping, seed: int) -> SpanSteps:
         walk, remix, names = span.walk, span.walk.remix, self.inputs.names
         self._check(span)
         key = walk.lanes, walk.HasField("shuffle"), remix.SerializeToString()
@@ -81,11 +81,11 @@ class OrderV2(OrderV1):
             min(source.grain.window_rows, layout.rows)
             for source, layout in zip(remix.sources, self.layouts, strict=True)
         )
-        tables = sum(rows for rows in held if rows <= 1 << TABLE_BITS) * -(-walk.lanes // batching.world_size)
+        tables = sum(rows for rows in held if rows <= 1 << TABLE_BITS) * -(-walk.lanes // stepping.world_size)
         self.table_bytes = TABLE_ROW_BYTES * tables + self._pace.most_bytes
         dealer = _NamedMix(rounds, by_name, self._passes[1], walk, epoch=epoch, offset=offset)
-        steps = WalkSteps(dealer, batching, rows=self._end_of_mix(walk, batching), position=walk.position)
-        return StepsAhead(steps, batching, self._pace)
+        steps = WalkSteps(dealer, stepping, rows=self._end_of_mix(walk, stepping), position=walk.position)
+        return StepsAhead(steps, stepping, self._pace)
 
     def _check(self, span: pb.Span) -> None:
         walk, remix = span.walk, span.walk.remix

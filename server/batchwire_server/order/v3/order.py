@@ -10,7 +10,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.base.hashing import derive
 from batchwire_server.base.layout import Blocks
-from batchwire_server.order import Batching, DrawnRows, SpanSteps, Window
+from batchwire_server.order import DrawnRows, SpanSteps, Stepping, Window
 from batchwire_server.order.v1.epoch import EpochOrder, table_rows
 from batchwire_server.order.v1.order import TABLE_ROW_BYTES, OrderV1
 from batchwire_server.order.v1.steps import WalkSteps
@@ -34,7 +34,7 @@ class OrderV3(OrderV1):
                 )
         return resolved, warnings
 
-    def walk(self, span: pb.Span, batching: Batching, seed: int) -> SpanSteps:
+    def walk(self, span: pb.Span, stepping: Stepping, seed: int) -> SpanSteps:
         walk, [layout] = span.walk, self.layouts[:1]
         if self.inputs.row_shares is None or not walk.HasField("shuffle"):
             raise InvalidRequest("Order 3 needs a dataset with weights, and a shuffle.")
@@ -44,12 +44,12 @@ class OrderV3(OrderV1):
         starts = layout.section_starts
         repeats = replace(layout, section_rows=np.diff(np.where(starts > 0, ends[starts - 1], 0)))
         [grain] = self._grains(walk.shuffle)
-        tables = table_rows(layout, grain, lanes=walk.lanes, world_size=batching.world_size)
+        tables = table_rows(layout, grain, lanes=walk.lanes, world_size=stepping.world_size)
         self.table_bytes = TABLE_ROW_BYTES * tables + _ROW_BYTES * layout.rows
         epoch = EpochOrder(
             repeats, grain, key=derive(seed, span.epoch), lanes=walk.lanes, lane_rows=walk.lane_rows
         )
-        return WalkSteps(_Repeats(epoch, ends), batching, rows=self.rows, position=walk.position)
+        return WalkSteps(_Repeats(epoch, ends), stepping, rows=self.rows, position=walk.position)
 
 
 class _Repeats:
@@ -81,9 +81,6 @@ class _RepeatWindow(Window):
     def ranges(self) -> tuple[np.ndarray, np.ndarray]:
         starts, stops = self._inner.ranges()
         return self._repeats.rows_of(starts), self._repeats.rows_of(stops - 1) + 1
-
-    def rows(self, slots: np.ndarray) -> np.ndarray:
-        return self._repeats.rows_of(self._inner.rows(slots))
 
     def prepare(self) -> None:
         self._inner.prepare()

@@ -4,7 +4,7 @@ import functools
 
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base.limits import MIB
-from batchwire_server.order import Batching, SortedRuns, SpanSteps
+from batchwire_server.order import SortedRuns, SpanSteps, Stepping
 from batchwire_server.order.v1.grain import run_rows
 from batchwire_server.order.v1.order import OrderV1
 from batchwire_server.order.v4.spreading import SpreadBlocks
@@ -34,12 +34,12 @@ class OrderV4(OrderV1):
         )
         return super().resolve(sizes)
 
-    def walk(self, span: pb.Span, batching: Batching, seed: int) -> SpanSteps:
+    def walk(self, span: pb.Span, stepping: Stepping, seed: int) -> SpanSteps:
         [layout], runs = self.layouts, self.inputs.sorted_runs
         cut = runs and span.walk.shuffle.block_rows < layout.section_rows.max()
         visits = self._visits(runs) if runs and cut else 0
         self._shuffle_blocks = functools.partial(SpreadBlocks, layout, lanes=span.walk.lanes, visits=visits)
-        return super().walk(span, batching, seed)
+        return super().walk(span, stepping, seed)
 
     def _visits(self, runs: SortedRuns) -> int:
         """How often a section must be decoded for each class to come up `MOST_VISITS` times. 0: it need not

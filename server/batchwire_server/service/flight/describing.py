@@ -11,8 +11,7 @@ import pyarrow as pa
 from batchwire import Error
 from batchwire._shared.data_messages import data_to_message
 from batchwire._shared.errors import InvalidRequest, checking_request
-from batchwire._shared.spec import ReadSpec
-from batchwire._shared.wire import columns_of, open_request
+from batchwire._shared.wire import columns_of, ends_unevenly, open_request, start_message
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire.v1 import flight_pb2 as flight
 from batchwire_server.base import limits
@@ -36,20 +35,27 @@ Such batches are large enough to be quick, and usually fit gRPC's default limit 
 async def open_ticket(calls: Calls, ticket: Ticket, caller: Caller) -> tuple[pb.Data, pb.Plan]:
     with checking_request():  # JSON can spell half a character, and protobuf cannot
         data = data_to_message(ticket.spec.data, str)
-    async for response in calls.open(open_request(ticket.spec, data), caller, ticket.digest):
-        plan = response.plan  # the last one has it
+
+    async def ask(request: pb.OpenRequest, digest: str | None) -> pb.Plan:
+        return [response async for response in calls.open(request, caller, digest)][-1].plan
+
+    plan, spec = await ask(open_request(ticket.spec, data), ticket.digest), ticket.spec
+    if ends_unevenly(spec, ticket.epoch_size(plan), spec.world_size or 1):
+        start = start_message(spec, data, "", plan.order_version, ranks=(0, spec.world_size or 1))
+        answer = await ask(pb.OpenRequest(data=data, start=start, span=ticket.span(plan, 0)), plan.digest)
+        plan.ending.CopyFrom(answer.ending)
     if plan.kind == pb.PLAN_KIND_ITERABLE:
         with checking_request():
             ticket.spec.check_suits_iterable()
     return data, plan
 
 
-def metadata_of(spec: ReadSpec, plan: pb.Plan) -> dict[str, str]:
+def metadata_of(ticket: Ticket, plan: pb.Plan) -> dict[str, str]:
     """The metadata of a Flight schema: the epoch's rows and steps, and the digest."""
     if plan.kind == pb.PLAN_KIND_ITERABLE:
         return {}
-    rows = spec.epoch_rows(plan.rows, spec.world_size or 1)
-    steps = spec.batching().steps(rows)
+    size = ticket.epoch_size(plan)
+    rows, steps = plan.rows if ticket.spec.batching else size, ticket.stepping(plan).steps(size)
     return {"batchwire.rows": str(rows), "batchwire.steps": str(steps), "batchwire.digest": plan.digest}
 
 
@@ -66,8 +72,9 @@ class _Flight:
     def schema(self) -> pa.Schema | None:
         if self.plan.kind == pb.PLAN_KIND_ITERABLE:
             return None
-        spec = self.ticket.spec
-        return encoding.FlightEncoder(spec, self.plan, metadata_of(spec, self.plan)).arrow_schema
+        return encoding.FlightEncoder(
+            self.ticket, self.plan, metadata_of(self.ticket, self.plan)
+        ).arrow_schema
 
     def info(self, descriptor: flight.FlightDescriptor) -> bytes:
         spec, keys = self.ticket.spec, self.keys | {"digest": self.plan.digest}
@@ -85,9 +92,14 @@ class _Flight:
         """The rows that all the ranks get in the epoch, not counting fillers."""
         if self.plan.kind == pb.PLAN_KIND_ITERABLE:
             return -1
-        batching = self.ticket.spec.batching()
-        rows = self.ticket.spec.epoch_rows(self.plan.rows, batching.world_size)
-        return batching.rows_in(batching.steps(rows), rows)
+        spec, stepping, size = (
+            self.ticket.spec,
+            self.ticket.stepping(self.plan),
+            self.ticket.epoch_size(self.plan),
+        )
+        if spec.batching:
+            return -1 if spec.endless or spec.drop_last else self.plan.rows
+        return stepping.rows_in(stepping.steps(size), size)
 
 
 async def list_flights(calls: Calls, request: bytes, context: RpcContext, caller: Caller) -> None:

@@ -4,19 +4,15 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import grpc
 
-from batchwire._shared.checks import MAX_INTEGER
 from batchwire._shared.errors import InvalidRequest
-from batchwire._shared.position import Lanes, Position
-from batchwire._shared.wire import first_remix, grain_of, start_message, walk_span
+from batchwire._shared.wire import start_message
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire.v1 import flight_pb2 as flight
-from batchwire_server.base import limits
 from batchwire_server.service.auth.callers import Authenticator, Caller
 from batchwire_server.service.flight.bad_rows import BadRowCounters, count_chunk
 from batchwire_server.service.flight.describing import (
@@ -64,10 +60,10 @@ class FlightService:
 
     async def _messages(self, ticket: Ticket, caller: Caller) -> AsyncGenerator[bytes, None]:
         data, plan = await open_ticket(self._calls, ticket, caller)
-        spec, span, metadata = ticket.spec, _span(ticket, plan), metadata_of(ticket.spec, plan)
+        spec, span, metadata = ticket.spec, _span(ticket, plan), metadata_of(ticket, plan)
         encoder = None
         if plan.kind != pb.PLAN_KIND_ITERABLE:  # whose columns come with its first chunk
-            encoder = FlightEncoder(spec, plan, metadata)
+            encoder = FlightEncoder(ticket, plan, metadata)
         if span is None:
             assert encoder
             yield encoder.schema()
@@ -87,7 +83,7 @@ class FlightService:
                 chunk, segment = item.chunk, item.segment
                 activity.sending(chunk)
                 if encoder is None:
-                    encoder = FlightEncoder(spec, chunk.plan if segment else plan, metadata)
+                    encoder = FlightEncoder(ticket, chunk.plan if segment else plan, metadata)
                     yield encoder.schema()
                 if segment:
                     if counter:
@@ -109,20 +105,11 @@ class FlightService:
 
 def _span(ticket: Ticket, plan: pb.Plan) -> pb.Span | None:
     """What to serve, which is None if no step is left."""
-    spec, ranks = ticket.spec, ticket.spec.world_size or 1
     if plan.kind == pb.PLAN_KIND_ITERABLE:
         if ticket.step:
             raise InvalidRequest("An iterable source can only be read from its start. Leave `step` out.")
         return pb.Span(epoch=ticket.epoch)
-    rows = spec.epoch_rows(plan.rows, ranks)
-    steps = spec.batching().steps(rows)
+    steps = ticket.stepping(plan).steps(ticket.epoch_size(plan))
     if ticket.step > steps:
         raise InvalidRequest(f"The ticket's step is {ticket.step:,}, but the epoch has only {steps:,}.")
-    if ticket.step == steps:
-        return None
-    lanes = Lanes.cut(plan.rows, count=spec.lanes or ranks, global_batch=spec.step_rows * ranks)
-    first_draw = ticket.epoch * rows if spec.endless else None
-    limits.enforce(first_draw or 0, MAX_INTEGER, "Rows drawn from a mix", "Lower the epoch.")
-    consumed, remix = spec.batching().rows_in(ticket.step, rows), first_remix(spec.data, plan)
-    fixed = Position(ticket.epoch, lanes=lanes, grain=grain_of(plan), remix=remix, first_draw=first_draw)
-    return walk_span(replace(fixed, consumed=consumed, step=ticket.step))
+    return ticket.span(plan, ticket.step) if ticket.step < steps else None

@@ -9,11 +9,11 @@ import pyarrow as pa
 from batchwire._shared.columns.chunks import ColumnGroups, added_columns, added_values
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire._shared.frames import field_header
-from batchwire._shared.spec import ReadSpec
 from batchwire._shared.wire import columns_of
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire.v1 import flight_pb2 as flight
 from batchwire_server.base import limits
+from batchwire_server.service.flight.tickets import Ticket
 
 MESSAGE_BYTES = 2 * limits.GIB - limits.MIB  # protobuf's own bound, less room for the header
 
@@ -21,8 +21,8 @@ MESSAGE_BYTES = 2 * limits.GIB - limits.MIB  # protobuf's own bound, less room f
 class FlightEncoder:
     """One for each call. It reads chunks as a loader does, and so gives the same batches."""
 
-    def __init__(self, spec: ReadSpec, plan: pb.Plan, metadata: dict[str, str]) -> None:
-        starved = spec.batching().needs_filler(spec.epoch_rows(plan.rows, spec.world_size or 1))
+    def __init__(self, ticket: Ticket, plan: pb.Plan, metadata: dict[str, str]) -> None:
+        spec, starved = ticket.spec, ticket.stepping(plan).needs_filler(ticket.epoch_size(plan))
         marks = spec.pad_last or plan.fill_on_error or (starved and plan.kind != pb.PLAN_KIND_ITERABLE)
         self._groups, self._added = (
             ColumnGroups(columns_of(plan)),

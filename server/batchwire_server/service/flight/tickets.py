@@ -1,20 +1,23 @@
 """A Flight ticket: JSON that says what a `Loader`'s arguments would. The loader's own code checks it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from batchwire import Dataset, Mix, Shuffle
+from batchwire import Batching, Dataset, Mix, Shuffle
 from batchwire._shared import checks as check
 from batchwire._shared.errors import checking_request
-from batchwire._shared.spec import ReadSpec, as_shuffle
+from batchwire._shared.position import Lanes, Position
+from batchwire._shared.spec import ReadSpec, as_shuffle, sizing
+from batchwire._shared.stepping import Stepping
+from batchwire._shared.wire import epoch_size, first_remix, grain_of, walk_span
+from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
 from batchwire_server.config import datasets
 from batchwire_server.config.tables import ConfigTable, at, decode
 
 _DATASET_KEYS = ("dataset", "source", *datasets.OPTIONS)
 _DEFAULTS: dict[str, Any] = {
-    "batch_size": 1,
     "seed": 0,
     "drop_last": False,
     "pad_last": False,
@@ -23,7 +26,7 @@ _DEFAULTS: dict[str, Any] = {
     "lanes": None,
     "meta_columns": False,
 }
-_KEYS = (*_DATASET_KEYS, "mix", "mix_rows", *_DEFAULTS, "shuffle", "epoch", "step", "digest")
+_KEYS = (*_DATASET_KEYS, "mix", "mix_rows", "batch_size", *_DEFAULTS, "shuffle", "epoch", "step", "digest")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,32 @@ class Ticket:
     step: int
     digest: str | None
 
+    def epoch_size(self, plan: pb.Plan) -> int:
+        """What its positions count up to."""
+        return self.spec.epoch_rows(epoch_size(plan), self.spec.world_size or 1)
+
+    def stepping(self, plan: pb.Plan) -> Stepping:
+        return replace(self.spec.stepping(), ending=plan.ending if plan.HasField("ending") else None)
+
+    def span(self, plan: pb.Plan, step: int) -> pb.Span:
+        """The rest of its epoch, from this step."""
+        spec, ranks, size = self.spec, self.spec.world_size or 1, self.epoch_size(plan)
+        lanes = Lanes.cut(epoch_size(plan), count=spec.lanes or ranks, global_batch=spec.step_rows * ranks)
+        first_draw = self.epoch * size if spec.endless else None
+        limits.enforce(first_draw or 0, check.MAX_INTEGER, "Rows drawn from a mix", "Lower the epoch.")
+        consumed, remix = self.stepping(plan).rows_in(step, size), first_remix(spec.data, plan)
+        return walk_span(
+            Position(
+                self.epoch,
+                consumed,
+                step,
+                lanes=lanes,
+                grain=grain_of(plan),
+                remix=remix,
+                first_draw=first_draw,
+            )
+        )
+
 
 def parse_ticket(data: bytes) -> Ticket:
     with checking_request(), at("The ticket"):
@@ -41,8 +70,10 @@ def parse_ticket(data: bytes) -> Ticket:
         except (json.JSONDecodeError, RecursionError) as error:
             example = '{"dataset": "train", "batch_size": 256}'
             raise ValueError(f"It must be JSON, such as {example}: {error}.") from None
+        size = top.get("batch_size", int, dict, default=1)
         spec = ReadSpec(
             data=_data(top),
+            **sizing(datasets.built(Batching, size, "batch_size") if isinstance(size, dict) else size),
             shuffle=as_shuffle(_shuffle(top)),
             **{
                 key: top.get(key, bool if value is False else int, default=value)

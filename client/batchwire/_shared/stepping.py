@@ -1,11 +1,16 @@
 """How an epoch's rows are cut into batches and steps. The client and the server both count by it.
 
-Every count here is of all the ranks together. `left` is the rows from a position to its epoch's end.
+Every count here is of all the ranks together. `left` is the rows from a position to its epoch's end. Under a
+`Batching` each "row" here is one of its batches, and `batch_size` is 1.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from batchwire._shared.data.rules import LATEST_RULES, Rules
+
+if TYPE_CHECKING:
+    from batchwire.v1 import batchwire_pb2 as pb
 
 
 def steps_in(total: int, each: int, *, drop_last: bool) -> int:
@@ -13,7 +18,7 @@ def steps_in(total: int, each: int, *, drop_last: bool) -> int:
 
 
 @dataclass(frozen=True)
-class Batching:
+class Stepping:
     """The sizes of one stream's batches and steps, and what becomes of the last step."""
 
     batch_size: int
@@ -23,6 +28,8 @@ class Batching:
     drop_last: bool = False
     pad_last: bool = False
     rules: Rules = LATEST_RULES
+    ending: "pb.Ending | None" = None
+    """Under a `Batching`, how the server has said that these steps end."""
 
     @property
     def step_rows(self) -> int:
@@ -54,6 +61,8 @@ class Batching:
         rest = left % self.global_batch
         if not rest or self.drop_last:
             return []
+        if self.ending:
+            return list(self.ending.batches)
         can_share = self.batch_size > 1 and left > rest and not self.pad_last and self.rules > Rules.V1
         if rest >= self.world_size or not can_share:
             return [rest]
@@ -67,12 +76,14 @@ class Batching:
         return min(batches, whole) * self.global_batch + sum(short[: max(batches - whole, 0)])
 
     def rows_after(self, steps: range, left: int) -> list[int]:
-        """The rows that have been taken once each of these steps has. Only the last two can be short."""
-        whole, each = self.steps(left) - 2, self.global_step
+        """The rows that have been taken once each of these steps has. Only the last few can be short."""
+        whole, each = self.steps(left) - len(self.short_batches(left)) - 1, self.global_step
         return [(step + 1) * each if step < whole else self.rows_in(step + 1, left) for step in steps]
 
     def needs_filler(self, left: int) -> bool:
         """Whether the last batch leaves some rank with no row."""
+        if self.ending:
+            return self.ending.fillers
         return any(rows < self.world_size for rows in self.short_batches(left))
 
     def end_of_mix(self, rows: int, position: int) -> int:

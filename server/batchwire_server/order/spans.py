@@ -5,14 +5,14 @@ from batchwire._shared.errors import InvalidRequest
 from batchwire._shared.version import require_protocol
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
-from batchwire_server.order import ORDERS, Batching, Order, SpanSteps
+from batchwire_server.order import ORDERS, Order, SpanSteps, Stepping
 
 
-def batching_of(start: pb.Start) -> Batching:
+def stepping_of(start: pb.Start) -> Stepping:
     require_protocol("client", start.data.protocol, start.data.release)
     if not start.batch_size or start.rank >= start.world_size:
         raise InvalidRequest("A Read needs a batch_size of at least 1, and a rank below its world_size.")
-    batching = Batching(
+    stepping = Stepping(
         batch_size=start.batch_size,
         batches_per_step=start.batches_per_step or 1,
         rank=start.rank,
@@ -22,12 +22,12 @@ def batching_of(start: pb.Start) -> Batching:
         rules=rules_from(start.rules),
     )
     limits.enforce(
-        batching.global_step,
+        stepping.global_step,
         limits.STEP_ROWS,
         "Rows in one step, on all ranks",
         "Lower batch_size.",
     )
-    return batching
+    return stepping
 
 
 def order_of(start: pb.Start) -> type[Order]:
@@ -39,10 +39,10 @@ def order_of(start: pb.Start) -> type[Order]:
     return ORDERS[start.order_version]
 
 
-def steps_of(span: pb.Span, order: Order, batching: Batching, seed: int) -> SpanSteps:
+def steps_of(span: pb.Span, order: Order, stepping: Stepping, seed: int) -> SpanSteps:
     if span.HasField("picks"):
         _check_picks(span.picks, order)
-        steps = order.picks(span, batching)
+        steps = order.picks(span, stepping)
     else:
         walk = span.walk
         limits.enforce(walk.lanes, limits.LANES, "Lanes", "Set lanes to fewer.")
@@ -52,7 +52,7 @@ def steps_of(span: pb.Span, order: Order, batching: Batching, seed: int) -> Span
             )
         if walk.first_draw < (-walk.position if walk.HasField("remix") else 0):
             raise InvalidRequest("A walk cannot begin before its mix's first draw.")
-        steps = order.walk(span, batching, seed)
+        steps = order.walk(span, stepping, seed)
     if not steps.count:
         raise InvalidRequest("A span must have a step to serve.")
     return steps
