@@ -12,7 +12,7 @@ import transformers
 from accelerate import Accelerator, ParallelismConfig
 from accelerate.utils import set_seed
 
-from batchwire import Dataset, Loader, Pack, hf, ops
+from batchwire import Batching, Dataset, Loader, Pack, hf, ops
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.frameworks import documents as docs
@@ -148,6 +148,18 @@ def update_with_a_filler(task, labels, **dataset):
         docs.assert_as_alone(model, rows, Loader(data, 1, server=address), folder, {"ddp_backend": "gloo"})
     except AssertionError as error:
         return str(error)
+    return "as alone"
+
+
+def update_by_a_budget():
+    """The ranks' batches differ in rows and in tokens, and one of them is split."""
+    rows, rank = docs.documents("tokens", [20, 4, 5, 4, 9, 10]), torch.distributed.get_rank()
+    (copy := folder / f"budget-{rank}").mkdir(exist_ok=True)
+    data = Dataset(
+        docs.write(copy / "documents.parquet", rows), ops=[ops.Pad("input_ids"), ops.Pad("labels")]
+    )
+    train = Loader(data, Batching(budget=20, length="input_ids"), server=address)
+    docs.assert_as_alone(docs.tiny("llama", "CausalLM"), rows, train, folder, {"ddp_backend": "gloo"})
     return "as alone"
 
 

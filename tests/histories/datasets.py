@@ -12,6 +12,7 @@ import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchwire import Batching
 from tests.support import recordio, writers
 
 WIDTH = 256
@@ -29,6 +30,8 @@ class Kind:
     """Arguments that an operator might change, each of which changes the batches."""
     balance = None
     """A column by which its jobs' shuffles are weighted, so that rows repeat."""
+    batching = None
+    """What its jobs have in place of a batch size."""
 
     def write(self, path, ids):
         """Writes one shard."""
@@ -89,6 +92,7 @@ class FilteredParquet(Kind):
     def write(self, path, ids):
         x = pa.FixedSizeListArray.from_arrays(values_of(ids).ravel(), WIDTH)
         table = pa.table({"third": ids % 3, "name": [f"row {id}" for id in ids], "x": x})
+        table = table.append_column("episode", [ids // 10]).append_column("length", [ids % 7])
         pq.write_table(table, path, row_group_size=16)
 
     def rows(self, ids):
@@ -97,6 +101,35 @@ class FilteredParquet(Kind):
     def check(self, columns, rows):
         assert columns["name"].tolist() == [f"row {id}" for id in rows]
         np.testing.assert_array_equal(columns["x"], values_of(rows), strict=True)
+
+
+class Contexts(FilteredParquet):
+    """An episode is ten ids, so episodes run across row groups and shards."""
+
+    options = {"columns": ["name", "x"], "context": {"offsets": {"x": [-2, 0]}, "by": "episode"}}
+    edit = {"context": {"offsets": {"x": [0, -2]}, "by": "episode"}}
+
+    def rows(self, ids):
+        return [id for id in ids if id % 10 >= 2]
+
+    def check(self, columns, rows):
+        assert columns["name"].tolist() == [f"row {id}" for id in rows]
+        expected = np.stack([values_of(np.array(rows) - 2), values_of(rows)], axis=1)
+        np.testing.assert_array_equal(columns["x"], expected, strict=True)
+
+
+class Budgeted(FilteredParquet):
+    batching = Batching(budget=24, length="length", same="third")
+    options = {"columns": ["name", "x", "length", "third"]}
+    edit = {"filter": [["third", "!=", 1]]}
+
+    def rows(self, ids):
+        return list(ids)
+
+    def check(self, columns, rows):
+        super().check(columns, rows)
+        assert len({id % 3 for id in rows}) == 1
+        assert len(rows) * max(id % 7 for id in rows) <= 24
 
 
 class PackedParquet(Kind):
@@ -233,3 +266,4 @@ class Examples(Tars):
 
 KINDS = [Npy(), RandomCrop(), Npz(), FilteredParquet(), PackedParquet(), Records(), FlippedImages()]
 KINDS += [SelectedRaw(), PackedMegatron(), WholeDocuments(), BalancedLines(), Tars(), Examples()]
+KINDS += [Contexts(), Budgeted()]

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from batchwire import Dataset, Pack, Raw, ops
+from batchwire import Context, Dataset, Pack, Raw, ops
 
 
 class Folder:
@@ -64,6 +64,8 @@ def _dataset(source, options):
     options = dict(options)
     if "pack" in options:
         options["pack"] = Pack(**options["pack"])
+    if "context" in options:
+        options["context"] = Context(**options["context"])
     steps = [dict(step) for step in options.pop("ops", [])]
     if isinstance(options.get("format"), dict):
         options["format"] = Raw(**options["format"])

@@ -1,5 +1,7 @@
 """A training job of several ranks, each of whose steps is checked as it is taken."""
 
+import itertools
+
 import numpy as np
 
 from batchwire import Loader, Mix, Server, Shuffle
@@ -60,7 +62,7 @@ class Job:
         return [
             Loader(
                 self._joined([folder.dataset() for folder in self.folders]),
-                global_batch // world_size,
+                self.folders[0].kind.batching or global_batch // world_size,
                 rank=rank,
                 world_size=world_size,
                 prefetch=self._dice.choice([1, 2, 4]),
@@ -146,7 +148,9 @@ class Job:
     def _undisturbed_epoch(self):
         data = self._joined([folder.calm_dataset() for folder in self.folders])
         options = self.options | {"lanes": self._lanes, "rank": 0, "world_size": 1}
-        with Loader(data, GLOBAL_BATCH, server=self._calm_address, **options) as loader:
+        with Loader(
+            data, self.folders[0].kind.batching or GLOBAL_BATCH, server=self._calm_address, **options
+        ) as loader:
             loader.set_epoch(self.epoch)
             batches = list(loader)
         if not (self.mixed or self._weighted):
@@ -163,6 +167,44 @@ class Job:
             np.testing.assert_array_equal(found[name], wanted[name], f"{where}: {name}", strict=True)
         for batch in batches:
             self.check_values(batch)
+
+
+class BatchingJob(Job):
+    """Its ranks take the undisturbed run's batches in turn, and may split those of an epoch's last steps."""
+
+    def __init__(self, *arguments, **traits):
+        super().__init__(*arguments, **traits | {"mixed": False})
+        self.options = {"seed": self.options["seed"], "shuffle": self.options["shuffle"], "lanes": 4}
+        self._lanes, self._taken = 4, 0
+
+    def begin(self, addresses, calm_address):
+        self._addresses, self._calm_address = addresses, calm_address
+        self.folders[0].create([self._dice.randrange(30, 70) for _ in range(3)])
+        self.adopt(self.ranks(self._dice.choice(WORLD_SIZES[1:])))
+
+    def leave_loop(self):
+        super().leave_loop()
+        self._taken = 0
+
+    def take(self, steps):
+        for _ in range(steps):
+            if not self.rest_of_epoch():
+                self.epoch, self.step, self._taken = self.epoch + 1, 0, 0
+            batches = [next(iterator) for iterator in self._iterators]
+            assert {(b.epoch, b.step) for b in batches} == {(self.epoch, self.step)}, (
+                f"{self.name} lost its place"
+            )
+            rows = set(_real_rows(batches)["index"].tolist())
+            wanted = list(itertools.takewhile(lambda b, rows=rows: b.index[0] in rows, self.rest_of_epoch()))
+            assert sorted(_real_rows(batches)["index"]) == sorted(_real_rows(wanted)["index"]), self.name
+            for batch in batches:
+                self.check_values(batch)
+            self.step, self._taken = self.step + 1, self._taken + len(wanted)
+
+    def rest_of_epoch(self):
+        if self.epoch not in self._epochs:
+            self._epochs[self.epoch] = self._undisturbed_epoch()
+        return self._epochs[self.epoch][self._taken :]
 
 
 def _real_rows(batches):

@@ -4,7 +4,7 @@ import itertools
 import time
 
 from tests.histories.datasets import KINDS
-from tests.histories.jobs import Job
+from tests.histories.jobs import BatchingJob, Job
 from tests.support.operating import reload
 from tests.support.proxy import Proxy
 from tests.support.servers import ServerProcess
@@ -72,7 +72,10 @@ class World:
     def _draw_job(self, number, kind):
         remote, mixed = self.dice.random() < 0.5, self.dice.random() < 0.3
         named = number % 2 == 1
-        return Job(number, kind, self.dice, self._root, self._bucket, remote=remote, named=named, mixed=mixed)
+        make = BatchingJob if kind.batching else Job
+        return make(
+            number, kind, self.dice, self._root, self._bucket, remote=remote, named=named, mixed=mixed
+        )
 
     def _begin(self, job):
         self.say(f"  {job.name} begins: {job.description}")

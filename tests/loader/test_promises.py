@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from batchwire import Dataset, Loader, Mix, Pack, Raw, Server, Shuffle, ops
+from batchwire import Batching, Context, Dataset, Loader, Mix, Pack, Raw, Server, Shuffle, ops
 from tests.extensions import EXTENDED
 from tests.support import writers
 from tests.support.numbered import ranks
@@ -141,6 +141,15 @@ def features(folder):
             {},
         ),
         "masks": (Dataset(folder / "masked.parquet", ops=[replace(augment, masks="mask", boxes="box")]), {}),
+        "context": (
+            Dataset(table, filter=half, context=Context({"id": [-2, 0], "text": [1]}, edges="repeat")),
+            {},
+        ),
+        "budget": (
+            Dataset(table, filter=half, ops=[ops.Pad("tokens")], columns=["id", "tokens"]),
+            {"batch_size": Batching(4, budget=5, length="tokens")},
+        ),
+        "groups": (Dataset(folder / "classes", ops=[augment]), {"batch_size": Batching(4, same="label")}),
         "toy format": (folder / "toys/text.lines", {}),
         "toy store": ("box://toys/boxed.npy", {}),
         "joined and padded": (x, {"batches_per_step": 2, "pad_last": True, "meta_columns": True}),
@@ -166,6 +175,11 @@ def feature(request, folder):
     return request.param, data, {"shuffle": Shuffle(block_rows=3, window_rows=24), "seed": 3, **options}
 
 
+def sized(batch_size, options):
+    """A feature may bring a Batching of its own."""
+    return {"batch_size": batch_size, **options}
+
+
 def frozen(batches):
     """All that the batches hold, as plain values."""
     return [(b.epoch, b.step, b.index.tolist(), b.source.tolist(), b.to_arrow().to_pylist()) for b in batches]
@@ -173,9 +187,10 @@ def frozen(batches):
 
 def test_each_row_comes_once_and_ranks_stay_level(standing, feature):
     name, data, options = feature
-    with ranks(data, 4, 3, server=standing.address, **options) as loaders:
+    with ranks(data, world_size=3, server=standing.address, **sized(4, options)) as loaders:
         per_rank = [list(loader) for loader in loaders]
-        assert set(map(len, per_rank)) == set(map(len, loaders)) == {3 if "joined" in name else 6}
+        steps = len(loaders[0]) if "batch_size" in options else 3 if "joined" in name else 6
+        assert set(map(len, per_rank)) == set(map(len, loaders)) == {steps}
     rows = [
         (s, i)
         for batches in per_rank
@@ -192,10 +207,10 @@ def test_each_row_comes_once_and_ranks_stay_level(standing, feature):
 
 def test_a_resumed_run_has_the_same_values(standing, feature):
     _, data, options = feature
-    with Loader(data, 4, server=standing.address, **options) as first:
+    with Loader(data, server=standing.address, **sized(4, options)) as first:
         batches = first.repeat(2)
         list(itertools.islice(batches, 5))
-        with Loader(data, 4, prefetch=1, server=standing.address, **options) as second:
+        with Loader(data, prefetch=1, server=standing.address, **sized(4, options)) as second:
             second.load_state_dict(first.state_dict())
             assert frozen(second.repeat(2)) == frozen(batches)
 
@@ -205,12 +220,12 @@ def test_held_batches_are_unchanged_by_losing_one_server_and_then_the_other(fold
     """The features take turns at the transports, which know nothing of them."""
     name, data, options = feature
     transport = TRANSPORTS[list(features(folder)).index(name) % len(TRANSPORTS)]
-    with Loader(data, 2, server=standing.address, **options) as undisturbed:
+    with Loader(data, server=standing.address, **sized(2, options)) as undisturbed:
         expected = frozen(undisturbed.repeat(4))
     flags = DIRECT if transport == "direct" else ()
     with start(folder, *flags) as first:
         server = Server(first.address, shared_memory=transport == "shared_memory")
-        with Loader(data, 2, prefetch=1, server=server, **options) as loader:
+        with Loader(data, prefetch=1, server=server, **sized(2, options)) as loader:
             batches = loader.repeat(4)
             held = list(itertools.islice(batches, 3))
             first.kill()

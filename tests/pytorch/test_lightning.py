@@ -12,7 +12,7 @@ import sys
 import numpy as np
 import pytest
 
-from batchwire import Loader, Mix
+from batchwire import Batching, Loader, Mix
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 
@@ -42,7 +42,7 @@ def fit(numbers, server, tmp_path, torch):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    def run(data=numbers, *, save=None, resume=None, validate=False, sampler=None, **options):
+    def run(data=numbers, *, save=None, resume=None, validate=False, sampler=None, batch_size=4, **options):
         checkpoints = lightning.pytorch.callbacks.ModelCheckpoint(
             tmp_path / "checkpoints", "{step}", save_top_k=-1, auto_insert_metric_name=False, **save or {}
         )
@@ -56,7 +56,7 @@ def fit(numbers, server, tmp_path, torch):
             **{"max_epochs": EPOCHS, **options},
         )
         model = Model()
-        order = {"batch_sampler": sampler} if sampler else {"batch_size": 4, "shuffle": True}
+        order = {"batch_sampler": sampler} if sampler else {"batch_size": batch_size, "shuffle": True}
         with (
             Loader(data, output="torch", server=server, **order) as training,
             Loader(numbers, 4, output="torch", server=server) as validation,
@@ -80,6 +80,14 @@ def test_it_trains_on_every_row_and_reshuffles_each_epoch(fit):
 def test_every_validation_reads_the_whole_set_even_after_the_sanity_check(fit):
     model = fit(validate=True, val_check_interval=0.5)
     assert model.validated == [list(range(8))] + [list(range(22))] * 2 * EPOCHS
+
+
+def test_it_trains_by_a_budget_and_resumes(fit):
+    budget = Batching(budget=40, length="data")
+    whole = fit(batch_size=budget, save={"every_n_train_steps": 4}).trained
+    assert sorted(np.concatenate(whole)) == sorted([*range(22)] * EPOCHS)
+    assert max(len(batch) * max(batch) for batch in whole) <= 40
+    assert fit(batch_size=budget, resume=4).trained == whole[4:]
 
 
 WAYS = {

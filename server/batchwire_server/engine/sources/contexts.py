@@ -25,8 +25,11 @@ from batchwire_server.base.source import Origin, Release, Source, counted
 from batchwire_server.formats.capabilities import Columnar, HasPlacement
 from batchwire_server.selection import Selection
 
+# Saved states rest on these sizes.
 STRETCH_BYTES = 4 * MIB
-"""Of rows that can be read alone. Saved states rest on it, and on the next."""
+"""Of rows that can be read alone."""
+SEQUENTIAL_BYTES, LEAST_STRETCHES = 16 * MIB, 32
+"""Small sequential sections are joined, since the next one's first rows cost a whole page of each column."""
 STRETCH_CONTEXTS = 8
 """A stretch is about this many times as long as a context, or longer."""
 
@@ -241,6 +244,7 @@ def _stretch_edges(stored: Layout, context_rows: int) -> np.ndarray:
     """Each stretch's first stored row, and then the number of rows. A sequential section is never cut."""
     least = STRETCH_CONTEXTS * context_rows
     if stored.sequential:
+        least = max(least, min(SEQUENTIAL_BYTES // stored.row_bytes, stored.rows // LEAST_STRETCHES))
         starts = stored.section_starts[:-1][stored.section_rows > 0]
         starts = starts[np.diff(starts // least, prepend=-1) > 0]
     else:

@@ -17,7 +17,7 @@ WANTED_POOLS = 128
 """Neighbouring lanes both read the pool on their edge, so a dataset should have many more pools than
 lanes."""
 LEAST_BLOCKS = 4
-LEAST_BATCHES, LEAST_BUDGET_BATCHES = 64, 512
+LEAST_BATCHES, LEAST_BUDGET_BATCHES = 64, 256
 """That a pool should make of each group. Its last batch is short, and lengths need many buckets."""
 MOST_POOL_ROWS = 1 << 20
 LEAST_ROW_BYTES = 128
