@@ -153,7 +153,7 @@ def update_with_a_filler(task, labels, **dataset):
 
 def update_by_a_budget():
     """The ranks' batches differ in rows and in tokens, and one of them is split."""
-    rows, rank = docs.documents("tokens", [20, 4, 5, 4, 9, 10]), torch.distributed.get_rank()
+    rows, rank = docs.documents("same", [20, 4, 5, 4, 9, 10]), torch.distributed.get_rank()
     (copy := folder / f"budget-{rank}").mkdir(exist_ok=True)
     data = Dataset(
         docs.write(copy / "documents.parquet", rows), ops=[ops.Pad("input_ids"), ops.Pad("labels")]
@@ -218,6 +218,7 @@ found = {
             "CausalLM", "same", pack=Pack(["input_ids", "labels"], 16, split=False, positions="at")
         ),
     ],
+    "budget": update_by_a_budget(),
     "plain fillers": [gradient_with_a_filler(drawn_first) for drawn_first in (False, True)],
     "rates": [rates(loader_first) for loader_first in (False, True)],
     "ranks": {axis: accepted_ranks(**{f"{axis}_size": 2}) for axis in ("dp_replicate", "tp", "cp", "sp")},

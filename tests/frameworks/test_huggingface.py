@@ -74,6 +74,10 @@ def test_a_lone_filler_adds_nothing_to_a_trainers_loss_or_gradient(ranks):
     assert [found["fillers"] for found in ranks] == [["as alone"] * 2] * 2
 
 
+def test_batches_of_unequal_sizes_are_weighed_by_their_labels(ranks):
+    assert [found["budget"] for found in ranks] == ["as alone"] * 2
+
+
 def test_a_lone_filler_adds_nothing_to_a_plain_loops_gradient(ranks):
     assert [found["plain fillers"] for found in ranks] == [[sum(range(1, 62))] * 2] * 2
 

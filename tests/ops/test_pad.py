@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from batchwire import DataError, Dataset, Loader, Mix, Pack, ops
@@ -96,3 +97,26 @@ def test_any_axis_is_padded(server, tmp_path, axis, length, side):
         assert batch["data_length"][row] == size
     with pytest.raises(DataError, match="no axis 3"):
         read_all(Dataset(tmp_path, format="npy-files", ops=[ops.Pad("data", axis=3)]), server=server)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_steps_that_travel_together_are_each_padded_to_their_own_longest(server, tmp_path, side):
+    rng = np.random.default_rng(0)
+    cells = [
+        None if n % 97 == 50 else rng.integers(1, 9, (rng.integers(12), 2)).tolist() for n in range(3000)
+    ]
+    pairs = pa.list_(pa.list_(pa.int16(), 2))
+    flat = [None if cell is None else [item[0] for item in cell] for cell in cells]
+    pq.write_table(pa.table({"x": pa.array(cells, pairs), "y": flat}), tmp_path / "a.parquet")
+    pad = ops.Pad(["x", "y"], side=side, multiple=4, value=-1, mask="mask")
+    with Loader(Dataset(tmp_path, ops=[pad], on_error="fill"), 3, shuffle=True, server=server) as loader:
+        for batch in loader:
+            rows = [cells[max(number, 0)] for number in batch.index]
+            width = -(-max(map(len, rows)) // 4) * 4
+            for name, fill, items in ("x", [-1, -1], rows), ("mask", 0, [[1] * len(row) for row in rows]):
+                margins = [[fill] * (width - len(row)) for row in rows]
+                padded = [
+                    m + row if side == "left" else row + m for m, row in zip(margins, items, strict=True)
+                ]
+                assert batch[name].tolist() == padded
+            np.testing.assert_array_equal(batch["y"], batch["x"][..., 0])

@@ -750,12 +750,14 @@ class BadRows(_message.Message):
     def __init__(self, batch: _Optional[int] = ..., source: _Optional[int] = ..., max_bad: _Optional[float] = ..., count: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., kind: _Optional[int] = ..., where: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("offset", "shape")
+    __slots__ = ("offset", "shape", "step_widths")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    STEP_WIDTHS_FIELD_NUMBER: _ClassVar[int]
     offset: int
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, offset: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    step_widths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, offset: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., step_widths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Extent(_message.Message):
     __slots__ = ("offset", "bytes")

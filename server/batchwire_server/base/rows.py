@@ -99,10 +99,22 @@ class RowContext:
     """Given only to a stage that `keeps` something, and only where its rows are the same in every epoch."""
     batch: WholeBatch | None = None
     """Given where a stage is `batched`. Without it, such a stage takes the run for a batch."""
+    many_steps: bool = False
+    """Whether the rows may be those of several steps. A stage that pads to the longest gives `Unpadded`."""
 
     def only(self, places: np.ndarray) -> "RowContext":
         batch = self.batch and replace(self.batch, places=self.batch.places[places])
         return replace(self, keys=self.keys[places], batch=batch)
+
+
+@dataclass(frozen=True)
+class Unpadded:
+    """A column's rows, which the body is to pad along their first axis, each to the longest of its step."""
+
+    items: np.ndarray | None
+    """Those of all the rows, end to end. None if each is 1, as in a mask."""
+    lengths: np.ndarray
+    multiple: int = 1
 
 
 class MarkedRows(dict[str, Any]):

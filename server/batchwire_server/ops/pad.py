@@ -14,7 +14,7 @@ from batchwire._shared.columns.arrow_types import is_list
 from batchwire._shared.columns.from_arrow import list_elements, plain, to_tensor
 from batchwire._shared.data.pack import widened
 from batchwire_server.base import limits
-from batchwire_server.base.rows import Destinations
+from batchwire_server.base.rows import Destinations, RowContext, Unpadded
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import exactly, padding_value, reject_beyond_int64
 from batchwire_server.ops.stage import (
@@ -51,6 +51,7 @@ class PadStage(PartialStage):
         sizes = column_values.resolved(given, column, (*shape[:axis], 0, *shape[axis + 1 :]))
         self._before, self._after = sizes[:axis], sizes[axis + 1 :]
         self.per_step, self.lossy = op.length is None, op.length is not None
+        self.leaves_padding = not axis and all(isinstance(later, ops.Pad) for later in given.later)
         width, left = self._rounded(op.length or 0) or -1, op.side == "left"
         padding = self._value[()] if self.per_step else None
         result = retyped(column, Kind.DENSE, dtype, self._shape(width), padding=padding, pads_left=left)
@@ -103,9 +104,31 @@ class PadStage(PartialStage):
             places = np.arange(width)
             mask[...] = places >= starts[:, None] if op.side == "left" else places < lengths[:, None]
         elif op.mask:
-            problem = f"differs in length from the column that {op.mask!r} marks. Give it a Pad of its own."
-            reject(name, rows[op.mask].sum(axis=1) != lengths, lambda _: problem)
+            self._require_marked(rows[op.mask].sum(axis=1), lengths)
         return made
+
+    def written_for(self, context: RowContext, rows: Rows, out: Destinations) -> Rows:
+        if not (context.many_steps and self.per_step):
+            return self.written(rows, out)
+        op, (name, lengths_name, *_) = self._op, self.writes
+        if flat := self._flat(rows[name]):
+            items, lengths = flat[0], np.diff(flat[1]).astype(_COUNT)
+        else:
+            cells = self._cells(rows[name])
+            items, lengths = np.concatenate(cells), np.array(list(map(len, cells)), _COUNT)
+        if self._stored == np.uint64 != self._value.dtype:
+            reject_beyond_int64("Pad", name, np.split(items, lengths.cumsum()[:-1]))
+        items = np.ascontiguousarray(items, self._value.dtype)
+        made = {name: Unpadded(items, lengths, op.multiple), lengths_name: lengths}
+        if op.mask and op.mask in self.writes:
+            made[op.mask] = Unpadded(None, lengths, op.multiple)
+        elif op.mask:
+            self._require_marked(rows[op.mask].lengths, lengths)
+        return made
+
+    def _require_marked(self, marked: np.ndarray, lengths: np.ndarray) -> None:
+        problem = f"differs in length from the column that {self._op.mask!r} marks. Give it a Pad of its own."
+        reject(self.writes[0], marked != lengths, lambda _: problem)
 
     def _shape(self, width: int) -> tuple[int, ...]:
         return (*self._before, width, *self._after)
@@ -113,12 +136,17 @@ class PadStage(PartialStage):
     def _rounded(self, length: int) -> int:
         return length + -length % self._op.multiple
 
-    def _cells(self, values: Any) -> list[np.ndarray]:
+    def _flat(self, values: Any) -> tuple[np.ndarray, np.ndarray] | None:
+        """The items of plain lists, which need no check by row, and each row's bounds among them."""
         if isinstance(values, pa.Array) and is_list(values.type) and not (self._before or self._after):
             elements, bounds = list_elements(values)
-            if not (values.null_count or plain(elements).null_count):  # plain tokens need no check by row
-                flat = to_tensor(elements)[0]
-                return [flat[start:stop] for start, stop in pairwise(bounds.tolist())]
+            if not (values.null_count or plain(elements).null_count):
+                return to_tensor(elements)[0], bounds
+        return None
+
+    def _cells(self, values: Any) -> list[np.ndarray]:
+        if flat := self._flat(values):
+            return [flat[0][start:stop] for start, stop in pairwise(flat[1].tolist())]
         dtype, shape = self._stored, self._shape(-1)
         cells = column_values.cells(self._input, values)
         return each(self._input.name, cells, lambda cell: column_values.check_cell(cell, dtype, shape))

@@ -200,6 +200,8 @@ class Pipeline:
                 current = stage.columns
         self.columns, self.history = unmarked(current), history
         self.per_step = any(bound.stage.per_step for bound in self._stages)
+        self.many_steps = all(bound.stage.leaves_padding for bound in self._stages if bound.stage.per_step)
+        """Whether it can take several steps at once, given `RowContext.many_steps`."""
         self.batched = any(bound.stage.batched for bound in self._stages)
         self.waits_for = frozenset(pool for bound in self._stages for pool in bound.stage.waits_for)
         untouched = self._assign_destinations()

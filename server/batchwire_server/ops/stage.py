@@ -63,6 +63,8 @@ class Stage(ABC):
     That is so if a row's result depends on the others in its step, or its size cannot be told from its
     input's.
     """
+    leaves_padding: bool = False
+    """Whether it is `per_step` only because it pads, and can leave that to the body: see `Unpadded`."""
     batched: bool = False
     """Whether it must be given each batch's rows together and by themselves, with `context.batch`."""
     waits_for: frozenset[object] = frozenset()
@@ -198,8 +200,12 @@ class PartialStage(Stage):
     def written(self, rows: Rows, out: Destinations) -> Rows:
         """The values of the columns in `writes`."""
 
+    def written_for(self, context: RowContext, rows: Rows, out: Destinations) -> Rows:
+        """The same, for a stage that needs to know who the rows are for."""
+        return self.written(rows, out)
+
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
-        return {**rows, **self.written(rows, out)}
+        return {**rows, **self.written_for(context, rows, out)}
 
 
 class ColumnStage(PartialStage):
@@ -224,11 +230,12 @@ class ColumnListStage(Stage):
         self.columns = tuple(columns)
         self.writes = tuple(name for stage in stages for name in stage.writes)
         self.per_step = any(stage.per_step for stage in stages)
+        self.leaves_padding = all(stage.leaves_padding for stage in stages)
 
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
         rows = dict(rows)
         for stage in self._stages.values():
-            rows.update(stage.written(rows, out))
+            rows.update(stage.written_for(context, rows, out))
         return rows
 
     def shows(self, name: str) -> str | None:

@@ -15,6 +15,21 @@ SMALL_SHARE = 16
 """Columns that together are under 1/16 of a body are copied out, so that keeping labels pins no images."""
 
 
+class StepArrays:
+    """A chunk's padded column, in which each step has its own shape. It can only be cut into those steps."""
+
+    def __init__(
+        self, dtype: np.dtype, tensor: pb.Tensor, step_rows: Sequence[int], body: np.ndarray
+    ) -> None:
+        self._arrays, row, offset, item = {}, 0, tensor.offset, tuple(tensor.shape)
+        for rows, width in zip(step_rows, tensor.step_widths, strict=True):
+            array = self._arrays[row, row + rows] = np.ndarray((rows, width, *item), dtype, body, offset)
+            row, offset = row + rows, offset + array.nbytes
+
+    def __getitem__(self, step: slice) -> np.ndarray:
+        return self._arrays[step.start, step.stop]
+
+
 class ColumnGroups:
     """Columns by how they are cached and sent: the dense ones as plain bytes, and the others in Arrow."""
 
@@ -54,14 +69,20 @@ class ColumnGroups:
 
     def read(self, chunk: pb.Chunk, body: np.ndarray) -> tuple[Rows, np.ndarray, np.ndarray | None]:
         """A chunk's values, row numbers and, in a mix, sources. Large columns are views of `body`."""
-        rows, found = sum(chunk.batch_rows), {}
+        rows, found = sum(chunk.batch_rows), Rows()
         for column, tensor in zip(self.dense, chunk.tensors, strict=True):
-            found[column.name] = np.ndarray((rows, *tensor.shape), column.dtype, body, tensor.offset)
+            if not tensor.step_widths:
+                found[column.name] = np.ndarray((rows, *tensor.shape), column.dtype, body, tensor.offset)
         allowance = len(body) // SMALL_SHARE
         for name in sorted(found, key=lambda name: found[name].nbytes):
             if (allowance := allowance - found[name].nbytes) < 0:
                 break
             found[name] = found[name].copy()
+        for column, tensor in (
+            zip(self.dense, chunk.tensors, strict=True) if len(found) < len(self.dense) else ()
+        ):
+            if tensor.step_widths:
+                found[column.name] = StepArrays(column.dtype, tensor, chunk.batch_rows, body)
         if self.others:
             message = body[chunk.arrow.offset : chunk.arrow.offset + chunk.arrow.bytes]
             buffer = pa.py_buffer(message.copy() if len(message) <= len(body) // SMALL_SHARE else message)

@@ -5,13 +5,14 @@ Each writes all of its output or raises, so no caller can hand out a buffer that
 
 from batchwire_server.base.kernel.compiled import native
 from batchwire_server.base.kernel.files import ReadFailed, fold_inode, read_ranges
-from batchwire_server.base.kernel.interleaved import InterleavedRows, as_bytes, interleave
+from batchwire_server.base.kernel.interleaved import InterleavedRows, as_bytes, copy_ranges, interleave
 from batchwire_server.base.kernel.sorting import sort_hashes
 
 __all__ = [
     "InterleavedRows",
     "ReadFailed",
     "as_bytes",
+    "copy_ranges",
     "fold_inode",
     "interleave",
     "native",

@@ -36,6 +36,20 @@ def interleave(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
     return records
 
 
+def copy_ranges(source: np.ndarray, out: np.ndarray, ranges: np.ndarray) -> None:
+    """Between C-contiguous arrays. Each row of `ranges` is (offset in source, offset in out, length), in
+    bytes."""
+    ranges = np.ascontiguousarray(ranges, np.int64)
+    if (ranges < 0).any() or (ranges[:, :2] + ranges[:, 2:] > (source.nbytes, out.nbytes)).any():
+        raise IndexError("A range lies outside its array.")
+    if native:
+        native.copy_ranges(source, out, ranges)
+        return
+    read, written = (as_bytes(array).reshape(-1).data for array in (source, out))
+    for start, target, length in ranges.tolist():
+        written[target : target + length] = read[start : start + length]
+
+
 class InterleavedRows:
     """Runs of records that lie anywhere in memory, addressed by row number."""
 

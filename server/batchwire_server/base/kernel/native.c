@@ -1,4 +1,4 @@
-/* The three copy loops that numpy cannot run without returning to Python for every row, and a sort.
+/* The copy loops that numpy cannot run without returning to Python for every row, and a sort.
  * interleaved.py, files.py and sorting.py say what they do, and do the same without this module.
  * None holds the GIL. */
 #define _GNU_SOURCE
@@ -20,7 +20,7 @@
 #define st_mtim st_mtimespec
 #endif
 
-enum { TILE = 64, LINE = 64, PREFETCH_BYTES = 512, STREAMED_BYTES = 1 << 20, CHANGED = -1 };
+enum { TILE = 64, RUNS = 16, LINE = 64, PREFETCH_BYTES = 512, STREAMED_BYTES = 1 << 20, CHANGED = -1 };
 
 typedef struct { int64_t start, stop, address; } Part;
 typedef struct { int64_t offset, width; Py_buffer column; } Field;
@@ -39,15 +39,46 @@ typedef struct { int64_t size, mtime_ns, inode; } Stamp;
     default: loop(width); \
     }
 
-static const char *find_row(const Part *part, Py_ssize_t count, int64_t row, int64_t stride) {
+static const Part *find_part(const Part *part, Py_ssize_t count, int64_t row) {
     if (count == 0) return NULL;
     while (count > 1) {
         Py_ssize_t half = count / 2;
         part += part[half].start <= row ? half : 0;
         count -= half;
     }
-    if (row < part->start || row >= part->stop) return NULL;
-    return (const char *)(intptr_t)part->address + (row - part->start) * stride;
+    return row < part->start || row >= part->stop ? NULL : part;
+}
+
+static const char *find_row(const Part *parts, Py_ssize_t count, int64_t row, int64_t stride) {
+    const Part *part = find_part(parts, count, row);
+    return part ? (const char *)(intptr_t)part->address + (row - part->start) * stride : NULL;
+}
+
+static int mostly_consecutive(const int64_t *row, Py_ssize_t total) {
+    int following = 0;
+    for (Py_ssize_t i = 1; i < TILE && i < total; i++) following += row[i] == row[i - 1] + 1;
+    return following >= TILE / 2 - 1;
+}
+
+/* Whole records that come in runs, as a context's do, with one copy for each run. Returns as `gather` does. */
+static Py_ssize_t gather_runs(const Part *parts, Py_ssize_t part_count, const int64_t *row, Py_ssize_t total,
+                              int64_t stride, char *out) {
+    struct { const char *from; Py_ssize_t at, count; } runs[RUNS];
+    for (Py_ssize_t at = 0; at < total;) {
+        int found = 0;
+        for (; found < RUNS && at < total; at += runs[found++].count) {
+            const Part *part = find_part(parts, part_count, row[at]);
+            if (!part) return at;
+            Py_ssize_t count = 1;
+            while (at + count < total && row[at + count] == row[at] + count && row[at] + count < part->stop) count++;
+            runs[found].from = (const char *)(intptr_t)part->address + (row[at] - part->start) * stride;
+            runs[found].at = at, runs[found].count = count;
+            for (int64_t byte = 0; byte < count * stride && byte < 2 * PREFETCH_BYTES; byte += LINE)
+                __builtin_prefetch(runs[found].from + byte);
+        }
+        for (int n = 0; n < found; n++) memcpy(out + runs[n].at * stride, runs[n].from, runs[n].count * stride);
+    }
+    return -1;
 }
 
 static void release_fields(Field *fields, Py_ssize_t count) {
@@ -114,11 +145,13 @@ static PyObject *gather(PyObject *self, PyObject *args) {
     Field *fields = fields_of(pairs, total, stride, PyBUF_WRITABLE);
 
     Py_BEGIN_ALLOW_THREADS
+    int in_runs = fields && field_count == 1 && fields->width == stride && mostly_consecutive(row, total);
+    if (in_runs) missing = gather_runs(parts.buf, COUNT(parts, Part), row, total, stride, fields->column.buf);
     /* Rows go a tile at a time, so that each is fetched from memory once for all its fields.
      * The next tile's rows are asked for between the fields of this one, so fetching overlaps copying. */
     const char *tiles[2][TILE];
     int count = 0, streamed = total * stride >= STREAMED_BYTES;
-    for (Py_ssize_t at = -TILE; fields && at < total && missing < 0; at += TILE) {
+    for (Py_ssize_t at = -TILE; fields && !in_runs && at < total && missing < 0; at += TILE) {
         const char **from = tiles[at / TILE & 1], **next = tiles[~(at / TILE) & 1];
         int coming = 0, asked = 0;
         for (; coming < TILE && at + TILE + coming < total && missing < 0; coming++)
@@ -179,6 +212,21 @@ static PyObject *interleave(PyObject *self, PyObject *args) {
     PyBuffer_Release(&records);
     if (!fields) return NULL;
     release_fields(fields, field_count);
+    Py_RETURN_NONE;
+}
+
+/* The caller has checked the ranges. */
+static PyObject *copy_ranges(PyObject *self, PyObject *args) {
+    typedef struct { int64_t from, to, length; } Copy;
+    Py_buffer source, out, ranges;
+    if (!PyArg_ParseTuple(args, "y*w*y*", &source, &out, &ranges)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (const Copy *copy = ranges.buf, *end = copy + COUNT(ranges, Copy); copy < end; copy++)
+        memcpy((char *)out.buf + copy->to, (const char *)source.buf + copy->from, copy->length);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&out);
+    PyBuffer_Release(&ranges);
     Py_RETURN_NONE;
 }
 
@@ -324,6 +372,7 @@ done:
 }
 
 static PyMethodDef methods[] = {
+    {"copy_ranges", copy_ranges, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"interleave", interleave, METH_VARARGS, NULL},
     {"read_ranges", read_ranges, METH_VARARGS, NULL},

@@ -1,5 +1,6 @@
 """One chunk's body, laid out in its segment. Every byte that the chunk describes is written, or it fails."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -12,7 +13,8 @@ from batchwire._shared.columns.json_text import JSON
 from batchwire._shared.columns.to_arrow import as_json, to_arrow
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
-from batchwire_server.base.rows import Destinations, join_rows
+from batchwire_server.base.kernel import copy_ranges
+from batchwire_server.base.rows import Destinations, Unpadded, join_rows
 from batchwire_server.engine.streaming.segments import Segment, Segments
 
 ALIGNMENT = 64
@@ -82,13 +84,16 @@ class Body:
             order = np.concatenate([every[places] for places, _, _ in shares])
             if len(order) != self._rows or np.bincount(order).max() != 1:
                 raise IndexError("The shares of a chunk do not cover each row once.")
-        shapes = {
-            column.name: self._append_padded(column, shares)
-            for column in self._groups.dense
-            if not column.fixed
-        }
         for column in self._groups.dense:
-            chunk.tensors.add(offset=self._offsets[column.name], shape=shapes.get(column.name, column.shape))
+            if column.fixed:
+                chunk.tensors.add(offset=self._offsets[column.name], shape=column.shape)
+            elif any(isinstance(rows[column.name], Unpadded) for _, _, rows in shares):
+                self._append_by_step(
+                    column, shares, np.array(chunk.batch_rows, np.int64), chunk.tensors.add()
+                )
+            else:
+                shape = self._append_padded(column, shares)
+                chunk.tensors.add(offset=self._offsets[column.name], shape=shape)
         if self._groups.others:
             pieces = [
                 {c.name: _conformed(c, own, rows) for c in self._groups.others} for _, own, rows in shares
@@ -139,6 +144,41 @@ class Body:
         for places, _, rows in shares:
             self._fill(column, target, places, rows[column.name])
         return shape
+
+    def _append_by_step(
+        self, column: Column, shares: Sequence[PlacedRows], step_rows: np.ndarray, tensor: pb.Tensor
+    ) -> None:
+        """One array for each step, end to end. A filler has been padded already, to its own length."""
+        pieces, lengths, widths = [], np.empty(self._rows, np.int64), np.empty(self._rows, np.int64)
+        for places, _, rows in shares:
+            if isinstance(own := rows[column.name], np.ndarray):
+                own = Unpadded(own.reshape(-1, *column.shape[1:]), np.full(len(own), own.shape[1]))
+            lengths[places], widths[places] = own.lengths, own.lengths + -own.lengths % own.multiple
+            pieces.append((places, own))
+        step_widths = np.maximum.reduceat(widths, step_rows.cumsum() - step_rows)
+        widths, item_bytes = (
+            step_widths.repeat(step_rows),
+            column.dtype.itemsize * math.prod(column.shape[1:]),
+        )
+        what, advice = (
+            f"Bytes in a row of {column.name!r} after Pad",
+            "Give Pad a length, or a smaller multiple.",
+        )
+        limits.enforce(int(step_widths.max()) * item_bytes, limits.ROW_BYTES, what, advice)
+        starts, total = widths.cumsum() - (lengths if column.pads_left else widths), int(widths.sum())
+        tensor.offset = self._reserve(total * item_bytes)
+        tensor.shape.extend(column.shape[1:])
+        tensor.step_widths.extend(step_widths.tolist())
+        target = self.segment.array[tensor.offset : self._end]
+        target.view(column.dtype)[:] = column.padding
+        for places, own in pieces:
+            if own.items is None:
+                items, firsts = np.ones(own.lengths.max(), column.dtype), np.zeros_like(own.lengths)
+            else:
+                items, firsts = own.items, own.lengths.cumsum() - own.lengths
+            if (items.dtype, items.shape[1:]) != (column.dtype, column.shape[1:]):
+                raise TypeError(f"The items of {column} came as {items.dtype}{list(items.shape)}.")
+            copy_ranges(items, target, np.stack([firsts, starts[places], own.lengths], axis=1) * item_bytes)
 
     def _reserve(self, nbytes: int) -> int:
         offset = self._end + -self._end % ALIGNMENT

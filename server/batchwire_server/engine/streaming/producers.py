@@ -53,14 +53,13 @@ class Producer:
 
     def __init__(self, stream: Stream, start: pb.Start) -> None:
         self._stream, self._seed, self._stepping = stream, start.seed, stepping_of(start)
-        self._keys = order_of(start).keys
+        self._keys, self._many_steps = order_of(start).keys, False
 
     def _context(self, epoch: int, source: int | np.ndarray, occurrences: np.ndarray) -> RowContext:
         keys = self._keys(self._seed, epoch, source, occurrences)
         stream, stepping = self._stream, self._stepping
-        return RowContext(
-            keys, stream.progress, epoch, stepping.rank, stepping.world_size, stream.engine.cache.op_scratch
-        )
+        ranks, scratch = (stepping.rank, stepping.world_size), stream.engine.cache.op_scratch
+        return RowContext(keys, stream.progress, epoch, *ranks, scratch, many_steps=self._many_steps)
 
     def _step_cost(self, taken_bytes: int) -> Cost:
         large = taken_bytes > SLACK * self._stream.chunk_bytes
@@ -88,9 +87,13 @@ class RowProducer(Producer):
         ]
         # Users' code runs no further ahead than `prefetch` steps, and its rows' sizes are not known ahead.
         self._one_step_at_a_time = any(
-            dataset.waits_for or dataset.pipeline.per_step for dataset in snapshot.datasets
+            dataset.waits_for
+            or not dataset.pipeline.many_steps
+            or (dataset.pipeline.per_step and self._stepping.batches_per_step > 1)
+            for dataset in snapshot.datasets
         )
         self._padded = len(self._groups.dense) > len(self._groups.fixed)
+        self._many_steps = not self._one_step_at_a_time
         self._next: Future[Prepared] | None = None
 
     def run(self) -> None:
@@ -191,23 +194,26 @@ class RowProducer(Producer):
     def _cost(self, draw: Draw, tasks: Sequence[RowTask], steps: int) -> Cost:
         """How many of these steps make a chunk, going by their rows' real sizes, and what that takes."""
         sizes = [task.dataset.taken_bytes(task.rows) for task in tasks]
+        if self._padded:  # Each row may be padded to the largest of its step.
+            largest = np.maximum.reduceat(_by_place(sizes, tasks), np.cumsum([0, *draw.batch_rows[:-1]]))
+            by_place = (largest if steps > 1 else np.full_like(largest, largest.max())).repeat(
+                draw.batch_rows
+            )
+            sizes = [by_place[task.places] for task in tasks]
         total = sum(
             size * len(task.rows) if isinstance(size, int) else int(size.sum())
             for size, task in zip(sizes, tasks, strict=True)
         )
-        if self._one_step_at_a_time:
-            # Rows may all be padded to the largest. Of what users' code or an op makes, only past steps tell.
-            rows = sum(draw.batch_rows)
-            padded = rows * max(int(np.max(size)) for size in sizes) if self._padded else 0
-            total = max(total, padded, self._stream.segments.recent_bytes - body_bytes(self._groups, rows))
+        if self._one_step_at_a_time:  # Of what users' code or an op makes, only past steps tell.
+            total = max(
+                total, self._stream.segments.recent_bytes - body_bytes(self._groups, sum(draw.batch_rows))
+            )
         most_bytes = SLACK * self._stream.chunk_bytes
         if steps == 1:
             return self._step_cost(total)
         if total <= most_bytes:
             return Cost(steps, total)
-        by_place, each = np.empty(sum(draw.batch_rows), np.int64), self._stepping.batches_per_step
-        for size, task in zip(sizes, tasks, strict=True):
-            by_place[task.places] = size
+        by_place, each = _by_place(sizes, tasks), self._stepping.batches_per_step
         step_ends = by_place.cumsum()[np.cumsum(draw.batch_rows)[each - 1 :: each] - 1]
         return Cost(max(1, int(step_ends.searchsorted(most_bytes, "right"))))
 
@@ -231,6 +237,13 @@ class RowProducer(Producer):
             return Prepared(steps, _only(steps.draw(0, 1)).windows)
 
         self._next = self._stream.engine.gathering_pool.call(self._stream, prepare)
+
+
+def _by_place(sizes: Sequence[np.ndarray | int], tasks: Sequence[RowTask]) -> np.ndarray:
+    by_place = np.empty(sum(len(task.rows) for task in tasks), np.int64)
+    for size, task in zip(sizes, tasks, strict=True):
+        by_place[task.places] = size
+    return by_place
 
 
 def _only(draw: Draw) -> DrawnRows:

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwire import DataError
 from batchwire._shared.columns import Rows
-from batchwire_server.base.kernel import as_bytes
+from batchwire_server.base.kernel import copy_ranges
 from batchwire_server.base.source import Origin
 from batchwire_server.formats.reader import OpenContext
 from batchwire_server.selection import scans
@@ -197,11 +197,7 @@ class FittedDocuments(PackedReader):
 def _copy_stretches(
     source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, targets: np.ndarray
 ) -> None:
-    """Memoryviews copy a short stretch in a third of numpy's time."""
-    width = out[:1].nbytes
-    read, written = (as_bytes(array).reshape(-1).data for array in (np.ascontiguousarray(source), out))
-    for start, target, nbytes in (np.stack([starts, targets, lengths], 1) * width).tolist():
-        written[target : target + nbytes] = read[start : start + nbytes]
+    copy_ranges(np.ascontiguousarray(source), out, np.stack([starts, targets, lengths], 1) * out[:1].nbytes)
 
 
 def _slice(tokens: DocumentTokens, start: int, stop: int) -> DocumentTokens:
