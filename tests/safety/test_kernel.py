@@ -48,6 +48,31 @@ def test_gathering_agrees_with_numpy(widths, parts, count, seed):
         records.gather(rows, fields)
 
 
+@pytest.mark.parametrize("widths", [[4, 8, 1, 8, 4], [56]])
+def test_large_gathers_and_runs_of_rows_agree_with_numpy(widths):
+    random, edges = np.random.default_rng(0), [(0, 50_001), (50_001, 90_000)]
+    columns = [random.integers(256, size=(90_000, width), dtype=np.uint8) for width in widths]
+    packed = [kernel.interleave([column[a:b] for column in columns], b - a) for a, b in edges]
+    table = [(a, b, part.ctypes.data) for (a, b), part in zip(edges, packed, strict=True)]
+    records = kernel.InterleavedRows(np.array(table), sum(widths))
+    rows = np.add.outer([49_995, *random.integers(89_990, size=6000)], range(11)).ravel()
+    rooms = [np.zeros(len(rows) * width + 64, np.uint8) for width in widths]
+    outs = [room[-room.ctypes.data % 64 :][: len(room) - 64].reshape(len(rows), -1) for room in rooms]
+    fields = list(zip(np.cumsum([0, *widths]).tolist(), outs, strict=False))
+    records.gather(rows, fields)
+    assert all(np.array_equal(out, column[rows]) for column, out in zip(columns, outs, strict=True))
+    rows[-11:] = range(89_990, 90_001)
+    with pytest.raises(IndexError, match=r"90000|A row"):
+        records.gather(rows, fields)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 64, 1000])
+def test_searching_agrees_with_numpy(count):
+    random = np.random.default_rng(count)
+    edges, values = np.sort(random.integers(500, size=count)), random.integers(-2, 502, size=(7, 99))
+    assert np.array_equal(kernel.last_at_or_before(edges, values), edges.searchsorted(values, "right") - 1)
+
+
 @pytest.mark.parametrize("count", [0, 1, 2, 255, 256, 257, 5000, 1 << 16, (1 << 22) + 1])
 def test_hashes_sort_as_numpy_sorts_them(count):
     hashes = np.random.default_rng(count).integers(2**64, size=count, dtype=np.uint64)

@@ -5,6 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from batchwire_server.base.kernel import last_at_or_before
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
@@ -39,7 +41,7 @@ class Layout:
         return int(self.section_starts[-1])
 
     def section_of(self, rows: np.ndarray) -> np.ndarray:
-        return self.section_starts.searchsorted(rows, "right") - 1
+        return last_at_or_before(self.section_starts, rows)
 
 
 class Blocks:

@@ -6,6 +6,7 @@ An *episode* is a run of rows with one value in the column `by`. Without such a 
 import numpy as np
 import xxhash
 
+from batchwire_server.base.kernel import last_at_or_before
 from batchwire_server.base.layout import Layout
 from batchwire_server.formats.reader import OpenContext, Reader
 from batchwire_server.selection import scans
@@ -54,7 +55,7 @@ class WholeContexts(Subset):
         self.layout = Layout(np.diff(self._kept_before(whole.section_starts)), whole.row_bytes)
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
-        run = self._before.searchsorted(numbers, "right") - 1
+        run = last_at_or_before(self._before, numbers)
         return numbers - self._before[run] + self._starts[run]
 
     def mask(self, section: int, start: int, stop: int) -> np.ndarray:

@@ -6,7 +6,7 @@ Each writes all of its output or raises, so no caller can hand out a buffer that
 from batchwire_server.base.kernel.compiled import native
 from batchwire_server.base.kernel.files import ReadFailed, fold_inode, read_ranges
 from batchwire_server.base.kernel.interleaved import InterleavedRows, as_bytes, copy_ranges, interleave
-from batchwire_server.base.kernel.sorting import sort_hashes
+from batchwire_server.base.kernel.sorting import last_at_or_before, sort_hashes
 
 __all__ = [
     "InterleavedRows",
@@ -15,6 +15,7 @@ __all__ = [
     "copy_ranges",
     "fold_inode",
     "interleave",
+    "last_at_or_before",
     "native",
     "read_ranges",
     "sort_hashes",

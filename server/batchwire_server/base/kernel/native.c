@@ -1,4 +1,4 @@
-/* The copy loops that numpy cannot run without returning to Python for every row, and a sort.
+/* The copy loops that numpy cannot run without returning to Python for every row, a sort and a search.
  * interleaved.py, files.py and sorting.py say what they do, and do the same without this module.
  * None holds the GIL. */
 #define _GNU_SOURCE
@@ -215,6 +215,28 @@ static PyObject *interleave(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* Many searches take each step together, so that none waits for memory or for a guess at a branch. */
+static PyObject *last_at_or_before(PyObject *self, PyObject *args) {
+    Py_buffer edges, values, out;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &edges, &values, &out)) return NULL;
+    const int64_t *edge = edges.buf;
+    Py_ssize_t total = COUNT(*(values.len < out.len ? &values : &out), int64_t);
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t at = 0; at < total; at += TILE) {
+        const int64_t *value = (const int64_t *)values.buf + at;
+        int64_t found[TILE], count = total - at < TILE ? total - at : TILE;
+        for (int i = 0; i < count; i++) found[i] = -1;
+        for (int64_t left = COUNT(edges, int64_t) + 1, half; (half = left / 2); left -= half)
+            for (int i = 0; i < count; i++) found[i] += half & -(int64_t)(edge[found[i] + half] <= value[i]);
+        memcpy((int64_t *)out.buf + at, found, count * sizeof *found);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&edges);
+    PyBuffer_Release(&values);
+    PyBuffer_Release(&out);
+    Py_RETURN_NONE;
+}
+
 /* The caller has checked the ranges. */
 static PyObject *copy_ranges(PyObject *self, PyObject *args) {
     typedef struct { int64_t from, to, length; } Copy;
@@ -375,6 +397,7 @@ static PyMethodDef methods[] = {
     {"copy_ranges", copy_ranges, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"interleave", interleave, METH_VARARGS, NULL},
+    {"last_at_or_before", last_at_or_before, METH_VARARGS, NULL},
     {"read_ranges", read_ranges, METH_VARARGS, NULL},
     {"sort_hashes", sort_hashes, METH_VARARGS, NULL},
     {NULL},

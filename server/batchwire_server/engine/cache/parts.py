@@ -145,7 +145,7 @@ class Gatherer:
         self._causes = {p.start + n: cause for p in parts if p.causes for n, cause in p.causes.items()}
 
     def holds(self, rows: np.ndarray) -> bool:
-        part = self._starts.searchsorted(rows, "right") - 1
+        part = kernel.last_at_or_before(self._starts, rows)
         return bool(self._parts) and bool(((part >= 0) & (rows < self._stops[part])).all())
 
     def take(self, rows: np.ndarray, out: Destinations) -> Rows:
@@ -169,14 +169,14 @@ class Gatherer:
         if not self._groups.others:
             return np.zeros_like(rows)
         starts, sizes = self._size_changes
-        return sizes[starts.searchsorted(rows, "right") - 1]
+        return sizes[kernel.last_at_or_before(starts, rows)]
 
     @cached_property
     def _size_changes(self) -> np.ndarray:
         return np.concatenate([part.sizes for part in self._parts if part.sizes is not None], axis=1)
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        part = self._starts.searchsorted(rows, "right") - 1
+        part = kernel.last_at_or_before(self._starts, rows)
         if (part < 0).any() or (rows >= self._stops[part]).any():
             raise IndexError("A row is not among the parts.")
         return part, rows - self._starts[part]

@@ -17,6 +17,7 @@ from batchwire._shared.columns import Column, Kind, Rows, Values, object_array
 from batchwire._shared.columns.arrow_types import is_tensor
 from batchwire._shared.data.context import reach_of
 from batchwire_server.base import limits
+from batchwire_server.base.kernel import last_at_or_before
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.base.progress import Progress
@@ -217,8 +218,8 @@ class Contexts(Source):
         """
         stored, stretch = self._stored(rows)
         if repeats := self._context.edges == "repeat":
-            episode = self._episodes.searchsorted(stored, "right")
-            lowest, highest = self._episodes[episode - 1, None], self._episodes[episode, None] - 1
+            episode = last_at_or_before(self._episodes, stored)
+            lowest, highest = self._episodes[episode, None], self._episodes[episode + 1, None] - 1
         for group in self._groups:
             offsets, shifts = group.offsets, group.shifts[stretch]
             if few and self.layout.sequential:

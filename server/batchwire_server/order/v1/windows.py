@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from batchwire_server.base.kernel import last_at_or_before
 from batchwire_server.order import Window
 from batchwire_server.order.v1.block_sequence import BlockSequence
 from batchwire_server.order.v1.permutation import TABLE_BITS, Permutation
@@ -57,7 +58,7 @@ class ShuffledWindow(Window):
         whole, cut = self._prepared()
         offsets = whole(slots - self._start)
         if self._block_at is None:
-            block = self._edges.searchsorted(offsets, "right") - 1
+            block = last_at_or_before(self._edges, offsets)
         else:
             block = self._block_at.take(offsets)
         rows = offsets + self._shift.take(block)
