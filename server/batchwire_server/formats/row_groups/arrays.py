@@ -10,16 +10,19 @@ from pyarrow import types as t
 from batchwire._shared.columns.arrow_types import is_bytes, is_extension, is_text
 from batchwire._shared.columns.from_arrow import list_elements
 from batchwire_server.base import limits
-from batchwire_server.formats.row_groups.types import is_permuted
+from batchwire_server.formats.row_groups.types import children, has_struct, is_permuted
 
 Arrays = dict[str, pa.Array]
 """Some rows of a group, by column, in the types that the file stores."""
 
 
-def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
-    """The same values as `target`, which is the array's served type or a `common` one."""
+def conform(array: pa.Array, target: pa.DataType, renamed: pa.DataType | None = None) -> pa.Array:
+    """The same values as `target`, which is the array's served type or a `common` one.
+
+    Structs' fields are matched by name. `renamed` is the array's type with the names to match them by.
+    """
     kind = array.type
-    if kind == target:
+    if kind == target and renamed is None:
         return array
     if array.null_count == len(array):
         return pa.nulls(len(array), target)
@@ -29,19 +32,27 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         return conform(_unpermuted(array) if is_permuted(kind) else array.storage, target)
     if is_extension(target):
         return pa.ExtensionArray.from_storage(target, conform(array, target.storage_type))
+
+    def conform_child(child: pa.Array, number: int, wanted: pa.DataType) -> pa.Array:
+        inner = None if renamed is None else children(renamed)[number].type
+        return conform(child, wanted, inner if inner is not None and has_struct(inner) else None)
+
     if t.is_struct(kind):
-        missing = pa.nulls(len(array))
-        fields = [array.field(f.name) if kind.get_field_index(f.name) >= 0 else missing for f in target]
-        return _nested(array, target, [conform(own, f.type) for own, f in zip(fields, target, strict=True)])
+        numbers = [(kind if renamed is None else renamed).get_field_index(field.name) for field in target]
+        fields = [
+            conform_child(array.field(n), n, field.type) if n >= 0 else pa.nulls(len(array), field.type)
+            for n, field in zip(numbers, target, strict=True)
+        ]
+        return _nested(array, target, fields)
     if not kind.num_fields or (t.is_fixed_size_list(target) and not t.is_fixed_size_list(kind)):
         return array.cast(target)  # which checks each value, or each list's length
     values, offsets = list_elements(array)
     if t.is_map(kind):  # writers name the key and the value as they like
         entries = target.field(0).type
-        pair = [conform(values.field(number), entries.field(number).type) for number in (0, 1)]
+        pair = [conform_child(values.field(n), n, entries.field(n).type) for n in (0, 1)]
         values = _nested(values, entries, pair)
     else:
-        values = conform(values, target.value_type)
+        values = conform_child(values, 0, target.value_type)
     if t.is_fixed_size_list(target):
         return _nested(array, target, [values])
     offsets = pa.array(offsets, pa.int64() if t.is_large_list(target) else pa.int32())

@@ -43,7 +43,8 @@ def group_header(
     `nulls` has a letter a column: it is known to have [n]one, [s]ome or [a]ll, or that is [u]nknown.
 
     A format may add "problems", which says by column why that cannot be read. The shard of a managed table
-    also has the "table" schema, which counts instead of its own, and the values of its "partition".
+    also has the "table" schema, which counts instead of its own, and the values of its "partition". It may
+    have the mode of the table's column "mapping", and a vector of its "deleted" rows.
     """
     text = schema_to_text(schema)
     return {"schema": text, "rows": list(rows), "bytes": nbytes, "nulls": nulls or "u" * len(schema)}

@@ -74,13 +74,9 @@ class RowGroupReader(Reader):
 
     def served(self, shard: int, part: Arrays) -> Rows:
         """Decoded arrays as the dataset's columns, with those that are the same all through the shard."""
-        rows, path, tables = (
-            len(next(iter(part.values()))),
-            self.shards[shard].entry.path,
-            self.renumbering(shard),
-        )
+        rows = len(next(iter(part.values())))
         part |= {name: pa.repeat(value, rows) for name, value in self.schema.constants[shard].items()}
-        return {c.name: self._served(part[c.name], c, path, tables) for c in self.columns}
+        return {c.name: self._served(part[c.name], c, shard) for c in self.columns}
 
     def statistics(self, section: int) -> Iterator[Mapping[str, Bounds]]:
         constants = self.schema.constants[self.shard_of(section)]
@@ -98,10 +94,11 @@ class RowGroupReader(Reader):
         shard = self.shard_of(section)
         return shard, int(section - self.first_sections[shard])
 
-    def _served(self, array: pa.Array, column: Column, path: str, tables: Tables) -> Values:
-        with wrap_errors(self.format, path, column.name):
-            array = arrays.conform(array, column.arrow_type)
-            for (name, *fields), table in tables.items():
+    def _served(self, array: pa.Array, column: Column, shard: int) -> Values:
+        renaming = self.schema.renamings.get(shard)
+        with wrap_errors(self.format, self.shards[shard].entry.path, column.name):
+            array = arrays.conform(array, column.arrow_type, renaming and renaming.nested.get(column.name))
+            for (name, *fields), table in self.renumbering(shard).items():
                 if name == column.name:
                     array = renumbered(array, fields, table)
             if column.kind is Kind.DENSE:

@@ -13,8 +13,10 @@ from batchwire._shared.data.rules import Rules
 from batchwire_server.base import limits
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
-from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, schema_from_text
+from batchwire_server.formats.row_groups.column_mapping import Renaming
+from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, schema_from_text, wrap_errors
 from batchwire_server.formats.row_groups.partitions import Partitions, logged_values
+from batchwire_server.storage import Entry
 
 
 class _StoredType(NamedTuple):
@@ -32,7 +34,11 @@ StoredTypes = dict[_StoredType, int]
 class _SchemaGroup:
     """The shards that share a schema and a pattern of nulls. Thousands of shards make only a few."""
 
-    def __init__(self, stored: pa.Schema, nulls: str, table: pa.Schema | None) -> None:
+    def __init__(self, stored: pa.Schema, nulls: str, table: pa.Schema | None, mapping: str) -> None:
+        self.renaming = Renaming.of(stored, table, mapping) if mapping else None
+        if self.renaming and table is not None:
+            stored = self.renaming.schema(stored)
+            table = pa.schema([(field.name, types.served(field.type)) for field in table])  # without the keys
         self.stored, self.nulls, self.table = stored, nulls, table
         self.shards: list[int] = []
 
@@ -68,14 +74,18 @@ class UnifiedSchema:
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         self._shards, self._context = shards, context
         self._schema_groups = _schema_groups(shards)
-        self._partitions = Partitions([shard.entry for shard in shards])
+        self._partitions = Partitions(list(map(_partitioned_entry, shards)))
         self.constants: list[dict[str, pa.Scalar]] = [{} for _ in shards]
         """Each shard's partition values, and its nulls for columns that it lacks. Where the file stores a
         key too, the file counts."""
         self.stored: list[pa.Schema] = [None] * len(shards)
+        self.renamings: dict[int, Renaming] = {}
+        """For the shards of a table with column mapping. Their `stored` schemas have the columns renamed."""
         for group in self._schema_groups:
             for shard in group.shards:
                 self.stored[shard] = group.stored
+            if group.renaming:
+                self.renamings |= dict.fromkeys(group.shards, group.renaming)
 
         in_files = [name for group in self._schema_groups for name in group.names]
         known = dict.fromkeys([*in_files, *self._partitions.keys])
@@ -185,9 +195,17 @@ class UnifiedSchema:
         return kind
 
 
+def _partitioned_entry(shard: Shard) -> Entry:
+    """The folders inside a table with column mapping may bear any of a column's past or physical names."""
+    entry = shard.entry
+    if "mapping" not in shard.header:
+        return entry
+    return entry._replace(path=entry.root + entry.base_name, name=entry.base_name)
+
+
 def _schema_groups(shards: Sequence[Shard]) -> list[_SchemaGroup]:
     schemas: dict[str, pa.Schema] = {}
-    groups: dict[tuple[str, str, str], _SchemaGroup] = {}
+    groups: dict[tuple[str, str, str, str], _SchemaGroup] = {}
     for number, shard in enumerate(shards):
         try:
             text, nulls, rows, size = (shard.header[key] for key in ("schema", "nulls", "rows", "bytes"))
@@ -207,8 +225,9 @@ def _schema_groups(shards: Sequence[Shard]) -> list[_SchemaGroup]:
                 f"The manifest's record of {shard.entry.path!r} is damaged ({error}). "
                 "Run `batchwire index` again."
             ) from error
-        key = text, nulls if any(rows) else "e" * len(nulls), table
+        key = text, nulls if any(rows) else "e" * len(nulls), table, shard.header.get("mapping", "")
         if key not in groups:
-            groups[key] = _SchemaGroup(schemas[text], key[1], schemas.get(table))
+            with wrap_errors("part of a table", shard.entry.path):
+                groups[key] = _SchemaGroup(schemas[text], key[1], schemas.get(table), key[3])
         groups[key].shards.append(number)
     return list(groups.values())

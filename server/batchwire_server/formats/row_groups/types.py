@@ -85,10 +85,11 @@ def served(kind: pa.DataType) -> pa.DataType:
         storage = served(kind.storage_type)
         return kind if storage == kind.storage_type else storage
     fields = [pa.field(field.name, served(field.type), field.nullable) for field in children(kind)]
-    return _rebuilt(kind, fields) if fields else kind
+    return rebuilt(kind, fields) if fields else kind
 
 
-def _rebuilt(kind: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
+def rebuilt(kind: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
+    """A nested type like `kind`, with these `children`."""
     if t.is_struct(kind):
         return pa.struct(fields)
     if t.is_map(kind):
@@ -183,7 +184,7 @@ def common(a: pa.DataType, b: pa.DataType, *, loosely: bool = False) -> pa.DataT
         if (kind := common(left.type, right.type, loosely=loosely)) is None:
             return None
         fields.append(pa.field(left.name, kind, left.nullable or right.nullable))
-    return _rebuilt(outer, fields)
+    return rebuilt(outer, fields)
 
 
 def _field_or_null(struct: pa.StructType, name: str) -> pa.Field:
