@@ -19,9 +19,6 @@ REFUSED = {
     "repeated_key.tar": "'a.txt' twice",
     "version1.feather": "version 1",
     "array.json": "one JSON document",
-    "sequence_example.tfrecord": "SequenceExample",
-    "column_mapping": "column mapping",
-    "deletion_vector": "deletion vectors",
 }
 
 
@@ -60,6 +57,7 @@ def expected_columns(kind, name, entry):
     if kind == "tfrecord":
         scalars = [name for name, cells in columns.items() if all(cell and len(cell) == 1 for cell in cells)]
         columns |= {name: [cell[0] for cell in columns[name]] for name in scalars}
+        columns |= entry.get("feature_lists", {})
     return columns
 
 

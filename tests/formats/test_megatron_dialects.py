@@ -57,3 +57,26 @@ def test_no_cut_of_an_index_passes_for_another_dialect(server, tmp_path, bounds)
         path.with_suffix(".idx").write_bytes(whole[:size])
         with pytest.raises(DataError):
             read_table(Dataset(path, format="megatron"), server=server)
+
+
+def write_lazy(folder, bounds):
+    """The index of --dataset-impl lazy or cached. With no `bounds`, it is fairseq's."""
+    lengths = list(map(len, SEQUENCES))
+    numbers = [1, 4, 4, 3, 3, *([len(bounds)] if bounds else []), *range(4), *np.cumsum([0, *lengths])]
+    index = b"TNTIDX\0\0" + np.array([*numbers, *lengths, *(bounds or [])], "<i8").tobytes()
+    (folder / "a.idx").write_bytes(index)
+    np.concatenate(SEQUENCES).astype("<i4").tofile(folder / "a.bin")
+    return index
+
+
+def test_the_lazy_index_is_read_but_for_fairseqs_whose_tokens_are_shifted(server, tmp_path):
+    for bounds, documents in ([0], SEQUENCES), ([0, 2, 3], [SEQUENCES[0] + SEQUENCES[1], SEQUENCES[2]]):
+        whole = write_lazy(tmp_path, bounds)
+        assert [row["tokens"] for row in read_table(tmp_path, server=server)] == documents
+    for size in range(8, len(whole), 8):
+        (tmp_path / "a.idx").write_bytes(whole[:size])
+        with pytest.raises(DataError):
+            read_table(tmp_path, server=server)
+    write_lazy(tmp_path, None)
+    with pytest.raises(DataError, match=r"fairseq's lazy.*mmap"):
+        read_table(tmp_path, server=server)

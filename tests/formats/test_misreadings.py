@@ -68,15 +68,6 @@ def test_a_shape_that_ray_pickled_is_read_without_unpickling(tmp_path, server, p
     assert read_all(path, server=server)["x"].tolist() == values.tolist()
 
 
-def test_zstds_long_window_is_named(tmp_path, server):
-    line = b'{"a": 1}\n'
-    frame = b"\x28\xb5\x2f\xfd\0" + bytes([(31 - 10) << 3]) + (len(line) << 3 | 1).to_bytes(3, "little")
-    (path := tmp_path / "a.jsonl.zst").write_bytes(frame + line)
-    with pytest.raises(DataError, match="zstd window of over 128 MiB") as caught:
-        read_all(path, server=server)
-    assert "damaged" not in str(caught.value)
-
-
 @pytest.mark.parametrize(
     ("suffix", "pack"),
     [

@@ -1,7 +1,8 @@
 """Megatron's token files. A .bin holds tokens end to end, and the .idx beside it says where documents lie.
 
 Its relatives' indexes differ in small ways. fairseq's has no table of documents, and the merges of GPT-NeoX
-and NeMo leave that table empty. Each sequence is then a document.
+and NeMo leave that table empty. Each sequence is then a document. The older "lazy" index, also called
+"cached", has another layout for the same facts.
 """
 
 import struct
@@ -34,6 +35,8 @@ from batchwire_server.storage.streams import read_with_progress
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, and documents plus one
 _FAIRSEQ_HEADER_BYTES = _HEADER.size - 8
+_LAZY_MAGIC = b"TNTIDX\0\0"
+_LAZY_HEADER = struct.Struct("<8s6Q")  # magic, version, type, its width, sequences, axes, documents plus one
 _DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2", "<u4", "<u8"], 1))
 _CODES = {np.dtype(name).str: code for code, name in _DTYPES.items()}
 _CHECKED_AT_ONCE = 1 << 20  # sequences
@@ -45,7 +48,7 @@ class MegatronFormat(Format):
     detection, scans = Detection(companion_extensions=("idx",)), True
 
     def recognises(self, head: bytes) -> bool:
-        return head.startswith(_MAGIC)
+        return head.startswith((_MAGIC, _LAZY_MAGIC))
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
         """A shard is its .bin, however it was named. Half a pair is an error, not a stray."""
@@ -87,68 +90,106 @@ def _sibling(entry: Entry, extension: str, context: OpenContext) -> File | None:
 
 def _read_index(entry: Entry, index: File, context: OpenContext) -> tuple[np.dtype, np.ndarray]:
     """The tokens' dtype, and the documents' offsets in tokens. The last offset is the number of tokens."""
-    storage, key = context.storage, ("megatron", entry.file, index)
-    if known := context.memos.get(key):
-        return known
+    key = "megatron", entry.file, index
+    if not (found := context.memos.get(key)):
+        found = _Index(entry, index, context).read()
+        context.memos.put(key, found, found[1].nbytes)
+    return found
 
-    def damaged(how: str) -> DataError:
-        return DataError(
-            f"The Megatron index of {entry.path!r} {how}. One of the two is truncated or damaged, or they "
-            "do not belong together. Write or copy both again."
+
+class _Index:
+    """Reads one .idx, and checks it against the size of its .bin."""
+
+    def __init__(self, entry: Entry, file: File, context: OpenContext) -> None:
+        self._entry, self._file, self._context = entry, file, context
+
+    def read(self) -> tuple[np.dtype, np.ndarray]:
+        index, size = self._file, self._entry.file.size
+        limits.enforce(
+            index.size, limits.MEGATRON_INDEX_BYTES, f"Bytes in {index.uri!r}", "Write smaller shards."
         )
+        head = self._context.storage.read_head(index, _LAZY_HEADER.size).ljust(_LAZY_HEADER.size, b"\0")
+        if not head.startswith((_MAGIC, _LAZY_MAGIC)):
+            raise DataError(
+                f"{index.uri!r} does not start as Megatron's indexes do. It is damaged, or is of another "
+                "kind, such as fairseq's huffman. Copy it again, or write it with --dataset-impl mmap."
+            )
+        dtype, offsets = self._mmap(head) if head.startswith(_MAGIC) else self._lazy(head)
+        if (nbytes := int(offsets[-1]) * dtype.itemsize) != size:
+            raise self._damaged(f"calls for {nbytes:,} bytes of tokens, but there are {size:,}")
+        return dtype, offsets
 
-    def numbers(dtype: str, offset: int, start: int, stop: int) -> np.ndarray:
-        width = np.dtype(dtype).itemsize
+    def _mmap(self, head: bytes) -> tuple[np.dtype, np.ndarray]:
+        _, version, code, sequences, bound_count = _HEADER.unpack_from(head)
+        dtype, size, lengths_at = self._dtype(version, code), self._file.size, _HEADER.size
+        if size == _FAIRSEQ_HEADER_BYTES + 12 * sequences:  # which no index of Megatron's can be
+            lengths_at, bound_count = _FAIRSEQ_HEADER_BYTES, 0
+        starts_at, bounds_at = lengths_at + 4 * sequences, lengths_at + 12 * sequences
+        if size - bounds_at - 8 * bound_count not in (0, sequences):  # multimodal files add a byte for each
+            raise self._damaged(f"has {size:,} bytes, which does not fit its header")
+        bounds = self._bounds(bounds_at, bound_count, sequences)
+        if dtype.kind == "f" and (
+            count := self._numbers("<i4", lengths_at, 0, sequences).sum(dtype=np.int64)
+        ):
+            dtype = np.dtype("<f4" if self._entry.file.size == 4 * count else "<f8")  # forks swap the codes
+        offsets, total = np.zeros(len(bounds), np.int64), 0
+        for first in range(0, sequences, _CHECKED_AT_ONCE):
+            last = min(first + _CHECKED_AT_ONCE, sequences)
+            lengths = self._numbers("<i4", lengths_at, first, last)
+            ends = total + lengths.cumsum(dtype=np.int64)
+            if (lengths < 0).any() or (
+                self._numbers("<i8", starts_at, first, last) != (ends - lengths) * dtype.itemsize
+            ).any():
+                raise self._damaged("has sequences that do not lie end to end")
+            ending_here = slice(*bounds.searchsorted([first, last], "right"))
+            offsets[ending_here], total = ends[bounds[ending_here] - first - 1], int(ends[-1])
+            self._context.progress.advance(0)
+        return dtype, offsets
+
+    def _lazy(self, head: bytes) -> tuple[np.dtype, np.ndarray]:
+        _, version, code, width, sequences, axes, bound_count = _LAZY_HEADER.unpack(head)
+        dtype, starts_at = self._dtype(version, code), _LAZY_HEADER.size + 8 * (sequences + 1)
+        bounds_at = starts_at + 8 * (sequences + 1 + axes)
+        if not bound_count and self._file.size == bounds_at - 8:  # its header has no count of documents
+            raise DataError(
+                f"{self._file.uri!r} is fairseq's lazy or cached index. Its tokens are stored with 1 added, "
+                "which only some of fairseq's readers take off. Write it with --dataset-impl mmap."
+            )
+        if self._file.size != bounds_at + 8 * bound_count or width != dtype.itemsize:
+            raise self._damaged(f"has {self._file.size:,} bytes or a dtype that does not fit its header")
+        starts = self._numbers("<i8", starts_at, 0, sequences + 1)
+        if starts[0] or (np.diff(starts) < 0).any():
+            raise self._damaged("has sequences that do not lie end to end")
+        return dtype, starts[self._bounds(bounds_at, bound_count, sequences)]
+
+    def _dtype(self, version: int, code: int) -> np.dtype:
+        if version != 1 or code not in _DTYPES:
+            raise DataError(
+                f"The Megatron index of {self._entry.path!r} has version {version} and dtype code {code}, "
+                f"but only version 1 and codes 1 to {len(_DTYPES)} are known. To read the .bin as one run of "
+                'tokens, give its dtype: format=Raw("uint16").'
+            )
+        return np.dtype(_DTYPES[code])
+
+    def _bounds(self, offset: int, count: int, sequences: int) -> np.ndarray:
+        """Each document's first sequence, and then the number of sequences."""
+        bounds = self._numbers("<i8", offset, 0, count)
+        if len(bounds) < 2 and not bounds.any():
+            return np.arange(sequences + 1)
+        if bounds[0] or bounds[-1] != sequences or (np.diff(bounds) < 0).any():
+            raise self._damaged("has documents that do not cover its sequences")
+        return bounds
+
+    def _numbers(self, dtype: str, offset: int, start: int, stop: int) -> np.ndarray:
+        width, context = np.dtype(dtype).itemsize, self._context
         at, length = offset + start * width, (stop - start) * width
-        return read_with_progress(storage, index, at, length, context.progress).view(dtype)
+        return read_with_progress(context.storage, self._file, at, length, context.progress).view(dtype)
 
-    limits.enforce(
-        index.size, limits.MEGATRON_INDEX_BYTES, f"Bytes in {index.uri!r}", "Write smaller shards."
-    )
-    head = storage.read_head(index, _HEADER.size).ljust(_HEADER.size, b"\0")
-    magic, version, code, sequences, bound_count = _HEADER.unpack(head)
-    if magic != _MAGIC:
-        raise DataError(
-            f"{index.uri!r} does not start as Megatron's indexes do. It is damaged, or is in fairseq's older "
-            "form, which is not read. Copy it again, or write it with --dataset-impl mmap."
+    def _damaged(self, how: str) -> DataError:
+        return DataError(
+            f"The Megatron index of {self._entry.path!r} {how}. One of the two is truncated or damaged, or "
+            "they do not belong together. Write or copy both again."
         )
-    if version != 1 or code not in _DTYPES:
-        raise DataError(
-            f"The Megatron index of {entry.path!r} has version {version} and dtype code {code}, but only "
-            f"version 1 and codes 1 to {len(_DTYPES)} are known. To read the .bin as one run of tokens, give "
-            'its dtype: format=Raw("uint16").'
-        )
-    lengths_at = _HEADER.size
-    if index.size == _FAIRSEQ_HEADER_BYTES + 12 * sequences:  # which no index of Megatron's can be
-        lengths_at, bound_count = _FAIRSEQ_HEADER_BYTES, 0
-    starts_at, bounds_at = lengths_at + 4 * sequences, lengths_at + 12 * sequences
-    if index.size - bounds_at - 8 * bound_count not in (0, sequences):  # multimodal files add a byte for each
-        raise damaged(f"has {index.size:,} bytes, which does not fit its header")
-    bounds, dtype = numbers("<i8", bounds_at, 0, bound_count), np.dtype(_DTYPES[code])
-    if len(bounds) < 2 and not bounds.any():
-        bounds = np.arange(sequences + 1)
-    if bounds[0] or bounds[-1] != sequences or (np.diff(bounds) < 0).any():
-        raise damaged("has documents that do not cover its sequences")
-    if dtype.kind == "f" and (count := int(numbers("<i4", lengths_at, 0, sequences).sum(dtype=np.int64))):
-        dtype = np.dtype("<f4" if entry.file.size == 4 * count else "<f8")  # forks swap the two codes
-    offsets, total = np.zeros(len(bounds), np.int64), 0
-    for first in range(0, sequences, _CHECKED_AT_ONCE):
-        last = min(first + _CHECKED_AT_ONCE, sequences)
-        lengths = numbers("<i4", lengths_at, first, last)
-        ends = total + lengths.cumsum(dtype=np.int64)
-        if (lengths < 0).any() or (
-            numbers("<i8", starts_at, first, last) != (ends - lengths) * dtype.itemsize
-        ).any():
-            raise damaged("has sequences that do not lie end to end")
-        ending_here = slice(*bounds.searchsorted([first, last], "right"))
-        offsets[ending_here], total = ends[bounds[ending_here] - first - 1], int(ends[-1])
-        context.progress.advance(0)
-    if total * dtype.itemsize != entry.file.size:
-        raise damaged(
-            f"calls for {total * dtype.itemsize:,} bytes of tokens, but there are {entry.file.size:,}"
-        )
-    context.memos.put(key, (dtype, offsets), offsets.nbytes)
-    return dtype, offsets
 
 
 class MegatronReader(Reader):

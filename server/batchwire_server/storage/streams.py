@@ -3,15 +3,16 @@
 import gzip
 import io
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire import DataError
+from batchwire_server.base import limits
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.base.progress import Progress
+from batchwire_server.storage import long_windows
 from batchwire_server.storage.files import Entry, File
 from batchwire_server.storage.storage import Storage
 
@@ -20,8 +21,8 @@ _MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _MAGIC |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
 CODECS = frozenset(_MAGIC.values())
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after one byte. pzstd's files start with such a frame
-_LONG_WINDOW = "requires too much memory"  # zstd's words. pyarrow has no way to raise its limit
 _TAR_RECORD_BYTES = 10240
+_GUNZIPPED_BYTES = 256 * KIB  # at a time
 _FETCH_BYTES = 8 * MIB
 _SHORT_LINE_BYTES = 64 * KIB
 _REPORTED_BYTES = 4 * MIB  # of a stream, between two signs of life
@@ -41,6 +42,19 @@ def inflated_head(head: bytes) -> bytes:
         return zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head, len(head))
     except zlib.error:
         return b""
+
+
+def gunzipped(data: memoryview, what: str) -> bytearray:
+    """The bytes inside a gzipped cell, up to the limit on a row. Raises `ValueError` if it is damaged."""
+    found = bytearray()
+    try:
+        with gzip.open(io.BytesIO(data)) as stream:
+            while piece := stream.read(_GUNZIPPED_BYTES):
+                limits.enforce(len(found) + len(piece), limits.ROW_BYTES, what, "Store smaller rows.")
+                found += piece
+    except (zlib.error, EOFError, OSError) as error:
+        raise ValueError("a damaged gzip stream") from error
+    return found
 
 
 def read_with_progress(
@@ -105,7 +119,7 @@ class ByteStream:
     ) -> None:
         self._storage, self._entry, self._progress = storage, entry, progress
         self._lookahead: ByteStream | None = None
-        self._report_at = _REPORTED_BYTES
+        self._report_at, self._long_window = _REPORTED_BYTES, False
         self._path, self._size, self._compression = entry.path, entry.file.size, compression
         # A remote read costs a round trip, so it pays to fetch what a local scan would skip.
         ahead_bytes = _FETCH_BYTES if entry.file.remote else MIB if compression else 8 * KIB
@@ -120,11 +134,11 @@ class ByteStream:
 
     def read(self, length: int) -> bytes:
         """Read `length` bytes, or fewer at the end of the file."""
-        return self._counted(self._file.read, length)
+        return self._counted("read", length)
 
     def readline(self, most: int) -> bytes:
         if self._compression or self._entry.file.remote or most <= _SHORT_LINE_BYTES:
-            return self._counted(self._file.readline, most)
+            return self._counted("readline", most)
         if (head := self.readline(_SHORT_LINE_BYTES)).endswith(b"\n"):
             return head
         # A local file's buffer is small, and each refill of it is a call to `Storage`.
@@ -153,16 +167,22 @@ class ByteStream:
         self._lookahead.skip(self.position - self._lookahead.position)
         return self._lookahead
 
-    def _counted(self, read: Callable[[int], bytes], most: int) -> bytes:
+    def _with_long_window(self) -> None:
+        """Start again with a decoder that allows it, and return to this position."""
+        stored = io.BufferedReader(StoredFile(self._storage, self._entry.file), min(_FETCH_BYTES, self._size))
+        inner: Any = long_windows.Decoder(stored, self._path, self._progress)
+        self._file = io.BufferedReader(inner, 256 * KIB)
+        self._long_window, position, self.position = True, self.position, 0
+        self.skip(position)
+
+    def _counted(self, method: str, most: int) -> bytes:
         try:
-            data = read(most if self._compression else min(most, self._size - self.position))
+            read = getattr(self._file, method)
+            data: bytes = read(most if self._compression else min(most, self._size - self.position))
         except (pa.ArrowException, OSError, EOFError, zlib.error) as error:
-            if _LONG_WINDOW in str(error):
-                raise DataError(
-                    f"{self._path!r} was compressed with a zstd window of over 128 MiB, as by --long=28 or "
-                    "more, which is not read. Decompress it with `zstd -d --long=31`, or compress it again "
-                    "with --long=27 or less."
-                ) from error
+            if long_windows.TOO_LONG in str(error) and not self._long_window:
+                self._with_long_window()
+                return self._counted(method, most)
             raise DataError(
                 f"{self._path!r} is truncated or damaged: its {self._compression} stream cannot be read "
                 f"({str(error).strip()}). Write or copy it again."

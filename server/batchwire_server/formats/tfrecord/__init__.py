@@ -1,4 +1,4 @@
-"""TFRecord files of tf.train.Example, on the `indexed` base.
+"""TFRecord files of tf.train.Example or SequenceExample, on the `indexed` base.
 
 `records` checks and parses one record. Describing scans them all, since only that tells which features are
 scalars. `reading` turns them into columns.
@@ -7,6 +7,7 @@ scalars. `reading` turns them into columns.
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import xxhash
 
@@ -36,22 +37,28 @@ class TfrecordFormat(Format):
         stream = ByteStream(context.storage, entry, compression, context.progress)
         offsets, checksums = array("q"), xxhash.xxh3_64()
         seen: Counter[tuple[str, str, bool]] = Counter()  # by name, kind, and whether it has one value
+        seen_in_lists: Counter[tuple[str, str, bool]] = Counter()  # the same of feature lists' steps
         while head := stream.read(HEAD.size):
             offsets.append(stream.position - len(head))
             try:
-                features = features_in(rest := _rest_of_record(stream, head, entry))
+                features, lists = features_in(rest := _rest_of_record(stream, head, entry))
             except BadRecord as error:
                 raise DataError(f"Record {len(offsets) - 1:,} of {entry.path!r} {error}.") from None
             for name, feature in features.items():
-                kind = feature.WhichOneof("kind") or ""
-                seen[name, kind, bool(kind) and len(getattr(feature, kind).value) == 1] += 1
+                seen[_form(name, feature)] += 1
+            for name, own in lists.items():
+                # A list with no steps fits every form.
+                seen_in_lists.update({_form(name, step) for step in own.steps} or {(name, "", True)})
             checksums.update(rest[-CHECKSUM_BYTES:])
             if len(offsets) % 64 == 0:
                 context.progress.advance(0)
-            if len(seen) > (most := 8 * limits.COLUMNS):  # a name may be seen in several forms
-                limits.enforce(len(seen), most, f"Features in {entry.path!r}", "Use fewer names.")
+            forms = len(seen) + len(seen_in_lists)
+            if forms > (most := 8 * limits.COLUMNS):  # a name may be seen in several forms
+                limits.enforce(forms, most, f"Features in {entry.path!r}", "Use fewer names.")
         header = scanned_header(offsets, stream.position, compression)
         header["features"] = [[*key, count] for key, count in sorted(seen.items())]
+        if seen_in_lists:
+            header["feature_lists"] = [[*key, count] for key, count in sorted(seen_in_lists.items())]
         return Shard(entry, header, checksums.hexdigest())
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
@@ -59,6 +66,11 @@ class TfrecordFormat(Format):
 
 
 TFRECORD = TfrecordFormat()
+
+
+def _form(name: str, feature: Any) -> tuple[str, str, bool]:
+    kind = feature.WhichOneof("kind") or ""
+    return name, kind, bool(kind) and len(getattr(feature, kind).value) == 1
 
 
 def _rest_of_record(stream: ByteStream, head: bytes, entry: Entry) -> bytes:

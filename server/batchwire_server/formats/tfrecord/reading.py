@@ -1,4 +1,4 @@
-"""Turns tf.train.Example records into rows, with a column for each feature."""
+"""Turns records into rows, with a column for each feature and for each feature list."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +21,10 @@ _LISTED_AT_ONCE = 1 << 16
 
 
 class TfrecordReader(ScannedReader):
-    """A feature is a scalar where every record has exactly one value of it, and else a list."""
+    """A feature is a scalar where every record has exactly one value of it, and else a list.
+
+    A feature list is a list of steps, which are scalars or lists by the same rule.
+    """
 
     format = "tfrecord"
 
@@ -33,6 +36,20 @@ class TfrecordReader(ScannedReader):
             for name, kind, single, count in shard.header["features"]:
                 holders.setdefault(name, {}).setdefault(kind, shard.entry.path)
                 self._singles[name] += count if single else 0
+        self._lists: dict[str, str] = {}
+        """For each column that is a feature list, its stored name."""
+        self._wide_steps: set[str] = set()
+        """Those of them with a step that does not have exactly one value."""
+        features = set(holders)
+        for shard in shards:
+            for stored, kind, single, _ in shard.header.get("feature_lists", ()):
+                name = stored
+                while name in features:
+                    name = f"feature_lists/{name}"
+                self._lists[name] = stored
+                holders.setdefault(name, {}).setdefault(kind, shard.entry.path)
+                if not single:
+                    self._wide_steps.add(name)
         if self.layout.rows and not holders:
             raise DataError(
                 f"The records of {shards[0].entry.path!r} have no features, so there are no columns."
@@ -46,6 +63,8 @@ class TfrecordReader(ScannedReader):
 
     def _column(self, name: str) -> Column:
         kind = _TYPES[self._kinds[name]]
+        if name in self._wide_steps:
+            kind = pa.large_list(kind)
         if self._singles[name] < self.layout.rows:
             return Column(name, Kind.ARROW, arrow_type=pa.large_list(kind))
         if kind == pa.large_binary():
@@ -59,8 +78,11 @@ class TfrecordReader(ScannedReader):
             try:
                 if length_in(bytes(record[: HEAD.size])) != len(record) - HEAD.size - CHECKSUM_BYTES:
                     raise BadRecord("is damaged, or is not where it was when the file was scanned")
-                features = features_in(bytes(record[HEAD.size :]))
+                features, lists = features_in(bytes(record[HEAD.size :]))
                 for name, kind in self._kinds.items():
+                    if name in self._lists:
+                        cells[name].append(self._steps(lists, name))
+                        continue
                     values: Any = _values(features[name], kind, name) if name in features else None
                     if name in scalars and (values is None or len(values) != 1):
                         raise BadRecord(f"does not have one value of {name!r}, as it had when it was scanned")
@@ -73,6 +95,18 @@ class TfrecordReader(ScannedReader):
             c.name: np.array(cells[c.name], c.dtype) if c.fixed else pa.array(cells[c.name], c.arrow_type)
             for c in self.columns
         }
+
+    def _steps(self, lists: Any, name: str) -> list[Any] | None:
+        if self._lists[name] not in lists:
+            return None
+        steps = [_values(step, self._kinds[name], name) for step in lists[self._lists[name]].steps]
+        if name in self._wide_steps:
+            return steps
+        if any(len(values) != 1 for values in steps):
+            raise BadRecord(
+                f"does not have one value in each step of {name!r}, as it had when it was scanned"
+            )
+        return [values[0] for values in steps]
 
 
 def _values(feature: Any, kind: str, name: str) -> Any:

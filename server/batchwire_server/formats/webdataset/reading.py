@@ -13,6 +13,7 @@ from batchwire import DataError
 from batchwire._shared.columns import Column, Kind, Rows, unknown_column
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import InvalidRequest
+from batchwire_server.base import limits
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import BadRows, runs
 from batchwire_server.formats.indexed import RecordPlaces, ScannedReader, binary_array
@@ -22,10 +23,14 @@ from batchwire_server.formats.webdataset import tar
 from batchwire_server.formats.webdataset.regrouping import Pieces, gather
 from batchwire_server.formats.webdataset.scanning import describe, is_padding
 from batchwire_server.formats.webdataset.tar import KEY
-from batchwire_server.storage.streams import ByteStream
+from batchwire_server.storage import Storage
+from batchwire_server.storage.streams import ByteStream, gunzipped
 
 _TYPES = {KEY: pa.string(), "cls": pa.int64(), "txt": pa.large_string(), "json": pa.large_string()}
 _INTEGER = re.compile(rb"\s*[-+]?[0-9]{1,19}\s*")
+_GZIPPED = re.compile(r"(?!(?:.*\.)?np[yz]\.gz$).*\.gz")
+"""Arrays such as masks may grow a thousandfold, so they are cached as stored, and `Array` inflates them."""
+_USUAL_INFLATION = 8
 _PASS_BYTES = 128 * MIB
 """The bytes of samples that are gathered in each pass through a compressed tar that is regrouped."""
 
@@ -53,6 +58,11 @@ class WebDatasetReader(ScannedReader):
             if choices[0] in self._choices:
                 raise InvalidRequest(f"Two of `columns` would be named {choices[0]!r}.")
             self._choices[choices[0]] = choices
+        wanted = (choice for choices in self._choices.values() for choice in choices)
+        self._gzipped = set() if context.rules == Rules.V1 else set(filter(_GZIPPED.fullmatch, wanted))
+        """The extensions of the members that are served decompressed."""
+        self._kinds = {name: name[:-3] if name in self._gzipped else name for name in self._choices}
+        """For each column, the extension that decides its type."""
         self.columns = tuple(self._column(name, counts) for name in self._choices)
         self.warnings = [
             f"{shard.entry.path!r} is compressed, and has links or samples whose members lie apart, so each "
@@ -96,9 +106,16 @@ class WebDatasetReader(ScannedReader):
                 yield slice(whole.start + run.start, whole.start + run.stop), data[:length]
                 data = data[length:]
 
+    def read_parts(self, section: int, start: int, stop: int, part_bytes: int) -> Iterator[Rows]:
+        stored_bytes = max(part_bytes // _USUAL_INFLATION, 1) if self._gzipped else part_bytes
+        return super().read_parts(section, start, stop, stored_bytes)
+
+    def section_key(self, section: int, storage: Storage | None) -> str:
+        return super().section_key(section, storage) + ("/gunzipped" if self._gzipped else "")
+
     def _column(self, name: str, counts: Counter[str]) -> Column:
-        column = Column(name, Kind.ARROW, arrow_type=_TYPES.get(name, pa.large_binary()))
-        if name == "cls" and counts[name] == self.layout.rows:
+        column = Column(name, Kind.ARROW, arrow_type=_TYPES.get(self._kinds[name], pa.large_binary()))
+        if self._kinds[name] == "cls" and counts[name] == self.layout.rows:
             return replace(column, kind=Kind.DENSE, dtype=np.dtype(np.int64))
         return replace(
             column, has_nulls=sum(counts[choice] for choice in self._choices[name]) < self.layout.rows
@@ -106,10 +123,13 @@ class WebDatasetReader(ScannedReader):
 
     def decode(self, records: Sequence[memoryview]) -> Rows:
         cells: dict[str, list[Any]] = {column.name: [] for column in self.columns}
-        causes = {}
+        causes, inflated_bytes = {}, 0
         for place, record in enumerate(records):
             try:
                 sample = _sample(record, follow_links=bool(self._pieces))
+                for name in self._gzipped & sample.keys() if self._gzipped else ():
+                    sample[name] = _gunzipped(name, sample[name])
+                    limits.enforce_step_bytes(inflated_bytes := inflated_bytes + len(sample[name]))
                 for column in self.columns:
                     cells[column.name].append(self._cell(column, sample))
             except tar.BadTar as error:
@@ -121,7 +141,7 @@ class WebDatasetReader(ScannedReader):
     def _cell(self, column: Column, sample: dict[str, memoryview]) -> Any:
         for choice in self._choices[column.name]:
             if choice in sample:
-                return _parsed(column.name, sample[choice])
+                return _parsed(column.name, self._kinds[column.name], sample[choice])
         if column.kind is Kind.DENSE:
             raise tar.BadTar(f"has no member {column.name!r}, though it had when the tar was scanned")
         return None
@@ -154,12 +174,19 @@ def _sample(record: memoryview, *, follow_links: bool) -> dict[str, memoryview]:
     return sample
 
 
-def _parsed(name: str, data: memoryview) -> Any:
-    if name not in _TYPES:
+def _gunzipped(name: str, data: memoryview) -> memoryview:
+    try:
+        return memoryview(gunzipped(data, f"Bytes in a decompressed member {name!r}"))
+    except ValueError as error:
+        raise tar.BadTar(f"has {error} in its member {name!r}") from None
+
+
+def _parsed(name: str, kind: str, data: memoryview) -> Any:
+    if kind not in _TYPES:
         return data
-    if name == "cls":
+    if kind == "cls":
         if not (_INTEGER.fullmatch(data) and -(2**63) <= (number := int(bytes(data))) < 2**63):
-            raise tar.BadTar("has a value in column 'cls' that is not an integer")
+            raise tar.BadTar(f"has a value in column {name!r} that is not an integer")
         return number
     try:
         return str(data, "utf-8", "backslashreplace" if name == KEY else "strict")
@@ -170,7 +197,7 @@ def _parsed(name: str, data: memoryview) -> Any:
 def _values(column: Column, cells: list[Any]) -> Any:
     if column.kind is Kind.DENSE:
         return np.array(cells, column.dtype)
-    if column.name in _TYPES or any(cell is None for cell in cells):
+    if column.arrow_type != pa.large_binary() or any(cell is None for cell in cells):
         return pa.array(cells, column.arrow_type)
     # Sized first, since a builder that grows would copy large images again and again.
     edges = np.cumsum([0, *map(len, cells)], dtype=np.int64)
