@@ -21,7 +21,7 @@ import tomllib
 
 with open("pyproject.toml", "rb") as file:
     project = tomllib.load(file)["project"]
-extras = [project["optional-dependencies"][name] for name in "s3 gcs azure http image audio delta text server".split()]
+extras = [project["optional-dependencies"][name] for name in "s3 gcs azure http image audio delta text zstd server".split()]
 for requirement in sum(extras, project["dependencies"]):
     if ">=" in requirement:
         print(requirement.replace(">=", "=="))

@@ -15,7 +15,7 @@ from PIL import Image
 
 from batchwire import Dataset, Loader, Mix, Pack, Raw, Server, Shuffle, ops
 from tests.extensions import EXTENDED
-from tests.support import writers
+from tests.support import delta, writers
 from tests.support.numbered import ranks
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess
@@ -81,6 +81,9 @@ def folder(tmp_path_factory):
         pa.table(table).append_column("half", [np.arange(2 * ROWS) % 2]),
         partition_by=["half"],
     )
+    mapped = {"delta.columnMapping.mode": "name"}
+    deltalake.write_deltalake(folder / "mapped", pa.table(table), configuration=mapped)
+    delta.Log(folder / "mapped").delete(range(0, 2 * ROWS, 2))
     for number in numbers:
         (folder / "classes" / str(number % 3)).mkdir(parents=True, exist_ok=True)
         (folder / "classes" / str(number % 3) / f"{number}.jpg").write_bytes(jpeg())
@@ -118,6 +121,7 @@ def features(folder):
         "image folder": (Dataset(folder / "classes", ops=[augment]), {}),
         "npz files": (Dataset(folder / "archives", format="npz-files"), {}),
         "pruned delta": (Dataset(folder / "delta", filter=[("half", "==", 1)], prune=True), {}),
+        "delta with deleted rows": (folder / "mapped", {}),
         "split of whole documents": (halves[0], {}),
         "named mix": (Mix({"a": (halves[0], 2), "b": (halves[1], 1), "c": (halves[1], 0)}, rows=ROWS), {}),
         "weights": (Dataset(table, filter=half), {"shuffle": Shuffle(window_rows=24, weights="id")}),

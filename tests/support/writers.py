@@ -68,8 +68,11 @@ def _field(number, data):
     return _varint(number << 3 | 2) + _varint(len(data)) + data
 
 
-def example(features):
-    """A tf.train.Example, from lists of bytes, floats or integers. An empty list has no kind."""
+def example(features, lists=None):
+    """A tf.train.Example, from lists of bytes, floats or integers. An empty list has no kind.
+
+    With `lists`, which gives each name a list of such lists, it is a SequenceExample.
+    """
 
     def feature(values):
         if not values:
@@ -80,16 +83,23 @@ def example(features):
             return _field(2, _field(1, np.array(values, "<f4").tobytes()))
         return _field(3, _field(1, b"".join(map(_varint, values))))
 
-    entries = (_field(1, name.encode()) + _field(2, feature(values)) for name, values in features.items())
-    return _field(1, b"".join(_field(1, entry) for entry in entries))
+    def by_name(items, encode):
+        return b"".join(
+            _field(1, _field(1, name.encode()) + _field(2, encode(v))) for name, v in items.items()
+        )
+
+    def steps(each):
+        return b"".join(_field(1, feature(values)) for values in each)
+
+    return _field(1, by_name(features, feature)) + (_field(2, by_name(lists, steps)) if lists else b"")
 
 
-def write_tfrecord(path, examples):
+def write_tfrecord(path, examples, *lists):
     def checked(data):
         crc = google_crc32c.value(data)
         return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
-    records = map(example, examples)
+    records = map(example, examples, *lists)
     with pa.output_stream(str(path)) as file:
         file.write(b"".join(checked(struct.pack("<Q", len(data))) + checked(data) for data in records))
     return path

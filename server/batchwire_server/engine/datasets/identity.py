@@ -130,7 +130,9 @@ def files_fingerprint(inventory: Inventory, stored: Reader) -> str:
         name: [(shard.entry.name, shard.entry.file.size, shard.content_hash) for shard in shards]
         for name, shards in inventory.groups.items()
     }
-    parts = [stored.format, groups, stored.layout.section_rows.tolist()]
+    parts: list[object] = [stored.format, groups, stored.layout.section_rows.tolist()]
+    if any(deleted := [shard.header.get("deleted") for shard in stored.shards]):
+        parts.append(deleted)
     return _compact_hash([*parts, stored.classes.change] if stored.classes.change else parts)
 
 
@@ -174,13 +176,19 @@ def rows_key(spec: Dataset, files: OpenFiles) -> bytes:
     facts = [shard.header.get("partition") for shard in files.reader.shards]
     respelt = [name for name in spec.columns or () if name not in {c.name for c in files.reader.columns}]
     chosen = files.reader.columns, respelt, _spelt_selection(spec), spec.pack, spec.classes, rules_of(spec)
-    described = pins, paths, facts, vouched, files.fingerprint, chosen
+    described = pins, paths, facts, _mappings(inventory), vouched, files.fingerprint, chosen
     return hashlib.sha256(repr(described).encode()).digest()
 
 
 def _versions_hash(inventory: Inventory) -> str:
     """Paths are left out, since replicas may see copies that keep their mtimes."""
-    return _compact_hash([(file.size, file.version) for file in inventory.files()])
+    return _compact_hash([*((file.size, file.version) for file in inventory.files()), *_mappings(inventory)])
+
+
+def _mappings(inventory: Inventory) -> list[str]:
+    """The schemas of tables with column mapping, which say which stored column each name stands for."""
+    headers = (shard.header for shards in inventory.groups.values() for shard in shards)
+    return list(dict.fromkeys(header["table"] for header in headers if "mapping" in header))
 
 
 def _compact_hash(value: object) -> str:

@@ -2,7 +2,8 @@
 
 `footer` and `thrift` parse a file's footer, and `statistics` says what that proves. `fetching` reads a row
 group's bytes, and `decoding` turns them into parts, or `paged` only some of its rows. They are imported late,
-since pyarrow.parquet is slow to. `tables` and `delta` choose the files of a folder that is a Delta table.
+since pyarrow.parquet is slow to. `tables` and `delta` choose the files of a folder that is a Delta table,
+and `live_rows` leaves out the rows that its `deletion_vectors` name.
 """
 
 from collections.abc import Sequence
@@ -30,9 +31,11 @@ class ParquetFormat(Format):
         return describe(entry, context)
 
     def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
+        from batchwire_server.formats.parquet.live_rows import LiveRows
         from batchwire_server.formats.parquet.reading import ParquetReader
 
-        return ParquetReader(shards, context)
+        reader = ParquetReader(shards, context)
+        return LiveRows(reader) if any("deleted" in shard.header for shard in shards) else reader
 
 
 PARQUET = ParquetFormat()

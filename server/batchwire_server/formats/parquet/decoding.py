@@ -111,7 +111,7 @@ class RowGroupDecoder:
                 continue
             if seen - batch.num_rows < given:
                 batch = batch.slice(batch.num_rows - (seen - given))
-            part = dict(zip(batch.schema.names, batch.columns, strict=True))
+            part = dict(zip(self._footer.names(batch.schema.names), batch.columns, strict=True))
             part |= {name: array[seen - batch.num_rows : seen] for name, array in ready.items()}
             size = sum(map(arrays.expanded_bytes, part.values())) if varying else 0
             if size:

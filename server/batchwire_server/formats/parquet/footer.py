@@ -1,6 +1,8 @@
 """A file's footer, and the summary of it that stands in for it on opening."""
 
+import copy
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,6 +18,7 @@ from batchwire_server.formats.parquet.thrift import ColumnChunk
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.class_labels import class_header
+from batchwire_server.formats.row_groups.column_mapping import Renaming
 from batchwire_server.formats.row_groups.header import PYARROW_ERRORS, group_header, wrap_errors
 from batchwire_server.storage import Entry
 
@@ -62,6 +65,7 @@ class Footer:
             if rows and any(chunk.stop > entry.file.size for chunk in chunks):
                 raise ValueError("its data runs past its end, so part of the file is missing")
         self.leaves: dict[str, list[Leaf]] = {}
+        self._renamed: dict[str, str] = {}
         for number, names in enumerate(decoder.column_paths):
             leaf = metadata.schema.column(number)
             physical = leaf.physical_type
@@ -70,6 +74,20 @@ class Footer:
             self.leaves.setdefault(names[0], []).append(Leaf(number, physical, width, *levels, tuple(names)))
         if metadata.num_rows > sum(self.rows) and self._has_unclaimed_rows():
             raise ValueError("a row group claims fewer rows than it holds")
+
+    def renamed(self, renaming: Renaming) -> "Footer":
+        """The same file, as if its columns had its table's names. Their inner fields keep their own."""
+        view = copy.copy(self)
+        view.schema, view._renamed = renaming.schema(self.schema), renaming.columns
+        view.leaves = {
+            name: [leaf._replace(path=(name, *leaf.path[1:])) for leaf in leaves]
+            for name, leaves in zip(view.names(self.leaves), self.leaves.values(), strict=True)
+        }
+        return view
+
+    def names(self, decoded: Iterable[str]) -> list[str]:
+        """The names in `schema` of columns that a `decoder` has given."""
+        return [self._renamed.get(name, name) for name in decoded]
 
     def _has_unclaimed_rows(self) -> bool:
         """The footer's total alone proves nothing, as some writers put that of a whole dataset there."""

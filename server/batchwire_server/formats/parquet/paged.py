@@ -176,7 +176,7 @@ class PagedGroup:
             raise ValueError(f"row group {self._number} does not hold the {self._rows:,} rows that it claims")
         found = {
             name: column.combine_chunks()
-            for name, column in zip(table.column_names, table.columns, strict=True)
+            for name, column in zip(self._footer.names(table.column_names), table.columns, strict=True)
         }
         self._context.memos.put(key, found, KIB + table.nbytes, bulky=True)
         return found

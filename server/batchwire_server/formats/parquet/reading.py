@@ -98,6 +98,8 @@ class ParquetReader(RowGroupReader):
         """A header may come from a manifest, so it is held against the real footer before any use."""
         entry, header = self.shards[shard].entry, self.shards[shard].header
         found = footer.load(entry, self.context)
+        if renaming := self.schema.renamings.get(shard):
+            found = found.renamed(renaming)
         if shard not in self._checked:
             names = [column.name for column in self.columns]
             real = found.content_hash, found.rows, _types(found.schema, names)
