@@ -9,6 +9,7 @@ for batch in Loader("data/*.parquet", 256, shuffle=True):
 from batchwire import ops
 from batchwire._loader.batch import Batch, as_tuple
 from batchwire._loader.loader import Loader
+from batchwire._shared.data.csv_format import Csv
 from batchwire._shared.data.dataset import Dataset, Mix, Pack, Raw
 from batchwire._shared.errors import (
     DataError,
@@ -29,6 +30,7 @@ __version__ = VERSION
 __all__ = [
     "TLS",
     "Batch",
+    "Csv",
     "DataError",
     "Dataset",
     "Denied",

@@ -14,6 +14,7 @@ from batchwire import ops
 from batchwire._shared.checks import are_int64
 from batchwire._shared.columns import dtype_from_text, dtype_to_text
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split, Weighing
+from batchwire._shared.data.csv_format import Csv
 from batchwire._shared.data.dataset import (
     DEFAULT_MAX_BAD,
     ColumnSources,
@@ -107,13 +108,16 @@ def _dataset_to_message(dataset: Dataset, name_code: NameCode) -> pb.Dataset:
         accept=dataset.accept,
         rules=rules_of(dataset),
     )
-    if isinstance(raw := dataset.format, Raw):
+    if isinstance(format := dataset.format, Raw):
         message.format = "raw"
         message.raw.CopyFrom(
-            pb.Raw(dtype=dtype_to_text(raw.dtype), shape=raw.shape, header_bytes=raw.header_bytes)
+            pb.Raw(dtype=dtype_to_text(format.dtype), shape=format.shape, header_bytes=format.header_bytes)
         )
+    elif isinstance(format, Csv):
+        message.format = "csv"
+        message.csv.CopyFrom(pb.Csv(**vars(format)))
     else:
-        message.format = raw or ""
+        message.format = format or ""
     if isinstance(dataset.source, PythonSource):
         message.sources.append(name_code(dataset.source))
     elif isinstance(dataset.source, ColumnSources):
@@ -135,11 +139,20 @@ def _dataset_to_message(dataset: Dataset, name_code: NameCode) -> pb.Dataset:
 
 
 def _dataset_from_message(message: pb.Dataset) -> Dataset:
-    format: str | Raw | None = message.format or None
+    format: str | Raw | Csv | None = message.format or None
     if message.HasField("raw"):
         raw = message.raw
         header_bytes = raw.header_bytes if raw.HasField("header_bytes") else None
         format = Raw(dtype_from_text(raw.dtype), shape=list(raw.shape), header_bytes=header_bytes)
+    elif message.HasField("csv"):
+        csv = message.csv
+        format = Csv(
+            delimiter=csv.delimiter or None,
+            header=csv.header or not csv.HasField("header"),
+            skip_rows=csv.skip_rows,
+            types=dict(csv.types),
+            encoding=csv.encoding or "utf-8",
+        )
     return Dataset(
         {c.column: list(c.sources) for c in message.column_sources} or list(message.sources),
         format=format,

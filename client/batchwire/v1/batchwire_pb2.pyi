@@ -73,7 +73,7 @@ class Data(_message.Message):
     def __init__(self, dataset: _Optional[_Union[Dataset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ..., protocol: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices", "classes", "max_bad", "accept", "rules")
+    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices", "classes", "max_bad", "accept", "rules", "csv")
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     COLUMN_SOURCES_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class Dataset(_message.Message):
     MAX_BAD_FIELD_NUMBER: _ClassVar[int]
     ACCEPT_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
+    CSV_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.RepeatedScalarFieldContainer[str]
     column_sources: _containers.RepeatedCompositeFieldContainer[ColumnSource]
     format: str
@@ -106,7 +107,8 @@ class Dataset(_message.Message):
     max_bad: float
     accept: _containers.RepeatedScalarFieldContainer[str]
     rules: int
-    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: bool = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: bool = ..., prune: bool = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., max_bad: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ..., rules: _Optional[int] = ...) -> None: ...
+    csv: Csv
+    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: bool = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: bool = ..., prune: bool = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., max_bad: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ..., rules: _Optional[int] = ..., csv: _Optional[_Union[Csv, _Mapping]] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("split", "slice", "listed", "weighing")
@@ -167,6 +169,27 @@ class Raw(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     header_bytes: int
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., header_bytes: _Optional[int] = ...) -> None: ...
+
+class Csv(_message.Message):
+    __slots__ = ("delimiter", "header", "skip_rows", "types", "encoding")
+    class TypesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    DELIMITER_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    SKIP_ROWS_FIELD_NUMBER: _ClassVar[int]
+    TYPES_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    delimiter: str
+    header: bool
+    skip_rows: int
+    types: _containers.ScalarMap[str, str]
+    encoding: str
+    def __init__(self, delimiter: _Optional[str] = ..., header: bool = ..., skip_rows: _Optional[int] = ..., types: _Optional[_Mapping[str, str]] = ..., encoding: _Optional[str] = ...) -> None: ...
 
 class ColumnSource(_message.Message):
     __slots__ = ("column", "sources")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from batchwire import Dataset, Pack, Raw, ops
+from batchwire import Csv, Dataset, Pack, Raw, ops
 from batchwire._shared.data.accept import REFUSALS
 from batchwire._shared.data.choices import Listed, Slice, Split
 from batchwire._shared.data.dataset import FORMATS
@@ -31,7 +31,11 @@ _OPS: Makers = {name: getattr(ops, name) for name in ops.__all__ if name != "Op"
 def add_dataset_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="*", metavar="SOURCE", help="a file, folder, glob, URI or manifest")
     group = parser.add_argument_group("dataset options")
-    group.add_argument("--format", type=_format, help=f"""one of {", ".join(FORMATS)}, or 'Raw("uint16")'""")
+    group.add_argument(
+        "--format",
+        type=_format,
+        help=f"""one of {", ".join(FORMATS)}, or 'Raw("uint16")' or 'Csv(skip_rows=1)'""",
+    )
     group.add_argument(
         "--columns", action="extend", type=lambda text: text.split(","), metavar="A,B", help="read only these"
     )
@@ -130,8 +134,9 @@ def at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], floa
     return number
 
 
-def _format(text: str) -> str | Raw:
-    return _parser('Raw("uint16")', Raw, {"Raw": Raw})(text) if "(" in text else text
+def _format(text: str) -> str | Raw | Csv:
+    example = 'Csv(delimiter=";")' if "csv" in text.lower() else 'Raw("uint16")'
+    return _parser(example, Raw | Csv, {"Raw": Raw, "Csv": Csv})(text) if "(" in text else text
 
 
 def _column(text: str) -> tuple[str, str]:

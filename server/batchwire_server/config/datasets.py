@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from batchwire import Dataset, Pack, Raw, ops
+from batchwire import Csv, Dataset, Pack, Raw, ops
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split
 from batchwire._shared.data.dataset import DEFAULT_MAX_BAD
 from batchwire._shared.data_messages import OP_CLASSES, refuse_files
@@ -33,7 +33,7 @@ def dataset_of(table: ConfigTable, source: Any, *, folder: str | None) -> Datase
     """`folder` is the config's. A caller has none, and may not have the server read a tokenizer's file."""
     pack, format = table.get("pack", dict), table.get("format", str, dict)
     options = {
-        "format": _built(Raw, format, table.name("format")) if isinstance(format, dict) else format,
+        "format": _format(format, table.name("format")) if isinstance(format, dict) else format,
         "columns": table.strings("columns") if table.get("columns", list) is not None else None,
         "filter": table.get("filter", list),
         "pack": None if pack is None else _built(Pack, pack, table.name("pack")),
@@ -70,6 +70,12 @@ def source_of(table: ConfigTable, place: Callable[[str], str] = str) -> Any:
         columns = ConfigTable(source, table.name("source"), source)
         return {column: paths(columns, column) for column in source}
     return paths(table, "source")
+
+
+def _format(values: dict[str, Any], where: str) -> Raw | Csv:
+    """A format's arguments, whose keys show which it is."""
+    is_raw = any(field.name in values for field in dataclasses.fields(Raw))
+    return _built(Raw if is_raw else Csv, values, where)
 
 
 def _choice(values: Any, where: str) -> Choice:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from batchwire import DataError, NotFound, Raw
+from batchwire import Csv, DataError, NotFound, Raw
 from batchwire._shared.data.rules import Rules
 from batchwire_server.discovery import foreign_files
 from batchwire_server.discovery.manifest import is_manifest
@@ -38,7 +38,8 @@ def detectable() -> list[Format]:
 
 
 def base_of(format: Format) -> Format:
-    return FORMATS[format.detection.variant_of] if format.detection.variant_of else format
+    """The format that its files are detected as."""
+    return FORMATS[format.detection.variant_of or format.name]
 
 
 def is_data(entry: Entry, format: Format) -> bool:
@@ -51,7 +52,7 @@ def is_data(entry: Entry, format: Format) -> bool:
 class Detector:
     """Finds one dataset's format, and tells its shards from other files, source by source."""
 
-    def __init__(self, format: str | Raw | None, context: OpenContext) -> None:
+    def __init__(self, format: str | Raw | Csv | None, context: OpenContext) -> None:
         self._given = None if format is None else format_for(format)
         self.format = self._given
         """The format that the user gave, or else the one detected so far."""
@@ -207,7 +208,10 @@ class Detector:
     def _fallback(self, formats: Sequence[Format], found: SourceFiles) -> FilesByFormat:
         for format in formats:
             entries = [
-                e for e in found.entries if extension_of(e.name) in format.detection.fallback_extensions
+                e
+                for e in found.entries
+                if extension_of(e.name, under_compression=True) in format.detection.fallback_extensions
+                and not self._named(e.name)
             ]
             if entries := [entry for entry in entries if not is_manifest(self._head(entry))]:
                 return {format: entries}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol, runtime_checkable
 
-from batchwire import Error, Raw
+from batchwire import Csv, Error, Raw
 from batchwire_server.base.registry import Registry
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
 from batchwire_server.storage import Entry, File
@@ -188,15 +188,20 @@ FORMATS: Registry[str, Format] = Registry(
         "webdataset": "formats.webdataset:WEBDATASET",
         "tfrecord": "formats.tfrecord:TFRECORD",
         "jsonl": "formats.jsonl:JSONL",
+        "csv": "formats.csv:CSV",
         "files": "formats.files:FILES",
     }
 )
 
 
-def format_for(option: str | Raw) -> Format:
+def format_for(option: str | Raw | Csv) -> Format:
     """What a dataset's `format` means."""
     if isinstance(option, Raw):
         from batchwire_server.formats.numpy.headerless import RawFormat
 
         return RawFormat(option)
+    if isinstance(option, Csv):
+        from batchwire_server.formats.csv import CsvFormat
+
+        return CsvFormat(option)
     return FORMATS[option]

@@ -16,6 +16,7 @@ from batchwire._shared import checks as check
 from batchwire._shared.columns import dtype_named
 from batchwire._shared.data.accept import accepted_names
 from batchwire._shared.data.choices import Choice, Split, Weighing, checked_shares, selection_of
+from batchwire._shared.data.csv_format import Csv
 from batchwire._shared.data.filters import checked_filter
 from batchwire._shared.data.pack import Pack
 from batchwire._shared.data.rules import LATEST_RULES, Rules
@@ -35,6 +36,7 @@ FORMATS = (
     "megatron",
     "arrow",
     "jsonl",
+    "csv",
     "webdataset",
     "tfrecord",
     "files",
@@ -106,7 +108,7 @@ class Dataset:
 
     source: Any
     _: KW_ONLY
-    format: str | Raw | None = None
+    format: str | Raw | Csv | None = None
     columns: Sequence[str] | None = None
     filter: Any = None
     pack: Pack | None = None
@@ -343,7 +345,9 @@ def _check_format(format: Any) -> None:
         raise ValueError('Nothing in a headerless file gives its dtype, so name it: format=Raw("uint16").')
     if isinstance(format, str) and (unread := UNREAD_FORMATS.get(format.lower())):
         raise ValueError(unread.refusal)
-    if not isinstance(format, Raw):
+    if format == "tsv" or format is Csv:
+        raise ValueError('Pass format="csv", which reads TSV too, or give its arguments: format=Csv(...).')
+    if not isinstance(format, Raw | Csv):
         check.choice("format", format, (None, *FORMATS))
 
 

@@ -16,13 +16,13 @@ def _by_index(opened: str) -> str:
     return f"Wrap {opened} in Dataset.from_indexable, which keeps the shuffle and resuming."
 
 
-_TO_PARQUET = "Convert it to parquet once: pyarrow.parquet.write_table({}(path), new_path)."
-
 UNREAD_FORMATS = {
     extension: unread
     for extensions, unread in {
-        "csv tsv": UnreadFormat("CSV", _TO_PARQUET.format("pyarrow.csv.read_csv")),
-        "orc": UnreadFormat("ORC", _TO_PARQUET.format("pyarrow.orc.read_table")),
+        "orc": UnreadFormat(
+            "ORC",
+            "Convert it to parquet once: pyarrow.parquet.write_table(pyarrow.orc.read_table(path), new_path).",
+        ),
         "avro": UnreadFormat(
             "Avro", "Convert it to parquet once: polars.read_avro(path).write_parquet(...)."
         ),
@@ -38,9 +38,6 @@ UNREAD_FORMATS = {
         ),
         "safetensors": UnreadFormat("safetensors", "Save its arrays with numpy.save or numpy.savez."),
         "zip": UnreadFormat("ZIP archives", "Unpack it, and name the folder."),
-        "txt": UnreadFormat(
-            "plain text", 'Write it as JSON Lines, or pass format="files" if each file is one row.'
-        ),
     }.items()
     for extension in extensions.split()
 }
