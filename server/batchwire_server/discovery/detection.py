@@ -1,7 +1,7 @@
 """Which of the files found are shards, and of what format."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from batchwire import Csv, DataError, NotFound, Raw
 from batchwire._shared.data.rules import Rules
@@ -24,6 +24,7 @@ HEAD_BYTES = 1024
 FEW_PICTURES = 10
 """Up to this many pictures may be only a README's illustrations."""
 _NUMBERS = re.compile(r"[0-9a-f]*[0-9][0-9a-f]*")
+_INDENTED_OBJECT = re.compile(rb"\s*\{[ \t\r]*\n")
 
 FilesByFormat = dict[Format | None, list[Entry]]
 """Files by their format, and under None those that have none."""
@@ -83,6 +84,8 @@ class Detector:
         # The names may mislead. If not, reading the files says what is wrong.
         if kept := [entry for entry in found.entries if not self._never_a_shard(entry)]:
             return {base: kept}
+        if not (found.is_folder or base.detection.extensions) and base.detection.fallback_extensions:
+            return {base: list(found.entries)}  # any text may be chosen by a glob
         raise NotFound(f"There are no {base.name} shards in {source!r}, only {_names(found.entries)}.")
 
     def _detect(self, source: str, found: SourceFiles) -> FilesByFormat:
@@ -116,7 +119,8 @@ class Detector:
         if data := [f for f in present if any(is_data(entry, f) for entry in by_format[f])]:
             return data
         if sum(len(by_format[format]) for format in present) <= FEW_PICTURES:
-            for format, entries in self._fallback(self._formats, found).items():
+            tables = [format for format in self._formats if format.name != "text"]  # which may be captions
+            for format, entries in self._fallback(tables, found).items():
                 if format and any(is_data(entry, format) for entry in entries):
                     by_format[format] = entries
                     return [format]
@@ -206,16 +210,51 @@ class Detector:
         return any(format.recognises(self._context.storage.read_head(file, HEAD_BYTES)) for file in indexes)
 
     def _fallback(self, formats: Sequence[Format], found: SourceFiles) -> FilesByFormat:
-        for format in formats:
-            entries = [
-                e
-                for e in found.entries
-                if extension_of(e.name, under_compression=True) in format.detection.fallback_extensions
-                and not self._named(e.name)
-            ]
-            if entries := [entry for entry in entries if not is_manifest(self._head(entry))]:
-                return {format: entries}
-        return {}
+        """For a source with no other data: the format of the weightiest file, with all the files of that."""
+        by_format = {format: own for format in formats if (own := self._fallback_files(format, found))}
+        if not by_format:
+            return {}
+
+        def weight(format: Format) -> tuple[bool, bool, int, bool]:
+            entry = max(by_format[format], key=lambda e: (not sidecars.is_description(e.name), e.file.size))
+            head, is_json = self._head(entry), extension_of(entry.name) == "json"
+            # Whatever it is called, JSON holds rows unless it is laid out as a config is.
+            is_config = is_json and (
+                sidecars.is_writers_json(entry.base_name) or _INDENTED_OBJECT.match(head)
+            )
+            has_rows = not is_config if is_json else is_data(entry, format)
+            return (
+                is_json and self._context.rules is Rules.V1,
+                has_rows,
+                entry.file.size,
+                format.prefers(head),
+            )
+
+        chosen = max(by_format, key=weight)
+        return {chosen: by_format[chosen]}
+
+    def _fallback_files(self, format: Format, found: SourceFiles) -> list[Entry]:
+        extensions = format.detection.fallback_extensions
+        entries = [
+            entry
+            for entry in (found.entries if extensions else ())
+            if extension_of(entry.name, under_compression=True) in extensions
+            and (self._given or not self._named(entry.name))
+            and not (extension_of(entry.name) == "json" and is_manifest(self._head(entry)))
+        ]
+        if self._given or "json" in extensions or not entries or entries[0].explicit:
+            return entries
+        # A README is no dataset, and neither is a list of files that are in some unknown format.
+        if format.name == "text" and not any(is_data(entry, format) for entry in entries):
+            return []
+        stems = {entry.name.partition(".")[0] for entry in entries}
+        unknown = (
+            entry
+            for entry in found.entries
+            if not (self._named(entry.name) or sidecars.is_note(entry.base_name))
+            and entry.name.partition(".")[0] not in stems
+        )
+        return entries if _bytes_in(entries) >= _bytes_in(unknown) else []
 
     def _head(self, entry: Entry) -> bytes:
         if entry not in self._heads:
@@ -234,7 +273,10 @@ class Detector:
             what = f"File {first.path!r} is in no format that is read, going by its name and first bytes."
             self._context.report(DataError(f"{what} {unread or 'Check the file, or pass `format`.'}"))
             return
-        advice = unread or 'If each file is one row, pass format="files".'
+        advice = (
+            unread
+            or 'If each file is one row, pass format="files". To read a table or a text among them, name it.'
+        )
         raise NotFound(f"There are no shards in {source!r}, only {_names(found.entries)}. {advice}")
 
     def _two_formats(self, entry: Entry, format: Format) -> DataError:
@@ -256,7 +298,11 @@ def _likelier(formats: Sequence[Format], by_format: FilesByFormat) -> Format:
     fewer, *_, more = sorted(data, key=lambda format: len(data[format]))
     if len(data[more]) > FEW_PICTURES * len(data[fewer]):
         return more
-    return max(data, key=lambda format: sum(entry.file.size for entry in data[format]))
+    return max(data, key=lambda format: _bytes_in(data[format]))
+
+
+def _bytes_in(entries: Iterable[Entry]) -> int:
+    return sum(entry.file.size for entry in entries)
 
 
 def _names(entries: Sequence[Entry]) -> str:

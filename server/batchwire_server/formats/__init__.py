@@ -82,7 +82,7 @@ class Detection:
 
     extensions: tuple[str, ...] = ()
     fallback_extensions: tuple[str, ...] = ()
-    """Extensions that count only in a folder with no other data, such as json."""
+    """Extensions that count only in a folder with no other data, such as json and csv."""
     companion_extensions: tuple[str, ...] = ()
     compressible: bool = False
     """Whether an extension such as .gz may follow its own."""
@@ -115,6 +115,10 @@ class Format(ABC):
 
     def recognises(self, head: bytes) -> bool:
         """Whether a file that starts with this KiB is of this format. Asked only if its name is no help."""
+        return False
+
+    def prefers(self, head: bytes) -> bool:
+        """Whether a file that starts so is its own, where another format has the same fallback extension."""
         return False
 
     def claims(self, name: str) -> bool:
@@ -188,7 +192,9 @@ FORMATS: Registry[str, Format] = Registry(
         "webdataset": "formats.webdataset:WEBDATASET",
         "tfrecord": "formats.tfrecord:TFRECORD",
         "jsonl": "formats.jsonl:JSONL",
+        "json": "formats.jsonl:JSON",
         "csv": "formats.csv:CSV",
+        "text": "formats.text:TEXT",
         "files": "formats.files:FILES",
     }
 )

@@ -1,6 +1,9 @@
-"""The one list of what lies in a dataset's folder without being its data. It goes by names alone."""
+"""The one list of what lies in a dataset's folder without being its data. It goes by names."""
 
 import re
+from collections.abc import Callable
+
+from batchwire_server.storage import Entry
 
 SIDECAR_EXTENSIONS = frozenset(
     """
@@ -24,6 +27,8 @@ _DESCRIPTION = re.compile(
         (?:labels?|annotations?|captions?|classes|manifest|index|info|meta|metadata|schema|stats|logs?
           |config|vocab|tokenizer|dataset_dict)
         \.(?:jsonl?|ndjson|csv|tsv)(?:\.gz)?
+      | (?:readme[^/]*|licen[cs]es?|copying|citation|notice|changelog|authors
+          |requirements(?:[-_]dev)?|(?:md5|sha[0-9]+|check)sums?|labels|classes|vocab|merges|info)\.txt
       | metadata/[^/]*\.avro | deletion_vector_[^/]*\.bin  # Iceberg's and Delta's own
     )
     """,
@@ -56,6 +61,15 @@ def is_writers_json(base_name: str) -> bool:
 def is_description(name: str) -> bool:
     """Whether it is about its neighbours, as labels.jsonl is. It is data only where there is no other."""
     return bool(_DESCRIPTION.fullmatch(name)) or is_writers_json(name.rpartition("/")[2])
+
+
+def without_descriptions(tables: list[Entry], columns_of: Callable[[Entry], set[str]]) -> list[Entry]:
+    """Leave out a file such as labels.csv, unless it has the columns of the largest of the others."""
+    data = [entry for entry in tables if not is_description(entry.name)]
+    if len(data) in (0, len(tables)):
+        return tables
+    usual = columns_of(max(data, key=lambda entry: entry.file.size))
+    return [entry for entry in tables if not is_description(entry.name) or columns_of(entry) == usual]
 
 
 def is_note(base_name: str) -> bool:

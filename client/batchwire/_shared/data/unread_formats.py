@@ -21,7 +21,7 @@ UNREAD_FORMATS = {
     for extensions, unread in {
         "orc": UnreadFormat(
             "ORC",
-            "Convert it to parquet once: pyarrow.parquet.write_table(pyarrow.orc.read_table(path), new_path).",
+            "Convert it to parquet once: pyarrow.parquet.write_table(pyarrow.orc.read_table(path), ...).",
         ),
         "avro": UnreadFormat(
             "Avro", "Convert it to parquet once: polars.read_avro(path).write_parquet(...)."

@@ -19,10 +19,12 @@ from batchwire_server.storage import Entry
 from batchwire_server.storage.globs import Glob
 
 _UNREAD_SHARDS = ("orc", "avro", "h5", "hdf5", "mds")
-_UNREAD_FILES = ("bin", "csv", "tsv")
+_CSV = ("csv", "tsv")
+_UNREAD_FILES = ("bin", *_CSV)
 """These are as often a model or a list of labels, so they count only beside a README's pictures."""
 _TWO_LINES, _RECORDS = re.compile(rb"\}\s*\n\{"), re.compile(rb"\s*\[?\s*\{")
-_TABLES = ("parquet", "arrow", "jsonl")
+_TABLES = ("parquet", "arrow", "jsonl", "json")
+_TEXTS = ("jsonl", "csv", "text")
 _DIGITS = re.compile(r"[0-9]+")
 _JSON_FILES_READ, _JSON_BYTES, _HIDDEN_FOLDERS_SEARCHED = 8, 1 << 16, 64
 
@@ -77,19 +79,22 @@ def _other_kinds(
     unread: tuple[str, ...] = _UNREAD_SHARDS
     if len(source.shards) <= FEW_PICTURES and not any(is_data(entry, format) for entry in source.shards):
         unread += _UNREAD_FILES
+    elif format.name == "text":
+        unread += _CSV
     for entry in loose:
         extension = extension_of(entry.name, under_compression=True)
-        like_shard = extension in ("csv", "tsv") and _is_numbered_on(entry, source)
+        like_shard = extension in _CSV and _is_numbered_on(entry, source)
         if (extension in unread or like_shard) and not sidecars.is_description(entry.name):
-            yield _second_kind(format, source, entry, extension, f"name {entry.path!r} to be told how")
+            cure = 'pass format="csv"' if extension in _CSV else f"name {entry.path!r} to be told how"
+            yield _second_kind(format, source, entry, extension, cure)
             return
     if format.name in _TABLES and (table := _csv_data(format, source, loose, context)):
-        yield _second_kind(format, source, table, "CSV", f"name {table.path!r} to be told how")
+        yield _second_kind(format, source, table, "CSV", 'pass format="csv"')
 
 
 def _csv_data(format: Format, source: ListedSource, loose: list[Entry], context: OpenContext) -> Entry | None:
     """A CSV file that has the shards' columns or outweighs them, unless it is named as a shard's copy."""
-    tables = [entry for entry in loose if extension_of(entry.name, under_compression=True) in ("csv", "tsv")]
+    tables = [entry for entry in loose if extension_of(entry.name, under_compression=True) in _CSV]
     stems = {entry.base_name.partition(".")[0] for entry in source.shards} if tables else set()
     tables = [
         entry
@@ -185,13 +190,13 @@ def _json_data(
         start = _start(entry, context)
         if _TWO_LINES.search(start) and FORMATS["jsonl"].recognises(start):
             return entry
-        # Among JSON Lines, so is an array of objects, or one of the shards that has been unpacked.
+        # Among files of text, so is an array of objects, or one of the shards that has been unpacked.
         alike = (
             start.lstrip().startswith(b"[")
             or ".json." in source.shards[0].name
             or _is_numbered_on(entry, source)
         )
-        if format.name == "jsonl" and alike and _RECORDS.match(start) and b"batchwire_manifest" not in start:
+        if format.name in _TEXTS and alike and _RECORDS.match(start) and b"batchwire_manifest" not in start:
             return entry
     return None
 

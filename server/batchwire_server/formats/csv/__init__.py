@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from batchwire import Csv
 from batchwire_server.formats import Detection, Format, OpenContext, Precedence, Reader, Shard, SourceFiles
-from batchwire_server.formats.sidecars import is_description
+from batchwire_server.formats.sidecars import without_descriptions
 from batchwire_server.storage import Entry
 
 
@@ -29,18 +29,9 @@ class CsvFormat(Format):
         return repr(self._options)
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
-        """A file such as labels.csv is about the others, unless it has their columns."""
         from batchwire_server.formats.csv.preamble import names_in
 
-        data = [entry for entry in candidates if not is_description(entry.name)]
-        if len(data) in (0, len(candidates)):
-            return candidates
-        usual = names_in(max(data, key=lambda entry: entry.file.size), self._options, context)
-        return [
-            entry
-            for entry in candidates
-            if not is_description(entry.name) or names_in(entry, self._options, context) == usual
-        ]
+        return without_descriptions(candidates, lambda entry: names_in(entry, self._options, context))
 
     def for_manifest(self, shards: Sequence[Shard]) -> Format | None:
         if self._given is None:

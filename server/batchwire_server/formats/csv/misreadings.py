@@ -75,9 +75,7 @@ def _is_data(labels: Sequence[str], sample: Sequence[Cells]) -> bool:
     Numbers that count from 0, as pandas writes them, and years are names like any others.
     """
     numbers = [label for label in labels if _NUMBER.fullmatch(label)]
-    counted = numbers == list(map(str, range(len(numbers)))) and len(numbers) >= min(
-        3, sum(map(bool, labels))
-    )
+    counted = numbers == list(map(str, range(len(numbers)))) and (len(numbers) > 2 or not labels[0])
     years = len(set(numbers)) == len(numbers) > 1 and all(map(_YEAR.fullmatch, numbers))
     alike = False
     for label, cells in zip(labels, sample, strict=False):

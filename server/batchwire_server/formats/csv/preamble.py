@@ -26,6 +26,8 @@ _EXCELS_HINT = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*(?:\r\n?|\n)', re.IGNOREC
 _BLANK_LINES = re.compile(rb"(?:[ \t,;]*+(?:\r\n?|\n))*+")
 _QUOTED = re.compile(rb'(?<![^,;\t|\r\n ])"[^"]*+(?:""[^"]*+)*+(?:"(?![^,;\t|\r\n ])|\Z)')
 """A quoted value, whichever the delimiter is."""
+_WHOLLY_QUOTED = re.compile(rb'(?<![^\t])"[^"\t]*+"(?![^\t])')
+_DOUBLED_QUOTES = re.compile(rb'"(?<![^\t\r\n]")[^"\t\n]*+(?:""[^"\t\n]*+)++"(?![^\t\r\n])')
 _NUMBER = re.compile(rb"(?<!\S)-?[0-9.]+(?:e[-+][0-9]+)?(?!\S)")
 
 
@@ -36,7 +38,8 @@ class Preamble(NamedTuple):
     nbytes: int
     lines: int
     """These two count all that comes before the first row of data."""
-    quoted_header: bool = False
+    may_be_bare: bool = False
+    """Whether it is a TSV whose first lines do not show that its writer quotes values."""
 
     @property
     def names(self) -> list[str]:
@@ -54,8 +57,7 @@ class Preamble(NamedTuple):
 
 def read_preamble(head: bytes, entry: Entry, options: Csv, *, quoted: bool = True) -> Preamble:
     """`head` is the file's first chunk. Raises `BadLine`."""
-    if b"\0" in head[:4] or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise BadLine(0, f"is not {options.encoding.upper()}. {ENCODING_ADVICE}")
+    text_groups.check_start(head, ENCODING_ADVICE)
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
     hint = _EXCELS_HINT.match(head, start)
     start = _end_of(_BLANK_LINES, head, _end_of(_LINE, head, start, max(options.skip_rows, bool(hint))))
@@ -72,8 +74,11 @@ def read_preamble(head: bytes, entry: Entry, options: Csv, *, quoted: bool = Tru
         if stop == len(sample):  # the first record has more lines than that
             _, stop, width = next(Records(text, dialect).spans())
         limits.enforce(width, limits.COLUMNS, f"Columns in {entry.path!r}", "Check `delimiter`.")
+        may_be_bare = dialect.delimiter == "\t" and not (
+            _WHOLLY_QUOTED.search(text[:stop]) or _DOUBLED_QUOTES.search(text)
+        )
         if not options.header:
-            return Preamble(dialect, list(map(str, range(width))), start, lines)
+            return Preamble(dialect, list(map(str, range(width))), start, lines, may_be_bare)
         text_groups.require_utf8(text[:stop], ENCODING_ADVICE)
         (header := Records(text[:stop], dialect)).check_quotes()
         labels = ["".join(column.drop_null().to_pylist()).strip() for column in header.columns(width)]
@@ -81,7 +86,7 @@ def read_preamble(head: bytes, entry: Entry, options: Csv, *, quoted: bool = Tru
         bad.number += lines
         raise
     stop = _end_of(_LINE, head, start + stop)
-    return Preamble(dialect, labels, stop, line_count(head[:stop]), text.startswith(b'"'))
+    return Preamble(dialect, labels, stop, line_count(head[:stop]), may_be_bare)
 
 
 def names_in(entry: Entry, options: Csv, context: OpenContext) -> set[str]:
@@ -135,7 +140,7 @@ def _check_one_column(lines: list[bytes], counts: dict[str, list[int]]) -> None:
             raise BadLine(
                 0,
                 f"has no {mark!r}, but the rows below it do. If it is a title, pass Csv(skip_rows=N) for the "
-                "lines above the header. If the file has one column, pass a `delimiter` that it does not hold",
+                "lines above the header. If the file has one column, pass a `delimiter` that it lacks",
             )
     words = {len(line.split()) for line in lines}
     if len(lines) > 1 and len(words) == 1 and max(words) > 1 and all(map(_NUMBER.search, lines[1:])):

@@ -121,6 +121,7 @@ def _refuse_unclear_numbers(forms: dict[str, Form], path: str, context: OpenCont
         if found == Form.THOUSANDS or (commas and found & Form.DECIMAL):
             mark = "comma" if found == Form.THOUSANDS else "point"
             raise DataError(
-                f"In column {name!r} of {path!r}, a {mark} may mark decimals or thousands. For decimals, pass "
-                f'Csv(types={{"{name}": "float64"}}). Otherwise pass "string", or save it without the {mark}s.'
+                f"In column {name!r} of {path!r}, a {mark} may mark decimals or thousands. "
+                f'For decimals, pass Csv(types={{"{name}": "float64"}}). Otherwise pass "string", or save it '
+                f"without the {mark}s."
             )

@@ -63,8 +63,7 @@ class _Scan:
         chunks, compression = text_groups.open_text(entry, self._context, options.encoding)
         preamble = read_preamble(head := next(chunks, b""), entry, options, quoted=quoted)
         names, dialect = preamble.names, preamble.dialect
-        # A writer that quotes shows itself in the header, or where it doubles the quotes that end a value.
-        self._may_be_bare = dialect.delimiter == "\t" and not preamble.quoted_header and b'"""' not in head
+        self._may_be_bare = preamble.may_be_bare
         pieces = dialect.pieces(
             itertools.chain([head[preamble.nbytes :]], chunks), entry.path, preamble.lines
         )
@@ -114,7 +113,7 @@ class _Scan:
             else values.forms_in(column)
             for name, column in zip(names, columns, strict=True)
         ]
-        bare = self._may_be_bare and records.has_bare_quotes(len(names))
+        bare = preamble.may_be_bare and records.has_bare_quotes(len(names))
         group = Group.of(data, lines=text_groups.line_count(data), rows=len(columns[0]))
         return group, _Learnt(forms, filled is not None, bare)
 

@@ -1,8 +1,9 @@
-"""JSON Lines, on the `row_groups` base. A group is a run of lines, or all of a compressed file.
+"""JSON Lines and JSON arrays, on the `row_groups.text_groups` base. Either format reads files of both kinds.
 
 `lines` turns bytes into columns, and `structural_index` cuts out values that stay JSON. `inference` finds a
 type for some values, and `lossless` checks that it changes none. `scanning` describes a file, and `reading`
-serves it. All are imported late, since importing pyarrow.json is slow.
+serves it. `array_items` rewrites an array's items as lines.
+All are imported late, since importing pyarrow.json is slow.
 """
 
 import codecs
@@ -19,10 +20,12 @@ from batchwire_server.formats import (
     SourceFiles,
     extension_of,
 )
-from batchwire_server.formats.sidecars import is_writers_json
+from batchwire_server.formats.sidecars import is_writers_json, without_descriptions
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import inflated_head
 
+ARRAY_START = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*\[")
+_KEY = re.compile(r'"([^"]*)"\s*:')
 _OBJECT = re.compile(rb'\s*\{\s*["}]')
 
 
@@ -56,4 +59,36 @@ class JsonlFormat(Format):
         return JsonlReader(shards, context)
 
 
-JSONL = JsonlFormat()
+class JsonFormat(JsonlFormat):
+    """Its files share their extension with JSON Lines, and are told from them by their first bytes."""
+
+    name, title = "json", "JSON"
+    detection = Detection(
+        fallback_extensions=("json", "jsonl", "ndjson"), compressible=True, precedence=Precedence.LAST
+    )
+
+    def claims(self, name: str) -> bool:
+        return False
+
+    def recognises(self, head: bytes) -> bool:
+        return False
+
+    def prefers(self, head: bytes) -> bool:
+        return bool(ARRAY_START.match(head))
+
+    def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
+        def first_keys(entry: Entry) -> set[str]:
+            head = context.storage.read_head(entry.file, 1 << 16)
+            return set(
+                _KEY.findall((inflated_head(head) or head).partition(b"}")[0].decode(errors="replace"))
+            )
+
+        return without_descriptions(candidates, first_keys)
+
+    def open(self, shards: Sequence[Shard], context: OpenContext) -> Reader:
+        from batchwire_server.formats.jsonl.reading import JsonReader
+
+        return JsonReader(shards, context)
+
+
+JSONL, JSON = JsonlFormat(), JsonFormat()

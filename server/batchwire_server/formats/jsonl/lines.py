@@ -20,6 +20,7 @@ from batchwire_server.base import limits
 from batchwire_server.formats.jsonl import inference
 from batchwire_server.formats.jsonl.structural_index import StructuralIndex
 from batchwire_server.formats.row_groups import arrays, types
+from batchwire_server.formats.row_groups.text_groups import BadLine
 from batchwire_server.storage.streams import ByteStream
 
 _NEWLINE, _BRACE = b"\n{"
@@ -29,23 +30,14 @@ LONG_BYTES = 4 * limits.MIB
 """A line that goes on for less than this, beyond the end of a piece, cannot pass a limit."""
 
 
-class BadLine(Exception):
-    """Its text continues a sentence whose subject is the line."""
-
-    def __init__(self, number: int, cause: str) -> None:
-        super().__init__(cause)
-        self.number = number
-        """The line's number within its `Lines`, from 0."""
-
-
-def pieces(stream: ByteStream, piece_bytes: int, path: str) -> Iterator["Lines"]:
+def pieces(stream: ByteStream, piece_bytes: int, path: str) -> Iterator[bytes]:
     """The rest of the stream. A piece ends with the line that reaches `piece_bytes`."""
     while data := stream.read(piece_bytes):
         if not data.endswith(b"\n"):
             data += stream.readline(LONG_BYTES)
         if len(data) >= LONG_BYTES and not data.endswith(b"\n"):
             data += stream.read(_bytes_left(stream, data[data.rfind(b"\n") + 1 :], path))
-        yield Lines(data)
+        yield data
 
 
 def _bytes_left(stream: ByteStream, head: bytes, path: str) -> int:
@@ -117,10 +109,23 @@ class Lines:
             except UnicodeDecodeError:
                 raise BadLine(number, "is not UTF-8. Save the file as UTF-8") from None
             except (ValueError, RecursionError) as error:
-                raise BadLine(number, f"is not JSON ({_cause(error)}). {_advice(line)}") from None
+                raise BadLine(number, f"is not JSON ({_cause(error)}). {self.advice(line)}") from None
             if type(found[number]) is not dict:
-                raise BadLine(number, f"is not a JSON object. {_advice(line)}")
+                raise BadLine(number, f"is not a JSON object. {self.advice(line)}")
         return found
+
+    @staticmethod
+    def advice(line: bytes) -> str:
+        """What to do about a line that holds no object."""
+        if line.lstrip().startswith(b"[") or line.strip() == b"{":
+            return "The file seems to be one JSON document. Save its rows as an array of objects"
+        if b"}\r{" in line:
+            return "Its lines end in carriage returns alone. End them with line feeds"
+        if line.lstrip().startswith((b"#", b"//", b"```")):
+            return "JSON has no comments or fences, so remove that line"
+        if b"\0" in line:
+            return "If the file is UTF-16, save it as UTF-8"
+        return "The file may be truncated or damaged. Mend or remove that line"
 
     def parsed(self, schema: pa.Schema, *, whole: bool) -> pa.RecordBatch | None:
         """Parse with pyarrow, and return None if it cannot. With `whole`, a key outside `schema` fails."""
@@ -195,15 +200,3 @@ def _cause(error: Exception) -> str:
         if isinstance(error, json.JSONDecodeError)
         else str(error)[:80]
     )
-
-
-def _advice(line: bytes) -> str:
-    if line.lstrip().startswith(b"[") or line.strip() == b"{":
-        return "The file seems to be one JSON document. Write it as JSON Lines, with one object on each line"
-    if b"}\r{" in line:
-        return "Its lines end in carriage returns alone. End them with line feeds"
-    if line.lstrip().startswith((b"#", b"//", b"```")):
-        return "JSON Lines has no comments or fences, so remove that line"
-    if b"\0" in line:
-        return "If the file is UTF-16, save it as UTF-8"
-    return "The file may be truncated or damaged. Mend or remove that line"

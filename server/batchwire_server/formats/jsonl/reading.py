@@ -1,26 +1,24 @@
-"""A dataset of JSON Lines."""
+"""A dataset of JSON Lines, or of JSON arrays."""
 
 import functools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import pyarrow as pa
 
 from batchwire import DataError
 from batchwire._shared.columns.json_text import JSON
-from batchwire_server.base import limits
 from batchwire_server.formats.jsonl import inference, lossless
-from batchwire_server.formats.jsonl.lines import BadLine, Lines, pieces
-from batchwire_server.formats.jsonl.scanning import GROUP_BYTES, describe
-from batchwire_server.formats.numpy.dtypes import sizes
+from batchwire_server.formats.jsonl.array_items import Items, item_pieces
+from batchwire_server.formats.jsonl.lines import Lines, pieces
+from batchwire_server.formats.jsonl.scanning import describe, is_array
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.rescanning import rescanned
 from batchwire_server.formats.row_groups import types
 from batchwire_server.formats.row_groups.arrays import Arrays
-from batchwire_server.formats.row_groups.header import schema_from_text, wrap_errors
-from batchwire_server.formats.row_groups.reading import RowGroupReader
+from batchwire_server.formats.row_groups.header import schema_from_text
 from batchwire_server.formats.row_groups.schema import StoredTypes, UnifiedSchema
-from batchwire_server.storage.streams import CODECS, ByteStream
+from batchwire_server.formats.row_groups.text_groups import GROUP_BYTES, TextGroupReader, text_of
+from batchwire_server.storage.streams import ByteStream
 
 
 class JsonlSchema(UnifiedSchema):
@@ -41,14 +39,12 @@ class JsonlSchema(UnifiedSchema):
         return kind if regular or self._context.comparing else JSON
 
 
-class JsonlReader(RowGroupReader):
-    format, schema_class = "jsonl", JsonlSchema
+class JsonlReader(TextGroupReader):
+    format, title, schema_class = "jsonl", "JSON Lines", JsonlSchema
 
     def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
         shards = rescanned(shards, context, outdated=lambda s: _is_outdated(s, context), describe=describe)
         super().__init__(shards, context)
-        self._starts = [_group_starts(shard) for shard in shards]
-        self._types = {column.name: column.arrow_type for column in self.columns}
         self._refuse_unrelated()
 
     def _refuse_unrelated(self) -> None:
@@ -67,25 +63,30 @@ class JsonlReader(RowGroupReader):
                     "lines would be rows too. If it is not data, use a glob that leaves it out.",
                 )
 
-    def decode(self, shard: int, group: int, names: Sequence[str], part_bytes: int) -> Iterator[Arrays]:
-        entry, compression = self.shards[shard].entry, self.shards[shard].header["compression"]
-        schema = pa.schema([(name, self._types[name]) for name in names])
-        if compression:
-            stream, line = ByteStream(self.context.storage, entry, compression), 0
-            groups = pieces(stream, min(part_bytes, GROUP_BYTES), entry.path)
-        else:
-            (start, line), (stop, _) = self._starts[shard][group : group + 2].tolist()
-            groups = iter([Lines(self.context.storage.read(entry.file, start, stop - start).tobytes())])
-        fields = inference.field_count(pa.struct(schema))
-        for lines in (run for whole in groups for run in whole.narrowed(fields)):
-            try:
-                with wrap_errors("JSON Lines", entry.path):
-                    part = lines.columns(schema)
-            except BadLine as bad:
-                raise DataError(f"Line {line + bad.number + 1:,} of {entry.path!r} {bad}.") from None
-            line += lines.count
-            if len(part[names[0]]):
-                yield part
+    def pieces(self, shard: Shard, stream: ByteStream, part_bytes: int) -> Iterator[bytes]:
+        if is_array(shard):
+            return item_pieces(text_of(shard, stream), shard.entry.path)
+        return pieces(stream, min(part_bytes, GROUP_BYTES), shard.entry.path)
+
+    def parse(self, shard: Shard, data: bytes, schema: pa.Schema) -> Iterator[tuple[Arrays, int]]:
+        whole = Items(data, shard.entry.path).lines() if is_array(shard) else Lines(data)
+        for lines in whole.narrowed(inference.field_count(pa.struct(schema))):
+            yield lines.columns(schema), lines.count
+
+    def noun(self, shard: Shard) -> str:
+        return "Item" if is_array(shard) else "Line"
+
+
+class JsonReader(JsonlReader):
+    format, title = "json", "JSON"
+
+    def __init__(self, shards: Sequence[Shard], context: OpenContext) -> None:
+        super().__init__(shards, context)
+        if all(shard.header["rows"] == [1] and not is_array(shard) for shard in shards):
+            raise DataError(
+                f"{shards[0].entry.path!r} holds one object, not an array. Save its rows as an array of "
+                'objects, as to_json(orient="records") does. If the object is one row, pass format="jsonl".'
+            )
 
 
 def _is_outdated(shard: Shard, context: OpenContext) -> bool:
@@ -97,21 +98,3 @@ def _is_outdated(shard: Shard, context: OpenContext) -> bool:
         field.name in shard.header["problems"] or (types.has_struct(field.type) and not context.comparing)
         for field in wanted
     )
-
-
-def _group_starts(shard: Shard) -> np.ndarray:
-    """The byte and the line at which each group starts, and then the file's end."""
-    header = shard.header
-    if header["compression"]:
-        if header["compression"] not in CODECS or len(header["rows"]) != 1:
-            raise ValueError("its compression is not known")
-        return np.empty((0, 2), np.int64)
-    counts = np.array([sizes(header["sizes"]), sizes(header["lines"])], np.int64).T.reshape(
-        len(header["rows"]), 2
-    )
-    if (
-        counts[:, 0].sum() != shard.entry.file.size
-        or not ((counts > 0) & (counts < 2 * limits.LINE_BYTES)).all()
-    ):
-        raise ValueError("its groups do not fit its file")
-    return np.vstack([[0, 0], counts.cumsum(axis=0)])

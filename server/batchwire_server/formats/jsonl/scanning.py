@@ -1,4 +1,4 @@
-"""Describes a file of JSON Lines: where its groups lie, and a type for every key of every line."""
+"""Describes JSON Lines or a JSON array: where its groups lie, and a type for every key of every row."""
 
 import threading
 from collections import Counter
@@ -7,33 +7,26 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import xxhash
 
 from batchwire import DataError
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.formats.jsonl import inference, lossless
-from batchwire_server.formats.jsonl.lines import LONG_BYTES, MOST_CELLS, BadLine, Lines, pieces
+from batchwire_server.formats.jsonl import ARRAY_START, inference, lossless
+from batchwire_server.formats.jsonl.array_items import Items, item_pieces
+from batchwire_server.formats.jsonl.lines import LONG_BYTES, MOST_CELLS, Lines, pieces
 from batchwire_server.formats.reader import OpenContext, Shard
-from batchwire_server.formats.row_groups import types
-from batchwire_server.formats.row_groups.header import group_header
+from batchwire_server.formats.row_groups import text_groups, types
+from batchwire_server.formats.row_groups.text_groups import GROUP_BYTES, BadLine, Group
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import ByteStream, compression_of
 
-GROUP_BYTES = 2 * limits.MIB
 _STRETCH_BYTES = 16 * GROUP_BYTES
-"""A plain file is scanned in stretches of this size, side by side. Saved states rest on both sizes."""
+"""A plain file is scanned in stretches of this size, side by side. Saved states rest on it."""
 _SAMPLE_LINES = 32
+_HEAD_BYTES = limits.KIB
 _MOST_NESTED_CELLS = 8 * MOST_CELLS
 _PARSING_LONG_LINES = threading.Lock()
 _POLL_S = 0.2
-
-
-class _Group(NamedTuple):
-    nbytes: int
-    lines: int
-    rows: int
-    hash: bytes
 
 
 class _Columns:
@@ -95,15 +88,61 @@ class _Columns:
 
 
 class _Stretch(NamedTuple):
-    groups: list[_Group]
+    groups: list[Group]
     columns: _Columns
     bad: BadLine | None
     """The line that stopped the scan, which lies in the group after the last of `groups`."""
 
 
 def describe(entry: Entry, context: OpenContext) -> Shard:
+    compression = compression_of(head := context.storage.read_head(entry.file, _HEAD_BYTES))
+    if compression:
+        head = ByteStream(context.storage, entry, compression).read(_HEAD_BYTES)
+    if array := ARRAY_START.match(head):
+        groups, columns = _scan_array(entry, context, array.end())
+    else:
+        groups, columns = _scan_lines(entry, context, compression)
+    _check_keys(columns, entry)
+    rows = sum(group.rows for group in groups)
+    nulls = "".join(
+        "n" if (n := columns.values[name]) == rows else "s" if n else "a" for name in columns.types
+    )
+    header = text_groups.places_header(pa.schema(columns.types.items()), nulls, groups, compression)
+    header |= {"irregular": sorted(columns.irregular)} | ({"start": [array.end(), 0]} if array else {})
+    return Shard(entry, header, text_groups.content_hash(groups))
+
+
+def is_array(shard: Shard) -> bool:
+    return "start" in shard.header
+
+
+def _scan_array(entry: Entry, context: OpenContext, start: int) -> tuple[list[Group], _Columns]:
+    """`start` is the place after the array's bracket."""
+    columns, ended = _Columns(), threading.Event()
+
+    def scan(data: bytes) -> tuple[Group, _Columns]:
+        items, own = Items(data, entry.path), _Columns()
+        rows = _learn(own, lines := items.lines(), entry, context)
+        if items.closed:
+            ended.set()
+        return Group.of(data, lines=lines.count, rows=rows), own
+
+    def join(later: _Columns) -> None:
+        columns.join(later)
+        _check_keys(columns, entry)
+
+    chunks, _ = text_groups.open_text(entry, context, start=start)
+    try:
+        groups = text_groups.scan_pieces(item_pieces(chunks, entry.path), scan, join, context)
+    except BadLine as bad:
+        raise bad.error(entry.path, noun="Item") from None
+    if not ended.is_set():
+        raise DataError(f"{entry.path!r} is truncated: its array is never closed. Write or copy it again.")
+    return groups, columns
+
+
+def _scan_lines(entry: Entry, context: OpenContext, compression: str | None) -> tuple[list[Group], _Columns]:
     storage, size = context.storage, entry.file.size
-    compression = compression_of(storage.read_head(entry.file, 16))
 
     def scan_from(start: int) -> _Stretch:
         """The lines that start in one stretch."""
@@ -112,31 +151,18 @@ def describe(entry: Entry, context: OpenContext) -> Shard:
             stream.skip(start - 1)
             _skip_line(stream, start + _STRETCH_BYTES)
         groups = pieces(stream, GROUP_BYTES, entry.path) if compression else _groups(stream, start, entry)
-        return _scan(entry, context, groups)
+        return _scan(entry, context, map(Lines, groups))
 
     starts = [0] if compression else range(0, size, _STRETCH_BYTES)
     stretches = storage.parallel_map(scan_from, starts, context.progress.unmeasured(), remote=False)
-    groups: list[_Group] = []
+    groups: list[Group] = []
     columns = _Columns()
     for stretch in stretches:
         groups += stretch.groups
         if stretch.bad:
-            number = sum(group.lines for group in groups) + stretch.bad.number + 1
-            raise DataError(f"Line {number:,} of {entry.path!r} {stretch.bad}.")
+            raise stretch.bad.error(entry.path, sum(group.lines for group in groups))
         columns.join(stretch.columns)
-    _check_keys(columns, entry)
-    rows, sizes, lines = (
-        [getattr(group, field) for group in groups] for field in ("rows", "nbytes", "lines")
-    )
-    nulls = "".join(
-        "n" if (n := columns.values[name]) == sum(rows) else "s" if n else "a" for name in columns.types
-    )
-    header = group_header(
-        pa.schema(columns.types.items()), [sum(rows)] if compression else rows, sum(sizes), nulls
-    )
-    header |= {"compression": compression, "irregular": sorted(columns.irregular)}
-    header |= {} if compression else {"sizes": sizes, "lines": lines}
-    return Shard(entry, header, xxhash.xxh3_64_hexdigest(b"".join(group.hash for group in groups)))
+    return groups, columns
 
 
 def _skip_line(stream: ByteStream, stop: int) -> None:
@@ -159,29 +185,33 @@ def _turn_to_parse(lines: Lines, progress: Progress) -> Iterator[None]:
         _PARSING_LONG_LINES.release()
 
 
-def _groups(stream: ByteStream, start: int, entry: Entry) -> Iterator[Lines]:
+def _groups(stream: ByteStream, start: int, entry: Entry) -> Iterator[bytes]:
     while (left := start + _STRETCH_BYTES - stream.position) > 0:
-        if (lines := next(pieces(stream, min(GROUP_BYTES, left), entry.path), None)) is None:
+        if (data := next(pieces(stream, min(GROUP_BYTES, left), entry.path), None)) is None:
             return
-        yield lines
+        yield data
 
 
 def _scan(entry: Entry, context: OpenContext, groups: Iterable[Lines]) -> _Stretch:
-    found, columns = list[_Group](), _Columns()
+    found, columns = list[Group](), _Columns()
     for lines in groups:
         try:
-            with _turn_to_parse(lines, context.progress):
-                rows = columns.learn(lines)
+            rows = _learn(columns, lines, entry, context)
         except BadLine as bad:
             return _Stretch(found, columns, bad)
-        except UnicodeError:  # from pyarrow, of a key
-            raise DataError(
-                f"A key in {entry.path!r} holds half of a surrogate pair. Mend that line."
-            ) from None
-        found.append(_Group(len(lines.data), lines.count, rows, xxhash.xxh3_64_digest(lines.data)))
-        _check_keys(columns, entry)
+        found.append(Group.of(lines.data, lines=lines.count, rows=rows))
         context.progress.advance(0)
     return _Stretch(found, columns, None)
+
+
+def _learn(columns: _Columns, lines: Lines, entry: Entry, context: OpenContext) -> int:
+    try:
+        with _turn_to_parse(lines, context.progress):
+            rows = columns.learn(lines)
+    except UnicodeError:  # from pyarrow, of a key
+        raise DataError(f"A key in {entry.path!r} holds half of a surrogate pair. Mend that line.") from None
+    _check_keys(columns, entry)
+    return rows
 
 
 def _check_keys(columns: _Columns, entry: Entry) -> None:

@@ -12,8 +12,8 @@ import pyarrow as pa
 from batchwire._shared.columns.json_text import JSON
 
 _QUOTE, _BACKSLASH, _COLON, _COMMA = b'"\\:,'
-_STEPS = np.zeros(256, np.int8)
-_STEPS[list(b"{[")], _STEPS[list(b"}]")] = 1, -1
+DEPTH_STEPS = np.zeros(256, np.int8)
+DEPTH_STEPS[list(b"{[")], DEPTH_STEPS[list(b"}]")] = 1, -1
 
 
 class StructuralIndex:
@@ -21,7 +21,7 @@ class StructuralIndex:
 
     def __init__(self, data: bytes) -> None:
         self._raw = np.frombuffer(data, np.uint8)
-        self._quotes = _unescaped_quotes(self._raw)
+        self._quotes = unescaped_quotes(self._raw)
         self._bounds = np.concatenate([[0], self._quotes, [len(data)]])
         self._bare = _between(self._raw, self._bounds[::2], self._bounds[1::2])
         """The text without its strings. Each leaves its closing quote."""
@@ -30,7 +30,7 @@ class StructuralIndex:
         """The values of these top-level keys, just as each line spells them."""
         import pyarrow.compute as pc  # slow to import, and uniform lines never need it
 
-        bare, steps = self._bare, _STEPS.take(self._bare)
+        bare, steps = self._bare, DEPTH_STEPS.take(self._bare)
         depths = steps.cumsum(dtype=np.int32)
         colons = np.flatnonzero((bare == _COLON) & (depths == 1))
         line_ends = np.flatnonzero((steps < 0) & (depths == 0))
@@ -64,9 +64,9 @@ class StructuralIndex:
         return pa.Array.from_buffers(pa.string(), len(starts), buffers)
 
 
-def _unescaped_quotes(raw: np.ndarray) -> np.ndarray:
+def unescaped_quotes(raw: np.ndarray) -> np.ndarray:
     quotes = np.flatnonzero(raw == _QUOTE)
-    if not len(doubtful := np.flatnonzero(raw[quotes - 1] == _BACKSLASH)):
+    if not len(doubtful := np.flatnonzero((raw[quotes - 1] == _BACKSLASH) & (quotes > 0))):
         return quotes
     slashes = np.flatnonzero(raw == _BACKSLASH)
     firsts = slashes[np.diff(slashes, prepend=-2) != 1]  # of each run

@@ -18,6 +18,7 @@ import xxhash
 
 from batchwire import DataError
 from batchwire_server.base import limits
+from batchwire_server.formats.files import LFS_ADVICE, LFS_MAGIC
 from batchwire_server.formats.numpy.dtypes import sizes
 from batchwire_server.formats.reader import OpenContext, Shard
 from batchwire_server.formats.row_groups.arrays import Arrays
@@ -57,11 +58,13 @@ class Group(NamedTuple):
         return cls(len(data), lines, rows, xxhash.xxh3_64_digest(data))
 
 
-def open_text(entry: Entry, context: OpenContext, encoding: str = UTF8) -> tuple[Iterator[bytes], str | None]:
+def open_text(
+    entry: Entry, context: OpenContext, encoding: str = UTF8, start: int = 0
+) -> tuple[Iterator[bytes], str | None]:
     """A file's chunks, for a scan, and its compression."""
     compression = compression_of(context.storage.read_head(entry.file, 16))
     stream = ByteStream(context.storage, entry, compression, context.progress)
-    return _chunks(stream, entry.path, encoding), compression
+    return _chunks(stream, entry.path, encoding, start), compression
 
 
 def text_of(shard: Shard, stream: ByteStream) -> Iterator[bytes]:
@@ -70,7 +73,7 @@ def text_of(shard: Shard, stream: ByteStream) -> Iterator[bytes]:
     return _chunks(stream, shard.entry.path, header.get("encoding", UTF8), header.get("start", [0])[0])
 
 
-def _chunks(stream: ByteStream, path: str, encoding: str, start: int = 0) -> Iterator[bytes]:
+def _chunks(stream: ByteStream, path: str, encoding: str, start: int) -> Iterator[bytes]:
     """The stream's text as UTF-8, from byte `start` of that. Text that claims to be UTF-8 is not checked."""
     chunks: Iterator[bytes] = iter(lambda: stream.read(GROUP_BYTES), b"")
     if encoding != UTF8:
@@ -117,7 +120,7 @@ def scan_pieces(
 ) -> list[Group]:
     """Scan the pieces side by side, and `join` what is learnt of them, in their order.
 
-    Raises the first `BadLine`, numbered from the first piece's start.
+    The first piece is scanned before any other. Raises the first `BadLine`, numbered from that one's start.
     """
     groups, numbers, lock = list[Group](), itertools.count(), threading.Lock()
     done: dict[int, tuple[Group, T] | Exception] = {}
@@ -166,6 +169,14 @@ def line_count(data: bytes) -> int:
     """The number of line ends, of all three kinds."""
     count = data.count(b"\n")
     return count + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else count
+
+
+def check_start(head: bytes, advice: str) -> None:
+    """Refuse two kinds of file that would pass for text: UTF-16 with no mark, and a Git LFS pointer."""
+    if b"\0" in head[:4] or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise BadLine(0, f"is not UTF-8. {advice}")
+    if head.startswith(LFS_MAGIC):
+        raise BadLine(0, LFS_ADVICE.rstrip("."))
 
 
 def require_utf8(data: bytes, advice: str) -> None:
