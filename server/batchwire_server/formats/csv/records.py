@@ -82,7 +82,10 @@ class Records:
         return self._unquoted((self._raw == _FEED) | (self._raw == _RETURN))
 
     def whole_bytes(self) -> int:
-        """The length of the records that surely end in this text. A line feed may follow its last byte."""
+        """The length of some records that surely end in this text. A line feed may follow its last byte."""
+        last = self.data.rfind(b"\n")
+        if last > len(self.data) // 2 and not self._are_quoted(np.array([last]))[0]:
+            return last + 1
         ends = self._line_ends()
         ends = ends[(self._raw[ends] == _FEED) | (ends < len(self.data) - 1)]
         return int(ends[-1]) + 1 if len(ends) else 0

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types as t
 
-_EXACT = 2.0**53
+_EXACT, _EXACT_DIGITS = 2.0**53, 15
 _SAMPLE = 4
 
 
@@ -92,12 +92,16 @@ def _plain_numbers(values: pa.Array) -> Form:
     if raw.min() < ord("-") or raw.max() > ord("9"):
         return NONE
     firsts = edges[:-1] + (raw[edges[:-1]] == ord("-"))
-    zeros = firsts[(raw.take(firsts, mode="clip") == ord("0")) & (edges[1:] - firsts > 1)]
+    lengths = edges[1:] - firsts
+    zeros = firsts[(raw.take(firsts, mode="clip") == ord("0")) & (lengths > 1)]
     if (raw[zeros + 1] != ord(".")).any():
         return NONE
+    others = np.count_nonzero(raw[edges[0] :] < ord("0")) - np.count_nonzero(firsts != edges[:-1])
+    if not others and lengths.min() > 0 and lengths.max() <= _EXACT_DIGITS:
+        return Form.INTEGER
     with suppress(pa.ArrowInvalid):
         if np.abs(values.cast(pa.float64()).to_numpy()).max() < _EXACT:
-            return Form.DECIMAL if (raw[edges[0] :] == ord(".")).any() else Form.INTEGER
+            return Form.DECIMAL if others else Form.INTEGER
     return NONE
 
 
