@@ -1,15 +1,17 @@
 """A cold, shuffled pass over CSV files, timed from opening, beside the first pass of `datasets`.
 
-`datasets` converts the files to Arrow in a new cache, and is then read in its quickest format, which is
-Arrow too. Batchwire's time includes starting its embedded server. An untimed pass checks its rows.
+`datasets` converts the files in a new cache. It is timed with numpy batches, as Batchwire gives, and with its
+Arrow format, which only points at each row and copies none. Batchwire has a standing server that has not seen
+the files. Neither is charged for its imports. An untimed pass checks Batchwire's rows.
 """
 
 import argparse
+import functools
 import os
 import statistics
 import tempfile
 import time
-from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +20,8 @@ import pyarrow.csv
 from batchwire import Loader
 from benchmarks.compare.tables import print_table, rate, times
 from benchmarks.compare.verify import WrongBatches
-from benchmarks.harness import evict
+from benchmarks.harness import DATA, evict
+from benchmarks.loaders import Batchwire
 
 BATCH, SHARDS = 1024, 2
 WORDS = np.array([f"word{number}" for number in range(500)] + ['"quoted"', "comma,", "line\n", "café"])
@@ -40,7 +43,7 @@ def documents(rng, rows):
     return {"text": [" ".join(rng.choice(WORDS, size)) for size in rng.integers(20, 400, rows)]}
 
 
-CASES = {"numbers": (numbers, 800_000), "paths": (paths, 1_500_000), "documents": (documents, 120_000)}
+CASES = {"numbers": (numbers, 300_000), "paths": (paths, 1_500_000), "documents": (documents, 120_000)}
 
 
 def shard_table(case, rows, shard):
@@ -48,8 +51,8 @@ def shard_table(case, rows, shard):
     return pa.table({"id": ids, **CASES[case][0](np.random.default_rng(shard), rows)})
 
 
-def written(root, case, rows):
-    folder = root / f"csv-{case}-{rows}"
+def written(case, rows):
+    folder = DATA / f"csv-{case}-{rows}"
     if not (folder / f"{SHARDS - 1}.csv").exists():
         folder.mkdir(parents=True, exist_ok=True)
         for shard in range(SHARDS):
@@ -66,31 +69,37 @@ def check(folder, case, rows):
         raise WrongBatches(f"The rows of {case} differ from those that were written.")
 
 
-def batchwire_pass(folder):
-    with Loader(folder, BATCH, shuffle=True) as loader:
+def batchwire_pass(folder, server):
+    with Loader(folder, BATCH, shuffle=True, server=server) as loader:
         return sum(len(batch["id"]) for batch in loader)
 
 
-def datasets_pass(folder):
+def datasets_pass(folder, output):
     import datasets
 
     with tempfile.TemporaryDirectory(dir=folder.parent) as cache:
         data = datasets.Dataset.from_csv(sorted(map(str, folder.glob("*.csv"))), cache_dir=cache)
-        return sum(len(batch["id"]) for batch in data.shuffle(seed=0).with_format("arrow").iter(BATCH))
+        return sum(len(batch["id"]) for batch in data.shuffle(seed=0).with_format(output).iter(BATCH))
 
 
 def rows_per_s(read, folder, rows):
     evict(folder)
     start = time.perf_counter()
     if read(folder) != rows:
-        raise WrongBatches(f"{read.__name__} gave the wrong number of rows.")
+        raise WrongBatches("A pass gave the wrong number of rows.")
     return rows / (time.perf_counter() - start)
+
+
+def trial(folder, rows):
+    with Batchwire().server(SimpleNamespace(memory=None)) as server:
+        ours = rows_per_s(functools.partial(batchwire_pass, server=server), folder, rows)
+    peers = (functools.partial(datasets_pass, output=output) for output in ("numpy", "arrow"))
+    return [ours, *(rows_per_s(read, folder, rows) for read in peers)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
-    parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "batchwire-csv"))
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--repeats", type=int, default=3, help="0 only writes the files and checks the rows")
     parser.add_argument("--no-check", action="store_true")
@@ -102,18 +111,17 @@ def main():
     table = []
     for case in arguments.cases:
         rows = int(CASES[case][1] * arguments.scale) // SHARDS
-        folder = written(arguments.data, case, rows)
+        folder = written(case, rows)
         if not arguments.no_check:
             check(folder, case, rows)
-        trials = [
-            [rows_per_s(read, folder, SHARDS * rows) for read in (batchwire_pass, datasets_pass)]
-            for _ in range(arguments.repeats)
-        ]
+        trials = [trial(folder, SHARDS * rows) for _ in range(arguments.repeats)]
         if trials:
-            ours, theirs = map(statistics.median, zip(*trials, strict=True))
+            ours, *peers = map(statistics.median, zip(*trials, strict=True))
             megabytes = sum(path.stat().st_size for path in folder.iterdir()) // 10**6
-            table.append([case, str(megabytes), rate(ours), rate(theirs), times(ours / theirs)])
-    print_table(["CSV", "MB", "Batchwire, rows/s", "datasets", "ratio"], "lrrrr", table)
+            cells = [cell for peer in peers for cell in (rate(peer), times(ours / peer))]
+            table.append([case, str(megabytes), rate(ours), *cells])
+    header = "CSV", "MB", "Batchwire, rows/s", "datasets, numpy", "ratio", "datasets, Arrow", "ratio"
+    print_table(header, "lrrrrrr", table)
 
 
 if __name__ == "__main__":

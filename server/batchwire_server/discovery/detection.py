@@ -216,19 +216,14 @@ class Detector:
             return {}
 
         def weight(format: Format) -> tuple[bool, bool, int, bool]:
-            entry = max(by_format[format], key=lambda e: (not sidecars.is_description(e.name), e.file.size))
+            entry = max(by_format[format], key=_likelihood)
             head, is_json = self._head(entry), extension_of(entry.name) == "json"
-            # Whatever it is called, JSON holds rows unless it is laid out as a config is.
-            is_config = is_json and (
-                sidecars.is_writers_json(entry.base_name) or _INDENTED_OBJECT.match(head)
-            )
-            has_rows = not is_config if is_json else is_data(entry, format)
-            return (
-                is_json and self._context.rules is Rules.V1,
-                has_rows,
-                entry.file.size,
-                format.prefers(head),
-            )
+            if is_json:  # which holds rows whatever it is called, unless it is laid out as a config is
+                has_rows = not (sidecars.is_writers_json(entry.base_name) or _INDENTED_OBJECT.match(head))
+            else:
+                has_rows = is_data(entry, format)
+            only_choice = is_json and self._context.rules is Rules.V1
+            return only_choice, has_rows, entry.file.size, format.prefers(head)
 
         chosen = max(by_format, key=weight)
         return {chosen: by_format[chosen]}
@@ -299,6 +294,15 @@ def _likelier(formats: Sequence[Format], by_format: FilesByFormat) -> Format:
     if len(data[more]) > FEW_PICTURES * len(data[fewer]):
         return more
     return max(data, key=lambda format: _bytes_in(data[format]))
+
+
+def _likelihood(entry: Entry) -> tuple[bool, bool, int]:
+    """Orders files of one format by how likely they are to be the data."""
+    return (
+        not sidecars.is_description(entry.name),
+        not sidecars.is_writers_json(entry.base_name),
+        entry.file.size,
+    )
 
 
 def _bytes_in(entries: Iterable[Entry]) -> int:

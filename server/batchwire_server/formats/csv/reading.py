@@ -25,10 +25,7 @@ class CsvReader(TextGroupReader):
         super().__init__(_typed(shards, context), context)
 
     def pieces(self, shard: Shard, stream: ByteStream, part_bytes: int) -> Iterator[bytes]:
-        header = shard.header
-        return Dialect(*header["dialect"]).pieces(
-            text_of(shard, stream), shard.entry.path, header["start"][1]
-        )
+        return Dialect(*shard.header["dialect"]).pieces(text_of(shard, stream), shard.entry.path)
 
     def parse(self, shard: Shard, data: bytes, schema: pa.Schema) -> Iterator[tuple[Arrays, int]]:
         header, dialect = shard.header, Dialect(*shard.header["dialect"])

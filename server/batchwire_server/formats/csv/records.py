@@ -16,6 +16,7 @@ import pyarrow.csv
 from batchwire_server.formats.row_groups.text_groups import BadLine, cut, line_count
 
 _QUOTE, _SPACE, _FEED, _RETURN = b'" \n\r'
+_TAIL_BYTES = 1 << 15
 
 
 class Dialect(NamedTuple):
@@ -25,7 +26,7 @@ class Dialect(NamedTuple):
     quoted: bool = True
     """False where a quote is a character like any other, as in many TSV files."""
 
-    def pieces(self, chunks: Iterator[bytes], path: str, line: int) -> Iterator[bytes]:
+    def pieces(self, chunks: Iterator[bytes], path: str, line: int = 0) -> Iterator[bytes]:
         advice = "Does it open a quote that is never closed?"
         return cut(chunks, lambda data: Records(data, self).whole_bytes(), path, advice, line)
 
@@ -41,6 +42,8 @@ class _Quotes(NamedTuple):
     stops: np.ndarray
     opening: np.ndarray
     """Whether each starts a quoted value."""
+    resets: np.ndarray
+    """Whether no value can be open after each, whatever came before it."""
     inside: np.ndarray
     """Whether a quoted value is open before each run, and then after the last."""
 
@@ -68,7 +71,7 @@ class Records:
         odd = (stops - starts) & 1 == 1
         turns = (odd & leads).cumsum()
         inside = np.append(False, (turns - np.maximum.accumulate(turns * (odd & ~leads))) & 1 == 1)
-        return _Quotes(starts, stops, leads & ~inside[:-1], inside)
+        return _Quotes(starts, stops, leads & ~inside[:-1], odd & ~leads, inside)
 
     def _are_quoted(self, places: np.ndarray) -> np.ndarray:
         return self._quotes.inside[self._quotes.starts.searchsorted(places)]
@@ -83,9 +86,15 @@ class Records:
 
     def whole_bytes(self) -> int:
         """The length of some records that surely end in this text. A line feed may follow its last byte."""
-        last = self.data.rfind(b"\n")
-        if last > len(self.data) // 2 and not self._are_quoted(np.array([last]))[0]:
-            return last + 1
+        # Nothing is open after an odd run of quotes that leads no field, so the last lines may be enough.
+        start = self.data.rfind(b"\n", 0, max(0, len(self.data) - _TAIL_BYTES)) + 1
+        tail = Records(self.data[start:], self._dialect)
+        known = tail._quotes.stops[tail._quotes.resets][:1]
+        if start and (len(known) or b'"' not in self.data) and (end := tail._last_end()) > known.sum():
+            return start + end
+        return self._last_end()
+
+    def _last_end(self) -> int:
         ends = self._line_ends()
         ends = ends[(self._raw[ends] == _FEED) | (ends < len(self.data) - 1)]
         return int(ends[-1]) + 1 if len(ends) else 0
@@ -105,7 +114,7 @@ class Records:
         return line_count(self.data[:place])
 
     def check_quotes(self) -> None:
-        starts, stops, opening, inside = self._quotes
+        starts, stops, opening, _, inside = self._quotes
         closing = (inside[:-1] | opening) & ~inside[1:]
         follows = ~self._ends_field[self._raw.take(stops, mode="clip")] & (stops < len(self.data))
         wrong = np.flatnonzero(closing & follows)

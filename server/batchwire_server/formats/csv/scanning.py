@@ -83,11 +83,13 @@ class _Scan:
         except BadLine as bad:
             bad.number += preamble.lines
             raise
+        number_bytes = 8 * len(names) * sum(group.rows for group in groups)  # which may outgrow their text
         schema = pa.schema([(name, pa.string()) for name in names])
         header = text_groups.places_header(schema, "", groups, compression, options.encoding) | {
             "start": [preamble.nbytes, preamble.lines],
             "options": asdict(options),
             "dialect": list(dialect),
+            "bytes": max(sum(group.nbytes for group in groups), number_bytes),
             "forms": forms.tolist(),
             "unnamed": [place for place, label in enumerate(preamble.labels) if not label],
             "blanks": blanks,

@@ -24,7 +24,7 @@ from batchwire_server.formats.sidecars import is_writers_json, without_descripti
 from batchwire_server.storage import Entry
 from batchwire_server.storage.streams import inflated_head
 
-ARRAY_START = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*\[")
+ARRAY_START = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*\[(?!\0)")
 _KEY = re.compile(r'"([^"]*)"\s*:')
 _OBJECT = re.compile(rb'\s*\{\s*["}]')
 

@@ -117,14 +117,14 @@ class Lines:
     @staticmethod
     def advice(line: bytes) -> str:
         """What to do about a line that holds no object."""
+        if b"\0" in line[:4]:
+            return "If the file is UTF-16, save it as UTF-8"
         if line.lstrip().startswith(b"[") or line.strip() == b"{":
             return "The file seems to be one JSON document. Save its rows as an array of objects"
         if b"}\r{" in line:
             return "Its lines end in carriage returns alone. End them with line feeds"
         if line.lstrip().startswith((b"#", b"//", b"```")):
             return "JSON has no comments or fences, so remove that line"
-        if b"\0" in line:
-            return "If the file is UTF-16, save it as UTF-8"
         return "The file may be truncated or damaged. Mend or remove that line"
 
     def parsed(self, schema: pa.Schema, *, whole: bool) -> pa.RecordBatch | None:

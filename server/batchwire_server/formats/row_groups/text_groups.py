@@ -10,6 +10,7 @@ import itertools
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -100,8 +101,8 @@ def cut(
         if sum(map(len, held)) >= wanted:
             data = b"".join(held)
             if end := whole_bytes(data):
-                yield data[:end]
-                line += data.count(b"\n", 0, end)
+                yield (piece := data[:end])
+                line += line_count(piece)
             else:
                 what = f"Bytes in the row that starts on line {line + 1:,} of {path!r}"
                 limits.enforce(len(data), limits.LINE_BYTES, what, advice)
@@ -167,8 +168,11 @@ def content_hash(groups: Sequence[Group], more: bytes = b"") -> str:
 
 def line_count(data: bytes) -> int:
     """The number of line ends, of all three kinds."""
-    count = data.count(b"\n")
-    return count + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else count
+    raw = np.frombuffer(data, np.uint8)
+    ends = raw == ord("\n")
+    if b"\r" in data:
+        ends |= (raw == ord("\r")) & ~np.append(ends[1:], False)
+    return int(np.count_nonzero(ends))
 
 
 def check_start(head: bytes, advice: str) -> None:
@@ -180,9 +184,12 @@ def check_start(head: bytes, advice: str) -> None:
 
 
 def require_utf8(data: bytes, advice: str) -> None:
+    with suppress(pa.ArrowInvalid):  # Arrow's check is quicker, and Python's gives the place
+        edges = pa.py_buffer(np.array([0, len(data)], np.int32))
+        pa.Array.from_buffers(pa.string(), 1, [None, edges, pa.py_buffer(data)]).validate(full=True)
+        return
     try:
-        if not data.isascii():
-            data.decode()
+        data.decode()
     except UnicodeDecodeError as error:
         raise BadLine(line_count(data[: error.start]), f"is not UTF-8. {advice}") from None
 
