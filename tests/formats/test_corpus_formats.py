@@ -18,7 +18,6 @@ REFUSED = {
     "choices_val.bin": "multiple-choice",
     "repeated_key.tar": "'a.txt' twice",
     "version1.feather": "version 1",
-    "array.json": "one JSON document",
     "sequence_example.tfrecord": "SequenceExample",
     "column_mapping": "column mapping",
     "deletion_vector": "deletion vectors",

@@ -94,7 +94,7 @@ REFUSED = {
         (f"a.rec a.lst {PICTURES}", 'format="recordio"', [0]),
         ("a.json.gz:jsonl b.json:jsonl", "b.json", [0]),
         ("a.arrow cache-1.arrow", "cache-1.arrow", [0]),
-        ("logo.png rows.csv", "rows.csv", [0]),
+        ("logo.png rows.bin:raw", "rows.bin", [0]),
     ],
     "stray_shards": [
         ("a.npy a.npy.1:npy", r"a\.npy\.1' may be a copy of 'a\.npy'", [0, 1]),
@@ -150,6 +150,7 @@ ORDINARY = {
         "dataset_infos.json LICENSE x.py a.png b.png c.png data/._a.parquet",
     ),
     "a card's pictures": ("data.jsonl", "logo.png " + PICTURES.replace("images", "assets")),
+    "CSV beside a logo": ("rows.csv:table", "logo.png"),
     "JSON beside a logo": ("train.json:jsonl", "logo.png"),
     "datasets' cache": ("x-train.arrow", f"cache-{HASH}.arrow dataset_info.json x.lock"),
     "img2dataset's parquet": ("00000.parquet 00001.parquet", "00000_stats.json _tmp/1.feather:arrow"),

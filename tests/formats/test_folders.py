@@ -31,8 +31,8 @@ def write(path, **columns):
 @pytest.mark.parametrize(
     ("names", "words"),
     [
-        ("a.csv", "does not read CSV.*read_csv"),
-        ("a.csv.gz meta.json", "does not read CSV"),
+        ("a.orc", "does not read ORC.*read_table"),
+        ("a.orc.gz meta.json", "does not read ORC"),
         ("a.h5", "does not read HDF5.*from_indexable"),
         ("a.zarr/zarr.json a.zarr/c/0", "does not read Zarr"),
         ("x/.zarray x/0.0", "does not read Zarr"),

@@ -40,7 +40,7 @@ STREAM = Dataset.from_iterable([1, 2])
         (lambda: Loader(range(3)), TypeError, "from_indexable"),
         (lambda: Dataset([]), ValueError, "empty"),
         (lambda: Dataset(""), ValueError, "empty"),
-        (lambda: Dataset("a", format="csv"), ValueError, "parquet"),
+        (lambda: Dataset("a", format="orc"), ValueError, "parquet"),
         (lambda: Dataset("a", columns=["x", "x"]), ValueError, "twice"),
         (lambda: Dataset("a", on_error="skip"), ValueError, "fill"),
         (lambda: Dataset("a", ops=[len]), TypeError, "Map"),

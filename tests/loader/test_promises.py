@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from batchwire import Dataset, Loader, Mix, Pack, Raw, Server, Shuffle, ops
+from batchwire import Csv, Dataset, Loader, Mix, Pack, Raw, Server, Shuffle, ops
 from tests.extensions import EXTENDED
 from tests.support import writers
 from tests.support.numbered import ranks
@@ -67,6 +68,9 @@ def folder(tmp_path_factory):
         writers.write_tar(folder / name, texts)
     for name in "lines.jsonl", "lines.jsonl.zst":
         writers.write_jsonl(folder / name, texts)
+    (folder / "items.json").write_text(json.dumps(texts, indent=1))
+    (folder / "rows.csv").write_text("Title\nid,text\n" + "".join(f'{n},"row\n{n}"\n' for n in range(ROWS)))
+    (folder / "lines.txt").write_text("".join(f"line {n}\n" for n in range(ROWS)))
     writers.write_tfrecord(
         folder / "examples.tfrecord", [{"n": [n], "t": [b"x"] * (n % 3)} for n in range(ROWS)]
     )
@@ -112,6 +116,9 @@ def features(folder):
         "arrow": (folder / "table.arrow", {}),
         "jsonl": (folder / "lines.jsonl", {}),
         "compressed jsonl": (folder / "lines.jsonl.zst", {}),
+        "json": (folder / "items.json", {}),
+        "csv": (Dataset(folder / "rows.csv", format=Csv(skip_rows=1, types={"id": "int16"})), {}),
+        "text": (folder / "lines.txt", {}),
         "webdataset": (folder / "samples.tar", {}),
         "compressed webdataset": (folder / "samples.tar.gz", {}),
         "tfrecord": (folder / "examples.tfrecord", {}),

@@ -36,7 +36,7 @@ def side_of_split(
 ) -> Subset:
     assert split.by
     # In JSON Lines, one more line can turn a column of strings into JSON, which must move no row.
-    field = NamedField(split.by, probe.columns, by_text=probe.format != "jsonl")
+    field = NamedField(split.by, probe.columns, by_text=probe.format not in ("jsonl", "json"))
     key = derive(split.seed, earlier_splits)
     comparison = Comparison(field.column, user="A split")
     low, high = map(np.uint64, share_edges(split.shares, _PLACES)[split.part : split.part + 2])
