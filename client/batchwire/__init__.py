@@ -11,6 +11,7 @@ from batchwire._loader.batch import Batch, as_tuple
 from batchwire._loader.loader import Loader
 from batchwire._shared.data.batching import Batching
 from batchwire._shared.data.context import Context
+from batchwire._shared.data.csv_format import Csv
 from batchwire._shared.data.dataset import Dataset, Mix, Pack, Raw
 from batchwire._shared.errors import (
     DataError,
@@ -33,6 +34,7 @@ __all__ = [
     "Batch",
     "Batching",
     "Context",
+    "Csv",
     "DataError",
     "Dataset",
     "Denied",
