@@ -39,7 +39,12 @@ def take_inventory(dataset: Dataset, listing: Listing, context: OpenContext) -> 
     shards = _complete({name: _describe(list(chain(*own)), format, context) for name, own in found.items()})
     if not dataset.format:
         checks.check_headers(format, shards, context)
-    return Inventory(format, shards)
+    inventory = Inventory(format, shards)
+    picked = listing.picked
+    if picked and (picked.config.features or picked.rows is not None) and shards[WHOLE]:
+        whole = len(shards[WHOLE]) == len(picked.shards)
+        picked.check(inventory.open(context), context, whole=whole)
+    return inventory
 
 
 def without_incompatible_shards(inventory: Inventory, context: OpenContext, report: Report) -> Inventory:
@@ -163,12 +168,14 @@ def _recheck_touched(inventory: Inventory, context: OpenContext) -> Inventory:
     if not touched:
         return inventory
     fresh, format = {}, _manifest_format(inventory.format, inventory) or inventory.format
-    for old, new in zip(touched, _describe([s.entry for s in touched], format, context), strict=True):
+    # Where files have no headers, all that a shard's holds came from the listing.
+    entries = [s.entry._replace(facts=() if format.has_headers else tuple(s.header.items())) for s in touched]
+    for old, new in zip(touched, _describe(entries, format, context), strict=True):
         if new and new.content_hash == old.content_hash:
-            fresh[old.entry] = dataclasses.replace(old, header=old.header | new.header)
+            fresh[id(old)] = dataclasses.replace(old, header=old.header | new.header)
         elif new:
             context.report(manifest.changed(old.entry.file, "has changed", str(inventory.manifest)))
-    groups = {name: [fresh.get(s.entry, s) for s in shards] for name, shards in inventory.groups.items()}
+    groups = {name: [fresh.get(id(s), s) for s in shards] for name, shards in inventory.groups.items()}
     return dataclasses.replace(inventory, groups=groups, scans={})
 
 

@@ -1,6 +1,7 @@
 """A file that is reached twice, by overlapping sources or through a link, is read once.
 
 A link in another class's or partition's folder is no duplicate, since that folder's name is part of its rows.
+Nor is a file that a further row of its folder's metadata names.
 """
 
 import os
@@ -8,6 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from batchwire_server.formats import Format
+from batchwire_server.formats.metadata import ROW
 from batchwire_server.storage import Entry, Storage
 
 
@@ -38,7 +40,8 @@ def first_occurrences(
             entry = columns[0][number]
             by_name = in_named_folders and not entry.file.remote
             folder = os.path.realpath(_named_folder(entry, format)) if by_name else ""
-            key = spellings[path], folder, *(storage.identity(entries[number]) for entries in columns)
+            row = (entry.path, row_number) if (row_number := dict(entry.facts).get(ROW)) else None
+            key = spellings[path], folder, row, *(storage.identity(entries[number]) for entries in columns)
             own[number] = key not in seen
             seen.add(key)
         kept += own

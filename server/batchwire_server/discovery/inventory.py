@@ -43,6 +43,10 @@ class Inventory:
             assert isinstance(self.format, Pairs)
             return self.format.open_paired(self.groups, context)
 
+    def folders(self) -> set[str]:
+        """The folder of each source: the one that it names, or that its file or its glob lies in."""
+        return {shard.entry.root for shards in self.groups.values() for shard in shards}
+
     def files(self) -> list[File]:
         return [
             file

@@ -12,9 +12,10 @@ from batchwire._shared.data.dataset import ColumnSources
 from batchwire._shared.data.rules import Rules
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
-from batchwire_server.discovery import checks, manifest
+from batchwire_server.discovery import checks, manifest, metadata
 from batchwire_server.discovery.detection import HEAD_BYTES, Detector
 from batchwire_server.discovery.duplicates import first_occurrences
+from batchwire_server.discovery.hub.picking import Picked, pick
 from batchwire_server.discovery.inventory import WHOLE, Inventory
 from batchwire_server.formats import FORMATS, Format, SourceFiles
 from batchwire_server.formats.reader import OpenContext, stop
@@ -36,6 +37,8 @@ class Listing:
     """The latest `SourceFiles.changed_ns` of its sources."""
     with_duplicates: "Listing | None" = None
     """The listing before duplicates were left out, if any were."""
+    picked: Picked | None = None
+    """If the files are a split of a repository, what its card says of them."""
 
     def places(self) -> Iterator[tuple[str, Entry]]:
         """Each entry, with a label for the source that gave it."""
@@ -58,6 +61,9 @@ def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = No
 
     Folders and globs then pass over whatever was written later, shard or not.
     """
+    if dataset.subset or dataset.split_name:
+        picked = pick(dataset, context, until_ns)
+        return Listing(picked.format, {WHOLE: [picked.shards]}, changed_ns=picked.changed_ns, picked=picked)
     parallel = isinstance(dataset.source, ColumnSources)
     detector = Detector(dataset.format, context)
     found: dict[str, list[checks.ListedSource]] = {}
@@ -76,7 +82,10 @@ def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = No
             if until_ns is not None:
                 files.entries = [e for e in entries if e.explicit or e.file.modified_ns <= until_ns]
                 files.until_ns = until_ns
+            tables = [] if parallel else metadata.set_aside(files, dataset.format, context)
             shards, others = detector.sort(path, files) if files.entries else ([], {})
+            if tables and shards and detector.format is FORMATS["files"]:
+                shards = metadata.joined(shards, tables, files, context)
             if shards and entries[0].explicit and entries[0].path != shards[0].path in named:
                 shards = []  # an index, whose shard is listed too
             found[name].append(checks.ListedSource(files, shards, others))

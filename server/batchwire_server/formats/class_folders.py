@@ -2,6 +2,9 @@
 
 A folder that gives no row keeps its number, so that a train and a test set agree whatever each lacks. The
 listing notes such folders in one shard's header, where a manifest keeps them.
+
+A split of a Hugging Face repository has its classes stated there instead. A file's class is then the folder
+that it lies in directly.
 """
 
 import json
@@ -19,7 +22,7 @@ from batchwire_server.formats.splits import is_split
 from batchwire_server.storage import Entry
 
 LABEL = "label"
-_FOLDERS = "folders"  # in a header
+_FOLDERS, _STATED = "folders", "stated_classes"  # in a header
 
 
 def with_class_folders(rows: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
@@ -37,14 +40,21 @@ def with_class_folders(rows: list[Entry], found: SourceFiles, context: OpenConte
     return [rows[0]._replace(facts=((_FOLDERS, json.dumps(sorted([*folders, *others]))),)), *rows[1:]]
 
 
+def with_stated_classes(rows: list[Entry], classes: Sequence[str]) -> list[Entry]:
+    """The files of a repository's split, which have these classes, or no labels if there are none."""
+    return [*(entry._replace(facts=((_STATED, json.dumps(classes)),)) for entry in rows[:1]), *rows[1:]]
+
+
 def folder_labels(shards: Sequence[Shard], context: OpenContext) -> tuple[np.ndarray | None, Classes]:
     """Each file's label and the classes. The labels are None if the files lie in no class folders."""
     entries = [shard.entry for shard in shards]
-    folders = [entry.name.partition("/")[0] if "/" in entry.name else "" for entry in entries]
+    stated = shards[0].header.get(_STATED)
+    folders = [entry.name.partition("/")[0] if "/" in entry.name and not stated else "" for entry in entries]
     plain = tuple(sorted(set(folders)))
     wanted = LABEL in (context.columns or [LABEL])
-    if context.classes:
-        numbering = context.classes
+    if context.classes or stated:
+        if not (numbering := context.classes or tuple(map(str, json.loads(str(stated))))):
+            return None, Classes()
         folders = [name or entry.path.split("/")[-2] for name, entry in zip(folders, entries, strict=True)]
         if unknown := set(folders).difference(numbering):
             raise DataError(

@@ -14,6 +14,7 @@ from batchwire_server.base.source import Origin
 from batchwire_server.formats import Detection, Format, Precedence, ShardsByColumn, SourceFiles, extension_of
 from batchwire_server.formats.class_folders import LABEL, folder_labels, with_class_folders
 from batchwire_server.formats.indexed import read_binary
+from batchwire_server.formats.metadata import ROW, Metadata, with_table
 from batchwire_server.formats.reader import OpenContext, Reader, Shard, chosen_columns
 from batchwire_server.formats.sidecars import DESKTOP_FILES, is_note
 from batchwire_server.storage import Entry, File, Storage
@@ -42,7 +43,6 @@ _IMAGES = (
     "avif",
 )
 _UNREAD_IMAGES = ("arw", "cr2", "cr3", "dcm", "dng", "exr", "heic", "heif", "jxl", "nef", "psd", "tga")
-_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 class FilePerRowFormat(Format):
@@ -51,7 +51,8 @@ class FilePerRowFormat(Format):
     has_headers = False
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
-        return Shard(entry, dict(entry.facts), "")
+        shard = Shard(entry, dict(entry.facts), "")
+        return with_table(shard, context) if entry.facts else shard
 
 
 class FilesFormat(FilePerRowFormat):
@@ -62,14 +63,6 @@ class FilesFormat(FilePerRowFormat):
         """In a folder of images, only the images are rows."""
         if found.entries[0].explicit:
             return candidates
-        metadata = next((entry for entry in found.entries if entry.base_name in _METADATA), None)
-        if metadata and any("/" in entry.name for entry in candidates):
-            context.refuse(
-                "skipped_files",
-                f"{metadata.path!r} would not be joined to the files, and any `label` would come from their "
-                "folders instead. Write the dataset as parquet, or name only the files, with a glob such as "
-                f"{found.root + '**/*.jpg'!r}, and look their rows up by `path`.",
-            )
         candidates = [entry for entry in candidates if entry.base_name.lower() not in DESKTOP_FILES]
         images = [entry for entry in candidates if self.claims(entry.name)]
         others = [entry for entry in candidates if not self.claims(entry.name)]
@@ -149,8 +142,10 @@ class FilePerRowReader(Reader):
 
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         paths = PATH_BYTES * (stops - starts)
-        reads_files = any(not column.fixed and column is not PATH for column in self.columns)
-        return paths + self._ends[stops] - self._ends[starts] if reads_files else paths
+        return paths + self._ends[stops] - self._ends[starts] if self._reads_files() else paths
+
+    def _reads_files(self) -> bool:
+        return any(not column.fixed and column is not PATH for column in self.columns)
 
     @cached_property
     def _ends(self) -> np.ndarray:
@@ -173,7 +168,10 @@ class FilesReader(FilePerRowReader):
             cells.check_sizes()
         super().__init__(list(self._cells.values()))
         known = [Column(name, Kind.ARROW, arrow_type=pa.large_binary()) for name in groups]
-        if not paired:
+        self._metadata: Metadata | None = None
+        if not paired and any(ROW in shard.header for shard in self.shards):
+            known += self._join(context)
+        elif not paired:
             labels, self.classes = folder_labels(self.shards, context)
             known.append(PATH)
             if labels is not None:
@@ -181,13 +179,27 @@ class FilesReader(FilePerRowReader):
                 known.append(_LABEL)
         self.columns = chosen_columns(known, context, f"files such as {self.shards[0].entry.path!r}")
 
+    def _join(self, context: OpenContext) -> list[Column]:
+        """The columns besides `data`. The folders give no `label`, and the table may have its own `path`."""
+        self._metadata = metadata = Metadata(self.shards, context)
+        self.classes, self.warnings = metadata.reader.classes, metadata.reader.warnings
+        served = {column.name: column for column in metadata.reader.columns}
+        return list(({PATH.name: PATH} | metadata.stored | served).values())
+
+    def _reads_files(self) -> bool:
+        return any(column.name in self._cells for column in self.columns)
+
     def take(self, rows: np.ndarray, out: Destinations, context: RowContext | None = None) -> Rows:
         taken: Rows = {}
+        joined: Rows = {}
         for column in self.columns:
             if column is PATH:
                 taken[column.name] = paths_of(self.shards, rows)
             elif column is _LABEL:
                 taken[column.name] = self._labels[rows]
+            elif self._metadata and column.name not in self._cells:
+                joined = joined or self._metadata.take(rows)
+                taken[column.name] = joined[column.name]
             else:
                 taken[column.name] = self._cells[column.name].read(rows)
         return taken

@@ -3,6 +3,7 @@
 | module | finds | `accept` |
 | `tables` | a Hudi, Iceberg or Delta table whose log is not followed | dead_rows |
 | `splits`, `hub` | several splits or configs side by side | several_splits |
+| `hub` | settings of a card that would not be followed | card_settings |
 | `skipped` | data that is not among the shards | skipped_files |
 | `copies` | shards that may repeat others | stray_shards |
 | `numbering` | a gap or a late start in the shards' numbers, or two sets of them | missing_shards |
@@ -15,14 +16,21 @@ are taken as meant. `formats.sidecars` lists the files that are never taken for 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from batchwire import DataError, Dataset
+from batchwire import Csv, DataError, Dataset
 from batchwire._shared.data.rules import Rules
 from batchwire_server.discovery.checks import copies, hub, megatron, numbering, skipped, splits, tables
 from batchwire_server.discovery.checks.listed_source import ListedSource
 from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.formats import Format, MayBeSamples, OpenContext, ShardsByColumn, SourceFiles
 
-__all__ = ["ListedSource", "check_headers", "check_manifest", "check_sources"]
+__all__ = [
+    "ListedSource",
+    "check_headers",
+    "check_manifest",
+    "check_picked",
+    "check_skipped",
+    "check_sources",
+]
 
 _MOST_OF_A_KIND = 20
 
@@ -34,9 +42,29 @@ def check_sources(
     folders = [source for source in sources if source.needs_checking]
     _refuse("dead_rows", tables.unfollowed_logs(format, folders, context), context)
     _refuse("several_splits", _several_splits(format, folders, dataset, context), context)
-    _refuse("skipped_files", skipped.skipped_data(format, sources, context, not dataset.format), context)
+    check_skipped(format, sources, dataset, context)
     _refuse("stray_shards", hub.undeclared_shards(folders, context), context)
+    if not isinstance(dataset.format, Csv):  # whose arguments take the place of the card's
+        _refuse("card_settings", hub.unfollowed_settings(format, folders, context), context)
     _check_names(format, sources, context)
+
+
+def check_skipped(
+    format: Format, sources: Sequence[ListedSource], dataset: Dataset, context: OpenContext
+) -> None:
+    _refuse("skipped_files", skipped.skipped_data(format, sources, context, not dataset.format), context)
+
+
+def check_picked(
+    format: Format, source: ListedSource, dataset: Dataset, context: OpenContext, *, unsplit: bool
+) -> None:
+    """Check a split of a repository. `unsplit` says that the Hub's rules saw none, and so took every file."""
+    if not source.shards:
+        return
+    _refuse("dead_rows", tables.unfollowed_logs(format, [source], context), context)
+    if unsplit:
+        _refuse("several_splits", splits.named_splits(format, [source], dataset), context)
+    _check_names(format, [source], context)
 
 
 def check_manifest(inventory: Inventory, dataset: Dataset, context: OpenContext) -> None:

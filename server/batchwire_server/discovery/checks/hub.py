@@ -1,38 +1,52 @@
-"""Several splits or configs side by side, as Hugging Face's and TFDS's own files declare them."""
+"""Folders in which Hugging Face's or TFDS's own files declare splits or configs, and none has been picked."""
 
-import bisect
 import itertools
-import posixpath
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
-from batchwire_server.base.limits import KIB, MIB
+from batchwire import DataError, LimitExceeded
 from batchwire_server.discovery.checks.listed_source import ListedSource, folder_of, folders_above
 from batchwire_server.discovery.checks.splits import several
-from batchwire_server.formats import OpenContext
+from batchwire_server.discovery.hub import settings
+from batchwire_server.discovery.hub.card import README, Config, read_configs
+from batchwire_server.discovery.hub.splits import DATASET_DICT, splits_of
+from batchwire_server.formats import Format, OpenContext
 from batchwire_server.storage import Entry
-from batchwire_server.storage.globs import Glob
 
-_CARD = "README.md"
-_CARD_BYTES, _MOST_CARDS, _MOST_PATTERNS, _LEVELS_UP = 4 * MIB, 8, 100_000, 2
-_FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)\n---", re.DOTALL)
+_MOST_CARDS, _LEVELS_UP = 8, 2
 _VERSION = re.compile(r".*?/(?:[0-9]{1,2}\.[0-9]+\.[0-9]+|snapshots/[0-9a-f]{40})/")
 
 
 class _Split(NamedTuple):
-    """One split of one config."""
+    """One split of one config, as far as a source holds it."""
 
-    config: str
+    card: Entry
+    config: Config
     name: str
-    is_default: bool
+    files: frozenset[str]
+    """The names of those of the source's shards that belong to it, from the card's folder. Never empty."""
+    patterns: Sequence[str]
+
+    def arguments(self, source: ListedSource) -> str:
+        """How to pick it."""
+        root = folder_of(self.card.path)
+        given = "" if source.found.is_folder and root == source.root else f"{root!r} with "
+        subset = "" if self.config.name == "default" else f'subset="{self.config.name}" and '
+        return f'pass {given}{subset}split_name="{self.name}"'
+
+    def globs(self) -> str:
+        """How to name its files."""
+        globs = [folder_of(self.card.path) + pattern for pattern in self.patterns]
+        return repr(globs[0] if len(globs) == 1 else globs[:5]) + " and so on" * (len(globs) > 5)
 
 
 def declared_splits(source: ListedSource, context: OpenContext) -> Iterator[str]:
-    for card, splits in _cards(source, context):
-        if problem := _of_card(source, card, splits):
+    for splits in _cards(source, context) if len(source.shards) > 1 else ():
+        if problem := _of_card(source, splits):
             yield problem
-    for entry in source.beside("dataset_dict.json"):
+    for entry in source.beside(DATASET_DICT):
         root = folder_of(entry.path)
         names = (e.path[len(root) :].partition("/")[0] for e in source.shards if e.path.startswith(root))
         if len(folders := sorted(set(names), key=lambda name: (name != "train", name))) > 1:
@@ -46,110 +60,67 @@ def declared_splits(source: ListedSource, context: OpenContext) -> Iterator[str]
 
 def undeclared_shards(sources: Sequence[ListedSource], context: OpenContext) -> Iterator[str]:
     """Find shards that a card does not list. The Hub skips them, and they often repeat its rows."""
-    for source in sources:
-        for card, splits in _cards(source, context):
-            declared = set().union(*(paths for _, paths in splits.values()))
+    for source in (source for source in sources if len(source.shards) > 1):
+        for splits in _cards(source, context):
+            card, declared = splits[0].card, frozenset().union(*(split.files for split in splits))
             root = folder_of(card.path)
             for entry in source.shards:
-                if entry.path.startswith(root) and entry.path not in declared:
-                    globs = _format_globs(next(iter(splits.values()))[0])
+                if entry.path.startswith(root) and entry.path.removeprefix(root) not in declared:
                     yield (
                         f"{entry.path!r} is in none of the configs that {card.path!r} declares, so it may "
-                        f"repeat their rows. Name a config's files: {globs}."
+                        f"repeat their rows. To read a config, {splits[0].arguments(source)}, or name its "
+                        f"files: {splits[0].globs()}."
                     )
                     break
 
 
-_Matched = dict[_Split, tuple[list[str], frozenset[str]]]
-"""Each split's globs, and the paths of the source's shards that they match. None of them is empty."""
+def unfollowed_settings(
+    format: Format, sources: Sequence[ListedSource], context: OpenContext
+) -> Iterator[str]:
+    """Find a card that says how the shards are read, which counts only where a split is picked."""
+    for source in sources if settings.has_any(format.name) else ():
+        for split, *_ in _cards(source, context, lambda config: settings.changed(config, format.name)):
+            yield (
+                f"{split.card.path!r} sets `{min(settings.changed(split.config, format.name))}` for these "
+                f"files, which would be read without it. To read them as it says, {split.arguments(source)}."
+            )
 
 
-def _of_card(source: ListedSource, card: Entry, splits: _Matched) -> str | None:
-    everything = frozenset().union(*(paths for _, paths in splits.values()))
-    whole = [split for split, (_, paths) in splits.items() if paths == everything]
+def _of_card(source: ListedSource, splits: Sequence[_Split]) -> str | None:
+    everything = frozenset().union(*(split.files for split in splits))
+    whole = [split for split in splits if split.files == everything]
     # One config may hold the others. It is meant if it is the default, or if its files were picked out.
-    picked = not (source.found.is_folder and card.path.startswith(source.root))
-    if len(whole) == len(splits) or any(split.is_default or picked for split in whole):
+    picked = not (source.found.is_folder and splits[0].card.path.startswith(source.root))
+    if len(whole) == len(splits) or any(split.config.is_default or picked for split in whole):
         return None
-    one = min(splits, key=lambda split: (not split.is_default, split.name != "train"))
-    other = next(split for split in splits if splits[split][1] != splits[one][1])
-    cure = _format_globs(splits[one][0])
-    if one.config == other.config:
-        return several(source, "splits", one.name, other.name, cure)
-    return several(source, "configs (the Hub's subsets)", one.config, other.config, cure)
+    one = min(splits, key=lambda split: (not split.config.is_default, split.name != "train"))
+    other = next(split for split in splits if split.files != one.files)
+    cures = one.globs(), one.arguments(source)
+    if one.config is other.config:
+        return several(source, "splits", one.name, other.name, *cures)
+    return several(source, "configs (the Hub's subsets)", one.config.name, other.config.name, *cures)
 
 
-def _format_globs(globs: list[str]) -> str:
-    return repr(globs[0] if len(globs) == 1 else globs[:5]) + " and so on" * (len(globs) > 5)
-
-
-def _cards(source: ListedSource, context: OpenContext) -> Iterator[tuple[Entry, _Matched]]:
-    """The dataset cards in and above the source that declare some of its shards."""
-    if len(source.shards) < 2:
-        return
+def _cards(
+    source: ListedSource, context: OpenContext, matters: Callable[[Config], object] = bool
+) -> Iterator[list[_Split]]:
+    """For each card in and above the source that declares some of its shards, the splits that have them."""
     unseen = [] if source.found.is_folder else [source.root]
     unseen += itertools.islice(folders_above(source.root), _LEVELS_UP)
-    cards = sorted(source.beside(_CARD), key=lambda entry: entry.name.count("/"))[:_MOST_CARDS]
-    cards += [entry for folder in unseen for entry in source.found.nearby(folder + _CARD) if entry.explicit]
+    cards = sorted(source.beside(README), key=lambda entry: entry.name.count("/"))[:_MOST_CARDS]
+    cards += [entry for folder in unseen for entry in source.found.nearby(folder + README) if entry.explicit]
     for card in {card.path: card for card in cards}.values():
-        if (patterns := context.memos.get(("card", card.file))) is None:
-            patterns = _read(card, context)
-            context.memos.put(("card", card.file), patterns, KIB + 256 * len(patterns))
-        if patterns and (matched := _match(folder_of(card.path), patterns, source.shards)):
-            yield card, matched
+        with suppress(DataError, LimitExceeded):  # a card that cannot be understood declares nothing
+            configs = list(filter(matters, read_configs(card.path, {README: card.file}, context)))
+            if configs and (splits := list(_splits(card, configs, source.shards))):
+                yield splits
 
 
-def _match(root: str, patterns: Sequence[tuple[_Split, str]], shards: Sequence[Entry]) -> _Matched:
-    names = sorted(entry.path[len(root) :] for entry in shards if entry.path.startswith(root))
-    matched: _Matched = {}
-    for split, pattern in patterns:
-        lead = re.split(r"[*?[]", pattern)[0]
-        if near := names[bisect.bisect_left(names, lead) : bisect.bisect_left(names, lead + "\U0010ffff")]:
-            glob = Glob(pattern.split("/"))
-            if paths := {root + name for name in near if glob.covers(name)}:
-                globs, before = matched.get(split, ([], frozenset()))
-                matched[split] = [*globs, root + pattern], before | paths
-    return matched
-
-
-def _read(card: Entry, context: OpenContext) -> list[tuple[_Split, str]]:
-    """Each glob that a card's YAML gives, with its split. A card that cannot be understood declares none."""
-    text = context.storage.read_head(card.file, _CARD_BYTES).decode("utf-8-sig", "replace")
-    if not (front := _FRONT_MATTER.match(text)) or not re.search("config_name|data_files", front[1]):
-        return []
-    import yaml  # type: ignore[import-untyped, unused-ignore]
-
-    try:
-        declared = yaml.load(front[1], yaml.BaseLoader)  # which builds only strings, lists and dicts
-        return list(itertools.islice(_patterns(declared), _MOST_PATTERNS))
-    except (yaml.YAMLError, RecursionError, AttributeError, LookupError, TypeError):
-        return []
-
-
-def _patterns(declared: dict[str, Any]) -> Iterator[tuple[_Split, str]]:
-    configs = _as_list(declared.get("configs", []))
-    if not any(isinstance(config, dict) for config in configs):
-        # An older card only describes its configs, whose folders are named after them.
-        names = [info.get("config_name", "") for info in _as_list(declared.get("dataset_info", []))]
-        configs = [{"config_name": name, "data_dir": name} for name in names if len(names) > 1]
+def _splits(card: Entry, configs: Sequence[Config], shards: Sequence[Entry]) -> Iterator[_Split]:
+    root = folder_of(card.path)
+    names = sorted(entry.path.removeprefix(root) for entry in shards if entry.path.startswith(root))
     for config in configs:
-        name = _text(config.get("config_name", "default"))
-        is_default = name == "default" or config.get("default") in ("true", "True")
-        files = config.get("data_files", "**")
-        if isinstance(files, dict) and "path" not in files:
-            files = [{"split": split, "path": paths} for split, paths in files.items()]
-        for item in _as_list(files):
-            split, paths = (item["split"], item["path"]) if isinstance(item, dict) else ("train", item)
-            for path in _as_list(paths):
-                pattern = posixpath.normpath(posixpath.join(config.get("data_dir", ""), path))
-                yield _Split(name, _text(split), is_default), pattern
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError("a name must be text")
-    return value
+        for name, find in (splits := splits_of(config, lambda pattern: names)).items():
+            if files := find():
+                own = files if len(splits) > 1 else [config.folder + "**"]
+                yield _Split(card, config, name, frozenset(files), (config.patterns or {}).get(name, own))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from batchwire import Dataset
 from batchwire_server.discovery.checks.listed_source import ListedSource, folder_of
+from batchwire_server.discovery.hub.splits import DATASET_DICT, by_names
 from batchwire_server.formats import Format
 from batchwire_server.formats.splits import STEMS, SplitName, split_in
 from batchwire_server.storage import Entry
@@ -21,10 +22,16 @@ def named_splits(format: Format, sources: Sequence[ListedSource], dataset: Datas
             yield problem
 
 
-def several(source: ListedSource, what: str, one: str, other: str, cure: str) -> str:
+def several(source: ListedSource, what: str, one: str, other: str, cure: str, picks: str = "") -> str:
+    """`picks` says how `subset` and `split_name` choose one. By default the Hub's naming rules are asked."""
+    if not picks and what == "splits" and source.found.is_folder and not source.in_manifest:
+        names = sorted([*source.names, *(entry.name for entry in source.beside(DATASET_DICT))])
+        if len(splits := by_names(names)) > 1:
+            picks = f'pass split_name="{"train" if "train" in splits else min(splits)}"'
     return (
         f"{source.root!r} holds several {what}, such as {one!r} and {other!r}, which would be served as one "
-        f"dataset. To read one, name it: {cure}. To read several, list each as a source."
+        f"dataset. To read one, {picks and f'{picks}, or '}name it: {cure}. To read several, list each as a "
+        "source."
     )
 
 
