@@ -18,6 +18,7 @@ from batchwire_server.ops.stage import (
     Binder,
     ColumnListStage,
     DecodingStage,
+    FileScope,
     FirstRows,
     OpInput,
     PartialStage,
@@ -44,6 +45,7 @@ OPS: Registry[str, Binder] = Registry(
         "Nullable": "ops.nullable:BINDER",
         "Pad": "ops.pad:BINDER",
         "Ragged": "ops.ragged:BINDER",
+        "Read": "ops.read:BINDER",
         "Reinterpret": "ops.reinterpret:BINDER",
         "Rename": "ops.rename:BINDER",
         "Stack": "ops.stack:BINDER",
@@ -176,6 +178,7 @@ class Pipeline:
         private: int = 0,
         first_place: int = 0,
         history: History | None = None,
+        scope: FileScope | None = None,
     ) -> None:
         """Binds the ops in order. `sample` is called only if an op must see a row to know its types.
 
@@ -189,7 +192,9 @@ class Pipeline:
         for place, op in enumerate(listed, first_place):
             name, later = type(op).__name__, listed[place - first_place + 1 :]
             first_rows, varying = _sample_after(self._stages[:], sample), ragged_columns(later)
-            given = OpInput(name, current, first_rows, varying, bind_map, place, history, accept, later)
+            given = OpInput(
+                name, current, first_rows, varying, bind_map, place, history, accept, later, scope
+            )
             with redacting(place < private):
                 stage = _bind(OPS[name], op, given)
             if stage:
@@ -202,6 +207,8 @@ class Pipeline:
         self.per_step = any(bound.stage.per_step for bound in self._stages)
         self.batched = any(bound.stage.batched for bound in self._stages)
         self.waits_for = frozenset(pool for bound in self._stages for pool in bound.stage.waits_for)
+        self.buckets = frozenset(bucket for bound in self._stages for bucket in bound.stage.buckets)
+        self._reading = [bound.stage for bound in self._stages if bound.stage.read_bytes]
         untouched = self._assign_destinations()
         self.passthrough = {c.name: untouched[c.name] for c in columns if c.name in untouched}
         """The source's fixed columns that reach the output untouched, and what they are called there."""
@@ -213,6 +220,11 @@ class Pipeline:
     def apply(self, rows: Rows, context: RowContext, out: Destinations, *, cropped: bool = False) -> Rows:
         """Runs the stages. `out` goes by the final names. With `cropped`, `rows` hold just the `region`."""
         return _run(self._stages[1:] if cropped else self._stages, self._sharers, rows, context, out)
+
+    @property
+    def read_bytes(self) -> int:
+        """About the size of the files that the stages read for a row. 0 if they read none."""
+        return sum(stage.read_bytes for stage in self._reading)
 
     def hides(self, name: str) -> bool:
         """Whether the ops drop or lose part of this column of the source. It cannot tell what a Map does."""

@@ -14,6 +14,7 @@ from batchwire._shared.columns import Column, Kind, Rows, jagged_names, object_a
 from batchwire_server.base import limits
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops.history import Cut, History
+from batchwire_server.storage import Access, Storage
 
 FirstRows: TypeAlias = Callable[[], Iterator[tuple[Rows, RowContext]]]
 """Yields the first rows, one at a time: a bounded number, perhaps none."""
@@ -67,6 +68,10 @@ class Stage(ABC):
     """Whether it must be given each batch's rows together and by themselves, with `context.batch`."""
     waits_for: frozenset[object] = frozenset()
     """The worker pools that it waits for. If there are any, it uses no core of the server's."""
+    read_bytes: int = 0
+    """About the size of the file that it reads for a row, going by the latest. 0 if it reads none."""
+    buckets: frozenset[object] = frozenset()
+    """Those that it fetches such files from."""
 
     @abstractmethod
     def apply(self, rows: Rows, context: RowContext, out: Destinations) -> Rows:
@@ -116,6 +121,19 @@ class ChannelsFirst(Column):
 
 
 @dataclass(frozen=True)
+class FileScope:
+    """What an op needs to read the files that rows name."""
+
+    storage: Storage
+    access: Access
+    """The paths that the caller may read."""
+    folders: Callable[[], set[str]] = set
+    """Gives the folder of each of the dataset's sources."""
+    trusted_ops: int = 0
+    """How many of the first ops are the operator's own, which `access` does not bind."""
+
+
+@dataclass(frozen=True)
 class OpInput:
     """All that an op is told on opening: its input columns, their first rows, and the ops around it."""
 
@@ -134,6 +152,7 @@ class OpInput:
     """The names of the refusals that the dataset lifts."""
     later: Sequence[ops.Op] = ()
     """The ops after this one."""
+    scope: FileScope | None = None
 
     def column(self, name: str) -> Column:
         for column in self.columns:
