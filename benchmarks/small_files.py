@@ -11,7 +11,7 @@ from batchwire import Dataset, Loader, ops
 from benchmarks.harness import behind_proxy, made, report, run_chosen, s3_server, serve
 from tests.support.s3 import S3
 
-FILES, ROWS, FILE_BYTES, WORKERS, LATENCY_S = 512, 4096, 16_000, 8, 0.02
+FILES, ROWS, FILE_BYTES, WORKERS, LATENCY_S = 512, 3072, 16_000, 8, 0.02
 """Rows share files, which shortens the upload. Neither loader keeps a file, so each row costs a request."""
 
 
@@ -53,7 +53,7 @@ def read(batch_size=64):
     from torch.utils.data import DataLoader
 
     table = pa.table({"path": list(map(key_of, range(ROWS)))})
-    folder = made("small-files", lambda folder: pq.write_table(table, folder / "paths.parquet"))
+    folder = made(f"small-files-{ROWS}", lambda folder: pq.write_table(table, folder / "paths.parquet"))
     with s3_server() as s3:
         prefix = s3.prefix("small")
         with ThreadPoolExecutor(4) as pool:
@@ -65,6 +65,7 @@ def read(batch_size=64):
                 requests = proxy.stats()["requests"] / (2 * ROWS)
             peer = DataLoader(Objects(), batch_size, True, num_workers=WORKERS, persistent_workers=True)
             theirs = rows_per_s(lambda: ((rows.tolist(), data) for rows, data in peer))
+            peer = None  # ends its workers, which hold the proxy's pipe open
     figure = (
         f"{ours:.0f} rows/s against {theirs:.0f}: {ours / theirs:.1f}x, with {requests:.2f} requests a row"
     )

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
-from batchwire import DataError, Dataset, Error, Raw
+from batchwire import Csv, DataError, Dataset, Error, Raw
 from batchwire_server.base import limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.discovery import checks, manifest
@@ -119,7 +119,7 @@ def _describe_file(entry: Entry, format: Format, context: OpenContext) -> Shard:
         raise
 
 
-def _verified_manifest(listing: Listing, option: str | Raw | None, context: OpenContext) -> Inventory:
+def _verified_manifest(listing: Listing, option: str | Raw | Csv | None, context: OpenContext) -> Inventory:
     """A manifest's inventory, once its files have been checked."""
     inventory = listing.manifest
     assert inventory and inventory.manifest

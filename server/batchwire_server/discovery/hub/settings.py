@@ -88,7 +88,7 @@ def _refuse(key: str, config: Config, card: str, context: OpenContext) -> None:
 
 def csv_of(config: Config, extensions: set[str], card: str, context: OpenContext) -> Csv:
     """The format that reads a config's CSV files, which have these extensions, as its card says."""
-    types = {}
+    types: dict[str, Any] = {}
     for name, kind in config.features.items():
         with suppress(ValueError):  # `other_types` sees to the rest
             types |= Csv(types={name: kind}).types or {}
