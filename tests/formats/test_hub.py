@@ -220,6 +220,7 @@ def test_classes_that_only_the_card_numbers_are_not_served_as_text(server, tmp_p
     assert numbers_in(Dataset(tmp_path, split_name="train", columns=["x"]), server) == [1]
 
 
+@pytest.mark.slow
 def test_the_config_file_and_the_commands_take_them(serve, tmp_path):
     folder = repository(tmp_path / "d", LAYOUTS["classes"])
     (tmp_path / "c.toml").write_text(

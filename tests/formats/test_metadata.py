@@ -89,6 +89,7 @@ def test_states_and_manifests_notice_a_change_to_the_metadata(server, tmp_path):
         next(iter(loader))
 
 
+@pytest.mark.slow
 def test_a_job_finds_its_rows_again_after_a_file_is_added(serve, tmp_path):
     names = [f"{n}.png" for n in range(9)]
     described(fill(tmp_path, " ".join(names)), names[::-1], y=range(9))

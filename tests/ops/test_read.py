@@ -139,12 +139,14 @@ def test_each_dataset_of_a_mix_has_its_own_root(server, tmp_path):
         assert [cell[0] for cell in batch["p"]] == batch.source.tolist()
 
 
+@pytest.mark.slow
 def test_it_follows_a_callable_map_on_the_trainers_host(server, tmp_path):
     name = ops.Map(lambda row, rng: {"p": row["p"] + ".bin"}, workers=1)
     data = Dataset(table_of(tmp_path, ["a"]), ops=[name, ops.Read("p", root=tmp_path)])
     assert read_table(data, server=server) == [{"p": contents("a.bin")}]
 
 
+@pytest.mark.slow
 def test_each_object_takes_one_request_and_faults_are_retried(serve, tmp_path, s3, bucket):
     names = NAMES * 20
     table = table_of(tmp_path / "x", names)
