@@ -6,6 +6,7 @@ Random draws depend on the seed, the epoch and the row's occurrence, never on wo
 from __future__ import annotations
 
 import collections
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -34,6 +35,7 @@ __all__ = [
     "Op",
     "Pad",
     "Ragged",
+    "Read",
     "Reinterpret",
     "Rename",
     "Stack",
@@ -132,6 +134,27 @@ class Image(_ColumnOp):
         named = [name for name in (self.column, self.into, *self.masks, self.boxes) if name]
         if len(set(named)) < len(named):
             raise ValueError(f"column, into, masks and boxes must all be different columns, not {named}.")
+
+
+@dataclass(frozen=True)
+class Read(_ColumnOp):
+    """Replace paths or URIs with their files' bytes. With `into`, those go to a new column.
+
+    Each file must lie under `root`, from which relative paths start. By default it is the dataset's folder.
+    """
+
+    _: KW_ONLY
+    root: str | os.PathLike[str] | None = None
+    into: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        root = os.fspath(self.root) if isinstance(self.root, os.PathLike) else self.root
+        check.freeze(
+            self,
+            root=None if root is None else check.text("root", root),
+            into=None if self.into is None else check.text("into", self.into),
+        )
 
 
 @dataclass(frozen=True)

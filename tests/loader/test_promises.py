@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,6 +85,13 @@ def folder(tmp_path_factory):
     for number in numbers:
         (folder / "classes" / str(number % 3)).mkdir(parents=True, exist_ok=True)
         (folder / "classes" / str(number % 3) / f"{number}.jpg").write_bytes(jpeg())
+    pictures = sorted(f"{number % 3}/{number}.jpg" for number in numbers)
+    pq.write_table(pa.table({"path": pictures}), folder / "paths.parquet")
+    shutil.copytree(folder / "classes", folder / "repository/train")
+    shutil.copytree(folder / "classes/0", folder / "repository/test")
+    writers.write_jsonl(
+        folder / "repository/train/metadata.jsonl", [{"file_name": name} for name in pictures]
+    )
     (folder / "archives").mkdir()
     for number in numbers:
         np.savez(folder / "archives" / f"{number}.npz", x=grid[number], y=number)
@@ -116,6 +124,14 @@ def features(folder):
         "compressed webdataset": (folder / "samples.tar.gz", {}),
         "tfrecord": (folder / "examples.tfrecord", {}),
         "image folder": (Dataset(folder / "classes", ops=[augment]), {}),
+        "split of a repository, with metadata": (Dataset(folder / "repository", split_name="train"), {}),
+        "read": (
+            Dataset(
+                folder / "paths.parquet",
+                ops=[ops.Read("path", root=folder / "classes", into="data"), augment],
+            ),
+            {},
+        ),
         "npz files": (Dataset(folder / "archives", format="npz-files"), {}),
         "pruned delta": (Dataset(folder / "delta", filter=[("half", "==", 1)], prune=True), {}),
         "split of whole documents": (halves[0], {}),

@@ -15,6 +15,7 @@ EVERY_OP = [
     ops.Crop("x", [2, 3], start=np.array([0, 1]), axes=[0, -1]),
     ops.Pad("x", np.int64(4), value=np.float32(0.5)),
     ops.Ragged("x"),
+    ops.Read("x", root="d", into="y"),
     ops.Nullable("x"),
     ops.Reinterpret("x", ml_dtypes.bfloat16),
     ops.FillNull("x", [1, 2]),

@@ -107,6 +107,8 @@ def _dataset_to_message(dataset: Dataset, name_code: NameCode) -> pb.Dataset:
         max_bad=dataset.max_bad,
         accept=dataset.accept,
         rules=rules_of(dataset),
+        subset=dataset.subset,
+        split_name=dataset.split_name,
     )
     if isinstance(format := dataset.format, Raw):
         message.format = "raw"
@@ -171,6 +173,8 @@ def _dataset_from_message(message: pb.Dataset) -> Dataset:
         classes=list(message.classes) or None,
         max_bad=message.max_bad if message.HasField("max_bad") else DEFAULT_MAX_BAD,
         accept=list(message.accept),
+        subset=message.subset or None,
+        split_name=message.split_name or None,
         _choices=tuple(map(_choice_from_message, message.choices)),
         _rules=rules_from(message.rules),
     )

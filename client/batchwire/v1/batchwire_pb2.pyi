@@ -73,7 +73,7 @@ class Data(_message.Message):
     def __init__(self, dataset: _Optional[_Union[Dataset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ..., protocol: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices", "classes", "max_bad", "accept", "rules", "csv")
+    __slots__ = ("sources", "column_sources", "format", "columns", "filter", "pack", "ops", "fill_on_error", "raw", "null_missing_columns", "prune", "choices", "classes", "max_bad", "accept", "rules", "csv", "subset", "split_name")
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     COLUMN_SOURCES_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,8 @@ class Dataset(_message.Message):
     ACCEPT_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
     CSV_FIELD_NUMBER: _ClassVar[int]
+    SUBSET_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_NAME_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.RepeatedScalarFieldContainer[str]
     column_sources: _containers.RepeatedCompositeFieldContainer[ColumnSource]
     format: str
@@ -108,7 +110,9 @@ class Dataset(_message.Message):
     accept: _containers.RepeatedScalarFieldContainer[str]
     rules: int
     csv: Csv
-    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: bool = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: bool = ..., prune: bool = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., max_bad: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ..., rules: _Optional[int] = ..., csv: _Optional[_Union[Csv, _Mapping]] = ...) -> None: ...
+    subset: str
+    split_name: str
+    def __init__(self, sources: _Optional[_Iterable[str]] = ..., column_sources: _Optional[_Iterable[_Union[ColumnSource, _Mapping]]] = ..., format: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., filter: _Optional[_Iterable[_Union[Clause, _Mapping]]] = ..., pack: _Optional[_Union[Pack, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., fill_on_error: bool = ..., raw: _Optional[_Union[Raw, _Mapping]] = ..., null_missing_columns: bool = ..., prune: bool = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., max_bad: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ..., rules: _Optional[int] = ..., csv: _Optional[_Union[Csv, _Mapping]] = ..., subset: _Optional[str] = ..., split_name: _Optional[str] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("split", "slice", "listed", "weighing")

@@ -83,6 +83,8 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--classes", type=lambda text: text.split(","), metavar="A,B", help="the classes, numbered from 0"
     )
+    group.add_argument("--subset", metavar="NAME", help="a config of a Hugging Face repository")
+    group.add_argument("--split-name", metavar="NAME", help="one of its splits, such as train")
     add_accept_option(group)
     parser.set_defaults(refuse=parser.error)
 
@@ -107,6 +109,8 @@ def dataset_of(arguments: argparse.Namespace) -> Dataset:
     try:
         return Dataset(
             parallel or arguments.sources,
+            subset=arguments.subset,
+            split_name=arguments.split_name,
             format=arguments.format,
             columns=arguments.columns,
             filter=arguments.filter,

@@ -10,10 +10,12 @@ from batchwire import Csv, Dataset, Pack, Raw, ops
 from batchwire._shared.data.choices import Choice, Listed, Slice, Split
 from batchwire._shared.data.dataset import DEFAULT_MAX_BAD
 from batchwire._shared.data_messages import OP_CLASSES, refuse_files
-from batchwire_server.config.options import absolute
+from batchwire_server.config.options import absolute, location
 from batchwire_server.config.tables import ConfigTable, at, suggest
 
 OPTIONS = (
+    "subset",
+    "split_name",
     "format",
     "columns",
     "filter",
@@ -45,6 +47,8 @@ def dataset_of(table: ConfigTable, source: Any, *, folder: str | None) -> Datase
         "missing_columns": table.get("missing_columns", str, default="error"),
         "prune": table.get("prune", bool, default=False),
         "max_bad": table.get("max_bad", float, int, default=DEFAULT_MAX_BAD),
+        "subset": table.get("subset", str),
+        "split_name": table.get("split_name", str),
         "classes": table.get("classes", list),
         "accept": table.strings("accept"),
         "_choices": tuple(
@@ -99,6 +103,8 @@ def _op(values: Any, where: str, folder: str | None) -> ops.Op:
         path = absolute(given, folder)
         if given.endswith(".json") or os.path.exists(path):  # else it is a name on the Hub
             values = values | {"tokenizer": Path(path)}
+    elif name == "Read" and isinstance(root := values.get("root"), str):
+        values = values | {"root": location(root, folder)}
     return _built(OP_CLASSES[name], {key: value for key, value in values.items() if key != "op"}, where)
 
 

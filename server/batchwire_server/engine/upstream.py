@@ -34,9 +34,10 @@ from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.identity import columns_hash
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, first_rows_of
 from batchwire_server.engine.datasets.snapshot import common_columns
-from batchwire_server.ops import Pipeline
+from batchwire_server.ops import FileScope, Pipeline
 from batchwire_server.ops.history import History
 from batchwire_server.python.registry import CodeRegistry
+from batchwire_server.storage import Access, Storage
 
 NO_COLUMNS = ColumnGroups(())
 
@@ -119,6 +120,7 @@ class UpstreamSnapshot:
                 accept=spec.accept,
                 first_place=done.ops,
                 history=history,
+                scope=FileScope(Storage(), Access()),
             )
             datasets[number] = OpenDataset(spec, source, pipeline)
             if datasets[number].fill:

@@ -9,5 +9,6 @@ an op notice a mistake that spans several.
 """
 
 from batchwire_server.ops.pipeline import OPS, Pipeline, cropped_columns, ragged_columns, redacting
+from batchwire_server.ops.stage import FileScope
 
-__all__ = ["OPS", "Pipeline", "cropped_columns", "ragged_columns", "redacting"]
+__all__ = ["OPS", "FileScope", "Pipeline", "cropped_columns", "ragged_columns", "redacting"]

@@ -123,6 +123,12 @@ class Storage:
         """The file's first `length` bytes, or all of it if it is shorter."""
         return self.read(file, 0, min(file.size, length)).tobytes()
 
+    def read_whole(
+        self, uri: str, access: Access, allocate: Callable[[int], np.ndarray]
+    ) -> np.ndarray | None:
+        """As `Store.read_whole`."""
+        return self._store(scheme_of(uri)).read_whole(uri, access, allocate)
+
     def read_ranges(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
         """Fill parts of the 1-D uint8 `out`. Each row of `ranges` is (file, offset, length, offset in out).
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,6 +42,18 @@ class Store(ABC):
     @abstractmethod
     def read_ranges(self, files: Sequence[File], ranges: np.ndarray, out: np.ndarray) -> None:
         """As `Storage.read_ranges`: exactly the pinned versions' bytes, or an error."""
+
+    def read_whole(
+        self, uri: str, access: Access, allocate: Callable[[int], np.ndarray]
+    ) -> np.ndarray | None:
+        """A file as it is now, in the uint8 array that `allocate` gives for its size. None if there is none.
+
+        A store that can do so in one request overrides this.
+        """
+        if (file := self.stat(uri, access)) is None:
+            return None
+        self.read_ranges([file], np.array([[0, 0, file.size, 0]], np.int64), out := allocate(file.size))
+        return out
 
 
 STORES: Registry[str, type[RemoteStore]] = Registry({"s3": "storage.s3.store:S3Store"})

@@ -13,6 +13,7 @@ OF_FILES = (
     "partial_index",
     "empty",
     "mixed_tokenizers",
+    "card_settings",
 )
 REFUSALS = (*OF_FILES, "independent_crops", "lossy_images", "overflow", "rounded_labels")
 

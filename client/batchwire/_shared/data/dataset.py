@@ -105,7 +105,8 @@ class Dataset:
     """Shards, and what to do with their rows.
 
     `source` is a file, folder, glob or s3:// URI, or a list of them; a name that the server knows; a
-    manifest; or a dict from column name to files, for parallel arrays.
+    manifest; or a dict from column name to files, for parallel arrays. `subset` and `split_name` pick a
+    config and a split of a Hugging Face repository.
     """
 
     source: Any
@@ -118,6 +119,8 @@ class Dataset:
     on_error: Literal["raise", "fill"] = "raise"
     missing_columns: Literal["error", "null"] = "error"
     prune: bool = False
+    subset: str | None = None
+    split_name: str | None = None
     classes: Sequence[str] | None = None
     max_bad: float = DEFAULT_MAX_BAD
     accept: Sequence[str] = ()
@@ -148,7 +151,13 @@ class Dataset:
             classes=None if self.classes is None else _classes(self.classes),
             max_bad=check.share("max_bad", self.max_bad),
             accept=accepted_names(self.accept),
+            subset=None if self.subset is None else check.text("subset", self.subset),
+            split_name=None if self.split_name is None else check.text("split_name", self.split_name),
         )
+        if (self.subset or self.split_name) and not (
+            isinstance(self.source, tuple) and len(self.source) == 1
+        ):
+            raise ValueError("subset and split_name pick from one repository. Join several with Mix.")
         if isinstance(self.source, PythonSource) and (self.format or self.filter or self.pack):
             raise ValueError("format, filter and pack apply to files, not to a Python source.")
         if isinstance(self.source, PythonSource) and (

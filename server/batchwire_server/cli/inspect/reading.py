@@ -17,7 +17,7 @@ from batchwire_server.base.source import read_counted
 from batchwire_server.cli.inspect.problems import Problems
 from batchwire_server.engine.datasets.open_dataset import SAMPLE_ROWS
 from batchwire_server.formats import Reader
-from batchwire_server.ops import Pipeline
+from batchwire_server.ops import FileScope, Pipeline
 from batchwire_server.storage import Storage
 
 VERIFY_BYTES, SAMPLE_BYTES = 16 * MIB, MIB
@@ -43,18 +43,19 @@ class Inspector:
         progress: Progress,
         problems: Problems,
         accept: Sequence[str] = (),
+        scope: FileScope | None = None,
     ) -> None:
         self.reader, self.ops, self._progress, self._problems = reader, listed, progress, problems
-        self._pipeline = Pipeline(listed, reader.columns, self._sample, accept=accept)
-        self.columns, self.accept = self._pipeline.columns, accept
+        self._pipeline = Pipeline(listed, reader.columns, self._sample, accept=accept, scope=scope)
+        self.columns, self.accept, self._scope = self._pipeline.columns, accept, scope
         fixed = sum(column.row_bytes for column in self.columns if column.fixed)
         self._rows_at_once = max(1, VERIFY_BYTES // max(1, fixed))
-        if any(isinstance(op, ops.Image | ops.Array | ops.Pad) for op in listed):
+        if any(isinstance(op, ops.Image | ops.Array | ops.Pad | ops.Read) for op in listed):
             self._rows_at_once = min(self._rows_at_once, VARYING_ROWS)
 
     def with_op(self, op: ops.Op) -> "Inspector":
         """An inspector that tries one more op. Its errors are not reported as problems of the dataset."""
-        return Inspector(self.reader, [*self.ops, op], self._progress, Problems(), self.accept)
+        return Inspector(self.reader, [*self.ops, op], self._progress, Problems(), self.accept, self._scope)
 
     def first(self, count: int) -> list[NumberedRows]:
         """The first good rows, one to a run."""

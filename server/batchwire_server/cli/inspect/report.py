@@ -22,6 +22,7 @@ from batchwire_server.engine.datasets.files import context_for, find_files, open
 from batchwire_server.engine.datasets.open_dataset import OpenFiles
 from batchwire_server.engine.datasets.sortedness import sorted_runs
 from batchwire_server.formats import ChecksFiles, OpenContext
+from batchwire_server.ops import FileScope
 from batchwire_server.storage import Access, Storage
 
 SHOWN_ROWS, SHOWN_ITEMS, SHOWN_CHARACTERS = 3, 12, 80
@@ -61,9 +62,10 @@ def examine(
         found["accepted"] = sorted(opened.inventory.accepting(context).accept)
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
         passed = Problems() if verify or (reader.layout.file_per_row and problems.count) else problems
+        scope = FileScope(storage, Access(), opened.inventory.folders)
         inspector = Inspector(reader, (), progress, passed)
         with problems.noting():  # if the ops do not suit, the columns as stored show why
-            inspector = Inspector(reader, dataset.ops, progress, passed, dataset.accept)
+            inspector = Inspector(reader, dataset.ops, progress, passed, dataset.accept, scope)
         found["columns"] = list(map(described, inspector.columns))
         found["classes"] = common_classes([dataset], [served_classes(dataset, opened)], [""]) or None
         warnings += [_untyped(column) for column in inspector.columns if _is_raw(column)]
@@ -80,7 +82,7 @@ def examine(
             with problems.noting():
                 found["preview"] = draw_preview(inspector, preview)
         if verify:
-            whole = Inspector(reader, inspector.ops, progress, problems, dataset.accept)
+            whole = Inspector(reader, inspector.ops, progress, problems, dataset.accept, scope)
             found["verified_rows"] = whole.verify(storage)
     return report_of(found, warnings, problems, opens=opens)
 

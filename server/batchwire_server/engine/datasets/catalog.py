@@ -49,6 +49,8 @@ class Resolved(NamedTuple):
     private_ops: int = 0
     """How many of the first ops work on values that only a caller who may read the files may find in an
     error."""
+    caller: Access = Access(())
+    """For a named dataset, the paths that the ops which its caller added may read."""
 
 
 @dataclass
@@ -76,9 +78,8 @@ class Catalog:
         if isinstance(source, tuple) and len(source) == 1 and source[0] in names:
             named = self.datasets[source[0]]
             filterable = self.filterable.get(source[0], frozenset()) if _has_map(named) else None
-            return Resolved(
-                _refine(source[0], named, asked), Access(), named, filterable, _private_ops(named, grant)
-            )
+            spec = _refine(source[0], named, asked)
+            return Resolved(spec, Access(), named, filterable, _private_ops(named, grant), grant.access)
         for path in paths:
             if grant.access.prefixes is not None and not (os.path.isabs(path) or is_uri(path)):
                 raise Denied(
@@ -104,7 +105,7 @@ def _private_ops(named: Dataset, grant: Grant) -> int:
     count, cut_later = 0, False
     for number, op in reversed(list(enumerate(named.ops, 1))):
         coarse = isinstance(op, ops.Cast) and (cut_later or dtype_named(op.dtype).kind in "bMm")
-        if coarse or isinstance(op, ops.Map | ops.Hash | ops.Lookup):
+        if coarse or isinstance(op, ops.Map | ops.Hash | ops.Lookup | ops.Read):
             count = max(count, number)
         cut_later |= isinstance(op, ops.Crop | ops.Image) or (isinstance(op, ops.Pad) and bool(op.length))
     return count if grant.access.prefixes is not None else 0
@@ -139,18 +140,18 @@ def refuse_unlisted(name: str, filterable: frozenset[str], read: str, stored: st
 
 def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
     """A caller may narrow a named dataset and add ops, but never see more than its operator chose."""
-    for option in "format", "pack", "classes":
+    for option in "format", "pack", "classes", "subset", "split_name":
         ours, theirs = getattr(named, option), getattr(asked, option)
         if ours and theirs and ours != theirs:
             raise InvalidRequest(
                 f"Dataset {name!r} has its {option} set by the server, to {ours!r}. Leave it out."
             )
-    if (
-        asked.format
-        and not named.format
-        and (named.columns or named.filter or named.ops or choices_of(named))
-    ):
+    chooses = named.columns or named.filter or named.ops or choices_of(named)
+    if asked.format and not named.format and chooses:
         raise Denied(f"The server chooses what is read of dataset {name!r}, so its format cannot be changed.")
+    picks = (asked.subset and not named.subset) or (asked.split_name and not named.split_name)
+    if picks and (chooses or named.split_name or named.accept or len(_paths_of(named)) != 1):
+        raise Denied(f"The server chooses the files of dataset {name!r}. Leave out subset and split_name.")
     columns, narrowing = asked.columns, list[ops.Op]()
     nulls_asked = asked.missing_columns == "null"
     if _has_map(named):  # which must get what its operator chose, as it may redact one column by another
@@ -166,6 +167,8 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
     later_filter = (Where(asked.filter),) if asked.filter and choices_of(named) else ()
     return replace(
         named,
+        subset=named.subset or asked.subset,
+        split_name=named.split_name or asked.split_name,
         format=named.format or asked.format,
         columns=columns or (asked.pack.columns if asked.pack and not named.pack else named.columns),
         # The caller's rules must not change which rows the operator's filter hides.

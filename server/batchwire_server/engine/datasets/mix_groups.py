@@ -41,9 +41,14 @@ def group_alike(datasets: Sequence[OpenDataset], loading: LoadingResources) -> M
 
 
 def _likeness(dataset: OpenDataset) -> object:
-    """Fillers, workers and what ops keep between epochs are each dataset's own."""
+    """Fillers, workers, the root of a Read and what ops keep between epochs are each dataset's own."""
     source, layout = dataset.source, dataset.source.layout
-    if dataset.fill or dataset.waits_for or not isinstance(source, Cached | Mapped):
+    if (
+        dataset.fill
+        or dataset.waits_for
+        or dataset.pipeline.read_bytes
+        or not isinstance(source, Cached | Mapped)
+    ):
         return dataset
     reading = type(source), layout.sequential, layout.remote, layout.random_access, layout.file_per_row
     return reading, source.columns, repr(dataset.spec.ops), dataset.spec.accept, dataset.pipeline.private

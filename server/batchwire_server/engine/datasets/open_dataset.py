@@ -146,7 +146,8 @@ class OpenDataset:
     def taken_bytes(self, rows: np.ndarray) -> np.ndarray | int:
         """About the memory that each of these held rows takes on its way to a body."""
         sizes = self.source.sizes(rows, rows + 1) if self._varying else None
-        return self._staged_bytes if sizes is None else sizes + self._staged_bytes
+        staged = self._staged_bytes + self.pipeline.read_bytes
+        return staged if sizes is None else sizes + staged
 
     def take_and_transform(self, rows: np.ndarray, context: RowContext, out: Destinations) -> Transformed:
         seconds, bad = Seconds(), {}
@@ -206,9 +207,9 @@ class OpenDataset:
             taken = self.source.take(rows, in_place, context)
         read, storage_s = time.perf_counter(), counters.storage_seconds() - storage_before
         result = self.pipeline.apply(taken, context, out, cropped=self._cropped)
-        seconds.add(
-            {"storage": storage_s, "decode": read - began - storage_s, "ops": time.perf_counter() - read}
-        )
+        files_s = counters.storage_seconds() - storage_before - storage_s  # of the ops' own reads
+        ops_s = time.perf_counter() - read - files_s
+        seconds.add({"storage": storage_s + files_s, "decode": read - began - storage_s, "ops": ops_s})
         return result
 
     def _reported(self, fault: Fault) -> Fault:

@@ -43,7 +43,7 @@ from batchwire_server.engine.sources.cropped import cropped
 from batchwire_server.engine.sources.memoized import Memoized
 from batchwire_server.engine.sources.shared import SharedReader
 from batchwire_server.formats import OpenContext, Reader
-from batchwire_server.ops import Pipeline, redacting
+from batchwire_server.ops import FileScope, Pipeline, redacting
 from batchwire_server.selection.fields import stored_column
 from batchwire_server.selection.subset_chain import chosen_rows
 from batchwire_server.storage import Access
@@ -81,7 +81,7 @@ class SnapshotOpener:
         resolved = self._resolve(data, grant)
         selectors = Counter(spec.source for spec, *_ in resolved if spec.filter or choices_of(spec))
         for asked, meant in zip(datasets_of(data), resolved, strict=True):
-            spec, access, named, filterable, private_ops = meant
+            spec, access, named, filterable, private_ops, _ = meant
             context, source = self._context(spec, access, progress), spec.source
             with redacting(private_ops > 0 and isinstance(source, PythonSource)):
                 code += self._code_of(spec, progress)
@@ -147,7 +147,7 @@ class SnapshotOpener:
 
         files = open_files(spec, inventory, context, open_reader)
         source = self._source(spec, files)
-        pipeline = self._bind(meant, source, context.progress).pipeline
+        pipeline = self._bind(meant, source, context.progress, inventory).pipeline
 
         def open_columns(names: tuple[str, ...]) -> Source:
             return self._source(spec, open_files(spec, inventory, replace(context, columns=names)))
@@ -180,12 +180,26 @@ class SnapshotOpener:
             files.reader, files.inventory.files(), identity.rows_key(spec, files), self._loading
         )
 
-    def _bind(self, meant: Resolved, source: Source, progress: Progress) -> OpenDataset:
-        spec = meant.spec
+    def _bind(
+        self, meant: Resolved, source: Source, progress: Progress, inventory: Inventory | None = None
+    ) -> OpenDataset:
+        spec, named = meant.spec, meant.named
+        scope = FileScope(
+            self._loading.storage,
+            meant.caller if named else meant.access,
+            inventory.folders if inventory else set,
+            trusted_ops=len(named.ops) if named else 0,
+        )
         bind_map = functools.partial(self._catalog.code.bind_map, progress=progress)
         sample = first_rows_of(source, progress)
         pipeline = Pipeline(
-            spec.ops, source.columns, sample, bind_map, accept=spec.accept, private=meant.private_ops
+            spec.ops,
+            source.columns,
+            sample,
+            bind_map,
+            accept=spec.accept,
+            private=meant.private_ops,
+            scope=scope,
         )
         return OpenDataset(spec, source, pipeline)
 
@@ -218,7 +232,7 @@ class SnapshotOpener:
         """A filter or pack sees rows before the ops, so it could reveal what the operator's ops take away."""
         source = self._source(named, open_files(named, inventory, self._context(named, Access(), progress)))
         pipeline = self._bind(
-            Resolved(named, Access(), private_ops=len(named.ops)), source, progress
+            Resolved(named, Access(), private_ops=len(named.ops)), source, progress, inventory
         ).pipeline
         stored = {column.name for column in source.columns}
         for name in probed:

@@ -41,7 +41,7 @@ class RowTask:
 
     @property
     def waits_for(self) -> frozenset[object]:
-        return self.dataset.waits_for | self.buckets
+        return self.dataset.waits_for | self.dataset.pipeline.buckets | self.buckets
 
     def split(self, ways: int) -> list["RowTask"]:
         if (ways := min(ways, len(self.rows))) <= 1:

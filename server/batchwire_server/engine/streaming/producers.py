@@ -31,6 +31,8 @@ from batchwire_server.order import Draw, DrawnRows, MixedRows, SpanSteps, Window
 
 SLACK = 1.5
 """How far a chunk may overshoot its aim before it is cut. Cutting means drawing its rows again."""
+FETCHED_ROWS = 32
+"""Where ops fetch a file for each row, chunks of so many keep enough requests in flight."""
 
 
 def produce(stream: Stream, start: pb.Start, grant: Grant) -> None:
@@ -90,6 +92,7 @@ class RowProducer(Producer):
         self._one_step_at_a_time = any(
             dataset.waits_for or dataset.pipeline.per_step for dataset in snapshot.datasets
         )
+        self._least_rows = FETCHED_ROWS if any(d.pipeline.buckets for d in snapshot.datasets) else 0
         self._padded = len(self._groups.dense) > len(self._groups.fixed)
         self._next: Future[Prepared] | None = None
 
@@ -127,7 +130,7 @@ class RowProducer(Producer):
             elif self._one_step_at_a_time:
                 count = 1
             else:
-                count = min(stream.steps_that_fit(step_rows), steps.count - at)
+                count = min(stream.steps_that_fit(step_rows, self._least_rows), steps.count - at)
             draw = steps.draw(at, count)
             limits.enforce_step_bytes(body_bytes(self._groups, sum(draw.batch_rows)))  # before loading
             tasks = self._load(span.epoch, draw)

@@ -182,13 +182,16 @@ class Stream:
             budget.chunk_bytes + int(growth), budget.largest_chunk(self.engine.streams, self.most_credits)
         )
 
-    def steps_that_fit(self, step_rows: int) -> int:
-        """A first guess at the steps for the next chunk, going by the last. It changes no batch."""
+    def steps_that_fit(self, step_rows: int, least_rows: int = 0) -> int:
+        """A first guess at the steps for the next chunk, going by the last. It changes no batch.
+
+        `least_rows` are worth making together however long they take, since they wait side by side.
+        """
         if self._last is None:
             return 1
         rows, nbytes, seconds, tasks = self._last
         most_s = CHUNK_S + TASK_S * (tasks - 1)
-        fit = rows * min(4, self.chunk_bytes / nbytes, most_s / max(seconds, 1e-6))
+        fit = rows * min(4, self.chunk_bytes / nbytes, max(most_s / max(seconds, 1e-6), least_rows / rows))
         return max(1, min(int(fit) // step_rows, MAX_CHUNK_STEPS))
 
     def submit(

@@ -97,8 +97,14 @@ def pin(real: str, found: os.stat_result) -> File:
     return File(real, found.st_size, str(found.st_mtime_ns), found.st_mtime_ns, inode, found.st_ctime_ns)
 
 
+class DanglingLink(NotFound):
+    """A link is there, but what it leads to is not."""
+
+
 def dangling(path: str) -> NotFound:
-    return NotFound(f"{path!r} is a link to something that does not exist. Restore that, or remove the link.")
+    return DanglingLink(
+        f"{path!r} is a link to something that does not exist. Restore that, or remove the link."
+    )
 
 
 def failure(path: str, number: int | None) -> Error:

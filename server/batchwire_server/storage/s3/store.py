@@ -9,9 +9,12 @@ from http.client import HTTPException
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from batchwire import DataError, Denied, Error, NotFound, Unavailable
 from batchwire._shared.errors import require
 from batchwire_server.base import counters
+from batchwire_server.storage.access import Access
 from batchwire_server.storage.files import File, changed
 from batchwire_server.storage.remote.disk_cache import DiskCache
 from batchwire_server.storage.remote.store import UNKNOWN_SIZE, RemoteStore, TransientError, retrying
@@ -172,6 +175,26 @@ class S3Store(RemoteStore):
         except NotFound:
             raise changed(file, "been deleted") from None
         counters.add("s3_bytes", len(out))
+
+    def read_whole(
+        self, uri: str, access: Access, allocate: Callable[[int], np.ndarray]
+    ) -> np.ndarray | None:
+        def get(request: _Request) -> np.ndarray | None:
+            with request.fetch("GET", {}) as answer:
+                if not (size := answer.headers.get("content-length", "")).isdigit():
+                    return None
+                _fill((out := allocate(int(size))).data, answer.body)
+                counters.add("s3_bytes", len(out))
+                return out
+
+        access.check(uri)
+        if uri.endswith("/") or not split(uri)[1]:  # a folder's marker, or the bucket's listing
+            return None
+        try:
+            found = self._request(uri, get)
+        except NotFound:
+            return None
+        return super().read_whole(uri, access, allocate) if found is None else found
 
     def _request(self, uri: str, send: Callable[[_Request], T]) -> T:
         request = _Request(uri, self._client or self._connect(uri))
