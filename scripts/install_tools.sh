@@ -1,11 +1,17 @@
 #!/usr/bin/env bash
-# Installs the programs that some tests use (MinIO, grpcurl, Kubernetes, Helm, buf, promtool) under a folder.
+# Installs the programs that some tests use (MinIO, Azurite, grpcurl, Kubernetes, Helm, buf, promtool) under a folder.
 set -euo pipefail
 tools=$(realpath -m "${1:-.tools}")
 
 if [ ! -x "$tools/bin/minio" ]; then
     micromamba create -q -y -p "$tools" -c conda-forge \
         minio-server grpcurl etcd kubernetes-server kubernetes-client kubernetes-helm kustomize buf
+fi
+
+if [ ! -x "$tools/bin/azurite-blob" ]; then
+    command -v npm >/dev/null || micromamba install -q -y -p "$tools" -c conda-forge nodejs
+    PATH="$PATH:$tools/bin" npm install --prefix "$tools" --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
+    ln -sf ../node_modules/.bin/azurite-blob "$tools/bin/"
 fi
 
 if [ ! -x "$tools/bin/promtool" ]; then

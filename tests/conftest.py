@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from batchwire import Server
 from tests.support.s3 import CREDENTIALS, S3
 from tests.support.servers import ServerProcess
+from tests.support.stores import Stores
 from tests.support.transports import DIRECT
 
 settings.register_profile(
@@ -18,7 +19,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 for name in list(os.environ):
-    if name.startswith("AWS_") or name in ("BATCHWIRE_SERVER", "BATCHWIRE_TOKEN", "RANK", "WORLD_SIZE"):
+    of_a_cloud = name.startswith(("AWS_", "AZURE_", "GOOGLE_"))
+    if of_a_cloud or name in ("BATCHWIRE_SERVER", "BATCHWIRE_TOKEN", "RANK", "WORLD_SIZE"):
         del os.environ[name]
 os.environ.update(CREDENTIALS)
 # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
@@ -34,6 +36,23 @@ def s3(tmp_path_factory):
     server.stop()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def stores(s3):
+    """The other stores. Every process is pointed at GCS's stand-in and Azurite, which start when needed."""
+    with Stores(s3) as running:
+        os.environ.update(running.cloud_environment())
+        yield running
+
+
+@pytest.fixture
+def hub(stores, monkeypatch):
+    """The mock of the Hub. `server` always reads it, and with this fixture so does any other process."""
+    for name, value in stores.hub.environment().items():
+        monkeypatch.setenv(name, value)
+    yield stores.hub
+    stores.hub.reset()
+
+
 @pytest.fixture
 def bucket(s3):
     """A new, empty prefix that `server` may read: `bucket.put(path)` and `bucket.uri`."""
@@ -41,18 +60,18 @@ def bucket(s3):
 
 
 @pytest.fixture(scope="session")
-def allow_everything(s3, tmp_path_factory):
-    """The arguments that let a server read any tmp_path, S3 and the corpus."""
+def allow_everything(stores, tmp_path_factory):
+    """The arguments that let a server read any tmp_path, the stores and the corpus."""
     from tests.support.corpus import ROOT
 
-    allowed = [tmp_path_factory.getbasetemp(), f"s3://{S3.BUCKET}", *([ROOT] if ROOT.exists() else [])]
+    allowed = [tmp_path_factory.getbasetemp(), *stores.prefixes, *([ROOT] if ROOT.exists() else [])]
     return [word for prefix in allowed for word in ("--allow", prefix)]
 
 
 @pytest.fixture(scope="session")
-def shared_server(allow_everything):
+def shared_server(allow_everything, stores):
     """One server process for all the tests that do it no harm."""
-    with ServerProcess(*allow_everything) as process:
+    with ServerProcess(*allow_everything, env=stores.hub.environment()) as process:
         yield process
 
 
@@ -89,13 +108,13 @@ def either_server(transport_server, transport):
 
 
 @pytest.fixture
-def serve(request, tmp_path):
-    """Starts servers of the test's own, which may read its tmp_path and S3: `serve("--memory", "1M")`."""
+def serve(request, tmp_path, stores):
+    """Starts servers of the test's own, for its tmp_path and the stores: `serve("--memory", "1M")`."""
     started = []
     direct = "transport" in request.fixturenames and request.getfixturevalue("transport") == "direct"
 
     def start(*arguments, **options):
-        allowed = ["--allow", tmp_path, "--allow", f"s3://{S3.BUCKET}"]
+        allowed = [word for prefix in (tmp_path, *stores.prefixes) for word in ("--allow", prefix)]
         started.append(ServerProcess(*allowed, *(DIRECT if direct else ()), *arguments, **options))
         return started[-1]
 

@@ -1,9 +1,10 @@
-"""Which files a source means, and in what order. Disk and S3 must agree."""
+"""Which files a source means, and in what order. The disk and every store must agree."""
 
 import fnmatch
 import io
 import os
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwire import DataError, Dataset, LimitExceeded, Loader, NotFound
-from tests.support.internals import Access, Glob, Progress, Storage, natural_order
+from tests.support.internals import Access, Glob, Progress, Storage, braces, natural_order
 from tests.support.reading import read_all
+from tests.support.stores import KINDS, LISTABLE
 
 NAMES = [
     "[ab]/1.npy",
@@ -39,8 +41,8 @@ def npy(number):
     return buffer.getvalue()
 
 
-@pytest.fixture(scope="module", params=["disk", "s3"])
-def root(request, tmp_path_factory, s3):
+@pytest.fixture(scope="module", params=["disk", *LISTABLE])
+def root(request, tmp_path_factory, stores):
     """Each file holds its own place in NAMES + HIDDEN."""
     folder = tmp_path_factory.mktemp("finding") / "data"
     for number, name in enumerate(NAMES + HIDDEN):
@@ -49,8 +51,9 @@ def root(request, tmp_path_factory, s3):
     (folder / "a/README.md").write_text("Not a shard.")
     if request.param == "disk":
         return str(folder)
-    prefix = s3.prefix(folder.parent.name)
-    for marker in "data/", "data/a/", "data/empty/", "data/a_$folder$":
+    prefix = stores.prefix(request.param)
+    markers = ["data/", "data/a/", "data/a/deep/", "data/empty/"] if request.param in ("s3", "gs") else []
+    for marker in *markers, "data/a_$folder$":
         prefix.write(marker, b"")
     prefix.write("data2/1.npy", npy(-1))
     return prefix.put(folder)
@@ -85,6 +88,8 @@ def names_read(source, server):
         ("/[ab]/*.npy", ["[ab]/1.npy"]),
         ("/_temporary", ["_temporary/0.npy"]),
         ("/a/_*.npy", ["a/_1.npy"]),
+        ("/part{10..9}.npy", ["part10.npy", "part9.npy"]),
+        ("/{a2,a/deep}/**/*.npy", ["a2/1.npy", "a/deep/er/3.npy"]),
     ],
 )
 def test_a_source_means_these_files_in_natural_order(root, server, tail, expected):
@@ -97,7 +102,7 @@ def test_a_source_with_no_files_is_not_found(root, server, tail):
         read_all(root + tail, server=server)
 
 
-def test_each_wildcard_keeps_the_text_that_it_matched(root):
+def test_each_wildcard_keeps_the_text_that_it_matched(root, hub):
     found = Storage().find(root + "/a/**/[0-3]*.np?", Access(), Progress())
     assert [(entry.name, entry.wildcards) for entry in found] == [
         ("1.npy", ("", "1", "", "y")),
@@ -109,7 +114,9 @@ def test_each_wildcard_keeps_the_text_that_it_matched(root):
 
 
 @pytest.mark.slow
-def test_a_listing_goes_past_a_thousand_keys(bucket, server):
+@pytest.mark.parametrize("kind", ["s3", "gs"])
+def test_a_listing_goes_past_a_thousand_keys(stores, server, kind):
+    bucket = stores.prefix(kind)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda number: bucket.write(f"{number % 10}/{number}.txt", b""), range(1001)))
     bucket.write("9/last.npy", npy(7))
@@ -120,11 +127,47 @@ def test_a_listing_goes_past_a_thousand_keys(bucket, server):
 
 
 @pytest.mark.parametrize(
-    "uri", ["s3://", "s3://no-such-bucket/a", "s3://not a bucket/a", "gs://bucket/a", "a\0"]
+    "uri",
+    [
+        *("s3://", "s3://no-such-bucket/a", "s3://not a bucket/a", "ftp://bucket/a", "a\0"),
+        *("gs://", "gs://public//a", "gs://not a bucket/a", "az://", "abfss://data@test.dfs.localhost/a"),
+        *("hf://", "hf://team/model/a", "hf://datasets/team", "hf://datasets/team/../a"),
+        *("http://", "http://[/a"),
+    ],
 )
-def test_a_senseless_source_is_not_found(bucket, uri):
+def test_a_senseless_source_is_not_found(bucket, hub, uri):
     with pytest.raises(NotFound):
         Storage().find(uri, Access(), Progress())
+
+
+@pytest.mark.parametrize("kind", ["disk", *KINDS])
+def test_braces_name_files_that_must_all_exist(tmp_path, stores, server, kind):
+    for number in range(8, 12):
+        (tmp_path / f"x-{number:03}.npy").write_bytes(npy(number))
+        (tmp_path / f"y-{number}.npy").write_bytes(npy(-number))
+    (tmp_path / "x-{008,009}.npy").write_bytes(npy(0))
+    root = tmp_path if kind == "disk" else stores.prefix(kind).put(tmp_path)
+    found = read_all({"x": f"{root}/x-{{008..011}}.npy", "y": f"{root}/y-{{8..11}}.npy"}, server=server)
+    assert found["x"].tolist() == (-found["y"]).tolist() == [8, 9, 10, 11]
+    with pytest.raises(NotFound, match=r"x-012\.npy"):
+        read_all(f"{root}/x-{{008..012}}.npy", server=server)
+    literal = read_all(f"{root}/x-{{008,009}}.npy", server=server)["data"].tolist()
+    assert literal == ([8, 9] if kind == "http" else [0])
+
+
+def test_braces_mean_what_they_do_to_bash():
+    sources = ["a{b,c}d{1..3}", "{a,{b,c}x,}y", "{08..11}", "{0..010..5}", "{3..1}", "{a..e..2}", "{7..7}"]
+    sources += ["{a}", "x{}", "{a,b", "a,b}", "{{a,b}}", "{a{1,2}", "{1..}", "{1..2,5}", "a{/b,/c}/{0,00}"]
+    script = "".join(f"echo {source}\n" for source in sources)
+    printed = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout
+    assert [braces.expand(source) for source in sources] == [line.split() for line in printed.splitlines()]
+
+
+@pytest.mark.parametrize("tail", ["{0..99999999999}", "{0..9999}{0..9999}", "{a," * 500 + "}" * 500])
+def test_endless_braces_are_past_a_limit(tmp_path, monkeypatch, tail):
+    monkeypatch.setattr(braces, "MOST_NAMES", 20_000)
+    with pytest.raises(LimitExceeded, match="braces"):
+        Storage().resolve([f"{tmp_path}/{tail}"], Access(), Progress())
 
 
 def test_an_endless_path_is_past_a_limit(server):

@@ -1,11 +1,10 @@
-"""S3 under faults, and the ways of reaching it."""
+"""The ways of reaching S3. Faults that any store may have are in test_faults.py."""
 
 import datetime
 import json
 import os
 import socket
 import ssl
-import sys
 import threading
 import uuid
 import warnings
@@ -16,14 +15,12 @@ from ipaddress import ip_address
 import numpy as np
 import pytest
 
-from batchwire import DataError, Denied, Error, Loader, Shuffle, Unavailable
-from tests.support.internals import Access, File, Progress, Storage, requests, retries
-from tests.support.proxy import FAULTS, Proxy, ProxyProcess
+from batchwire import Denied, Unavailable
+from tests.support.internals import Access, File, Progress, Storage, retries
+from tests.support.proxy import Proxy, ProxyProcess
 from tests.support.reading import read_all
 from tests.support.recordio import pack, write_records
 from tests.support.s3 import CREDENTIALS
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*look like one sample")
 
 BODY = bytes(range(256)) * 4
 
@@ -40,57 +37,6 @@ def proxy(s3, bucket, monkeypatch):
 def read(storage, uri):
     file = storage.find(uri, Access(), Progress())[0].file
     return storage.read(file, 1, file.size - 2).tobytes()
-
-
-def test_with_a_tenth_of_requests_failing_the_bytes_and_order_are_the_same(tmp_path, bucket, proxy, serve):
-    rows = np.random.default_rng(0).integers(0, 256, (4000, 500), np.uint8)
-    for number, shard in enumerate(np.split(rows, 100)):
-        np.save(tmp_path / f"{number}.npy", shard)
-    uri, shuffle = bucket.put(tmp_path), Shuffle(window_rows=400, block_rows=25)
-    proxy.faults = dict.fromkeys(FAULTS, 0.025)
-    address = serve().address
-    with Loader(uri, 64, shuffle=shuffle, server=address) as loader:
-        shaken = list(loader)
-    with Loader(tmp_path, 64, shuffle=shuffle, server=address) as loader:
-        assert [batch.index.tolist() for batch in shaken] == [batch.index.tolist() for batch in loader]
-    assert all((batch["data"] == rows[batch.index]).all() for batch in shaken)
-    assert sum(proxy.stats()[fault] for fault in FAULTS) >= 5
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_each_fault_is_retried_and_in_the_end_is_unavailable(bucket, proxy, fault):
-    uri, storage = bucket.write("d/a", BODY), Storage()
-    proxy.faults = {fault: 0.35}
-    for _ in range(6):
-        assert read(storage, f"{bucket.uri}/d") == BODY[1:-1]
-    file = storage.stat(uri, Access())
-    proxy.faults, proxy.stall_s = {fault: 1}, 0
-    proxy.reset()
-    with pytest.raises(Unavailable, match=uri) as failure:
-        storage.read(file, 0, 100)
-    assert proxy.stats()["requests"] == retries.ATTEMPTS
-    assert not any(secret in str(failure.value) for secret in ("testkey", "testsecret", "Signature"))
-
-
-def test_a_stalled_request_is_given_up(bucket, proxy, monkeypatch):
-    storage = Storage()
-    file = storage.stat(bucket.write("a", BODY), Access())
-    monkeypatch.setattr(requests, "_stall_s", lambda attempt: 0.02)
-    proxy.faults, proxy.stall_s = {"stall": 1}, 600
-    with pytest.raises(Unavailable, match="Timeout"):
-        storage.read(file, 0, 100)
-
-
-def test_a_server_that_ignores_range_or_if_match_is_not_believed(bucket, proxy):
-    storage = Storage()
-    file = storage.stat(bucket.write("a", BODY), Access())
-    proxy.drop_headers = ["range"]
-    with pytest.raises(Unavailable, match="other bytes"):
-        storage.read(file, 10, 100)
-    proxy.drop_headers = ["if-match"]
-    bucket.write("a", BODY[::-1])
-    with pytest.raises(DataError, match="has changed"):
-        storage.read(file, 10, 100)
 
 
 def test_near_ranges_share_a_request_and_requests_share_a_connection(s3, bucket, monkeypatch):
@@ -172,12 +118,6 @@ def test_a_configured_http_proxy_carries_every_request(s3, bucket, monkeypatch):
         storage = Storage()
         assert [read(storage, uri) for _ in range(3)] == [BODY[1:-1]] * 3
         assert proxy.stats()["ranges"] == 3
-
-
-def test_without_boto3_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(Error, match=r"batchwire\[s3\]"):
-        read(Storage(), "s3://data/a")
 
 
 class OtherRegion(BaseHTTPRequestHandler):

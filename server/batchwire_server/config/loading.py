@@ -16,7 +16,7 @@ from batchwire._shared.addresses import is_unix
 from batchwire._shared.data.dataset import MAX_WORKERS, ColumnSources, PythonSource
 from batchwire_server.base import limits
 from batchwire_server.config import datasets
-from batchwire_server.config.options import OPTIONS, absolute, location
+from batchwire_server.config.options import OPTIONS, absolute, location, prefixes
 from batchwire_server.config.tables import ConfigTable, at, decode, suggest
 from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.python.process import Code
@@ -234,7 +234,7 @@ def _token(
         raise ValueError(f"{table.where} grants nothing. Give it `datasets`, `allow` or both.")
     with at(table.where):
         grant = Grant(
-            Access(tuple(location(prefix, folder) for prefix in allow)),
+            Access(tuple(prefixes(allow, folder))),
             frozenset(granted),
             frozenset(may_map),
             names=frozenset([name]),

@@ -1,7 +1,7 @@
 """The options that are both flags and top-level keys. One table gives their names, types, checks and help."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ from batchwire._shared import checks as check
 from batchwire._shared.addresses import is_unix, split_address
 from batchwire_server.base import limits
 from batchwire_server.base.sizes import parse_size
-from batchwire_server.storage.stores import check_scheme, is_uri
+from batchwire_server.storage.access import as_granted
+from batchwire_server.storage.stores import check_scheme, is_remote, is_uri
 
 Check = Callable[[Any, str], Any]
 """Takes a value and the folder that relative paths start from, and returns the value to use."""
@@ -41,7 +42,10 @@ def location(path: str, folder: str) -> str:
     return path if is_uri(path) else absolute(path, folder)
 
 
-def _locations(paths: list[str], folder: str) -> list[str]:
+def prefixes(paths: Sequence[str], folder: str) -> list[str]:
+    for path in filter(is_remote, paths):
+        if (whole := as_granted(path)) != path:
+            raise ValueError(f"A prefix takes no revision, query or password. Write {whole!r}.")
     return [location(path, folder) for path in paths]
 
 
@@ -81,7 +85,7 @@ def _file(help: str) -> Option:
 
 OPTIONS = {
     "allow": Option(
-        (list,), _locations, "PREFIX", "let clients open paths under this folder or s3:// prefix (repeatable)"
+        (list,), prefixes, "PREFIX", "let clients open paths under this folder or URI prefix (repeatable)"
     ),
     "listen": Option(
         (str,), _address, "ADDR", "HOST:PORT or unix:PATH; port 0 picks one (default: 127.0.0.1:7420)"
@@ -92,8 +96,8 @@ OPTIONS = {
         "SIZE",
         "for blocks and buffers, as in 8G (default: half the machine's or cgroup's)",
     ),
-    "cache_dir": Option((str,), absolute, "DIR", "keep S3 reads, and windows too large for memory, here"),
-    "cache_size": Option((str, int), _size, "SIZE", "the most of S3 reads to keep there (default: 64G)"),
+    "cache_dir": Option((str,), absolute, "DIR", "keep remote reads, and windows too large for memory, here"),
+    "cache_size": Option((str, int), _size, "SIZE", "the most of remote reads to keep there (default: 64G)"),
     "spill_size": Option(
         (str, int), _size, "SIZE", "the most disk for windows too large for memory (default: no limit)"
     ),

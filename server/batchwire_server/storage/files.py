@@ -2,31 +2,58 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from batchwire import DataError
 
+if TYPE_CHECKING:
+    from batchwire_server.storage.access import Access
+
 _BLOB = re.compile(r"[0-9a-f]{30}[^/]*\Z")
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """How a file on a web server is reached. It is never written down or shown, as it may hold a secret."""
+
+    url: str = field(repr=False)
+    access: "Access"
+    """Where its redirects may lead."""
 
 
 class File(NamedTuple):
     uri: str
-    """An absolute path with links resolved, or s3://bucket/key."""
+    """An absolute path with links resolved, or a URI such as s3://bucket/key."""
     size: int
     version: str
-    """The ETag on S3; on disk, the mtime in nanoseconds."""
+    """In a store, its ETag or the like; on disk, the mtime in nanoseconds."""
     modified_ns: int = 0
     """When it was written, if a listing said. It tells a job's files from those added later."""
     inode: int = 0
     """On disk, its device and inode numbers folded into one, so that no other file can pass for it."""
     ctime_ns: int = 0
+    mounted: bool = False
+    """Whether it lies on a network mount."""
+    made_up_ns: int | None = None
+    """The mtime that its mount shows, if that mount keeps no dates."""
+    route: Route | None = None
 
     @property
     def remote(self) -> bool:
-        """Whether it lies in a store that is reached over a network."""
-        return self.uri[0] != "/"
+        """Whether each read of it costs a round trip: it lies in a store, or on a network mount."""
+        return self.mounted or self.uri[0] != "/"
+
+    @property
+    def undated(self) -> bool:
+        return self.made_up_ns is not None
+
+    @property
+    def on_disk(self) -> bool:
+        """Whether it has a path, and so links, an inode and an mtime. A file on a mount has."""
+        return self.uri[0] == "/"
 
 
 class Entry(NamedTuple):

@@ -1,4 +1,4 @@
-"""Globs, hidden names and natural order. No I/O, so disk and S3 agree on all three."""
+"""Globs, hidden names and natural order. No I/O, so all stores agree on all three."""
 
 import fnmatch
 import re

@@ -19,6 +19,10 @@ _CREDENTIAL_VARIABLES = (
     "AWS_WEB_IDENTITY_TOKEN_FILE",
     "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
     "BOTO_CONFIG",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "GOOGLE_SERVICE_ACCOUNT",
+    "GOOGLE_SERVICE_ACCOUNT_PATH",
+    "AZURE_FEDERATED_TOKEN_FILE",
 )
 _DEFAULT_PATHS = (
     *("~/.aws", "~/.aws/credentials", "~/.aws/config", "~/.boto", "/etc/boto.cfg"),
@@ -55,14 +59,29 @@ class _Snapshot(NamedTuple):
 
 def _stat_paths(paths: frozenset[str], now_ns: int) -> _Snapshot:
     named = filter(None, map(os.environ.get, _CREDENTIAL_VARIABLES))
+    hub_tokens = hub_token_path(), os.path.join(os.path.dirname(hub_token_path()), "stored_tokens")
+    logins = gcloud_folder(), azure_folder(), *hub_tokens
     inodes, folders = set(), []
-    for path in map(os.path.expanduser, (*paths, *named, *_DEFAULT_PATHS)):
+    for path in map(os.path.expanduser, (*paths, *named, *logins, *_DEFAULT_PATHS)):
         with contextlib.suppress(OSError):
             if stat.S_ISDIR((found := os.stat(path)).st_mode):
                 folders.append(os.path.join(os.path.realpath(path), ""))
             else:
                 inodes.add(kernel.fold_inode(found))
     return _Snapshot(paths, now_ns, frozenset(inodes), tuple(folders))
+
+
+def gcloud_folder() -> str:
+    return os.path.expanduser(os.environ.get("CLOUDSDK_CONFIG") or "~/.config/gcloud")
+
+
+def azure_folder() -> str:
+    return os.path.expanduser(os.environ.get("AZURE_CONFIG_DIR") or "~/.azure")
+
+
+def hub_token_path() -> str:
+    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    return os.path.expandvars(os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or f"{home}/token"))
 
 
 def private(path: str) -> Denied:

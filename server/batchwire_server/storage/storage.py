@@ -2,33 +2,39 @@
 
 import functools
 import itertools
+import os
+import tempfile
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from batchwire import NotFound
+from batchwire import Denied, NotFound
 from batchwire_server.base import allocator, counters
 from batchwire_server.base.kernel.maps import CAN_MAP
 from batchwire_server.base.progress import Progress
+from batchwire_server.storage import braces
 from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import Entry, File, check_range
 from batchwire_server.storage.globs import HIDDEN, natural_order
-from batchwire_server.storage.local import LocalStore
+from batchwire_server.storage.local import LocalStore, MountStore
 from batchwire_server.storage.local import listing as local_listing
 from batchwire_server.storage.local import reading as local
 from batchwire_server.storage.local.maps import FileMaps, MapManager
 from batchwire_server.storage.private import PrivateFiles, private
 from batchwire_server.storage.remote.disk_cache import DiskCache
 from batchwire_server.storage.remote.ranges import IN_FLIGHT
-from batchwire_server.storage.stores import STORES, Store, scheme_of
+from batchwire_server.storage.remote.store import RemoteStore
+from batchwire_server.storage.stores import STORES, Store, check_writable, is_web, scheme_of
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _LISTING = "listing files"
+_MOUNT = "/"  # stands for a scheme
 _LOCAL_THREADS = 4  # enough to overlap a network disk's waits; more only fight over the GIL
 _HELPERS = 4 * IN_FLIGHT  # threads that all calls of `parallel_map` may have between them
 
@@ -47,9 +53,39 @@ class Storage:
         self._disk_cache = None if cache_dir is None else DiskCache(cache_dir, cache_bytes)
         cache = {str(self._disk_cache.folder)} if self._disk_cache else set()
         self._private = PrivateFiles(lambda: secrets() | cache)
-        self._stores: dict[str, Store] = {"": LocalStore()}
+        self._on_disk: dict[str, Store] = {"": LocalStore(), _MOUNT: MountStore(self._disk_cache)}
+        self._remotes: dict[str, RemoteStore] = {}
         self._helpers = threading.Semaphore(_HELPERS)
         self._map_manager = MapManager()
+
+    def resolve(self, sources: Sequence[str], access: Access, progress: Progress) -> list[str]:
+        """The list that one opening's sources stand for: braces are expanded, and Hub revisions pinned."""
+        resolved: list[str] = []
+        names = characters = 0
+        for source in sources:
+            if len(own := self._expanded(source, access, progress) if "{" in source else [source]) > 1:
+                names, characters = names + len(own), characters + sum(map(len, own))
+                braces.enforce_limits(names, characters)
+            resolved += own
+        schemes = list(map(scheme_of, resolved))
+        for scheme in set(schemes) - {""}:
+            places = [place for place, each in enumerate(schemes) if each == scheme]
+            with counters.waiting_for_storage():
+                pinned = self._remote(scheme).pin_sources(
+                    [access.absolute(resolved[p]) for p in places], access
+                )
+            for place, source in zip(places, pinned, strict=True):
+                resolved[place] = source
+        return resolved
+
+    def _expanded(self, source: str, access: Access, progress: Progress) -> list[str]:
+        """A name that exists is meant as it is spelled, braces and all. A URL would have them escaped."""
+        access.absolute(source)  # which limits its length
+        if (names := braces.expand(source)) != [source] and not is_web(source):
+            with suppress(NotFound, Denied):
+                self.find(source, access, progress)
+                return [source]
+        return names
 
     def find(
         self, source: str, access: Access, progress: Progress, hidden: set[str] | None = None
@@ -93,22 +129,23 @@ class Storage:
 
     def identity(self, entry: Entry) -> Hashable:
         """Equal for entries that are one file, whatever links lead to it. It may take system calls."""
-        return entry.file.uri if entry.file.remote else local_listing.identity(entry)
+        return local_listing.identity(entry) if entry.file.on_disk else entry.file.uri
 
     def finder(self, access: Access) -> Callable[[File, str], File | None]:
         """A function that finds a manifest's file as it is now, given that file and its listed path.
 
-        A remote file is only checked for access, since every read of it checks its version.
+        A file in a store is only checked for access, since every read of it checks its version.
         """
         real_folder = functools.cache(local.real_path)
 
         def find(file: File, path: str) -> File | None:
             if path != file.uri and not access.allows(path if scheme_of(path) else local.real_path(path)):
                 raise denied(path)
-            if not file.remote:
-                return self._servable(local.stat(file.uri, access, real_folder), path)
-            access.check(file.uri)
-            return file
+            if not file.on_disk:
+                return self._remote(scheme_of(file.uri)).admit(file, access)
+            now = self._servable(local.stat(file.uri, access, real_folder), path)
+            # Manifests of release 0.1 hold the mtime even of a mount that makes it up.
+            return now._replace(version=file.version) if now and now.made_up_ns == file.modified_ns else now
 
         return find
 
@@ -130,7 +167,7 @@ class Storage:
         """
         if not len(ranges):
             return
-        schemes = [scheme_of(file.uri) if file.remote else "" for file in files]
+        schemes = [(scheme_of(file.uri) or _MOUNT) if file.remote else "" for file in files]
         with counters.waiting_for_storage():
             if len(set(schemes)) == 1:
                 self._store(schemes[0]).read_ranges(files, ranges, out)
@@ -149,6 +186,28 @@ class Storage:
         ranges[:, 2], ranges[:, 3] = width, numbers * width
         with counters.waiting_for_storage():
             local.read_ranges(files, ranges, bodies.reshape(-1), heads)
+
+    @contextmanager
+    def writing(self, target: str) -> Iterator[IO[bytes]]:
+        """A file to fill. It takes the place of a path or an object all at once, if the block ends well."""
+        check_writable(target)
+        if scheme := scheme_of(target):
+            store = self._remote(scheme)
+            with tempfile.NamedTemporaryFile(prefix="batchwire-") as staged:
+                yield staged
+                staged.flush()
+                store.upload(staged.name, Access().absolute(target))
+            return
+        partial = Path(target).with_name(f".batchwire-{os.urandom(8).hex()}")  # listings skip such a name
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def pin_text(self, file: File) -> str:
         """Names this version of the file in the same way in every process, for keys of the disk cache."""
@@ -174,12 +233,15 @@ class Storage:
         return FileMaps(files, self._map_manager)
 
     def _servable(self, file: File | None, path: str) -> File | None:
-        if file and not file.remote and any(self._private.among([file])):
+        if file and file.on_disk and any(self._private.among([file])):
             raise private(path)
         return file
 
     def _store(self, scheme: str) -> Store:
-        return self._stores.get(scheme) or self._stores.setdefault(scheme, STORES[scheme](self._disk_cache))
+        return self._on_disk.get(scheme) or self._remote(scheme)
+
+    def _remote(self, scheme: str) -> RemoteStore:
+        return self._remotes.get(scheme) or self._remotes.setdefault(scheme, STORES[scheme](self._disk_cache))
 
     def verify(self, files: Sequence[File]) -> None:
         """Raise `DataError` if a local file is no longer the pinned version, as any read of it would."""

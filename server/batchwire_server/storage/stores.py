@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -44,7 +45,23 @@ class Store(ABC):
         """As `Storage.read_ranges`: exactly the pinned versions' bytes, or an error."""
 
 
-STORES: Registry[str, type[RemoteStore]] = Registry({"s3": "storage.s3.store:S3Store"})
+STORES: Registry[str, type[RemoteStore]] = Registry(
+    {
+        "s3": "storage.s3.store:S3Store",
+        "gs": "storage.cloud.gcs:GcsStore",
+        **dict.fromkeys(("az", "abfs", "abfss"), "storage.cloud.azure:AzureStore"),
+        **dict.fromkeys(("http", "https"), "storage.web.plain:HttpStore"),
+        "hf": "storage.web.hub:HubStore",
+    }
+)
+
+HUB_URI = re.compile(
+    r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/[\w.-]+|refs/pr/[0-9]+|[^/]+))?((?:/.*)?)",
+    re.ASCII | re.DOTALL,
+)
+"""Its groups are the repository, the revision if there is one, and the path with its first slash."""
+_URL = re.compile(r"([^:/]+://)(?:[^/?#]*@)?([^?#]*)")
+_SIGNATURE = re.compile(r"\?(?:.*[&-])?(?:sig|signature)=.*", re.IGNORECASE | re.DOTALL)
 
 
 def scheme_of(path: str) -> str:
@@ -65,11 +82,30 @@ def is_uri(source: str) -> bool:
 def check_scheme(source: str) -> str | None:
     """What is wrong with a URI whose scheme no store has."""
     if is_uri(source) and not (is_remote(source) or source.startswith("file://")):
-        known = " or ".join(f"{scheme}://" for scheme in ("file", *STORES))
-        return f"{source!r} cannot be read: give a path, or a {known} URI."
+        known = ", ".join(f"{scheme}://" for scheme in ("file", *STORES))
+        return f"{without_secrets(source)!r} cannot be read: give a path, or a URI that starts with {known}."
     return None
+
+
+def check_writable(uri: str) -> None:
+    """Raise `ValueError` for a URI that `Storage.writing` does not take."""
+    if is_uri(uri) and not (is_remote(uri) and STORES[scheme_of(uri)].writable):
+        raise ValueError(
+            f"{without_secrets(uri)!r} cannot be written to. Give a local path, or a URI on S3, GCS or Azure."
+        )
+
+
+def without_secrets(source: str) -> str:
+    """A source as it may be shown or written down: with no password, query or signature."""
+    if is_web(source) or (is_uri(source) and not is_remote(source)):
+        return "".join(match.groups()) if (match := _URL.match(source)) else source
+    return _SIGNATURE.sub("", source) if is_remote(source) else source
+
+
+def is_web(source: str) -> bool:
+    return source.startswith(("http://", "https://"))
 
 
 def top_folder(source: str) -> str:
     """A source's bucket, or the first part of its path."""
-    return source.split("://", 1)[-1].lstrip("/").partition("/")[0]
+    return without_secrets(source).split("://", 1)[-1].lstrip("/").partition("/")[0]

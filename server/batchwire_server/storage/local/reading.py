@@ -13,6 +13,7 @@ from batchwire_server.base import counters, kernel
 from batchwire_server.base.kernel.files import unchanged
 from batchwire_server.storage.access import Access, denied
 from batchwire_server.storage.files import File, changed, check_ranges
+from batchwire_server.storage.local import mounts
 
 MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _REPLACED = (errno.EISDIR, errno.ESPIPE, errno.ENXIO, errno.ESTALE)  # by a folder, a pipe, a socket; on NFS
@@ -43,7 +44,7 @@ def verify(files: Sequence[File]) -> None:
 
 def _pins(files: Sequence[File]) -> tuple[list[bytes], list[tuple[int, int, int]]]:
     paths = [file.uri.encode(_ENCODING, "surrogateescape") for file in files]
-    return paths, [(file.size, file.modified_ns, file.inode) for file in files]
+    return paths, [(file.size, file.made_up_ns or file.modified_ns, file.inode) for file in files]
 
 
 def _with_current_inode(file: File) -> File:
@@ -55,6 +56,8 @@ def _with_current_inode(file: File) -> File:
         now = pin(file.uri, os.lstat(file.uri))
     except OSError:
         return file
+    if now.undated and file.undated:  # its times change when it is mounted again
+        now, file = now._replace(ctime_ns=file.ctime_ns), file._replace(made_up_ns=now.made_up_ns)
     same = now._replace(inode=file.inode) == file and real_path(file.uri) == file.uri
     return now if same else file
 
@@ -94,7 +97,8 @@ def status(real: str, path: str) -> os.stat_result | None:
 
 def pin(real: str, found: os.stat_result) -> File:
     inode = kernel.fold_inode(found)
-    return File(real, found.st_size, str(found.st_mtime_ns), found.st_mtime_ns, inode, found.st_ctime_ns)
+    file = File(real, found.st_size, str(found.st_mtime_ns), found.st_mtime_ns, inode, found.st_ctime_ns)
+    return mounts.marked(file, found.st_dev)
 
 
 def dangling(path: str) -> NotFound:

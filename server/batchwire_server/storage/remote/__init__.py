@@ -1,1 +1,1 @@
-"""What object stores share: listing and retries (`store`), joined requests (`ranges`), `disk_cache`."""
+"""What object stores share: listing and retries (`store`), `ranges`, `answers` and the `disk_cache`."""

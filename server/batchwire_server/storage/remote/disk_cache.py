@@ -1,4 +1,4 @@
-"""Ranges of S3 objects and the results of scans, kept on disk. No fault here fails a read.
+"""Ranges of remote files and the results of scans, kept on disk. No fault here fails a read.
 
 Each range is a file: a checksum of its key and bytes, and then the bytes. Its mtime says when it was last
 used. Readers take no lock. Writers, in this process or another, take turns by locking the ledger, which

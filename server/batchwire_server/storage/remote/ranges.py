@@ -4,21 +4,31 @@ import functools
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
+from batchwire_server.base import counters
 from batchwire_server.base.limits import KIB, MIB
 from batchwire_server.base.threads import FairPool
 from batchwire_server.storage.files import File, check_ranges
 from batchwire_server.storage.remote.disk_cache import DiskCache
 
-if TYPE_CHECKING:
-    from batchwire_server.storage.remote.store import RemoteStore
-
 REQUEST_BYTES = 8 * MIB
 GAP_BYTES = 256 * KIB  # fetching this much costs less than another request
 IN_FLIGHT = 48  # to one bucket
+
+
+class Fetcher(Protocol):
+    """What a store does for its `RangeReader`."""
+
+    def read_into(self, file: File, offset: int, out: memoryview) -> None: ...
+
+    def bucket_of(self, file: File) -> str:
+        """Files with one answer share a limit on requests, so that a stalled bucket holds up no other."""
+
+    def cache_key(self, file: File) -> tuple[object, ...] | None:
+        """Names this version of the file in the disk cache. None if nothing is sure to."""
 
 
 @dataclass
@@ -33,7 +43,7 @@ class _Fetch:
 class RangeReader:
     """Each remote store has one, which any thread may call. Every request goes by way of the disk cache."""
 
-    def __init__(self, store: "RemoteStore", cache: DiskCache | None) -> None:
+    def __init__(self, store: Fetcher, cache: DiskCache | None) -> None:
         self._store, self._cache = store, cache
         # Its tasks never wait for other tasks, so any number of callers can share it without deadlock.
         self._pool = FairPool(2 * IN_FLIGHT, "batchwire-fetch")
@@ -56,7 +66,7 @@ class RangeReader:
             wait([future for future in futures if not future.cancel()])
 
     def _begin(self, fetch: _Fetch, out: np.ndarray) -> Future[None]:
-        bucket, _ = self._store.split(fetch.file.uri)
+        bucket = self._store.bucket_of(fetch.file)
         return self._pool.call(self, functools.partial(self._run, fetch, out), waits_for=bucket)
 
     def _run(self, fetch: _Fetch, out: np.ndarray) -> None:
@@ -70,13 +80,15 @@ class RangeReader:
             out[target : target + length] = whole[offset - fetch.start :][:length]
 
     def _fill(self, file: File, offset: int, out: memoryview) -> None:
-        if self._cache is None or not file.version:
-            self._store.read_into(file, offset, out)
-            return
-        key = repr((self._store.endpoint, file.uri, file.size, file.version, offset, len(out)))
-        if not self._cache.get(key, out):
-            self._store.read_into(file, offset, out)
+        if self._cache is None or (pin := self._store.cache_key(file)) is None:
+            self._fetch(file, offset, out)
+        elif not self._cache.get(key := repr((*pin, offset, len(out))), out):
+            self._fetch(file, offset, out)
             self._cache.put(key, out)
+
+    def _fetch(self, file: File, offset: int, out: memoryview) -> None:
+        self._store.read_into(file, offset, out)
+        counters.add("s3_bytes", 0 if file.on_disk else len(out))
 
 
 def _plan(files: Sequence[File], ranges: np.ndarray) -> list[_Fetch]:

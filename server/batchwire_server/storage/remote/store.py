@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from batchwire import NotFound, Unavailable
-from batchwire_server.base import limits
+from batchwire_server.base import counters, limits
 from batchwire_server.base.progress import Progress
 from batchwire_server.storage.access import Access, Forbidden, denied
 from batchwire_server.storage.files import Entry, File
@@ -34,6 +34,9 @@ _jitter = random.Random()
 class RemoteStore(Store):
     """A subclass makes single requests: `head`, `pages` and `read_into`. It may wrap each in `retrying`."""
 
+    writable = False
+    """Whether it has `upload`."""
+
     def __init__(self, cache: DiskCache | None) -> None:
         self._ranges = RangeReader(self, cache)
 
@@ -57,6 +60,25 @@ class RemoteStore(Store):
     @abstractmethod
     def read_into(self, file: File, offset: int, out: memoryview) -> None:
         """Fill `out`, which is not empty. Raises `files.changed` unless the object still has that version."""
+
+    def upload(self, path: str, uri: str) -> None:
+        """Make a local file the object at `uri`, all at once."""
+        raise NotImplementedError
+
+    def pin_sources(self, sources: Sequence[str], access: Access) -> list[str]:
+        """One opening's sources, with any name that moves, such as a branch's, fixed to its present place."""
+        return list(sources)
+
+    def admit(self, file: File, access: Access) -> File:
+        """A manifest's file, ready for this caller to read. Every read checks its version."""
+        access.check(file.uri)
+        return file
+
+    def bucket_of(self, file: File) -> str:
+        return self.split(file.uri)[0]
+
+    def cache_key(self, file: File) -> tuple[object, ...] | None:
+        return (self.endpoint, file.uri, file.size, file.version) if file.version else None
 
     def split(self, uri: str) -> tuple[str, str]:
         """The URI of the bucket, and the key in it."""
@@ -105,8 +127,8 @@ class RemoteStore(Store):
         """A store shows a folder that has any object under it, or a marker."""
         found = set()
         for files, below in self.pages(root, deep=False):
-            found |= {folder[:-1] for folder in below}
-            found |= {f.uri.removesuffix(_HADOOP_MARKER) for f in files if f.uri.endswith(_HADOOP_MARKER)}
+            marked = [*below, *(file.uri for file in files if file.uri.endswith(_FOLDER_MARKERS))]
+            found |= {uri[:-1] if uri.endswith("/") else uri.removesuffix(_HADOOP_MARKER) for uri in marked}
         return {path[len(root) :] for path in found} - {""}
 
     def folder_changed_ns(self, path: str) -> int:
@@ -164,16 +186,30 @@ class RemoteStore(Store):
 class TransientError(Unavailable):
     """A request failed in a way that another try may not."""
 
+    wait_s = 0.0
+    """How long the store has asked to be left alone."""
+
+
+def failed_often(who: str, uri: str, attempt: int, fault: str, wait_s: float = 0.0) -> TransientError:
+    """What to raise after a fault that may pass. It is worded for the try that turns out to be the last."""
+    wait = f" It asks for a pause of {wait_s:.0f} s." if wait_s else ""
+    error = TransientError(f"{who} failed {attempt + 1} times on {uri!r}. The last fault was: {fault}.{wait}")
+    error.wait_s = wait_s
+    return error
+
 
 def retrying(request: Callable[[int], T]) -> T:
     """Call `request` with the number of its try. After a `TransientError`, back off and try again."""
     deadline = time.monotonic() + GIVE_UP_S
     attempt = 0
     while True:
+        counters.add("s3_requests")
+        counters.add("s3_retries", attempt > 0)
         try:
             return request(attempt)
-        except TransientError:
-            if attempt + 1 >= ATTEMPTS or time.monotonic() > deadline:
+        except TransientError as error:
+            if attempt + 1 >= ATTEMPTS or (left_s := deadline - time.monotonic()) < 0:
                 raise
-        time.sleep(_jitter.uniform(0, min(FIRST_PAUSE_S * 2**attempt, LONGEST_PAUSE_S)))
+            asked_s = min(error.wait_s, left_s)
+        time.sleep(asked_s + _jitter.uniform(0, min(FIRST_PAUSE_S * 2**attempt, LONGEST_PAUSE_S)))
         attempt += 1

@@ -85,6 +85,16 @@ class S3Client:
         """One page of ListObjectsV2."""
         return self._call(self._boto3.list_objects_v2, bucket, "", options)
 
+    def upload(self, path: str, uri: str) -> None:
+        """A large file goes in parts."""
+        bucket, key = split(uri)
+        payer = {"RequestPayer": "requester"} if self._pays(bucket) else {}
+        try:
+            with open(path, "rb") as file:
+                self._boto3.upload_fileobj(file, bucket, key, payer)
+        except ClientError as error:
+            raise ErrorResponse.from_boto3(error) from None
+
     def _call(self, operation: Any, bucket: str, key: str, options: dict[str, Any]) -> dict[str, Any]:
         payer = {"RequestPayer": "requester"} if self._pays(bucket) else {}
         try:

@@ -12,6 +12,7 @@ from typing import Any
 from batchwire import DataError, Denied, Error, NotFound
 from batchwire_server.storage.access import Forbidden
 from batchwire_server.storage.files import File, changed
+from batchwire_server.storage.remote.answers import is_transient
 
 # Throttling and transient faults with a 4xx status. S3 hands on those of KMS with "KMS." before them.
 _TRANSIENT_CODES = frozenset(
@@ -79,7 +80,7 @@ class ErrorResponse(Exception):
 
     @property
     def is_transient(self) -> bool:
-        if self.status in (307, 408, 429) or (self.status >= 500 and self.status not in (501, 505)):
+        if self.status == 307 or is_transient(self.status):
             return True
         return "Throttl" in self.code or self.code.removeprefix("KMS.") in _TRANSIENT_CODES
 
@@ -113,7 +114,7 @@ def explain(uri: str, answer: ErrorResponse, *, requester_pays: bool) -> Error:
         hint = " For a Requester Pays bucket, set BATCHWIRE_S3_REQUESTER_PAYS=1 on the server."
         return Forbidden(
             f"S3 refused {uri!r} ({answer}). Check that it exists, and the server's AWS credentials: reading "
-            "needs s3:GetObject, and a folder or glob needs s3:ListBucket too."
+            "needs s3:GetObject, a folder or glob needs s3:ListBucket too, and writing needs s3:PutObject."
             + ("" if requester_pays else hint)
         )
     return Denied(

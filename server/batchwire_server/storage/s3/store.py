@@ -2,19 +2,26 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from http.client import HTTPException
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
-from batchwire import DataError, Denied, Error, NotFound, Unavailable
+from batchwire import DataError, Denied, Error, NotFound
 from batchwire._shared.errors import require
-from batchwire_server.base import counters
 from batchwire_server.storage.files import File, changed
+from batchwire_server.storage.remote import answers
+from batchwire_server.storage.remote.answers import bare
 from batchwire_server.storage.remote.disk_cache import DiskCache
-from batchwire_server.storage.remote.store import UNKNOWN_SIZE, RemoteStore, TransientError, retrying
+from batchwire_server.storage.remote.store import (
+    UNKNOWN_SIZE,
+    RemoteStore,
+    TransientError,
+    failed_often,
+    retrying,
+)
 from batchwire_server.storage.s3.errors import (
     ErrorResponse,
     NoCredentials,
@@ -29,7 +36,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-FIRST_STALL_S, LONGEST_STALL_S = 2.0, 10.0
 RENEWALS, RENEWAL_PAUSE_S = 5, 0.3  # whoever rotates rejected credentials may be a moment late
 
 
@@ -46,7 +52,7 @@ class _Request:
     """A connection has failed, so the idle ones are suspect too. An error answer casts no such doubt."""
 
     def fetch(self, method: str, headers: dict[str, str]) -> AbstractContextManager["Response"]:
-        return self.client.fetch(method, self.uri, headers, _stall_s(self.attempt), fresh=self.fresh)
+        return self.client.fetch(method, self.uri, headers, answers.stall_s(self.attempt), fresh=self.fresh)
 
     def recover(self, error: Exception) -> TransientError:
         """Raise if the error is permanent. Otherwise return what to raise once no try is left."""
@@ -70,9 +76,7 @@ class _Request:
         else:
             raise explain_unsent(self.uri, error) or error from None
         host = urlsplit(self.client.endpoint).netloc.rpartition("@")[2]
-        return TransientError(
-            f"S3 at {host} failed {self.attempt + 1} times on {self.uri!r}. The last fault was: {fault}."
-        )
+        return failed_often(f"S3 at {host}", self.uri, self.attempt, fault)
 
     def _renew(self, answer: ErrorResponse) -> None:
         """Gets other credentials where they may change this answer, and otherwise raises what it means."""
@@ -102,6 +106,8 @@ class _Request:
 
 class S3Store(RemoteStore):
     """The store for s3:// URIs. It imports boto3 at its first request."""
+
+    writable = True
 
     def __init__(self, cache: DiskCache | None) -> None:
         super().__init__(cache)
@@ -146,7 +152,7 @@ class S3Store(RemoteStore):
                     File(
                         f"s3://{bucket}/{item['Key']}",
                         item.get("Size", UNKNOWN_SIZE),
-                        _bare(item.get("ETag")),
+                        bare(item.get("ETag")),
                         _modified_ns(item),
                     )
                     for item in found.get("Contents", ())
@@ -158,27 +164,28 @@ class S3Store(RemoteStore):
             options["ContinuationToken"] = found["NextContinuationToken"]
 
     def read_into(self, file: File, offset: int, out: memoryview) -> None:
-        headers = {"Range": f"bytes={offset}-{offset + len(out) - 1}"}
+        headers = answers.range_header(offset, len(out))
         if file.version:
             headers["If-Match"] = f'"{file.version}"'
 
         def get(request: _Request) -> None:
             with request.fetch("GET", headers) as answer:
-                _check_answer(file, offset, len(out), answer.status, answer.headers)
-                _fill(out, answer.body)
+                version = bare(answer.headers.get("etag"))
+                answers.check_answer(file, offset, len(out), answer.status, answer.headers, version)
+                answers.fill(out, answer.body)
 
         try:
             self._request(file.uri, get)
         except NotFound:
             raise changed(file, "been deleted") from None
-        counters.add("s3_bytes", len(out))
+
+    def upload(self, path: str, uri: str) -> None:
+        self._request(uri, lambda request: request.client.upload(path, uri))
 
     def _request(self, uri: str, send: Callable[[_Request], T]) -> T:
         request = _Request(uri, self._client or self._connect(uri))
 
         def try_once(attempt: int) -> T:
-            counters.add("s3_requests")
-            counters.add("s3_retries", attempt > 0)
             request.attempt, request.sent_at = attempt, time.monotonic()
             try:
                 return send(request)
@@ -196,7 +203,7 @@ class S3Store(RemoteStore):
                 from batchwire_server.storage.s3 import client as s3_client
 
                 try:
-                    self._client = s3_client.S3Client(LONGEST_STALL_S)
+                    self._client = s3_client.S3Client(answers.LONGEST_STALL_S)
                 except Exception as error:
                     raise explain_unsent(uri, error) or error from None
             return self._client
@@ -207,7 +214,7 @@ def _head(request: _Request) -> File | None:
     try:
         with request.fetch("HEAD", {}) as answer:
             size = answer.headers.get("content-length", "")
-            return File(request.uri, int(size), _bare(answer.headers.get("etag"))) if size.isdigit() else None
+            return File(request.uri, int(size), bare(answer.headers.get("etag"))) if size.isdigit() else None
     except ErrorResponse as refusal:
         if refusal.code or refusal.status == 404 or refusal.is_transient or refusal.wrong_region:
             raise
@@ -226,57 +233,14 @@ def _head_by_get(request: _Request) -> File:
 
 def _head_by_get_with(request: _Request, headers: dict[str, str]) -> File:
     with request.fetch("GET", headers) as answer:
-        size, first_byte = _object_size(answer.status, answer.headers), answer.body.read(1)
+        size, first_byte = answers.object_size(answer.status, answer.headers), answer.body.read(1)
         if not size.isdigit() and (first_byte or answer.status == 206):
             raise DataError(
                 f"The S3 server will not say how long {request.uri!r} is, and it cannot be read "
                 "without that. If a proxy or gateway drops Content-Length, set an endpoint that avoids it."
             )
-        return File(request.uri, int(size) if size.isdigit() else 0, _bare(answer.headers.get("etag")))
-
-
-def _object_size(status: int, headers: Mapping[str, str]) -> str:
-    """The object's size as a GET's response gives it. It is not digits if the response does not say."""
-    if status == 206:
-        return headers.get("content-range", "").rpartition("/")[2]
-    return headers.get("content-length", "")
-
-
-def _check_answer(file: File, offset: int, length: int, status: int, headers: Mapping[str, str]) -> None:
-    """Some servers ignore If-Match or Range, so the answer itself must say that it is the one wanted."""
-    tag, span = _bare(headers.get("etag")), headers.get("content-range", "")
-    size = _object_size(status, headers)
-    if (tag and file.version and tag != file.version) or (size.isdigit() and int(size) != file.size):
-        raise changed(file, "changed")
-    if status == 206:
-        right = span.startswith(f"bytes {offset}-{offset + length - 1}/")
-    else:
-        right = status == 200 and length == file.size
-    if not right or headers.get("content-length", str(length)) != str(length):
-        raise Unavailable(f"S3 answered with other bytes of {file.uri!r} than the range that was asked for.")
-
-
-def _fill(out: memoryview, body: Any) -> None:
-    while out:
-        if not (got := body.readinto(out) if hasattr(body, "readinto") else _read_into(body, out)):
-            raise ConnectionResetError
-        out = out[got:]
-
-
-def _read_into(body: Any, out: memoryview) -> int:
-    data = body.read(len(out))
-    out[: len(data)] = data
-    return len(data)
+        return File(request.uri, int(size) if size.isdigit() else 0, bare(answer.headers.get("etag")))
 
 
 def _modified_ns(item: dict[str, Any]) -> int:
     return int(item["LastModified"].timestamp() * 1000) * 1_000_000 if item.get("LastModified") else 0
-
-
-def _bare(etag: str | None) -> str:
-    return (etag or "").removeprefix("W/").strip('"')
-
-
-def _stall_s(attempt: int) -> float:
-    """A stalled request is best sent again soon, but a store that is merely slow must get through."""
-    return min(FIRST_STALL_S * 2**attempt, LONGEST_STALL_S)
