@@ -19,7 +19,8 @@ def expand(source: str) -> list[str]:
         return [source]
     limits.enforce(source.count("{"), MOST_GROUPS, "Pairs of braces in a source", "List its names instead.")
     start, stop, choices = group
-    ends, names, characters = expand(source[stop:]), [], 0
+    names: list[str] = []
+    ends, characters = expand(source[stop:]), 0
     for choice in choices:
         for middle in expand(choice):
             characters += len(ends) * (start + len(middle) + len(ends[-1]))

@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +37,8 @@ class GcsStore(CloudStore):
         settings: dict[str, Any] = {"client_options": client_options, "retry_config": retry_config}
         if self.endpoint:
             settings["base_url"] = self.endpoint
-            client_options["allow_http"] = self.endpoint.startswith("http://")
-        if os.environ.get("STORAGE_EMULATOR_HOST") or os.environ.get("GOOGLE_SKIP_SIGNATURE", "").lower() in (
-            "1",
-            "true",
-        ):
+        client_options["allow_http"] = self.endpoint.startswith("http://") or _is_set("GOOGLE_ALLOW_HTTP")
+        if os.environ.get("STORAGE_EMULATOR_HOST") or _is_set("GOOGLE_SKIP_SIGNATURE"):
             # With a provider, obstore looks for no credentials even where it overlooks `skip_signature`.
             settings |= {
                 "skip_signature": True,
@@ -53,21 +49,25 @@ class GcsStore(CloudStore):
         return GCSStore(bucket, **settings)
 
 
+def _is_set(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true")
+
+
 def _default_credentials() -> dict[str, Any]:
     """With no settings from here, obstore asks the machine's metadata service."""
-    path = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
-    with suppress(() if path else FileNotFoundError):
-        path = path or os.path.join(gcloud_folder(), "application_default_credentials.json")
-        if json.loads(Path(path).read_bytes())["type"] in _KNOWN_TO_OBSTORE:
-            return {"application_credentials": path}
-        try:
-            google_auth = importlib.import_module("google.auth")
-            provider = importlib.import_module("obstore.auth.google").GoogleCredentialProvider
-            scopes = ["https://www.googleapis.com/auth/cloud-platform"]
-            return {"credential_provider": provider(google_auth.default(scopes)[0])}
-        except ImportError:
-            raise Denied(
-                "The server's Google credentials are federated or impersonated, and those need Google's own "
-                "library. Install google-auth[requests] on the server."
-            ) from None
-    return {}
+    login = os.path.join(gcloud_folder(), "application_default_credentials.json")
+    path = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or login
+    if path == login and not os.path.exists(login):
+        return {}
+    if json.loads(Path(path).read_bytes())["type"] in _KNOWN_TO_OBSTORE:
+        return {"application_credentials": path}
+    try:
+        google_auth = importlib.import_module("google.auth")
+        provider = importlib.import_module("obstore.auth.google").GoogleCredentialProvider
+        scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+        return {"credential_provider": provider(google_auth.default(scopes)[0])}
+    except ImportError:
+        raise Denied(
+            "The server's Google credentials are federated or impersonated, and those need Google's own "
+            "library. Install google-auth[requests] on the server."
+        ) from None

@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from typing import TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -34,7 +34,6 @@ MOST_REDIRECTS = 10
 _HEADERS = {"User-Agent": f"batchwire/{VERSION}", "Accept-Encoding": "identity"}
 _TRIES_AT_TARGET = 3  # after which the place that a redirect once led to is given up
 _DRAINED_BYTES = 64 * KIB  # a longer unread body costs its connection
-_PIECE_BYTES = 256 * KIB
 _RESET = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,9})")  # in a RateLimit header
 
 for _name in "urllib3.connection", "urllib3.connectionpool":  # which log whole URLs
@@ -128,9 +127,13 @@ class Web:
 
 
 def fill(out: memoryview, answer: Answer) -> None:
-    """urllib3 copies what it reads, which costs least in pieces that stay in the CPU's cache."""
-    for start in range(0, len(out), _PIECE_BYTES):
-        answers.fill(out[start : start + _PIECE_BYTES], answer)
+    """urllib3 copies what it reads, so a body of known length is taken from the response that it wraps."""
+    inner = getattr(answer, "_fp", None)
+    if isinstance(inner, HTTPResponse) and answer.length_remaining == len(out):
+        answers.fill(out, inner)
+        answer.length_remaining = 0
+    else:
+        answers.fill(out, answer)
 
 
 def basic_authorization(user_and_password: str) -> str:
