@@ -65,7 +65,7 @@ def test_indexing_again_replaces_the_manifest_unless_the_scan_fails(tmp_path):
                 ("a.IDX", "part of a dataset"),
                 ("new.rec", "part of a dataset"),
                 ("no/a.json", "there is no folder"),
-                ("s3://data/a.json", "is not a local path"),
+                ("hf://datasets/a/b/a.json", "cannot be written to"),
             ]
         ),
     ],

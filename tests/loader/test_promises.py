@@ -19,6 +19,7 @@ from tests.support import writers
 from tests.support.numbered import ranks
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess
+from tests.support.stores import KINDS
 from tests.support.transports import DIRECT, TRANSPORTS
 from tests.support.user_code import jitter
 
@@ -38,7 +39,7 @@ workers = 2
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, stores):
     folder, rng, numbers = tmp_path_factory.mktemp("promises"), np.random.default_rng(0), np.arange(ROWS)
     grid = rng.integers(0, 99, (ROWS, 6, 6)).astype(np.float32)
     np.save(folder / "x_0.npy", grid)
@@ -93,8 +94,11 @@ def folder(tmp_path_factory):
     (folder / "toys").mkdir()
     (folder / "toys/text.lines").write_text("".join(f"line {n}\n" for n in range(ROWS)))
     np.save(folder / "toys/boxed.npy", grid)
-    (folder / "config.toml").write_text(CONFIG)
-    return folder
+    (folder / "config.toml").write_text(f"allow = {stores.prefixes}\n{CONFIG}")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in stores.hub.environment().items():
+            patch.setenv(name, value)
+        yield folder
 
 
 def features(folder):
@@ -143,6 +147,7 @@ def features(folder):
         "masks": (Dataset(folder / "masked.parquet", ops=[replace(augment, masks="mask", boxes="box")]), {}),
         "toy format": (folder / "toys/text.lines", {}),
         "toy store": ("box://toys/boxed.npy", {}),
+        **{kind: (table, {}) for kind in KINDS},  # which `feature` copies to that store
         "joined and padded": (x, {"batches_per_step": 2, "pad_last": True, "meta_columns": True}),
     }
 
@@ -161,8 +166,10 @@ def standing(folder):
 
 
 @pytest.fixture(params=features(Path()))
-def feature(request, folder):
+def feature(request, folder, stores):
     data, options = features(folder)[request.param]
+    if request.param in KINDS:
+        data = Dataset(stores.prefix(request.param).put(data), filter=[("id", ">=", ROWS)])
     return request.param, data, {"shuffle": Shuffle(block_rows=3, window_rows=24), "seed": 3, **options}
 
 

@@ -181,7 +181,7 @@ def test_a_mistake_stops_the_server_with_one_line(tmp_path):
         ('[datasets.a]\nsource = "x"\nmemory = "1G"', "Move it above the first [table]"),
         ('[datasets.a]\nsource = "x"\nworkers = 2', "datasets.a.workers does not apply"),
         ('[datasets.a]\nsource = "x"\nindexable = "m:n"', "exactly one of"),
-        ('[datasets.a]\nsource = "https://example.invalid/x"', "datasets.a.source: 'https:"),
+        ('[datasets.a]\nsource = "ftp://example.invalid/x"', "datasets.a.source: 'ftp:"),
         ('[datasets.a]\nsource = "x"\nops = [{op = "image"}]', "ops[0]: There is no op 'image'. Did you"),
         ('[datasets.a]\nsource = "x"\nops = [{op = "Image"}]', "ops[0].column is missing"),
         ('[datasets.a]\nsource = "x"\nops = [{op = "Image", colum = "c"}]', "Did you mean 'column'"),

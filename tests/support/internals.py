@@ -62,11 +62,11 @@ from batchwire_server.python.worker.values import BadValue
 from batchwire_server.selection.arithmetic import arithmetic_subset
 from batchwire_server.selection.packing import fitting
 from batchwire_server.selection.splitting import NamedShards, Side
-from batchwire_server.storage import Access, File, Storage
+from batchwire_server.storage import Access, File, Storage, braces
+from batchwire_server.storage.cloud.azure import AzureStore
 from batchwire_server.storage.globs import Glob, natural_order
-from batchwire_server.storage.local import maps
-from batchwire_server.storage.remote import disk_cache
+from batchwire_server.storage.local import maps, mounts
+from batchwire_server.storage.remote import answers, disk_cache
 from batchwire_server.storage.remote import ranges as remote_ranges
 from batchwire_server.storage.remote import store as retries
 from batchwire_server.storage.remote.disk_cache import DiskCache
-from batchwire_server.storage.s3 import store as requests

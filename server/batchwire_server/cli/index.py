@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import secrets
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +20,7 @@ from batchwire_server.discovery.manifest import is_manifest
 from batchwire_server.engine.datasets.files import context_for, find_files, open_files
 from batchwire_server.engine.datasets.identity import contents_sample
 from batchwire_server.formats import FORMATS, MayBeSamples
-from batchwire_server.storage import Access, Storage, is_uri
+from batchwire_server.storage import Access, Storage, check_writable, is_uri
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,20 +30,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     dataset, name = dataset_of(arguments), arguments.output
-    path = _destination(name)  # before the scan, which may be long
+    storage = Storage()
+    _destination(name, storage)  # before the scan, which may be long
     with showing_progress() as progress:
         data = manifest_of(dataset, progress)
-    partial = path.with_name(f".batchwire-{secrets.token_hex(8)}")  # listings skip a name with a dot
     try:
-        with partial.open("xb") as file:
+        with storage.writing(_destination(name, storage)) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(_destination(name))
     except OSError as error:
         raise OSError(f"Cannot write {name!r}: {error.strerror}.") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
     written = json.loads(data)
     sizes = [shard["file"][1] for group in written["groups"] for shard in group["shards"]]
@@ -63,6 +57,11 @@ def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
     """A manifest for any columns, filter or pack. It stores the scans for those that `dataset` has."""
     context = replace(context_for(dataset, Storage(), Access(), progress), ragged=None)
     inventory = take_inventory(dataset, find_files(dataset, context), context)
+    if signed := next((file for file in inventory.files() if file.route and "#" in file.uri), None):
+        raise ValueError(
+            f"{signed.uri!r} was given with a query or a password, which a manifest never holds. Give the "
+            "URLs without them, or read them without a manifest."
+        )
     if dataset.filter or dataset.pack or choices_of(dataset):
         open_files(
             dataset,
@@ -71,30 +70,25 @@ def manifest_of(dataset: Dataset, progress: Progress) -> bytes:
         )
     elif dataset.columns or not isinstance(inventory.format, MayBeSamples) or inventory.format.columns_align:
         inventory.open(context)  # shards that disagree must not be written down
-    if any(file.remote for file in inventory.files()):  # each opening samples local files for itself
+    if not all(file.on_disk for file in inventory.files()):  # each opening samples local files for itself
         contents_sample(inventory, replace(context, indexing=True))
     return manifest.write(replace(inventory, accept=inventory.accept | context.accept))
 
 
-def _destination(name: str) -> Path:
+def _destination(name: str, storage: Storage) -> str:
     """Only a manifest is ever replaced, so no slip of the hand can cost a shard."""
-    if is_uri(name):
-        raise ValueError(f"{name!r} is not a local path. Write the manifest here, then copy it there.")
-    path = Path(os.path.realpath(os.path.expanduser(name)))
-    if path.exists():
-        if not (path.is_file() and is_manifest(_head(path))):
+    check_writable(name)
+    target = name if is_uri(name) else os.path.realpath(os.path.expanduser(name))
+    path, file = Path(target), storage.stat(target, Access())
+    if file or os.path.exists(target) or target.endswith("/"):
+        if not (file and is_manifest(storage.read_head(file, HEAD_BYTES))):
             raise ValueError(
                 f"{name!r} exists and is not a manifest, so it is left alone. Choose another name."
             )
-    elif not path.parent.is_dir():
+    elif not (is_uri(name) or path.parent.is_dir()):
         raise ValueError(f"Cannot write {name!r}: there is no folder {str(path.parent)!r}.")
     if path.suffix[1:].lower() in {
         e for f in FORMATS.values() for e in (*f.detection.extensions, *f.detection.companion_extensions)
     }:
         raise ValueError(f"{name!r} would be taken for part of a dataset. Choose a name that ends in .json.")
-    return path
-
-
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(HEAD_BYTES)
+    return target

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire._shared.data.tokenizer import saved_json
 from batchwire._shared.position import short_hash
 from batchwire_server.base.limits import MIB
+from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows
 from batchwire_server.base.source import read_counted
 from batchwire_server.cli.dataset_options import add_accept_option
@@ -31,8 +31,8 @@ from batchwire_server.formats import FORMATS, OpenContext, Reader
 from batchwire_server.formats.tokenized import VERSION, Record
 from batchwire_server.ops.stage import OpInput
 from batchwire_server.ops.tokenize import IDS, TokenizeStage, behaviour_hash, special_ids
-from batchwire_server.storage import Access, Entry, Storage, is_uri
-from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
+from batchwire_server.storage import Access, Entry, Storage, check_writable, is_uri
+from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS, StoredFile
 
 GROUP_TOKENS = 1 << 20
 _PART_BYTES = 8 * MIB
@@ -112,34 +112,35 @@ def run(arguments: argparse.Namespace) -> None:
             )
             if not found or (found.record.source, found.record.schema) != (record.source, record.schema):
                 alone = listing.only(iter(place == number for place in range(len(entries))))
-                tokens += _write(_groups(dataset, alone, quiet, op, schema), targets[number], record)
+                tokens += _write(_groups(dataset, alone, quiet, op, schema), targets[number], record, context)
                 written += 1
             progress.advance()
     done = f" {counted(len(ours) - written, 'shard')} had been done before." if written < len(ours) else ""
     say(f"Wrote {counted(tokens, 'token')} of {counted(written, 'shard')} to {arguments.output!r}.{done}")
 
 
-def _folder(name: str, entries: Sequence[Entry], listing: Listing) -> Path:
-    if is_uri(name):
-        raise ValueError(f"{name!r} is not a local folder. Write the files here, then copy them there.")
+def _folder(name: str, entries: Sequence[Entry], listing: Listing) -> str:
+    check_writable(name)
     if not listing.format.has_headers:
         raise ValueError(
             f"Each of these {listing.format.title} files is one row. Write the texts as JSON Lines first."
         )
-    folder = Path(os.path.realpath(os.path.expanduser(name)))
+
+    def real(path: str) -> str:
+        return (path if is_uri(path) else os.path.realpath(os.path.expanduser(path))).rstrip("/") + "/"
+
+    folder = real(name)
     for entry in entries:
-        root = Path(os.path.realpath(entry.path.removesuffix(entry.name)))
-        in_source = folder == root or (
-            folder.is_relative_to(root) and not (entry.explicit or entry.wildcards)
-        )
-        if not entry.file.remote and (in_source or folder == Path(entry.file.uri).parent):
+        root = real(entry.root)
+        in_source = folder == root or (folder.startswith(root) and not (entry.explicit or entry.wildcards))
+        if in_source or folder == entry.file.uri.rpartition("/")[0] + "/":
             raise ValueError(
                 f"{name!r} lies in the source, which is never written to. Choose another folder."
             )
     return folder
 
 
-def _targets(entries: Sequence[Entry], folder: Path) -> list[Path]:
+def _targets(entries: Sequence[Entry], folder: str) -> list[str]:
     """Each shard's output file. They keep the shards' folders, and so their partitions and their order."""
     roots = [Path(entry.path.removesuffix(entry.name)) for entry in entries]
     levels = zip(*(root.parts for root in set(roots)), strict=False)
@@ -159,22 +160,25 @@ def _targets(entries: Sequence[Entry], folder: Path) -> list[Path]:
     if (repeated := Counter(names).most_common(1)[0])[1] > 1:
         twins = [entry.path for entry, name in zip(entries, names, strict=True) if name == repeated[0]]
         raise ValueError(f"{twins[0]!r} and {twins[1]!r} would be written to one file. Leave one out.")
-    return [folder / f"{name}.parquet" for name in names]
+    return [f"{folder}{name}.parquet" for name in names]
 
 
 def _earlier_files(
-    folder: Path, targets: Sequence[Path], entries: Sequence[Entry], context: OpenContext
-) -> dict[Path, _Earlier]:
+    folder: str, targets: Sequence[str], entries: Sequence[Entry], context: OpenContext
+) -> dict[str, _Earlier]:
     """Only our own output, of the same shard, is ever replaced. Whatever else is there is read with it."""
     sources = {target: entry.file.uri for target, entry in zip(targets, entries, strict=True)}
     uris, found = set(sources.values()), {}
-    for path in sorted(folder.rglob("*.parquet")):
-        hidden = any(name.startswith(".") for name in path.relative_to(folder).parts)
-        if (hidden or path.is_dir()) and path not in sources:  # so no listing takes it for a shard
+    unlisted = [path for path in targets if not is_uri(path) or "/_" in path or "/." in path]
+    files = {path: context.storage.stat(path, Access()) for path in unlisted}  # which a listing may pass over
+    with suppress(NotFound):
+        files |= {entry.path: entry.file for entry in context.storage.find(folder, Access(), Progress())}
+    for path, file in files.items():
+        if not (file and path.endswith(".parquet")):
             continue
         record = None
         with suppress(pa.ArrowException, OSError):
-            schema = pq.read_schema(path)
+            schema = pq.read_schema(StoredFile(context.storage, file))
             if record := Record.among(schema.metadata):
                 found[path] = _Earlier(record, schema.names)
         if path not in sources:
@@ -205,7 +209,7 @@ def _is_there(source: list[object], context: OpenContext) -> bool:
 
 
 def _require_same_settings(
-    earlier: Mapping[Path, _Earlier], settings: Record, columns: Sequence[str], bare: str | None
+    earlier: Mapping[str, _Earlier], settings: Record, columns: Sequence[str], bare: str | None
 ) -> None:
     """`bare` is the hash of the tokenizer.json alone, if a record of version 1 names that."""
     for path, (record, own_columns) in earlier.items():
@@ -276,21 +280,15 @@ def _groups(
         yield pa.Table.from_batches(held, schema)
 
 
-def _write(groups: Iterator[pa.Table], target: Path, record: Record) -> int:
+def _write(groups: Iterator[pa.Table], target: str, record: Record, context: OpenContext) -> int:
     """Returns the number of tokens."""
     first, tokens = next(groups), 0
     schema = first.schema.with_metadata(record.metadata())
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".batchwire-{secrets.token_hex(8)}")  # listings skip a name with a dot
-    try:
-        with partial.open("xb") as file:
-            with pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer:
-                for group in chain([first], groups):
-                    writer.write_table(group, max(len(group), 1))
-                    tokens += sum(len(chunk.values) for chunk in group.column(0).chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        context.storage.writing(target) as file,
+        pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer,
+    ):
+        for group in chain([first], groups):
+            writer.write_table(group, max(len(group), 1))
+            tokens += sum(len(chunk.values) for chunk in group.column(0).chunks)
     return tokens

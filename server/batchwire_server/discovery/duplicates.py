@@ -36,7 +36,7 @@ def first_occurrences(
             suspects, key=lambda n: not columns[0][n].file.uri.endswith(f"/{columns[0][n].name}")
         ):
             entry = columns[0][number]
-            by_name = in_named_folders and not entry.file.remote
+            by_name = in_named_folders and entry.file.on_disk
             folder = os.path.realpath(_named_folder(entry, format)) if by_name else ""
             key = spellings[path], folder, *(storage.identity(entries[number]) for entries in columns)
             own[number] = key not in seen

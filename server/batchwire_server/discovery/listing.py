@@ -18,7 +18,7 @@ from batchwire_server.discovery.duplicates import first_occurrences
 from batchwire_server.discovery.inventory import WHOLE, Inventory
 from batchwire_server.formats import FORMATS, Format, SourceFiles
 from batchwire_server.formats.reader import OpenContext, stop
-from batchwire_server.storage import Entry, is_remote
+from batchwire_server.storage import Entry, is_remote, without_secrets
 
 T = TypeVar("T")
 
@@ -36,6 +36,8 @@ class Listing:
     """The latest `SourceFiles.changed_ns` of its sources."""
     with_duplicates: "Listing | None" = None
     """The listing before duplicates were left out, if any were."""
+    paths: dict[str, list[str]] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+    """What each of `sources` was found by, once braces were expanded."""
 
     def places(self) -> Iterator[tuple[str, Entry]]:
         """Each entry, with a label for the source that gave it."""
@@ -62,7 +64,11 @@ def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = No
     detector = Detector(dataset.format, context)
     found: dict[str, list[checks.ListedSource]] = {}
     total = 0
-    for name, paths in _paths_of(dataset).items():
+    resolved = {
+        n: context.storage.resolve(own, context.access, context.progress)
+        for n, own in _paths_of(dataset).items()
+    }
+    for name, paths in resolved.items():
         found[name] = []
         listings = _find(paths, context)
         named = {entry.path for files in listings for entry in files.entries[:1] if entry.explicit}
@@ -76,7 +82,7 @@ def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = No
             if until_ns is not None:
                 files.entries = [e for e in entries if e.explicit or e.file.modified_ns <= until_ns]
                 files.until_ns = until_ns
-            shards, others = detector.sort(path, files) if files.entries else ([], {})
+            shards, others = detector.sort(without_secrets(path), files) if files.entries else ([], {})
             if shards and entries[0].explicit and entries[0].path != shards[0].path in named:
                 shards = []  # an index, whose shard is listed too
             found[name].append(checks.ListedSource(files, shards, others))
@@ -90,6 +96,7 @@ def list_files(dataset: Dataset, context: OpenContext, until_ns: int | None = No
         format,
         {name: [source.shards for source in sources] for name, sources in found.items()},
         changed_ns=max(files.changed_ns for files in every),
+        paths=resolved,
     )
     return listing if parallel else without_duplicates(listing, dataset, context)
 
@@ -98,7 +105,7 @@ def without_duplicates(listing: Listing, dataset: Dataset, context: OpenContext)
     """Leave out files that are reached a second time. Parallel arrays must have been paired first."""
     if context.rules is Rules.V1:
         return listing
-    paths = list(zip(*_paths_of(dataset).values(), strict=True))
+    paths = list(zip(*listing.paths.values(), strict=True))
     sources = list(zip(*listing.sources.values(), strict=True))
     kept = first_occurrences(paths, sources, listing.format, context.storage)
     if all(kept):
@@ -126,7 +133,7 @@ def _find(paths: Sequence[str], context: OpenContext) -> list[SourceFiles]:
             files = SourceFiles(storage.find(path, access, context.progress, hidden), hidden, nearby=nearby)
         except NotFound as error:
             with suppress(Error):  # some libraries name a shard and its index by what the two share
-                if storage.stat(f"{path}.idx", access):
+                if path == without_secrets(path) and storage.stat(f"{path}.idx", access):
                     error = NotFound(f"{error} To read the shard beside {path}.idx, give its extension too.")
             raise error from None
         if not files.entries[0].explicit:

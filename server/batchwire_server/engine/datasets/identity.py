@@ -155,7 +155,7 @@ def contents_sample(inventory: Inventory, context: OpenContext) -> str:
             context.storage.parallel_map(sample, files, context.progress, remote=remote)
         ).encode()
 
-    if not remote:
+    if any(file.on_disk for file in files):
         return sample_all().decode()
     # An object's ETag changes with its bytes, so a manifest or the disk cache can spare the requests.
     pins = [(file.uri, file.size, file.version) for file in files]

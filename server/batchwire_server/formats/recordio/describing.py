@@ -24,8 +24,8 @@ UNLISTED = "unlisted"
 NOTES = {
     "repeated keys": "has an .idx that gives one key to several records. All of them are read.",
     "repeated records": "has an .idx that lists some records more than once. Each is read once.",
-    "unsure": "is read without an .idx: S3 refused the request for one, as it does for a missing key "
-    "when the caller lacks s3:ListBucket.",
+    "unsure": "is read without an .idx: its store refused the request for one, as it does for a missing key "
+    "when the caller may not list (on S3, s3:ListBucket).",
 }
 
 _SUSPECTS = 16

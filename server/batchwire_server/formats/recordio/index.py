@@ -40,7 +40,7 @@ def find_index(entry: Entry, context: OpenContext) -> tuple[File | None, bool]:
             if (file := context.storage.stat(stem + extension, context.access)) and file != entry.file:
                 return file, True
         except Denied:
-            if not (entry.file.remote and context.access.allows(stem + extension)):
+            if entry.file.on_disk or not context.access.allows(stem + extension):
                 raise
             sure = False
     return None, sure

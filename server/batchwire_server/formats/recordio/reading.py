@@ -204,8 +204,8 @@ def _check_indexes(shards: Sequence[Shard], headers: Sequence[RecordHeader], con
             context.refuse("partial_index", f"{shard.entry.path!r} {_PARTIAL}")
         if "unsure" in header.notes and "partial_index" in context.accept and context.rules != Rules.V1:
             raise DataError(
-                f"An .idx is to choose the records of {shard.entry.path!r}, but S3 refused the request for "
-                "it. Give the server access to the .idx, or s3:ListBucket if there is none."
+                f"An .idx is to choose the records of {shard.entry.path!r}, but its store refused "
+                "it. Give the server access to the .idx, or the right to list if there is none."
             )
 
 

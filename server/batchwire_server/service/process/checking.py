@@ -74,7 +74,8 @@ def warn_of_sources(paths: Iterable[tuple[str, str]]) -> None:
     def look(some: Iterable[tuple[str, str]]) -> None:
         for name, path in some:
             try:
-                storage.find(path, Access(), _ShortListing())
+                looks = _ShortListing()
+                storage.find(storage.resolve([path], Access(), looks)[0], Access(), looks)
             except Cancelled:
                 pass
             except Error as error:

@@ -13,6 +13,7 @@ from batchwire_server.engine.datasets.catalog import Catalog, Grant
 from batchwire_server.engine.datasets.revisions import datasets_asked, name_in
 from batchwire_server.engine.streaming.stream import Stream
 from batchwire_server.service.auth.callers import Caller
+from batchwire_server.storage import without_secrets
 
 PATHS, MIX = "(paths)", "(mix)"
 """What the metrics call data that has no name in the config. No dataset can be so named."""
@@ -28,7 +29,7 @@ def title_of(data: pb.Data) -> str:
     def title(dataset: pb.Dataset) -> str:
         paths = dataset.column_sources[0].sources if dataset.column_sources else dataset.sources
         more = len(paths) > 1 or len(dataset.column_sources) > 1
-        return "".join(path[:TITLE_CHARS] for path in paths[:1]) + " ..." * more
+        return "".join(without_secrets(path)[:TITLE_CHARS] for path in paths[:1]) + " ..." * more
 
     titles = list(map(title, datasets_asked(data)[:TITLE_DATASETS]))
     if not data.HasField("mix"):
