@@ -6,6 +6,7 @@ Random draws depend on the seed, the epoch and the row's occurrence, never on wo
 from __future__ import annotations
 
 import collections
+import datetime as dt
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -16,12 +17,14 @@ from batchwire._shared import checks as check
 from batchwire._shared.checks import literal
 from batchwire._shared.columns import dtype_named
 from batchwire._shared.data.tokenizer import tokenizer_json
+from batchwire._shared.data.tokenizer_chat import chat_tokenizer_json, template_text
 from batchwire._shared.position import short_hash
 from batchwire._shared.user_code import MAX_WORKERS
 
 __all__ = [
     "Array",
     "Cast",
+    "Chat",
     "Crop",
     "FillNull",
     "Hash",
@@ -389,6 +392,56 @@ class Tokenize(_ColumnOp):
         tokenizer = f"<tokenizer {short_hash(self.tokenizer)}>"
         options = f"into={self.into!r}, max_length={self.max_length}, special_tokens={self.special_tokens}"
         return f"Tokenize({self.column!r}, {tokenizer}, {options})"
+
+
+@dataclass(frozen=True, repr=False)
+class Chat(_ColumnOp):
+    """Add each chat's `input_ids`, as transformers' `apply_chat_template` gives them, and its `labels`.
+
+    Labels are -100 outside the turns that `train_on` names. `tokenizer` is as for `Tokenize`, and `template`,
+    which is Jinja text or a file of it, replaces its own. `tools` names a column. A chat of more than
+    `max_length` tokens is bad, unless `overlong` is "truncate". `date` is the day that a template may print.
+
+    A template is code, so this op runs on the trainer's host, with the ops after it.
+    """
+
+    tokenizer: Any
+    _: KW_ONLY
+    tools: str | None = None
+    template: Any = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    max_length: int | None = None
+    overlong: Literal["error", "truncate"] = "error"
+    date: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check.choice("train_on", self.train_on, ("assistant", "last", "all"))
+        check.choice("overlong", self.overlong, ("error", "truncate"))
+        check.freeze(
+            self,
+            tools=None if self.tools is None else check.text("tools", self.tools),
+            max_length=check.optional_integer("max_length", self.max_length, least=1, most=_MAX_SIZE),
+            date=None if self.date is None else _day(self.date),
+            tokenizer=chat_tokenizer_json(self.tokenizer),
+        )
+        check.freeze(self, template=template_text(self.template, self.tokenizer))
+
+    def __repr__(self) -> str:
+        """As for `Tokenize`, hashes stand for the long texts."""
+        template = self.template and f"<template {short_hash(self.template)}>"
+        names = "tools", "train_on", "max_length", "overlong", "date"
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return (
+            f"Chat({self.column!r}, <tokenizer {short_hash(self.tokenizer)}>, template={template}, {options})"
+        )
+
+
+def _day(value: Any) -> str:
+    try:
+        return dt.date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError(f'date must be a day, such as "2025-01-31", not {value!r}.') from None
 
 
 def _bounds(name: str, value: Any, *, least: float, most: float) -> tuple[float, float]:

@@ -1,8 +1,10 @@
 """A loader's data as a message, with a name in place of each Python object."""
 
+import datetime as dt
 from typing import Any
 
 from batchwire._shared.data.dataset import Dataset, Mix, PythonSource
+from batchwire._shared.data.tokenizer_chat import ChatSettings
 from batchwire._shared.data_messages import data_to_message
 from batchwire._shared.finishing import datasets_in
 from batchwire._shared.user_code import dump_code
@@ -34,4 +36,8 @@ def describe_data(data: Dataset | Mix) -> tuple[pb.Data, list[Code]]:
                 pool = code[op.arguments["f"].text]
                 code[pool.name] = pool._replace(workers=max(pool.workers or 0, workers))
             del op.arguments["workers"]
+        if op.name == "Chat" and not op.arguments["date"].text:
+            settings = ChatSettings.of(op.arguments["tokenizer"].text)
+            if settings.prints_date(op.arguments["template"].text):  # The day must not change in mid-job.
+                op.arguments["date"].text = dt.date.today().isoformat()
     return message, list(code.values())

@@ -1,7 +1,7 @@
-"""A callable Map on a shared server, which must never receive code.
+"""A callable Map, or a Chat with its template, on a shared server, which must never receive code.
 
 The loader then reads from a *finisher*: an embedded server whose rows come from the shared one. The finisher
-cuts each dataset's ops at the first such Map, and puts `FinishOnTrainer` in place of the rest. The shared
+cuts each dataset's ops at the first such op, and puts `FinishOnTrainer` in place of the rest. The shared
 server sends those rows *unfinished*, with their keys, and the finisher runs the rest of the ops.
 """
 
@@ -17,10 +17,14 @@ class FinishOnTrainer(Op):
     """Only a finisher writes it, as the last op of every dataset of its data."""
 
     mapped: bool
-    """Whether a Map comes next. In a mix, some datasets may have no ops left."""
+    """Whether such an op comes next. In a mix, some datasets may have no ops left."""
 
     def __post_init__(self) -> None:
         check.flag("mapped", self.mapped)
+
+
+def has_chat(data: pb.Data) -> bool:
+    return any(op.name == "Chat" for dataset in datasets_in(data) for op in dataset.ops)
 
 
 def datasets_in(data: pb.Data) -> list[pb.Dataset]:

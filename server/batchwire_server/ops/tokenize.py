@@ -46,14 +46,14 @@ def _loaded(text: str, max_length: int | None = None) -> Any:
 
 
 @functools.lru_cache(8)
-def _compiled(text: str, max_length: int | None) -> Any:
+def compiled(text: str, max_length: int | None) -> Any:
     tokenizer = _loaded(text, max_length)
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step since 1.0
 
 
 def special_ids(op: ops.Tokenize) -> list[int]:
     """The ids of the special tokens that the op adds to every text."""
-    return list(_compiled(op.tokenizer, None).encode("", add_special_tokens=op.special_tokens).ids)
+    return list(compiled(op.tokenizer, None).encode("", add_special_tokens=op.special_tokens).ids)
 
 
 def behaviour_hash(text: str) -> str:
@@ -83,7 +83,7 @@ class TokenizeStage(Stage):
             raise given.refuse(column, "it takes one text a row.")
         if op.max_length and op.max_length < (added := len(special_ids(op))):
             raise given.refuse(column, f"max_length has no room for the tokenizer's {added} special tokens.")
-        self._op, self._tokenizer = op, _compiled(op.tokenizer, op.max_length)
+        self._op, self._tokenizer = op, compiled(op.tokenizer, op.max_length)
         ids = Column(op.into, Kind.ARROW, arrow_type=IDS)
         if op.into != op.column:
             given.require_unused(op.into)
@@ -97,29 +97,37 @@ class TokenizeStage(Stage):
         """A null text has null for its ids."""
         cells = values.tolist() if isinstance(values, np.ndarray) else values.to_pylist()
         texts = each(self._op.column, cells, _text)
-        what, longest = f"Characters in a text of column {self._op.column!r}", max(map(len, texts), default=0)
-        limits.enforce(longest, limits.TEXT_CHARACTERS, what, "Split it into several rows.")
-        # Before 1.0, the plain one also works out where in the text each token lies.
-        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
-        try:
-            encoded = encode(texts, add_special_tokens=self._op.special_tokens)
-        except KeyboardInterrupt:
-            raise
-        except BaseException:
-            encoded = each(self._op.column, texts, self._encode_alone)
-        lists = [() if cell is None else encoding.ids for cell, encoding in zip(cells, encoded, strict=True)]
+        found = encoded(self._tokenizer, self._op.column, texts, special_tokens=self._op.special_tokens)
+        lists = [() if cell is None else encoding.ids for cell, encoding in zip(cells, found, strict=True)]
         edges = np.cumsum([0, *map(len, lists)], dtype=np.int64)
         flat = np.fromiter(itertools.chain.from_iterable(lists), np.int32, edges[-1])
         nulls = pa.array([cell is None for cell in cells]) if None in cells else None
         return pa.LargeListArray.from_arrays(edges, flat, IDS, mask=nulls)
 
-    def _encode_alone(self, text: str) -> Any:
+
+def encoded(
+    tokenizer: Any, column: str, texts: list[str], *, special_tokens: bool, offsets: bool = False
+) -> list[Any]:
+    """Each text's encoding. With `offsets`, which is slower, it says where in the text each token lies."""
+
+    def encode_alone(text: str) -> Any:
         try:
-            return self._tokenizer.encode(text, add_special_tokens=self._op.special_tokens)
+            return tokenizer.encode(text, add_special_tokens=special_tokens)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             raise BadCell(f"cannot be tokenized: {str(error)[:200]}.") from None
+
+    what, longest = f"Characters in a text of column {column!r}", max(map(len, texts), default=0)
+    limits.enforce(longest, limits.TEXT_CHARACTERS, what, "Split it into several rows.")
+    encode = tokenizer.encode_batch
+    try:
+        encode = encode if offsets else getattr(tokenizer, "encode_batch_fast", encode)
+        return encode(texts, add_special_tokens=special_tokens)
+    except KeyboardInterrupt:
+        raise
+    except BaseException:
+        return each(column, texts, encode_alone)
 
 
 def _text(cell: str | bytes | None) -> str:

@@ -27,8 +27,8 @@ def tokenizer_json(given: Any) -> str:
         )
     if isinstance(given, str) and given.startswith("{"):
         return given
-    place, find = _locate(given)
-    folder = Folder(_text_of(path), lambda name: _object_in(find(name))) if (path := find(_SAVED)) else None
+    place, find = locate(given)
+    folder = Folder(_text_of(path), lambda name: object_in(find(name))) if (path := find(_SAVED)) else None
     if not (folder and folder.is_understood) and (converted := _from_transformers(place)):
         return tokenizer_json(converted)
     if folder is None:
@@ -43,14 +43,14 @@ def saved_json(given: str) -> str | None:
     """The tokenizer.json alone of a file, folder or name on the Hub, as release 0.1 spelt it."""
     if given.startswith("{"):
         return given
-    if (path := _locate(given)[1](_SAVED)) is None:
+    if (path := locate(given)[1](_SAVED)) is None:
         return None
     if Path(given).expanduser().exists():
         return _text_of(path)
     return require("tokenizers", extra="text", purpose="Tokenizing").Tokenizer.from_file(str(path)).to_str()
 
 
-def _locate(given: str | os.PathLike[str]) -> tuple[str, Finder]:
+def locate(given: str | os.PathLike[str]) -> tuple[str, Finder]:
     """The folder or the name on the Hub. A file that has another name than tokenizer.json stands alone."""
     path = Path(given).expanduser()
     if path.is_file() and path.name != _SAVED:
@@ -106,7 +106,7 @@ def _text_of(path: Path) -> str:
     raise ValueError(f"{str(path)!r} is not a tokenizer.json. Save one with the tokenizer's save_pretrained.")
 
 
-def _object_in(path: Path | None) -> dict[str, Any]:
+def object_in(path: Path | None) -> dict[str, Any]:
     try:
         if isinstance(found := json.loads(path.read_text("utf-8-sig")) if path else {}, dict):
             return found

@@ -64,8 +64,17 @@ class Folder:
         foreign = '"Split"' in steps or (name == "Llama" and '"ByteLevel"' in steps)
         return name in _CLASSES and _CLASSES[name][0] == model.get("type", kind) and not foreign
 
-    def configured(self) -> str:
-        saved, config = self._saved, dict(self._config)
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens that have a role, such as `bos_token`."""
+        config = self._whole_config()
+        extra = config.get("extra_special_tokens")
+        named = {key: given for key, given in config.items() if key.endswith("_token")}
+        named |= extra if isinstance(extra, dict) else {}
+        return {key: _content(given) for key, given in named.items() if isinstance(given, str | dict)}
+
+    def _whole_config(self) -> Json:
+        """tokenizer_config.json, with the special tokens that other files and the class give."""
+        config = dict(self._config)
         defaults: Json = dict(zip(_ROLES, _CLASSES[self._class][1], strict=False)) if self._class else {}
         if self._class == "T5":
             defaults["additional_special_tokens"] = [
@@ -73,7 +82,10 @@ class Folder:
             ]
         if "added_tokens_decoder" not in config:
             config |= self._read("special_tokens_map.json")
-        config = {"pad_token": (saved.get("padding") or {}).get("pad_token")} | defaults | config
+        return {"pad_token": (self._saved.get("padding") or {}).get("pad_token")} | defaults | config
+
+    def configured(self) -> str:
+        saved, config = self._saved, self._whole_config()
         vocabulary = saved["model"].get("vocab") or {}
         ids = (
             dict(vocabulary)
