@@ -1,41 +1,37 @@
 """`batchwire tokenize`. Each shard is done alone, so that many machines can share the work."""
 
 import argparse
+import datetime as dt
 import os
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, pairwise, takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchwire import DataError, Dataset, Error, NotFound, ops
+from batchwire import Dataset, Error, ops
 from batchwire._shared import checks as check
-from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire._shared.data.tokenizer import saved_json
+from batchwire._shared.data.tokenizer_chat import ChatSettings
 from batchwire._shared.position import short_hash
-from batchwire_server.base.limits import MIB
-from batchwire_server.base.rows import BadRows
-from batchwire_server.base.source import read_counted
-from batchwire_server.cli.dataset_options import add_accept_option
+from batchwire_server.cli.dataset_options import add_accept_option, add_filter_option
 from batchwire_server.cli.terminal import counted, say, showing_progress
-from batchwire_server.discovery.describing import take_inventory
+from batchwire_server.cli.token_rows import ShardTokenizer, made_by, output_schema
 from batchwire_server.discovery.listing import Listing
 from batchwire_server.engine.datasets.files import context_for, find_files
-from batchwire_server.formats import FORMATS, OpenContext, Reader
+from batchwire_server.formats import FORMATS, OpenContext
 from batchwire_server.formats.tokenized import VERSION, Record
-from batchwire_server.ops.stage import OpInput
-from batchwire_server.ops.tokenize import IDS, TokenizeStage, behaviour_hash, special_ids
+from batchwire_server.ops.tokenize import behaviour_hash, special_ids
 from batchwire_server.storage import Access, Entry, Storage, is_uri
 from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS
 
-GROUP_TOKENS = 1 << 20
-_PART_BYTES = 8 * MIB
+_CHAT_FLAGS = ("tools", "template", "train_on", "max_length", "overlong", "date")
 
 
 class _Earlier(NamedTuple):
@@ -54,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--no-special-tokens", action="store_true", help="add none of the tokenizer's, such as BOS and EOS"
     )
     parser.add_argument("-o", "--output", required=True, metavar="FOLDER", help="where the parquet files go")
-    parser.add_argument("--column", default="text", help="the column of text (default: text)")
+    parser.add_argument("--column", help="the column to tokenize (default: text, or messages with --chat)")
     parser.add_argument(
         "--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy these too"
     )
@@ -63,9 +59,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=[name for name, f in FORMATS.items() if f.has_headers and f.detection.detected],
         metavar="FORMAT",
     )
+    add_filter_option(parser)
+    parser.add_argument(
+        "--on-error", choices=("raise", "skip"), default="raise", help="stop at a bad row, or leave it out"
+    )
     add_accept_option(parser)
     parser.add_argument("--rank", type=int, help="this machine's number, from 0")
     parser.add_argument("--world-size", type=int, help="how many machines share the work")
+    chat = parser.add_argument_group("chats, as for ops.Chat")
+    chat.add_argument("--chat", action="store_true", help="apply the chat template, and write labels too")
+    chat.add_argument("--tools", metavar="COLUMN", help="the column of each chat's tools")
+    chat.add_argument("--template", metavar="FILE", help="a Jinja template, in place of the tokenizer's")
+    chat.add_argument("--train-on", choices=("assistant", "last", "all"), help="the turns that get labels")
+    chat.add_argument("--max-length", type=int, help="the most tokens in a chat")
+    chat.add_argument("--overlong", choices=("error", "truncate"), help="what a longer chat is")
+    chat.add_argument("--date", help="the day that a template may print (default: the folder's, or today)")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -75,14 +83,14 @@ def run(arguments: argparse.Namespace) -> None:
         "--world-size", 1 if arguments.world_size is None else arguments.world_size, least=1
     )
     rank = check.integer("--rank", arguments.rank or 0, most=world_size - 1)
-    op = ops.Tokenize(arguments.column, arguments.tokenizer, special_tokens=not arguments.no_special_tokens)
-    keep = list(dict.fromkeys(arguments.keep))
-    if op.into in keep:
-        raise ValueError(f"The tokens are written as {op.into!r}, so a column of that name cannot be kept.")
+    op, keep = _op(arguments), list(dict.fromkeys(arguments.keep))
+    for name in set(made_by(op)).intersection(keep):
+        raise ValueError(f"The tokens are written as {name!r}, so a column of that name cannot be kept.")
     dataset = Dataset(
         arguments.paths,
         format=arguments.format,
-        columns=list(dict.fromkeys([op.column, *keep])),
+        columns=list(dict.fromkeys(filter(None, [op.column, arguments.tools, *keep]))),
+        filter=arguments.filter,
         accept=arguments.accept,
     )
     with showing_progress() as progress:
@@ -93,12 +101,15 @@ def run(arguments: argparse.Namespace) -> None:
         earlier, saved = _earlier_files(folder, targets, entries, context), saved_json(arguments.tokenizer)
         saved_hash = short_hash(saved or op.tokenizer)
         begun_bare = any(f.record.version == 1 and f.record.saved == saved_hash for f in earlier.values())
-        if begun_bare and not op.special_tokens:  # release 0.1 read no file beside the tokenizer.json
+        if isinstance(op, ops.Chat):
+            op = _dated(op, earlier)
+        elif begun_bare and not op.special_tokens:  # release 0.1 read no file beside the tokenizer.json
             op = replace(op, tokenizer=saved)
-        schema = _schema(dataset, listing, context, op, keep)
-        settings = Record(
-            [], op.column, str(schema), saved_hash, behaviour_hash(op.tokenizer), special_ids(op)
-        )
+        schema = output_schema(dataset, listing, context, op, keep)
+        added = special_ids(op) if isinstance(op, ops.Tokenize) else []
+        settings = Record([], op.column, str(schema), saved_hash, behaviour_hash(op.tokenizer), added)
+        settings = settings._replace(flags=_flags(dataset, op))
+        shards = ShardTokenizer(dataset, op, schema, skip=arguments.on_error == "skip")
         _require_same_settings(
             earlier, settings, schema.names, behaviour_hash(saved) if saved and begun_bare else None
         )
@@ -112,11 +123,46 @@ def run(arguments: argparse.Namespace) -> None:
             )
             if not found or (found.record.source, found.record.schema) != (record.source, record.schema):
                 alone = listing.only(iter(place == number for place in range(len(entries))))
-                tokens += _write(_groups(dataset, alone, quiet, op, schema), targets[number], record)
+                tokens += _write(shards.groups(alone, quiet), targets[number], record)
                 written += 1
             progress.advance()
     done = f" {counted(len(ours) - written, 'shard')} had been done before." if written < len(ours) else ""
     say(f"Wrote {counted(tokens, 'token')} of {counted(written, 'shard')} to {arguments.output!r}.{done}")
+    if shards.skipped:
+        say(f"Left out {counted(shards.skipped.total(), 'bad row')}, such as {shards.commonest_cause}")
+
+
+def _op(arguments: argparse.Namespace) -> ops.Tokenize | ops.Chat:
+    given = {name: value for name in _CHAT_FLAGS if (value := getattr(arguments, name)) is not None}
+    if arguments.chat:
+        if arguments.no_special_tokens:
+            raise ValueError("A chat's special tokens are its template's, so leave --no-special-tokens out.")
+        return ops.Chat(arguments.column or "messages", arguments.tokenizer, **given)
+    for name in given:
+        raise ValueError(f"--{name.replace('_', '-')} needs --chat.")
+    column = arguments.column or "text"
+    return ops.Tokenize(column, arguments.tokenizer, special_tokens=not arguments.no_special_tokens)
+
+
+def _dated(op: ops.Chat, earlier: Mapping[Path, _Earlier]) -> ops.Chat:
+    """A folder goes on with the day on which it was begun."""
+    if op.date or not ChatSettings.of(op.tokenizer).prints_date(op.template):
+        return op
+    days = (file.record.flags["--date"] for file in earlier.values() if "--date" in file.record.flags)
+    return replace(op, date=next(days, dt.date.today()))
+
+
+def _flags(dataset: Dataset, op: ops.Tokenize | ops.Chat) -> dict[str, str]:
+    """The other settings that decide a file's rows. Long ones are hashed."""
+    flags = {"--filter": short_hash(repr(dataset.filter))} if dataset.filter else {}
+    if isinstance(op, ops.Chat):
+        own = ChatSettings.of(op.tokenizer)
+        templates = [own.template(op.template, tools=tools) for tools in (False, bool(op.tools))]
+        named = {name: token for name, token in own.named_tokens.items() if name in "".join(templates)}
+        given = {f"--{name.replace('_', '-')}": getattr(op, name) for name in _CHAT_FLAGS}
+        given |= {"--template": short_hash([templates, sorted(named.items())])}
+        flags |= {"--chat": "", **{flag: str(value) for flag, value in given.items() if value is not None}}
+    return flags
 
 
 def _folder(name: str, entries: Sequence[Entry], listing: Listing) -> Path:
@@ -214,6 +260,12 @@ def _require_same_settings(
             other = "a later release of Batchwire"
         elif tokenizer != settings.tokenizer and (record.tokenizer or not tokenizer):
             other = "another tokenizer"
+        elif unequal := [
+            f for f in (*settings.flags, *record.flags) if record.flags.get(f) != settings.flags.get(f)
+        ]:
+            flag = unequal[0]
+            other = f"another {flag}" if flag in settings.flags else flag
+            other = other if flag in record.flags else f"no {flag}"
         elif tokenizer != settings.tokenizer or (settings.special_tokens and not record.special_tokens):
             other = "no special tokens, as by --no-special-tokens"
         elif list(record.special_tokens) != settings.special_tokens:
@@ -221,59 +273,14 @@ def _require_same_settings(
         elif record.column != settings.column:
             other = f"--column {record.column}"
         elif set(own_columns) != set(columns):
-            other = f"--keep {' '.join(own_columns[1:])}" if own_columns[1:] else "no --keep"
+            kept = own_columns[2 if "--chat" in record.flags else 1 :]
+            other = f"--keep {' '.join(kept)}" if kept else "no --keep"
         else:
             continue
         raise ValueError(
             f"{str(path)!r} was written with {other}. Go on with the tokenizer and settings that began this "
             "folder, or write to another."
         )
-
-
-def _schema(
-    dataset: Dataset, listing: Listing, context: OpenContext, op: ops.Tokenize, keep: Sequence[str]
-) -> pa.Schema:
-    """A kept column has the type that it has in the whole dataset, so that the outputs open as one."""
-    columns = take_inventory(dataset, listing, context).open(context).columns if keep else ()
-    return pa.schema([(op.into, IDS), *(arrow_field(c) for name in keep for c in columns if c.name == name)])
-
-
-def _groups(
-    dataset: Dataset, listing: Listing, context: OpenContext, op: ops.Tokenize, schema: pa.Schema
-) -> Iterator[pa.Table]:
-    """One shard's row groups. There is always one, though it may be empty."""
-    inventory = take_inventory(dataset, listing, context)
-    if not any(entry.file.size for _, entry in listing.places()):  # so it has no columns either
-        yield schema.empty_table()
-        return
-    present = {op.column: None}
-    for name in schema.names[1:]:
-        with suppress(NotFound):  # a key that no line of this shard has
-            inventory.open(replace(context, columns=(name,)))
-            present[name] = None
-    reader: Reader = inventory.open(replace(context, columns=tuple(present)))
-    stage = TokenizeStage(op, OpInput("tokenize", reader.columns, lambda: iter(()), None))
-    columns = {column.name: column for column in reader.columns}
-    held: list[pa.RecordBatch] = []
-    edges = reader.layout.section_starts.tolist()
-    for section, (start, stop) in enumerate(pairwise(edges)):
-        for first, rows in read_counted(reader, section, start, stop, _PART_BYTES):
-            try:
-                ids = stage.ids(rows[op.column])
-            except BadRows as error:
-                place, cause = min(error.causes.items())
-                raise DataError(f"Cannot use {reader.locate(first + place)}: {cause}") from None
-            kept = (
-                to_arrow(columns[name], rows[name]).cast(kind) if name in rows else pa.nulls(len(ids), kind)
-                for name, kind in zip(schema.names[1:], schema.types[1:], strict=True)
-            )
-            held.append(pa.record_batch([ids, *kept], schema))
-            context.progress.advance(0)
-            if sum(len(batch[0].values) for batch in held) >= GROUP_TOKENS:
-                yield pa.Table.from_batches(held)
-                held = []
-    if held or not edges[-1]:
-        yield pa.Table.from_batches(held, schema)
 
 
 def _write(groups: Iterator[pa.Table], target: Path, record: Record) -> int:

@@ -15,7 +15,7 @@ VERSION = 2
 
 
 class Record(NamedTuple):
-    """What a file was tokenized from, and how. Version 1 was a list, without the last three fields."""
+    """What a file was tokenized from, and how. Version 1 was a list, without the last four fields."""
 
     source: list[Any]
     """The URI, size and version of the shard of texts."""
@@ -28,6 +28,8 @@ class Record(NamedTuple):
     special_tokens: Sequence[int] = ()
     """The ids that were added to each text."""
     version: int = VERSION
+    flags: dict[str, str] = {}  # noqa: RUF012 (never changed)
+    """The command's settings for chats, and its filter, where it had any."""
 
     @classmethod
     def among(cls, metadata: Mapping[bytes, bytes] | None) -> "Record | None":
@@ -37,7 +39,7 @@ class Record(NamedTuple):
             if isinstance(found := json.loads(metadata[KEY]), list):
                 *source, saved, column, schema = found
                 return cls(source, column, schema, saved, version=1)
-            return cls(**{name: found[name] for name in cls._fields})
+            return cls(**{name: found[name] for name in cls._fields[:-1]}, flags=dict(found.get("flags", {})))
         except (ValueError, TypeError, KeyError):
             return None
 
