@@ -1,79 +1,71 @@
-"""Fine-tuning on whole examples, several to a row. The model learns to say a prompt backwards.
+"""Fine-tuning an instruction model under TRL, on packed chats. The model learns to answer in capitals.
 
-python examples/finetuning.py /tmp/prompts
+python examples/finetuning.py /tmp/chats [MODEL]
+
+Stop it and run it again: it goes on from its last checkpoint, with the rows that it had not reached.
 """
 
+import json
+import random
+import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-import torch
-from torch import nn
+from transformers.trainer_utils import get_last_checkpoint
+from trl import SFTConfig, SFTTrainer
 
+import batchwire.hf
 from batchwire import Dataset, Loader, Pack
 
-VOCABULARY, ANSWER, CONTEXT, IGNORED = 12, 1, 48, -100
-WIDTH, HEADS = 48, 4
+MODEL, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 256
+WORDS = ["tide", "ferry", "plum", "lantern", "harbour", "meadow", "copper", "thistle"]
+
+
+class Trainer(batchwire.hf.TrainerMixin, SFTTrainer):
+    pass
 
 
 def make_data(folder: Path) -> None:
-    """Only an answer's tokens have labels, since the prompt is given."""
-    folder.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(0)
-    prompts = [rng.integers(2, VOCABULARY, size).tolist() for size in rng.integers(2, 6, 4000)]
-    ids = [[*prompt, ANSWER, *prompt[::-1]] for prompt in prompts]
-    labels = [[IGNORED] * (len(prompt) + 1) + prompt[::-1] for prompt in prompts]
-    pq.write_table(pa.table({"input_ids": ids, "labels": labels}), folder / "0.parquet", row_group_size=500)
+    folder.mkdir(parents=True)
+    rng = random.Random(0)
+    with open(folder / "chats.jsonl", "w") as file:
+        for _ in range(400):
+            messages = []
+            for _ in range(rng.randint(1, 3)):
+                words = " ".join(rng.choices(WORDS, k=rng.randint(1, 4)))
+                messages += [
+                    {"role": "user", "content": words},
+                    {"role": "assistant", "content": words.upper()},
+                ]
+            print(json.dumps({"messages": messages}), file=file)
 
 
-def packed(folder: Path) -> Dataset:
-    pad = {"input_ids": 0, "labels": IGNORED}
-    pack = Pack(list(pad), CONTEXT, split=False, pad=pad, positions="positions", segments="segments")
-    return Dataset(folder, pack=pack)
+def packed(folder: Path, model: str) -> Dataset:
+    """A pack must know every chat's length, so the tokens are written first. A second run skips that."""
+    command = [sys.executable, "-m", "batchwire_server.cli", "tokenize", str(folder / "chats"), "--chat"]
+    subprocess.run([*command, "--tokenizer", model, "-o", str(folder / "tokens")], check=True)
+    pack = Pack(["input_ids", "labels"], CONTEXT, split=False, positions="position_ids")
+    return Dataset(folder / "tokens", pack=pack)
 
 
-class Transformer(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, HEADS, 2 * WIDTH, dropout=0, batch_first=True) for _ in range(2)
-        )
-        self.predict = nn.Linear(WIDTH, VOCABULARY)
-
-    def forward(self, ids: torch.Tensor, positions: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
-        # A token sees neither the future nor the other examples in its row.
-        future = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
-        hidden = (future | (segments[:, :, None] != segments[:, None, :])).repeat_interleave(HEADS, 0)
-        states = self.tokens(ids) + self.positions(positions)
-        for layer in self.layers:
-            states = layer(states, hidden)
-        return self.predict(states)
-
-
-def loss_of(model: Transformer, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    """The mean over the labelled tokens, each predicted from those before it in its own example."""
-    logits = model(batch["input_ids"], batch["positions"], batch["segments"])
-    labels = batch["labels"].masked_fill(batch["positions"] == 0, IGNORED)
-    return nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], ignore_index=IGNORED)
-
-
-def train(folder: Path) -> None:
-    torch.manual_seed(0)
-    model = Transformer()
-    optimizer = torch.optim.Adam(model.parameters(), 0.003)
-    with Loader(packed(folder), 8, shuffle=True, output="torch") as loader:
-        for step, batch in enumerate(loader.steps(400)):
-            loss = loss_of(model, batch)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            if step % 50 == 0:
-                print(f"step {step}: loss {loss.item():.4f}")
+def train(folder: Path, model: str = MODEL, steps: int = 20) -> Trainer:
+    if not (folder / "chats").exists():
+        make_data(folder / "chats")
+    out = str(folder / "model")
+    settings = SFTConfig(
+        out,
+        max_steps=steps,
+        learning_rate=1e-4,
+        logging_steps=1,
+        save_steps=2,
+        save_total_limit=2,
+        bf16=False,
+    )
+    with Loader(packed(folder, model), 2, shuffle=True, output="torch") as loader:
+        trainer = Trainer(model, settings, train_dataset=loader)
+        trainer.train(resume_from_checkpoint=get_last_checkpoint(out))
+    return trainer
 
 
 if __name__ == "__main__":
-    make_data(Path(sys.argv[1]))
-    train(Path(sys.argv[1]))
+    train(Path(sys.argv[1]), *sys.argv[2:3])

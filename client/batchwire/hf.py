@@ -1,6 +1,6 @@
-"""Loaders for Hugging Face's Accelerate and `Trainer`. `import batchwire` leaves this module out.
+"""Loaders for Hugging Face's Accelerate, `Trainer` and TRL. `import batchwire` leaves this module out.
 
-Both would shard a loader's batches a second time, and replay them to resume. Here the loader does the
+They would shard a loader's batches a second time, and replay them to resume. Here the loader does the
 sharding, and its state goes in each checkpoint. docs/huggingface.md is the guide.
 """
 
@@ -75,7 +75,16 @@ class TrainerMixin(_Base):
                 "be recent enough to have get_resumed_dataloader. Reorder the bases, or upgrade "
                 "transformers."
             )
-        super().__init__(*arguments, **options)
+        self._trl: Any = None
+        if any(base.__module__.startswith("trl.") for base in type(self).__mro__) and hasattr(
+            self, "_prepare_dataset"
+        ):
+            from batchwire._hf.trl import Adapter
+
+            self._trl = Adapter(self)
+            self._trl.initialize(super().__init__, arguments, options)
+        else:
+            super().__init__(*arguments, **options)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -213,13 +222,15 @@ class TrainerMixin(_Base):
         return self._known_needs[1]
 
     def _prepare_loader(self, loader: Loader) -> PreparedLoader:
-        from transformers import DataCollatorWithPadding, Trainer, default_data_collator
+        from transformers import DataCollatorWithPadding, default_data_collator
 
         def to_inputs(batch: Batch, inputs: Any) -> Any:
-            collate = None if prepared.has_collate_fn else self._collate_columns
+            own = functools.partial(self._trl.collate, prepared) if self._trl else self._collate_columns
+            collate = None if prepared.has_collate_fn else own
             if not self._fit_inputs:
                 return collate(inputs) if collate else inputs
-            own_loss = type(self).compute_loss is not Trainer.compute_loss  # which may read any column
+            # A loss of the user's own may read any column.
+            own_loss = not type(self).compute_loss.__module__.startswith(("transformers.trainer", "trl."))
             keep = own_loss and (prepared.has_collate_fn or not self.args.remove_unused_columns)
             return ModelInputs(self._needs, self.label_names, keep_helpers=keep)(batch, inputs, collate)
 
@@ -227,7 +238,7 @@ class TrainerMixin(_Base):
         implied = self.data_collator is default_data_collator or (
             self.processing_class is not None and type(self.data_collator) is DataCollatorWithPadding
         )
-        if prepared.has_collate_fn and not implied:
+        if prepared.has_collate_fn and not (implied or (self._trl and self._trl.has_own_collator)):
             raise ValueError("The loader has a collate_fn and the trainer a data_collator. Keep one of them.")
         return prepared
 
