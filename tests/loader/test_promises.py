@@ -16,6 +16,7 @@ from PIL import Image
 from batchwire import Dataset, Loader, Mix, Pack, Raw, Server, Shuffle, ops
 from tests.extensions import EXTENDED
 from tests.support import writers
+from tests.support.chats import said, write_tokenizer
 from tests.support.numbered import ranks
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess
@@ -30,6 +31,10 @@ CONFIG = """
 indexable = "tests.support.user_code:Squares"
 arguments = {rows = 61}
 workers = 2
+
+[datasets.chats]
+source = "chats.jsonl"
+ops = [{op = "Chat", column = "messages", tokenizer = "tokenizer"}]
 
 [maps.jitter]
 function = "tests.support.user_code:jitter"
@@ -93,6 +98,8 @@ def folder(tmp_path_factory):
     (folder / "toys").mkdir()
     (folder / "toys/text.lines").write_text("".join(f"line {n}\n" for n in range(ROWS)))
     np.save(folder / "toys/boxed.npy", grid)
+    writers.write_jsonl(folder / "chats.jsonl", [{"messages": said("a", str(n))} for n in range(ROWS)])
+    write_tokenizer(folder / "tokenizer")
     (folder / "config.toml").write_text(CONFIG)
     return folder
 
@@ -133,6 +140,7 @@ def features(folder):
         "fill": (Dataset(folder / "damaged.rec", ops=[augment], on_error="fill"), {}),
         "mix": (Mix([(x, 0.7), (Dataset(x, ops=[ops.Normalize("data", 0, 2)]), 0.3)], rows=ROWS), {}),
         "indexable": ("squares", {}),
+        "chat": ("chats", {}),
         "map": (Dataset(x, ops=[ops.Map("jitter")]), {}),
         "batched map": (Dataset(x, ops=[ops.Map("jitter", batched=True)]), {}),
         "callable map": (Dataset(x, ops=[ops.Map(jitter, workers=1), ops.Crop("data", (3, 3))]), {}),

@@ -22,6 +22,7 @@ from batchwire._loader.stats import Stats
 from batchwire._loader.unpack import Step, Unpacker
 from batchwire._loader.user_code import describe_data
 from batchwire._shared.data.dataset import DEFAULT_WORKERS, datasets_of
+from batchwire._shared.finishing import has_chat
 from batchwire._shared.position import Position, short_hash
 from batchwire._shared.progress_bar import ProgressBar
 from batchwire._shared.ranks import framework_ranks, launch_id
@@ -101,7 +102,7 @@ class Session:
         self._data, self._code = describe_data(options.data)
         self._job = _job_id(self.description_bytes, rank) if world_size > 1 else ""
         self._endpoints: Endpoints
-        if options.server.address and not self._code:
+        if options.server.address and not (self._code or has_chat(self._data)):
             self._endpoints = Replicas(options.server, rank=rank, job=self.description_bytes)
         else:
             self._endpoints = Embedded(self._code, cwd=cwd, upstream=options.server, rank=rank)

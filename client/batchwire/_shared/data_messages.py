@@ -30,6 +30,7 @@ from batchwire._shared.data.dataset import (
     weights_of,
 )
 from batchwire._shared.data.rules import LATEST_RULES, Rules
+from batchwire._shared.data.tokenizer_chat import is_template
 from batchwire._shared.errors import (
     checking_request,
 )
@@ -89,9 +90,13 @@ def op_named(name: str, arguments: dict[str, Any]) -> ops.Op:
 def refuse_files(op: str, arguments: dict[str, Any]) -> None:
     """An op's constructor may read a file that it is told of, which a server must not do for a caller."""
     tokenizer = arguments.get("tokenizer")
-    if op == "Tokenize" and not (isinstance(tokenizer, str) and tokenizer.startswith("{")):
+    if op in ("Tokenize", "Chat") and not (isinstance(tokenizer, str) and tokenizer.startswith("{")):
         raise ValueError(
             "Here a tokenizer must be given as its JSON, since the server opens no file for a caller."
+        )
+    if op == "Chat" and not (arguments.get("template") is None or is_template(arguments["template"])):
+        raise ValueError(
+            "Here a template must be given as its text, since the server opens no file for a caller."
         )
 
 

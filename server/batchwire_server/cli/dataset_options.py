@@ -43,11 +43,7 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=GLOB",
         help="one of several parallel arrays, in place of SOURCE; repeatable",
     )
-    group.add_argument(
-        "--filter",
-        type=_parser('[("lang", "==", "en")]', list | tuple, {}),
-        help="""such as '[("lang", "==", "en")]'""",
-    )
+    add_filter_option(group)
     group.add_argument(
         "--prune", action="store_true", help="do not open the partitions that --filter rules out"
     )
@@ -81,6 +77,14 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
     )
     add_accept_option(group)
     parser.set_defaults(refuse=parser.error)
+
+
+def add_filter_option(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--filter",
+        type=_parser('[("lang", "==", "en")]', list | tuple, {}),
+        help="""such as '[("lang", "==", "en")]'""",
+    )
 
 
 def add_accept_option(group: argparse._ActionsContainer) -> None:

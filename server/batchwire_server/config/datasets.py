@@ -93,6 +93,9 @@ def _op(values: Any, where: str, folder: str | None) -> ops.Op:
         path = absolute(given, folder)
         if given.endswith(".json") or os.path.exists(path):  # else it is a name on the Hub
             values = values | {"tokenizer": Path(path)}
+    template = values.get("template")
+    if folder and isinstance(template, str) and os.path.isfile(path := os.path.join(folder, template)):
+        values = values | {"template": Path(path)}
     return _built(OP_CLASSES[name], {key: value for key, value in values.items() if key != "op"}, where)
 
 

@@ -201,8 +201,11 @@ def _cut(data: pb.Data, code: CodeRegistry) -> tuple[pb.Data, Sequence[Dataset]]
     theirs, rest = pb.Data(), []
     theirs.CopyFrom(data)
     for dataset, spec in zip(datasets_in(theirs), datasets_of(data_from_message(data)), strict=True):
-        maps = (place for place, op in enumerate(dataset.ops) if op.name == "Map")
-        first = next((n for n in maps if code.get(dataset.ops[n].arguments["f"].text)), len(dataset.ops))
+        ours = [
+            op.name == "Chat" or (op.name == "Map" and bool(code.get(op.arguments["f"].text)))
+            for op in dataset.ops
+        ]
+        first = [*ours, True].index(True)
         rest.append(Dataset("unfinished", ops=spec.ops[first:]))
         del dataset.ops[first:]
         dataset.ops.add(

@@ -31,6 +31,7 @@ OPS: Registry[str, Binder] = Registry(
     {
         "Array": "ops.array:BINDER",
         "Cast": "ops.cast:BINDER",
+        "Chat": "ops.chat.stage:BINDER",
         "Crop": "ops.crop:BINDER",
         "FillNull": "ops.fill_null:BINDER",
         "FinishOnTrainer": "ops.finish_on_trainer:BINDER",

@@ -63,6 +63,8 @@ class Catalog:
     """For each dataset that has a Map, the stored columns that callers may choose rows by."""
     secrets: frozenset[str] = frozenset()
     """The paths of the server's own files, which are in no dataset."""
+    runs_callers_templates: bool = False
+    """Whether a caller may add a Chat, whose template is code. Only a loader's own server lets it."""
 
     def names(self, grant: Grant) -> list[str]:
         return sorted(name for name in self.datasets if grant.datasets is None or name in grant.datasets)
@@ -72,6 +74,11 @@ class Catalog:
         for op in asked.ops:
             if isinstance(op, ops.Map) and grant.maps is not None and op.f not in grant.maps:
                 raise Denied(f"{op.f!r} is not a Map function that you may run on this server.")
+            if isinstance(op, ops.Chat) and not self.runs_callers_templates:
+                raise Denied(
+                    "A chat template is code, so this server runs only the Chat ops in its config. Ask its "
+                    "operator to add this one, or read with a Loader, which runs it on the trainer's host."
+                )
         source, paths, names = asked.source, _paths_of(asked), self.names(grant)
         if isinstance(source, tuple) and len(source) == 1 and source[0] in names:
             named = self.datasets[source[0]]

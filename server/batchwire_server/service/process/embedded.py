@@ -30,7 +30,7 @@ LEAST_BYTES = 64 * limits.MIB
 def main(pipe_fd: int) -> None:
     pipe = socket.socket(fileno=pipe_fd)
     pipe.set_inheritable(False)
-    catalog = Catalog()
+    catalog = Catalog(runs_callers_templates=True)
     with pipe.makefile("rb") as requests:
         try:
             request = pickle.load(requests)  # The pipe is private to the parent.
