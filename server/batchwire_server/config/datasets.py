@@ -108,6 +108,9 @@ def _op(values: Any, where: str, folder: str | None) -> ops.Op:
             values = values | {"tokenizer": Path(path)}
     elif name == "Read" and isinstance(root := values.get("root"), str):
         values = values | {"root": location(root, folder)}
+    template = values.get("template")
+    if folder and isinstance(template, str) and os.path.isfile(path := os.path.join(folder, template)):
+        values = values | {"template": Path(path)}
     return built(OP_CLASSES[name], {key: value for key, value in values.items() if key != "op"}, where)
 
 

@@ -64,7 +64,7 @@ class Access:
     @cached_property
     def _folders(self) -> tuple[str, ...]:
         spelled = (Access().absolute(str(prefix)) for prefix in self.prefixes or ())
-        resolved = (path if is_remote(path) else os.path.realpath(path) for path in spelled)
+        resolved = (as_granted(path) if is_remote(path) else os.path.realpath(path) for path in spelled)
         return tuple(path.removesuffix("/") + "/" for path in resolved)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from batchwire import DataError, NotFound
+from batchwire._shared.errors import InvalidRequest
 from batchwire_server.discovery.hub.card import OVERRIDES, README, Config, read_configs
 from batchwire_server.discovery.hub.splits import fixed_folder
 from batchwire_server.formats import OpenContext, extension_of, sidecars
@@ -20,6 +21,11 @@ class Repository:
     def __init__(self, source: str, context: OpenContext, until_ns: int | None) -> None:
         """Files that were written after `until_ns` are passed over."""
         self._context, self._until_ns = context, until_ns
+        [source, *others] = context.storage.resolve([source], context.access, context.progress)
+        if others:
+            raise InvalidRequest(
+                "subset and split_name pick from one repository. To read several, use a Mix."
+            )
         self.root = context.access.absolute(source).rstrip("/") + "/"
         self.card = self.root + README
         self.entries: dict[str, Entry] = {}

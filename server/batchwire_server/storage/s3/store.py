@@ -193,7 +193,7 @@ class S3Store(RemoteStore):
             with request.fetch("GET", {}) as answer:
                 if not (size := answer.headers.get("content-length", "")).isdigit():
                     return None
-                _fill((out := allocate(int(size))).data, answer.body)
+                answers.fill((out := allocate(int(size))).data, answer.body)
                 counters.add("s3_bytes", len(out))
                 return out
 
