@@ -7,7 +7,9 @@ RUN apt-get update \
     && python -m venv /opt/batchwire
 WORKDIR /source
 COPY . .
-RUN /opt/batchwire/bin/pip install --no-cache-dir -c constraints.txt '.[server]'
+# EXTRAS=server,video adds video and M4A. It is left out because PyAV bundles GPL codecs.
+ARG EXTRAS=server
+RUN /opt/batchwire/bin/pip install --no-cache-dir -c constraints.txt ".[$EXTRAS]"
 # 0 keeps the libraries whole, for Python sources and maps that need more of them than the server does.
 ARG SLIM=1
 RUN if [ "$SLIM" = 1 ]; then scripts/slim_environment.sh /opt/batchwire; fi
@@ -26,7 +28,7 @@ ENV PATH=/opt/batchwire/bin:$PATH
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 # pip lets the compiled modules fail to build, which would leave a slower image and no error.
-RUN python -c "from batchwire_server.base.kernel import _bit_runs, _mapped, _native, _varying; from batchwire_server.ops.image import _jpeg_box, _resample"
+RUN python -c "from batchwire_server.base.kernel import _bit_runs, _mapped, _native, _varying; from batchwire_server.ops.image import _jpeg_box, _resample; from batchwire_server.ops.media import _flac"
 
 # Data, health and metrics.
 EXPOSE 7420 7421 7422

@@ -3,12 +3,15 @@
 import functools
 import math
 from decimal import Context, Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from batchwire import ops
 from batchwire_server.ops import draws
+
+Box: TypeAlias = tuple[int, int, int, int]
+"""Top, left, height and width."""
 
 _TRIES = 10
 _HALF_LOG_RATIO = 0.14384103622589045  # ln(4/3) / 2, for the default ratio
@@ -28,6 +31,25 @@ class Placement(NamedTuple):
     size: tuple[int, int]
     """What the box is resized to."""
     flip: bool
+
+
+def draws_box(op: ops.Image) -> bool:
+    return op.crop in ("random", "random_resized")
+
+
+def inside(box: list[int], size: list[int]) -> Box:
+    """The part of a box that lies within an image. A crop overruns on both sides, or on neither."""
+    return max(box[0], 0), max(box[1], 0), min(box[2], size[0]), min(box[3], size[1])
+
+
+def on_black(pixels: np.ndarray, box: list[int]) -> np.ndarray:
+    """The pixels `inside` a box, at its full size. As in torchvision, a centre crop's margins are black."""
+    top, left, height, width = box
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    above, before = max(-top, 0), max(-left, 0)
+    below, after = height - pixels.shape[0] - above, width - pixels.shape[1] - before
+    return np.pad(pixels, [(above, below), (before, after), (0, 0)])
 
 
 def flips(keys: np.ndarray) -> np.ndarray:

@@ -13,12 +13,11 @@ from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.ops.image import geometry, orientation
 from batchwire_server.ops.image.boxes import Boxes, FieldBoxes
 from batchwire_server.ops.image.decoding import CHANNELS, KEPT_BYTES, ImageDecoder, ImageHeader
+from batchwire_server.ops.image.geometry import Box, draws_box
 from batchwire_server.ops.image.masks import Masks
 from batchwire_server.ops.image.resizing import Resizer
 from batchwire_server.ops.stage import BadCell, Run, allocate_rows
 
-Box: TypeAlias = tuple[int, int, int, int]
-"""Top, left, height and width."""
 Decode: TypeAlias = Callable[[Box], np.ndarray]
 """Gives a box of one image's pixels, which must not be altered."""
 
@@ -38,20 +37,10 @@ class View(NamedTuple):
     labels: Sequence[Masks | Boxes | FieldBoxes]
     decoder: ImageDecoder
     resizer: Resizer
-    cv2: Any
-
-
-def draws_box(op: ops.Image) -> bool:
-    return op.crop in ("random", "random_resized")
 
 
 def shape(op: ops.Image, height: int, width: int, channels: int) -> tuple[int, ...]:
     return (channels, height, width) if op.layout == "CHW" else (height, width, channels)
-
-
-def _inside(box: list[int], size: list[int]) -> Box:
-    """The part of a box that lies within an image. A crop overruns on both sides, or on neither."""
-    return max(box[0], 0), max(box[1], 0), min(box[2], size[0]), min(box[3], size[1])
 
 
 class _DecodedOnce:
@@ -154,7 +143,7 @@ class ImageRun(Run):
         """All that this view may ask of a row's stored image."""
         if self._context.kept or self._scaled[row] != [header.height, header.width]:
             return 0, 0, header.height, header.width
-        return _inside(self._boxes[row], self._scaled[row])
+        return geometry.inside(self._boxes[row], self._scaled[row])
 
     def _render_views(self, runs: Sequence[Self], row: int, data: Any, header: ImageHeader) -> int:
         """Returns how many runs are to go on. Those after one with a bad row will never be finished."""
@@ -181,7 +170,8 @@ class ImageRun(Run):
         if op.mode == "stored":
             self._write_stored(pixels, self._flips[row], self._result[row], ids=header.ids)
         else:
-            self._write(pixels, self._flips[row], self._result[row])
+            planar = op.layout == "CHW"
+            self._view.resizer.write(pixels, self._result[row], flip=self._flips[row], planar=planar)
 
     def _refuse_different_orientations(self, own: ImageHeader, name: str, data: memoryview | None) -> None:
         """Refuses a row in which EXIF turns an image, but not another that seems to be its mask."""
@@ -232,10 +222,9 @@ class ImageRun(Run):
     def _region(self, row: int, box: list[int], decode: Decode) -> np.ndarray:
         """The pixels in `box` of the image once it has had any `resize`."""
         header, scaled = self._headers[row], self._scaled[row]
-        top, left, height, width = box
-        inside = _inside(box, scaled)
-        overruns = inside[2:] != (height, width)
-        if overruns and self._view.op.crop == "random":
+        height, width = box[2:]
+        inside = geometry.inside(box, scaled)
+        if inside[2:] != (height, width) and self._view.op.crop == "random":
             raise BadCell(
                 f"holds an image of height {scaled[0]} and width {scaled[1]}, too small for a crop of "
                 f"{(height, width)}. Set resize to at least {max(height, width)}."
@@ -247,28 +236,10 @@ class ImageRun(Run):
             whole = decode((0, 0, header.height, header.width))
             whole = self._view.resizer.resize(whole, scaled[0], scaled[1], ids=header.ids)
             pixels = whole[inside[0] : inside[0] + inside[2], inside[1] : inside[1] + inside[3]]
-        if overruns:  # As torchvision does, a centre crop puts a small image on black.
-            margins = [
-                (max(-top, 0), height - inside[2] - max(-top, 0)),
-                (max(-left, 0), width - inside[3] - max(-left, 0)),
-            ]
-            pixels = np.pad(pixels, [*margins, (0, 0)])
-        return pixels
-
-    def _write(self, pixels: np.ndarray, flip: bool, target: np.ndarray) -> None:
-        planar = self._view.op.layout == "CHW"
-        height, width = target.shape[1:] if planar else target.shape[:2]
-        if pixels.shape[:2] != (height, width):
-            pixels = self._view.resizer.resize(pixels, height, width, None if planar or flip else target)
-        if flip:
-            pixels = self._view.cv2.flip(pixels, 1, None if planar else target).reshape(pixels.shape)
-        if planar:
-            self._view.cv2.split(pixels, list(target))
-        elif not np.may_share_memory(pixels, target):
-            target[...] = pixels
+        return geometry.on_black(pixels, box)
 
     def _write_stored(self, pixels: np.ndarray, flip: bool, target: np.ndarray, *, ids: bool) -> None:
-        """As `_write`, for any dtype and any number of channels."""
+        """As `Resizer.write`, for any dtype and any number of channels."""
         target = target.transpose(1, 2, 0) if self._view.op.layout == "CHW" else target
         if (pixels.dtype, pixels.shape[2]) != (target.dtype, target.shape[2]):
             raise BadCell(

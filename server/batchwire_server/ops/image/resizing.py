@@ -23,9 +23,22 @@ class Resizer:
         self._op = op
         self._pillow: Any = require("PIL.Image", extra="image", purpose="Image")
         self._cv2: Any = require("cv2", extra="image", purpose="Image")
+        self._cv2.setNumThreads(0)  # The server's own threads already fill the cores.
         self._bicubic = op.interpolation == "bicubic"
         self._kernel = compiled.load("ops.image._resample")
         self._pillow_picks_axis = int(self._pillow.__version__.partition(".")[0]) >= 13
+
+    def write(self, pixels: np.ndarray, target: np.ndarray, *, flip: bool, planar: bool) -> None:
+        """Fills `target` with 8-bit pixels in HWC layout, at its size. If it is `planar`, its own is CHW."""
+        height, width = target.shape[1:] if planar else target.shape[:2]
+        if pixels.shape[:2] != (height, width):
+            pixels = self.resize(pixels, height, width, None if planar or flip else target)
+        if flip:
+            pixels = self._cv2.flip(pixels, 1, None if planar else target).reshape(pixels.shape)
+        if planar:
+            self._cv2.split(pixels, list(target))
+        elif not np.may_share_memory(pixels, target):
+            target[...] = pixels
 
     def resize(
         self, pixels: np.ndarray, height: int, width: int, out: np.ndarray | None = None, *, ids: bool = False

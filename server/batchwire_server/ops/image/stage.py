@@ -8,14 +8,14 @@ import numpy as np
 
 from batchwire import DataError, ops
 from batchwire._shared.columns import Column, Kind, Rows
-from batchwire._shared.errors import require
 from batchwire_server.base.rows import Destinations, RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.history import Cut
 from batchwire_server.ops.image.boxes import Boxes, FieldBoxes, bind_boxes
 from batchwire_server.ops.image.decoding import CHANNELS, ImageDecoder
+from batchwire_server.ops.image.geometry import draws_box
 from batchwire_server.ops.image.masks import Masks
-from batchwire_server.ops.image.rendering import ImageRun, View, draws_box, shape
+from batchwire_server.ops.image.rendering import ImageRun, View, shape
 from batchwire_server.ops.image.resizing import Resizer
 from batchwire_server.ops.stage import Binder, ChannelsFirst, DecodingStage, OpInput, check_row_bytes, each
 
@@ -33,8 +33,6 @@ class ImageStage(DecodingStage):
         later_images = _later_images(op, given)
         self.decodes, self.reads = (op.column, op.mode, orient), frozenset([op.column, *later_images])
         resizer = Resizer(op)
-        cv2: Any = require("cv2", extra="image", purpose="Image")
-        cv2.setNumThreads(0)  # The server's own threads already fill the cores.
         if size:
             decoder.check_pixels(size[0], size[1])
         dtype, channels = self._form(given)
@@ -48,7 +46,7 @@ class ImageStage(DecodingStage):
         self.per_step = not op.size
         label_names = [*op.masks, *([op.boxes] if op.boxes else [])]
         labels = self._bind_labels(given, label_names)
-        self._view = View(op, size, result, self._files, later_images, labels, decoder, resizer, cv2)
+        self._view = View(op, size, result, self._files, later_images, labels, decoder, resizer)
         self.columns = given.replacing(result, *(label.column for label in labels))
         if op.into:
             given.require_unused(op.into)
