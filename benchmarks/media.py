@@ -9,6 +9,7 @@ import functools
 import importlib
 import os
 import random
+import shutil
 import statistics
 import warnings
 
@@ -27,14 +28,17 @@ from benchmarks.harness import made, report, run_chosen, say, serve, timed, warm
 CORES = len(os.sched_getaffinity(0))
 RATE, SECONDS = 16_000, 4
 FRAMES, STRIDE, FPS, SIZE = 16, 4, 30, 224
-DISTINCT = 8  # files of each kind. The rest are links to them, which neither side can take advantage of.
+DISTINCT = 8  # files of each kind. The rest are copies, which neither side can take advantage of.
 
 
-def linked(folder, suffix, rows, write):
+def write_files(folder, suffix, rows, write):
     rng = np.random.default_rng(0)
     for row in range(rows):
         path = folder / f"{row:05}.{suffix}"
-        write(path, rng) if row < DISTINCT else os.link(folder / f"{row % DISTINCT:05}.{suffix}", path)
+        if row < DISTINCT:
+            write(path, rng)
+        else:
+            shutil.copyfile(folder / f"{row % DISTINCT:05}.{suffix}", path)
 
 
 def write_speech(rate, path, rng):
@@ -120,8 +124,8 @@ def compare(what, server, data, batch_size, peers, collate=None):
                 )
                 next(iter(loader))
             epochs[f"{name} with {workers} workers"] = functools.partial(theirs, loader)
-    rounds = [{name: rows / timed(epoch) for name, epoch in epochs.items()} for _ in range(4)]
-    rates = {name: statistics.median(found[name] for found in rounds[1:]) for name in epochs}
+    rounds = [{name: rows / timed(epoch) for name, epoch in epochs.items()} for _ in range(3)]
+    rates = {name: statistics.median(found[name] for found in rounds) for name in epochs}
     say(f"{what}: " + ", ".join(f"{name} {rate:,.0f}" for name, rate in rates.items()))
     own, best = rates.pop("Batchwire"), max(rates, key=rates.get)
     report(what, f"{own / rates[best]:.2f} ({own:,.0f} rows/s; {best}, {rates[best]:,.0f})", "1.2")
@@ -163,16 +167,16 @@ def audio():
     crop = [ops.Audio("data", rate=RATE, seconds=SECONDS, crop="random")], SECONDS, None
     whole = [ops.Audio("data"), ops.Pad("data")], None, functools.partial(pad_sequence, batch_first=True)
     cases = {
-        "4 s of 16 kHz WAV": ("wav", 16_000, 4096, *crop),
+        "4 s of 16 kHz WAV": ("wav", 16_000, 2048, *crop),
         "4 s of 16 kHz FLAC": ("flac", 16_000, 1536, *crop),
         "Whole 16 kHz FLAC, padded": ("flac", 16_000, 768, *whole),
-        "4 s of 44.1 kHz WAV, at 16 kHz": ("wav", 44_100, 1024, *crop),
+        "4 s of 44.1 kHz WAV, at 16 kHz": ("wav", 44_100, 768, *crop),
         "4 s of 48 kHz MP3, at 16 kHz": ("mp3", 48_000, 384, *crop),
     }
     with serve() as server:
         for what, (suffix, rate, rows, listed, seconds, collate) in cases.items():
             write = functools.partial(write_speech, rate)
-            fill = functools.partial(linked, suffix=suffix, rows=rows, write=write)
+            fill = functools.partial(write_files, suffix=suffix, rows=rows, write=write)
             warm(folder := made(f"speech-{rate}-{rows}-{suffix}", fill))
             check_sounds(server, data := Dataset(folder, ops=listed))
             peers = {"soundfile": Files(folder, functools.partial(read_sound, seconds=seconds))}
@@ -180,7 +184,7 @@ def audio():
 
 
 def video():
-    warm(folder := made("films", functools.partial(linked, suffix="mp4", rows=64, write=write_film)))
+    warm(folder := made("films", functools.partial(write_files, suffix="mp4", rows=64, write=write_film)))
     peers = {}
     for name, read in {"torchcodec": with_torchcodec, "decord": with_decord}.items():
         try:

@@ -1,9 +1,11 @@
 """A contact sheet of images from all over a dataset, with their masks and boxes."""
 
 import contextlib
+import functools
+import itertools
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,13 +23,15 @@ CELL, GAP, CAPTION = 160, 8, 16  # pixels
 _CHANNELS = (1, 3, 4)
 _TINT, _OUTLINE = 128, (0, 255, 0)
 
+Decoding = TypeVar("Decoding", ops.Image, ops.Video)
+
 
 def draw_preview(inspector: Inspector, path: str) -> dict[str, Any]:
     pillow: Any = require("PIL.Image", extra="image", purpose="--preview")
     pens: Any = require("PIL.ImageDraw", extra="image", purpose="--preview")
     inspector, column = _find_images(inspector)
-    op = _image_op(inspector, column.name)
-    cells = [(run, _pixels(column, run, op)) for run in inspector.spread(IMAGES)]
+    op = _maker(inspector, column.name, ops.Image)
+    cells = [(run, _pixels(inspector, column, run)) for run in inspector.spread(IMAGES)]
     down, across = -(-len(cells) // ACROSS), min(len(cells), ACROSS)
     size = GAP + across * (CELL + GAP), GAP + down * (CELL + CAPTION + GAP)
     sheet = pillow.new("RGB", size, (235, 235, 235))
@@ -50,10 +54,9 @@ def draw_preview(inspector: Inspector, path: str) -> dict[str, Any]:
     return {"path": path, "column": column.name, "images": len(cells)}
 
 
-def _image_op(inspector: Inspector, name: str) -> ops.Image | None:
-    return next(
-        (op for op in inspector.ops if isinstance(op, ops.Image) and (op.into or op.column) == name), None
-    )
+def _maker(inspector: Inspector, name: str, kind: type[Decoding]) -> Decoding | None:
+    """The op of this kind that made a column."""
+    return next((op for op in inspector.ops if isinstance(op, kind) and (op.into or op.column) == name), None)
 
 
 def _labelled(image: Any, scale: float, op: ops.Image, inspector: Inspector, run: NumberedRows) -> Any:
@@ -86,9 +89,7 @@ def _find_images(inspector: Inspector) -> tuple[Inspector, Column]:
     for candidate, name in _candidates(inspector):
         column = next(column for column in candidate.columns if column.name == name)
         with contextlib.suppress(Error):
-            if any(
-                _pixels(column, run, _image_op(candidate, name)) is not None for run in candidate.first(1)
-            ):
+            if any(_pixels(candidate, column, run) is not None for run in candidate.first(1)):
                 return candidate, column
     raise DataError(
         "There is nothing to preview: no column holds encoded images, or arrays of height, width and "
@@ -97,21 +98,25 @@ def _find_images(inspector: Inspector) -> tuple[Inspector, Column]:
 
 
 def _candidates(inspector: Inspector) -> Iterator[tuple[Inspector, str]]:
-    """The likeliest first: what an Image op made, colour arrays, encoded files, and then any matrix."""
-    decoded = {op.into or op.column for op in inspector.ops if isinstance(op, ops.Image)}
+    """The likeliest first: what Image or Video made, colour arrays, encoded files, and then any matrix."""
+    decoded = {op.into or op.column for op in inspector.ops if isinstance(op, ops.Image | ops.Video)}
     columns = sorted(inspector.columns, key=lambda column: column.name not in decoded)
-    yield from ((inspector, column.name) for column in columns if len(column.shape) == 3)
-    for column in columns:
-        with contextlib.suppress(DataError, ValueError):  # of a type that Image does not take
-            yield inspector.with_op(ops.Image(column.name)), column.name
+    yield from ((inspector, column.name) for column in columns if len(column.shape) in (3, 4))
+    decoders: list[Callable[[str], ops.Op]] = [ops.Image, functools.partial(ops.Video, frames=1)]
+    for decode, column in itertools.product(decoders, columns):
+        with contextlib.suppress(Error, ValueError):  # of a type that it does not take, or with no PyAV
+            yield inspector.with_op(decode(column.name)), column.name
     yield from ((inspector, column.name) for column in columns)
 
 
-def _pixels(column: Column, run: NumberedRows, op: ops.Image | None) -> np.ndarray | None:
-    """One row as uint8, with any channels last. None if it is no image."""
+def _pixels(inspector: Inspector, column: Column, run: NumberedRows) -> np.ndarray | None:
+    """One row as uint8, with any channels last. Of a video, the middle frame. None if it is no image."""
+    op, video = _maker(inspector, column.name, ops.Image), _maker(inspector, column.name, ops.Video)
     cell = to_numpy(column, run.rows[column.name])[0]
     if not (isinstance(cell, np.ndarray) and cell.size and np.can_cast(cell.dtype, float, "same_kind")):
         return None
+    if video and cell.ndim == 4:
+        cell = cell.transpose([video.layout.index(axis) for axis in "THWC"])[video.frames // 2]
     if cell.ndim == 3 and (op.layout == "CHW" if op else cell.shape[2] not in _CHANNELS):
         cell = cell.transpose(1, 2, 0)
     if op and op.mode == "stored" and cell.ndim == 3:  # whose further channels need not be alpha

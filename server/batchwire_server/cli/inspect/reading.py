@@ -49,7 +49,7 @@ class Inspector:
         self.columns, self.accept = self._pipeline.columns, accept
         fixed = sum(column.row_bytes for column in self.columns if column.fixed)
         self._rows_at_once = max(1, VERIFY_BYTES // max(1, fixed))
-        if any(isinstance(op, ops.Image | ops.Array | ops.Pad) for op in listed):
+        if any(isinstance(op, ops.Image | ops.Audio | ops.Video | ops.Array | ops.Pad) for op in listed):
             self._rows_at_once = min(self._rows_at_once, VARYING_ROWS)
 
     def with_op(self, op: ops.Op) -> "Inspector":

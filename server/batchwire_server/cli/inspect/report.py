@@ -11,6 +11,7 @@ from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.to_numpy import to_numpy
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.progress import Progress
+from batchwire_server.cli.inspect.encoded import encoding_of, suggested_op
 from batchwire_server.cli.inspect.preview import draw_preview
 from batchwire_server.cli.inspect.problems import Problems
 from batchwire_server.cli.inspect.reading import Inspector
@@ -25,7 +26,6 @@ from batchwire_server.formats import ChecksFiles, OpenContext
 from batchwire_server.storage import Access, Storage
 
 SHOWN_ROWS, SHOWN_ITEMS, SHOWN_CHARACTERS = 3, 12, 80
-_MAGIC = {b"\xff\xd8\xff": "JPEG", b"\x89PNG": "PNG", b"\x93NUMPY": "npy", b"PK\x03\x04": "zip or npz"}
 _KEYS = (
     "format",
     "rows",
@@ -34,6 +34,7 @@ _KEYS = (
     "columns",
     "classes",
     "sample",
+    "suggested_ops",
     "shuffle",
     "verified_rows",
     "preview",
@@ -68,7 +69,7 @@ def examine(
         found["classes"] = common_classes([dataset], [served_classes(dataset, opened)], [""]) or None
         warnings += [_untyped(column) for column in inspector.columns if _is_raw(column)]
         with problems.noting():
-            found["sample"] = _sample(inspector, warnings)
+            found |= _sample(inspector, warnings)
         if not layout.rows:
             with problems.noting():
                 opened.selection.context.refuse("empty", why_empty(dataset, opened))
@@ -167,8 +168,10 @@ def _untyped(column: Column) -> str:
     )
 
 
-def _sample(inspector: Inspector, warnings: list[str]) -> list[dict[str, Any]]:
-    sample = []
+def _sample(inspector: Inspector, warnings: list[str]) -> dict[str, Any]:
+    """The report's `sample`, and its `suggested_ops` for the files there that no op has decoded."""
+    sample, suggested = [], {}
+    decoded = {getattr(op, "column", None) for op in inspector.ops if getattr(op, "into", None)}
     for run in inspector.first(SHOWN_ROWS):
         values = {}
         for column in inspector.columns:
@@ -180,8 +183,10 @@ def _sample(inspector: Inspector, warnings: list[str]) -> list[dict[str, Any]]:
                     warnings.append(str(error))
                 cell = _as_python(column, stored)
             values[column.name] = clipped(spelt(cell), SHOWN_CHARACTERS)
+            if column.name not in decoded and (op := suggested_op(column.name, cell)):
+                suggested[column.name] = op
         sample.append({"index": int(run.numbers[0]), "values": values})
-    return sample
+    return {"sample": sample, "suggested_ops": list(suggested.values())}
 
 
 def _as_python(column: Column, stored: Any) -> Any:
@@ -197,8 +202,8 @@ def spelt(cell: Any) -> str:
         case None:
             return "null"
         case bytes() if len(cell) > SHOWN_ITEMS:
-            kind = next((kind for magic, kind in _MAGIC.items() if cell.startswith(magic)), None)
-            return f"{len(cell):,} bytes" + (f" of {kind}" if kind else f": {cell[:SHOWN_ITEMS]!r}...")
+            kind = encoding_of(cell)
+            return f"{len(cell):,} bytes" + (f" of {kind.title}" if kind else f": {cell[:SHOWN_ITEMS]!r}...")
         case str():
             return repr(str(cell[:SHOWN_CHARACTERS]))
         case dict():

@@ -18,6 +18,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
         _columns(report),
         _classes(report["classes"]),
         _sample(report),
+        _suggestions(report["suggested_ops"]),
         _shuffle(report["shuffle"]),
         _listed("Warnings", warnings, len(warnings)),
         _listed("Problems", problems, report["problem_count"]),
@@ -80,6 +81,12 @@ def _sample(report: dict[str, Any]) -> list[str]:
         for name, label in zip(names, labels, strict=True)
     ]
     return ["Sample", *table([["", *(f"row {row['index']}" for row in sample)], *rows])]
+
+
+def _suggestions(listed: list[str] | None) -> list[str]:
+    if not listed:
+        return []
+    return ["Ops that would decode these files", *(f"  ops.{printable(op)}" for op in listed[:SHOWN_COLUMNS])]
 
 
 def _shuffle(shuffle: dict[str, Any] | None) -> list[str]:

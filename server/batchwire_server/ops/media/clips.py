@@ -60,7 +60,7 @@ def turn_of(frame: Any) -> int:
 
 
 class Clip:
-    """Frames are numbered in the order in which they are shown. Only the thread that opened it may call it."""
+    """Frames are numbered in the order of showing. Only the thread that opened it may call it."""
 
     times: np.ndarray
     """When each frame comes on screen, in seconds after the first does."""
@@ -141,7 +141,9 @@ class Clip:
         """These frames, with their numbers, which must ascend. May raise `MisleadingPackets` at any point."""
         if self._surveyed:
             wanted, frames = set(numbers), self._decoded(self._packets)
-            yield from (pair for pair in zip(range(numbers[-1] + 1), frames, strict=False) if pair[0] in wanted)
+            yield from (
+                pair for pair in zip(range(numbers[-1] + 1), frames, strict=False) if pair[0] in wanted
+            )
             return
         keys, stamps = self._keys, self._stamps
         if (np.diff(stamps[keys]) < 0).any():

@@ -104,13 +104,14 @@ def _boxes(data: memoryview, at: int, stop: int) -> Iterator[tuple[bytes, int, i
 
 
 def _check_mp4(data: memoryview) -> None:
-    last, waiting = b"", []
+    last, end, waiting = b"", 0, []
     for name, start, end in _boxes(data, 0, len(data)):
         if name in (b"moov", b"moof", b"mdat"):  # Some cameras put bytes of their own after the last box.
             require_bytes("MP4", data, end)
             last = name
             waiting.append((name, start, end))
-    if last == b"moof" or not any(name == b"moov" for name, _, _ in waiting):
+    names = {name for name, _, _ in waiting}
+    if last == b"moof" or b"moov" not in names or (b"moof" in names and 0 < len(data) - end < 8):
         raise cut_short("MP4", "its index or its last samples are missing")
     samples = 0
     while waiting:

@@ -209,6 +209,12 @@ def _open_with_libsndfile(stack: contextlib.ExitStack, format: MediaFormat, data
     return sound
 
 
+def _unpadded(stream: Any, last: Any, before: int) -> int:
+    """The real samples in AAC's last frame. An MP4 gives that frame's duration, or less exactly the whole's."""
+    own, whole = (round((each or 0) * stream.time_base * last.sample_rate) for each in (last.duration, stream.duration))
+    return next((count for count in (own, whole - before) if 0 < count < last.samples), last.samples)
+
+
 def _open_with_ffmpeg(stack: contextlib.ExitStack, format: MediaFormat, data: memoryview) -> Sound:
     """AAC's noise depends on all that was decoded before it, so there is no seeking."""
     stream = stack.enter_context(ffmpeg.opened_stream(format, data, "audio"))
@@ -217,9 +223,6 @@ def _open_with_ffmpeg(stack: contextlib.ExitStack, format: MediaFormat, data: me
     if (first := next(frames, None)) is None:
         raise BadCell("holds a file with no audio that can be decoded.")
     rate, channels = first.sample_rate, first.layout.nb_channels
-    # The encoder has filled its last frame with silence, which an MP4's duration leaves out.
-    timed = format is formats.MP4 and stream.duration
-    length = round(stream.duration * stream.time_base * rate) if timed else None
 
     def blocks() -> Iterator[np.ndarray]:
         done = 0
@@ -229,8 +232,8 @@ def _open_with_ffmpeg(stack: contextlib.ExitStack, format: MediaFormat, data: me
                 raise BadCell("holds a sound whose sample rate or number of channels changes.")
             samples = frame.to_ndarray()
             samples = samples.T if frame.format.is_planar else samples.reshape(-1, channels)
-            if following is None and length and done < length:
-                samples = samples[: length - done]
+            if following is None and format is formats.MP4 and stream.codec_context.name == "aac":
+                samples = samples[: _unpadded(stream, frame, done)]
             done += len(samples)
             yield _as_floats(samples)
 

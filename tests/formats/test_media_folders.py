@@ -1,0 +1,60 @@
+"""Folders of sound and video files, and what `inspect` says of them."""
+
+import PIL.Image
+import pytest
+
+from batchwire import DataError, Dataset, Loader
+from tests.cli.commands import json_of, output_of
+from tests.support.folders import fill, numbers_in
+from tests.support.media import noise, sound_file, video_file
+from tests.support.reading import read_table
+
+MANY = " ".join(f"{n:02}.wav" for n in range(12))
+
+
+def names_in(data, server, folder):
+    return " ".join(row["path"].removeprefix(f"{folder}/") for row in read_table(data, 100, server=server))
+
+
+@pytest.mark.parametrize(
+    ("rows", "others"),
+    [
+        ("a.WAV b.flac c.mp3 d.m4a e.opus", "README.md LICENSE a.trans.txt"),
+        ("a.mp4 b.mkv c.ts", "dataset_info.json"),
+        ("a.mp3 b.mp3", "cover.jpg"),
+        (MANY, MANY.replace("wav", "json") + " labels.jsonl"),
+    ],
+)
+def test_each_recording_is_a_row(server, tmp_path, rows, others):
+    assert names_in(fill(tmp_path, f"{rows} {others}"), server, tmp_path) == rows
+
+
+def test_class_folders_globs_and_single_files(server, tmp_path):
+    fill(tmp_path, "no/1.wav no/2.wav yes/1.wav README.md")
+    with Loader(tmp_path, 3, server=server) as loader:
+        assert (loader.classes, next(iter(loader))["label"].tolist()) == (["no", "yes"], [0, 0, 1])
+    assert names_in(f"{tmp_path}/no/*.wav", server, tmp_path) == "no/1.wav no/2.wav"
+    assert names_in(tmp_path / "yes/1.wav", server, tmp_path) == "yes/1.wav"
+
+
+@pytest.mark.parametrize("first", ["a.parquet", "a.jpg", "a.jsonl", "a.json:jsonl"])
+def test_other_data_comes_first(server, tmp_path, first):
+    assert numbers_in(fill(tmp_path, f"{first} a.wav b.mp4"), server) == [0]
+
+
+def test_a_given_format_reads_every_file_and_two_kinds_of_data_are_refused(server, tmp_path):
+    data = Dataset(fill(tmp_path, "a.wav b.txt c.wav"), format="files")
+    assert names_in(data, server, tmp_path) == "a.wav b.txt c.wav"
+    with pytest.raises(DataError, match="two kinds of data"):
+        read_table(fill(tmp_path, f"a.parquet {MANY}"), server=server)
+
+
+def test_inspect_suggests_the_op_and_draws_a_video(tmp_path):
+    (sound := tmp_path / "a.flac").write_bytes(sound_file(noise(99), 8000, "FLAC"))
+    (film := tmp_path / "a.mp4").write_bytes(video_file(frames=8))
+    text = output_of("inspect", sound)
+    assert "bytes of FLAC" in text and "ops.Audio('data', rate=16000)" in text
+    (op,) = json_of("inspect", film, "--preview", tmp_path / "a.png")["suggested_ops"]
+    report = json_of("inspect", film, "--op", op, "--verify")
+    assert (report["columns"][0]["type"], report["suggested_ops"]) == ("uint8[8, 224, 224, 3]", [])
+    assert PIL.Image.open(tmp_path / "a.png").getcolors(100) is None
