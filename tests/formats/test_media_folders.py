@@ -49,6 +49,7 @@ def test_a_given_format_reads_every_file_and_two_kinds_of_data_are_refused(serve
         read_table(fill(tmp_path, f"a.parquet {MANY}"), server=server)
 
 
+@pytest.mark.slow
 def test_inspect_suggests_the_op_and_draws_a_video(tmp_path):
     (sound := tmp_path / "a.flac").write_bytes(sound_file(noise(99), 8000, "FLAC"))
     (film := tmp_path / "a.mp4").write_bytes(video_file(frames=8))

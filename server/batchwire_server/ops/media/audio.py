@@ -129,7 +129,7 @@ class AudioStage(Stage):
                 else:
                     step_bytes += samples.nbytes
                     limits.enforce_step_bytes(step_bytes)
-                    result[row] = np.require(samples, requirements="CAW")
+                    result[row] = np.require(samples, requirements=["C", "A", "W"])
 
         each(op.column, range(count), decode)
         return {**rows, **made}
@@ -144,9 +144,7 @@ class AudioStage(Stage):
     def _check_form(self, sound: Sound) -> None:
         op = self._op
         if not op.rate and sound.rate != self._rate:
-            first = (
-                f"the first row has {self._rate:,}" if self._rate else "none of the first rows is readable"
-            )
+            first = f"the first row has {self._rate:,}" if self._rate else "the first rows are all bad"
             raise BadCell(f"has {sound.rate:,} samples a second, but {first}. Give Audio a `rate`.")
         if max(sound.rate, self._rate) > _MOST_RATIO * min(sound.rate, self._rate):
             raise BadCell(f"has {sound.rate:,} samples a second, too far from {self._rate:,} to resample.")

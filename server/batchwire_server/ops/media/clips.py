@@ -78,8 +78,8 @@ class Clip:
     def list_packets(self) -> None:
         """Sets `times`, or raises `MisleadingPackets`."""
         # A recording may begin between key frames, with packets that cannot be decoded.
-        packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, ffmpeg.packets_of(self._stream))
-        self._packets = packets = list(packets)
+        usable = itertools.dropwhile(lambda packet: not packet.is_keyframe, ffmpeg.packets_of(self._stream))
+        self._packets = packets = list(usable)
         if not packets:
             raise BadCell("holds a video with no frames that can be decoded.")
         stamps = [packet.pts for packet in packets]
@@ -140,10 +140,8 @@ class Clip:
     def frames(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """These frames, with their numbers, which must ascend. May raise `MisleadingPackets` at any point."""
         if self._surveyed:
-            wanted, frames = set(numbers), self._decoded(self._packets)
-            yield from (
-                pair for pair in zip(range(numbers[-1] + 1), frames, strict=False) if pair[0] in wanted
-            )
+            frames = itertools.islice(self._decoded(self._packets), numbers[-1] + 1)
+            yield from (pair for pair in enumerate(frames) if pair[0] in numbers)
             return
         keys, stamps = self._keys, self._stamps
         if (np.diff(stamps[keys]) < 0).any():

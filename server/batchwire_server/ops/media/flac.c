@@ -134,10 +134,9 @@ static int read_header(const Stream *stream, uint64_t at, Frame *frame) {
 /* Whether the file ends with a whole frame, which ends with the last sample. */
 static int is_whole(const Stream *stream) {
     Frame frame;
-    for (uint64_t at = stream->size - 1; at >= stream->frames_at && stream->size - at < MOST_FRAME_BYTES; at--) {
+    for (uint64_t at = stream->size - 1; at >= stream->frames_at && at + MOST_FRAME_BYTES > stream->size; at--)
         if (stream->bytes[at] == 0xFF && read_header(stream, at, &frame))
             return frame.first + frame.count == stream->length && !crc16(stream->bytes + at, stream->size - at);
-    }
     return 0;
 }
 
@@ -287,7 +286,8 @@ static PyObject *decode(PyObject *self, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"describe", describe, METH_VARARGS, "describe(data): the rate, channels and length of a whole file, or None."},
+    {"describe", describe, METH_VARARGS,
+     "describe(data): the rate, channels and length of a whole file, or None."},
     {"decode", decode, METH_VARARGS,
      "decode(data, start, out): whether it filled `out`, float32 (length, channels), as it may decline."},
     {NULL, NULL, 0, NULL},

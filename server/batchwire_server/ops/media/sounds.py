@@ -210,8 +210,10 @@ def _open_with_libsndfile(stack: contextlib.ExitStack, format: MediaFormat, data
 
 
 def _unpadded(stream: Any, last: Any, before: int) -> int:
-    """The real samples in AAC's last frame. An MP4 gives that frame's duration, or less exactly the whole's."""
-    own, whole = (round((each or 0) * stream.time_base * last.sample_rate) for each in (last.duration, stream.duration))
+    """The real samples in AAC's last frame. An MP4 gives its duration, or less exactly the whole's."""
+    own, whole = (
+        round((each or 0) * stream.time_base * last.sample_rate) for each in (last.duration, stream.duration)
+    )
     return next((count for count in (own, whole - before) if 0 < count < last.samples), last.samples)
 
 
@@ -243,7 +245,7 @@ def _open_with_ffmpeg(stack: contextlib.ExitStack, format: MediaFormat, data: me
 def _open(stack: contextlib.ExitStack, format: MediaFormat, data: memoryview) -> Sound:
     if format is formats.WAV:
         if (found := wav.parse(data)).dtype is not None:
-            return _Plain(found, found.dtype)
+            return _Plain(found, np.dtype(found.dtype))
         return _open_with_libsndfile(stack, format, data if found.sized else found.with_sizes())
     if format is formats.FLAC and _FLAC_KERNEL and (form := _FLAC_KERNEL.describe(data)):
         return _Flac(_FLAC_KERNEL, data, form)

@@ -133,9 +133,7 @@ class VideoStage(Stage):
         converter, target = self._av.video.reformatter.VideoReformatter(), None
         flip = self._op.flip and bool(geometry.flips(key)[0])
         for number, frame in clip.frames(np.unique(numbers).tolist()):
-            if (
-                target is None
-            ):  # Frames of other sizes, as in a recorded call, are scaled to this one's.
+            if target is None:  # Frames of other sizes, as in a recorded call, are scaled to this one's.
                 turn, height, width = turn_of(frame), frame.height, frame.width
                 upright = [width, height] if orientation.swaps_axes(turn) else [height, width]
                 (box,) = geometry.boxes(self._image, np.array([upright]), key).tolist()

@@ -9,7 +9,7 @@ from batchwire_server.ops.media.formats import UNKNOWN_SIZE, chunks, cut_short, 
 from batchwire_server.ops.stage import BadCell
 
 _EXTENSIBLE = 0xFFFE
-_DTYPES = {(1, 16): np.dtype("<i2"), (1, 32): np.dtype("<i4"), (3, 32): np.dtype("<f4")}  # by tag and bits
+_DTYPES = {(1, 16): "<i2", (1, 32): "<i4", (3, 32): "<f4"}  # by tag and bits
 # What sox, GStreamer, LAME and arecord write for a size that they do not know.
 _PLACEHOLDERS = (0x7FFFF000, 0x7FFF0000, 0x7FFFFFFF, 0x80000000)
 
@@ -17,7 +17,7 @@ _PLACEHOLDERS = (0x7FFFF000, 0x7FFF0000, 0x7FFFFFFF, 0x80000000)
 class Wav(NamedTuple):
     rate: int
     channels: int
-    dtype: np.dtype | None
+    dtype: str | None
     """None unless numpy can read the samples as they are."""
     description: memoryview
     """The contents of its `fmt ` chunk."""
