@@ -3,8 +3,6 @@
 import struct
 from typing import NamedTuple
 
-import numpy as np
-
 from batchwire_server.ops.media.formats import UNKNOWN_SIZE, chunks, cut_short, require_bytes
 from batchwire_server.ops.stage import BadCell
 
