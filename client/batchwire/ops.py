@@ -21,6 +21,7 @@ from batchwire._shared.user_code import MAX_WORKERS
 
 __all__ = [
     "Array",
+    "Audio",
     "Cast",
     "Crop",
     "FillNull",
@@ -38,9 +39,11 @@ __all__ = [
     "Rename",
     "Stack",
     "Tokenize",
+    "Video",
 ]
 
 _MAX_SIZE = 2**31 - 1  # of one axis, so that sums and products of two stay within int64
+_MAX_FRAMES = 2**20
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,69 @@ class Image(_ColumnOp):
         named = [name for name in (self.column, self.into, *self.masks, self.boxes) if name]
         if len(set(named)) < len(named):
             raise ValueError(f"column, into, masks and boxes must all be different columns, not {named}.")
+
+
+@dataclass(frozen=True)
+class Audio(_ColumnOp):
+    """Decode bytes, or a Hugging Face audio struct, to float32 samples: (length, channels) unless `mono`.
+
+    They are resampled to `rate`. With none, a row whose rate is not the first row's is bad. With `seconds`,
+    each is cut where `crop` says or padded with zeros, and `COLUMN_length` is added.
+    """
+
+    _: KW_ONLY
+    rate: int | None = None
+    mono: bool = True
+    seconds: float | None = None
+    crop: Literal["start", "center", "random"] = "start"
+    into: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check.freeze(
+            self,
+            rate=check.optional_integer("rate", self.rate, least=1, most=_MAX_SIZE),
+            mono=check.flag("mono", self.mono),
+            seconds=None if self.seconds is None else _amount("seconds", self.seconds),
+            crop=check.choice("crop", self.crop, ("start", "center", "random")),
+            into=_other_column(self.column, self.into),
+        )
+        if self.crop != "start" and self.seconds is None:
+            raise ValueError(f"crop={self.crop!r} needs the seconds to crop to.")
+
+
+@dataclass(frozen=True)
+class Video(_ColumnOp):
+    """Decode bytes, or a Hugging Face video struct, to uint8 RGB frames, turned as a player would turn them.
+
+    It takes `frames` of them at `fps` from `start`, which may also be seconds or a column of seconds. With no
+    `fps` they are spread over the clip. `size`, `crop` and `flip` are Image's, drawn once for all the frames.
+    """
+
+    _: KW_ONLY
+    frames: int
+    fps: float | None = None
+    start: Literal["random", "center"] | str | float = "random"
+    size: int | Sequence[int] | None = None
+    crop: Literal["center", "random", "random_resized"] | None = None
+    flip: bool = False
+    layout: Literal["THWC", "TCHW", "CTHW"] = "THWC"
+    into: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        image = Image(self.column, size=self.size, crop=self.crop, flip=self.flip)
+        named = isinstance(self.start, str)
+        check.freeze(
+            self,
+            frames=check.integer("frames", self.frames, least=1, most=_MAX_FRAMES),
+            fps=None if self.fps is None else _amount("fps", self.fps),
+            start=check.text("start", self.start) if named else _amount("start", self.start, zero=True),
+            size=image.size,
+            flip=image.flip,
+            layout=check.choice("layout", self.layout, ("THWC", "TCHW", "CTHW")),
+            into=_other_column(self.column, self.into),
+        )
 
 
 @dataclass(frozen=True)
@@ -396,6 +462,20 @@ def _bounds(name: str, value: Any, *, least: float, most: float) -> tuple[float,
     if np.shape(pair) != (2,) or not (least <= pair[0] <= pair[1] <= most and pair[1]):
         raise ValueError(f"{name} must be (lowest, highest), between {least} and {most}, not {value!r}.")
     return pair
+
+
+def _amount(name: str, value: Any, *, zero: bool = False) -> float:
+    """One number above zero, or with `zero` not below it."""
+    number = _numbers(name, value)
+    if isinstance(number, tuple) or not (0 if zero else 1 / _MAX_SIZE) <= number <= _MAX_SIZE:
+        raise ValueError(f"{name} must be one number {'from' if zero else 'above'} 0, not {value!r}.")
+    return number
+
+
+def _other_column(column: str, into: Any) -> str | None:
+    if into is not None and check.text("into", into) == column:
+        raise ValueError(f"into must be another column than {column!r}. Leave it out to replace that one.")
+    return into
 
 
 def _padding(value: Any) -> Any:

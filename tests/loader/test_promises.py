@@ -15,7 +15,7 @@ from PIL import Image
 
 from batchwire import Dataset, Loader, Mix, Pack, Raw, Server, Shuffle, ops
 from tests.extensions import EXTENDED
-from tests.support import writers
+from tests.support import media, writers
 from tests.support.numbered import ranks
 from tests.support.recordio import pack, write_records
 from tests.support.servers import ServerProcess
@@ -90,6 +90,9 @@ def folder(tmp_path_factory):
     masks = rng.integers(0, 9, (ROWS, 24, 32)).tolist()
     masked = {"data": [jpeg() for _ in numbers], "mask": masks, "box": [[[0, 1, 2 + n, 20]] for n in numbers]}
     pq.write_table(pa.table(masked), folder / "masked.parquet")
+    sounds = [media.sound_file(media.noise(80 + n, seed=n), 8000, "FLAC") for n in range(ROWS)]
+    film = media.video_file(frames=8, height=16, width=16)
+    pq.write_table(pa.table({"sound": sounds, "film": [film] * ROWS}), folder / "media.parquet")
     (folder / "toys").mkdir()
     (folder / "toys/text.lines").write_text("".join(f"line {n}\n" for n in range(ROWS)))
     np.save(folder / "toys/boxed.npy", grid)
@@ -103,6 +106,10 @@ def features(folder):
     half = [("id", ">=", ROWS)]
     augment = ops.Image("data", size=8, crop="random_resized", flip=True)
     tidy = [ops.FillNull("maybe", -1), ops.Cast("maybe", "float32"), ops.Cast("id", "float32")]
+    recorded = [
+        ops.Audio("sound", seconds=0.012, crop="random"),
+        ops.Video("film", frames=2, fps=15, size=4, crop="random", flip=True),
+    ]
     marks = {"positions": "positions", "segments": "segments"}
     halves = Dataset(folder / "documents.bin", pack=Pack("tokens", 4, split=False, **marks)).split([1, 1])
     return {
@@ -141,6 +148,7 @@ def features(folder):
             {},
         ),
         "masks": (Dataset(folder / "masked.parquet", ops=[replace(augment, masks="mask", boxes="box")]), {}),
+        "sound and video": (Dataset(folder / "media.parquet", ops=recorded, accept="independent_crops"), {}),
         "toy format": (folder / "toys/text.lines", {}),
         "toy store": ("box://toys/boxed.npy", {}),
         "joined and padded": (x, {"batches_per_step": 2, "pad_last": True, "meta_columns": True}),

@@ -11,6 +11,8 @@ EVERY_OP = [
     ops.Jagged("x"),
     ops.Lookup("x", ["a", "b"], default=-1),
     ops.Image("x", size=8, resize=10, crop="center", flip=True, antialias=False, mode="L", layout="CHW"),
+    ops.Audio("x", rate=8000, mono=False, seconds=2, crop="random", into="y"),
+    ops.Video("x", frames=4, fps=2, start=1, size=8, crop="center", layout="TCHW"),
     ops.Array("x"),
     ops.Crop("x", [2, 3], start=np.array([0, 1]), axes=[0, -1]),
     ops.Pad("x", np.int64(4), value=np.float32(0.5)),

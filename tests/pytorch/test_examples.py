@@ -47,6 +47,10 @@ def test_the_segmenter_learns_masks_that_line_up(tmp_path):
     assert float(re.findall(r"([\d.]+)% of pixels", run("segmentation.py", tmp_path))[-1]) > 95
 
 
+def test_the_speech_model_learns(tmp_path):
+    assert losses(run("speech.py", tmp_path))[-1] < 0.5  # guessing gives 1.39
+
+
 def test_the_recommender_learns(tmp_path):
     assert losses(run("recommender.py", tmp_path))[-1] < 0.35  # guessing gives 0.69
 

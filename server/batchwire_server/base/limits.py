@@ -20,6 +20,7 @@ JSON_FIELDS = 2000  # nested in one column
 TAR_COLUMNS = 1000
 MANIFEST_BYTES = 1 * GIB
 IMAGE_PIXELS = 1 << 28
+VIDEO_PIXELS = 1 << 26  # of one frame
 TEXT_CHARACTERS = 1 << 27  # of one text to tokenize
 STEP_BYTES = 8 * GIB
 STEP_ROWS = 1 << 24  # on all ranks together

@@ -90,7 +90,11 @@ class Detector:
         if FORMATS["megatron"] in by_format and npy in by_format:
             by_format[npy] = [entry for entry in by_format[npy] if not sidecars.is_megatron_cache(entry.name)]
         present = [format for format in self._formats if by_format.get(format)]
-        if not present:
+        if recordings := self._recordings(present, by_format, found):
+            others = [e for e in by_format[None] if extension_of(e.name) not in sidecars.RECORDING_EXTENSIONS]
+            by_format |= {None: others, FORMATS["files"]: recordings}
+            present = [FORMATS["files"]]
+        elif not present:
             unread = foreign_files.unread_format(found, self._heads)
             if unread or not (fallback := self._fallback(self._formats, found)):
                 self._report_nothing(source, found, unread)
@@ -109,6 +113,20 @@ class Detector:
                 self._context.report(self._two_formats(entry, chosen))
             return {}
         return by_format
+
+    def _recordings(self, present: list[Format], by_format: FilesByFormat, found: SourceFiles) -> list[Entry]:
+        """The sound and video files, if they are the source's data. Any other data comes before them."""
+        loose = by_format.get(None, ())
+        recordings = [entry for entry in loose if extension_of(entry.name) in sidecars.RECORDING_EXTENSIONS]
+        if not recordings or (found.is_folder and all(sidecars.is_illustration(e.name) for e in recordings)):
+            return []
+        others = {format: by_format[format] for format in present}
+        first_rules = self._context.rules is Rules.V1
+        # Many .json files beside as many recordings are their labels.
+        if not others and (first_rules or len(recordings) <= FEW_PICTURES):
+            others = {f: own for f, own in self._fallback([FORMATS["jsonl"]], found).items() if f}
+        has_data = any(first_rules or is_data(entry, format) for format in others for entry in others[format])
+        return [] if has_data else recordings
 
     def _with_data(self, present: list[Format], by_format: FilesByFormat, found: SourceFiles) -> list[Format]:
         """The formats whose files are data, so that a logo or a list of labels does not pass for it."""

@@ -34,7 +34,7 @@ from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.identity import columns_hash
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, first_rows_of
 from batchwire_server.engine.datasets.snapshot import common_columns
-from batchwire_server.ops import Pipeline
+from batchwire_server.ops import Pipeline, require_one_rate
 from batchwire_server.ops.history import History
 from batchwire_server.python.registry import CodeRegistry
 
@@ -119,10 +119,12 @@ class UpstreamSnapshot:
                 accept=spec.accept,
                 first_place=done.ops,
                 history=history,
+                same_on_all_ranks=plan.kind != pb.PLAN_KIND_ITERABLE,
             )
             datasets[number] = OpenDataset(spec, source, pipeline)
             if datasets[number].fill:
                 datasets[number].filler(progress)  # now, while its rows can be asked for
+        require_one_rate(dataset.pipeline for dataset in datasets.values())
         if datasets:
             self.groups, self.datasets = (
                 ColumnGroups(common_columns(datasets, self._data.mix.names)),

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._shared.columns import Rows
-from batchwire_server.base import limits
+from batchwire_server.base import allocator, limits
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.rows import BadRows, Destinations, MarkedRows, RowContext, runs
 from batchwire_server.formats.reader import OpenContext, Reader, Shard
@@ -181,10 +181,10 @@ def read_binary(
 ) -> pa.Array:
     """Read each range of bytes straight into one cell of a binary column. `numbers` index `files`."""
     edges = np.concatenate([[0], lengths.cumsum()])
-    buffer = pa.allocate_buffer(int(edges[-1]))  # Arrow's pool reuses pages that malloc would unmap
+    buffer = allocator.to_fill(int(edges[-1]))
     ranges = np.stack([numbers, offsets, lengths, edges[:-1]], 1)
-    storage.read_ranges(files, ranges, np.frombuffer(buffer, np.uint8))
-    return binary_array(edges, buffer)
+    storage.read_ranges(files, ranges, buffer)
+    return binary_array(edges, pa.py_buffer(buffer))
 
 
 def binary_array(edges: np.ndarray, data: pa.Buffer) -> pa.Array:

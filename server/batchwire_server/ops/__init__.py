@@ -8,6 +8,13 @@ keys (`draws`), so no result depends on how a step was split between threads.
 an op notice a mistake that spans several.
 """
 
-from batchwire_server.ops.pipeline import OPS, Pipeline, cropped_columns, ragged_columns, redacting
+from batchwire_server.ops.pipeline import (
+    OPS,
+    Pipeline,
+    cropped_columns,
+    ragged_columns,
+    redacting,
+    require_one_rate,
+)
 
-__all__ = ["OPS", "Pipeline", "cropped_columns", "ragged_columns", "redacting"]
+__all__ = ["OPS", "Pipeline", "cropped_columns", "ragged_columns", "redacting", "require_one_rate"]

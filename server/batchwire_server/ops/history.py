@@ -19,7 +19,7 @@ _MAX_PIXEL = {"uint8": 255, "uint16": 65535}
 
 
 class Cut(NamedTuple):
-    """One Image or Crop op, which gives the same region of each of its columns."""
+    """One Image, Audio, Video or Crop op, which gives the same region of each of its columns."""
 
     op: str
     reads: Sequence[str]
@@ -63,12 +63,14 @@ class History(NamedTuple):
         """Each op draws for itself, so columns that are cut by different ops do not line up."""
         origins = set(self._origins_of(cut.reads))
         for earlier in self.cuts:
+            if {earlier.op, cut.op} == {"Image", "Audio"}:
+                continue  # one is cut in space, and the other in time
             same_result = bool(set(earlier.writes) & set(cut.writes))
             if origins == set(earlier.origins) or (origins & set(earlier.origins) and not same_result):
                 continue  # the same columns again, or another view of one
             if (
                 (earlier.random and cut.random)
-                or (earlier.op == cut.op == "Image" and (earlier.random or cut.random))
+                or (earlier.op == cut.op != "Crop" and (earlier.random or cut.random))
                 or (cut.random and same_result and not origins >= set(earlier.origins))
             ):
                 raise _misaligned(earlier, cut)
@@ -127,9 +129,14 @@ def _renamed(name: str, old: Sequence[str], new: str) -> str:
 def _misaligned(earlier: Cut, later: Cut) -> DataError:
     first, second = (f"{cut.op} of {', '.join(map(repr, cut.reads))}" for cut in (earlier, later))
     both = list(dict.fromkeys([*earlier.writes, *later.writes]))
+    cure = (
+        "If one is a mask of an image, drop its op and name it in the image's, as in "
+        f"Image({both[0]!r}, ..., masks={both[1:]}). Otherwise use"
+    )
+    if {earlier.op, later.op} & {"Audio", "Video"}:
+        cure = "Give both the same fixed start, or decode them uncut and use"
     return DataError(
         f"The {first} and the {second} do not share their random crops and flips, so these columns would not "
-        "line up. If one is a mask of an image, drop its op and name it in the image's, as in "
-        f"Image({both[0]!r}, ..., masks={both[1:]}). Otherwise use one Crop of both: Crop({both}, ...). "
+        f"line up. {cure} one Crop of both: Crop({both}, ...). "
         f"Unrelated columns may be cut apart. {how_to_accept('independent_crops')}"
     )

@@ -9,7 +9,15 @@ from batchwire._shared.columns import Column
 from batchwire_server.base.rows import BadRows
 from batchwire_server.ops import column_values
 from batchwire_server.ops.numbers import elementwise, is_number, too_large
-from batchwire_server.ops.stage import BadCell, Binder, ChannelsFirst, ColumnStage, OpInput, reject
+from batchwire_server.ops.stage import (
+    BadCell,
+    Binder,
+    ChannelsFirst,
+    ChannelsSecond,
+    ColumnStage,
+    OpInput,
+    reject,
+)
 
 _SAMPLED_ROWS = 8
 
@@ -35,6 +43,8 @@ def normalize(op: ops.Normalize, given: OpInput) -> ColumnStage:
     mean, std = np.broadcast_arrays(mean, std)
     if mean.size == 1:
         mean, std = mean.reshape(()), std.reshape(())
+    elif mean.ndim == 1 and isinstance(column, ChannelsSecond):
+        mean, std = (array.reshape(-1, 1, 1) for array in (mean, std))
     elif mean.ndim == 1 and len(shape) > 1 and _channels_come_first(column, shape, len(mean)):
         if len(shape) > 3 and shape[1] == len(mean):  # such as three frames, each of three channels
             raise given.refuse(column, "its channels may be on either axis. Nest the lists to say which.")

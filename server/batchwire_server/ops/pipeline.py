@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from batchwire import DataError, ops
@@ -30,6 +30,7 @@ from batchwire_server.ops.stage import (
 OPS: Registry[str, Binder] = Registry(
     {
         "Array": "ops.array:BINDER",
+        "Audio": "ops.media.audio:BINDER",
         "Cast": "ops.cast:BINDER",
         "Crop": "ops.crop:BINDER",
         "FillNull": "ops.fill_null:BINDER",
@@ -48,6 +49,7 @@ OPS: Registry[str, Binder] = Registry(
         "Rename": "ops.rename:BINDER",
         "Stack": "ops.stack:BINDER",
         "Tokenize": "ops.tokenize:BINDER",
+        "Video": "ops.media.video:BINDER",
     }
 )
 
@@ -176,11 +178,12 @@ class Pipeline:
         private: int = 0,
         first_place: int = 0,
         history: History | None = None,
+        same_on_all_ranks: bool = True,
     ) -> None:
         """Binds the ops in order. `sample` is called only if an op must see a row to know its types.
 
         The errors of the first `private` ops give no cause. `first_place` and `history` describe any ops that
-        ran on another server before these.
+        ran on another server before these. `same_on_all_ranks` says whether the sample is.
         """
         limits.enforce(len(listed), limits.OPS, "Ops on one dataset", "Join some of them in a Map.")
         self._stages: list[_BoundStage] = []
@@ -190,6 +193,7 @@ class Pipeline:
             name, later = type(op).__name__, listed[place - first_place + 1 :]
             first_rows, varying = _sample_after(self._stages[:], sample), ragged_columns(later)
             given = OpInput(name, current, first_rows, varying, bind_map, place, history, accept, later)
+            given = dataclasses.replace(given, same_on_all_ranks=same_on_all_ranks)
             with redacting(place < private):
                 stage = _bind(OPS[name], op, given)
             if stage:
@@ -200,6 +204,7 @@ class Pipeline:
                 current = stage.columns
         self.columns, self.history = unmarked(current), history
         self.per_step = any(bound.stage.per_step for bound in self._stages)
+        self.rates = [bound.stage.rate for bound in self._stages if bound.stage.rate]
         self.batched = any(bound.stage.batched for bound in self._stages)
         self.waits_for = frozenset(pool for bound in self._stages for pool in bound.stage.waits_for)
         untouched = self._assign_destinations()
@@ -240,6 +245,17 @@ class Pipeline:
                     final_names[old] = final_names.pop(new)
             own_names.update({name: final_names.pop(name) for name in stage.writes if name in final_names})
         return final_names
+
+
+def require_one_rate(pipelines: Iterable[Pipeline]) -> None:
+    """Refuses a mix whose datasets give sound at different rates, unless their ops have asked for those."""
+    for rates in zip(*(pipeline.rates for pipeline in pipelines if pipeline.rates), strict=False):
+        found = sorted({rate.per_second for rate in rates if rate.per_second})
+        if len(found) > 1 and not all(rate.stated for rate in rates):
+            raise DataError(
+                f"One dataset of the mix has sound at {found[0]:,} samples a second, and another at "
+                f"{found[-1]:,}. Give each Audio the same `rate`."
+            )
 
 
 def _sample_after(stages: Sequence[_BoundStage], sample: FirstRows) -> FirstRows:

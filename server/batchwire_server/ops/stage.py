@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,14 @@ class Region(Protocol):
         """Where it begins, as int64 (rows, axes), given the context that `Pipeline.apply` will get."""
 
 
+class SampleRate(NamedTuple):
+    """The rate of the sound that a stage makes."""
+
+    per_second: int
+    stated: bool
+    """False if it is only that of the dataset's first row."""
+
+
 class Stage(ABC):
     """An op, bound to its input's columns. Threads may call it at once."""
 
@@ -49,6 +57,8 @@ class Stage(ABC):
     """Whether what it writes may show less than it was given, as a crop does."""
     cut: Cut | None = None
     """What it crops or flips, so that the pipeline can tell whether its columns still line up."""
+    rate: SampleRate | None = None
+    """Set if it makes sound, so that a mix can tell whether its datasets agree."""
     region: Region | None = None
     """What can be pushed down to the reader, if it is the first op."""
     keeps: str | None = None
@@ -116,6 +126,11 @@ class ChannelsFirst(Column):
 
 
 @dataclass(frozen=True)
+class ChannelsSecond(Column):
+    """Likewise, a video column in TCHW layout."""
+
+
+@dataclass(frozen=True)
 class OpInput:
     """All that an op is told on opening: its input columns, their first rows, and the ops around it."""
 
@@ -134,6 +149,8 @@ class OpInput:
     """The names of the refusals that the dataset lifts."""
     later: Sequence[ops.Op] = ()
     """The ops after this one."""
+    same_on_all_ranks: bool = True
+    """Whether the first rows are. Those of an iterable are each rank's own."""
 
     def column(self, name: str) -> Column:
         for column in self.columns:
@@ -160,6 +177,13 @@ class OpInput:
     def replacing(self, *changed: Column) -> tuple[Column, ...]:
         by_name = {column.name: column for column in changed}
         return tuple(by_name.get(column.name, column) for column in self.columns)
+
+    def writing(self, source: str, *made: Column) -> tuple[Column, ...]:
+        """The columns after an op that makes these. Only `source` may be replaced, and the rest are new."""
+        added = [column for column in made if column.name != source]
+        for column in added:
+            self.require_unused(column.name)
+        return *self.replacing(*made), *added
 
     def first(self, name: str, read: Callable[[Any], Any]) -> np.ndarray | None:
         """The first cell that `read` makes of a sampled row, passing over null and bad ones."""

@@ -106,7 +106,9 @@ def _private_ops(named: Dataset, grant: Grant) -> int:
         coarse = isinstance(op, ops.Cast) and (cut_later or dtype_named(op.dtype).kind in "bMm")
         if coarse or isinstance(op, ops.Map | ops.Hash | ops.Lookup):
             count = max(count, number)
-        cut_later |= isinstance(op, ops.Crop | ops.Image) or (isinstance(op, ops.Pad) and bool(op.length))
+        cut_later |= isinstance(op, ops.Crop | ops.Image | ops.Audio | ops.Video) or (
+            isinstance(op, ops.Pad) and bool(op.length)
+        )
     return count if grant.access.prefixes is not None else 0
 
 

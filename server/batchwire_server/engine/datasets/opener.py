@@ -185,7 +185,13 @@ class SnapshotOpener:
         bind_map = functools.partial(self._catalog.code.bind_map, progress=progress)
         sample = first_rows_of(source, progress)
         pipeline = Pipeline(
-            spec.ops, source.columns, sample, bind_map, accept=spec.accept, private=meant.private_ops
+            spec.ops,
+            source.columns,
+            sample,
+            bind_map,
+            accept=spec.accept,
+            private=meant.private_ops,
+            same_on_all_ranks=not (isinstance(spec.source, PythonSource) and spec.source.kind == "iterable"),
         )
         return OpenDataset(spec, source, pipeline)
 

@@ -34,6 +34,7 @@ from batchwire_server.engine.datasets.open_dataset import OpenDataset
 from batchwire_server.engine.datasets.sortedness import sorted_runs
 from batchwire_server.formats import tokenized
 from batchwire_server.formats.row_groups.types import has_json, has_struct
+from batchwire_server.ops import require_one_rate
 from batchwire_server.order import NEW_JOBS, ORDERS, Order, OrderInputs, SortedRuns
 from batchwire_server.order.v1.grain import choose_grain
 from batchwire_server.python.iterable import IterableSource
@@ -97,6 +98,7 @@ class Snapshot:
         titles = [_title(number, self.names) for number in range(len(datasets))]
         self.classes = common_classes([d.spec for d in datasets], [d.classes for d in datasets], titles)
         self._require_one_tokenizer()
+        require_one_rate(dataset.pipeline for dataset in datasets)
         self.fingerprint = fingerprint(datasets, self.weights, self.rows, self.names)
         self.identity = identify(datasets, self.fingerprint, code, file_set, self.names)
         self._readers = [dataset.files.reader for dataset in datasets if dataset.files]
