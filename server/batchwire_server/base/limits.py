@@ -25,6 +25,7 @@ CARD_BYTES = 16 * MIB  # of a repository's README.md
 CARD_GLOBS = 1_000_000
 METADATA_BYTES = 2 * GIB  # of the rows of a folder's metadata.csv, .jsonl or .parquet
 IMAGE_PIXELS = 1 << 28
+VIDEO_PIXELS = 1 << 26  # of one frame
 TEXT_CHARACTERS = 1 << 27  # of one text to tokenize
 CHAT_CHARACTERS = 1 << 24  # of one chat's text, or any one value that its template makes
 TEMPLATE_LENGTH = 1 << 18

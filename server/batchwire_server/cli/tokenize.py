@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchwire import Dataset, Error, ops
+from batchwire import Dataset, Error, NotFound, ops
 from batchwire._shared import checks as check
 from batchwire._shared.data.tokenizer import saved_json
 from batchwire._shared.data.tokenizer_chat import ChatSettings
@@ -144,7 +144,7 @@ def _op(arguments: argparse.Namespace) -> ops.Tokenize | ops.Chat:
     return ops.Tokenize(column, arguments.tokenizer, special_tokens=not arguments.no_special_tokens)
 
 
-def _dated(op: ops.Chat, earlier: Mapping[Path, _Earlier]) -> ops.Chat:
+def _dated(op: ops.Chat, earlier: Mapping[str, _Earlier]) -> ops.Chat:
     """A folder goes on with the day on which it was begun."""
     if op.date or not ChatSettings.of(op.tokenizer).prints_date(op.template):
         return op

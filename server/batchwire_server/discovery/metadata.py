@@ -15,8 +15,6 @@ from batchwire_server.formats import FORMATS, OpenContext, SourceFiles, extensio
 from batchwire_server.formats.metadata import FILE_NAME, NAMES, facts_of, file_names
 from batchwire_server.storage import Entry
 
-_RECORDINGS = sidecars.MEDIA_EXTENSIONS - {"pt", "pth"}
-
 
 def is_metadata(entry: Entry) -> bool:
     return entry.name.endswith(NAMES) and entry.base_name in NAMES
@@ -24,7 +22,7 @@ def is_metadata(entry: Entry) -> bool:
 
 def is_media(name: str) -> bool:
     """Whether a file is named as an image, a sound or a video is."""
-    return FORMATS["files"].claims(name) or extension_of(name) in _RECORDINGS
+    return FORMATS["files"].claims(name) or extension_of(name) in sidecars.RECORDING_EXTENSIONS
 
 
 def set_aside(found: SourceFiles, format: object, context: OpenContext) -> list[Entry]:

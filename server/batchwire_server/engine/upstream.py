@@ -34,7 +34,7 @@ from batchwire_server.engine.datasets.catalog import Grant
 from batchwire_server.engine.datasets.identity import columns_hash
 from batchwire_server.engine.datasets.open_dataset import OpenDataset, first_rows_of
 from batchwire_server.engine.datasets.snapshot import common_columns
-from batchwire_server.ops import FileScope, Pipeline
+from batchwire_server.ops import FileScope, Pipeline, require_one_rate
 from batchwire_server.ops.history import History
 from batchwire_server.python.registry import CodeRegistry
 from batchwire_server.storage import Access, Storage
@@ -121,10 +121,12 @@ class UpstreamSnapshot:
                 first_place=done.ops,
                 history=history,
                 scope=FileScope(Storage(), Access()),
+                same_on_all_ranks=plan.kind != pb.PLAN_KIND_ITERABLE,
             )
             datasets[number] = OpenDataset(spec, source, pipeline)
             if datasets[number].fill:
                 datasets[number].filler(progress)  # now, while its rows can be asked for
+        require_one_rate(dataset.pipeline for dataset in datasets.values())
         if datasets:
             self.groups, self.datasets = (
                 ColumnGroups(common_columns(datasets, self._data.mix.names)),

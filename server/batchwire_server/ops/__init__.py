@@ -8,7 +8,22 @@ keys (`draws`), so no result depends on how a step was split between threads.
 an op notice a mistake that spans several.
 """
 
-from batchwire_server.ops.pipeline import OPS, Pipeline, cropped_columns, ragged_columns, redacting
+from batchwire_server.ops.pipeline import (
+    OPS,
+    Pipeline,
+    cropped_columns,
+    ragged_columns,
+    redacting,
+    require_one_rate,
+)
 from batchwire_server.ops.stage import FileScope
 
-__all__ = ["OPS", "FileScope", "Pipeline", "cropped_columns", "ragged_columns", "redacting"]
+__all__ = [
+    "OPS",
+    "FileScope",
+    "Pipeline",
+    "cropped_columns",
+    "ragged_columns",
+    "redacting",
+    "require_one_rate",
+]

@@ -210,6 +210,7 @@ class SnapshotOpener:
             accept=spec.accept,
             private=meant.private_ops,
             scope=scope,
+            same_on_all_ranks=not (isinstance(spec.source, PythonSource) and spec.source.kind == "iterable"),
         )
         return OpenDataset(spec, source, pipeline)
 
