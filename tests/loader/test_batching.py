@@ -150,6 +150,20 @@ def test_the_last_steps_split_their_batches_and_skip_and_states_agree_with_them(
     assert min(spread) >= 1
 
 
+def test_a_rank_that_starts_afresh_among_the_last_steps_gets_the_same_batches(server, tmp_path):
+    """As one does that fails over. The lanes are those of other ranks, as after a resume."""
+    np.save(tmp_path / "a.npy", np.array([9, 9, 9, 4] * 20 + [9]))
+    for seed in range(3):
+        options = {"lanes": 3, "shuffle": True, "seed": seed, "server": server}
+        with ranks(tmp_path, Batching(budget=9, length="data"), 4, **options) as loaders:
+            for loader in loaders:
+                expected = row_numbers(loader)
+                for left in 1, 2:
+                    loader.set_epoch(0)
+                    loader.skip(len(expected) - left)
+                    assert row_numbers(loader) == expected[-left:]
+
+
 def test_too_few_rows_for_the_ranks_give_marked_fillers_or_are_dropped(server, tmp_path):
     np.save(tmp_path / "a.npy", np.full(7, 9))
     batching = Batching(budget=9, length="data")
@@ -193,6 +207,28 @@ def test_a_mix_gives_each_step_from_one_source_and_resumes_on_other_ranks(server
         assert max(drawn.values()) - min(drawn.values()) <= 1, "each pass must end before the next begins"
 
 
+def test_a_resumed_mix_can_be_pickled_for_yet_other_ranks(server, table, monkeypatch):
+    def each_rank(world_size):
+        for rank in range(world_size):
+            monkeypatch.setenv("RANK", str(rank))
+            monkeypatch.setenv("WORLD_SIZE", str(world_size))
+            yield
+
+    state, seen = None, []
+    for world_size in 2, 3:
+        for _ in each_rank(world_size):
+            with Loader(Mix([(table, 1)]), Batching(5, same="_source"), shuffle=POOLED, server=server) as own:
+                if state:
+                    own.load_state_dict(state)
+                seen += row_numbers(own.steps(7))
+                saved, pickled = own.state_dict(), pickle.dumps(own)
+        state = saved
+    for _ in each_rank(5):
+        with pickle.loads(pickled) as own:
+            seen += row_numbers(own.steps(17))
+    assert sorted(itertools.chain(*seen)) == list(range(ROWS))
+
+
 def test_a_mix_of_python_sources_and_its_rows(table):
     mix = Mix([(Dataset.from_indexable(Squares(n), workers=1), 1) for n in (20, 12)], rows=40)
     with Loader(mix, Batching(4, same="_source"), shuffle=True) as loader:
@@ -206,9 +242,12 @@ def test_a_state_keeps_its_batches_on_s3_and_under_other_sizes_but_not_another_b
         list(itertools.islice(batches, 9))
         state, copy = first.state_dict(), pickle.loads(pickle.dumps(first))
         expected = row_numbers(batches)
-    with copy, Loader(f"{bucket.uri}/a.parquet", BUDGET, shuffle=True, server=server) as second:
-        second.load_state_dict(state)
-        assert row_numbers(second.repeat(2)) == row_numbers(copy.repeat(2)) == expected
+    with copy:
+        assert row_numbers(copy.repeat(2)) == expected
+    for shuffle in True, Shuffle(block_rows=10, window_rows=40):
+        with Loader(f"{bucket.uri}/a.parquet", BUDGET, shuffle=shuffle, server=server) as second:
+            second.load_state_dict(state)
+            assert row_numbers(second.repeat(2)) == expected
     for other in Batching(budget=101, length="tokens"), 4:
         with Loader(table, other, shuffle=POOLED, server=server) as loader, pytest.raises(StateMismatch):
             loader.load_state_dict(state)

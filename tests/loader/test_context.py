@@ -181,6 +181,11 @@ def test_mistakes_name_their_cure(server, robot):
         (TypeError, "counts rows", lambda: Context({"state": [-0.1, 0.0]})),
         (TypeError, "list or range", lambda: Context({"state": 4})),
         (ValueError, "at least 1", lambda: Context({"state": []})),
+        (
+            ValueError,
+            "Leave prune out",
+            lambda: Dataset(robot, context=Context({"state": [0, 1]}), filter=[("day", "!=", 1)], prune=True),
+        ),
         (ValueError, "pack", lambda: Dataset(robot, context=Context({"path": [0]}), pack=Pack("path", 2))),
     ):
         with pytest.raises(error, match=words):

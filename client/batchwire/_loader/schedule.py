@@ -178,10 +178,11 @@ class BatchingSchedule(WalkSchedule):
 
     def adopt(self, position: Position) -> Position:
         # A mix's steps are its rounds, which have a batch for each lane. So other ranks need other rounds.
-        remix, lanes = position.remix, position.lanes
-        if remix and lanes and lanes.count != self._own_lanes and not remix.takes_any_lanes:
+        if position.remix and position.lanes and position.lanes.count != self._own_lanes:
             position = remixed(position, self._rows, self.beginning(), self._rows)
-        return super().adopt(position)
+        adopted = super().adopt(position)
+        self._grain = position.grain or self._grain  # Other sizes would make another number of batches.
+        return adopted
 
     def consumed_by(self, position: Position, steps: int) -> int:
         return self._stepping_from(position).rows_in(steps, self._rows_left(position))

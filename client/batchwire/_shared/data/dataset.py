@@ -389,6 +389,11 @@ def _check_context(dataset: Dataset) -> None:
         raise ValueError(
             "A context is made of stored rows, so it goes with neither a pack nor a Python source."
         )
+    if dataset.prune and any(name != context.by for clause in dataset.filter or () for name, _, _ in clause):
+        raise ValueError(
+            "With prune=True the rows on either side of a partition that is ruled out would be taken for "
+            "neighbours. Leave prune out, or filter only by the Context's `by`."
+        )
     if any(isinstance(choice, Split) and not (choice.by and context.by) for choice in dataset._choices):
         raise ValueError(
             "Neighbouring rows share their contexts, so the parts of this split would share rows. Give both "

@@ -34,7 +34,7 @@ class BatchSteps:
         self._stepping = replace(stepping, ending=self.ending)
 
     def draw(self, first: int, count: int) -> Draw:
-        stepping, rank, ranks = self._stepping, self._stepping.rank, self._stepping.world_size
+        stepping = self._stepping
         positions = [
             self._position + done for done in stepping.rows_after(range(first, first + count), self._left)
         ]
@@ -42,9 +42,7 @@ class BatchSteps:
         whole = min(max(self.count - len(self.ending.batches) - first, 0), count)
         batches, windows, fillers = list[np.ndarray](), list[Window](), list[int]()
         if whole:
-            every = self._epoch.slots_at(np.arange(start, start + whole * ranks))
-            numbers, inner = self._batches(deal_by_lane(*every, width=ranks, share=range(rank, rank + 1)))
-            batches = self._dealer.rows(self._number, numbers)
+            batches, inner = self._whole_steps(np.arange(start, start + whole * stepping.world_size))
             windows = self._dealer.windows(self._number, inner, np.concatenate(batches))
         for step in range(whole, count):
             rows, real = self._short_step(np.arange([start, *positions][step], positions[step]))
@@ -53,6 +51,13 @@ class BatchSteps:
             windows.append(LooseRows(rows))
         rows = np.concatenate(batches)
         return Draw([DrawnRows(rows, rows, tuple(windows))], list(map(len, batches)), positions, fillers)
+
+    def _whole_steps(self, positions: np.ndarray) -> tuple[list[np.ndarray], list[Window]]:
+        """The rows of this rank's batch in each of these steps, and the windows that those batches lie in."""
+        rank, ranks = self._stepping.rank, self._stepping.world_size
+        slots = deal_by_lane(*self._epoch.slots_at(positions), width=ranks, share=range(rank, rank + 1))
+        numbers, windows = self._batches(slots)
+        return self._dealer.rows(self._number, numbers), windows
 
     def _batches(self, slots: np.ndarray) -> tuple[np.ndarray, list[Window]]:
         """The numbers of the batches in these slots, and their windows."""
@@ -80,6 +85,8 @@ class BatchSteps:
     def _short_step(self, positions: np.ndarray) -> tuple[np.ndarray, bool]:
         """This rank's piece of these batches, and whether it has one or only a filler."""
         ranks, (slots, lanes) = self._stepping.world_size, self._epoch.slots_at(positions)
+        if len(slots) == ranks:  # A stream that begins near here may take it for a whole step.
+            return self._whole_steps(positions)[0][0], True
         numbers, _ = self._batches(slots)
         pieces = _pieces(self._dealer.pools.sizes[numbers].tolist(), ranks)
         # A batch's first piece goes to the rank that reads its lane, which has the rows at hand.
