@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwire import DataError, Dataset, Denied, Loader, NotFound, Pack, Shuffle, ops
+from batchwire import Context, DataError, Dataset, Denied, Loader, NotFound, Pack, Shuffle, ops
 from tests.support.reading import read_all
 from tests.support.servers import ServerProcess
 
@@ -102,6 +102,11 @@ def test_a_filter_split_or_weights_cannot_read_a_hidden_column(operator, name):
         read_all(Dataset(name).split([1, 1], by="salary")[0], server=operator)
     with pytest.raises(Denied, match="column 'salary'"):
         read_all(name, shuffle=Shuffle(weights="salary"), server=operator)
+
+
+def test_a_context_cannot_show_a_map_another_rows_values(operator):
+    with pytest.raises(Denied, match="Context would change"):
+        read_all(Dataset("redacted", context=Context({"id": [1]})), server=operator)
 
 
 def test_columns_narrow_what_a_map_makes_and_not_what_it_sees(operator):

@@ -174,6 +174,11 @@ def _refine(name: str, named: Dataset, asked: Dataset) -> Dataset:
         raise Denied(
             f"The server chooses among the rows of dataset {name!r}, and a Context would show the others."
         )
+    if asked.context and not named.context and _has_map(named):
+        raise Denied(
+            f"Dataset {name!r} has a Map that may hide values by what it finds in a row, which a Context "
+            "would change. Ask its operator to give it the context."
+        )
     picks = (asked.subset and not named.subset) or (asked.split_name and not named.split_name)
     if picks and (chooses or named.split_name or named.accept or len(_paths_of(named)) != 1):
         raise Denied(f"The server chooses the files of dataset {name!r}. Leave out subset and split_name.")
