@@ -70,6 +70,25 @@ def test_what_is_not_one_array_of_objects_is_refused(server, tmp_path, content, 
         read_table(Dataset(saved(tmp_path / "a.json", content), format="json"), server=server)
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"version": 1, "data": ITEMS},
+        {"a": {"0": 1, "1": 2}, "b": {"0": 3, "1": 4}},
+        {"name": "x", "columns": ["a", "b"], "data": [[1, 2], [3, 4]]},
+    ],
+)
+def test_a_table_in_one_object_is_one_row_only_on_request(tmp_path, table):
+    for name in "a.json", "b.json":
+        saved(tmp_path / name, json.dumps(table))
+        with pytest.raises(DataError, match=r'one object.*format="jsonl"'):
+            opened(tmp_path)
+    assert opened(tmp_path, format="jsonl").reader.layout.rows == 2
+    for name in "a.json", "b.json":
+        saved(tmp_path / name, '{"id": 1, "box": [1, 2]}')
+    assert opened(tmp_path).reader.layout.rows == 2
+
+
 @pytest.mark.parametrize("name", ["a.json", "a.json.gz", "a.txt", "a.txt.gz"])
 def test_a_large_file_is_cut_between_rows(tmp_path, name):
     rows = [{"text": f'{n} \\"}},[' * (n % 50)} for n in range(20_000)] + [{"text": "x" * 3_000_000}]

@@ -8,6 +8,7 @@
 | `copies` | shards that may repeat others | stray_shards |
 | `numbering` | a gap or a late start in the shards' numbers, or two sets of them | missing_shards |
 | `megatron` | tokens of several keys, such as text and labels | none: a glob picks one |
+| `json_objects` | a table that is one JSON object | none: `format` says that it is one row |
 
 Each yields sentences that say where, what and the cure, and changes nothing. Files that are named one by one
 are taken as meant. `formats.sidecars` lists the files that are never taken for data.
@@ -18,9 +19,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from batchwire import Csv, DataError, Dataset
 from batchwire._shared.data.rules import Rules
-from batchwire_server.discovery.checks import copies, hub, megatron, numbering, skipped, splits, tables
+from batchwire_server.discovery.checks import (
+    copies,
+    hub,
+    json_objects,
+    megatron,
+    numbering,
+    skipped,
+    splits,
+    tables,
+)
 from batchwire_server.discovery.checks.listed_source import ListedSource
-from batchwire_server.discovery.inventory import Inventory
+from batchwire_server.discovery.inventory import WHOLE, Inventory
 from batchwire_server.formats import Format, MayBeSamples, OpenContext, ShardsByColumn, SourceFiles
 
 __all__ = [
@@ -91,10 +101,12 @@ def check_manifest(inventory: Inventory, dataset: Dataset, context: OpenContext)
 
 
 def check_headers(format: Format, shards: ShardsByColumn, context: OpenContext) -> None:
-    """Refuse arrays that look like one sample each, if their format was detected and not given."""
-    if context.rules is Rules.V1 or not isinstance(format, MayBeSamples):
+    """Refuse files that may each be one row or many, if their format was detected and not given."""
+    if context.rules is Rules.V1:
         return
-    if all(own and format.like_samples(own) for own in shards.values()):
+    if format.name == "jsonl" and (problem := json_objects.table_in_one_object(shards[WHOLE])):
+        context.report(DataError(problem))
+    if isinstance(format, MayBeSamples) and all(own and format.like_samples(own) for own in shards.values()):
         context.report(
             DataError(
                 f"Files such as {next(iter(shards.values()))[0].entry.path!r} look like one sample each. "
