@@ -37,9 +37,22 @@ def test_class_folders_globs_and_single_files(server, tmp_path):
     assert names_in(tmp_path / "yes/1.wav", server, tmp_path) == "yes/1.wav"
 
 
-@pytest.mark.parametrize("first", ["a.parquet", "a.jpg", "a.jsonl", "a.json:jsonl"])
+@pytest.mark.parametrize("first", ["a.parquet", "a.jsonl", "a.json:jsonl"])
 def test_other_data_comes_first(server, tmp_path, first):
     assert numbers_in(fill(tmp_path, f"{first} a.wav b.mp4"), server) == [0]
+
+
+def test_recordings_beside_images_are_refused_unless_they_illustrate(server, tmp_path):
+    assert numbers_in(fill(tmp_path, "a.jpg assets/demo.mp4"), server) == [0]
+    with pytest.raises(DataError, match=r"two kinds of data.*\*\.m4v.*skipped_files"):
+        read_table(fill(tmp_path, "a.m4v"), server=server)
+    assert numbers_in(Dataset(tmp_path, accept=["skipped_files"]), server) == [0]
+
+
+def test_metadata_is_joined_to_recordings(server, tmp_path):
+    fill(tmp_path, "a.wav b.mp4")
+    (tmp_path / "metadata.csv").write_text("file_name,n\nb.mp4,1\na.wav,2\n")
+    assert names_in(tmp_path, server, tmp_path) == "b.mp4 a.wav"
 
 
 def test_a_given_format_reads_every_file_and_two_kinds_of_data_are_refused(server, tmp_path):

@@ -14,12 +14,14 @@ from batchwire_server.base.limits import MIB
 from batchwire_server.discovery.checks.listed_source import ListedSource, folder_of
 from batchwire_server.discovery.detection import FEW_PICTURES, base_of, detectable, is_data
 from batchwire_server.formats import FORMATS, Format, OpenContext, Precedence, extension_of, sidecars
+from batchwire_server.formats.metadata import ROW
 from batchwire_server.formats.reader import stop
 from batchwire_server.storage import Entry
 from batchwire_server.storage.globs import Glob
 
 _UNREAD_SHARDS = ("orc", "avro", "h5", "hdf5", "mds")
 _CSV = ("csv", "tsv")
+_MEDIA = sidecars.MEDIA_EXTENSIONS | sidecars.RECORDING_EXTENSIONS
 _UNREAD_FILES = ("bin", *_CSV)
 """These are as often a model or a list of labels, so they count only beside a README's pictures."""
 _TWO_LINES, _RECORDS = re.compile(rb"\}\s*\n\{"), re.compile(rb"\s*\[?\s*\{")
@@ -71,7 +73,9 @@ def _other_kinds(
             data = named or [e for e in data[:_JSON_FILES_READ] if _TWO_LINES.search(_start(e, context))]
         if data:
             yield _second_kind(format, source, data[0], other.title, f'pass format="{other.name}"')
-    media = [entry for entry in loose if extension_of(entry.name) in sidecars.MEDIA_EXTENSIONS]
+    media = [entry for entry in loose if extension_of(entry.name) in _MEDIA]
+    if format.name == "files" and ROW not in dict(source.shards[0].facts):  # else metadata lists the rows
+        yield from _recordings_among_images(source, media)
     if format.has_headers and (data := pictures if _are_data(pictures, source) else media[FEW_PICTURES:]):
         extension = extension_of(data[0].name)
         cure = f'name {source.root + "**/*." + extension!r} with format="files"'
@@ -90,6 +94,18 @@ def _other_kinds(
             return
     if format.name in _TABLES and (table := _csv_data(format, source, loose, context)):
         yield _second_kind(format, source, table, "CSV", 'pass format="csv"')
+
+
+def _recordings_among_images(source: ListedSource, media: list[Entry]) -> Iterator[str]:
+    """Either kind may be the data: the images may be thumbnails, or the videos may be of the same scenes."""
+    for entry in media:
+        if extension_of(entry.name) in sidecars.RECORDING_EXTENSIONS and is_data(entry, FORMATS["files"]):
+            yield (
+                f"{source.root!r} holds two kinds of data: {source.shards[0].name!r} is an image, and "
+                f"{entry.name!r} is sound or video, which would be skipped. Choose one with a glob, such as "
+                f"{_glob(source)!r} or {source.root + '**/*.' + entry.name.rpartition('.')[2]!r}."
+            )
+            return
 
 
 def _csv_data(format: Format, source: ListedSource, loose: list[Entry], context: OpenContext) -> Entry | None:
