@@ -89,6 +89,10 @@ def test_a_saved_form_reads_like_a_clean_file(server, tmp_path, form):
         ("0,1\n1,0\n", {}, "header=False"),
         ("a.jpg,cat\nb.jpg,dog\n", {}, "header=False"),
         ("fine film,pos\ndull,neg\nfun,pos\n", {}, "header=False"),
+        ("Go.\tVa !\nI see.\tJe vois.\n", {}, "header=False"),
+        ("joy,what a fine day it has been\nfear,there is a noise in the attic\n", {}, "header=False"),
+        ("my cat.jpg,cat\nb.png,dog\nc.jpg,owl\n", {}, "header=False"),
+        ("a cat,https://a.example/cat\na dog,https://b.example/1\n", {}, "header=False"),
         (CLEAN, {"header": False}, "header=True"),
         (CLEAN + CLEAN, {}, "Line 5 .* repeats"),
         (CLEAN + "Total,33.75,\n", {}, "total"),
@@ -113,6 +117,7 @@ def test_a_file_that_would_be_misread_is_refused_with_the_cause(server, tmp_path
     ("content", "options", "expected"),
     [
         (",a,a,a.1\n0,x,y,z\n", {}, {"Unnamed: 0": [0], "a": ["x"], "a.2": ["y"], "a.1": ["z"]}),
+        ("text,Why?\nGo on.,It is late.\n", {}, {"text": ["Go on."], "Why?": ["It is late."]}),
         ("0,1,2\n5,6,7\n", {}, {"0": [5], "1": [6], "2": [7]}),
         ("land,2019,2020\nx,1,2\n", {}, {"land": ["x"], "2019": [1], "2020": [2]}),
         ("n,400.5\nx,1\n", {"types": {"n": str}}, {"n": ["x"], "400.5": [1]}),

@@ -16,7 +16,9 @@ from batchwire_server.formats.csv.values import NULLS, Form, form_of
 _ROWS, _COLUMNS = 100, 200
 _DIGITS = re.compile(r"[0-9]+")
 _NUMBER = re.compile(r" *[-+]?(?:[0-9]++[.,]?[0-9]*+|\.[0-9]+)(?:[eE][-+]?[0-9]+)? *")
-_FILE = re.compile(r"\S+(\.[A-Za-z][A-Za-z0-9]{1,3})")
+_FILE = re.compile(r".+(\.[A-Za-z][A-Za-z0-9]{1,3})")
+_URL = re.compile(r"[a-z][a-z0-9]*://\S+")
+_SENTENCE_WORDS = 6
 _YEAR = re.compile(r"(?:1[89]|20)[0-9]{2}")
 _TOTAL = re.compile(r"\s*(?:grand )?(?:totals?|sum):?\s*", re.IGNORECASE)
 
@@ -77,7 +79,7 @@ def _is_data(labels: Sequence[str], sample: Sequence[Cells]) -> bool:
     numbers = [label for label in labels if _NUMBER.fullmatch(label)]
     counted = numbers == list(map(str, range(len(numbers)))) and (len(numbers) > 2 or not labels[0])
     years = len(set(numbers)) == len(numbers) > 1 and all(map(_YEAR.fullmatch, numbers))
-    alike = False
+    alike = _are_sentences(labels, sample)
     for label, cells in zip(labels, sample, strict=False):
         if form_of(label) in NULLS or (label in numbers and (counted or years)):
             continue
@@ -90,12 +92,28 @@ def _is_data(labels: Sequence[str], sample: Sequence[Cells]) -> bool:
     return alike
 
 
+def _are_sentences(labels: Sequence[str], sample: Sequence[Cells]) -> bool:
+    """Whether some columns hold sentences, and each of those has one for its label too."""
+    prose = [
+        label
+        for label, cells in zip(labels, sample, strict=False)
+        if 2 * sum(_is_sentence(cell.strip()) for cell in cells if cell) > len(cells)
+    ]
+    return bool(prose) and all(map(_is_sentence, prose))
+
+
+def _is_sentence(text: str) -> bool:
+    return text.endswith(tuple(".!?\u3002")) or len(text.split(maxsplit=_SENTENCE_WORDS)) >= _SENTENCE_WORDS
+
+
 def _is_like(label: str, values: list[str]) -> bool:
-    """Whether it is a file's name among others, a date or an id among others, or one of a few classes."""
+    """Whether it is a URL, a file's name, a date or an id among others, or one of a few classes."""
     if not values:
         return False
-    if file := _FILE.fullmatch(label):
-        return all(value.endswith(file[1]) for value in values)
+    if _URL.fullmatch(label):
+        return all(map(_URL.fullmatch, values))
+    if file := _FILE.fullmatch(label):  # A name such as image.path has an ending that no value shares.
+        return all(map(_FILE.fullmatch, values)) and any(value.endswith(file[1]) for value in values)
     if _DIGITS.search(label):
         return {_DIGITS.sub("0", value) for value in values} == {_DIGITS.sub("0", label)}
     return label in values and len(set(values)) <= max(2, len(values) // 4)
