@@ -155,6 +155,15 @@ def test_braces_name_files_that_must_all_exist(tmp_path, stores, server, kind):
     assert literal == ([8, 9] if kind == "http" else [0])
 
 
+def test_only_some_of_a_globs_extensions_need_occur(tmp_path, server):
+    (tmp_path / "a.npy").write_bytes(npy(1))
+    assert read_all(f"{tmp_path}/*.{{NPY,npy}}", server=server)["data"].tolist() == [1]
+    (tmp_path / "b.NPY").symlink_to("gone")
+    for tail in "*.{NPY,npy}", "*.{jpg,png}", "{a,c}*.npy":
+        with pytest.raises(NotFound):
+            read_all(f"{tmp_path}/{tail}", server=server)
+
+
 def test_braces_mean_what_they_do_to_bash():
     sources = ["a{b,c}d{1..3}", "{a,{b,c}x,}y", "{08..11}", "{0..010..5}", "{3..1}", "{a..e..2}", "{7..7}"]
     sources += ["{a}", "x{}", "{a,b", "a,b}", "{{a,b}}", "{a{1,2}", "{1..}", "{1..2,5}", "a{/b,/c}/{0,00}"]

@@ -11,6 +11,7 @@ MOST_GROUPS = 32  # in one source
 
 _RANGE = re.compile(r"(?:([0-9]{1,18})\.\.([0-9]{1,18})|([a-zA-Z])\.\.([a-zA-Z]))(?:\.\.([1-9][0-9]{0,17}))?")
 _MARK = re.compile(r"[{,}]")
+_ENDINGS = re.compile(r"[^{]*\*\.\{[A-Za-z][\w.]*(?:,[A-Za-z][\w.]*)+\}")
 
 
 def expand(source: str) -> list[str]:
@@ -27,6 +28,11 @@ def expand(source: str) -> list[str]:
             enforce_limits(len(names) + len(ends), characters)
             names += [source[:start] + middle + end for end in ends]
     return names
+
+
+def are_endings(source: str) -> bool:
+    """Whether its only braces list a glob's extensions, as in *.{jpg,png}. Not all of those need occur."""
+    return bool(_ENDINGS.fullmatch(source))
 
 
 def enforce_limits(names: int, characters: int) -> None:

@@ -81,11 +81,20 @@ class Storage:
     def _expanded(self, source: str, access: Access, progress: Progress) -> list[str]:
         """A name that exists is meant as it is spelled, braces and all. A URL would have them escaped."""
         access.absolute(source)  # which limits its length
-        if (names := braces.expand(source)) != [source] and not is_web(source):
-            with suppress(NotFound, Denied):
-                self.find(source, access, progress)
-                return [source]
+        if (names := braces.expand(source)) == [source] or is_web(source):
+            return names
+        if braces.are_endings(source) and (found := [n for n in names if self._matches(n, access, progress)]):
+            return found
+        with suppress(NotFound, Denied):
+            self.find(source, access, progress)
+            return [source]
         return names
+
+    def _matches(self, glob: str, access: Access, progress: Progress) -> bool:
+        try:
+            return bool(self.find(glob, access, progress))
+        except NotFound as error:
+            return isinstance(error, local.DanglingLink)  # which may be a lost file, so it is reported later
 
     def find(
         self, source: str, access: Access, progress: Progress, hidden: set[str] | None = None
