@@ -11,11 +11,11 @@ import time
 import numpy as np
 import pytest
 
-from batchwire import DataError, Denied, Loader, NotFound, Unavailable
+from batchwire import DataError, Dataset, Denied, Loader, NotFound, Unavailable, ops
 from tests.support.certificates import CertificateAuthority
 from tests.support.internals import Access, Progress, Storage, cli, retries
 from tests.support.proxy import Proxy
-from tests.support.reading import read_all
+from tests.support.reading import read_all, read_table
 from tests.support.servers import ServerProcess
 from tests.support.web import TOKEN, Site
 
@@ -124,6 +124,26 @@ def test_a_query_or_password_is_sent_but_never_shown(tmp_path, site, other, proc
     }
     assert {seen.authorization for seen in other.seen} == {None}
     assert SECRET not in "".join([*shown, printed, process.log()])
+
+
+def test_read_signs_as_its_root_does_and_is_redirected_within_the_grant(tmp_path, site, other, process):
+    site.files["/open/d/a"], other.files["/open/b"], site.signature = b"a", b"b", SECRET
+    site.redirects |= {"/open/d/b": f"{other.endpoint}/open/b", "/open/d/c": f"{other.endpoint}/shut"}
+    top = site.endpoint.replace("//", f"//me:{SECRET}@")
+
+    def read(*names, folder="open/d"):
+        (tmp_path / "t.jsonl").write_text("\n".join(json.dumps({"p": name}) for name in names))
+        data = Dataset(tmp_path / "t.jsonl", ops=[ops.Read("p", root=f"{top}/{folder}?sig={SECRET}")])
+        return [row["p"] for row in read_table(data, server=process.address)]
+
+    assert read("a", "b") == [b"a", b"b"]
+    for name, folder in ("gone", "open/d"), ("../a", "open/d"), ("c", "open/d"), ("a", "shut"):
+        with pytest.raises((DataError, Denied)) as caught:
+            read(name, folder=folder)
+        assert SECRET not in str(caught.value)
+    with pytest.raises(DataError, match="cannot be listed") as caught:
+        read_table(Dataset(f"{top}/open/d/a?sig={SECRET}", split_name="train"), server=process.address)
+    assert SECRET not in str(caught.value)
 
 
 def test_urls_that_differ_only_in_their_query_are_different_files(site, process):

@@ -20,7 +20,7 @@ from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import BadRows, Destinations, RowContext
 from batchwire_server.formats.files import LFS_ADVICE, LFS_MAGIC
 from batchwire_server.ops.stage import BadCell, Binder, FileScope, OpInput, Stage, each
-from batchwire_server.storage import Access, is_remote, is_uri
+from batchwire_server.storage import Access, is_remote, is_uri, without_secrets
 from batchwire_server.storage.local.reading import real_path
 from batchwire_server.storage.stores import top_folder
 from batchwire_server.storage.whole_files import WholeFiles
@@ -45,8 +45,11 @@ class ReadStage(Stage):
         if given.scope is None:
             raise InvalidRequest("Read cannot open files here.")
         self._storage = given.scope.storage
-        self._root, self._access = _root_of(op, given.scope, given.place)
+        granted = Access() if given.place < given.scope.trusted_ops else given.scope.access
+        self._root, self._query, self._access = _root_of(op, given.scope, granted)
         self.buckets = frozenset([top_folder(self._root)] if is_remote(self._root) else [])
+        # `_spellings` keeps URIs under the root. Their redirects may lead anywhere within the grant.
+        self._reach = granted if self.buckets else self._access
         self.read_bytes = 1
         for rows, context in itertools.islice(given.sample(), _SAMPLED_ROWS):
             with contextlib.suppress(BadRows):
@@ -85,13 +88,14 @@ class ReadStage(Stage):
         if self.buckets:  # whose keys are only text, so that dots must be resolved here
             scheme, mark, rest = paths[1].partition("://")
             paths[1] = paths[1] if text.startswith(_WEB) else scheme + mark + posixpath.normpath(rest)
-            paths = list(filter(self._access.allows, paths))
+            query = "" if is_uri(text) and "?" in text else self._query
+            paths = [path + query for path in paths if self._access.allows(path)]
         if not (paths := [path for path in dict.fromkeys(paths) if is_uri(path) == bool(self.buckets)]):
             raise self._outside(text)
         return paths
 
     def _read(self, spellings: list[list[str]], progress: Progress) -> list[np.ndarray | None]:
-        reader = WholeFiles(self._storage, self._access, progress)
+        reader = WholeFiles(self._storage, self._reach, progress)
         files: list[np.ndarray | None] = [None] * len(spellings)
         for turn in range(max(map(len, spellings), default=0)):
             places = [n for n, own in enumerate(spellings) if len(own) > turn and files[n] is None]
@@ -113,15 +117,15 @@ class ReadStage(Stage):
 
     def _outside(self, cell: Any) -> BadCell:
         return BadCell(
-            f"names {_shown(cell)}, which is, or leads, outside {self._root!r}. "
+            f"names {_shown(cell)}, which is, or leads, outside {_shown(self._root)}. "
             "Give Read a `root` that holds it."
         )
 
 
 def _shown(path: str | bytes) -> str:
-    """A URI's query may be a signature."""
+    """A URI may hold a password, and its query may be a signature."""
     text = os.fsdecode(path)
-    return repr(text.partition("?")[0] if is_uri(text) else text)
+    return repr(without_secrets(text).partition("?")[0] if is_uri(text) else text)
 
 
 def _holds_paths(column: Column) -> bool:
@@ -131,13 +135,13 @@ def _holds_paths(column: Column) -> bool:
     return is_text(kind) or is_bytes(kind) or pa.types.is_null(kind)
 
 
-def _root_of(op: ops.Read, scope: FileScope, place: int) -> tuple[str, Access]:
-    """The folder that relative paths start from, with its slash, and what the op may read."""
-    granted = Access() if place < scope.trusted_ops else scope.access
+def _root_of(op: ops.Read, scope: FileScope, granted: Access) -> tuple[str, str, Access]:
+    """The folder that paths start from, with its slash; its URL's query, if any; and what the op may read."""
     if not op.root and len(folders := scope.folders()) != 1:
         why = "the dataset's sources lie in several folders" if folders else "its rows come from Python"
         raise DataError(f"Read of {op.column!r} needs a `root`, the folder that holds the files, as {why}.")
     root = granted.absolute(str(op.root or min(folders)))
+    root, mark, query = root.partition("?") if root.startswith(_WEB) else (root, "", "")
     root = (root if is_remote(root) else real_path(root)).removesuffix("/") + "/"
     # The files of a repository in the Hub's cache are links to its blobs.
     cache = None if is_remote(root) else _HUB_CACHE.match(root)
@@ -145,13 +149,14 @@ def _root_of(op: ops.Read, scope: FileScope, place: int) -> tuple[str, Access]:
     blobs = [folder for folder in blobs if cache and folder == f"{cache[1]}blobs" and granted.allows(folder)]
     access = Access((root, *blobs))
     if not (granted.allows(root[:-1]) and access.allows(root[:-1])):
+        which = _shown(str(op.root)) if op.root else "which is the folder of the dataset"
         raise Denied(
-            f"The root of Read, {repr(op.root) if op.root else 'which is the folder of the dataset'}, is not "
-            "among the paths that this server lets you read. Its operator can add a prefix with --allow."
+            f"The root of Read, {which}, is not among the paths that this server lets you read. Its "
+            "operator can add a prefix with --allow."
         )
     if not (is_remote(root) or os.path.isdir(root)):
         raise NotFound(f"The root of Read, {op.root!r}, is not a folder.")
-    return root, access
+    return root, mark + query, access
 
 
 BINDER = Binder(ReadStage, varying=lambda op, after: after - {op.into or op.column})

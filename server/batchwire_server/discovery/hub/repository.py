@@ -9,6 +9,7 @@ from batchwire_server.discovery.hub.splits import fixed_folder
 from batchwire_server.formats import OpenContext, extension_of, sidecars
 from batchwire_server.storage import Entry
 from batchwire_server.storage.local.reading import DanglingLink
+from batchwire_server.storage.stores import is_web, without_secrets
 
 _NEVER_DATA = (README, "config.json", "dataset_info.json", "dataset_infos.json", "dummy_data.zip")
 _NOTES = sidecars.SIDECAR_EXTENSIONS - {"json", "jsonl", "csv", "tsv", "txt", "pdf"}
@@ -25,6 +26,11 @@ class Repository:
         if others:
             raise InvalidRequest(
                 "subset and split_name pick from one repository. To read several, use a Mix."
+            )
+        if is_web(source):
+            raise DataError(
+                f"{without_secrets(source)!r} is on a web server, which cannot be listed, but `subset` and "
+                "`split_name` pick from a folder. For the Hub, write hf://datasets/OWNER/NAME."
             )
         self.root = context.access.absolute(source).rstrip("/") + "/"
         self.card = self.root + README
