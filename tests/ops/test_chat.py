@@ -60,6 +60,8 @@ GREEDY = [
     "{% set a = 'a' * 10**6 %}{% for _ in range(99999) %}{{ a }}{% endfor %}",
     "{% set a = 'a' * 10**6 %}{% set b %}{% for _ in range(99999) %}{{ a }}{% endfor %}{% endset %}",
     "{% macro f(n) %}{% if n %}{{ f(n - 1, varargs, varargs) }}{% endif %}{% endmacro %}{{ f(60) }}",
+    "{% set a = ['a' * 10**6] %}{% set b %}{% for _ in range(99999) %}{{ a }}{% endfor %}{% endset %}",
+    "{% for c in 'a' * 10**7 if false %}{% endfor %}",
     "{{ ('a' * 10**6).replace('a', 'b' * 10**6) }}",
     "{{ range(99999) | join('b' * 10**6) }}",
     "{{ 'a\nb' | indent(10**10) }}",

@@ -28,6 +28,7 @@ from batchwire_server.base import limits
 
 _ADVICE = "Check the template, or split the chat."
 _INTEGER_BITS = 1024
+_CHECK_EVERY_S = 0.01
 _FILTERS = """abs attr capitalize count d default dictsort e escape first float format indent int items join
     last length list lower map max min reject rejectattr replace reverse safe select selectattr sort string
     title trim unique upper"""
@@ -35,6 +36,7 @@ _TEXT_METHODS = """capitalize casefold count endswith find format format_map ind
     isdecimal isdigit islower isnumeric isspace istitle isupper join lower lstrip partition removeprefix
     removesuffix replace rfind rindex rpartition rsplit rstrip split splitlines startswith strip swapcase
     title upper"""
+_QUICK_TESTS = "boolean defined false iterable mapping none number sequence string true undefined"
 _ALLOWED_ON_TEXT, _DICT_ATTRIBUTES = frozenset(_TEXT_METHODS.split()), frozenset(dir(dict))
 _CONTAINERS = (list, tuple, dict)
 
@@ -44,7 +46,7 @@ class Meter:
 
     def __init__(self) -> None:
         self._steps = self._made = 0
-        self._began_s = 0.0
+        self._began_s, self._check_at_s = 0.0, time.monotonic() + _CHECK_EVERY_S
         self._sizes: dict[int, tuple[int, Any]] = {}
         """Each container's size, by its id. The container is held too, so that the id stays its own."""
 
@@ -55,8 +57,10 @@ class Meter:
         del running.meter
 
     def step(self) -> None:
+        """One step may take seconds, so each reads the wall clock, which costs less than the thread's."""
         self._steps += 1
-        if not self._steps % 64:
+        if (now := time.monotonic()) > self._check_at_s or self._steps > limits.TEMPLATE_STEPS:
+            self._check_at_s = now + _CHECK_EVERY_S
             limits.enforce(self._steps, limits.TEMPLATE_STEPS, "Steps of a chat template", _ADVICE)
             self._began_s = self._began_s or time.thread_time()  # Most renderings never need the clock.
             seconds = int(time.thread_time() - self._began_s)
@@ -213,6 +217,16 @@ def bounded(pieces: Iterable[str]) -> Iterator[str]:
         yield piece
 
 
+def _printed(value: Any) -> str:
+    """A macro or a block holds all that it prints until it ends."""
+    return running.meter.made(value if isinstance(value, str) else str(value))
+
+
+def _stepped(value: Any) -> Any:
+    running.meter.step()
+    return value
+
+
 class _Namespace(Namespace):
     """It is the one value that a template can change, so it has no fixed size, and must not be printed."""
 
@@ -230,12 +244,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loops, *extensions]
         )
+        self.finalize = _printed
         own: dict[str, Any] = {name: self.filters[name] for name in _FILTERS.split()}
         own |= {"tojson": _to_json, "*": _multiply, "**": _power, "%": _modulo}
         own["~"] = lambda *values: concatenated(map(str, values))
         self.filters = {name: _metered(function, _GROWTH.get(name)) for name, function in own.items()}
         self.filters["made here"] = lambda value: running.meter.made(value)
-        self.tests["in"] = _metered(lambda value, seq: value in seq)
+        self.filters["one step"] = _stepped
+        self.tests = {name: _metered(test) for name, test in self.tests.items()} | {
+            name: self.tests[name] for name in _QUICK_TESTS.split()
+        }
         self.globals = {name: self.globals[name] for name in ("range", "cycler", "joiner")}
         self.globals |= {"dict": lambda *pairs, **named: dict(*pairs, **named), "namespace": _Namespace}
 
@@ -276,6 +294,11 @@ def filtered(name: str, value: nodes.Expr | None, *arguments: nodes.Expr) -> nod
     return nodes.Filter(value, name, list(arguments), [], None, None)
 
 
+def _is_quick(comparison: nodes.Compare) -> bool:
+    """Whether it compares only with constants, so that its time cannot grow with a value's size."""
+    return all(isinstance(operand.expr, nodes.Const) for operand in comparison.ops)
+
+
 class Metering(NodeTransformer):
     """Rewrites a template, so that its operators and literals go by the meter too."""
 
@@ -285,6 +308,10 @@ class Metering(NodeTransformer):
             return filtered(node.operator, node.left, node.right)
         if isinstance(node, nodes.Concat):
             return filtered("~", *node.nodes)
+        if isinstance(node, nodes.For) and node.test:
+            node.test = filtered("one step", node.test)
+        if isinstance(node, nodes.Compare) and not _is_quick(node):
+            return filtered("one step", node)
         is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
         is_new = is_slice or isinstance(node, nodes.Add | nodes.List | nodes.Dict | nodes.Tuple)
         if isinstance(node, nodes.Expr) and is_new and getattr(node, "ctx", "load") == "load":

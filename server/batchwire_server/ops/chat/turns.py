@@ -83,6 +83,8 @@ class Turns:
 
     def spans(self, messages: list[Message], rendered: Rendered) -> list[Span]:
         """The assistant's turns, in order. Each span has its message, unless the template hides that."""
+        if self.problem:
+            raise BadCell(f"needs a template that was tried on a made-up row, which {self.problem}")
         has_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
         if has_tools and not self._finds_calls:
             raise _unsure("has tool calls")
