@@ -7,11 +7,12 @@ import av
 import numpy as np
 import pyarrow as pa
 import pytest
+import soundfile
 import soxr
 
 from batchwire import DataError, Dataset, Error, Loader, Mix, ops
 from tests.ops.data import parquet, run, same
-from tests.support.media import ffmpeg_sound_file, noise, samples_of, sound_file, video_file
+from tests.support.media import ffmpeg_sound_file, noise, recounted_ogg, samples_of, sound_file, video_file
 
 KINDS = [
     *(("WAV", subtype, 8000, 2) for subtype in ("PCM_16", "PCM_24", "PCM_32", "PCM_U8", "FLOAT", "ULAW")),
@@ -103,6 +104,39 @@ def test_m4a_and_the_sound_of_other_containers(server, tmp_path):
     for whole, first in zip(found["x"], found["first"], strict=True):
         same(first, whole[:3200].mean(axis=1))
     np.testing.assert_allclose(np.stack(found["x"][1:]), [sound, sound], atol=1e-4)
+
+
+def test_bare_aac(server, tmp_path):
+    file = ffmpeg_sound_file(noise(9000), 16000, "adts", "aac")
+    with av.open(io.BytesIO(file)) as container:
+        whole = np.hstack([frame.to_ndarray() for frame in container.decode(audio=0)])[0]
+    for found in run(server, parquet(tmp_path, x=[file, file + b"TAG" + bytes(125)]), ops.Audio("x"))["x"]:
+        same(found, whole)
+    others = [file[:3], file[:-3], file + file[:2], file + bytes(9) + file]
+    assert not any(valid(server, tmp_path, others, ops.Audio("x", rate=8000, seconds=0.01)))
+
+
+def test_crops_in_the_last_page_of_vorbis(server, tmp_path):
+    file = sound_file(noise(8000 * 9 + 7), 8000, "OGG", "VORBIS", compression_level=1)
+    plain, op = (
+        sound_file(samples_of(file), 8000, subtype="FLOAT"),
+        ops.Audio("x", seconds=0.01, crop="random"),
+    )
+    same(*(run(server, parquet(tmp_path, x=[own] * 40), op)["x"] for own in (file, plain)))
+
+
+def test_ogg_files_whose_counts_came_from_another_containers_clock(server, tmp_path):
+    vorbis = recounted_ogg(sound_file(noise(1 << 16), 8000, "OGG", "VORBIS"), 8, slice(-1, None))
+    (found,) = run(server, parquet(tmp_path, x=[vorbis]), ops.Audio("x", mono=False))["x"]
+    assert len(found) < soundfile.info(io.BytesIO(vorbis)).frames
+    same(found, samples_of(vorbis))
+    whole = ffmpeg_sound_file(noise(150_000), 48000, "ogg", "libopus")
+    opus = recounted_ogg(whole, -10, slice(2, -1))
+    (found,) = run(server, parquet(tmp_path, x=[opus]), ops.Audio("x", mono=False))["x"]
+    np.testing.assert_allclose(found[:150_000], samples_of(whole), atol=1e-3)
+    middle = len(opus) // 2
+    others = [opus[:middle] + bytes(9) + opus[middle + 9 :], recounted_ogg(vorbis, 800, slice(-1, None))]
+    assert not any(valid(server, tmp_path, others, ops.Audio("x", rate=8000)))
 
 
 def test_files_that_were_written_to_a_pipe_are_whole(server, tmp_path):

@@ -1,10 +1,12 @@
 """Video, against PyAV's sequential decode."""
 
+import io
 import os
 import select
 import socket
 import struct
 
+import av
 import numpy as np
 import PIL.Image
 import pytest
@@ -81,6 +83,18 @@ def test_a_recording_that_begins_between_key_frames(server, tmp_path, files):
     first = numbers_in(whole := frames_of(files["ts"]), found[:1])[0]
     assert first in (16, 32)
     same(found, whole[first : first + 20])
+
+
+def test_a_palette_that_only_the_first_packet_brings(server, tmp_path):
+    rng = np.random.default_rng(0)
+    palette = rng.integers(0, 256, (256, 4), np.uint8)
+    with av.open(file := io.BytesIO(), "w", "avi") as container:
+        stream = container.add_stream("rawvideo", 30, width=16, height=8, pix_fmt="pal8")
+        for pixels in rng.integers(0, 256, (9, 8, 16), np.uint8):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray((pixels, palette), "pal8")))
+    source = parquet(tmp_path, x=[file.getvalue()])
+    (found,) = run(server, source, ops.Video("x", frames=2, fps=30, start=0.1))["x"]
+    same(found, frames_of(file.getvalue())[3:5])
 
 
 def test_phone_video_is_turned_upright(server, tmp_path):

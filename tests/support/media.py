@@ -1,6 +1,8 @@
 """Sound and video files, written and read by their formats' own libraries."""
 
 import io
+import struct
+import zlib
 from fractions import Fraction
 
 import av
@@ -39,6 +41,17 @@ def ffmpeg_sound_file(samples, rate, format, codec, *, piped=False, options=None
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode()])
     return file.getvalue()
+
+
+def recounted_ogg(data, change, pages):
+    """The file, with `change` added to the count of samples in a slice of its pages."""
+    found = [bytearray(b"OggS" + page) for page in data.split(b"OggS")[1:]]
+    for page in found[pages]:
+        struct.pack_into("<q", page, 6, struct.unpack_from("<q", page, 6)[0] + change)
+        page[22:26] = bytes(4)
+        mirrored = bytes(int(f"{byte:08b}"[::-1], 2) for byte in page)  # zlib takes the bits the other way
+        struct.pack_into("<I", page, 22, int(f"{zlib.crc32(mirrored, -1) ^ 0xFFFFFFFF:032b}"[::-1], 2))
+    return b"".join(found)
 
 
 def video_file(

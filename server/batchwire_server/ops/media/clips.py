@@ -22,6 +22,7 @@ from batchwire_server.ops.media.formats import MediaFormat
 from batchwire_server.ops.stage import BadCell
 
 _STORE_TIMES = ("mov", "matroska", "mpegts", "flv")  # FFmpeg guesses when the other formats' frames are shown
+_LASTING_SETTINGS = ("palette", "new_extradata")  # A packet brings these for all the later ones too.
 _ROUNDING_S = 0.002
 _DECODER_OPTIONS = {
     # It then holds back as many frames as the standard allows, and so never drops one that comes late.
@@ -92,6 +93,8 @@ class Clip:
         self._stamps = np.array(stamps)
         self._reordered = bool((np.diff(self._stamps) < 0).any())
         self._keys = np.flatnonzero([packet.is_keyframe for packet in packets])
+        if any(packets[key].has_sidedata(kind) for key in self._keys for kind in _LASTING_SETTINGS):
+            self._keys = self._keys[:1]
         shown = np.flatnonzero((self._stamps >= stamps[0]) & [not packet.is_discard for packet in packets])
         self._shown = shown[self._stamps[shown].argsort()]
         """The packet of each frame."""

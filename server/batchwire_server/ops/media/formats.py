@@ -72,22 +72,46 @@ def _check_sphere(data: memoryview) -> None:
         require_bytes("SPHERE", data, len(head) + count * width * channels)
 
 
+def _check_aac(data: memoryview) -> None:
+    """Bare AAC is a run of frames, each of which gives its size. Tags may follow them."""
+    at = 0
+    while at < len(data) and data[at] == 0xFF:
+        (bits,) = struct.unpack_from(">I", data, at + 2)
+        if not (size := bits >> 5 & 0x1FFF):
+            break
+        at += size
+    require_bytes("AAC", data, at)
+    if at < len(data) and not bytes(data[at : at + 3]).startswith((b"TAG", b"APE", b"ID3")):
+        raise BadCell("holds a damaged AAC file: other bytes lie between its frames.")
+
+
+def ogg_pages(data: memoryview) -> Iterator[tuple[int, int, int]]:
+    """Each page's flags, the count of samples that it brings its stream to, and the offset of its end."""
+    at = 0
+    while data[at : at + 4] == b"OggS":
+        flags, samples, segments = struct.unpack_from("<5xBq12xB", data, at)
+        at += 27 + segments + sum(data[at + 27 : at + 27 + segments])
+        yield flags, samples, at
+
+
 def _check_ogg(data: memoryview) -> None:
     """The last page must be whole, and say that it is the last. Tags may follow it."""
-    at, ended = 0, False
-    while data[at : at + 4] == b"OggS":
-        flags, segments = struct.unpack_from("5xB20xB", data, at)
+    ended = False
+    for flags, _, end in ogg_pages(data):
         if ended and flags & _OGG_FIRST:
             raise BadCell("holds several Ogg files end to end, of which only the first would be decoded.")
-        at += 27 + segments + sum(data[at + 27 : at + 27 + segments])
-        ended = bool(flags & _OGG_LAST)
-    if at > len(data) or not ended:
+        ended = bool(flags & _OGG_LAST) and end <= len(data)
+    if not ended:
         raise cut_short("Ogg", "its last page is missing or incomplete")
 
 
 def is_ogg_sound(data: memoryview) -> bool:
     """Whether an Ogg file begins with a stream of the two codecs that libsndfile reads."""
-    return bytes(data[28:36]).startswith((b"\x01vorbis", b"OpusHead"))
+    return data[28:35] == b"\x01vorbis" or is_opus(data)
+
+
+def is_opus(data: memoryview) -> bool:
+    return data[28:36] == b"OpusHead"
 
 
 def _boxes(data: memoryview, at: int, stop: int) -> Iterator[tuple[bytes, int, int]]:
@@ -205,6 +229,7 @@ def may_end_within_a_frame(format: MediaFormat, data: memoryview) -> bool:
 WAV = MediaFormat("WAV", rb"(?:RIFF|RF64)....WAVE")
 FLAC = MediaFormat("FLAC", rb"fLaC")
 MP3 = MediaFormat("MP3", rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]")
+AAC = MediaFormat("AAC", rb"\xff[\xf0\xf1\xf8\xf9]", _check_aac)
 OGG = MediaFormat("Ogg", rb"OggS", _check_ogg, "ogg")
 MP4 = MediaFormat("MP4", rb"....(?:ftyp|moov|mdat|wide|free|skip)", _check_mp4, "mov")
 TS = MediaFormat("MPEG-TS", rb"G.{187}G.{187}G|....G.{191}G.{191}G", _check_ts, "mpegts")
@@ -223,6 +248,7 @@ FORMATS = (
     MediaFormat("MPEG", rb"\0\0\x01\xba", _check_mpeg, "mpeg"),
     TS,
     MP3,
+    AAC,
 )
 _MAGIC = re.compile(b"|".join(b"(%b)" % format.magic for format in FORMATS), re.DOTALL)
 _ZEROS = re.compile(rb"\0*")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import io
 import itertools
 import os
@@ -26,6 +27,8 @@ _UNKNOWN_LENGTH = 1 << 62
 _MOST_RATE = 1 << 22
 _OPUS_LEAD_S = 4
 _MP3_LEAD = 12 * 1152  # Its bit reservoir reaches back up to nine frames, and its filters up to two.
+_OGG_ROUNDING_S = 0.01  # A count of samples that came from another container's clock may be this far out.
+_VORBIS_BLOCK = 8192  # the largest that there is
 _FLAC_KERNEL = compiled.load("ops.media._flac")
 
 
@@ -117,6 +120,10 @@ class _Sequential(Sound):
 class _Seekable(Sound):
     """A file that libsndfile has opened. Its sound is `length` samples, after `skipped` others."""
 
+    length: int
+    _unsure = 0
+    """How many of its last samples may turn out not to be there."""
+
     def __init__(self, file: Any, title: str, length: int, skipped: int = 0) -> None:
         self._file, self._title, self._skipped = file, title, skipped
         self.rate, self.channels, self.length = file.samplerate, file.channels, length
@@ -126,7 +133,7 @@ class _Seekable(Sound):
         at = self._seek_before(start)
         while at < start:
             at += len(self._next(min(_BLOCK, start - at)))
-        return self._next(stop - start)
+        return self._next(stop - start, spare=max(0, stop + self._unsure - self._skipped - self.length))
 
     def _seek_before(self, start: int) -> int:
         """Goes to a place from which decoding gives the right samples by `start`."""
@@ -139,11 +146,26 @@ class _Seekable(Sound):
             start = max(0, start - _OPUS_LEAD_S * self.rate)
         return file.seek(start) if file.can_seek() and (start or file.format == "FLAC") else 0
 
-    def _next(self, count: int) -> np.ndarray:
+    def _next(self, count: int, spare: int = 0) -> np.ndarray:
         samples = np.empty((count, self.channels), FLOAT)
-        if count and self._file.buffer_read_into(samples, "float32") < count:
+        if (found := count and self._file.buffer_read_into(samples, "float32")) < count - spare:
             raise cut_short(self._title, "it has fewer samples than its header says")
-        return samples
+        return samples[:found]
+
+
+class _Vorbis(_Seekable):
+    """libsndfile counts back from a page's end. The last page's is trimmed, so a seek there lands late."""
+
+    def __init__(self, file: Any, data: memoryview) -> None:
+        super().__init__(file, formats.OGG.title, file.frames)
+        self._data, self._unsure = data, int(_OGG_ROUNDING_S * self.rate)
+
+    def _seek_before(self, start: int) -> int:
+        if not start:
+            return 0
+        *earlier, last = (samples for _, samples, _ in formats.ogg_pages(self._data))
+        on_last_page = last - max(earlier, default=0)
+        return super()._seek_before(max(0, min(start, self._file.frames - on_last_page - _VORBIS_BLOCK)))
 
 
 @functools.cache
@@ -183,7 +205,10 @@ def _with_libsndfile(format: MediaFormat, data: memoryview | bytes) -> Iterator[
     except RuntimeError as error:
         if not (cause := getattr(error, "error_string", None)):
             raise
-        raise BadCell(f"holds a {format.title} file that is truncated or damaged: {cause}") from None
+        raise BadCell(
+            f"holds a {format.title} file that is truncated or damaged, or in a form that libsndfile does "
+            f"not read ({cause.rstrip('.')}). If it plays to its end, encode it again."
+        ) from None
 
 
 def _blocks_of(file: Any) -> Iterator[np.ndarray]:
@@ -203,6 +228,8 @@ def _open_with_libsndfile(stack: contextlib.ExitStack, format: MediaFormat, data
         return _Seekable(file, format.title, counted, skipped=mp3.CYCLE_FRAMES * samples)
     if file.frames > _UNKNOWN_LENGTH or (file.format == "WAV" and file.subtype.startswith("MPEG")):
         return _Sequential(file.samplerate, file.channels, _blocks_of(file), known_whole=False)
+    if file.subtype == "VORBIS":
+        return _Vorbis(file, data)
     sound = _Seekable(file, format.title, file.frames)
     if format is formats.FLAC and file.frames:  # which is whole if its last sample can be decoded
         sound.read(file.frames - 1, file.frames)
@@ -217,7 +244,9 @@ def _unpadded(stream: Any, last: Any, before: int) -> int:
     return next((count for count in (own, whole - before) if 0 < count < last.samples), last.samples)
 
 
-def _open_with_ffmpeg(stack: contextlib.ExitStack, format: MediaFormat, data: memoryview) -> Sound:
+def _open_with_ffmpeg(
+    stack: contextlib.ExitStack, format: MediaFormat, data: memoryview, least_s: float = 0
+) -> Sound:
     """AAC's noise depends on all that was decoded before it, so there is no seeking."""
     stream = stack.enter_context(ffmpeg.opened_stream(format, data, "audio"))
     packets = itertools.chain(ffmpeg.packets_of(stream), [None])
@@ -238,8 +267,23 @@ def _open_with_ffmpeg(stack: contextlib.ExitStack, format: MediaFormat, data: me
                 samples = samples[: _unpadded(stream, frame, done)]
             done += len(samples)
             yield _as_floats(samples)
+        if done < least_s * rate:
+            raise cut_short(format.title, "it has fewer samples than its header says")
 
     return _Sequential(rate, channels, blocks(), known_whole=format is formats.MP4)
+
+
+def _open_opus(stack: contextlib.ExitStack, data: memoryview) -> Sound:
+    """libsndfile refuses a first page that counts too few samples, which FFmpeg's cuts and copies have."""
+    try:
+        return _open_with_libsndfile(stack, formats.OGG, data)
+    except BadCell:
+        if not importlib.util.find_spec("av"):
+            raise
+    # FFmpeg passes over a damaged page without a word.
+    *_, (_, counted, _) = formats.ogg_pages(data)
+    skipped = int.from_bytes(data[38:40], "little")
+    return _open_with_ffmpeg(stack, formats.OGG, data, least_s=(counted - skipped) / 48_000 - _OGG_ROUNDING_S)
 
 
 def _open(stack: contextlib.ExitStack, format: MediaFormat, data: memoryview) -> Sound:
@@ -249,6 +293,10 @@ def _open(stack: contextlib.ExitStack, format: MediaFormat, data: memoryview) ->
         return _open_with_libsndfile(stack, format, data if found.sized else found.with_sizes())
     if format is formats.FLAC and _FLAC_KERNEL and (form := _FLAC_KERNEL.describe(data)):
         return _Flac(_FLAC_KERNEL, data, form)
+    if format is formats.AAC:
+        return _open_with_ffmpeg(stack, format._replace(demuxer="aac"), data)
+    if format is formats.OGG and formats.is_opus(data):
+        return _open_opus(stack, data)
     if format.demuxer and not (format is formats.OGG and formats.is_ogg_sound(data)):
         return _open_with_ffmpeg(stack, format, data)
     return _open_with_libsndfile(stack, format, data)
