@@ -49,6 +49,9 @@ BAD = {
     "no content": said("a", None),
     "is not text": said([{"type": "image"}], "a"),
     "`from` none of": [{"from": "narrator", "value": "a"}],
+    "with no content": [TWO[0], {"role": "assistant", "content": None, "tool_calls": []}],
+    "`function_call`": [TWO[0], {"role": "assistant", "content": "", "function_call": {"name": "a"}}],
+    "'gpt', which would not be learnt": [TWO[0], TWO[1] | {"role": "gpt"}, *TWO[2:]],
     "not JSON": calling("{x"),
     "not a list of objects": [TWO[0], {"role": "assistant", "tool_calls": [1]}],
 }
@@ -96,6 +99,7 @@ SMALL = {
     "marks": MARKED.replace("MARK", "{% generation %}{{ m.content }}</s>{% endgeneration %}"),
     "open marks": MARKED.replace("MARK", "{% generation %}{{ m.content }}{% endgeneration %}</s>"),
 }
+ENDED_BY_NEXT = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}{% endfor %}"
 DATED = "{{ strftime_now('%Y-%m-%d %H:%M:%S') }}" + CHATML
 
 
@@ -132,6 +136,10 @@ def address(folder):
     add("within max_length", [TWO], max_length=3, overlong="truncate")
     add("over max_length", [TWO], max_length=20)
     add("does not write", CALLS, template=NO_CALLS)
+    add("unnamed tools", CALLS, {"tools": TOOLS})
+    add("unread tools", [TWO], {"tools": TOOLS}, template=CHATML)
+    add("no end-of-turn token", [TWO[:3], TWO[:2]], template=ENDED_BY_NEXT)
+    add("ended by next", [said("the tide", "ferry", "the")], template=ENDED_BY_NEXT)
     add("dated", [TWO], template=DATED)
     for cause, chat in BAD.items():
         add(cause, [TWO, chat])
@@ -169,6 +177,12 @@ def test_tool_calls_however_they_are_stored(folder, address, name):
     assert tokens(read(name, address)) == [expected(folder / "bytes", c, TOOLS) for c in CALLS]
 
 
+def test_tools_that_the_template_would_write_are_not_left_out_unasked(folder, address):
+    with pytest.raises(DataError, match='Pass tools="tools"'):
+        read("unnamed tools", address)
+    assert tokens(read("unread tools", address)) == [expected(folder / "bytes", TWO)]
+
+
 def test_other_forms_of_message_and_other_turns_to_learn(folder, address):
     whole, last = expected(folder / "bytes", TWO), expected(folder / "bytes", TWO, learnt=[3])
     assert tokens(read("forms", address)) == [whole] * 3
@@ -181,6 +195,13 @@ def test_other_forms_of_message_and_other_turns_to_learn(folder, address):
 def test_a_turn_has_its_end_and_no_header(folder, address, name):
     [row] = read(name, address)
     assert decoded(folder, row["labels"]) == "ferry</s>plum</s>"
+
+
+def test_a_turn_that_only_the_next_one_ends(folder, address):
+    [row] = read("ended by next", address)
+    assert decoded(folder, row["labels"]) == "ferry<s>"
+    with pytest.raises(DataError, match=r"row 1 .* no end-of-turn token"):
+        read("no end-of-turn token", address)
 
 
 @pytest.mark.parametrize("cause", [*BAD, "within max_length", "over max_length", "does not write"])

@@ -102,17 +102,22 @@ def _message(given: Any, forms: Forms) -> Message:
         message = _from_sharegpt(message)
     if not isinstance(message.get("role"), str):
         raise BadCell("has a message with neither `role` and `content` nor ShareGPT's `from` and `value`.")
+    if "tool_calls" in message:
+        _convert_calls(message, forms)
     if "content" in message:
         if not (forms.text_content and isinstance(message["content"], str)):
             message["content"] = _content(message["content"], forms, of_tool=message["role"] == "tool")
-    elif not any(key in message for key in ("tool_calls", *_REASONING)):
+    elif not any(key in message for key in ("tool_calls", "function_call", *_REASONING)):
         raise BadCell("has a message with no content.")
-    if "tool_calls" in message:
-        _convert_calls(message, forms)
     for name in _REASONING:  # transformers offers the reasoning under the names that templates read.
         if name in message:
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
     return message
+
+
+def is_misnamed_answer(message: Message) -> bool:
+    """Whether its role is another name for the assistant's, such as "gpt" or "model"."""
+    return message["role"] != "assistant" and _SHAREGPT_ROLES.get(message["role"].lower()) == "assistant"
 
 
 def _from_sharegpt(message: Message) -> Message:

@@ -67,6 +67,7 @@ class ChatStage(Stage):
         self._plain, self._with_tools = (_turns(op.tokenizer, s, op.date or FIXED_DATE) for s in sources)
         if op.train_on != "all" and (problem := self._plain.problem):
             raise DataError(f"Chat cannot use this template. It was tried on a made-up row, which {problem}")
+        _refuse_unnamed_tools(op, given, settings)
         self._truncates_left = settings.truncate_left
         self._forbidden = [
             token.content for token in self._encoder.added if token.special and settings.sanitizes
@@ -133,6 +134,18 @@ class ChatStage(Stage):
         if labels[1:].max(initial=IGNORED) == IGNORED:  # The first token is never predicted.
             raise BadCell(f"holds a chat with nothing to learn: the assistant says nothing{cut}.")
         return ids, labels
+
+
+def _refuse_unnamed_tools(op: ops.Chat, given: OpInput, settings: ChatSettings) -> None:
+    """TRL reads a column named `tools` unasked. Without it, a model learns to call tools it was not shown."""
+    column = next((column for column in given.columns if column.name == "tools"), None)
+    if op.tools or column is None or column.arrow_type == pa.null() or not _may_hold_lists(column):
+        return
+    if _turns(op.tokenizer, settings.template(op.template, tools=True), op.date or FIXED_DATE).reads_tools:
+        raise DataError(
+            "The rows have a column 'tools', which Chat would leave out of each prompt. "
+            'Pass tools="tools", or leave that column out of `columns`.'
+        )
 
 
 def _may_hold_lists(column: Column) -> bool:

@@ -143,12 +143,19 @@ class Template:
         try:
             tree = environment.parse(source)
             self.has_marks = any(f.name == "note generation" for f in tree.find_all(nodes.Filter))
+            self._names = {node.name for node in tree.find_all(nodes.Name)}
+            self._names |= {node.attr for node in tree.find_all(nodes.Getattr)}
+            self._names |= {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
             self._compiled = environment.from_string(
                 _Noting().visit(tree).set_lineno(1).set_environment(environment)
             )
         except (jinja2.TemplateError, RecursionError, SyntaxError, MemoryError, ValueError) as error:
             line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise DataError(f"The chat template cannot be compiled{line}: {error}") from None
+
+    def may_read(self, name: str) -> bool:
+        """Whether it names this variable, or this key of a message."""
+        return name in self._names
 
     def render(self, messages: list[Message], tools: list[Any] | None, *, prompt: bool = False) -> Rendered:
         """With `prompt`, the text ends by asking for the assistant's turn. Raises `BadCell`."""

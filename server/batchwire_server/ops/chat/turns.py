@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import accumulate, product
 from typing import Any
 
-from batchwire_server.ops.chat.messages import Forms, Message, messages_in
+from batchwire_server.ops.chat.messages import Forms, Message, is_misnamed_answer, messages_in
 from batchwire_server.ops.chat.template import Rendered, Span, Template
 from batchwire_server.ops.stage import BadCell
 
@@ -21,6 +21,7 @@ _ROLES = ("system", "user", "assistant", "tool")
 _PIECE = r"<[^<>\s]*>|\w+|[\s\S]"
 _ASKED, _ANSWERED = "Asked", "Answered"
 """They begin every text of a trial: the first those that the model reads, the second those that it writes."""
+_OPEN_END = rf"{_ANSWERED}\d\s*$"
 
 
 def _said(role: str, number: int = 0, *, listed: bool = False) -> Message:
@@ -41,6 +42,7 @@ class Turns:
 
     def __init__(self, template: Template, added_tokens: Collection[str], eos_token: str | None) -> None:
         self._template, self._eos_token = template, eos_token
+        self.reads_tools = template.may_read("tools")
         tokens = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
         self._token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
         self.forms, self._writes_calls = self._try_forms()
@@ -52,6 +54,8 @@ class Turns:
         self._tried_headers: set[str] = set()
         self._ended_by_next = False
         """Whether a turn has no end-of-turn token, but for the token that the next begins with."""
+        self._leaves_last_open = False
+        """Whether a chat's last turn is thereby left with none."""
         chat = [_said(role, number) for number, role in enumerate(["user", "assistant"] * 2)]
         self.problem: str | None = None
         """Why the assistant's turns cannot be found in any chat."""
@@ -76,6 +80,10 @@ class Turns:
         for message in messages:
             if "tool_calls" in message and not self._writes_calls:
                 raise BadCell("has tool calls, which the template does not write. Give another `template`.")
+            if message.get("function_call") and not self._template.may_read("function_call"):
+                raise BadCell(
+                    "has a `function_call`, which the template leaves out. Store it in `tool_calls`."
+                )
             text = message.get("content")
             if message["role"] not in _ROLES and isinstance(text, str) and text.strip() not in rendered.text:
                 raise BadCell(f"has a message that the template leaves out, whose role is none of {_ROLES}.")
@@ -88,7 +96,19 @@ class Turns:
         has_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
         if has_tools and not self._finds_calls:
             raise _unsure("has tool calls")
-        return self._spans(messages, rendered)
+        if self._leaves_last_open and messages[-1]["role"] == "assistant":
+            raise BadCell(
+                "ends in a turn to which the template gives no end-of-turn token, so the model would not "
+                "learn to stop. Give a `template` that writes one, such as TRL's for training."
+            )
+        spans = self._spans(messages, rendered)
+        for message in filter(is_misnamed_answer, messages):
+            if not any(span.message is message for span in spans):
+                raise BadCell(
+                    f"has a message whose role is {message['role']!r}, which would not be learnt. Call that "
+                    'role "assistant".'
+                )
+        return spans
 
     def _spans(self, messages: list[Message], rendered: Rendered) -> list[Span]:
         spans = self._marked(rendered) if self._template.has_marks else self._unmarked(messages, rendered)
@@ -198,7 +218,10 @@ class Turns:
         self._tried_headers |= {
             rendered.text[own.start : turn.start] for own, turn in pairs if own.start < turn.start <= own.stop
         }
-        self._ended_by_next |= bool(re.search(rf"{_ANSWERED}\d\s*$", turns[0]))
+        self._ended_by_next |= bool(re.search(_OPEN_END, turns[0]))
+        if self._ended_by_next and not self._template.has_marks:
+            has_end_token = self._token.match(rendered.text, spans[0].stop)
+            self._leaves_last_open |= bool(has_end_token and re.search(_OPEN_END, rendered.text))
 
 
 def _unsure(problem: str) -> BadCell:
