@@ -160,6 +160,15 @@ def test_sft_on_padded_chats_and_on_rows_that_trl_prepares(model, server, tmp_pa
         assert found == pytest.approx(own, rel=1e-4)
 
 
+def test_steps_that_cannot_be_done_a_row_at_a_time_are_refused(model, server, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "the", "completion": " tide", "label": True}] * 2)
+    with Loader(path, 2, server=server) as loader:
+        with pytest.raises(ValueError, match=r"packing_strategy='wrapped'.*use a Pack"):
+            run("SFT", model, loader, tmp_path, packing=True, packing_strategy="wrapped")
+        with pytest.raises(ValueError, match="several at a time"):
+            run("KTO", model, loader, tmp_path)
+
+
 def test_dpo_leaves_out_the_rows_that_trl_would(model, server, tmp_path):
     prompts = ["the", "tide", "ferry " * 200, "the tide", "plum " * 200, "plum " * 200, "plum"]
     rows = [{"chosen": said(p, "ferry"), "rejected": said(p, "plum plum")} for p in prompts]

@@ -40,7 +40,12 @@ class StandIn(datasets.IterableDataset):
     def column_names(self) -> list[str]:
         return list(self._first)
 
-    def map(self, function: Any, *, fn_kwargs: Any = None, remove_columns: Any = None, **_: Any) -> StandIn:
+    def map(self, function: Any, *, fn_kwargs: Any = None, remove_columns: Any = None, **how: Any) -> StandIn:
+        if how.get("batched"):
+            raise ValueError(
+                "This trainer prepares its rows several at a time, which it cannot do to a loader's. Give it "
+                "a `datasets` object."
+            )
         removed = [remove_columns] if isinstance(remove_columns, str) else remove_columns or ()
 
         def step(row: Row) -> Row:
@@ -148,9 +153,19 @@ class Adapter:
             dataset = self._train[1]
         if not isinstance(dataset, Loader):
             return self._own_prepare(dataset, *arguments, **options)
-        # SFTTrainer's one flag here says whether to pack, which cannot be done a row at a time.
-        unpacked = [False if given is True else given for given in arguments]
-        self._preparations[id(dataset)] = lambda rows: self._own_prepare(rows, *unpacked, **options)
+
+        def preparation(rows: StandIn) -> StandIn:
+            # SFTTrainer's one flag here says whether to pack, which cannot be done a row at a time.
+            packs = any(given is True for given in arguments)
+            if packs and (strategy := self._trainer.args.packing_strategy) != "bfd":
+                raise ValueError(
+                    f"TRL cannot pack a loader's rows, so packing_strategy={strategy!r} would lose each "
+                    "row's tokens beyond max_length. Write them with `batchwire tokenize`, and use a Pack."
+                )
+            unpacked = [False if given is True else given for given in arguments]
+            return self._own_prepare(rows, *unpacked, **options)
+
+        self._preparations[id(dataset)] = preparation
         self._steps.pop(id(dataset), None)
         return dataset
 
