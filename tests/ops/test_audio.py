@@ -116,12 +116,13 @@ def test_bare_aac(server, tmp_path):
     assert not any(valid(server, tmp_path, others, ops.Audio("x", rate=8000, seconds=0.01)))
 
 
-def test_crops_in_the_last_page_of_vorbis(server, tmp_path):
-    file = sound_file(noise(8000 * 9 + 7), 8000, "OGG", "VORBIS", compression_level=1)
-    plain, op = (
-        sound_file(samples_of(file), 8000, subtype="FLOAT"),
-        ops.Audio("x", seconds=0.01, crop="random"),
-    )
+@pytest.mark.parametrize(("codec", "error"), [("VORBIS", 0), ("VORBIS", -19), ("OPUS", 24)])
+def test_crops_on_every_page_of_ogg(server, tmp_path, codec, error):
+    """A file that was copied from WebM has its pages' counts of samples rounded."""
+    file = sound_file(noise(8000 * 9 + 7), 8000, "OGG", codec, compression_level=0.3)
+    file = recounted_ogg(file, error, slice(2, -1))
+    plain = sound_file(samples_of(file), 8000, subtype="FLOAT")
+    op = ops.Audio("x", seconds=0.01, crop="random")
     same(*(run(server, parquet(tmp_path, x=[own] * 40), op)["x"] for own in (file, plain)))
 
 

@@ -156,6 +156,8 @@ def test_cut_files_are_bad_wherever_the_frames_lie(server, tmp_path, files):
             if file[at + 1 : at + 3] == b"\x01\x00" and not file[at + 3] & 0x20
         ]
         cut += [file[:at] for at in within[-4:]]
+    flv = files["flv"]
+    cut.append(flv[: -4 - int.from_bytes(flv[-4:])])  # between two tags
     others = [files["ts"] * 2, sound_file(noise(99), 8000), b"", None]
     assert not any(valid(server, tmp_path, cut + others, ops.Video("x", frames=1, fps=1, start=0)))
 

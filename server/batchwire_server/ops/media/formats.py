@@ -185,7 +185,9 @@ def _check_avi(data: memoryview) -> None:
 
 
 def _check_flv(data: memoryview) -> None:
-    """Each tag is followed by its size."""
+    """Each tag is followed by its size. The first may give the file's, which shows a cut between two."""
+    if found := re.search(rb"\0\x08filesize\0(.{8})", data[:4096], re.DOTALL):
+        require_bytes("FLV", data, int(np.nan_to_num(struct.unpack(">d", found[1])[0])))
     start = len(data) - 4 - int.from_bytes(data[-4:])
     if start < 0 or int.from_bytes(data[start + 1 : start + 4]) + 15 != len(data) - start:
         raise cut_short("FLV", "its last tag is incomplete")

@@ -28,6 +28,8 @@ _MOST_RATE = 1 << 22
 _OPUS_LEAD_S = 4
 _MP3_LEAD = 12 * 1152  # Its bit reservoir reaches back up to nine frames, and its filters up to two.
 _OGG_ROUNDING_S = 0.01  # A count of samples that came from another container's clock may be this far out.
+_OGG_PACKET_UNITS = {"VORBIS": 32, "OPUS": 120}  # A packet's samples are a multiple of this.
+_VORBIS_NEAR_S = 2  # libsndfile skips so far, and searches beyond.
 _VORBIS_BLOCK = 8192  # the largest that there is
 _FLAC_KERNEL = compiled.load("ops.media._flac")
 
@@ -142,8 +144,6 @@ class _Seekable(Sound):
             # A frame draws on those before it. Below 32 kHz, libmpg123 prints a complaint after most seeks.
             start = max(0, start - _MP3_LEAD) if self.rate >= 32_000 else 0
             return file.seek(start - start % (mp3.CYCLE_FRAMES * 1152))
-        if file.subtype == "OPUS":  # whose decoder forgets its past only gradually
-            start = max(0, start - _OPUS_LEAD_S * self.rate)
         return file.seek(start) if file.can_seek() and (start or file.format == "FLAC") else 0
 
     def _next(self, count: int, spare: int = 0) -> np.ndarray:
@@ -153,19 +153,28 @@ class _Seekable(Sound):
         return samples[:found]
 
 
-class _Vorbis(_Seekable):
-    """libsndfile counts back from a page's end. The last page's is trimmed, so a seek there lands late."""
+class _Ogg(_Seekable):
+    """Vorbis or Opus. libsndfile seeks by the pages' counts of samples, so it is led only to exact ones."""
 
     def __init__(self, file: Any, data: memoryview) -> None:
         super().__init__(file, formats.OGG.title, file.frames)
         self._data, self._unsure = data, int(_OGG_ROUNDING_S * self.rate)
 
     def _seek_before(self, start: int) -> int:
-        if not start:
+        """It seeks even to 0, as soundfile does. Opus whose count begins above 0 would else start early."""
+        return self._file.seek(start and self._exact_place_before(start))
+
+    def _exact_place_before(self, start: int) -> int:
+        counts, codec = [n for _, n, _ in formats.ogg_pages(self._data) if n > 0], self._file.subtype
+        # A file that was cut, or copied from another container, has counts that no whole packets add up to.
+        if len(counts) < 3 or any(count % _OGG_PACKET_UNITS[codec] for count in counts[:-1]):
             return 0
-        *earlier, last = (samples for _, samples, _ in formats.ogg_pages(self._data))
-        on_last_page = last - max(earlier, default=0)
-        return super()._seek_before(max(0, min(start, self._file.frames - on_last_page - _VORBIS_BLOCK)))
+        if codec == "OPUS":  # whose decoder forgets its past only gradually
+            return max(0, start - _OPUS_LEAD_S * self.rate)
+        # The last page's count leaves out padding, so a seek there lands late. The first's may be short too,
+        # and a seek near it then gives silence.
+        start = min(start, self.length - (counts[-1] - counts[-2]) - _VORBIS_BLOCK)
+        return start if start > counts[0] + _VORBIS_NEAR_S * self.rate else 0
 
 
 @functools.cache
@@ -228,8 +237,8 @@ def _open_with_libsndfile(stack: contextlib.ExitStack, format: MediaFormat, data
         return _Seekable(file, format.title, counted, skipped=mp3.CYCLE_FRAMES * samples)
     if file.frames > _UNKNOWN_LENGTH or (file.format == "WAV" and file.subtype.startswith("MPEG")):
         return _Sequential(file.samplerate, file.channels, _blocks_of(file), known_whole=False)
-    if file.subtype == "VORBIS":
-        return _Vorbis(file, data)
+    if file.subtype in _OGG_PACKET_UNITS:
+        return _Ogg(file, data)
     sound = _Seekable(file, format.title, file.frames)
     if format is formats.FLAC and file.frames:  # which is whole if its last sample can be decoded
         sound.read(file.frames - 1, file.frames)
