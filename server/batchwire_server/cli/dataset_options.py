@@ -91,10 +91,14 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--classes", type=lambda text: text.split(","), metavar="A,B", help="the classes, numbered from 0"
     )
-    group.add_argument("--subset", metavar="NAME", help="a config of a Hugging Face repository")
-    group.add_argument("--split-name", metavar="NAME", help="one of its splits, such as train")
+    add_split_options(group)
     add_accept_option(group)
     parser.set_defaults(refuse=parser.error)
+
+
+def add_split_options(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--subset", metavar="NAME", help="a config of a Hugging Face repository")
+    group.add_argument("--split-name", metavar="NAME", help="one of its splits, such as train")
 
 
 def add_filter_option(group: argparse._ActionsContainer) -> None:

@@ -4,12 +4,12 @@ import argparse
 import datetime as dt
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,15 +20,18 @@ from batchwire._shared.data.tokenizer import saved_json
 from batchwire._shared.data.tokenizer_chat import ChatSettings
 from batchwire._shared.position import short_hash
 from batchwire_server.base.progress import Progress
-from batchwire_server.cli.dataset_options import add_accept_option, add_filter_option
+from batchwire_server.cli.dataset_options import add_accept_option, add_filter_option, add_split_options
 from batchwire_server.cli.terminal import counted, say, showing_progress
 from batchwire_server.cli.token_rows import ShardTokenizer, made_by, output_schema
+from batchwire_server.cli.token_shards import among_all, each_alone
+from batchwire_server.discovery.describing import take_inventory
 from batchwire_server.discovery.listing import Listing
 from batchwire_server.engine.datasets.files import context_for, find_files
 from batchwire_server.formats import FORMATS, OpenContext
 from batchwire_server.formats.tokenized import VERSION, Record
 from batchwire_server.ops.tokenize import behaviour_hash, special_ids
 from batchwire_server.storage import Access, Entry, Storage, check_writable, is_uri
+from batchwire_server.storage.stores import HUB_URI, is_web
 from batchwire_server.storage.streams import COMPRESSED_EXTENSIONS, StoredFile
 
 _CHAT_FLAGS = ("tools", "template", "train_on", "max_length", "overlong", "date")
@@ -59,6 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=[name for name, f in FORMATS.items() if f.has_headers and f.detection.detected],
         metavar="FORMAT",
     )
+    add_split_options(parser)
     add_filter_option(parser)
     parser.add_argument(
         "--on-error", choices=("raise", "skip"), default="raise", help="stop at a bad row, or leave it out"
@@ -88,6 +92,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"The tokens are written as {name!r}, so a column of that name cannot be kept.")
     dataset = Dataset(
         arguments.paths,
+        subset=arguments.subset,
+        split_name=arguments.split_name,
         format=arguments.format,
         columns=list(dict.fromkeys(filter(None, [op.column, arguments.tools, *keep]))),
         filter=arguments.filter,
@@ -105,31 +111,36 @@ def run(arguments: argparse.Namespace) -> None:
             op = _dated(op, earlier)
         elif begun_bare and not op.special_tokens:  # release 0.1 read no file beside the tokenizer.json
             op = replace(op, tokenizer=saved)
-        schema = output_schema(dataset, listing, context, op, keep)
+        # One shard shows the type of a text or a chat, unless it is CSV. A card describes the whole split.
+        needs_all = (
+            keep or arguments.tools or dataset.filter or listing.picked or listing.format.name == "csv"
+        )
+        whole = take_inventory(dataset, listing, context) if needs_all else None
+        schema = output_schema(op, whole.open(context).columns if whole else (), keep)
         added = special_ids(op) if isinstance(op, ops.Tokenize) else []
         settings = Record([], op.column, str(schema), saved_hash, behaviour_hash(op.tokenizer), added)
         settings = settings._replace(flags=_flags(dataset, op))
-        shards = ShardTokenizer(dataset, op, schema, skip=arguments.on_error == "skip")
+        shards = ShardTokenizer(op, schema, skip=arguments.on_error == "skip")
         _require_same_settings(
             earlier, settings, schema.names, behaviour_hash(saved) if saved and begun_bare else None
         )
         ours, quiet = range(rank, len(entries), world_size), replace(context, progress=progress.unmeasured())
-        progress.begin("tokenizing shards", len(ours))
-        written = tokens = 0
-        for number in ours:
-            record, found = (
-                settings._replace(source=list(entries[number].file[:3])),
-                earlier.get(targets[number]),
-            )
-            if not found or (found.record.source, found.record.schema) != (record.source, record.schema):
-                alone = listing.only(iter(place == number for place in range(len(entries))))
-                tokens += _write(shards.groups(alone, quiet), targets[number], record, context)
-                written += 1
+        records = {number: settings._replace(source=list(entries[number].file[:3])) for number in ours}
+        due = [number for number in ours if not _is_done(earlier.get(targets[number]), records[number])]
+        opened = among_all(dataset, whole, due, quiet) if whole else each_alone(dataset, listing, due, quiet)
+        progress.begin("tokenizing shards", len(due))
+        written, tokens = len(due), 0
+        for number in due:
+            tokens += _write(shards.groups(next(opened), quiet), targets[number], records[number], context)
             progress.advance()
     done = f" {counted(len(ours) - written, 'shard')} had been done before." if written < len(ours) else ""
     say(f"Wrote {counted(tokens, 'token')} of {counted(written, 'shard')} to {arguments.output!r}.{done}")
     if shards.skipped:
         say(f"Left out {counted(shards.skipped.total(), 'bad row')}, such as {shards.commonest_cause}")
+
+
+def _is_done(found: _Earlier | None, record: Record) -> bool:
+    return bool(found and (found.record.source, found.record.schema) == (record.source, record.schema))
 
 
 def _op(arguments: argparse.Namespace) -> ops.Tokenize | ops.Chat:
@@ -214,7 +225,7 @@ def _earlier_files(
 ) -> dict[str, _Earlier]:
     """Only our own output, of the same shard, is ever replaced. Whatever else is there is read with it."""
     sources = {target: entry.file.uri for target, entry in zip(targets, entries, strict=True)}
-    uris, found = set(sources.values()), {}
+    uris, found, as_now = set(sources.values()), {}, _renaming(entries)
     unlisted = [path for path in targets if not is_uri(path) or "/_" in path or "/." in path]
     files = {path: context.storage.stat(path, Access()) for path in unlisted}  # which a listing may pass over
     with suppress(NotFound):
@@ -226,6 +237,7 @@ def _earlier_files(
         with suppress(pa.ArrowException, OSError):
             schema = pq.read_schema(StoredFile(context.storage, file))
             if record := Record.among(schema.metadata):
+                record = record._replace(source=as_now(record.source))
                 found[path] = _Earlier(record, schema.names)
         if path not in sources:
             if not record or record.source[0] in uris or not _is_there(record.source, context):
@@ -243,6 +255,21 @@ def _earlier_files(
                 "each source a folder of its own."
             )
     return found
+
+
+def _renaming(entries: Sequence[Entry]) -> Callable[[list[Any]], list[Any]]:
+    """Spells a record's source as this run would: with the Hub's present commit, or a URL's present query."""
+    files = [entry.file for entry in entries]
+    commits = {hub[1]: hub[2] for file in files if (hub := HUB_URI.fullmatch(file.uri))}
+    urls = {(f.uri.partition("#")[0], f.size, f.version): f.uri for f in files if is_web(f.uri)}
+
+    def as_now(source: list[Any]) -> list[Any]:
+        uri, *pin = source
+        if (hub := HUB_URI.fullmatch(uri)) and hub[1] in commits:
+            return [f"hf://datasets/{hub[1]}@{commits[hub[1]]}{hub[3]}", *pin]
+        return [urls.get((uri.partition("#")[0], *pin), uri), *pin]
+
+    return as_now
 
 
 def _is_there(source: list[object], context: OpenContext) -> bool:
