@@ -7,6 +7,7 @@ import io
 import math
 import pickle
 import random
+import string
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from tests.cli.commands import json_of
 from tests.support.opening import manifest_of, opened, rows_of
 from tests.support.reading import read_table
 
+MANY_CLASSES = "".join(f"{a}{b},{b}\n" for a in "abcdef" for b in string.ascii_letters)
 CLEAN = 'tree,height,note\noak,21.5,"old, ""big"""\nash,9,café\nelm,3.25,\n'
 ROWS = [
     {"tree": "oak", "height": 21.5, "note": 'old, "big"'},
@@ -93,6 +95,14 @@ def test_a_saved_form_reads_like_a_clean_file(server, tmp_path, form):
         ("joy,what a fine day it has been\nfear,there is a noise in the attic\n", {}, "header=False"),
         ("my cat.jpg,cat\nb.png,dog\nc.jpg,owl\n", {}, "header=False"),
         ("a cat,https://a.example/cat\na dog,https://b.example/1\n", {}, "header=False"),
+        ("images/a,cat\nimages/b,dog\nimages/c,owl\n", {}, "header=False"),
+        ("C:\\data\\a,cat\nC:\\data\\b,dog\n", {}, "header=False"),
+        ("a.png,cat\nb.jpg,dog\nc.jpg,owl\n", {}, "header=False"),
+        ("a.jpg,cat\nb.jpg,dog\nlost,owl\nc.jpg,ant\n", {}, "header=False"),
+        ("a.safetensors,cat\nb.safetensors,dog\n", {}, "header=False"),
+        ("9f3ab07c,cat\nbe41d2aa,dog\n07cc1e5f,owl\n", {}, "header=False"),
+        ("al@a.org,cat\nbo@b.com,dog\n", {}, "header=False"),
+        pytest.param(MANY_CLASSES, {}, "header=False", id="many classes"),
         (CLEAN, {"header": False}, "header=True"),
         (CLEAN + CLEAN, {}, "Line 5 .* repeats"),
         (CLEAN + "Total,33.75,\n", {}, "total"),
@@ -118,6 +128,15 @@ def test_a_file_that_would_be_misread_is_refused_with_the_cause(server, tmp_path
     [
         (",a,a,a.1\n0,x,y,z\n", {}, {"Unnamed: 0": [0], "a": ["x"], "a.2": ["y"], "a.1": ["z"]}),
         ("text,Why?\nGo on.,It is late.\n", {}, {"text": ["Go on."], "Why?": ["It is late."]}),
+        ("Why?\nIt was good.\n", {}, {"Why?": ["It was good."]}),
+        ("name,type\nf,type\ng,class\n", {}, {"name": ["f", "g"], "type": ["type", "class"]}),
+        ("date/time\n1/2/2020\n", {}, {"date/time": ["1/2/2020"]}),
+        ("image.path\na/b.jpg\n", {}, {"image.path": ["a/b.jpg"]}),
+        (
+            "When,Say what you made of the day.\n" + "2024-01-02,It was good.\n" * 3,
+            {},
+            {"When": ["2024-01-02"] * 3, "Say what you made of the day.": ["It was good."] * 3},
+        ),
         ("0,1,2\n5,6,7\n", {}, {"0": [5], "1": [6], "2": [7]}),
         ("land,2019,2020\nx,1,2\n", {}, {"land": ["x"], "2019": [1], "2020": [2]}),
         ("n,400.5\nx,1\n", {"types": {"n": str}}, {"n": ["x"], "400.5": [1]}),
