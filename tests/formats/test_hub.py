@@ -256,3 +256,21 @@ def test_metadata_is_joined_as_in_datasets(server, tmp_path, bucket, load, name)
     for root in folder, bucket.put(folder):
         for data in Dataset(root, split_name="train"), f"{root}/train", [f"{root}/train", f"{root}/train/"]:
             assert numbered(read_table(data, server=server)) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [("a.wav b.wav c.mp4", "a.wav b.wav"), ("a.mp4 b.mp4 a.jpg", "a.mp4 b.mp4"), ("a.mp4 a.jpg", "a.jpg")],
+)
+def test_a_split_with_two_kinds_of_media_is_refused(server, tmp_path, names, kept):
+    def read(**options):
+        rows = read_table(Dataset(tmp_path, split_name="train", **options), server=server)
+        return " ".join(row["path"].rpartition("/")[2] for row in rows)
+
+    fill(tmp_path / "train", names)
+    with pytest.raises(DataError, match=r"two kinds of data.*skipped_files"):
+        read()
+    assert read(accept=["skipped_files"]) == kept
+    if "jpg" not in names:
+        (tmp_path / "train/metadata.csv").write_text("\n".join(["file_name", *names.split()]))
+        assert read() == names

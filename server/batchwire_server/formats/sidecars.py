@@ -14,11 +14,9 @@ SIDECAR_EXTENSIONS = frozenset(
 """Indexes, checksums, settings, notes and scripts. They are skipped unread, unless a format claims them."""
 MEDIA_EXTENSIONS = frozenset("wav mp3 flac ogg opus m4a mp4 mkv webm avi mov pt pth".split())  # noqa: SIM905
 """No shard has one of these, so they are skipped unread too. Many such files together are data."""
-RECORDING_EXTENSIONS = frozenset(
-    """
-    wav flac mp3 mp2 ogg oga opus m4a m4b aif aiff aifc au sph mka aac wma
-    mp4 m4v mov mkv webm avi ts mts m2ts mpg mpeg flv wmv ogv 3gp
-    """.split()  # noqa: SIM905
+VIDEO_EXTENSIONS = frozenset("mp4 m4v mov mkv webm avi ts mts m2ts mpg mpeg flv wmv ogv 3gp".split())  # noqa: SIM905
+RECORDING_EXTENSIONS = VIDEO_EXTENSIONS | frozenset(
+    "wav flac mp3 mp2 ogg oga opus m4a m4b aif aiff aifc au sph mka aac wma".split()  # noqa: SIM905
 )
 """Sound and video. In a folder with no other data, each such file is a row."""
 DESKTOP_FILES = ("thumbs.db", "desktop.ini")

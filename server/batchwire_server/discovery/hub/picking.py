@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from batchwire import DataError, Dataset, NotFound
 from batchwire_server.discovery import checks, metadata
-from batchwire_server.discovery.detection import Detector, detectable
+from batchwire_server.discovery.detection import Detector, detectable, is_data
 from batchwire_server.discovery.hub import settings
 from batchwire_server.discovery.hub.card import Config, literal
 from batchwire_server.discovery.hub.repository import Repository
@@ -27,7 +27,7 @@ _KINDS = {
     "tar": "webdataset",
 }
 """The format of each extension that `datasets` reads. Of equally many files, it prefers the earlier."""
-_MEDIA = ("images", "recordings")
+_MEDIA = ("images", "sound", "video")
 _PREFERRED = (*_KINDS.values(), *_MEDIA)
 _CHOOSES_NUMBERS = re.compile(r"[0-9][^/]*[*?]|\[")
 _MOST_NAMED = 20
@@ -133,7 +133,8 @@ def _spelled_out(repository: Repository, patterns: Sequence[str]) -> set[str]:
 
 def _kind_of(name: str) -> str | None:
     if metadata.is_media(name):
-        return "images" if FORMATS["files"].claims(name) else "recordings"
+        is_video = extension_of(name) in sidecars.VIDEO_EXTENSIONS
+        return "images" if FORMATS["files"].claims(name) else "video" if is_video else "sound"
     return _KINDS.get(extension_of(name, under_compression=True))
 
 
@@ -156,6 +157,10 @@ def _shards(
     data = [entry for entry in found.entries if not kind or _kind_of(entry.name) == kind]
     if kind in _MEDIA:
         format, shards = FORMATS["files"], data
+        if not any(map(metadata.is_metadata, found.entries)):
+            _refuse_other_media(shards[0], found.entries, context)
+        elif kind != "images":  # The metadata says what the rows are, and may list both of these.
+            shards = [entry for entry in found.entries if _kind_of(entry.name) in ("sound", "video")]
     else:
         option = dataset.format or (None if kind == "json" else kind)  # JSON may be lines or arrays
         if option == "csv":
@@ -176,6 +181,20 @@ def _shards(
             )
             break
     return format, shards
+
+
+def _refuse_other_media(shard: Entry, entries: Sequence[Entry], context: OpenContext) -> None:
+    """The commonest kind need not be the data: images may be thumbnails, and sound the videos' own."""
+    others = set(_MEDIA) - {_kind_of(shard.name)}
+    for entry in entries:
+        if _kind_of(entry.name) in others and is_data(entry, FORMATS["files"]):
+            context.refuse(
+                "skipped_files",
+                f"The split holds two kinds of data: {_kind_of(shard.name)} such as {shard.path!r}, and "
+                f"{_kind_of(entry.name)} such as {entry.path!r}, which would be skipped. Choose one with a "
+                "glob, in place of `subset` and `split_name`.",
+            )
+            return
 
 
 def _would_be_read(entry: Entry, kind: str) -> bool:
