@@ -13,7 +13,7 @@ from batchwire._shared.columns.arrow_types import is_any_list
 from batchwire._shared.columns.from_arrow import list_elements, null_mask, plain, to_tensor
 from batchwire_server.base.rows import RowContext
 from batchwire_server.ops import column_values
-from batchwire_server.ops.image.geometry import Placement
+from batchwire_server.ops.image.geometry import ImagePlacement
 from batchwire_server.ops.stage import BadCell, OpInput, each, reject
 
 _FIELDS = {
@@ -49,7 +49,7 @@ class Boxes:
         self.column = Column(column.name, Kind.RAGGED, np.dtype(np.float32), (-1, 4))
 
     def apply(
-        self, values: Any, placements: Sequence[Placement], context: RowContext, out: Any
+        self, values: Any, placements: Sequence[ImagePlacement], context: RowContext, out: Any
     ) -> np.ndarray:
         pairs = zip(column_values.cells(self._stored, values), placements, strict=True)
         return object_array(each(self.column.name, pairs, lambda pair: _moved(self._op, *pair)))
@@ -68,11 +68,13 @@ class FieldBoxes:
             raise given.refuse(column, f"{name!r} must hold lists of {_FIELDS[op.box_format]}.") from None
         self.column = dataclasses.replace(column, arrow_type=empty.type)
 
-    def apply(self, values: Any, placements: Sequence[Placement], context: RowContext, out: Any) -> pa.Array:
+    def apply(
+        self, values: Any, placements: Sequence[ImagePlacement], context: RowContext, out: Any
+    ) -> pa.Array:
         return self._rebuilt(values, self._path, np.arange(len(values)), placements)
 
     def _rebuilt(
-        self, array: pa.Array, path: str, rows: np.ndarray, placements: Sequence[Placement]
+        self, array: pa.Array, path: str, rows: np.ndarray, placements: Sequence[ImagePlacement]
     ) -> pa.Array:
         """`array` with the boxes at `path` moved. `rows` has the row that each of its items belongs to."""
         array = plain(array)
@@ -97,7 +99,7 @@ class FieldBoxes:
         return column_values.as_lists(_list_of(elements.type, like=kind), bounds, elements, nulls)
 
     def _moved_numbers(
-        self, numbers: pa.Array, bounds: np.ndarray, rows: np.ndarray, placements: Sequence[Placement]
+        self, numbers: pa.Array, bounds: np.ndarray, rows: np.ndarray, placements: Sequence[ImagePlacement]
     ) -> pa.Array:
         """`numbers` are those of all the boxes, end to end, and `bounds` divides them into boxes."""
         misshapen = np.isin(np.arange(len(placements)), rows[~np.isin(np.diff(bounds), (0, 4))])
@@ -139,7 +141,7 @@ def _boxes_of(corners: np.ndarray, box_format: str) -> np.ndarray:
     return corners.reshape(-1, 4).astype(np.float32)
 
 
-def _moved(op: ops.Image, cell: np.ndarray | None, placement: Placement) -> np.ndarray:
+def _moved(op: ops.Image, cell: np.ndarray | None, placement: ImagePlacement) -> np.ndarray:
     if cell is None or not cell.size:
         return np.empty((0, 4), np.float32)
     if cell.ndim not in (1, 2) or cell.shape[-1] != 4:
@@ -161,7 +163,7 @@ def _moved(op: ops.Image, cell: np.ndarray | None, placement: Placement) -> np.n
     return _boxes_of(corners[:, :, ::-1], op.box_format)
 
 
-def _refuse_ambiguous(op: ops.Image, largest: float, placement: Placement) -> None:
+def _refuse_ambiguous(op: ops.Image, largest: float, placement: ImagePlacement) -> None:
     if op.orient is None and placement.turn != 1:
         raise BadCell(
             "holds boxes of an image that its EXIF orientation turns. Pass orient=True if they were drawn on "

@@ -18,7 +18,7 @@ _HALF_LOG_RATIO = 0.14384103622589045  # ln(4/3) / 2, for the default ratio
 _FLIP, _TOP, _LEFT, _AREAS, _RATIOS = 0, 1, 2, 3, 3 + _TRIES  # the numbers of a row's draws
 
 
-class Placement(NamedTuple):
+class ImagePlacement(NamedTuple):
     """What is done to one image, in order. Sizes are (height, width)."""
 
     turn: int

@@ -11,7 +11,7 @@ from batchwire_server.base.rows import RowContext
 from batchwire_server.ops import column_values
 from batchwire_server.ops.image import orientation
 from batchwire_server.ops.image.decoding import ImageDecoder
-from batchwire_server.ops.image.geometry import Placement
+from batchwire_server.ops.image.geometry import ImagePlacement
 from batchwire_server.ops.image.resizing import nearest
 from batchwire_server.ops.stage import BadCell, OpInput, allocate_rows, check_row_bytes, each
 
@@ -40,7 +40,7 @@ class Masks:
         check_row_bytes(given, self.column)
 
     def apply(
-        self, values: Any, placements: Sequence[Placement], context: RowContext, out: Any
+        self, values: Any, placements: Sequence[ImagePlacement], context: RowContext, out: Any
     ) -> np.ndarray:
         cells = self._cells(values)
         result = allocate_rows(self.column, len(cells), out)
@@ -54,7 +54,7 @@ class Masks:
         each(self._name, range(len(cells)), place)
         return result
 
-    def _ids(self, cell: Any, image: Placement | None = None) -> np.ndarray:
+    def _ids(self, cell: Any, image: ImagePlacement | None = None) -> np.ndarray:
         if cell is None:
             raise BadCell("has no mask: it is null, or holds only a path, which is never opened.")
         if isinstance(cell, np.ndarray):
@@ -73,7 +73,7 @@ class Masks:
             )
         return cell[:, :, 0]
 
-    def _turn(self, size: tuple[int, ...], own_turn: int, image: Placement | None) -> int:
+    def _turn(self, size: tuple[int, ...], own_turn: int, image: ImagePlacement | None) -> int:
         """What a mask of this size needs, after its own orientation, to line up with its image.
 
         Where only the image says which way is up, the mask's shape may tell which way it was drawn.
@@ -104,7 +104,7 @@ class Masks:
         return converted
 
 
-def _moved(ids: np.ndarray, placement: Placement) -> np.ndarray:
+def _moved(ids: np.ndarray, placement: ImagePlacement) -> np.ndarray:
     """Resizes, crops and flips a mask. Each of those picks rows or columns, so one `take` does an axis."""
     for axis in 0, 1:
         scaled = placement.scaled[axis]

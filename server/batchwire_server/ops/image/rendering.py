@@ -96,7 +96,9 @@ class ImageRun(Run):
         made = {view.result.name: self._result}
         for labels in view.labels:
             placements = [
-                geometry.Placement(header.turn, header[:2], size, box, view.size or (box[2], box[3]), flip)
+                geometry.ImagePlacement(
+                    header.turn, header[:2], size, box, view.size or (box[2], box[3]), flip
+                )
                 for header, size, box, flip in zip(*drawn, strict=True)
             ]
             own = labels.column.name
