@@ -1,5 +1,6 @@
 """What `batchwire inspect` says of a sound dataset."""
 
+import json
 import os
 import subprocess
 
@@ -9,6 +10,7 @@ import pytest
 
 from batchwire import Loader
 from tests.cli.commands import documented, flowed, hollow, json_of, output_of
+from tests.support.internals import cli
 from tests.support.operating import batchwire
 from tests.support.servers import BATCHWIRE
 from tests.support.tables import write
@@ -168,3 +170,35 @@ def test_a_reader_that_has_gone_is_no_error_message(folder):
     with open(writer, "wb") as pipe:
         done = subprocess.run([BATCHWIRE, "inspect", folder], stdout=pipe, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.npz"])
+def test_a_context_shows_in_the_columns_the_sample_and_the_ops(tmp_path, capsys, name):
+    columns = {"x": np.arange(10), "episode": np.arange(10) // 5}
+    if name == "a.npz":
+        np.savez(tmp_path / name, **columns)
+    else:
+        write(tmp_path / name, columns)
+    context = 'Context({"x": [-1, 0]}, by="episode", edges="repeat")'
+    words = "--context", context, "--op", 'Cast("x_real", "int8")', "--verify", "--json"
+    assert cli.main(["inspect", str(tmp_path / name), *words]) == 0
+    report = json.loads(capsys.readouterr().out)
+    shown = [(row["values"]["x"], row["values"]["x_real"]) for row in report["sample"]]
+    assert shown == [("[0, 0]", "[0, 1]"), ("[0, 1]", "[1, 1]"), ("[1, 2]", "[1, 1]")]
+    assert report["rows"] == report["verified_rows"] == 10
+
+
+def test_a_server_checks_a_batching_and_every_row_is_verified(tmp_path, server, capsys):
+    words = (
+        "inspect",
+        str(write(tmp_path / "a.parquet", {"n": [5, 1, 9, 2]})),
+        "--server",
+        server.address,
+        "--verify",
+    )
+    assert cli.main([*words, "--json", "--batching", 'Batching(budget=10, length="n")']) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [row["values"]["n"] for row in report["sample"]] == ["5", "1", "9"]
+    assert report["rows"] == report["verified_rows"] == 4
+    assert cli.main([*words, "--batching", 'Batching(budget=8, length="n")']) == 1
+    assert "budget" in capsys.readouterr().out

@@ -71,8 +71,8 @@ class Engine:
         )
         # A load waits for the disk before it decodes, so it takes more than one to keep a core busy.
         local_pool = FairPool(LOADS_PER_CORE * threads, "decode")
-        loading = LoadingResources(storage, self.cache, local_pool, FairPool(REMOTE_THREADS, "fetch"))
-        opener = SnapshotOpener(catalog, loading, self.budget.memos)
+        self.loading = LoadingResources(storage, self.cache, local_pool, FairPool(REMOTE_THREADS, "fetch"))
+        opener = SnapshotOpener(catalog, self.loading, self.budget.memos)
         self.snapshots: SnapshotCache | Upstream = SnapshotCache(
             opener, catalog.revisions, self.budget, self.budget.memos.capacity
         )

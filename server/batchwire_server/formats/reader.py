@@ -71,6 +71,8 @@ class OpenContext:
     """Columns that a Cast names, whose shards may therefore differ in having integers or floats."""
     null_missing: bool = False
     """Whether a column that a shard lacks is null there."""
+    narrowed: bool = False
+    """Whether `columns` are a caller's choice among a named dataset's, and so may omit its Context's."""
     comparing: bool = False
     """Whether the columns are only to be compared, as by a filter, so that a missing key may be a null."""
     manifest_scans: dict[str, bytes] = field(default_factory=dict)

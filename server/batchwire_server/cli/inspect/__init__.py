@@ -1,8 +1,8 @@
 """`batchwire inspect`. It reads the files in this process, unless it is given a `--server` to ask.
 
-`report` makes the report, or `served` does with a server, and `text` prints it. `reading` reads the rows and
-notes their `problems`, `encoded` recognises files in cells, `shuffle` rates the shuffle, and `preview` draws
-images.
+`report` makes the report, or `served` does with a server, and `text` prints it. `reading` reads the rows,
+with any `contexts`, and notes their `problems`. `encoded` recognises files in cells, `shuffle` rates the
+shuffle, and `preview` draws images.
 """
 
 import argparse

@@ -13,10 +13,9 @@ from batchwire_server.base.hashing import scramble
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.rows import RowContext, take_rows, without_bad_rows
-from batchwire_server.base.source import read_counted
+from batchwire_server.base.source import Source, read_counted
 from batchwire_server.cli.inspect.problems import Problems
 from batchwire_server.engine.datasets.open_dataset import SAMPLE_ROWS
-from batchwire_server.formats import Reader
 from batchwire_server.ops import FileScope, Pipeline
 from batchwire_server.storage import Storage
 
@@ -38,7 +37,7 @@ class Inspector:
 
     def __init__(
         self,
-        reader: Reader,
+        reader: Source,
         listed: Sequence[ops.Op],
         progress: Progress,
         problems: Problems,
@@ -100,7 +99,7 @@ class Inspector:
             return good
 
         self._progress.begin("verifying rows", layout.rows)
-        # Few threads even for S3, as each holds a part.
+        # Few threads even for a remote store, as each holds a part.
         return sum(
             storage.parallel_map(
                 check, np.flatnonzero(layout.section_rows).tolist(), Progress(), remote=False

@@ -11,6 +11,7 @@ from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.to_numpy import to_numpy
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base.progress import Progress
+from batchwire_server.base.source import Source
 from batchwire_server.cli.inspect.encoded import encoding_of, suggested_op
 from batchwire_server.cli.inspect.preview import draw_preview
 from batchwire_server.cli.inspect.problems import Problems
@@ -64,9 +65,15 @@ def examine(
         # A bad row is counted once: by `verify`, by the check of every sample's header, or on the way by.
         passed = Problems() if verify or (reader.layout.file_per_row and problems.count) else problems
         scope = FileScope(storage, Access(), opened.inventory.folders)
-        inspector = Inspector(reader, (), progress, passed)
+        source: Source = reader
+        if dataset.context:
+            from batchwire_server.cli.inspect.contexts import ContextRows  # which loads the engine
+
+            with problems.noting():
+                source = ContextRows(dataset, opened, progress)
+        inspector = Inspector(source, (), progress, passed)
         with problems.noting():  # if the ops do not suit, the columns as stored show why
-            inspector = Inspector(reader, dataset.ops, progress, passed, dataset.accept, scope)
+            inspector = Inspector(source, dataset.ops, progress, passed, dataset.accept, scope)
         found["columns"] = list(map(described, inspector.columns))
         found["classes"] = common_classes([dataset], [served_classes(dataset, opened)], [""]) or None
         warnings += [_untyped(column) for column in inspector.columns if _is_raw(column)]
@@ -78,12 +85,12 @@ def examine(
         else:
             with problems.noting():
                 runs = sorted_runs(opened, progress)
-                found["shuffle"] = rate_shuffle(layout, opened.inventory.format, runs, batch_size)
+                found["shuffle"] = rate_shuffle(source.layout, opened.inventory.format, runs, batch_size)
         if preview:
             with problems.noting():
                 found["preview"] = draw_preview(inspector, preview)
         if verify:
-            whole = Inspector(reader, inspector.ops, progress, problems, dataset.accept, scope)
+            whole = Inspector(source, inspector.ops, progress, problems, dataset.accept, scope)
             found["verified_rows"] = whole.verify(storage)
     return report_of(found, warnings, problems, opens=opens)
 

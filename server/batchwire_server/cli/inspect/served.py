@@ -35,6 +35,7 @@ def examine_served(dataset: Dataset, address: str, progress: Progress, *, verify
     except (Error, ValueError) as error:
         problems.add(error)
         return report_of({}, [], problems, opens=False)
+    dataset = dataclasses.replace(dataset, _batching=None)  # which the plan has checked
     columns = columns_of(plan) if plan.columns else ()
     found: dict[str, Any] = {
         "rows": plan.rows if plan.HasField("rows") else None,

@@ -8,7 +8,7 @@ from batchwire_server.cli.inspect.problems import PROBLEMS_KEPT
 from batchwire_server.cli.terminal import AS_FLAGS, clipped, counted, printable, screen_width, table, wrapped
 
 SHOWN_COLUMNS, SHOWN_CLASSES, SHOWN_PROBLEMS, NAME_WIDTH = 60, 10, 100, 32
-_PLACES = {"local": "on disk", "s3": "on S3"}
+_PLACES = {"local": "on disk", "s3": "remote"}
 
 
 def lines(report: dict[str, Any]) -> Iterator[str]:
@@ -95,7 +95,7 @@ def _shuffle(shuffle: dict[str, Any] | None) -> list[str]:
     rated = [shuffle[place] for place in _PLACES]
     advice = wrapped(shuffle[shuffle["applies"]]["advice"], "  ")
     if all(rating["quality"] == "full" for rating in rated):
-        return ["Shuffle: full, on disk or on S3", *advice]
+        return ["Shuffle: full, on disk or remote", *advice]
     rows = [
         ["", *(name + " (as now)" * (place == shuffle["applies"]) for place, name in _PLACES.items())],
         ["quality", *(r["quality"] for r in rated)],

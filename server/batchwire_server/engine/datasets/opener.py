@@ -84,6 +84,7 @@ class SnapshotOpener:
         for asked, meant in zip(datasets_of(data), resolved, strict=True):
             spec, access, named, filterable, private_ops, _ = meant
             context, source = self._context(spec, access, progress), spec.source
+            context = replace(context, narrowed=bool(named and named.context and asked.columns))
             with redacting(private_ops > 0 and isinstance(source, PythonSource)):
                 code += self._code_of(spec, progress)
             if not isinstance(source, PythonSource):
@@ -147,11 +148,13 @@ class SnapshotOpener:
             return reader
 
         files = open_files(spec, inventory, context, open_reader)
-        source = self._source(spec, files)
+        source = source_of(spec, files, self._loading)
         pipeline = self._bind(meant, source, context.progress, inventory).pipeline
 
         def open_columns(names: tuple[str, ...]) -> Source:
-            return self._source(spec, open_files(spec, inventory, replace(context, columns=names)))
+            return source_of(
+                spec, open_files(spec, inventory, replace(context, columns=names)), self._loading
+            )
 
         if (
             pipeline.region
@@ -179,16 +182,6 @@ class SnapshotOpener:
         }
         verifier = Verifier(self._loading.storage, files.inventory.files())
         return Memoized(source, tables, pipeline.keeps.get(0), verifier)
-
-    def _source(self, spec: Dataset, files: OpenFiles) -> Source:
-        pinned, key = files.inventory.files(), identity.rows_key(spec, files)
-        if not spec.context:
-            return source_for(files.reader, pinned, key, self._loading)
-        return Contexts(
-            spec.context,
-            files.selection,
-            lambda reader, wrap: source_for(reader, pinned, (key, reader.columns), self._loading, wrap),
-        )
 
     def _bind(
         self, meant: Resolved, source: Source, progress: Progress, inventory: Inventory | None = None
@@ -241,7 +234,8 @@ class SnapshotOpener:
         self, probed: Iterable[str], named: Dataset, inventory: Inventory, progress: Progress
     ) -> None:
         """A filter or pack sees rows before the ops, so it could reveal what the operator's ops take away."""
-        source = self._source(named, open_files(named, inventory, self._context(named, Access(), progress)))
+        files = open_files(named, inventory, self._context(named, Access(), progress))
+        source = source_of(named, files, self._loading)
         pipeline = self._bind(
             Resolved(named, Access(), private_ops=len(named.ops)), source, progress, inventory
         ).pipeline
@@ -252,3 +246,15 @@ class SnapshotOpener:
                     f"The server's ops for this dataset hide or change column {name!r}, so a filter or pack "
                     "cannot read it. Use a column that its batches hold unchanged, or ask its operator."
                 )
+
+
+def source_of(spec: Dataset, files: OpenFiles, loading: LoadingResources) -> Source:
+    """The dataset's rows before its ops."""
+    pinned, key = files.inventory.files(), identity.rows_key(spec, files)
+    if not spec.context:
+        return source_for(files.reader, pinned, key, loading)
+    return Contexts(
+        spec.context,
+        files.selection,
+        lambda reader, wrap: source_for(reader, pinned, (key, reader.columns), loading, wrap),
+    )
