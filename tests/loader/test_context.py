@@ -122,6 +122,7 @@ def test_a_split_keeps_whole_episodes_and_any_other_is_refused(server, robot):
     for make in (
         lambda: data.split([1, 1]),
         lambda: data.split([1, 1], exact=True),
+        lambda: data.split([1, 1], by="time"),
         lambda: Dataset(robot, context=Context({"state": [0, 1]})).split([1, 1], by="episode"),
     ):
         with pytest.raises(ValueError, match='by="episode"'):
@@ -192,6 +193,20 @@ def test_mistakes_name_their_cure(server, robot):
             make()
 
 
+def test_pruning_is_advised_only_where_it_is_allowed(server, tmp_path):
+    for day in 1, 2:
+        (tmp_path / f"day={day}").mkdir()
+        pq.write_table(pa.table({"x": [1, 2]}), tmp_path / f"day={day}/a.parquet")
+    (tmp_path / "day=1/a.parquet").write_text("damaged")
+    for by in "day", None:
+        data = Dataset(tmp_path, filter=[("day", "==", 2)], context=Context({"x": [0, 1]}, by=by))
+        with pytest.raises(DataError) as caught:
+            read_all(data, server=server)
+        assert ("prune=True" in str(caught.value)) == bool(by)
+    with pytest.raises(NotFound, match="'x'"):
+        read_all(Dataset(tmp_path / "day=2", columns=["day"], context=data.context), server=server)
+
+
 def test_a_config_gives_one_and_a_caller_gets_no_hidden_rows_by_one(serve, robot, tmp_path):
     (config := tmp_path / "server.toml").write_text(f"""
         datasets.pairs = {{source = "{robot}", context = {{offsets = {{state = [0, 1]}}, by = "episode"}}}}
@@ -199,6 +214,8 @@ def test_a_config_gives_one_and_a_caller_gets_no_hidden_rows_by_one(serve, robot
     """)
     address = serve("--config", config).address
     assert read_all("pairs", server=address)["state"].shape == (392, 2, 3)
+    with Loader(Dataset("pairs", columns=["episode"]), 400, server=address) as loader:
+        assert [(list(batch), len(batch.index)) for batch in loader] == [(["episode"], 392)]
     with pytest.raises(Denied, match="would show the others"):
         read_all(Dataset("some", context=Context({"state": [1]})), server=address)
     with pytest.raises(ValueError, match='by="episode"'):

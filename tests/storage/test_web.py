@@ -1,17 +1,21 @@
 """Web servers and the Hub: what is pinned, which redirects are followed, and where secrets may go."""
 
 import base64
+import copy
 import io
 import json
+import pickle
 import ssl
 import subprocess
 import sys
 import time
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from batchwire import DataError, Dataset, Denied, Loader, NotFound, Unavailable, ops
+from batchwire import DataError, Dataset, Denied, Loader, Mix, NotFound, Unavailable, ops
 from tests.support.certificates import CertificateAuthority
 from tests.support.internals import Access, Progress, Storage, cli, retries
 from tests.support.proxy import Proxy
@@ -124,6 +128,29 @@ def test_a_query_or_password_is_sent_but_never_shown(tmp_path, site, other, proc
     }
     assert {seen.authorization for seen in other.seen} == {None}
     assert SECRET not in "".join([*shown, printed, process.log()])
+
+
+def test_a_loader_neither_shows_nor_pickles_a_urls_secret(site, process):
+    site.signature, plain = SECRET, f"{site.endpoint}/open/a.npy"
+    signed = f"{plain}?sig={SECRET}"
+    read = Dataset(plain, ops=[ops.Read("data", root=signed)])
+    for data in signed, plain.replace("//", f"//me:{SECRET}@"), {"x": signed}, Mix([(read, 1)]):
+        loader = Loader(data, 2, server=process.address)
+        with pytest.raises(TypeError, match="state_dict") as caught:
+            pickle.dumps(loader)
+        assert SECRET not in f"{loader!r} {caught.value}"
+    with Loader(signed, 2, server=process.address) as loader:
+        for same in copy.copy(loader), pickle.loads(ForkingPickler.dumps(loader)):
+            with same:
+                assert next(iter(same))["data"].tolist() == [1, 2]
+    for mistake in (
+        lambda: Mix([signed]),
+        lambda: Dataset(plain, ops=read.ops[0]),
+        lambda: Dataset(Path(signed)),
+    ):
+        with pytest.raises(TypeError) as caught:
+            mistake()
+        assert SECRET not in str(caught.value)
 
 
 def test_read_signs_as_its_root_does_and_is_redirected_within_the_grant(tmp_path, site, other, process):

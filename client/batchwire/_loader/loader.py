@@ -243,7 +243,7 @@ class Loader:
 
     def _adopt(self, driver: Driver) -> None:
         self._driver = driver
-        if isinstance(driver.options.server.token, str):
+        if isinstance(driver.options.server.token, str) or pickles.signed_url(driver.options.data):
             from multiprocessing.reduction import ForkingPickler
 
             ForkingPickler.register(type(self), _with_token)

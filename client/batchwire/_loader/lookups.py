@@ -11,6 +11,7 @@ from batchwire._loader.driver import Driver
 from batchwire._loader.saving.remixing import sources_at
 from batchwire._shared import checks as check
 from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, PythonSource, choices_of, source_names
+from batchwire._shared.urls import redacted
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -120,4 +121,6 @@ def _brief(data: Dataset | Mix) -> str:
 
 
 def _some(texts: Any) -> str:
-    return ", ".join(map(repr, texts[:3])) + (f" and {len(texts) - 3:,} more" if len(texts) > 3 else "")
+    return ", ".join(repr(redacted(text)) for text in texts[:3]) + (
+        f" and {len(texts) - 3:,} more" if len(texts) > 3 else ""
+    )

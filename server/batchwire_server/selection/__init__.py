@@ -144,7 +144,7 @@ class Selection:
 
         served, layout = [column.name for column in self.stored.columns], self.stored.layout
         for name in context.offsets:
-            if name not in served:
+            if name not in served and not self.context.narrowed:
                 raise unknown_column(name, served, "the rows that the Context is made of")
         self.episodes = np.array([0, layout.rows])
         if context.by:

@@ -10,6 +10,7 @@ import types
 from dataclasses import asdict, replace
 from typing import Any
 
+from batchwire import ops
 from batchwire._loader.batch import Batch, BatchForm, as_tuple
 from batchwire._loader.cursor import Cursor
 from batchwire._loader.driver import Driver
@@ -19,12 +20,13 @@ from batchwire._loader.saving.earlier_rules import spell_out_earlier_defaults
 from batchwire._loader.saving.state import Sampling, StateBasis
 from batchwire._shared.columns import Column, Kind
 from batchwire._shared.data.choices import Listed, Slice, Split, Weighing
-from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource
+from batchwire._shared.data.dataset import ColumnSources, Dataset, Mix, Pack, PythonSource, datasets_of
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import Error
 from batchwire._shared.position import Lanes, PlanGrain, Position, Remix, SourcePosition
 from batchwire._shared.server import TLS, Server, choose_server
 from batchwire._shared.spec import Shuffle
+from batchwire._shared.urls import redacted
 from batchwire._shared.user_code import WorkerInfo, worker_info
 
 VERSION = 3
@@ -63,11 +65,28 @@ for _held in _HELD_BY_DATASETS:  # these private classes go on being stored unde
     _held.__module__ = "batchwire._dataset"
 
 
+def signed_url(data: Dataset | Mix) -> str | None:
+    """A source, or a root of Read, that has a secret. It is given without that."""
+    urls: list[str] = []
+    for dataset in datasets_of(data):
+        if isinstance(source := dataset.source, ColumnSources):
+            urls += [path for _, paths in source.columns for path in paths]
+        elif not isinstance(source, PythonSource):
+            urls += source
+        urls += [str(op.root) for op in dataset.ops if isinstance(op, ops.Read)]
+    return next((redacted(url) for url in urls if "://" in url and redacted(url) != url), None)
+
+
 def dumps(driver: Driver, *, with_token: bool) -> bytes:
     """A pickle may end up in a checkpoint, so by default it holds no token, but only a token's path."""
     import cloudpickle  # which takes lambdas, and classes from a notebook
 
     options, (cursor, pinned) = driver.options, driver.for_copy()
+    if not with_token and (url := signed_url(options.data)):
+        raise TypeError(
+            f"{url!r} was given with a query or a password, which a pickled loader never holds. Save the "
+            "loader's state_dict() instead, and make the loader again where it is needed."
+        )
     if isinstance(options.server.token, str) and not with_token:
         options = replace(options, server=replace(options.server, token=None))
     plain = {

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING
 
 from batchwire._loader.options import Options
 from batchwire._loader.sampler import replicas_of
-from batchwire._shared.data.dataset import Dataset, Mix, PythonSource, batching_of, datasets_of, source_names
+from batchwire._shared.data.dataset import (
+    Dataset,
+    Mix,
+    PythonSource,
+    batching_of,
+    datasets_of,
+    may_prune,
+    source_names,
+)
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.errors import StateMismatch
 from batchwire._shared.position import Position, short_hash
@@ -218,7 +226,7 @@ def _other_data(saved: StateBasis, now: StateBasis, data: Dataset | Mix, *, rows
     else:
         guess = "It looks as if shards were renamed or rewritten"
     advice = "a manifest from `batchwire index` keeps one snapshot"
-    if any(dataset.filter and not dataset.prune for dataset in datasets_of(data)):
+    if any(dataset.filter and not dataset.prune and may_prune(dataset) for dataset in datasets_of(data)):
         advice += ", and with prune=True the partitions that a filter rules out may come and go"
     return f"other data: {rows} ({shards}. {guess}; {advice})"
 

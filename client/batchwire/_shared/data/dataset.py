@@ -23,6 +23,7 @@ from batchwire._shared.data.filters import checked_filter
 from batchwire._shared.data.pack import Pack
 from batchwire._shared.data.rules import LATEST_RULES, Rules
 from batchwire._shared.data.unread_formats import UNREAD_FORMATS
+from batchwire._shared.urls import redacted
 from batchwire._shared.user_code import MAX_WORKERS
 from batchwire.ops import Op
 
@@ -144,7 +145,10 @@ class Dataset:
                 "first."
             )
         if not isinstance(self.ops, list | tuple) or not all(isinstance(op, Op) for op in self.ops):
-            raise TypeError(f"ops must be a list of batchwire.ops, not {self.ops!r}. Wrap a function in Map.")
+            raise TypeError(
+                f"ops must be a list of batchwire.ops, not {redacted(repr(self.ops))}. Wrap a function in "
+                "Map."
+            )
         check.freeze(
             self,
             source=_source(self.source),
@@ -260,7 +264,7 @@ class Mix:
         ):
             raise TypeError(
                 f"Mix takes a list of (dataset, weight) pairs, or a dict from names to them, not "
-                f"{self.sources!r}."
+                f"{redacted(repr(self.sources))}."
             )
         if not self.sources:
             raise ValueError("Mix needs at least one dataset.")
@@ -378,6 +382,12 @@ def runs_once(obj: Any) -> bool:
     return isinstance(obj, Iterator) and type(obj).__module__ in ("builtins", "itertools")
 
 
+def may_prune(dataset: Dataset) -> bool:
+    """Not if a Context would reach across a partition that the filter rules out."""
+    context = dataset.context
+    return not context or all(name == context.by for clause in dataset.filter or () for name, _, _ in clause)
+
+
 def _check_context(dataset: Dataset) -> None:
     if (context := dataset.context) is None:
         return
@@ -389,16 +399,17 @@ def _check_context(dataset: Dataset) -> None:
         raise ValueError(
             "A context is made of stored rows, so it goes with neither a pack nor a Python source."
         )
-    if dataset.prune and any(name != context.by for clause in dataset.filter or () for name, _, _ in clause):
+    if dataset.prune and not may_prune(dataset):
         raise ValueError(
             "With prune=True the rows on either side of a partition that is ruled out would be taken for "
             "neighbours. Leave prune out, or filter only by the Context's `by`."
         )
-    if any(isinstance(choice, Split) and not (choice.by and context.by) for choice in dataset._choices):
+    splits = (choice for choice in dataset._choices if isinstance(choice, Split))
+    if any(not split.by or split.by != context.by for split in splits):
         raise ValueError(
-            "Neighbouring rows share their contexts, so the parts of this split would share rows. Give both "
-            'the Context and the split a column, as in by="episode". Or hold out a stretch, with '
-            "select(slice(...))."
+            "Neighbouring rows share their contexts, so the parts of this split would share rows. Give the "
+            f'Context and the split the same column, as in by="{context.by or "episode"}". Or hold out a '
+            "stretch, with select(slice(...))."
         )
 
 
@@ -461,6 +472,8 @@ def _paths(source: Any) -> tuple[str, ...]:
                 f"A source is a path, URI or name, or a list or dict of them, not {type(item).__name__}. "
                 "For a Python object, use Dataset.from_indexable or Dataset.from_iterable."
             )
+        if not isinstance(item, str) and str(item).startswith(("http:/", "https:/")):
+            raise TypeError("Give a URL as a str. A Path drops one of the slashes after its scheme.")
     if not items:
         raise ValueError("The list of sources is empty.")
     paths = tuple(check.text("A source", os.fspath(item)) for item in items)

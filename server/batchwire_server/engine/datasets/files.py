@@ -7,7 +7,7 @@ from dataclasses import replace
 from batchwire import Batching, DataError, Dataset, Error, LimitExceeded, ops
 from batchwire._shared import checks as check
 from batchwire._shared.data.batching import grouping_columns
-from batchwire._shared.data.dataset import batching_of, choices_of, rules_of, weighing_of
+from batchwire._shared.data.dataset import batching_of, choices_of, may_prune, rules_of, weighing_of
 from batchwire._shared.data.filters import meaning_of
 from batchwire._shared.errors import InvalidRequest
 from batchwire_server.base import limits
@@ -126,7 +126,7 @@ def advising_to_prune(spec: Dataset, listing: Listing, context: OpenContext) -> 
         yield
     except (DataError, LimitExceeded) as error:
         try:
-            rest = _pruned(spec, listing)
+            rest = _pruned(spec, listing) if may_prune(spec) else listing
             if avoided := rest.sources != listing.sources:
                 open_files(spec, take_inventory(spec, rest, context), context)
         except (Error, InvalidRequest):
