@@ -118,6 +118,8 @@ def test_a_bug_that_raises_value_error_is_logged_and_not_blamed_on_the_caller(ro
         assert sorted(name.split('"')[1] for name in failures) == ["internal", "invalid"]
 
 
-@pytest.mark.parametrize("name", ["logged", "lines", "box", "backwards"])
-def test_the_manual_shows_this_code(name):
-    assert (HERE / f"{name}.py").read_text() in (HERE.parents[1] / "docs/extending.md").read_text()
+def test_the_manual_shows_the_format_and_links_to_the_other_toys():
+    page = (HERE.parents[1] / "docs/extending.md").read_text()
+    assert (HERE / "lines.py").read_text() in page
+    for name in "logged", "box", "backwards":
+        assert f"(../tests/extensions/{name}.py)" in page
