@@ -154,20 +154,21 @@ def spdl(w):
 
 
 def turboloader(w):
-    """It indexes one mapped array, so the shards are joined beforehand. Each copy is mapped afresh."""
+    """It indexes one mapped array, so shards are joined beforehand, or in a cold pass taken one by one."""
     from turboloader import ArrayDataLoader
 
     def join(folder):
-        np.save(folder / "all.npy", np.concatenate(list(map(by_hand.mapped, w.paths[: w.shards]))))
+        np.save(folder / "all.npy", np.concatenate(list(map(by_hand.mapped, w.paths))))
 
     def batches():
-        arrays = [by_hand.mapped(folder / "all.npy") for _ in range(w.copies)]
-        for seed, array in enumerate(itertools.cycle(arrays)):
+        for seed, array in enumerate(itertools.cycle(map(by_hand.mapped, paths))):
             for batch in ArrayDataLoader(array, batch_size=w.batch, shuffle=True, seed=seed):
                 yield [batch]
 
-    folder = made(f"{w.data}-for-turboloader", join)
-    warm(folder)
+    paths = w.paths
+    if w.copies == 1:
+        paths = [made(f"{w.data}-for-turboloader", join) / "all.npy"]
+        warm(paths[0].parent)
     yield
     yield batches()
 

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import by_hand
-from benchmarks.harness import PEER_PYTHON, child, evict, warm
+from benchmarks.harness import PEER_PYTHON, child, warm
 from benchmarks.loaders import LOADERS, is_ours
 from benchmarks.workloads import IMAGE_COLUMNS, WORKLOADS
 
@@ -66,9 +66,7 @@ def forker(python, prefix, with_torch):
 def trial(loader, workload, *, warmed=False, **options):
     """Gives what `measure` does with these options. `warmed` says that the files are in the page cache."""
     w = WORKLOADS[workload]
-    if w.cold:
-        evict(w.folder)
-    elif not warmed:
+    if not warmed:
         warm(w.folder)
     process = forker(*interpreter(loader), LOADERS[loader].needs == "torch")
     print(json.dumps([dict(os.environ), loader, workload, options]), file=process.stdin, flush=True)

@@ -13,8 +13,6 @@ from benchmarks import by_hand, shards
 from benchmarks.harness import made
 
 IMAGE_COLUMNS = {"images": "data", "parquet_images": "image", "tar_images": "jpg", "folder_images": "data"}
-SMALL_BUDGET = "1400M"
-"""About a quarter of a big workload, decoded."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +30,6 @@ class Workload:
     """How many times the shards are hard-linked, to make a large dataset on little disk."""
     memory: str | None = None
     """The server's budget, if it is not the default."""
-    cold: bool = False
-    """Whether the files start outside the page cache."""
     sources: int = 1
     """The datasets of the mix that the shards are dealt into."""
     resize: int | None = None
@@ -124,12 +120,11 @@ BASIC = {name: WORKLOADS[name] for name in ("tensors", "files", "tokens", "tabul
 """Those that every kind of benchmark covers."""
 
 WORKLOADS |= {
-    f"big-{name}": replace(WORKLOADS[name], copies=copies, memory=SMALL_BUDGET)
-    for name, copies in {"tabular": 5, "documents": 11, "tokens": 5, "tensors": 5}.items()
+    f"big-{name}": replace(WORKLOADS[name], copies=copies)
+    for name, copies in {"tabular": 5, "documents": 11}.items()
 }
 WORKLOADS |= {f"mix-{count}": replace(WORKLOADS["sources"], sources=count) for count in (2, 10, 50)}
 WORKLOADS |= {
     "spilled-tabular": replace(WORKLOADS["tabular"], memory="277M"),
-    "cold-tokens": replace(WORKLOADS["tokens"], cold=True),
     "resized-images": replace(WORKLOADS["images"], resize=256),
 }

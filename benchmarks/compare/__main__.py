@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.compare.cases import CASES, FIRST, LATER
 from benchmarks.compare.chart import draw_chart
-from benchmarks.compare.results import Results
+from benchmarks.compare.results import RESULTS, Results
 from benchmarks.compare.tables import print_tables, rate
 from benchmarks.compare.verify import verify
 from benchmarks.harness import DATA, on_s3, say, warm
@@ -70,7 +70,7 @@ def parse_arguments():
     parser.add_argument("--only", choices=STEPS, help="do one step. Timing ends with the report")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--resume", action="store_true", help="skip the cases whose rounds are all saved")
-    parser.add_argument("--results", type=Path, default=DATA / "results.json", help="the raw trials")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the raw trials")
     parser.add_argument("--chart", type=Path, default=DATA / "performance.png")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):

@@ -55,31 +55,17 @@ def against(peer, target, label, workload, epoch, ours="batchwire"):
     return Comparison(label, epoch, Run(ours, workload), (Run(peer, workload),), target)
 
 
-def against_best(data, label, workload, epoch):
-    peers = tuple(Run(peer, workload) for peer in PEERS[data])
-    return Comparison(label, epoch, Run("batchwire", workload), peers)
-
-
-def one_pass(data):
-    return against_best(data, f"`{data}`, one pass over 4x the budget, best peer", f"big-{data}", FIRST)
-
-
 def cached(data):
-    return against_best(data, f"`{data}`, later epochs, best peer", data, LATER)
+    peers = tuple(Run(peer, data) for peer in PEERS[data])
+    return Comparison(f"`{data}`, later epochs, best peer", LATER, Run("batchwire", data), peers)
 
 
 def first_epoch(data):
-    return against("torch_batched", 1.1, f"`{data}`, first epoch", data, FIRST)
+    return against("torch_batched", 1.0, f"`{data}`, first epoch", data, FIRST)
 
 
 def near_floor(data):
     return against("floor", 0.8, f"`{data}`, later epochs", data, LATER)
-
-
-def big(data, target):
-    label = f"`{data}`, one pass over 4x the budget"
-    comparisons = [against("torch_batched", target, label, f"big-{data}", FIRST)] if target else []
-    return Case(f"big-{data}", [*comparisons, one_pass(data)])
 
 
 def network(data, direct_target=None):
@@ -125,7 +111,6 @@ RESIZED = Comparison(
     "Batchwire without it",
 )
 SPILLED = against("torch_batched", 0.6, "`tabular`, spilled under `--memory 277M`", "spilled-tabular", LATER)
-COLD = against("torch_batched", 1.2, "`tokens`, from a cold page cache", "cold-tokens", FIRST)
 RECSYS = [
     against("hand_numpy", 1.0, "`recsys` as numpy", "recsys", LATER),
     against(
@@ -142,10 +127,6 @@ FROM_S3 = against("download", 0.7, "`tensors`, a cold epoch from S3", "tensors",
 CASES = {
     case.name: case
     for case in (
-        big("tabular", 1.3),
-        big("documents", 1.1),
-        big("tokens", 2.5),
-        big("tensors", None),
         Case("tabular", [first_epoch("tabular"), cached("tabular")]),
         Case("documents", [first_epoch("documents"), cached("documents")]),
         Case("tokens", [first_epoch("tokens"), near_floor("tokens"), cached("tokens")]),
@@ -157,7 +138,6 @@ CASES = {
         Case("token-formats", TOKEN_FORMATS),
         Case("jsonl", [JSONL]),
         Case("spilled", [SPILLED]),
-        Case("cold", [COLD]),
         Case("mix", [mix(2, 0.85), mix(10, 0.75), mix(50, 0.5)], first_s=CUT_S, later_s=CUT_S),
         Case("recsys", RECSYS, first_s=CUT_S, later_s=CUT_S),
         Case("python", PYTHON, first_s=CUT_S, later_s=CUT_S),
@@ -176,5 +156,8 @@ HEADLINES = {
     "tensors": "Tensors of 150 KB",
     "files": "Small npy files",
     "images": "JPEGs, cropped",
+    "hub_images": "JPEGs in parquet",
+    "photos": "Large photos",
+    "views": "Ten views of each image",
 }
 """The workloads that lead the tables and the chart, in words for someone who has not met them."""

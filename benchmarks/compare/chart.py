@@ -1,10 +1,9 @@
-"""Draws the headline comparisons: one pass over data larger than the cache, and cached epochs beside it."""
+"""Draws the headline comparisons: the cold passes, and cached epochs beside it."""
 
 from matplotlib.figure import Figure
 
 from benchmarks.compare.tables import rate, times
 
-TITLES = "One pass over data 4x the cache", "Cached epochs"
 OURS, PEER = "#0b5cad", "#e08214"
 BAR_HEIGHT = 0.36
 
@@ -22,17 +21,15 @@ def draw_pair(panel, place, outcome):
 
 
 def draw_chart(headlines, path):
-    figure = Figure(figsize=(10, 0.9 + 0.55 * len(headlines)), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for panel, title, outcomes in zip(panels, TITLES, zip(*headlines.values(), strict=True), strict=True):
-        for place, outcome in enumerate(outcomes):
-            if outcome:
-                draw_pair(panel, place, outcome)
-            else:
-                panel.text(0.02, place, "not measured", color="gray", fontsize=9, va="center")
+    rows = max(map(len, headlines.values()))
+    figure = Figure(figsize=(6 * len(headlines), 0.9 + 0.55 * rows), layout="constrained")
+    (panels,) = figure.subplots(1, len(headlines), squeeze=False)
+    for panel, (title, outcomes) in zip(panels, headlines.items(), strict=True):
+        for place, outcome in enumerate(outcomes.values()):
+            draw_pair(panel, place, outcome)
         panel.set_title(title, loc="left")
-        panel.set(xticks=[], xlim=(0, 1.75), ylim=(len(headlines) - 0.5, -0.5))
-        panel.set_yticks(range(len(headlines)), list(headlines))
+        panel.set(xticks=[], xlim=(0, 1.9), ylim=(rows - 0.5, -0.5))
+        panel.set_yticks(range(len(outcomes)), list(outcomes))
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel("Shuffled rows per second, against the best peer on each workload", fontsize=10)
     figure.savefig(path, dpi=110)

@@ -4,8 +4,11 @@ import json
 import statistics
 from typing import NamedTuple
 
-from benchmarks.compare.cases import HEADLINES, cached, one_pass
+from benchmarks.compare.cases import HEADLINES, PEERS, cached
+from benchmarks.harness import DATA
 from benchmarks.loaders import LOADERS
+
+RESULTS = DATA / "results.json"
 
 
 class Outcome(NamedTuple):
@@ -53,10 +56,21 @@ class Results:
         best = max(peers, key=peers.get)
         return Outcome(ours, peers[best], comparison.peer_label or LOADERS[best.loader].label)
 
+    def cold_pass(self, name, figure="rows_per_s"):
+        """None if it was not made. Each of its rounds has our trial and then the peer's."""
+        if not (rounds := self.rounds(f"pass-{name}")):
+            return None
+        ours, peer = (statistics.median(trials[run][figure] for trials in rounds) for run in rounds[0])
+        return Outcome(ours, peer, list(rounds[0])[1])
+
     def headlines(self):
-        """For each workload that has either, the outcomes of one pass and of cached epochs."""
-        pairs = {
-            label: (self.outcome(f"big-{data}", one_pass(data)), self.outcome(data, cached(data)))
-            for data, label in HEADLINES.items()
+        """The outcomes of the cold passes and of cached epochs, by their labels, where there are any."""
+        groups = {
+            "One pass from a cold disk": {label: self.cold_pass(name) for name, label in HEADLINES.items()},
+            "Cached epochs": {HEADLINES[name]: self.outcome(name, cached(name)) for name in PEERS},
         }
-        return {label: pair for label, pair in pairs.items() if any(pair)}
+        return {
+            title: {label: outcomes[label] for label in HEADLINES.values() if outcomes.get(label)}
+            for title, outcomes in groups.items()
+            if any(outcomes.values())
+        }

@@ -27,17 +27,12 @@ def print_table(header, alignment, rows):
 
 
 def print_headlines(results):
-    def cells(outcome):
-        if not outcome:
-            return "", ""
-        return (
-            f"**{times(outcome.ratio)}x**",
-            f"{rate(outcome.ours)} against {outcome.peer_label}'s {rate(outcome.peer)}",
-        )
-
-    rows = [[label, *cells(once), *cells(cached)] for label, (once, cached) in results.headlines().items()]
-    header = "against the best peer", "one pass over 4x the cache", "rows/s", "cached epochs", "rows/s"
-    print_table(header, "lrlrl", rows)
+    for title, outcomes in results.headlines().items():
+        rows = [
+            [label, rate(outcome.ours), outcome.peer_label, rate(outcome.peer), times(outcome.ratio)]
+            for label, outcome in outcomes.items()
+        ]
+        print_table((title, "Batchwire, rows/s", "best peer", "its rows/s", "ratio"), "lrlrr", rows)
 
 
 def print_comparisons(results):
@@ -70,7 +65,6 @@ def print_rates(results, title, epoch, workloads):
 def print_tables(results):
     print_headlines(results)
     print_comparisons(results)
-    print_rates(results, "rows/s in one pass", FIRST, [f"big-{data}" for data in PEERS])
     print_rates(results, "rows/s in the first epoch", FIRST, [*PEERS, "parquet_images"])
     print_rates(results, "rows/s in later epochs", LATER, PEERS)
     began = sorted(case["began"] for case in results.cases.values())

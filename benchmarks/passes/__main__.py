@@ -1,45 +1,52 @@
-"""Checks our batches, times cold passes of Batchwire and its peer in turn, and prints their medians."""
+"""Checks our batches, times cold passes of Batchwire and its best peer in turn, and prints their medians."""
 
 import argparse
-import statistics
+import sys
+import time
 from dataclasses import replace
 
+from benchmarks.compare.results import RESULTS, Results
 from benchmarks.compare.tables import print_table, rate, times
 from benchmarks.harness import child, evict, result_of, say
 from benchmarks.passes.arguments import can_run, parse_arguments
 from benchmarks.passes.cases import CASES, COLD_WORKLOADS
 from benchmarks.passes.trial import stored
 from benchmarks.passes.verify import verify
+from benchmarks.trial import available, interpreter
 
-HEADER = "cold pass", "Batchwire, rows/s", "by hand", "ratio", "first batch, s", "by hand"
+HEADER = "cold pass", "Batchwire, rows/s", "best peer", "its rows/s", "ratio", "first batch, s", "the peer's"
 
 
 def measure(name, w, arguments):
     """Gives the case's line of the table. Runs take turns, so that a slow spell falls on both."""
-    case = CASES[name]
-    trials = {case.ours: [], case.peer: []}
+    case, began = CASES[name], time.strftime("%Y-%m-%d %H:%M")
+
+    def timed(run):
+        evict(files)
+        python = sys.executable if run.reader == "hand" else interpreter(run.reader)[0]
+        place = "s3" if case.s3 else "disk"
+        trial = result_of(child("passes.trial", case.workload, arguments.scale, place, *run, python=python))
+        say(
+            f"{name}, {run.label}: {rate(trial['rows_per_s'])} rows/s, "
+            f"first batch in {trial['first_batch_s']:.2f} s, {trial['cpu_s']:.1f} CPU s"
+        )
+        return trial
+
     with stored(w, s3=case.s3) as files:
-        for run in trials:
+        for run in case.ours, *case.peers:
             if run.reader == "batchwire" and not arguments.no_check:
                 verify(replace(w, memory=run.memory), s3=case.s3)
                 say(f"{name}: the batches are right with --memory {run.memory}.")
-        for run in [*trials] * arguments.rounds:
-            evict(files)
-            place = "s3" if case.s3 else "disk"
-            trial = result_of(child("passes.trial", case.workload, arguments.scale, place, *run))
-            trials[run].append(trial)
-            who = "by hand" if run.reader == "hand" else f"Batchwire with {run.memory}"
-            say(
-                f"{name}, {who}: {rate(trial['rows_per_s'])} rows/s, "
-                f"first batch in {trial['first_batch_s']:.2f} s, {trial['cpu_s']:.1f} CPU s"
-            )
+        # One heat picks the fastest of the peers that are installed.
+        peers = [run for run in case.peers if run.reader == "hand" or available(run.reader)]
+        peer = max(peers, key=lambda run: timed(run)["rows_per_s"]) if peers[1:] else peers[0]
+        rounds = [{run.label: timed(run) for run in (case.ours, peer)} for _ in range(arguments.rounds)]
 
-    def medians(figure):
-        return [statistics.median(trial[figure] for trial in rounds) for rounds in trials.values()]
-
-    ours, peers = medians("rows_per_s")
-    waits = (f"{seconds:.2f}" for seconds in medians("first_batch_s"))
-    return [case.label, rate(ours), rate(peers), times(ours / peers), *waits]
+    results = Results(RESULTS)
+    results.save(f"pass-{name}", began, rounds)
+    rates, waits = results.cold_pass(name), results.cold_pass(name, "first_batch_s")
+    figures = rate(rates.ours), peer.label, rate(rates.peer), times(rates.ratio)
+    return [case.label, *figures, f"{waits.ours:.2f}", f"{waits.peer:.2f}"]
 
 
 def main():
@@ -59,7 +66,7 @@ def main():
                     if CASES[name].workload == workload:
                         lines[name] = measure(name, w, arguments)
     finally:  # the cases before a failure are still worth having
-        print_table(HEADER, "lrrrrr", [lines[name] for name in chosen if name in lines])
+        print_table(HEADER, "lrlrrrr", [lines[name] for name in chosen if name in lines])
 
 
 if __name__ == "__main__":

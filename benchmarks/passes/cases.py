@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks import shards
 from benchmarks.harness import DATA, made
+from benchmarks.loaders import LOADERS
 from benchmarks.workloads import WORKLOADS, Workload
 
 MEMORY = "4G"
@@ -38,11 +39,15 @@ class ColdWorkload(Workload):
         return "image" if self.kind == "image_table" else "data"
 
     def scaled(self, scale):
-        """With more or fewer shards of the same size, in a folder that is named for their number."""
+        """With more or fewer shards of the same size."""
         wanted = max(2, round(self.shards * self.copies * scale))
         originals = min(wanted, self.shards) if self.copies > 1 else wanted
         copies = round(wanted / originals)
-        return replace(self, data=f"cold-{self.data}-{originals * copies}", shards=originals, copies=copies)
+        return replace(self, shards=originals, copies=copies)
+
+    @property
+    def folder_name(self):
+        return f"cold-{self.data}-{self.shards * self.copies}"
 
     @cached_property
     def folder(self):
@@ -53,15 +58,15 @@ class ColdWorkload(Workload):
                 for copy in range(1, self.copies):
                     shutil.copyfile(path, path.with_stem(f"{copy * self.shards + shard:05}"))
 
-        return made(self.data, write)
+        return made(self.folder_name, write)
 
     @contextlib.contextmanager
     def written(self, *, keep):
-        partial = DATA / f"{self.data}.partial"
+        partial = DATA / f"{self.folder_name}.partial"
         try:
             yield self.folder
         finally:
-            for folder in [partial] if keep else [partial, DATA / self.data]:
+            for folder in [partial] if keep else [partial, DATA / self.folder_name]:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def dataset(self, source=None):
@@ -104,8 +109,14 @@ COLD_WORKLOADS = {
 
 class Run(NamedTuple):
     reader: str
-    """Either "batchwire" or "hand"."""
+    """Either "hand" or one of the `LOADERS`."""
     memory: str = MEMORY
+
+    @property
+    def label(self):
+        if self.reader == "batchwire":
+            return f"Batchwire with {self.memory}"
+        return "by hand" if self.reader == "hand" else LOADERS[self.reader].label
 
 
 class Case(NamedTuple):
@@ -113,14 +124,26 @@ class Case(NamedTuple):
     workload: str
     s3: bool = False
     ours: Run = Run("batchwire")
-    peer: Run = Run("hand")
+    peers: tuple[Run, ...] = (Run("hand"),)
 
 
-CASES = {name: Case(f"`{name}`", name) for name in COLD_WORKLOADS}
+OTHER_PEERS = {
+    "tabular": ["torch_batched"],
+    "documents": ["torch_batched"],
+    "tokens": ["torch_batched", "spdl", "turboloader", "dali"],
+    "tensors": ["torch_batched", "spdl", "turboloader", "dali"],
+    "hub_images": ["torch_batched"],
+}
+"""Those that can read each workload from disk."""
+
+CASES = {
+    name: Case(f"`{name}`", name, peers=tuple(map(Run, ["hand", *OTHER_PEERS.get(name, [])])))
+    for name in COLD_WORKLOADS
+}
 CASES |= {f"{name}-s3": Case(f"`{name}`, S3", name, True) for name in ("tabular", "documents", "hub_images")}
 CASES["tabular-memory"] = Case(
     "`tabular`, `--memory 12G` against Batchwire with 1700M",
     "tabular",
     ours=Run("batchwire", "12G"),
-    peer=Run("batchwire", "1700M"),
+    peers=(Run("batchwire", "1700M"),),
 )

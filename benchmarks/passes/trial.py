@@ -6,13 +6,15 @@ import sys
 import time
 from dataclasses import replace
 
+import numpy as np
 import psutil
 
 from benchmarks.by_hand import import_decoders
 from benchmarks.harness import s3_server, upload
-from benchmarks.loaders import Batchwire
+from benchmarks.loaders import LOADERS, Batchwire
 from benchmarks.passes import hand
 from benchmarks.passes.cases import COLD_WORKLOADS
+from benchmarks.trial import prepare_peer
 from tests.support.s3 import S3
 
 
@@ -70,9 +72,27 @@ def time_hand(w, *, s3):
     return time_pass(w, row_counts(hand.fetcher(w, s3)))
 
 
+def time_peer(w, reader):
+    """Its batches never end, so the pass is over once it has given as many rows as there are."""
+
+    def row_counts():
+        batches, rows = next(stages), 0
+        while rows < w.rows:
+            column = np.asarray(next(batches)[0])
+            column.item(0)
+            rows += len(column)
+            yield len(column)
+
+    prepare_peer(w)
+    with contextlib.closing(LOADERS[reader].start(w)) as stages:
+        next(stages)
+        return time_pass(w, row_counts())
+
+
 def main(workload, scale, place, reader, memory):
     w = replace(COLD_WORKLOADS[workload].scaled(float(scale)), memory=memory)
-    print(json.dumps({"batchwire": time_batchwire, "hand": time_hand}[reader](w, s3=place == "s3")))
+    timer = {"batchwire": time_batchwire, "hand": time_hand}.get(reader)
+    print(json.dumps(timer(w, s3=place == "s3") if timer else time_peer(w, reader)))
 
 
 if __name__ == "__main__":
