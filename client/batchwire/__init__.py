@@ -1,4 +1,4 @@
-"""Batchwire's client: shuffled batches from numpy, parquet, token, tar and other shards, on disk or S3.
+"""Batchwire's client: shuffled batches from shards on a disk or in an object store.
 
 from batchwire import Loader
 

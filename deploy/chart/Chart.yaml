@@ -1,6 +1,6 @@
 apiVersion: v2
 name: batchwire
-description: Serves shuffled training batches from numpy, parquet and RecordIO shards, on disk or S3.
+description: Serves shuffled training batches from shards on a disk or in an object store.
 type: application
 version: 0.2.0
 appVersion: 0.2.0

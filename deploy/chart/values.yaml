@@ -53,9 +53,9 @@ serviceAccount:
   # For S3 through a role. On EKS: {eks.amazonaws.com/role-arn: "arn:aws:iam::ACCOUNT:role/ROLE"}
   annotations: {}
 
-# Each replica's own disk, for ranges from S3 and for shuffle windows that do not fit memory.
+# Each replica's own disk, for ranges from stores and for shuffle windows that do not fit memory.
 cache:
-  # What ranges from S3 may take. Windows get nine tenths of the rest of the volume.
+  # What ranges from stores may take. Windows get nine tenths of the rest of the volume.
   size: 8Gi
   volumeSize: 12Gi
   # Default: the node's disk. With a class, each pod claims a volume that ends with it.

@@ -127,7 +127,7 @@ class StepIterator:
             driver.sampler.move_to(position.epoch, asked=self._repeats)
         if self._repeats:
             read_ahead = self._until is None or position.epoch + 1 < self._until
-        else:  # A job that reads S3 once should not pay for the start of a second epoch.
+        else:  # A job that reads its data once should not pay for the start of a second epoch.
             read_ahead = not session.plan.remote or driver.stats.steps > 0 or position.epoch > 0
         left = self._cursor.position
         if (peers := session.meet_peers()) and left.epoch < position.epoch and not left.finished:

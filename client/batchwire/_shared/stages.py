@@ -8,7 +8,7 @@ NEGLIGIBLE_WORK = 0.1
 
 ADVICE = {
     "trainer": "Batches are ready before they are wanted. Nothing to change.",
-    "storage": "Reading is the limit. Raise --memory so that the data stays cached, give S3 data a "
+    "storage": "Reading is the limit. Raise --memory so that the data stays cached, give remote data a "
     "--cache-dir on a local disk, or select fewer columns. The embedded server takes these as "
     "$BATCHWIRE_MEMORY and $BATCHWIRE_CACHE_DIR.",
     "decode": "Decoding and gathering are the limit. Give the server more cores, add replicas, select "

@@ -23,7 +23,7 @@ class Layout:
     sequential: bool = False
     """Whether a section can only be decoded from its start, and so is one block."""
     remote: bool = False
-    """Whether any shard is on S3."""
+    """Whether any shard is remote: in an object store, or on a network mount."""
     random_access: bool = False
     """Whether single rows can be read without their neighbours."""
     file_per_row: bool = False

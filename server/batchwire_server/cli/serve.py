@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "datasets", nargs="*", metavar="NAME=PATH", help="name a file, folder, glob, manifest or s3:// URI"
+        "datasets", nargs="*", metavar="NAME=PATH", help="name a file, folder, glob, manifest or URI"
     )
     parser.add_argument("--config", metavar="FILE", help="a TOML file; flags override it, or add to it")
     parser.add_argument(

@@ -136,7 +136,7 @@ OPTIONS = {
         "run this many on the one port, sharing --memory and --spill-size out (default: 1)",
     ),
     "threads": Option(
-        (int,), _count(4096), "N", "for decoding, and as many for batching (default: the CPUs it may use)"
+        (int,), _count(4096), "N", "for batching, with twice as many for loading (default: its CPUs)"
     ),
     "max_streams": Option(
         (int,), _count(1 << 20), "N", f"refuse further streams beyond this (default: {limits.STREAMS})"

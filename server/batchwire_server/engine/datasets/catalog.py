@@ -154,8 +154,9 @@ def refuse_unlisted(name: str, filterable: frozenset[str], read: str, stored: st
     fields = (listed for listed in filterable if listed.startswith(stored + "."))
     if stored not in filterable and not any(f"{read}.".startswith(listed + ".") for listed in fields):
         raise Denied(
-            f"Dataset {name!r} has a Map that may hide or change column {read!r}, so a filter, split, pack "
-            f"or weights may read only {sorted(filterable)}. Ask its operator to add it to `filterable`."
+            f"Dataset {name!r} has a Map that may hide or change column {read!r}, so a filter, split, pack, "
+            f"Batching or weights may read only {sorted(filterable)}. Ask its operator to add it to "
+            "`filterable`."
         )
 
 

@@ -249,6 +249,7 @@ class SnapshotOpener:
         for name in probed:
             if name in stored and pipeline.hides(name):
                 raise Denied(
-                    f"The server's ops for this dataset hide or change column {name!r}, so a filter or pack "
-                    "cannot read it. Use a column that its batches hold unchanged, or ask its operator."
+                    f"The server's ops for this dataset hide or change column {name!r}, so a filter, pack, "
+                    "Batching or Context cannot read it. Use a column that its batches hold unchanged, or "
+                    "ask its operator."
                 )

@@ -1,6 +1,6 @@
 """Hugging Face's `ClassLabel` columns, whose names each shard keeps in its schema's metadata.
 
-Shards must agree on the numbering, unless the dataset fixes `classes`. Numberings numbers are then changed as
+Shards must agree on the numbering, unless the dataset fixes `classes`. Stored numbers are then changed as
 they are decoded, so that filters, splits and weights see only the new ones.
 """
 

@@ -251,9 +251,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters = {name: _metered(function, _GROWTH.get(name)) for name, function in own.items()}
         self.filters["made here"] = lambda value: running.meter.made(value)
         self.filters["one step"] = _stepped
-        self.tests = {name: _metered(test) for name, test in self.tests.items()} | {
-            name: self.tests[name] for name in _QUICK_TESTS.split()
-        }
+        tests: dict[str, Any] = self.tests
+        quick = _QUICK_TESTS.split()
+        self.tests = {name: test if name in quick else _metered(test) for name, test in tests.items()}
         self.globals = {name: self.globals[name] for name in ("range", "cycler", "joiner")}
         self.globals |= {"dict": lambda *pairs, **named: dict(*pairs, **named), "namespace": _Namespace}
 
@@ -308,7 +308,7 @@ class Metering(NodeTransformer):
             return filtered(node.operator, node.left, node.right)
         if isinstance(node, nodes.Concat):
             return filtered("~", *node.nodes)
-        if isinstance(node, nodes.For) and node.test:
+        if isinstance(node, nodes.For) and isinstance(node.test, nodes.Expr):
             node.test = filtered("one step", node.test)
         if isinstance(node, nodes.Compare) and not _is_quick(node):
             return filtered("one step", node)

@@ -58,7 +58,7 @@ GAUGES: dict[str, tuple[str, Callable[[Calls], int]]] = {
     "streams": ("Open streams.", lambda c: c.engine.streams),
     "max_streams": ("The most streams that it takes.", lambda c: c.engine.max_streams),
     "threads": (
-        "Threads for decoding; there are as many for batching.",
+        "Threads for batching; there are twice as many for loading.",
         lambda c: c.engine.gathering_pool.threads,
     ),
     "memory_budget_bytes": ("Memory that blocks and buffers may use.", lambda c: c.engine.budget.total_bytes),
