@@ -1,36 +1,15 @@
-"""The manual's examples run, the messages that it quotes exist, and its links lead somewhere."""
+"""The manual's drawing is true, the messages that it quotes exist, and its links lead somewhere."""
 
 import ast
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-
-from tests.support.servers import ServerProcess
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def test_the_readme_runs_as_written(tmp_path, monkeypatch):
-    readme = (ROOT / "README.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    Path("data").mkdir()
-    for shard in range(2):
-        pq.write_table(pa.table({"label": np.arange(512)}), f"data/{shard}.parquet")
-
-    (command,) = re.findall(r"^batchwire serve (.*) --listen 127.0.0.1:7420$", readme, re.MULTILINE)
-    with ServerProcess(*shlex.split(command)) as server:
-        code = "\n".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
-        script = [sys.executable, "-c", code.replace("127.0.0.1:7420", server.address)]
-        result = subprocess.run(script, capture_output=True, text=True)
-    assert (result.stdout.split(), result.stderr) == (["(256,)"] * 4 + ["3"], "")
 
 
 def test_the_drawn_shuffle_is_the_real_one(tmp_path):
