@@ -2,7 +2,7 @@
 
 `lines` turns bytes into columns, and `structural_index` cuts out values that stay JSON. `inference` finds a
 type for some values, and `lossless` checks that it changes none. `scanning` describes a file, and `reading`
-serves it. `array_items` rewrites an array's items as lines.
+serves it. `array_items` rewrites an array's items as lines, and `one_object` spots a table saved as one.
 All are imported late, since importing pyarrow.json is slow.
 """
 
@@ -47,6 +47,11 @@ class JsonlFormat(Format):
 
     def shards_among(self, candidates: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
         return [entry for entry in candidates if not is_writers_json(entry.base_name)] or candidates
+
+    def ambiguity(self, shards: Sequence[Shard]) -> str | None:
+        from batchwire_server.formats.jsonl.one_object import table_in_one_object
+
+        return table_in_one_object(shards)
 
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         from batchwire_server.formats.jsonl.scanning import describe
