@@ -9,7 +9,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import textwrap
 from importlib.util import find_spec
@@ -19,6 +18,7 @@ import pytest
 
 from tests.support.sample_folder import write_sample_folder
 from tests.support.servers import ServerProcess
+from tests.support.warm_python import WarmPython
 
 ROOT = Path(__file__).parents[1]
 RUN_ELSEWHERE = {"tutorial", "extending"}  # by tests/pytorch/test_tutorial.py and tests/extensions
@@ -29,6 +29,8 @@ NEEDS_A_FRAMEWORK = re.compile(
     r"|output=\"(torch|jax)\"|\.to_torch\(",
     re.MULTILINE,
 )
+PRELOADED = {"torch": "torch", "transformers": "transformers.trainer"}
+"""The module that is imported beforehand, once for all the pages, if a page's code has this word."""
 
 
 def script_of(page):
@@ -55,6 +57,14 @@ def sample_folder(tmp_path_factory):
     return write_sample_folder(tmp_path_factory.mktemp("sample"))
 
 
+@pytest.fixture(scope="module")
+def python():
+    first = {"PATH": Path(sys.executable).parent, "PYTHONPATH": ROOT / "tests/support/loopback_only"}
+    paths = {name: f"{path}:{os.environ.get(name, '')}".rstrip(":") for name, path in first.items()}
+    with WarmPython(paths | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}) as warm:
+        yield warm
+
+
 @contextlib.contextmanager
 def server_of(page):
     """The server that the page's `batchwire serve` line starts, or else one that names `data` as `train`."""
@@ -64,20 +74,19 @@ def server_of(page):
 
 
 @pytest.mark.parametrize("page", list(pages_with_code()))
-def test_the_code_runs(page, sample_folder, tmp_path, monkeypatch, hub):
-    script = script_of(page)
-    if NEEDS_A_FRAMEWORK.search(script) and not find_spec("torch"):
+def test_the_code_runs(page, sample_folder, python, tmp_path, monkeypatch, hub):
+    script, saved = script_of(page), tmp_path / "work/page.py"
+    framework = NEEDS_A_FRAMEWORK.search(script)
+    if framework and not find_spec("torch"):
         pytest.skip("the test-slow extra is not installed")
-    monkeypatch.chdir(shutil.copytree(sample_folder, tmp_path / "work"))
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.chdir(shutil.copytree(sample_folder, saved.parent))
 
     with contextlib.ExitStack() as servers:
         if ADDRESS in script:  # a free port stands for the page's
             script = script.replace(ADDRESS, servers.enter_context(server_of(page)).address)
         assert not re.search(r":7420\b", script), f"Code that runs may call only the server at {ADDRESS}"
-        Path("page.py").write_text(script)
-        done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
-    if done.returncode:
-        pytest.fail(done.stderr.replace(str(Path("page.py").resolve()), str(page)), pytrace=False)
+        saved.write_text(script)
+        heavy = [module for word, module in PRELOADED.items() if framework and word in script]
+        code, stderr = python.run(saved, ["numpy", "pyarrow", *heavy])
+    if code:
+        pytest.fail(stderr.replace(str(saved), str(page)), pytrace=False)
