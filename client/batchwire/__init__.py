@@ -1,4 +1,4 @@
-"""Batchwire's client: shuffled batches from numpy, parquet, token, tar and other shards, on disk or S3.
+"""Batchwire's client: shuffled, resumable batches for training, from disks and object stores.
 
 from batchwire import Loader
 

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchwire._loader.outputs.pytree import register_with_jax
-from batchwire._shared.columns import VALID, Column, Kind, Rows, jagged_names
+from batchwire._shared.columns import VALID, Column, Kind, Rows, Values, jagged_names
 from batchwire._shared.columns.to_numpy import to_numpy
 
 if TYPE_CHECKING:
+    import pandas as pd
     import pyarrow as pa
 
 
@@ -90,6 +91,12 @@ class Batch(Mapping[str, np.ndarray]):
         columns = ", ".join(f"{name!r}: {column.describe()}" for name, column in self._form.columns.items())
         return f"Batch(epoch={self.epoch}, step={self.step}, num_rows={self.num_rows}, columns={{{columns}}})"
 
+    def _repr_html_(self) -> str:
+        """What a notebook shows: a table of the first rows, with their pictures."""
+        from batchwire._loader.notebook.table import batch_html
+
+        return batch_html(self)
+
     def __getstate__(self) -> dict[str, Any]:
         """Plain values, which name no private class."""
         return {
@@ -137,11 +144,15 @@ class Batch(Mapping[str, np.ndarray]):
 
         from batchwire._shared.columns.to_arrow import arrow_field, rebased, to_arrow
 
-        pairs = [(self._form.columns[name], values) for name, values in self._values.items()]
-        if self._form.marks_fillers:
-            pairs.append((VALID, self._index >= 0))
+        pairs = self._marked_columns()
         schema = pa.schema([arrow_field(column) for column, _ in pairs])
         return pa.RecordBatch.from_arrays([rebased(to_arrow(*pair)) for pair in pairs], schema=schema)
+
+    def to_pandas(self) -> pd.DataFrame:
+        """A frame whose index is `index`. Arrays keep their shape, and integers with nulls stay integers."""
+        from batchwire._loader.outputs.pandas import to_pandas
+
+        return to_pandas(self._marked_columns(), self._index)
 
     def to_torch(self, device: Any = None) -> dict[str, Any]:
         """A dict of tensors, with strings as lists. On the CPU nothing is copied."""
@@ -152,6 +163,11 @@ class Batch(Mapping[str, np.ndarray]):
     def _marked(self) -> dict[str, np.ndarray]:
         """Its arrays, with `_valid` if there may be fillers. It is for outputs with no `valid` attribute."""
         return {**self, VALID.name: self.valid} if self._form.marks_fillers else dict(self)
+
+    def _marked_columns(self) -> list[tuple[Column, Values]]:
+        """The same, unconverted."""
+        pairs = [(self._form.columns[name], values) for name, values in self._values.items()]
+        return [*pairs, (VALID, self._index >= 0)] if self._form.marks_fillers else pairs
 
     def _shaped(self, array: np.ndarray) -> Any:
         if not self._form.single:

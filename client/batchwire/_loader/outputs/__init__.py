@@ -2,7 +2,7 @@
 
 An `Output` does what it can on the feed's thread, ahead of use, and the rest on the trainer's. `torch`, with
 `devices`, and `jax` each have one. `pytree` lets JAX take a numpy `Batch` as it is, and `accelerate` makes a
-loader look like a DataLoader that Accelerate has prepared.
+loader look like a DataLoader that Accelerate has prepared. `pandas` is `Batch.to_pandas`.
 """
 
 from __future__ import annotations

@@ -30,12 +30,7 @@ def from_arrow(column: Column, array: pa.Array) -> np.ndarray:
     """Always a copy, since Arrow's memory is read-only."""
     array = _decoded(array)
     if fixed_form(array.type) is None:
-        try:
-            objects = object_array(_objects(array))
-        except NotJson as error:
-            raise DataError(
-                f"Column {column.name!r} {error}. Rewrite it, or read it as Arrow, which gives the text."
-            ) from None
+        objects = to_objects(column, array)
         if column.masked:
             return np.ma.MaskedArray(objects, np.array([cell is None for cell in objects], bool))
         return objects
@@ -50,6 +45,16 @@ def from_arrow(column: Column, array: pa.Array) -> np.ndarray:
             'leave it out of `columns`, or read it as Arrow: output="arrow", or to_arrow() on a numpy batch.'
         )
     return values
+
+
+def to_objects(column: Column, array: pa.Array) -> np.ndarray:
+    """A 1-D object array with each row's value, and None for a null."""
+    try:
+        return object_array(_objects(array))
+    except NotJson as error:
+        raise DataError(
+            f"Column {column.name!r} {error}. Rewrite it, or read it as Arrow, which gives the text."
+        ) from None
 
 
 def values_and_offsets(column: Column, lists: pa.Array) -> tuple[np.ndarray, np.ndarray]:

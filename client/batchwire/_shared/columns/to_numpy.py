@@ -23,6 +23,15 @@ def to_numpy(column: Column, values: Values) -> np.ndarray:
     return _dense(values)
 
 
+def to_cells(column: Column, values: Values) -> np.ndarray:
+    """A 1-D object array with each row's value. Unlike `to_numpy` it takes any null, which becomes None."""
+    if column.kind is Kind.ARROW:
+        from batchwire._shared.columns.from_arrow import to_objects
+
+        return to_objects(column, values)
+    return object_array(to_numpy(column, values))
+
+
 def _dense(values: np.ndarray) -> np.ndarray:
     if values.dtype.names is not None:
         return object_array(_records(values.reshape(-1))).reshape(values.shape)

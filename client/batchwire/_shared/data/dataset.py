@@ -8,7 +8,7 @@ import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -25,6 +25,11 @@ from batchwire._shared.data.rules import LATEST_RULES, Rules
 from batchwire._shared.data.unread_formats import UNREAD_FORMATS
 from batchwire._shared.user_code import MAX_WORKERS
 from batchwire.ops import Op
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from batchwire._shared.server import Server
 
 FORMATS = (
     "npy",
@@ -190,6 +195,15 @@ class Dataset:
     def select(self, rows: slice | Sequence[int] | np.ndarray) -> "Dataset":
         """Only these rows: a slice, or increasing row numbers."""
         return self._choosing(selection_of(rows))
+
+    def head(self, n: int = 5, *, server: "Server | str | Sequence[str] | None" = None) -> "pa.Table":
+        """The first `n` rows after the ops, or all of them if there are fewer. Every rank gets the same.
+
+        Each call opens the dataset, as a `Loader` with this `server` would.
+        """
+        from batchwire._loader.head import head
+
+        return head(self, check.integer("n", n), server)
 
     def _choosing(self, choice: Choice) -> "Dataset":
         if is_iterable(self):
