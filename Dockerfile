@@ -28,7 +28,7 @@ ENV PATH=/opt/batchwire/bin:$PATH
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 # pip lets the compiled modules fail to build, which would leave a slower image and no error.
-RUN python -c "from batchwire_server.base.kernel import _bit_runs, _mapped, _native, _varying; from batchwire_server.ops.image import _jpeg_box, _resample; from batchwire_server.formats.parquet import _thrift; from batchwire_server.ops.media import _flac"
+RUN python -c "import sys; from batchwire_server.base.kernel.compiled import slow_path; sys.exit(slow_path() or 0)"
 
 # Data, health and metrics.
 EXPOSE 7420 7421 7422

@@ -19,7 +19,7 @@ from batchwire._transport import balancer
 from batchwire_server import cli
 from batchwire_server.base import allocator, counters, kernel, limits, machine
 from batchwire_server.base.hashing import derive, scramble
-from batchwire_server.base.kernel import varying
+from batchwire_server.base.kernel import compiled, varying
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Cancelled, Progress

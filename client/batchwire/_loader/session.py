@@ -128,6 +128,7 @@ class Session:
         """`previous` is the session that this one follows, after a fork, or a change of ranks or rules."""
         options = self.options
         self.plan = plan = previous.plan if previous and previous.options is options else self._ask_for_plan()
+        self.stats.slow_path = plan.slow_path
         if self.is_iterable:
             options.check_suits_iterable(sampled=options.batch_sampler is not None)
             self.schedule = IterableSchedule(plan)

@@ -13,6 +13,8 @@ class Stats:
     """The figures behind `Loader.stats`. The trainer's thread keeps them."""
 
     transport: str = "grpc"
+    slow_path: str = ""
+    """The plan's."""
     rows: int = 0
     steps: int = 0
     bytes: int = 0
@@ -32,6 +34,7 @@ class Stats:
         slowest = "trainer"
         if self.steps:
             slowest = slowest_stage(stage_s, wait_s=wait_s, elapsed_s=elapsed_s, transport=self.transport)
+        install = f" The server is on a slow path: {self.slow_path}" if self.slow_path else ""
         return {
             "transport": self.transport,
             "rows": self.rows,
@@ -43,7 +46,7 @@ class Stats:
             "wait_s": self.wait_s,
             "stage_s": stage_s,
             "slowest_stage": slowest,
-            "advice": ADVICE[slowest],
+            "advice": ADVICE[slowest] + install,
         }
 
     def count_step(self, rows: int, fillers: int, nbytes: int) -> None:

@@ -7,7 +7,7 @@ NOTICEABLE_WAIT = 0.05
 NEGLIGIBLE_WORK = 0.1
 
 ADVICE = {
-    "trainer": "Batches are ready before they are wanted. Nothing to change.",
+    "trainer": "Batches are ready before they are wanted, so the trainer is the limit.",
     "storage": "Reading is the limit. Raise --memory so that the data stays cached, give S3 data a "
     "--cache-dir on a local disk, or select fewer columns. The embedded server takes these as "
     "$BATCHWIRE_MEMORY and $BATCHWIRE_CACHE_DIR.",

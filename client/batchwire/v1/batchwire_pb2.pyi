@@ -465,7 +465,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "protocol", "sources", "origins", "classes", "file_keys", "unfinished", "batches", "ending")
+    __slots__ = ("rows", "shards", "columns", "arrow_schema", "fingerprint", "digest", "shuffle", "kind", "remote", "fill_on_error", "warnings", "order_version", "order_versions", "release", "protocol", "sources", "origins", "classes", "file_keys", "unfinished", "batches", "ending", "slow_path")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -495,6 +495,7 @@ class Plan(_message.Message):
     UNFINISHED_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     ENDING_FIELD_NUMBER: _ClassVar[int]
+    SLOW_PATH_FIELD_NUMBER: _ClassVar[int]
     rows: int
     shards: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -517,7 +518,8 @@ class Plan(_message.Message):
     unfinished: _containers.RepeatedCompositeFieldContainer[Unfinished]
     batches: int
     ending: Ending
-    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., file_keys: _Optional[bytes] = ..., unfinished: _Optional[_Iterable[_Union[Unfinished, _Mapping]]] = ..., batches: _Optional[int] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ...) -> None: ...
+    slow_path: str
+    def __init__(self, rows: _Optional[int] = ..., shards: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., arrow_schema: _Optional[bytes] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., digest: _Optional[str] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., kind: _Optional[_Union[PlanKind, str]] = ..., remote: bool = ..., fill_on_error: bool = ..., warnings: _Optional[_Iterable[str]] = ..., order_version: _Optional[int] = ..., order_versions: _Optional[_Iterable[int]] = ..., release: _Optional[str] = ..., protocol: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[NamedSource, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., file_keys: _Optional[bytes] = ..., unfinished: _Optional[_Iterable[_Union[Unfinished, _Mapping]]] = ..., batches: _Optional[int] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., slow_path: _Optional[str] = ...) -> None: ...
 
 class Unfinished(_message.Message):
     __slots__ = ("plan", "ops", "history", "max_bad", "accept")

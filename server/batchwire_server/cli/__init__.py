@@ -25,10 +25,20 @@ COMMANDS = {
 }
 
 
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from batchwire_server.base.kernel.compiled import slow_path
+
+        say(f"batchwire {batchwire.__version__}")
+        if slow_path():
+            say(f"This install is on a slow path: {slow_path()}")
+        parser.exit()
+
+
 def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
     parser = argparse.ArgumentParser(prog="batchwire", description="Serves shuffled training batches.")
-    parser.add_argument("--version", action="version", version=f"batchwire {batchwire.__version__}")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version, and any slow path")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(

@@ -77,6 +77,7 @@ def measure(loader: Loader, *, seconds: float, step_s: float = 0.0) -> dict[str,
     if not any(stage_s.values()):  # every batch read was made along with the first
         stage_s = last["stage_s"]
     slowest = slowest_stage(stage_s, wait_s=wait_s, elapsed_s=elapsed, transport=last["transport"])
+    about_install = last["advice"].removeprefix(ADVICE[last["slowest_stage"]])
     return {
         "rows_per_s": rows / elapsed,
         "mb_per_s": nbytes / elapsed / 1e6,
@@ -91,7 +92,7 @@ def measure(loader: Loader, *, seconds: float, step_s: float = 0.0) -> dict[str,
         "transport": last["transport"],
         "stage_s": stage_s,
         "slowest_stage": slowest,
-        "advice": ADVICE[slowest],
+        "advice": ADVICE[slowest] + about_install,
     }
 
 

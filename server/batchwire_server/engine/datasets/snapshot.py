@@ -18,6 +18,7 @@ from batchwire._shared.version import PROTOCOL, VERSION
 from batchwire._shared.wire import describe_columns
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.base import limits
+from batchwire_server.base.kernel.compiled import slow_path
 from batchwire_server.base.progress import Progress
 from batchwire_server.base.source import Source
 from batchwire_server.engine.datasets.classes import common_classes
@@ -65,6 +66,7 @@ class IterableSnapshot:
             digest=self.identity.digest,
             release=VERSION,
             protocol=PROTOCOL,
+            slow_path=slow_path(),
             fill_on_error=self.spec.on_error == "fill",
         )
         plan.unfinished.extend(map(_unfinished, [bound] if bound and bound.unfinished else []))
@@ -212,6 +214,7 @@ class Snapshot:
             file_keys=self.identity.file_set.file_keys,
             release=VERSION,
             protocol=PROTOCOL,
+            slow_path=slow_path(),
             remote=any(layout.remote for layout in self.layouts),
             fill_on_error=any(dataset.fill for dataset in self.datasets),
             warnings=[*dict.fromkeys(text for reader in self._readers for text in reader.warnings)][
