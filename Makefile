@@ -4,7 +4,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test test-slow test-versions lint proto bench bench-passes image-check constraints compiled
+.PHONY: demo test test-slow test-versions lint proto bench bench-passes image-check wheels constraints compiled
 
 demo: .venv/extra-server
 	$(BIN)/batchwire demo
@@ -37,6 +37,10 @@ bench-passes: .venv/extra-bench
 
 image-check: .venv/extra-server
 	scripts/check_image.sh
+
+# A manylinux wheel in dist/, with the compiled modules and libjpeg-turbo inside.
+wheels: $(BIN)/python
+	PYTHON=$(BIN)/python scripts/build_wheel.sh
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the client, transport and fork tests against one abi3 wheel, in environments of their own:
+# Runs the client, transport and fork tests against the wheel that `make wheels` builds, in environments of their own:
 #   lowest   this Python, with each dependency at the floor that pyproject.toml gives it
 #   newest   the newest Python on conda-forge for which the dependencies have wheels, with their newest versions
 # Usage: scripts/test_versions.sh [lowest] [newest]. Further tests can be named in $TESTS.
@@ -37,6 +37,7 @@ lowest() {
     "$python" -m venv --without-pip "$work/lowest"
     floors >"$work/floors.txt"
     install "$work/lowest" -c "$work/floors.txt" "$wheel[server]"
+    demo "$work/lowest"
 }
 
 newest() {
@@ -51,10 +52,16 @@ newest() {
     return 1
 }
 
-mkdir "$work/source"
-git ls-files -z client server pyproject.toml README.md LICENSE | xargs -0 cp --parents -t "$work/source"
-"$python" -m pip wheel -q --no-deps -w "$work" "$work/source"
-wheel=$(echo "$work"/batchwire-*-abi3-*.whl)
+# As a user with no compiler would run it: outside the checkout, with nothing but the install on the PATH.
+demo() (
+    cd "$work"
+    PATH=$1/bin
+    version=$(batchwire --version)
+    [[ $version != *"slow path"* ]] || { echo "$version"; exit 1; }
+    batchwire demo
+)
+
+wheel=$(PYTHON=$python scripts/build_wheel.sh "$work")
 
 for which in ${*:-lowest newest}; do
     "$which"

@@ -1,4 +1,7 @@
-"""The base install, outside the checkout, runs the first example."""
+"""The base install from git runs the first example outside the checkout, and tells of any slow path.
+
+scripts/test_versions.sh does the like for the wheel.
+"""
 
 import os
 import re
@@ -12,6 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
+from tests.support.tools import tool
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -29,8 +34,7 @@ for source in "s3://bucket/key.npy", batchwire.Dataset("data", ops=[batchwire.op
     except batchwire.Error as error:
         print(error)
 
-from batchwire_server.base import kernel
-print("compiled" if kernel.native else "portable", batchwire.__file__)
+print(batchwire.__file__)
 """
 
 
@@ -64,14 +68,9 @@ def venv(tmp_path_factory):
     return folder / "bin"
 
 
-@pytest.mark.parametrize("how", ["from a wheel", "from git, with no compiler"])
-def test_the_base_install_runs_the_first_example(repository, venv, tmp_path, how):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    if how == "from a wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)  # by way of the source archive
-        (target,) = tmp_path.glob("*-cp311-abi3-*.whl")
-    else:
-        target, env["CC"] = f"git+file://localhost{repository}", "false"
+@pytest.mark.parametrize("compiler", ["cc", "false"], ids=["with a compiler", "with none"])
+def test_the_base_install_runs_the_first_example(repository, venv, tmp_path, compiler):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"CC": tool(compiler)}
     run(venv / "pip", "uninstall", "-y", "batchwire")
     run(
         venv / "pip",
@@ -79,7 +78,7 @@ def test_the_base_install_runs_the_first_example(repository, venv, tmp_path, how
         "--no-cache-dir",
         "-c",
         ROOT / "constraints.txt",
-        target,
+        f"git+file://localhost{repository}",
         env=env,
         cwd=tmp_path,
     )
@@ -90,8 +89,9 @@ def test_the_base_install_runs_the_first_example(repository, venv, tmp_path, how
     )
     output = run(venv / "python", "-c", EXAMPLE, cwd=tmp_path, env=env)
     assert re.findall(r"batchwire\[(\w+)\]", output) == ["s3", "image"]
-    kernel = "compiled" if how == "from a wheel" and shutil.which("cc") else "portable"
-    assert f"{kernel} {venv.parent}" in output
+    assert str(venv.parent) in output
+    version = run(venv / "batchwire", "--version", cwd=tmp_path, env=env)
+    assert ("a C compiler" in version) == (compiler == "false")
     assert "OK" in run(venv / "batchwire", "demo", cwd=tmp_path, env=env)
 
 
