@@ -8,7 +8,7 @@ out=$(realpath -m "${1:-$(dirname "$0")/../dist}")
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 for program in "${CC:-gcc}" git micromamba; do
     command -v "${program%% *}" >/dev/null || { echo "Building the wheel needs $program on the PATH." >&2; exit 1; }
@@ -17,7 +17,8 @@ quietly() { "$@" >>"$work/log" 2>&1 || { cat "$work/log" >&2; exit 1; }; }
 
 python=$work/tools/bin/python
 "${PYTHON:-python3}" -m venv --without-pip "$work/tools"
-quietly "${PYTHON:-python3}" -m pip --python "$python" install --no-compile -c constraints.txt auditwheel build patchelf
+quietly "${PYTHON:-python3}" -m pip --python "$python" install --no-compile -c constraints.txt \
+    auditwheel build patchelf setuptools
 
 # RHEL 8 has glibc 2.28. With the headers of 2.17, native.c would silently lose its reads that do not wait.
 glibc=2.28
@@ -49,7 +50,7 @@ compiler="${CC:-gcc} --sysroot=$sysroot -B$sysroot/usr/lib64"
 # LDSHARED replaces Python's own command, which would leave this host's folders in each module's search path.
 CC=$compiler CPPFLAGS="-I$work/libraries/include -idirafter /usr/include -g0" \
     LDSHARED="$compiler -shared -L$work/libraries/lib" \
-    quietly "$python" -m build --outdir "$work/built" "$work/source"
+    quietly "$python" -m build --no-isolation --outdir "$work/built" "$work/source"
 PATH=$work/tools/bin:$PATH LD_LIBRARY_PATH=$work/libraries/lib \
     quietly auditwheel repair --plat "$policy" --only-plat -w "$work/repaired" "$work"/built/*.whl
 wheel=$(echo "$work"/repaired/*.whl)

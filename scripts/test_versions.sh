@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the client, transport and fork tests against the wheel that `make wheels` builds, in environments of their own:
+# Runs the client, transport, fork and JPEG tests against the wheel of `make wheels`, in environments of their own:
 #   lowest   this Python, with each dependency at the floor that pyproject.toml gives it
 #   newest   the newest Python on conda-forge for which the dependencies have wheels, with their newest versions
 # Usage: scripts/test_versions.sh [lowest] [newest]. Further tests can be named in $TESTS.
@@ -12,7 +12,8 @@ unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 export AWS_EC2_METADATA_DISABLED=true
 
 tests=${TESTS:-"tests/loader/test_golden.py tests/output/test_options.py tests/output/test_types.py
-    tests/service/test_tls.py tests/service/test_direct.py tests/safety/test_forks.py tests/python/test_any_server.py"}
+    tests/service/test_tls.py tests/service/test_direct.py tests/safety/test_forks.py tests/python/test_any_server.py
+    tests/ops/test_image.py::test_decoding_part_of_a_jpeg_changes_no_pixel_and_no_verdict"}
 test_tools="cryptography hypothesis psutil pytest pytest-timeout pytest-xdist"
 
 floors() {
