@@ -1,4 +1,4 @@
-"""Batchwire's client: shuffled, resumable batches for training, from disks and object stores.
+"""Batchwire's client: shuffled batches from shards on a disk or in an object store.
 
 from batchwire import Loader
 
