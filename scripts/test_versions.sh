@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the client, transport and fork tests against one abi3 wheel, in environments of their own:
+# Runs the client, transport, fork and JPEG tests against the wheel of `make wheels`, in environments of their own:
 #   lowest   this Python, with each dependency at the floor that pyproject.toml gives it
 #   newest   the newest Python on conda-forge for which the dependencies have wheels, with their newest versions
 # Usage: scripts/test_versions.sh [lowest] [newest]. Further tests can be named in $TESTS.
@@ -12,7 +12,8 @@ unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 export AWS_EC2_METADATA_DISABLED=true
 
 tests=${TESTS:-"tests/loader/test_golden.py tests/output/test_options.py tests/output/test_types.py
-    tests/service/test_tls.py tests/service/test_direct.py tests/safety/test_forks.py tests/python/test_any_server.py"}
+    tests/service/test_tls.py tests/service/test_direct.py tests/safety/test_forks.py tests/python/test_any_server.py
+    tests/ops/test_image.py::test_decoding_part_of_a_jpeg_changes_no_pixel_and_no_verdict"}
 test_tools="cryptography hypothesis psutil pytest pytest-timeout pytest-xdist"
 
 floors() {
@@ -37,6 +38,7 @@ lowest() {
     "$python" -m venv --without-pip "$work/lowest"
     floors >"$work/floors.txt"
     install "$work/lowest" -c "$work/floors.txt" "$wheel[server]"
+    demo "$work/lowest"
 }
 
 newest() {
@@ -51,10 +53,16 @@ newest() {
     return 1
 }
 
-mkdir "$work/source"
-git ls-files -z client server pyproject.toml README.md LICENSE | xargs -0 cp --parents -t "$work/source"
-"$python" -m pip wheel -q --no-deps -w "$work" "$work/source"
-wheel=$(echo "$work"/batchwire-*-abi3-*.whl)
+# As a user with no compiler would run it: outside the checkout, with nothing but the install on the PATH.
+demo() (
+    cd "$work"
+    PATH=$1/bin
+    version=$(batchwire --version)
+    [[ $version != *"slow path"* ]] || { echo "$version"; exit 1; }
+    batchwire demo
+)
+
+wheel=$(PYTHON=$python scripts/build_wheel.sh "$work")
 
 for which in ${*:-lowest newest}; do
     "$which"
