@@ -111,6 +111,17 @@ def test_ranks_are_checked_against_the_accelerators_layout(ranks):
         assert found["ranks"] == {"tp": ["all"], "cp": ["all"], "sp": ["all"]}
 
 
+def test_ranks_that_accelerate_does_not_see_are_told_to_use_the_cpu(tmp_path, server, transformers):
+    from accelerate import Accelerator
+
+    from batchwire import hf
+
+    np.save(tmp_path / "rows.npy", np.arange(8))
+    loader = Loader(tmp_path / "rows.npy", 2, rank=1, world_size=2, output="torch", server=server)
+    with loader, pytest.raises(ValueError, match="use_cpu=True"):
+        list(hf.prepare(Accelerator(cpu=True), loader))
+
+
 def test_predictions_that_stay_in_batches_are_in_order(ranks):
     assert [found["batches"] for found in ranks] == [ROWS] * 2
 

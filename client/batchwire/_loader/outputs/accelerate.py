@@ -141,6 +141,12 @@ class PreparedLoader:
         found = driver.ranks()
         reads_alone = sharing == 1 and driver.options.rank is not None and found == (0, 1)
         if found != wanted and not reads_alone and accelerator.distributed_type != "MEGATRON_LM":
+            if accelerator.num_processes == 1:  # changing the loader would train a model in each process
+                raise ValueError(
+                    f"The loader reads as rank {found[0]} of {found[1]}, but Accelerate sees one process. On "
+                    "CPUs, give the Trainer's arguments use_cpu=True, or the Accelerator cpu=True. If this "
+                    "process does train alone, give the loader rank=0 and world_size=1."
+                )
             raise ValueError(
                 f"The loader reads as rank {found[0]} of {found[1]}, but Accelerate gives each batch to "
                 f"{sharing} of its {accelerator.num_processes} processes, and this one is data-parallel rank "
