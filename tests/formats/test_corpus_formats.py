@@ -67,6 +67,11 @@ def check_folder(found, root, entry):
     if "classes" in entry:
         assert sorted(names) == sorted(entry["hugging_face"]["columns"]["path"])
         assert found["label"] == [entry["classes"].index(name.partition("/")[0]) for name in names]
+    elif "text" in entry.get("columns", ()):  # the rows are those of its metadata
+        assert names == entry["columns"]["path"]
+        assert all(
+            found[name] == entry["columns"][name] for name in entry["columns"].keys() - {"path", "image"}
+        )
     else:
         assert "label" not in found
         assert sorted(names) == sorted(str(path.relative_to(root)) for path in root.rglob("*g"))
@@ -89,7 +94,8 @@ def test_each_gives_its_values_or_a_clear_refusal(server, uploaded, path, entry)
     format = Raw(entry["dtype"]) if entry.get("kind") == "raw" else None
     format = "webdataset" if path.name == "img2dataset" else format
     for source, shuffle in (path, False), (f"{uploaded}/{name}", True):
-        accept = ["skipped_files"] * ("metadata" in str(name)) + ["empty"] * (entry.get("rows") in (0, []))
+        unlisted = path.name == "metadata_csv"  # one of its images has no row in the metadata
+        accept = ["skipped_files"] * unlisted + ["empty"] * (entry.get("rows") in (0, []))
         data = Dataset(source, format=format, accept=accept)
         if path.name in REFUSED:
             assert "refuse" in entry or "may_refuse" in entry or REFUSED[path.name] == "several splits"

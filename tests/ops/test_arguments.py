@@ -26,6 +26,7 @@ EVERY_OP = [
     ops.Rename("x", "y"),
     ops.Stack(["x", "y"], "z"),
     ops.Map("name"),
+    ops.Chat("x", '{"model": {}}', template="{{ messages }}", max_length=4),
     ops.Tokenize("x", '{"model": {}}', max_length=4),
 ]
 

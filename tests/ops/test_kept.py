@@ -8,7 +8,7 @@ import pytest
 
 from batchwire import DataError, Dataset, Loader, Mix, ops
 from tests.ops.data import encode, parquet, photo, same
-from tests.support.internals import BlockCache, Budget, FairPool, Scratch, Spill, op_cache
+from tests.support.internals import BlockCache, BlockLoad, Budget, FairPool, Scratch, Spill, op_cache
 from tests.support.operating import next_address, samples, scrape
 from tests.support.recordio import pack, write_records
 
@@ -185,11 +185,8 @@ class Blocks:
 
     scratch, buckets, memory_bytes = Scratch(MIB), None, MIB
 
-    def parts(self, number, spill):
-        yield self
-
-    def scratch_bytes(self, number):
-        return 0
+    def prepare(self, name):
+        return BlockLoad(0, lambda spill: iter([self]))
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ from batchwire_server.config.options import OPTIONS
 from batchwire_server.discovery import manifest
 from batchwire_server.discovery.inventory import WHOLE, Inventory
 from batchwire_server.engine.cache import op_cache
-from batchwire_server.engine.cache.blocks import BlockCache
+from batchwire_server.engine.cache.blocks import BlockCache, BlockLoad
 from batchwire_server.engine.cache.budget import Budget, Scratch
 from batchwire_server.engine.cache.idle_streams import IDLE_S
 from batchwire_server.engine.cache.spill import Spill
