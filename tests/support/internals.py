@@ -19,7 +19,7 @@ from batchwire._transport import balancer
 from batchwire_server import cli
 from batchwire_server.base import allocator, counters, kernel, limits, machine
 from batchwire_server.base.hashing import derive, scramble
-from batchwire_server.base.kernel import varying
+from batchwire_server.base.kernel import compiled, varying
 from batchwire_server.base.layout import Layout
 from batchwire_server.base.lru import LRU
 from batchwire_server.base.progress import Cancelled, Progress
@@ -32,7 +32,7 @@ from batchwire_server.config.options import OPTIONS
 from batchwire_server.discovery import manifest
 from batchwire_server.discovery.inventory import WHOLE, Inventory
 from batchwire_server.engine.cache import op_cache
-from batchwire_server.engine.cache.blocks import BlockCache
+from batchwire_server.engine.cache.blocks import BlockCache, BlockLoad
 from batchwire_server.engine.cache.budget import Budget, Scratch
 from batchwire_server.engine.cache.idle_streams import IDLE_S
 from batchwire_server.engine.cache.spill import Spill

@@ -133,6 +133,10 @@ class Format(ABC):
         """The other files that define this one's rows, such as its index."""
         return ()
 
+    def ambiguity(self, shards: Sequence[Shard]) -> str | None:
+        """Why these shards must not be read as this format unless it is asked for by name, and the cure."""
+        return None
+
     @abstractmethod
     def describe(self, entry: Entry, context: OpenContext) -> Shard:
         """Read what `open` needs to know of one file. The result is cached, and stored in manifests."""

@@ -8,7 +8,6 @@
 | `copies` | shards that may repeat others | stray_shards |
 | `numbering` | a gap or a late start in the shards' numbers, or two sets of them | missing_shards |
 | `megatron` | tokens of several keys, such as text and labels | none: a glob picks one |
-| `json_objects` | a table that is one JSON object | none: `format` says that it is one row |
 
 Each yields sentences that say where, what and the cure, and changes nothing. Files that are named one by one
 are taken as meant. `formats.sidecars` lists the files that are never taken for data.
@@ -22,7 +21,6 @@ from batchwire._shared.data.rules import Rules
 from batchwire_server.discovery.checks import (
     copies,
     hub,
-    json_objects,
     megatron,
     numbering,
     skipped,
@@ -104,7 +102,7 @@ def check_headers(format: Format, shards: ShardsByColumn, context: OpenContext) 
     """Refuse files that may each be one row or many, if their format was detected and not given."""
     if context.rules is Rules.V1:
         return
-    if format.name == "jsonl" and (problem := json_objects.table_in_one_object(shards[WHOLE])):
+    if WHOLE in shards and (problem := format.ambiguity(shards[WHOLE])):
         context.report(DataError(problem))
     if isinstance(format, MayBeSamples) and all(own and format.like_samples(own) for own in shards.values()):
         context.report(

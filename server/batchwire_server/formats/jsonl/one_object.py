@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from batchwire._shared.columns.json_text import is_json
 from batchwire_server.formats import Shard, extension_of
+from batchwire_server.formats.jsonl.scanning import is_array
 from batchwire_server.formats.row_groups.header import schema_from_text
 
 
@@ -26,8 +27,6 @@ def table_in_one_object(shards: Sequence[Shard]) -> str | None:
 
 
 def _is_one_object(shard: Shard) -> bool:
-    from batchwire_server.formats.jsonl.scanning import is_array
-
     is_named_json = extension_of(shard.entry.name, under_compression=True) == "json"
     return is_named_json and sum(shard.header["rows"]) == 1 and not is_array(shard)
 
