@@ -273,3 +273,19 @@ def test_the_command_writes_the_same_and_holds_a_folder_to_its_settings(folder, 
         batchwire(*words, "--template", folder / "chatml.jinja").stderr
     )
     assert "with --filter" in flowed(batchwire(*words[:-2]).stderr)
+
+
+@pytest.mark.parametrize(("name", "more"), [("1.jsonl", []), ("1.parquet", ["--keep", "n"])])
+def test_the_command_does_not_leave_tools_out_unasked(folder, tmp_path, name, more):
+    (source := tmp_path / "chats").mkdir()
+    rows = [{"messages": TWO, "tools": TOOLS, "n": 0}]
+    if name.endswith("jsonl"):
+        write_jsonl(source / "0.jsonl", [{"messages": TWO}])
+        write_jsonl(source / name, rows)
+    else:
+        pq.write_table(pa.Table.from_pylist(rows), source / name)
+    words = "tokenize", source, "--chat", "--tokenizer", folder / "bytes", "-o", tmp_path / "out", *more
+    assert "Give --tools tools, or --no-tools" in flowed(batchwire(*words).stderr)
+    output_of(*words, "--no-tools")
+    found = pq.read_table(tmp_path / "out/1.parquet", columns=["input_ids", "labels"])
+    assert found.to_pylist() == [expected(folder / "bytes", TWO)]

@@ -3,21 +3,24 @@
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from batchwire import DataError, ops
+from batchwire import DataError, NotFound, ops
 from batchwire._shared.columns import Column, Rows
 from batchwire._shared.columns.to_arrow import arrow_field, to_arrow
 from batchwire_server.base.limits import MIB
 from batchwire_server.base.rows import RowContext, causes_of, kind_of, take_rows, without_bad_rows
 from batchwire_server.base.source import read_counted
 from batchwire_server.cli.token_shards import ShardRows
+from batchwire_server.discovery.inventory import Inventory
 from batchwire_server.formats import OpenContext
 from batchwire_server.ops import Pipeline
-from batchwire_server.ops.chat.stage import WRITES
+from batchwire_server.ops.chat.stage import WRITES, leaves_out_tools
 from batchwire_server.ops.tokenize import IDS
 
 GROUP_TOKENS = 1 << 20
@@ -46,8 +49,10 @@ def output_schema(op: ops.Tokenize | ops.Chat, columns: Sequence[Column], keep: 
 class ShardTokenizer:
     """Tokenizes a dataset's shards, one at a time, and counts the bad rows that it has been told to skip."""
 
-    def __init__(self, op: ops.Tokenize | ops.Chat, schema: pa.Schema, *, skip: bool) -> None:
-        self._op, self._schema, self._skip = op, schema, skip
+    def __init__(self, op: ops.Tokenize | ops.Chat, schema: pa.Schema, *, skip: bool, no_tools: bool) -> None:
+        self._op, self._schema, self._skip, self._no_tools = op, schema, skip, no_tools
+        self._checked: Inventory | None = None
+        """The last inventory that was searched for tools. Shards that are opened together share one."""
         self.skipped: Counter[str] = Counter()
         """By the kind of cause."""
         self._examples: dict[str, str] = {}
@@ -61,6 +66,7 @@ class ShardTokenizer:
         held: list[pa.RecordBatch] = []
         good = bad = 0
         if shard:
+            self._refuse_unnamed_tools(shard.inventory, context)
             for part in self._parts(shard, context):
                 for row, cause in sorted(part.bad.items()):
                     self._pass_over(shard.reader.locate(row), cause)
@@ -77,6 +83,19 @@ class ShardTokenizer:
         if held or not good:
             yield pa.Table.from_batches(held, self._schema)
 
+    def _refuse_unnamed_tools(self, inventory: Inventory, context: OpenContext) -> None:
+        """Chat's own check cannot do this, since only the columns that the command names are read."""
+        op = self._op
+        if not isinstance(op, ops.Chat) or op.tools or self._no_tools or inventory is self._checked:
+            return
+        self._checked = inventory
+        with suppress(NotFound):  # There is no such column.
+            if leaves_out_tools(op, inventory.open(replace(context, columns=("tools",))).columns):
+                raise DataError(
+                    "The rows have a column 'tools', which would be left out of each prompt. "
+                    "Give --tools tools, or --no-tools to leave it out."
+                )
+
     def _pass_over(self, where: str, cause: str) -> None:
         if not self._skip:
             raise DataError(f"Cannot use {where}: {cause}\nTo leave such rows out, give --on-error skip.")
@@ -84,7 +103,7 @@ class ShardTokenizer:
         self._examples.setdefault(kind_of(cause), f"{where}: {cause}")
 
     def _parts(self, shard: ShardRows, context: OpenContext) -> Iterator[_Part]:
-        reader, sections = shard
+        reader, sections, _ = shard
         op, columns = self._op, {column.name: column for column in reader.columns}
         inputs = [op.column, *([op.tools] if isinstance(op, ops.Chat) and op.tools else [])]
         pipeline = Pipeline([op], tuple(columns[name] for name in inputs), lambda: iter(()))

@@ -21,6 +21,8 @@ class ShardRows(NamedTuple):
     reader: Reader
     sections: range
     """Those of the reader's that are this shard's."""
+    inventory: Inventory
+    """What the reader was opened from, which also has the columns that were not asked for."""
 
 
 def each_alone(
@@ -33,8 +35,9 @@ def each_alone(
             yield None
             continue
         alone = listing.only(iter(place == number for place in range(len(entries))))
-        reader = open_files(dataset, take_inventory(dataset, alone, context), context).reader
-        yield ShardRows(reader, range(len(reader.layout.section_rows)))
+        inventory = take_inventory(dataset, alone, context)
+        reader = open_files(dataset, inventory, context).reader
+        yield ShardRows(reader, range(len(reader.layout.section_rows)), inventory)
 
 
 def among_all(
@@ -52,4 +55,4 @@ def among_all(
 
     reader = open_files(dataset, inventory, context, open_wanted).reader
     for number in numbers:
-        yield ShardRows(reader, range(*reader.first_sections[number : number + 2]))
+        yield ShardRows(reader, range(*reader.first_sections[number : number + 2]), inventory)

@@ -72,7 +72,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--world-size", type=int, help="how many machines share the work")
     chat = parser.add_argument_group("chats, as for ops.Chat")
     chat.add_argument("--chat", action="store_true", help="apply the chat template, and write labels too")
-    chat.add_argument("--tools", metavar="COLUMN", help="the column of each chat's tools")
+    tools = chat.add_mutually_exclusive_group()
+    tools.add_argument("--tools", metavar="COLUMN", help="the column of each chat's tools")
+    tools.add_argument(
+        "--no-tools", action="store_true", help="leave a column named tools out of the prompts"
+    )
     chat.add_argument("--template", metavar="FILE", help="a Jinja template, in place of the tokenizer's")
     chat.add_argument("--train-on", choices=("assistant", "last", "all"), help="the turns that get labels")
     chat.add_argument("--max-length", type=int, help="the most tokens in a chat")
@@ -120,7 +124,7 @@ def run(arguments: argparse.Namespace) -> None:
         added = special_ids(op) if isinstance(op, ops.Tokenize) else []
         settings = Record([], op.column, str(schema), saved_hash, behaviour_hash(op.tokenizer), added)
         settings = settings._replace(flags=_flags(dataset, op))
-        shards = ShardTokenizer(op, schema, skip=arguments.on_error == "skip")
+        shards = ShardTokenizer(op, schema, skip=arguments.on_error == "skip", no_tools=arguments.no_tools)
         _require_same_settings(
             earlier, settings, schema.names, behaviour_hash(saved) if saved and begun_bare else None
         )
@@ -149,7 +153,7 @@ def _op(arguments: argparse.Namespace) -> ops.Tokenize | ops.Chat:
         if arguments.no_special_tokens:
             raise ValueError("A chat's special tokens are its template's, so leave --no-special-tokens out.")
         return ops.Chat(arguments.column or "messages", arguments.tokenizer, **given)
-    for name in given:
+    for name in [*given, *["no_tools"] * arguments.no_tools]:
         raise ValueError(f"--{name.replace('_', '-')} needs --chat.")
     column = arguments.column or "text"
     return ops.Tokenize(column, arguments.tokenizer, special_tokens=not arguments.no_special_tokens)

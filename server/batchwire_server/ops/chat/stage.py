@@ -4,7 +4,7 @@ import datetime as dt
 import functools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -67,7 +67,11 @@ class ChatStage(Stage):
         self._plain, self._with_tools = (_turns(op.tokenizer, s, op.date or FIXED_DATE) for s in sources)
         if op.train_on != "all" and (problem := self._plain.problem):
             raise DataError(f"Chat cannot use this template. It was tried on a made-up row, which {problem}")
-        _refuse_unnamed_tools(op, given, settings)
+        if leaves_out_tools(op, given.columns):
+            raise DataError(
+                "The rows have a column 'tools', which Chat would leave out of each prompt. "
+                'Pass tools="tools", or leave that column out of `columns`.'
+            )
         self._truncates_left = settings.truncate_left
         self._forbidden = [
             token.content for token in self._encoder.added if token.special and settings.sanitizes
@@ -136,16 +140,13 @@ class ChatStage(Stage):
         return ids, labels
 
 
-def _refuse_unnamed_tools(op: ops.Chat, given: OpInput, settings: ChatSettings) -> None:
+def leaves_out_tools(op: ops.Chat, columns: Iterable[Column]) -> bool:
     """TRL reads a column named `tools` unasked. Without it, a model learns to call tools it was not shown."""
-    column = next((column for column in given.columns if column.name == "tools"), None)
+    column = next((column for column in columns if column.name == "tools"), None)
     if op.tools or column is None or column.arrow_type == pa.null() or not _may_hold_lists(column):
-        return
-    if _turns(op.tokenizer, settings.template(op.template, tools=True), op.date or FIXED_DATE).reads_tools:
-        raise DataError(
-            "The rows have a column 'tools', which Chat would leave out of each prompt. "
-            'Pass tools="tools", or leave that column out of `columns`.'
-        )
+        return False
+    template = ChatSettings.of(op.tokenizer).template(op.template, tools=True)
+    return _turns(op.tokenizer, template, op.date or FIXED_DATE).reads_tools
 
 
 def _may_hold_lists(column: Column) -> bool:
