@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import datetime as dt
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -236,8 +236,7 @@ class Crop(Op):
     """Cut the same region of `shape` from each of `columns`.
 
     `axes` are a row's axes to cut: by default its first ones, and negative ones count from its last.
-    Where the region overruns a row, "trim" gives a smaller result, and "pad" adds `value`: by default -100
-    in a column named `labels`, and 0 in any other.
+    Where the region overruns a row, "trim" gives a smaller result, and "pad" adds `value`, as in `Pad`.
     """
 
     columns: str | Sequence[str]
@@ -262,16 +261,17 @@ class Crop(Op):
         if axes and len(set(axes)) < len(axes):
             raise ValueError(f"axes names an axis twice: {axes}.")
         check.freeze(self, columns=check.names("columns", self.columns), shape=shape, start=start, axes=axes)
-        check.freeze(self, value=_padding(self.value))
+        check.freeze(self, value=_padding(self.value, self.columns))
 
 
 @dataclass(frozen=True)
 class Pad(_ColumnsOp):
     """Pad each row along `axis` to `length` (default: the batch's longest). Adds `COLUMN_length`.
 
-    The padding goes on one `side`, and runs on to a `multiple`. Its `value` is by default -100 in a column
-    named `labels`, and 0 in any other. A row longer than `length` is bad, unless `overlong` is "truncate".
-    `mask` names a new column that is 1 on real items and 0 on padding.
+    The padding goes on one `side`, and runs on to a `multiple`. Its `value` is 0 by default, and may be a
+    dict by column. A column named `labels` gets -100, unless `value` is given for it alone or in such a dict.
+    A row longer than `length` is bad, unless `overlong` is "truncate". `mask` names a new column that is 1 on
+    real items and 0 on padding.
     """
 
     length: int | None = None
@@ -290,7 +290,7 @@ class Pad(_ColumnsOp):
         check.freeze(
             self,
             length=check.optional_integer("length", self.length, least=1, most=_MAX_SIZE),
-            value=_padding(self.value),
+            value=_padding(self.value, self.column),
             multiple=check.integer("multiple", self.multiple, least=1, most=_MAX_SIZE),
             mask=None if self.mask is None else check.text("mask", self.mask),
             axis=check.integer("axis", self.axis, least=-_MAX_SIZE, most=_MAX_SIZE),
@@ -554,10 +554,19 @@ def _other_column(column: str, into: Any) -> str | None:
     return into
 
 
-def _padding(value: Any) -> Any:
-    if isinstance(value := literal(value), tuple):
-        raise TypeError(f"value must be a single value to pad with, not {value!r}.")
-    return value
+def _padding(given: Any, columns: str | Sequence[str]) -> Any:
+    """One value, or values by column. A dict is kept as pairs, which are hashable and can cross the wire."""
+    value = literal(list(given.items()) if isinstance(given, Mapping) else given)
+    if not isinstance(value, tuple):
+        return value
+    names = set(check.names("column", columns))
+    for pair in value:
+        is_pair = isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], str)
+        if not is_pair or isinstance(pair[1], tuple):
+            raise TypeError(f"value must be a single value to pad with, or a dict of them, not {given!r}.")
+        if pair[0] not in names:
+            raise ValueError(f"value names {pair[0]!r}, which is not among the op's columns, {columns!r}.")
+    return value or None
 
 
 def _vocabulary(given: Any) -> tuple[Any, ...]:

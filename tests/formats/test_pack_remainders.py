@@ -147,7 +147,8 @@ def test_labels_are_padded_with_what_losses_ignore(server, tmp_path, stored, ser
         ({"remainder": "pad", "pad": {"ids": 9}}, [1, 2, 127, 9, 9], [1, 2, 127, -100, -100]),
         ({"separator": {"ids": 7, "labels": -100}}, [1, 2, 7, 127, 7], [1, 2, -100, 127, -100]),
         ({"separator": 7}, [1, 2, 7, 127, 7], [1, 2, 7, 127, 7]),
-        ({"split": False, "pad": 0}, [1, 2, 127, 0, 0], [1, 2, 127, 0, 0]),
+        ({"split": False, "pad": 9}, [1, 2, 127, 9, 9], [1, 2, 127, -100, -100]),
+        ({"split": False, "pad": {"labels": 0}}, [1, 2, 127, 0, 0], [1, 2, 127, 0, 0]),
     ]:
         found = read_all(Dataset(path, pack=Pack(["ids", "labels"], 5, **options)), server=server)
         assert (found["ids"].tolist(), found["labels"].tolist()) == ([ids], [labels])

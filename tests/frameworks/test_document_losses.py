@@ -11,10 +11,11 @@ from tests.support.tools import strict
 pytestmark = pytest.mark.slow
 
 BOTH = ["input_ids", "labels"]
-PACK = Pack(BOTH, 16, split=False, pad=0, positions="where")
+ZEROS = dict.fromkeys(BOTH, 0)  # so that the trainer, and not the padding, must keep it out of the loss
+PACK = Pack(BOTH, 16, split=False, pad=ZEROS, positions="where")
 SHAPES = {
-    "right": {"ops": [ops.Pad(BOTH, value=0)]},
-    "left": {"ops": [ops.Pad(BOTH, 12, value=0, side="left")]},
+    "right": {"ops": [ops.Pad(BOTH, value=ZEROS)]},
+    "left": {"ops": [ops.Pad(BOTH, 12, value=ZEROS, side="left")]},
     "packed": {"pack": PACK},
 }
 
@@ -99,7 +100,7 @@ def test_classifiers(check, side, kind, pad_token):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_an_encoder_decoder(check, side):
     model = docs.tiny("t5", "Seq2SeqLM", d_ff=16, decoder_start_token_id=1)
-    check(model, labels="text", ops=[ops.Pad(BOTH, 12, value=0, side=side)])
+    check(model, labels="text", ops=[ops.Pad(BOTH, 12, value=ZEROS, side=side)])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -375,6 +376,6 @@ def test_pretrained_models(load, evaluate, name, task, shapes):
         (pytest.fail if strict() else pytest.skip)(f"{name} cannot be downloaded: {error}")
     rows = [dict.fromkeys(BOTH, ids) for ids in encode(TEXTS)["input_ids"]]
     expected = docs.alone(model, rows)
-    pads = [{"ops": [ops.Pad(BOTH, value=0, side=side)]} for side in ("right", "left")]
+    pads = [{"ops": [ops.Pad(BOTH, value=ZEROS, side=side)]} for side in ("right", "left")]
     for shape in [*pads, {"pack": Pack(BOTH, 32, split=False, positions="at")}][:shapes]:
         assert evaluate(model, load(rows, dtype="uint16", **shape)) == pytest.approx(expected, rel=1e-4)

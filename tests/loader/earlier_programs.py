@@ -1,7 +1,7 @@
 """Programs whose rows or values depend on a default that 0.2.0 changed. Any release can import this.
 
-tests/golden/earlier-defaults.json has what `saved` gave for each under the releases that could run it. Paths
-are relative to the folder that `write_files` fills.
+tests/golden/earlier-defaults*.json have what `saved` gave for each under the releases that could run it.
+Paths are relative to the folder that `write_files` fills.
 """
 
 import base64
@@ -20,6 +20,7 @@ import numpy as np
 from batchwire import Dataset, Loader, Mix, Pack, ops
 
 SHARDS = Path(__file__).parents[1] / "golden" / "shards"
+BOTH = ["ids", "labels"]
 
 
 def write_files(root):
@@ -47,6 +48,8 @@ def write_files(root):
             tar.addfile(member, io.BytesIO(bytes([65 + number])))
     lines = (json.dumps({"labels": list(range(1, 2 + number % 5))}) + "\n" for number in range(40))
     path("labels.jsonl").write_text("".join(lines))
+    lines = (json.dumps(dict.fromkeys(BOTH, [number] * (1 + number % 5))) + "\n" for number in range(40))
+    path("both.jsonl").write_text("".join(lines))
 
 
 def raw_behind_a_header():
@@ -77,6 +80,9 @@ VALUES = {
     "cut rows": lambda: (Dataset("parquet", ops=[ops.Pad("tokens", 2)]), {}),
     "padded labels": lambda: (Dataset("labels.jsonl", ops=[ops.Pad("labels")]), {}),
     "packed labels": lambda: (Dataset("labels.jsonl", pack=Pack("labels", 6, split=False)), {}),
+    "padded together": lambda: (Dataset("both.jsonl", ops=[ops.Pad(BOTH, value=99)]), {}),
+    "cropped together": lambda: (Dataset("both.jsonl", ops=[ops.Crop(BOTH, 4, out_of_bounds="pad")]), {}),
+    "packed together": lambda: (Dataset("both.jsonl", pack=Pack(BOTH, 6, split=False, pad=99)), {}),
     "unscaled": lambda: (Dataset("pixels.npy", ops=[ops.Normalize("data", [0.4, 0.5, 0.6], 0.25)]), {}),
 }
 """A state does not hold these choices, but a pickle does."""

@@ -10,7 +10,9 @@ import pytest
 from batchwire import DataError, Dataset, Loader, ops
 from tests.loader.earlier_programs import ROWS, loader_for, rest_of, write_files
 
-GOLDEN = json.loads((Path(__file__).parents[1] / "golden" / "earlier-defaults.json").read_text())
+FOLDER = Path(__file__).parents[1] / "golden"
+GOLDEN = json.loads((FOLDER / "earlier-defaults.json").read_text())
+GOLDEN["1dadf57"] |= json.loads((FOLDER / "earlier-defaults-labels.json").read_text())["1dadf57"]
 CASES = [(release, name) for release, programs in GOLDEN.items() for name in programs]
 
 pytestmark = pytest.mark.slow  # each has an embedded server, since a pickle holds its server's address

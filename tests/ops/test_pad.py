@@ -31,12 +31,34 @@ def test_a_crop_pads_labels_as_pad_does(server, tmp_path):
     cells = pa.array([[7], [1, 2, 3]], pa.list_(pa.uint8()))
     path = write(tmp_path / "a.parquet", {"ids": cells, "labels": cells})
     assert cropped(path) == ([[7, 0], [1, 2]], [[7, -100], [1, 2]], "i2")
-    assert cropped(path, value=9) == ([[7, 9], [1, 2]], [[7, 9], [1, 2]], "u1")
+    assert cropped(path, value=9) == ([[7, 9], [1, 2]], [[7, -100], [1, 2]], "i2")
+    assert cropped(path, value={"labels": 9}) == ([[7, 0], [1, 2]], [[7, 9], [1, 2]], "u1")
     for width, labels in (1, [200, -100]), (1 << 16, [200, 200]):
         np.savez(
             tmp_path / f"{width}.npz", **dict.fromkeys(["ids", "labels"], np.full((1, width), 200, "u1"))
         )
         assert cropped(tmp_path / f"{width}.npz")[1:] == ([labels], "i2")
+
+
+@pytest.mark.parametrize(
+    ("columns", "value", "padding"),
+    [
+        (["ids", "labels"], 9, [9, -100]),
+        (["ids", "labels"], {"ids": 9, "labels": 0}, [9, 0]),
+        (["labels"], 9, [9]),
+    ],
+)
+def test_a_value_pads_labels_only_if_it_is_for_them_alone(server, tmp_path, columns, value, padding):
+    path = write(tmp_path / "a.parquet", {name: [[7]] for name in columns})
+    for options in (
+        {"ops": [ops.Pad(columns, 2, value=value)]},
+        {"ops": [ops.Crop(columns, 2, start=0, out_of_bounds="pad", value=value)]},
+        {"pack": Pack(columns, 2, split=False, pad=value)},
+    ):
+        found = read_all(Dataset(path, **options), server=server)
+        assert [found[name][0, 1] for name in columns] == padding
+    with pytest.raises(ValueError, match="value names 'label'"):
+        ops.Pad(columns, value={"label": 0})
 
 
 def test_a_column_that_is_to_be_named_labels_is_padded_as_labels(server, tmp_path):

@@ -34,7 +34,8 @@ class _Target:
     def __init__(self, op: ops.Crop, given: OpInput, column: Column) -> None:
         column_values.require_unpadded(given, column)
         dtype, shape = column_values.form(given, column)
-        value = padding_value(given, column, op.value, dtype) if op.out_of_bounds == "pad" else 0
+        pads, alone = op.out_of_bounds == "pad", len(op.columns) == 1
+        value = padding_value(given, column, op.value, dtype, alone=alone) if pads else 0
         self.stored, dtype = dtype, widened(dtype, value)
         self.padding = exactly(given, column, value, dtype) if value else None
         """The value to pad with. None stands for the zero of any type."""

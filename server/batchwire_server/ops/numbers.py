@@ -11,7 +11,7 @@ from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.from_arrow import missing_value, to_tensor
 from batchwire._shared.columns.to_arrow import from_tensor
 from batchwire._shared.data.accept import how_to_accept
-from batchwire._shared.data.pack import default_padding
+from batchwire._shared.data.pack import is_labels, padding_of
 from batchwire_server.ops import column_values
 from batchwire_server.ops.stage import ColumnStage, OpInput, allocate, each_cell, reject, retyped
 
@@ -93,17 +93,16 @@ def exactly(given: OpInput, column: Column, value: Any, dtype: np.dtype) -> np.n
     raise given.refuse(column, f"{dtype} cannot hold the value {value!r}.")
 
 
-def padding_value(given: OpInput, column: Column, value: Any, dtype: np.dtype) -> Any:
-    """The user's `value`, or else the default for this column."""
-    if value is not None:
-        return value
-    return default_padding(column.name, given.later) if is_number(dtype) else 0
+def padding_value(given: OpInput, column: Column, value: Any, dtype: np.dtype, *, alone: bool) -> Any:
+    """What the op's `value` means for this column. `alone` says that the op pads no other."""
+    labels = is_number(dtype) and is_labels(column.name, given.later)
+    return padding_of(column.name, value, alone=alone, labels=labels)
 
 
 def reject_beyond_int64(op: str, name: str, cells: Iterable[np.ndarray]) -> None:
     """For a uint64 column that becomes int64, so that it can be padded with -100."""
     bad = np.array([cell.max(initial=0) >= 1 << 63 for cell in cells])
-    reject(name, bad, lambda _: f"is too large for int64, which -100 needs. Give {op} a `value`.")
+    reject(name, bad, lambda _: f"is too large for int64, which -100 needs. Give {op} a `value` for it.")
 
 
 def elementwise(

@@ -41,7 +41,7 @@ class PadStage(PartialStage):
         self._stored, shape = column_values.form(given, column)
         if not self._stored.itemsize:
             raise given.refuse(column, "it takes numbers or times.")
-        value = padding_value(given, column, op.value, self._stored)
+        value = padding_value(given, column, op.value, self._stored, alone=given.alone)
         dtype = widened(self._stored, value)
         self._value = exactly(given, column, value or 0, dtype)
         shape = shape or (1,)  # a scalar is also a list of one

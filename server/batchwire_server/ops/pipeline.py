@@ -77,7 +77,7 @@ def _bind(binder: Binder, op: ops.Op, given: OpInput) -> Stage | None:
         freeze(single, column=name)
         others = (columns.get(n) or jagged.get(n) for n in binder.other_columns(single) if n != name)
         needed = columns.get(name) or given.column(name), *filter(None, others)
-        if stage := binder.bind(single, dataclasses.replace(given, columns=needed)):
+        if stage := binder.bind(single, dataclasses.replace(given, columns=needed, alone=len(names) == 1)):
             assert isinstance(stage, PartialStage)
             columns |= {column.name: column for column in stage.columns}
             stages.append(stage)

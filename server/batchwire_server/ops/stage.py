@@ -172,6 +172,8 @@ class OpInput:
     scope: FileScope | None = None
     same_on_all_ranks: bool = True
     """Whether the first rows are. Those of an iterable are each rank's own."""
+    alone: bool = True
+    """False if the op lists several columns, and is being bound to one of them."""
 
     def column(self, name: str) -> Column:
         for column in self.columns:

@@ -1,5 +1,6 @@
 """Makes a loader read as the job that saved a state or a pickle did, whatever the defaults have become."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from batchwire._shared.data.dataset import (
     source_names,
     weights_of,
 )
+from batchwire._shared.data.pack import is_labels
 from batchwire._shared.data.rules import Rules
 from batchwire._shared.position import Position
 
@@ -63,5 +65,22 @@ def spell_out_earlier_defaults(options: Options) -> None:
         for part in dataset, dataset.source, dataset.format, dataset.pack, *dataset.ops:
             for name, value in _EARLIER_DEFAULTS.get(type(part), {}).items():
                 vars(part).setdefault(name, value)
-        if dataset.pack and isinstance(pads := dataset.pack.pad, dict):  # a column that it left out had 0
-            vars(dataset.pack)["pad"] = dict.fromkeys(dataset.pack.columns, 0) | pads
+        _pad_labels_as_other_columns(dataset)
+
+
+def _pad_labels_as_other_columns(dataset: Dataset) -> None:
+    """One value used to pad every column, `labels` included. That now takes values by column."""
+
+    def shares_with_labels(columns: str | Sequence[str], later: Sequence[object]) -> bool:
+        return not isinstance(columns, str) and any(is_labels(name, later) for name in columns)
+
+    if pack := dataset.pack:
+        if isinstance(pack.pad, dict):  # a column that it left out had 0
+            vars(pack)["pad"] = dict.fromkeys(pack.columns, 0) | pack.pad
+        elif shares_with_labels(pack.column, dataset.ops):
+            vars(pack)["pad"] = dict.fromkeys(pack.columns, pack.pad)
+    for place, op in enumerate(dataset.ops):
+        if isinstance(op, ops.Pad | ops.Crop) and not isinstance(op.value, tuple):
+            columns = op.column if isinstance(op, ops.Pad) else op.columns
+            if shares_with_labels(columns, dataset.ops[place + 1 :]):
+                vars(op)["value"] = tuple((name, op.value) for name in columns)

@@ -22,9 +22,8 @@ class Pack:
     `column` may be a list of columns, which are cut alike. `separator` is a token to put after each document.
     The tokens at a shard's end that fill no row are its `remainder`. By default that of documents is carried
     into the next shard, and that of a flat array is dropped. With `split=False` documents stay whole, and
-    `pad` fills each row out: by default with -100 in a column named `labels`, and 0 in any other. `separator`
-    and `pad` may be dicts by column. `positions` and `segments` name new columns that mark where documents
-    begin.
+    `pad` fills each row out, as the `value` of `ops.Pad` does. `separator` and `pad` may be dicts by column.
+    `positions` and `segments` name new columns that mark where documents begin.
     """
 
     column: str | Sequence[str]
@@ -78,18 +77,33 @@ class Pack:
 
 
 def pads_of(pack: Pack, later: Sequence[object] = ()) -> dict[str, Token]:
-    """The token that pads each column. `later` is as for `default_padding`."""
-    if pack.pad is not None and not isinstance(pack.pad, Mapping):
-        return dict.fromkeys(pack.columns, pack.pad)
-    return {name: (pack.pad or {}).get(name, default_padding(name, later)) for name in pack.columns}
+    """The token that pads each column. `later` is as for `is_labels`."""
+    alone = len(pack.columns) == 1
+    return {
+        name: padding_of(name, pack.pad, alone=alone, labels=is_labels(name, later)) for name in pack.columns
+    }
 
 
-def default_padding(column: str, later: Sequence[object] = ()) -> int:
+def padding_of(column: str, given: Any, *, alone: bool, labels: bool) -> Any:
+    """What Pack, Pad and Crop pad a column with. `given` is None, one value, or values by column.
+
+    One value for several columns is meant for the inputs. In the labels, a model would learn to predict it.
+    """
+    if isinstance(given, Mapping | tuple):
+        given = dict(given).get(column)
+    elif labels and not alone:
+        given = None
+    if given is None:
+        return IGNORED_LABEL if labels else 0
+    return given
+
+
+def is_labels(column: str, later: Sequence[object] = ()) -> bool:
     """`later` are the ops still to come, which may rename the column to `labels`."""
     for op in later:
         if column != LABELS and isinstance(op, ops.Rename) and op.old == column:
             column = op.new
-    return IGNORED_LABEL if column == LABELS else 0
+    return column == LABELS
 
 
 def widened(dtype: np.dtype, padding: object) -> np.dtype:
