@@ -123,6 +123,9 @@ def test_a_running_job_keeps_its_numbers_on_a_new_server_though_a_class_is_added
     ("names", "words", "cures"),
     [
         ("train/ant/a.jpg train/bee/a.jpg meta/", "same `label`", [{"classes": ["train"]}]),
+        ("audio/a.mp3 meta/esc50.csv", "esc50.csv.*ops.Read", [{"classes": ["audio"]}]),
+        ("clips/a.mp3 validated.tsv", "validated.tsv.*ops.Read", [{"classes": ["clips"]}]),
+        ("images/a.jpg notes/instances.json", "instances.json.*ops.Read", [{"classes": ["images"]}]),
         ("cat/a.jpg cat/b.jpg dog/a.jpg a.png", "no class folder", [{"accept": "stray_shards"}]),
         ("images/a.jpg metadata.csv", "metadata.csv", [{"accept": "skipped_files"}]),
         ("cat/a.jpg dog/a.heic", "a.heic", [{"accept": "skipped_files"}]),
@@ -133,6 +136,14 @@ def test_a_folder_whose_meaning_is_unclear_is_refused(server, tmp_path, names, w
         classes_of(fill(tmp_path, names), server)
     for cure in cures + [{"columns": ["data"]}] * ("skipped_files" not in str(cures)):
         assert not warnings_of(Dataset(tmp_path, **cure), server=server)
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["cat/a.jpg dog/ fox/a.jpg a.csv", "cat/a.mp3 dog/a.csv fox/a.mp3", "cat/a.jpg cat/a.csv dog/ fox/"],
+)
+def test_class_folders_may_have_a_stray_table(server, tmp_path, names):
+    assert numbering(Dataset(fill(tmp_path, names)), server) == PETS
 
 
 def label(names):

@@ -49,6 +49,14 @@ def test_recordings_beside_images_are_refused_unless_they_illustrate(server, tmp
     assert numbers_in(Dataset(tmp_path, accept=["skipped_files"]), server) == [0]
 
 
+@pytest.mark.parametrize(("row", "other"), [("a.mp3", "b.caf"), ("a.mp4", "b.MXF"), ("a.jpg", "b.amr")])
+def test_recordings_of_a_kind_that_is_not_detected_are_not_skipped_unasked(server, tmp_path, row, other):
+    with pytest.raises(DataError, match=rf"{other}' would be skipped.*skipped_files"):
+        read_table(fill(tmp_path, f"{row} {other}"), server=server)
+    assert names_in(Dataset(tmp_path, accept=["skipped_files"]), server, tmp_path) == row
+    assert names_in(Dataset(f"{tmp_path}/**/*", format="files"), server, tmp_path) == f"{row} {other}"
+
+
 def test_metadata_is_joined_to_recordings(server, tmp_path):
     fill(tmp_path, "a.wav b.mp4")
     (tmp_path / "metadata.csv").write_text("file_name,n\nb.mp4,1\na.wav,2\n")

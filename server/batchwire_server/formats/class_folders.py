@@ -1,7 +1,8 @@
 """Labels from folders' names. As in torchvision, a source's top folders are numbered in plain string order.
 
 A folder that gives no row keeps its number, so that a train and a test set agree whatever each lacks. The
-listing notes such folders in one shard's header, where a manifest keeps them.
+listing notes such folders in one shard's header, where a manifest keeps them. It notes there too a table that
+lies beside the only folder of rows, since the labels are then likely to be in that table.
 
 A split of a Hugging Face repository has its classes stated there instead. A file's class is then the folder
 that it lies in directly.
@@ -18,11 +19,12 @@ from batchwire._shared.position import short_hash
 from batchwire_server.formats import SourceFiles
 from batchwire_server.formats.classes import Classes, Numbering, clash, merged
 from batchwire_server.formats.reader import OpenContext, Shard
+from batchwire_server.formats.sidecars import is_table
 from batchwire_server.formats.splits import is_split
 from batchwire_server.storage import Entry
 
 LABEL = "label"
-_FOLDERS, _STATED = "folders", "stated_classes"  # in a header
+_FOLDERS, _STATED, _TABLE_BESIDE = "folders", "stated_classes", "table_beside"  # in a header
 
 
 def with_class_folders(rows: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
@@ -34,10 +36,19 @@ def with_class_folders(rows: list[Entry], found: SourceFiles, context: OpenConte
     if found.until_ns is not None:
         others = {name: changed for name, changed in others.items() if changed <= found.until_ns}
     found.changed_ns = max([found.changed_ns, *others.values()])
+    table = _table_beside(min(folders), found) if len(folders) == 1 else None
+    facts = {_TABLE_BESIDE: table} if table else {}
     # A file that is reached twice is read once, which may leave a folder of links with no rows.
-    if not others and len({entry.file.uri for entry in rows}) == len(rows):
-        return rows
-    return [rows[0]._replace(facts=((_FOLDERS, json.dumps(sorted([*folders, *others]))),)), *rows[1:]]
+    if facts or others or len({entry.file.uri for entry in rows}) < len(rows):
+        facts[_FOLDERS] = json.dumps(sorted([*folders, *others]))
+    return [rows[0]._replace(facts=tuple(facts.items())), *rows[1:]] if facts else rows
+
+
+def _table_beside(folder: str, found: SourceFiles) -> str | None:
+    """The name of the source's largest table outside one of its top folders."""
+    inside = f"{folder}/"
+    tables = [e for e in found.entries if not e.name.startswith(inside) and is_table(e.base_name)]
+    return max(tables, key=lambda entry: entry.file.size).name if tables else None
 
 
 def with_stated_classes(rows: list[Entry], classes: Sequence[str]) -> list[Entry]:
@@ -106,9 +117,22 @@ def _refuse_unclear(shards: Sequence[Shard], folders: Sequence[str], context: Op
             f"Some files, such as {loose.path!r}, lie in no class folder, so the rows would have no `label`. "
             f"To leave those out, name {loose.root + '*/'!r}. {unlabelled}",
         )
-    elif len(distinct) == 1 and len({entry.name.rpartition("/")[0] for entry in entries}) > 1:
+    elif len(distinct) == 1 and (cures := _where_labels_may_be(shards)):
         raise DataError(
             f"Every row would have the same `label`, because all the files lie under "
-            f"{entries[0].root + folders[0]!r}. If the folders in that are the classes, name it instead. "
+            f"{entries[0].root + folders[0]!r}. {' '.join(cures)} "
             f"If it is one class, pass classes=[{folders[0]!r}]. {unlabelled}"
         )
+
+
+def _where_labels_may_be(shards: Sequence[Shard]) -> list[str]:
+    """For files under one top folder, a sentence for each other place that may hold their labels."""
+    cures = []
+    if len({shard.entry.name.rpartition("/")[0] for shard in shards}) > 1:
+        cures.append("If the folders in that are the classes, name it instead.")
+    if noted := next((shard for shard in shards if _TABLE_BESIDE in shard.header), None):
+        cures.append(
+            f"If {noted.entry.root + str(noted.header[_TABLE_BESIDE])!r} lists the files, name that table as "
+            "the source, and give its column of paths to ops.Read, with the `root` that they start from."
+        )
+    return cures

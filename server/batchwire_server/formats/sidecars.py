@@ -19,6 +19,14 @@ RECORDING_EXTENSIONS = VIDEO_EXTENSIONS | frozenset(
     "wav flac mp3 mp2 ogg oga opus m4a m4b aif aiff aifc au sph mka aac wma".split()  # noqa: SIM905
 )
 """Sound and video. In a folder with no other data, each such file is a row."""
+UNREAD_RECORDING_EXTENSIONS = frozenset(
+    """
+    caf amr awb 3ga ac3 eac3 ec3 dts adts alac ape wv tta tak mpc shn spx gsm w64 rf64 bwf wave snd voc nist
+    pcm ulaw alaw mp1 mpa mpga m4p m4r weba ra dsf dff qcp silk
+    3g2 asf divx dv f4v h264 h265 hevc m1v m2v mjpeg mxf ogm qt rm rmvb vob y4m
+    """.split()  # noqa: SIM905
+)
+"""Sound and video that is not detected as rows. It is data all the same, so skipping it is refused."""
 DESKTOP_FILES = ("thumbs.db", "desktop.ini")
 """Windows leaves these in folders of images."""
 
@@ -44,6 +52,7 @@ _ILLUSTRATION = re.compile(
     r"|(?<![a-z])(?:logo|banner|cover|preview|teaser|overview|figure|fig|plot|diagram)(?![a-z])[^/]*\Z",
     re.IGNORECASE,
 )
+_TABLE = re.compile(r"\.(?:csv|tsv|jsonl?|ndjson|parquet)(?:\.(?:gz|bz2|xz|zst))?\Z")
 _EXCERPT = re.compile(r"(?<![a-z])(?:sample|example|preview|head|submission)s?(?![a-z])", re.IGNORECASE)
 _MEGATRON_CACHE = re.compile(r"[_-](?:doc|document|sample|shuffle|dataset)_(?:idx|index)\.npy\Z")
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{8,}(?:_[0-9]+_of_[0-9]+)?\.arrow")
@@ -81,6 +90,12 @@ def is_note(base_name: str) -> bool:
     """Whether a file among images tells of them, as a README or a table of labels does."""
     name = base_name.lower()
     return name.startswith(_NOTE_NAMES) or name.rpartition(".")[2] in SIDECAR_EXTENSIONS | {"parquet"}
+
+
+def is_table(base_name: str) -> bool:
+    """Whether a file beside images or recordings may list them, with their labels."""
+    name = base_name.lower()
+    return bool(_TABLE.search(name)) and not (name.startswith(_NOTE_NAMES) or is_writers_json(name))
 
 
 def is_illustration(name: str) -> bool:

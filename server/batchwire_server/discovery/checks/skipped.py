@@ -21,7 +21,7 @@ from batchwire_server.storage.globs import Glob
 
 _UNREAD_SHARDS = ("orc", "avro", "h5", "hdf5", "mds")
 _CSV = ("csv", "tsv")
-_MEDIA = sidecars.MEDIA_EXTENSIONS | sidecars.RECORDING_EXTENSIONS
+_MEDIA = sidecars.MEDIA_EXTENSIONS | sidecars.RECORDING_EXTENSIONS | sidecars.UNREAD_RECORDING_EXTENSIONS
 _UNREAD_FILES = ("bin", *_CSV)
 """These are as often a model or a list of labels, so they count only beside a README's pictures."""
 _TWO_LINES, _RECORDS = re.compile(rb"\}\s*\n\{"), re.compile(rb"\s*\[?\s*\{")
@@ -74,8 +74,10 @@ def _other_kinds(
         if data:
             yield _second_kind(format, source, data[0], other.title, f'pass format="{other.name}"')
     media = [entry for entry in loose if extension_of(entry.name) in _MEDIA]
-    if format.name == "files" and ROW not in dict(source.shards[0].facts):  # else metadata lists the rows
-        yield from _recordings_among_images(source, media)
+    if format.name == "files":
+        yield from _unread_recordings(source, media)
+        if ROW not in dict(source.shards[0].facts):  # else metadata lists the rows
+            yield from _recordings_among_images(source, media)
     if format.has_headers and (data := pictures if _are_data(pictures, source) else media[FEW_PICTURES:]):
         extension = extension_of(data[0].name)
         cure = f'name {source.root + "**/*." + extension!r} with format="files"'
@@ -94,6 +96,18 @@ def _other_kinds(
             return
     if format.name in _TABLES and (table := _csv_data(format, source, loose, context)):
         yield _second_kind(format, source, table, "CSV", 'pass format="csv"')
+
+
+def _unread_recordings(source: ListedSource, media: list[Entry]) -> Iterator[str]:
+    for entry in media:
+        extension = extension_of(entry.name)
+        if extension in sidecars.UNREAD_RECORDING_EXTENSIONS and is_data(entry, FORMATS["files"]):
+            yield (
+                f"{entry.path!r} would be skipped: it is sound or video, but .{extension} files are not "
+                f"detected as rows. Convert them, or leave them out with a glob, such as {_glob(source)!r}. "
+                f'To read every file as it is, name {source.root + "**/*"!r} with format="files".'
+            )
+            return
 
 
 def _recordings_among_images(source: ListedSource, media: list[Entry]) -> Iterator[str]:
