@@ -158,3 +158,11 @@ def test_each_object_takes_one_request_and_faults_are_retried(serve, tmp_path, s
             assert proxy.stats()["requests"] < 1.75 * len(names)  # the next epoch has been begun
         proxy.faults = {"503": 0.05, "reset": 0.05, "cut": 0.05}
         assert [row["p"] for row in read_table(data, server=server)] == list(map(contents, names))
+
+
+@pytest.mark.parametrize("op", [ops.Image, ops.Audio, lambda name: ops.Video(name, frames=1), ops.Array])
+def test_an_op_that_is_given_paths_in_place_of_bytes_names_read(server, tmp_path, op):
+    table = table_of(tmp_path, ["a.bin"], coded=pa.array(["a.bin"]).dictionary_encode())
+    for name in "p", "coded":
+        with pytest.raises(DataError, match=rf"put ops.Read\('{name}'\) first"):
+            read_table(Dataset(table, ops=[op(name)]), server=server)

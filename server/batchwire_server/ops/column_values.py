@@ -150,7 +150,10 @@ def files(given: OpInput, column: Column) -> Callable[[Any], list[memoryview | N
             None if cell is None else np.ascontiguousarray(cell).reshape(-1).view(np.uint8).data
             for cell in cells(column, values)
         ]
-    raise given.refuse(column, "it takes the bytes of an encoded file, or a struct with a 'bytes' field.")
+    takes = "it takes the bytes of an encoded file, or a struct with a 'bytes' field."
+    if dtype.kind == "U" and not shape:
+        takes += f" If this column holds the files' paths, put ops.Read({column.name!r}) first."
+    raise given.refuse(column, takes)
 
 
 def arrow_cells(name: str, array: pa.Array, dtype: np.dtype | None = None) -> np.ndarray:
