@@ -126,6 +126,7 @@ def test_a_running_job_keeps_its_numbers_on_a_new_server_though_a_class_is_added
         ("audio/a.mp3 meta/esc50.csv", "esc50.csv.*ops.Read", [{"classes": ["audio"]}]),
         ("clips/a.mp3 validated.tsv", "validated.tsv.*ops.Read", [{"classes": ["clips"]}]),
         ("images/a.jpg notes/instances.json", "instances.json.*ops.Read", [{"classes": ["images"]}]),
+        ("images/a.jpg labels/a.txt", "labels/a.txt.*ops.Read", [{"classes": ["images"]}]),
         ("cat/a.jpg cat/b.jpg dog/a.jpg a.png", "no class folder", [{"accept": "stray_shards"}]),
         ("images/a.jpg metadata.csv", "metadata.csv", [{"accept": "skipped_files"}]),
         ("cat/a.jpg dog/a.heic", "a.heic", [{"accept": "skipped_files"}]),

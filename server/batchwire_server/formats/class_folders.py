@@ -1,8 +1,8 @@
 """Labels from folders' names. As in torchvision, a source's top folders are numbered in plain string order.
 
 A folder that gives no row keeps its number, so that a train and a test set agree whatever each lacks. The
-listing notes such folders in one shard's header, where a manifest keeps them. It notes there too a table that
-lies beside the only folder of rows, since the labels are then likely to be in that table.
+listing notes such folders in one shard's header, where a manifest keeps them. It notes there too a table or an
+annotation that lies beside the only folder of rows, since the labels are then likely to be in that.
 
 A split of a Hugging Face repository has its classes stated there instead. A file's class is then the folder
 that it lies in directly.
@@ -24,7 +24,7 @@ from batchwire_server.formats.splits import is_split
 from batchwire_server.storage import Entry
 
 LABEL = "label"
-_FOLDERS, _STATED, _TABLE_BESIDE = "folders", "stated_classes", "table_beside"  # in a header
+_FOLDERS, _STATED, _LABELS_BESIDE = "folders", "stated_classes", "labels_beside"  # in a header
 
 
 def with_class_folders(rows: list[Entry], found: SourceFiles, context: OpenContext) -> list[Entry]:
@@ -36,18 +36,22 @@ def with_class_folders(rows: list[Entry], found: SourceFiles, context: OpenConte
     if found.until_ns is not None:
         others = {name: changed for name, changed in others.items() if changed <= found.until_ns}
     found.changed_ns = max([found.changed_ns, *others.values()])
-    table = _table_beside(min(folders), found) if len(folders) == 1 else None
-    facts = {_TABLE_BESIDE: table} if table else {}
+    labels = _labels_beside(min(folders), rows, found) if len(folders) == 1 else None
+    facts = {_LABELS_BESIDE: labels} if labels else {}
     # A file that is reached twice is read once, which may leave a folder of links with no rows.
     if facts or others or len({entry.file.uri for entry in rows}) < len(rows):
         facts[_FOLDERS] = json.dumps(sorted([*folders, *others]))
     return [rows[0]._replace(facts=tuple(facts.items())), *rows[1:]] if facts else rows
 
 
-def _table_beside(folder: str, found: SourceFiles) -> str | None:
-    """The name of the source's largest table outside one of its top folders."""
-    inside = f"{folder}/"
-    tables = [e for e in found.entries if not e.name.startswith(inside) and is_table(e.base_name)]
+def _labels_beside(folder: str, rows: list[Entry], found: SourceFiles) -> str | None:
+    """Outside the rows' folder: a file that is named after a row, as in YOLO, or else the largest table."""
+    if not (outside := [entry for entry in found.entries if not entry.name.startswith(f"{folder}/")]):
+        return None
+    stems = {entry.base_name.rpartition(".")[0] for entry in rows}
+    if annotation := next((e for e in outside if e.base_name.rpartition(".")[0] in stems), None):
+        return annotation.name
+    tables = [entry for entry in outside if is_table(entry.base_name)]
     return max(tables, key=lambda entry: entry.file.size).name if tables else None
 
 
@@ -130,9 +134,10 @@ def _where_labels_may_be(shards: Sequence[Shard]) -> list[str]:
     cures = []
     if len({shard.entry.name.rpartition("/")[0] for shard in shards}) > 1:
         cures.append("If the folders in that are the classes, name it instead.")
-    if noted := next((shard for shard in shards if _TABLE_BESIDE in shard.header), None):
+    if noted := next((shard for shard in shards if _LABELS_BESIDE in shard.header), None):
         cures.append(
-            f"If {noted.entry.root + str(noted.header[_TABLE_BESIDE])!r} lists the files, name that table as "
-            "the source, and give its column of paths to ops.Read, with the `root` that they start from."
+            f"If {noted.entry.root + str(noted.header[_LABELS_BESIDE])!r} holds labels, the source must be a "
+            "table of paths and labels. Give its column of paths to ops.Read, with the `root` that they "
+            "start from."
         )
     return cures
