@@ -142,10 +142,16 @@ def test_the_way_that_a_refusal_names_works(server, tmp_path):
 SIZED = "dataset_info: {splits: [{name: train, num_examples: 3}]}"
 
 
+def test_a_split_may_be_called_as_its_folder_is(server, tmp_path):
+    root = repository(tmp_path, "train/a.jsonl val/a.jsonl", "")
+    assert numbers_in(Dataset(root, split_name="val"), server) == [1]
+
+
 @pytest.mark.parametrize(
     ("names", "card", "source", "options", "error", "words"),
     [
         ("train.jsonl", "", "", {"split_name": "test"}, NotFound, "only 'train'"),
+        ("train/a.jsonl val/a.jsonl dev/a.jsonl", "", "", {"split_name": "val"}, NotFound, "'validation'"),
         ("train.jsonl", "", "", {"subset": "en"}, NotFound, "only 'default'"),
         ("train.jsonl", "", "train.jsonl", {}, DataError, "Name the folder"),
         ("train.jsonl", "", "*", {}, NotFound, "Name the folder"),

@@ -76,6 +76,18 @@ def test_cast_of_nulls_gives_nan_in_floats_and_keeps_them_in_integers(server, tm
     same(run(server, path, ops.Cast("x", "int8"), ops.FillNull("x", -1))["x"], np.array([1, -1, 3], np.int8))
 
 
+def test_fill_null_finds_the_nulls_that_earlier_ops_turned_into_nan(server, tmp_path):
+    path = parquet(tmp_path, x=[1, None, 3], y=[None, 2.0, 4.0], stored=[np.nan, 1, 2])
+    cast = ops.Cast(["x", "y", "stored"], "float32")
+    found = run(server, path, cast, ops.FillNull(["x", "y", "stored"], 0))
+    same(
+        np.stack([found["x"], found["y"], found["stored"]]),
+        np.float32([[1, 0, 3], [0, 2, 4], [np.nan, 1, 2]]),
+    )
+    scaled = cast, ops.Stack(["x", "y"], "z"), ops.Normalize("z", 1, 2), ops.FillNull("z", -1)
+    same(run(server, path, *scaled)["z"], np.float32([[0, -1], [-1, 0.5], [1, 1.5]]))
+
+
 def test_cast_reads_decimals_and_digits(server, tmp_path):
     path = parquet(tmp_path, d=[Decimal("1.50"), None], s=["007", "12"], bad=["1", "one"])
     found = run(server, path, ops.Cast("d", "float64"), ops.Cast("s", "int16"))

@@ -1,8 +1,8 @@
 """Labels from folders' names. As in torchvision, a source's top folders are numbered in plain string order.
 
 A folder that gives no row keeps its number, so that a train and a test set agree whatever each lacks. The
-listing notes such folders in one shard's header, where a manifest keeps them. It notes there too a table or an
-annotation that lies beside the only folder of rows, since the labels are then likely to be in that.
+listing notes such folders in one shard's header, where a manifest keeps them. It notes there too a table or
+an annotation that lies beside the only folder of rows, since the labels are then likely to be in that.
 
 A split of a Hugging Face repository has its classes stated there instead. A file's class is then the folder
 that it lies in directly.
@@ -49,8 +49,10 @@ def _labels_beside(folder: str, rows: list[Entry], found: SourceFiles) -> str | 
     if not (outside := [entry for entry in found.entries if not entry.name.startswith(f"{folder}/")]):
         return None
     stems = {entry.base_name.rpartition(".")[0] for entry in rows}
-    if annotation := next((e for e in outside if e.base_name.rpartition(".")[0] in stems), None):
-        return annotation.name
+    for entry in outside:
+        stem, _, extension = entry.base_name.rpartition(".")
+        if extension in ("txt", "xml") and stem in stems:
+            return entry.name
     tables = [entry for entry in outside if is_table(entry.base_name)]
     return max(tables, key=lambda entry: entry.file.size).name if tables else None
 

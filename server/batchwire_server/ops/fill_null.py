@@ -13,24 +13,22 @@ from batchwire._shared.columns.from_arrow import plain, to_tensor
 from batchwire._shared.columns.json_text import dumped, is_json
 from batchwire_server.base import limits
 from batchwire_server.ops import column_values
-from batchwire_server.ops.numbers import exactly
+from batchwire_server.ops.numbers import exactly, is_float
 from batchwire_server.ops.stage import Binder, ColumnStage, OpInput, allocate, retyped, zoned_type
 
 
 def fill_null(op: ops.FillNull, given: OpInput) -> ColumnStage | None:
     column = given.column(op.column)
     if column.kind is Kind.DENSE:
-        return None
+        was_null = is_float(column.dtype) and column.name in given.history.nulls_as_nan
+        return _fill_nan(op.value, given, column) if was_null else None
     if column.kind is Kind.RAGGED:
         return _fill_cells(op.value, given, column)
     form = column_values.arrow_form(column.arrow_type)
     if form is None or -1 in form[1] or form[0].kind == "U":
         return _fill_arrow(op.value, given, column)
     dtype, shape = form
-    try:
-        value = np.broadcast_to(exactly(given, column, op.value, dtype), shape)
-    except ValueError:
-        raise given.refuse(column, f"the value {op.value!r} has another shape.") from None
+    value = _as_row(op.value, given, column, dtype, shape)
 
     def fill(array: pa.Array, out: np.ndarray | None) -> np.ndarray:
         values, nulls = to_tensor(array)
@@ -41,6 +39,27 @@ def fill_null(op: ops.FillNull, given: OpInput) -> ColumnStage | None:
         return result
 
     return ColumnStage(given, retyped(column, Kind.DENSE, dtype, shape, arrow_type=zoned_type(column)), fill)
+
+
+def _as_row(
+    value: Any, given: OpInput, column: Column, dtype: np.dtype, shape: tuple[int, ...]
+) -> np.ndarray:
+    try:
+        return np.broadcast_to(exactly(given, column, value, dtype), shape)
+    except ValueError:
+        raise given.refuse(column, f"the value {value!r} has another shape.") from None
+
+
+def _fill_nan(value: Any, given: OpInput, column: Column) -> ColumnStage:
+    """An earlier op has turned the nulls into NaN, from which a stored NaN can no longer be told."""
+    row = _as_row(value, given, column, column.dtype, column.shape)
+
+    def fill(values: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+        result = allocate(column.name, values.shape, column.dtype, out)
+        result[...] = np.where(np.isnan(values), row, values)
+        return result
+
+    return ColumnStage(given, retyped(column, Kind.DENSE, column.dtype, column.shape), fill)
 
 
 def _fill_cells(value: Any, given: OpInput, column: Column) -> ColumnStage:

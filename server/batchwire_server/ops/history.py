@@ -1,7 +1,8 @@
 """What earlier ops have done to the columns, as far as a later op needs it to notice a mistake.
 
-Two mistakes span several ops: cropping an image and its mask apart, and normalising 8-bit pixels as if they
-ran from 0 to 1. A `History` holds only what JSON can, since a server passes it on to a finisher.
+Three mistakes span several ops: cropping an image and its mask apart, normalising 8-bit pixels as if they
+ran from 0 to 1, and filling nulls that are NaN by then. A `History` holds only what JSON can, since a server
+passes it on to a finisher.
 """
 
 import operator
@@ -10,11 +11,12 @@ from itertools import compress, count
 from typing import Any, NamedTuple
 
 from batchwire import DataError
-from batchwire._shared.columns import Column
+from batchwire._shared.columns import Column, Kind
 from batchwire._shared.columns.arrow_types import numpy_form
 from batchwire._shared.data.accept import how_to_accept
 
 _KEEP_VALUES = ("Cast", "Crop", "FillNull", "Nullable", "Pad", "Ragged", "Rename", "Stack")
+_KEEP_NAN = ("Cast", "Crop", "Normalize", "Rename", "Stack")
 _MAX_PIXEL = {"uint8": 255, "uint16": 65535}
 
 
@@ -46,11 +48,14 @@ class History(NamedTuple):
     """What each column that ops have added was made from. Any other column is its own origin."""
     pixels: Mapping[str, Pixels] = {}
     """The columns that hold unscaled pixels, though their dtype does not show it."""
+    nulls_as_nan: Sequence[str] = ()
+    """The columns of floats in which an op has put NaN for any nulls."""
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "History":
-        cuts, origins, pixels = fields
-        return cls([Cut(*cut) for cut in cuts], origins, {name: Pixels(*its) for name, its in pixels.items()})
+        cuts, origins, pixels, nulls_as_nan = fields
+        pixels = {name: Pixels(*its) for name, its in pixels.items()}
+        return cls([Cut(*cut) for cut in cuts], origins, pixels, nulls_as_nan)
 
     def pixels_in(self, column: Column) -> Pixels | None:
         return Pixels(255) if _dtype_name(column) == "uint8" else self.pixels.get(column.name)
@@ -99,7 +104,11 @@ class History(NamedTuple):
             cuts.append(cut._replace(origins=self._origins_of(cut.reads)))
         for name in sorted(added):  # A new column is numbered, since an earlier one may have had its name.
             origins[name] = self._origins_of(made_from[name]) or [f"{name} {len(origins)}"]
+        had_nulls = {*self.nulls_as_nan, *(name for name in old if old[name].kind is Kind.ARROW)}
+        nulls_as_nan = set(self.nulls_as_nan) - old.keys()
         for name in made_from.keys() & new.keys():
+            if op in _KEEP_NAN and new[name].kind is Kind.DENSE and not had_nulls.isdisjoint(made_from[name]):
+                nulls_as_nan.add(name)
             found = {self.pixels_in(old[source]) for source in made_from[name] if source in old}
             kept = found.pop() if len(found) == 1 else None
             pixels.pop(name, None)
@@ -109,7 +118,7 @@ class History(NamedTuple):
                 pixels[name] = kept._replace(certain=False)
             elif kept and op in _KEEP_VALUES and _dtype_name(new[name]) != "bool":
                 pixels[name] = kept
-        return History(cuts, origins, pixels)
+        return History(cuts, origins, pixels, sorted(nulls_as_nan))
 
     def _origins_of(self, names: Sequence[str]) -> list[str]:
         return [origin for name in names for origin in self.origins.get(name, [name])]

@@ -134,6 +134,8 @@ def _verdict(report: dict[str, Any]) -> Iterator[str]:
     if report["verified_rows"] is not None:
         rows = report["verified_rows"] if report["rows"] is None else report["rows"]
         yield f"{found} {report['verified_rows']:,} of {counted(rows, 'row')} read correctly."
+        if report["suggested_ops"]:
+            yield "The files in them were not decoded. To check those too, give the ops above with --op."
     elif report["rows"]:
         yield f"{found} Only headers and the first rows were read: --verify reads the rest."
     else:

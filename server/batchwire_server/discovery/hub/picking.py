@@ -11,7 +11,14 @@ from batchwire_server.discovery.detection import Detector, detectable, is_data
 from batchwire_server.discovery.hub import settings
 from batchwire_server.discovery.hub.card import Config, literal
 from batchwire_server.discovery.hub.repository import Repository
-from batchwire_server.discovery.hub.splits import DATASET_DICT, by_names, fixed_folder, matching, splits_of
+from batchwire_server.discovery.hub.splits import (
+    DATASET_DICT,
+    by_names,
+    fixed_folder,
+    matching,
+    splits_of,
+    usual_name,
+)
 from batchwire_server.formats import FORMATS, Format, OpenContext, Reader, SourceFiles, extension_of, sidecars
 from batchwire_server.formats.class_folders import with_stated_classes
 from batchwire_server.formats.splits import is_split
@@ -61,7 +68,8 @@ def pick(dataset: Dataset, context: OpenContext, until_ns: int | None) -> Picked
     repository = Repository(dataset.source[0], context, until_ns)
     config, card = _config(repository, dataset.subset), repository.card
     splits = splits_of(config, repository.names)
-    chosen = _splits(repository.root, config, list(splits), dataset.split_name, context)
+    asked = dataset.split_name and usual_name(dataset.split_name, splits)
+    chosen = _splits(repository.root, config, list(splits), asked, context)
     meant = _spelled_out(repository, [p for split in chosen for p in (config.patterns or {}).get(split, ())])
     names = [name for split in chosen for name in splits[split]() if not name.endswith(DATASET_DICT)]
     if not names:

@@ -95,3 +95,12 @@ def _count_hidden(path: str) -> int:
 
 def _near(lead: str, names: Sequence[str]) -> Sequence[str]:
     return names[bisect.bisect_left(names, lead) : bisect.bisect_left(names, lead + "\U0010ffff")]
+
+
+def usual_name(name: str, splits: Mapping[str, Callable[[], Sequence[str]]]) -> str:
+    """The split "validation" for "val", and so on, if that is what all its files are called."""
+    for usual, words in _WORDS.items():
+        may_be_meant = name not in splits and name in words and usual in splits
+        if may_be_meant and all(name in re.split(f"/|{_GAP}", file) for file in splits[usual]()):
+            return usual
+    return name
