@@ -44,7 +44,7 @@ def check_corpus_entry(source, path, expected, **options):
                 assert list(values.shape) == column["shape"]
 
 
-@pytest.mark.parametrize("where", ["disk", "s3"])
+@pytest.mark.parametrize(("where", "transport"), [("disk", "shared_memory"), ("s3", "grpc")])
 @pytest.mark.parametrize(("path", "expected"), corpus.entries("numpy"))
 def test_the_corpus_gives_its_values_or_its_refusal(either_server, request, where, path, expected):
     source = request.getfixturevalue("bucket").put(path) if where == "s3" else path

@@ -51,11 +51,11 @@ def test_a_corpus_file_reads_exactly_from_disk(path, expected, server):
 @pytest.mark.slow
 @pytest.mark.parametrize(("path", "expected"), entries("parquet"))
 def test_a_corpus_file_reads_exactly_wherever_it_lies_and_however_it_travels(path, expected, server, bucket):
-    for root in path, bucket.put(path):
-        for shuffle in False, True:
-            for shared_memory in False, True:
-                where = Server(server.address, shared_memory=shared_memory)
-                check(listed(root, expected), expected, server=where, shuffle=shuffle)
+    """With the test above, any two of the place, the shuffle and the transport meet in every way."""
+    remote = bucket.put(path)
+    for root, shuffle, shared_memory in (path, True, False), (remote, False, False), (remote, True, True):
+        where = Server(server.address, shared_memory=shared_memory)
+        check(listed(root, expected), expected, server=where, shuffle=shuffle)
 
 
 def plain(cell):

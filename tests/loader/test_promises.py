@@ -265,22 +265,29 @@ def test_a_resumed_run_has_the_same_values(standing, feature):
             assert frozen(second.repeat(2)) == frozen(batches)
 
 
+@pytest.fixture(scope="module")
+def victim(folder):
+    """Each test kills the server in this list, and leaves its replacement there for the next."""
+    running = [start(folder, *DIRECT)]
+    yield running
+    running[0].kill()
+
+
 @pytest.mark.slow
-def test_held_batches_are_unchanged_by_losing_one_server_and_then_the_other(folder, standing, feature):
+def test_held_batches_are_unchanged_by_losing_the_server(folder, standing, victim, feature):
     """The features take turns at the transports, which know nothing of them."""
     name, data, options = feature
     transport = TRANSPORTS[list(features(folder)).index(name) % len(TRANSPORTS)]
     with Loader(data, server=standing.address, **sized(2, options)) as undisturbed:
         expected = frozen(undisturbed.repeat(4))
-    flags = DIRECT if transport == "direct" else ()
-    with start(folder, *flags) as first:
-        server = Server(first.address, shared_memory=transport == "shared_memory")
-        with Loader(data, prefetch=1, server=server, **sized(2, options)) as loader:
-            batches = loader.repeat(4)
-            held = list(itertools.islice(batches, 3))
-            first.kill()
-            with start(folder, *flags, listen=first.address):
-                held += batches
-            assert loader.stats()["transport"] == transport
-            assert loader.stats()["reconnects"] > 0
+    address = victim[0].address
+    server = Server(address, shared_memory=transport == "shared_memory", direct=transport == "direct")
+    with Loader(data, prefetch=1, server=server, **sized(2, options)) as loader:
+        batches = loader.repeat(4)
+        held = list(itertools.islice(batches, 3))
+        victim[0].kill()
+        victim[0] = start(folder, *DIRECT, listen=address)
+        held += batches
+        assert loader.stats()["transport"] == transport
+        assert loader.stats()["reconnects"] > 0
     assert frozen(held) == expected

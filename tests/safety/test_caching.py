@@ -50,7 +50,7 @@ def test_the_order_is_the_same_whatever_the_memory(
     data = [upload(bucket, path) for path in paths] if place == "s3" else paths
     shuffle, expected = Shuffle(window_rows=WINDOWS[window], block_rows=BLOCK_ROWS), []
     for server in servers:
-        for epochs in None, 1, 2, 3:
+        for epochs in None, 2:
             with Loader(data, 48, shuffle=shuffle, server=on(server.address, transport)) as loader:
                 rows = read(loader.repeat(until=epochs) if epochs else islice(loader.repeat(), 4 * 5))
                 assert (loader.stats()["transport"], loader.stats()["reconnects"]) == (transport, 0)

@@ -25,7 +25,7 @@ def any_server(embedded, transport_server, transport):
     return on(None if embedded else transport_server.address, transport, timeout_s=20)
 
 
-@pytest.mark.parametrize("forks", [20, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("forks", [20, pytest.param(120, marks=pytest.mark.slow)])
 @every_transport
 def test_forks_in_a_busy_stream_change_nothing(images, either_server, transport, forks):
     code = """

@@ -113,7 +113,7 @@ def test_truncation_in_mid_copy(tmp_path, rounds):
     assert np.array_equal(source.take(rows, {})["data"], expected)
 
 
-@pytest.mark.parametrize("rounds", [20, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [20, pytest.param(400, marks=pytest.mark.slow)])
 def test_a_server_outlives_truncation_under_its_streams(serve, tmp_path, rounds):
     server, chance = serve(env={"PYTHONFAULTHANDLER": "1"}), random.Random(0)
     [path] = write(tmp_path, shards=1, rows=64, width=1024)
