@@ -432,6 +432,10 @@ class Map(Op):
 
     `f` is a name from the server's config, or any callable. A callable runs on the trainer's host, with the
     ops after it, in `workers` processes: by default one for each core, up to 16.
+    All of a loader's uses of one function share those, and get the most `workers` that any of them asks for.
+
+    `f` may hand on or leave out a column of structs or decimals, but must give changed values a new name.
+    A batched `f` is called again where a later op finds a row bad, with a filler in that row's place.
     """
 
     f: str | Callable[..., dict[str, Any]]

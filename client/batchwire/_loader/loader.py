@@ -127,7 +127,10 @@ class Loader:
         return lookups.take(self._driver.open(), rows, self._driver.cursor.position.epoch)
 
     def locate(self, index: int, source: int | str | None = None) -> list[dict[str, Any]]:
-        """The `shard` and stored `row` that a row came from: for a packed row, those of each document."""
+        """The `shard` and stored `row` that a row came from: for a packed row, those of each document.
+
+        A named dataset withholds a shard whose path would show a column that it hides, such as a partition.
+        """
         return lookups.locate(self._driver.open(), index, source)
 
     def __len__(self) -> int:
@@ -226,6 +229,7 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> bytes:
+        """A pickle may be stored, so it holds no token. `copy`, `deepcopy` and multiprocessing pass it on."""
         return pickles.dumps(self._driver, with_token=False)
 
     def __copy__(self) -> Loader:

@@ -34,7 +34,11 @@ ShardsByColumn = Mapping[str, Sequence[Shard]]
 
 
 class Precedence(IntEnum):
-    """Which format a folder of several is read as. Among equals, it is the first in `FORMATS`."""
+    """Which format a folder of several is read as, once `skipped_files` is accepted.
+
+    Among USUAL formats it is the first in `FORMATS`. Among LAST ones it is the one with far more files, or
+    else with more bytes.
+    """
 
     USUAL = 1
     LAST = 2

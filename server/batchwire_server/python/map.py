@@ -78,7 +78,10 @@ class MapStage(Stage):
 
 
 class BatchedMapStage(MapStage):
-    """Sends each batch whole to one worker. A copy of the first good row stands in for each bad one."""
+    """Sends each batch whole to one worker. A copy of the first good row stands in for each bad one.
+
+    So where a later op finds a row bad, the function is called again, with that copy in its place.
+    """
 
     batched = True
     _fails = (

@@ -59,7 +59,10 @@ def side_of_split(
 
 
 def value_codes(comparison: Comparison, values: np.ndarray | pa.Array) -> np.ndarray:
-    """A uint64 for each value, which does not depend on the width or the unit that it is stored in."""
+    """A uint64 for each value, which does not depend on the width or the unit that it is stored in.
+
+    So 7, 7.0 and the text "7" have one code, and fall on the same side.
+    """
     array = comparison.comparable(values)
     kind = array.type
     if t.is_null(kind):

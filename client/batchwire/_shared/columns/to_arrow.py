@@ -103,6 +103,7 @@ def _is_native(dtype: np.dtype) -> bool:
 
 
 def _row_type(dtype: np.dtype, shape: tuple[int, ...]) -> pa.DataType:
+    """A tensor, or else nested lists: where an axis is empty or varies, or the elements are not primitive."""
     kind = _scalar_type(dtype)
     if shape and min(shape) > 0 and pa.types.is_primitive(kind):
         return pa.fixed_shape_tensor(kind, shape)
@@ -112,6 +113,8 @@ def _row_type(dtype: np.dtype, shape: tuple[int, ...]) -> pa.DataType:
 
 
 def _scalar_type(dtype: np.dtype) -> pa.DataType:
+    """The small floats become float32, which holds them exactly. Complex numbers become (real, imaginary)
+    pairs. What Arrow has no type for, such as longdouble, becomes fixed-size binary of the same bytes."""
     if dtype.names is not None:
         return pa.struct([(name, _row_type(dtype[name].base, dtype[name].shape)) for name in dtype.names])
     if dtype.type.__module__.startswith("ml_dtypes") and np.can_cast(dtype, np.float32):

@@ -112,9 +112,9 @@ class PythonSource:
 class Dataset:
     """Shards, and what to do with their rows.
 
-    `source` is a file, folder, glob or s3:// URI, or a list of them; a name that the server knows; a
-    manifest; or a dict from column name to files, for parallel arrays. `subset` and `split_name` pick a
-    config and a split of a Hugging Face repository.
+    `source` is a file, folder, glob or URI (s3, gs, az, abfs[s], hf or http[s]), or a list of them; a name
+    that the server knows; a manifest; or a dict from column name to files, for parallel arrays. `subset` and
+    `split_name` pick a config and a split of a Hugging Face repository.
     """
 
     source: Any
@@ -221,7 +221,9 @@ class Dataset:
     def from_indexable(
         cls, obj: Any, *, workers: int | None = None, fingerprint: str | None = None, **options: Any
     ) -> "Dataset":
-        """Serve an object with `__len__` and `__getitem__`. `options` are `columns`, `ops` and `on_error`.
+        """Serve an object with `__len__` and `__getitem__`.
+
+        `options` are `columns`, `ops`, `on_error`, `max_bad` and `accept`.
 
         `fingerprint` names the object's contents, such as by a version, and a saved state must match it.
         Without one, states compare only the length and the columns.
@@ -246,6 +248,10 @@ class Dataset:
 
         On several ranks or workers, `sharded=True` says that the object splits itself, and `sharded=False`
         has each keep every n-th item. By default it must ask for `worker_info()` before its first item.
+
+        `worker_init(worker_id)` runs once in each worker, before its first epoch, with `worker_info()` set.
+        `len(loader)` takes `len(obj)` for the total over all ranks, and the ranks to take items in turn.
+        `on_error` covers only the ops.
         """
         if not isinstance(obj, Iterable):
             raise TypeError(f"{type(obj).__name__} needs __iter__, since it is iterated anew each epoch.")

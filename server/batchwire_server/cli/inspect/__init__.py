@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_dataset_options(parser)
     add = parser.add_argument
     add("--verify", action="store_true", help="read every row, through the ops, and report each bad one")
-    add("--preview", type=_png, metavar="OUT.png", help="draw the first images, after the ops")
+    add("--preview", type=_png, metavar="OUT.png", help="draw a sample of the images, after the ops")
     add("--batch-size", type=at_least(1, int), default=256, metavar="N", help="to rate the shuffle for")
     add("--server", metavar="ADDR", help="ask this server, which knows its own names, paths and maps")
     add("--json", action="store_true", help="print one JSON object")

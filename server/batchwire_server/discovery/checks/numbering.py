@@ -1,4 +1,11 @@
-"""Gaps and late starts in the numbers of shards, and two sets of them."""
+"""Gaps and late starts in the numbers of shards, and two sets of them.
+
+Only numbers that count shards are judged. Dates, sparse ids, Spark's task numbers and the files of a
+partition may have gaps, and a glob such as *[02468].tar may make them.
+
+A count starts late if it starts at 2 or more, or at 1 under a name that writers count from 0 (`_FROM_ZERO`).
+The shards of a held-out split, such as val/, may start anywhere. So may those of a glob such as shard-001*.
+"""
 
 import itertools
 import math

@@ -93,7 +93,13 @@ NPY = NpyFormat()
 
 
 def like_samples(shards: Sequence[Shard], arrays_of: Callable[[Shard], list[dict[str, Any]]]) -> bool:
-    """Whether every file seems to be one sample. `arrays_of` gives the headers of a file's arrays."""
+    """Whether every file seems to be one sample. `arrays_of` gives the headers of a file's arrays.
+
+    The more files there are, the weaker the sign that is enough. From 2 files it takes a colour image or a
+    large cube. From `_SOME_FILES`, any image's shape or a square of floats will do, and in small files so
+    will any square, a grey image or a name such as "sample". From `_MANY_FILES`, so will any small array but
+    a table of integers. A structured dtype, or a word such as "shard" in a name, always means shards.
+    """
     count = len({shard.entry.path for shard in shards})
     largest_arrays = []
 

@@ -32,6 +32,8 @@ from batchwire_server.storage import File
 _FILE_BYTES = limits.ROW_BYTES + limits.NPY_HEADER_BYTES
 _LOAD_BYTES = 64 * limits.MIB
 _PRECHECK_FILES, _PRECHECK_BYTES = 100_000, 128 * limits.KIB
+"""Crop reads only its region if opening has seen that all the headers agree. It looks only where the files
+are local, no more than this many, and all of one size, which is at least this."""
 """For a Crop, opening reads every header if there are at most so many files, of at least this size."""
 
 

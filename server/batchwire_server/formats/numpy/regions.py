@@ -33,6 +33,7 @@ class RegionReader:
         )
         row_bytes = row_shape[0] * self._strides[0]
         self.saves = row_bytes >= _LARGE_ROW_BYTES and 2 * (cost - overhead) <= row_bytes
+        """Whether to read regions: only where rows are large, and it at least halves the cost of a row."""
 
     def read(
         self,

@@ -48,7 +48,7 @@ def _are_stray(jpeg: bytes, count: int) -> bool:
     Damage too can leave bytes over, by making the decoder count too many blocks. But then the coded data
     goes on, and ends as a scan does: with a whole MCU, padded with ones to a whole byte. Stray bytes follow
     such an ending. Huffman codes fall into step wherever one starts reading, so the scan's tail is enough.
-    Stray bytes that happen to end so too are taken for damage.
+    Stray bytes that happen to end so too are taken for damage, as in about one such file in twelve.
     """
     if count > _MOST_STRAY_BYTES or not (found := _baseline_scan(jpeg)):
         return False

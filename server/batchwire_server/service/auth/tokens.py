@@ -121,6 +121,8 @@ def _tokens_in(content: bytes | str) -> set[str]:
 
 
 def _both(one: Grant, other: Grant) -> Grant:
+    """The grant of a token that is in two files: all that either gives, and the larger `max_streams`."""
+
     def union(a: frozenset[str] | None, b: frozenset[str] | None) -> frozenset[str] | None:
         return None if a is None or b is None else a | b
 

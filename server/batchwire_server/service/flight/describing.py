@@ -77,6 +77,7 @@ class _Flight:
         ).arrow_schema
 
     def info(self, descriptor: flight.FlightDescriptor) -> bytes:
+        """A FlightInfo. Its `total_records` is -1 where that is unknown, as for one rank of several."""
         spec, keys = self.ticket.spec, self.keys | {"digest": self.plan.digest}
         ranks = spec.world_size or 1
         each: list[dict[str, int]] = [{}]

@@ -26,6 +26,8 @@ def is_cold(files: Sequence[File], extents: np.ndarray) -> bool:
 
     `mincore` would not do, since it tells nothing of files that the server may not write. A probe sets its
     own page loading, so each looks in a new place.
+
+    A Python that cannot ask takes the bytes to be cached, so its first epoch from a cold disk is slower.
     """
     if not hasattr(os, "RWF_NOWAIT"):  # as in conda's Pythons, which are built for an old glibc
         return False
