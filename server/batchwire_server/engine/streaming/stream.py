@@ -30,9 +30,6 @@ TASK_S = 0.002
 PATIENT_WAITS, GROWTH_BYTES, SOON_S = 16, 4 * limits.MIB, 0.004
 """After so many waits, each further one enlarges a client's chunks. Coming back soon counts as a little
 of a wait: that client is keeping up, and would be stalled by the page faults of sudden growth."""
-SENT_PER_GROWTH = 256
-"""Fresh pages cost many times as much as filling them, so only a stream that has sent much gains by
-growing."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ class Stream:
         self.engine, self.progress, self._deliver = engine, Progress(), deliver
         self.segments = Segments(engine.cache, shared=shared_memory)
         self._spans: deque[pb.Span] = deque()
-        self._credits = self.most_credits = self._sent_bytes = 0
+        self._credits = self.most_credits = 0
         self._waits = self._credited_at = 0.0
         self._patience_s = 0.0  # how long a wait for this client may be, and be nothing unusual
         self._input_ended = False
@@ -180,8 +177,7 @@ class Stream:
     @property
     def chunk_bytes(self) -> int:
         """The size that chunks of several steps aim for."""
-        budget = self.engine.budget
-        growth = min(max(0, self._waits - PATIENT_WAITS) * GROWTH_BYTES, self._sent_bytes // SENT_PER_GROWTH)
+        budget, growth = self.engine.budget, max(0, self._waits - PATIENT_WAITS) * GROWTH_BYTES
         return min(
             budget.chunk_bytes + int(growth), budget.largest_chunk(self.engine.streams, self.most_credits)
         )
@@ -291,7 +287,6 @@ class Stream:
         self._last = ChunkFigures(rows, nbytes, sum(build.seconds.values()), build.task_count)
         self.count_seconds(**build.seconds)
         build.chunk.stage_s.update(self._seconds)
-        self._sent_bytes += build.chunk.body_bytes
         counters.add("rows", rows)
         counters.add("bytes", build.chunk.body_bytes)
         counters.add("fillers", build.fillers)
