@@ -57,11 +57,16 @@ class Results:
         return Outcome(ours, peers[best], comparison.peer_label or LOADERS[best.loader].label)
 
     def cold_pass(self, name, figure="rows_per_s"):
-        """None if it was not made. Each of its rounds has our trial and then the peer's."""
+        """None if it was not made. Each of its rounds has our trial and then the peers'."""
         if not (rounds := self.rounds(f"pass-{name}")):
             return None
-        ours, peer = (statistics.median(trials[run][figure] for trials in rounds) for run in rounds[0])
-        return Outcome(ours, peer, list(rounds[0])[1])
+
+        def median(run, figure="rows_per_s"):
+            return statistics.median(trials[run][figure] for trials in rounds)
+
+        ours, *peers = rounds[0]
+        best = max(peers, key=median)
+        return Outcome(median(ours, figure), median(best, figure), best)
 
     def headlines(self):
         """The outcomes of the cold passes and of cached epochs, by their labels, where there are any."""

@@ -37,15 +37,16 @@ def measure(name, w, arguments):
             if run.reader == "batchwire" and not arguments.no_check:
                 verify(replace(w, memory=run.memory), s3=case.s3)
                 say(f"{name}: the batches are right with --memory {run.memory}.")
-        # One heat picks the fastest of the peers that are installed.
+        # The first peer runs in every round. So does any other that wins a heat, which may be by luck.
         peers = [run for run in case.peers if run.reader == "hand" or available(run.reader)]
-        peer = max(peers, key=lambda run: timed(run)["rows_per_s"]) if peers[1:] else peers[0]
-        rounds = [{run.label: timed(run) for run in (case.ours, peer)} for _ in range(arguments.rounds)]
+        winner = max(peers, key=lambda run: timed(run)["rows_per_s"]) if peers[1:] else peers[0]
+        runs = dict.fromkeys([case.ours, peers[0], winner])
+        rounds = [{run.label: timed(run) for run in runs} for _ in range(arguments.rounds)]
 
     results = Results(RESULTS)
     results.save(f"pass-{name}", began, rounds)
     rates, waits = results.cold_pass(name), results.cold_pass(name, "first_batch_s")
-    figures = rate(rates.ours), peer.label, rate(rates.peer), times(rates.ratio)
+    figures = rate(rates.ours), rates.peer_label, rate(rates.peer), times(rates.ratio)
     return [case.label, *figures, f"{waits.ours:.2f}", f"{waits.peer:.2f}"]
 
 
