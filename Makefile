@@ -9,10 +9,14 @@ export AWS_EC2_METADATA_DISABLED := true
 demo: .venv/extra-server
 	$(BIN)/batchwire demo
 
+# Nearly every test in these starts processes of its own, so `make test` leaves them to `make test-slow`.
+PROCESS_TESTS := tests/cli tests/python tests/safety tests/service tests/teams
+
 test: .venv/extra-test compiled
-	$(BIN)/pytest -q -n 3 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n 3 --dist loadfile -m "not slow" $(PROCESS_TESTS:%=--ignore=%)
 
 test-slow: .venv/extra-test-slow compiled
+	$(BIN)/pytest -q -n 3 --dist loadfile -m "not slow" $(PROCESS_TESTS)
 	$(BIN)/pytest -q -n 3 --dist loadfile -m slow
 
 # The oldest dependencies that pyproject.toml allows, and the newest Python.

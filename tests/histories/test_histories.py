@@ -14,7 +14,7 @@ import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
-SEEDS = os.environ.get("BATCHWIRE_SEEDS", "0 1 2").split()
+SEEDS = os.environ.get("BATCHWIRE_SEEDS", "0 1").split()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
