@@ -165,7 +165,7 @@ class Batch(Mapping[str, np.ndarray]):
         return {**self, VALID.name: self.valid} if self._form.marks_fillers else dict(self)
 
     def _marked_columns(self) -> list[tuple[Column, Values]]:
-        """The same, unconverted."""
+        """Each column with its values as they arrived, and then `_valid` where there may be fillers."""
         pairs = [(self._form.columns[name], values) for name, values in self._values.items()]
         return [*pairs, (VALID, self._index >= 0)] if self._form.marks_fillers else pairs
 

@@ -14,7 +14,7 @@ class Stats:
 
     transport: str = "grpc"
     slow_path: str = ""
-    """The plan's."""
+    """Which compiled code the server lacks, and the cure. Empty if it has it all."""
     rows: int = 0
     steps: int = 0
     bytes: int = 0

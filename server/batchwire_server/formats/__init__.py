@@ -138,7 +138,7 @@ class Format(ABC):
         return ()
 
     def ambiguity(self, shards: Sequence[Shard]) -> str | None:
-        """Why these shards must not be read as this format unless it is asked for by name, and the cure."""
+        """An error's message if these shards' rows could be read in two ways. Giving `format` settles it."""
         return None
 
     @abstractmethod

@@ -49,7 +49,7 @@ class History(NamedTuple):
     pixels: Mapping[str, Pixels] = {}
     """The columns that hold unscaled pixels, though their dtype does not show it."""
     nulls_as_nan: Sequence[str] = ()
-    """The columns of floats in which an op has put NaN for any nulls."""
+    """The arrays that ops made from columns which could hold nulls. In floats, those nulls are now NaN."""
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "History":

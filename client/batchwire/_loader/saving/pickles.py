@@ -66,7 +66,7 @@ for _held in _HELD_BY_DATASETS:  # these private classes go on being stored unde
 
 
 def signed_url(data: Dataset | Mix) -> str | None:
-    """A source, or a root of Read, that has a secret. It is given without that."""
+    """The first source, or root of Read, whose URL holds a password or a query, with those cut out."""
     urls: list[str] = []
     for dataset in datasets_of(data):
         if isinstance(source := dataset.source, ColumnSources):

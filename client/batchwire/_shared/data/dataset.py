@@ -403,7 +403,7 @@ def runs_once(obj: Any) -> bool:
 
 
 def may_prune(dataset: Dataset) -> bool:
-    """Not if a Context would reach across a partition that the filter rules out."""
+    """Whether prune=True is safe. It is not if a Context could reach across a partition that is left out."""
     context = dataset.context
     return not context or all(name == context.by for clause in dataset.filter or () for name, _, _ in clause)
 

@@ -99,7 +99,7 @@ def padding_of(column: str, given: Any, *, alone: bool, labels: bool) -> Any:
 
 
 def is_labels(column: str, later: Sequence[object] = ()) -> bool:
-    """`later` are the ops still to come, which may rename the column to `labels`."""
+    """Whether the column is called `labels`, now or after a Rename among the `later` ops."""
     for op in later:
         if column != LABELS and isinstance(op, ops.Rename) and op.old == column:
             column = op.new

@@ -18,15 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from batchwire import Csv, DataError, Dataset
 from batchwire._shared.data.rules import Rules
-from batchwire_server.discovery.checks import (
-    copies,
-    hub,
-    megatron,
-    numbering,
-    skipped,
-    splits,
-    tables,
-)
+from batchwire_server.discovery.checks import copies, hub, megatron, numbering, skipped, splits, tables
 from batchwire_server.discovery.checks.listed_source import ListedSource
 from batchwire_server.discovery.inventory import WHOLE, Inventory
 from batchwire_server.formats import Format, MayBeSamples, OpenContext, ShardsByColumn, SourceFiles

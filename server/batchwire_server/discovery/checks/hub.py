@@ -10,7 +10,7 @@ from batchwire import DataError, LimitExceeded
 from batchwire_server.discovery.checks.listed_source import ListedSource, folder_of, folders_above
 from batchwire_server.discovery.checks.splits import several
 from batchwire_server.discovery.hub import settings
-from batchwire_server.discovery.hub.card import README, Config, read_configs
+from batchwire_server.discovery.hub.card import README, HubConfig, read_configs
 from batchwire_server.discovery.hub.splits import DATASET_DICT, splits_of
 from batchwire_server.formats import Format, OpenContext
 from batchwire_server.storage import Entry
@@ -23,7 +23,7 @@ class _Split(NamedTuple):
     """One split of one config, as far as a source holds it."""
 
     card: Entry
-    config: Config
+    config: HubConfig
     name: str
     files: frozenset[str]
     """The names of those of the source's shards that belong to it, from the card's folder. Never empty."""
@@ -102,7 +102,7 @@ def _of_card(source: ListedSource, splits: Sequence[_Split]) -> str | None:
 
 
 def _cards(
-    source: ListedSource, context: OpenContext, matters: Callable[[Config], object] = bool
+    source: ListedSource, context: OpenContext, matters: Callable[[HubConfig], object] = bool
 ) -> Iterator[list[_Split]]:
     """For each card in and above the source that declares some of its shards, the splits that have them."""
     unseen = [] if source.found.is_folder else [source.root]
@@ -116,7 +116,7 @@ def _cards(
                 yield splits
 
 
-def _splits(card: Entry, configs: Sequence[Config], shards: Sequence[Entry]) -> Iterator[_Split]:
+def _splits(card: Entry, configs: Sequence[HubConfig], shards: Sequence[Entry]) -> Iterator[_Split]:
     root = folder_of(card.path)
     names = sorted(entry.path.removeprefix(root) for entry in shards if entry.path.startswith(root))
     for config in configs:

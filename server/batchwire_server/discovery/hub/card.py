@@ -17,7 +17,7 @@ _NULLS, _TRUTHS, _LIES = ("", "~", "null"), ("true", "yes", "on"), ("false", "no
 
 
 @dataclass(frozen=True)
-class Config:
+class HubConfig:
     """One config, which the Hub's pages call a subset. Its paths start from the repository's top."""
 
     name: str = "default"
@@ -40,7 +40,7 @@ def literal(value: Any) -> Any:
     return None if word in _NULLS else word in _TRUTHS if word in _TRUTHS + _LIES else value
 
 
-def read_configs(path: str, files: Mapping[str, File], context: OpenContext) -> list[Config]:
+def read_configs(path: str, files: Mapping[str, File], context: OpenContext) -> list[HubConfig]:
     """The configs of the card at `path`, which may be none. `files` has its README, its OVERRIDES or both."""
     key = "card", *files.items()
     if (configs := context.memos.get(key)) is None:
@@ -72,7 +72,7 @@ def _yaml_of(name: str, file: File, path: str, context: OpenContext) -> str:
     return front[1] if (front := _FRONT_MATTER.match(text)) else ""
 
 
-def _configs(declared: Mapping[str, Any]) -> list[Config]:
+def _configs(declared: Mapping[str, Any]) -> list[HubConfig]:
     infos = {
         _text(info.get("config_name", "default")): info
         for info in _as_list(declared.get("dataset_info"))
@@ -97,7 +97,7 @@ def _configs(declared: Mapping[str, Any]) -> list[Config]:
         features = _mappings(settings.get("features") or info.get("features"))
         splits = [split for split in _mappings(info.get("splits")) if "num_examples" in split]
         configs.append(
-            Config(
+            HubConfig(
                 name,
                 len(listed) == 1 or name == "default" or literal(settings.get("default")) is True,
                 folder,

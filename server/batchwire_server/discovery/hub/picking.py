@@ -9,7 +9,7 @@ from batchwire import DataError, Dataset, NotFound
 from batchwire_server.discovery import checks, metadata
 from batchwire_server.discovery.detection import Detector, detectable, is_data
 from batchwire_server.discovery.hub import settings
-from batchwire_server.discovery.hub.card import Config, literal
+from batchwire_server.discovery.hub.card import HubConfig, literal
 from batchwire_server.discovery.hub.repository import Repository
 from batchwire_server.discovery.hub.splits import (
     DATASET_DICT,
@@ -47,7 +47,7 @@ class Picked:
     format: Format
     shards: list[Entry]
     changed_ns: int
-    config: Config
+    config: HubConfig
     card: str
     rows: int | None
 
@@ -89,7 +89,7 @@ def pick(dataset: Dataset, context: OpenContext, until_ns: int | None) -> Picked
     return Picked(format, shards, changed_ns, config, card, rows)
 
 
-def _config(repository: Repository, subset: str | None) -> Config:
+def _config(repository: Repository, subset: str | None) -> HubConfig:
     configs = {config.name: config for config in repository.configs}
     if subset:
         if subset not in configs:
@@ -103,7 +103,9 @@ def _config(repository: Repository, subset: str | None) -> Config:
     return defaults[0]
 
 
-def _splits(root: str, config: Config, known: list[str], name: str | None, context: OpenContext) -> list[str]:
+def _splits(
+    root: str, config: HubConfig, known: list[str], name: str | None, context: OpenContext
+) -> list[str]:
     where = repr(root) if config.name == "default" else f"Subset {config.name!r} of {root!r}"
     if name:
         if name not in known:
@@ -158,7 +160,7 @@ def _commonest_kind(entries: Sequence[Entry]) -> str | None:
 
 
 def _shards(
-    dataset: Dataset, found: SourceFiles, config: Config, card: str, context: OpenContext
+    dataset: Dataset, found: SourceFiles, config: HubConfig, card: str, context: OpenContext
 ) -> tuple[Format, list[Entry]]:
     """The split's files of the commonest kind, or else those that are detected as in any folder."""
     kind = None if dataset.format else _commonest_kind(found.entries)
@@ -221,7 +223,7 @@ def _would_be_read(entry: Entry, kind: str) -> bool:
 def _media(
     shards: list[Entry],
     found: SourceFiles,
-    config: Config,
+    config: HubConfig,
     splits: Mapping[str, Callable[[], Sequence[str]]],
     context: OpenContext,
 ) -> list[Entry]:

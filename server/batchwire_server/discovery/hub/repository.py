@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from batchwire import DataError, NotFound
 from batchwire._shared.errors import InvalidRequest
-from batchwire_server.discovery.hub.card import OVERRIDES, README, Config, read_configs
+from batchwire_server.discovery.hub.card import OVERRIDES, README, HubConfig, read_configs
 from batchwire_server.discovery.hub.splits import fixed_folder
 from batchwire_server.formats import OpenContext, extension_of, sidecars
 from batchwire_server.storage import Entry
@@ -40,7 +40,7 @@ class Repository:
         self._listed: dict[str, list[str]] = {}
         cards = {name: context.storage.stat(self.root + name, context.access) for name in (README, OVERRIDES)}
         found = {name: file for name, file in cards.items() if file}
-        self.configs = (found and read_configs(self.card, found, context)) or [Config()]
+        self.configs = (found and read_configs(self.card, found, context)) or [HubConfig()]
 
     def names(self, pattern: str) -> list[str]:
         """A `Lister`, which leaves out what is never data."""

@@ -11,7 +11,7 @@ from batchwire._shared.columns import Column
 from batchwire._shared.columns.arrow_types import is_text
 from batchwire._shared.columns.json_text import is_json
 from batchwire._shared.columns.to_arrow import arrow_field
-from batchwire_server.discovery.hub.card import Config, literal
+from batchwire_server.discovery.hub.card import HubConfig, literal
 from batchwire_server.formats import OpenContext, Reader
 
 REFUSAL = "card_settings"
@@ -60,7 +60,7 @@ def has_any(format: str) -> bool:
     return format in _DEFAULTS
 
 
-def changed(config: Config, format: str) -> dict[str, Any]:
+def changed(config: HubConfig, format: str) -> dict[str, Any]:
     """The config's settings for this format that are not as they are by default."""
     defaults = _DEFAULTS.get(format, {})
     given = {key: config.settings[key] for key in defaults if key in config.settings}
@@ -72,12 +72,12 @@ def changed(config: Config, format: str) -> dict[str, Any]:
     }
 
 
-def refuse_unhonoured(config: Config, format: str, card: str, context: OpenContext) -> None:
+def refuse_unhonoured(config: HubConfig, format: str, card: str, context: OpenContext) -> None:
     for key in sorted(changed(config, format).keys() - set(_HONOURED.get(format, ()))):
         _refuse(key, config, card, context)
 
 
-def _refuse(key: str, config: Config, card: str, context: OpenContext) -> None:
+def _refuse(key: str, config: HubConfig, card: str, context: OpenContext) -> None:
     cure = _CURES.get(key, "Convert the files with `datasets`.")
     context.refuse(
         REFUSAL,
@@ -86,7 +86,7 @@ def _refuse(key: str, config: Config, card: str, context: OpenContext) -> None:
     )
 
 
-def csv_of(config: Config, extensions: set[str], card: str, context: OpenContext) -> Csv:
+def csv_of(config: HubConfig, extensions: set[str], card: str, context: OpenContext) -> Csv:
     """The format that reads a config's CSV files, which have these extensions, as its card says."""
     types: dict[str, Any] = {}
     for name, kind in config.features.items():
@@ -111,7 +111,7 @@ def csv_of(config: Config, extensions: set[str], card: str, context: OpenContext
     return Csv(**arguments)
 
 
-def other_types(config: Config, reader: Reader, card: str) -> Iterator[str]:
+def other_types(config: HubConfig, reader: Reader, card: str) -> Iterator[str]:
     """Find columns that `datasets` would convert to another kind of value. A number's width is no matter."""
     for column in reader.columns if reader.format != "files" else ():  # whose types it finds for itself
         declared = config.features.get(column.name)

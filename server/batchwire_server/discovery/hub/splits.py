@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from batchwire_server.discovery.hub.card import Config
+from batchwire_server.discovery.hub.card import HubConfig
 from batchwire_server.storage.globs import Glob, first_wildcard
 
 Lister = Callable[[str], Sequence[str]]
@@ -28,7 +28,7 @@ _IN_FILE = [rf"{start}%s{_GAP}[^/]*\Z" for start in _STARTS]
 _SHARDED = re.compile(r"data/([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*\.[^/]*")
 
 
-def splits_of(config: Config, lister: Lister) -> Mapping[str, Callable[[], list[str]]]:
+def splits_of(config: HubConfig, lister: Lister) -> Mapping[str, Callable[[], list[str]]]:
     """For each split, a function that gives its names. So a split that is not wanted need not be listed."""
     if config.patterns:
         return {split: functools.partial(_declared, own, lister) for split, own in config.patterns.items()}
@@ -98,7 +98,10 @@ def _near(lead: str, names: Sequence[str]) -> Sequence[str]:
 
 
 def usual_name(name: str, splits: Mapping[str, Callable[[], Sequence[str]]]) -> str:
-    """The split "validation" for "val", and so on, if that is what all its files are called."""
+    """The Hub's name for the split that the user calls `name`, such as "validation" for a folder val/.
+
+    It is `name` itself unless every file of that split has this word in its path.
+    """
     for usual, words in _WORDS.items():
         may_be_meant = name not in splits and name in words and usual in splits
         if may_be_meant and all(name in re.split(f"/|{_GAP}", file) for file in splits[usual]()):

@@ -33,8 +33,7 @@ _FILE_BYTES = limits.ROW_BYTES + limits.NPY_HEADER_BYTES
 _LOAD_BYTES = 64 * limits.MIB
 _PRECHECK_FILES, _PRECHECK_BYTES = 100_000, 128 * limits.KIB
 """Crop reads only its region if opening has seen that all the headers agree. It looks only where the files
-are local, no more than this many, and all of one size, which is at least this."""
-"""For a Crop, opening reads every header if there are at most so many files, of at least this size."""
+are local, number at most `_PRECHECK_FILES`, and all have one size of at least `_PRECHECK_BYTES`."""
 
 
 class NpyFilesFormat(FilePerRowFormat):

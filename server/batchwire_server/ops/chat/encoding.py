@@ -47,7 +47,7 @@ class Text(NamedTuple):
     """Of characters."""
 
 
-class Tokens(NamedTuple):
+class ChatTokens(NamedTuple):
     ids: np.ndarray
     stretches: Sequence[tuple[int, int]]
     """For each of the text's, the tokens that have any of its characters."""
@@ -67,9 +67,9 @@ class Encoder:
         self._words: dict[str, bytes] = {}
         """Each word's int32 ids."""
 
-    def encode(self, column: str, texts: Sequence[Text]) -> list[Tokens]:
+    def encode(self, column: str, texts: Sequence[Text]) -> list[ChatTokens]:
         """Raises `BadRows` for texts that cannot be tokenized."""
-        found: dict[int, Tokens] = {}
+        found: dict[int, ChatTokens] = {}
         if self._by_word and texts:
             with suppress(BadRows, UnicodeError):  # The library then says which texts are at fault.
                 found = self._encode_words(column, texts)
@@ -79,7 +79,7 @@ class Encoder:
             found |= {place: _by_offsets(whole[place], texts[place].stretches) for place in rest}
         return [found[place] for place in range(len(texts))]
 
-    def _encode_words(self, column: str, texts: Sequence[Text]) -> dict[int, Tokens]:
+    def _encode_words(self, column: str, texts: Sequence[Text]) -> dict[int, ChatTokens]:
         """By place. It leaves out a text whose tokens do not spell it, since they do not show its places."""
         spelt = [text.encode() for text, _ in texts]
         data, starts = np.frombuffer(b"".join(spelt), np.uint8), np.cumsum([0, *map(len, spelt)])
@@ -101,7 +101,7 @@ class Encoder:
                 # A token has a character of a stretch if it ends after its start, and starts before its stop.
                 at = _in_bytes(text, [edge for stretch in stretches for edge in stretch])
                 pairs = (own.searchsorted(at[::2], "right") - 1).tolist(), own.searchsorted(at[1::2]).tolist()
-                found[place] = Tokens(ids[first:stop], list(zip(*pairs, strict=True)))
+                found[place] = ChatTokens(ids[first:stop], list(zip(*pairs, strict=True)))
         return found
 
     def _look_up(self, column: str, words: list[str]) -> pa.Array:
@@ -181,9 +181,9 @@ def _in_bytes(text: str, places: list[int]) -> list[int]:
     return [found[place] for place in places]
 
 
-def _by_offsets(encoding: Any, stretches: Sequence[tuple[int, int]]) -> Tokens:
+def _by_offsets(encoding: Any, stretches: Sequence[tuple[int, int]]) -> ChatTokens:
     places, characters, found = range(len(encoding)), encoding.token_to_chars, []
     for start, stop in stretches:
         first = bisect_right(places, start, key=lambda place: characters(place)[1])
         found.append((first, bisect_left(places, stop, first, key=lambda place: characters(place)[0])))
-    return Tokens(np.array(encoding.ids, np.int32), found)
+    return ChatTokens(np.array(encoding.ids, np.int32), found)

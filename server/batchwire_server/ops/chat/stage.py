@@ -18,7 +18,7 @@ from batchwire._shared.data.tokenizer_chat import ChatSettings
 from batchwire._shared.errors import require
 from batchwire_server.base import limits
 from batchwire_server.base.rows import Destinations, RowContext
-from batchwire_server.ops.chat.encoding import Encoder, Text, Tokens
+from batchwire_server.ops.chat.encoding import ChatTokens, Encoder, Text
 from batchwire_server.ops.chat.messages import cells_of, messages_in, tools_in
 from batchwire_server.ops.stage import BadCell, Binder, OpInput, Stage, each
 from batchwire_server.ops.tokenize import IDS
@@ -121,7 +121,7 @@ class ChatStage(Stage):
             spans = [span for span in spans if id(span.message) not in unwanted]
         return Text(rendered.text, [(start, stop) for start, stop, _ in spans if start < stop])
 
-    def _labelled(self, tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
+    def _labelled(self, tokens: ChatTokens) -> tuple[np.ndarray, np.ndarray]:
         """A chat's ids and labels."""
         op, ids, cut = self._op, tokens.ids, ""
         labels = ids if op.train_on == "all" else np.full_like(ids, IGNORED)

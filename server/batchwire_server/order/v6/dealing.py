@@ -11,7 +11,7 @@ from batchwire_server.order import Window
 from batchwire_server.order.v6.pools import Pools
 
 
-class Dealer:
+class PoolDealer:
     """Deals one dataset's pools as a stream comes to need them, and keeps the latest."""
 
     def __init__(self, pools: Pools, key: int, *, source: int, kept_rows: int) -> None:
@@ -53,7 +53,7 @@ class Dealer:
 class _PoolWindow(Window):
     """All the rows of the pools that some batches lie in."""
 
-    def __init__(self, dealer: Dealer, number: int, inner: Window) -> None:
+    def __init__(self, dealer: PoolDealer, number: int, inner: Window) -> None:
         self._dealer, self._number, self._inner = dealer, number, inner
         self.source, self.last = inner.source, inner.last
         self.following = lambda: (after := inner.following()) and dealer.window_for(number, after)

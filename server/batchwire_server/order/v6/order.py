@@ -17,7 +17,7 @@ from batchwire_server.order.v1.order import OrderV1
 from batchwire_server.order.v2.order import OrderV2
 from batchwire_server.order.v2.passes import Pass
 from batchwire_server.order.v4.order import OrderV4
-from batchwire_server.order.v6.dealing import Dealer
+from batchwire_server.order.v6.dealing import PoolDealer
 from batchwire_server.order.v6.pools import Pools
 from batchwire_server.order.v6.steps import BatchSteps, MixedBatchSteps
 
@@ -28,7 +28,7 @@ ROW_BYTES = 16  # of a row's place in a dealt pool, and of the sorting
 
 
 class OrderV6(OrderV1):
-    _walked: tuple[object, list[Dealer], OrderV2 | None] | None = None
+    _walked: tuple[object, list[PoolDealer], OrderV2 | None] | None = None
     """What outlasts an epoch, with the shuffle and the seed that it was made for."""
 
     def resolve(self, shuffle: pb.Shuffle) -> tuple[pb.Shuffle, list[str]]:
@@ -116,7 +116,7 @@ class OrderV6(OrderV1):
         layouts = [pools.layout for pools in self._pools(shuffle)]
         return OrderV2(layouts, self.weights, self.batches(shuffle)[0], replace(self.inputs, batch_keys=()))
 
-    def _dealers(self, shuffle: pb.Shuffle | None, seed: int, *, lanes: int) -> list[Dealer]:
+    def _dealers(self, shuffle: pb.Shuffle | None, seed: int, *, lanes: int) -> list[PoolDealer]:
         """`lanes` are those that this rank reads."""
         dealers, self.table_bytes = [], 0
         every = zip(self._pools(shuffle), self.inputs.names or [""], self._weight_shares, strict=True)
@@ -125,6 +125,6 @@ class OrderV6(OrderV1):
             held = lanes * (window + int(pools.layout.section_rows.max(initial=0)))
             kept_rows = KEPT_WINDOWS * min(held, pools.layout.rows) * (pools.mean_rows + 1)
             key = derive(seed, xxhash.xxh3_64_intdigest(name.encode()))
-            dealers.append(Dealer(pools, key, source=source, kept_rows=kept_rows))
+            dealers.append(PoolDealer(pools, key, source=source, kept_rows=kept_rows))
             self.table_bytes += ROW_BYTES * kept_rows
         return dealers

@@ -11,7 +11,7 @@ from batchwire_server.base.rows import groups
 from batchwire_server.order import Draw, DrawnRows, MixedRows, SpanSteps, Stepping, Window
 from batchwire_server.order.v1.epoch import deal_by_lane
 from batchwire_server.order.v2.passes import Pass
-from batchwire_server.order.v6.dealing import Dealer, LooseRows
+from batchwire_server.order.v6.dealing import LooseRows, PoolDealer
 
 MOST_SHORT_STEPS = 64
 
@@ -24,7 +24,7 @@ class BatchSteps:
     """
 
     def __init__(
-        self, dealer: Dealer, epoch: Pass, stepping: Stepping, *, number: int, lanes: int, position: int
+        self, dealer: PoolDealer, epoch: Pass, stepping: Stepping, *, number: int, lanes: int, position: int
     ) -> None:
         """`number` is the epoch's."""
         self._dealer, self._epoch, self._number, self._lanes = dealer, epoch, number, lanes
@@ -114,7 +114,7 @@ def _pieces(sizes: Sequence[int], wanted: int) -> list[int]:
 class MixedBatchSteps:
     """A mix's steps, given those of a mix whose rows are its sources' batches. Every step is whole."""
 
-    def __init__(self, inner: SpanSteps, dealers: Sequence[Dealer], source_rows: Sequence[int]) -> None:
+    def __init__(self, inner: SpanSteps, dealers: Sequence[PoolDealer], source_rows: Sequence[int]) -> None:
         self.count, self._inner, self._dealers, self._source_rows = inner.count, inner, dealers, source_rows
 
     def draw(self, first: int, count: int) -> Draw:
