@@ -12,6 +12,7 @@ from batchwire import Denied, Loader, NotFound
 from tests.support.internals import Access, AzureStore, Progress, Storage, cli, retries
 from tests.support.reading import read_all
 from tests.support.stores import AZURE_ACCOUNT, AZURE_KEY, azure_signature
+from tests.support.tools import tool
 from tests.support.web import Site
 
 
@@ -122,6 +123,8 @@ def private_key():
 
 @pytest.mark.parametrize("kind", ["s3", "gs", "az"])
 def test_a_file_is_written_whole_or_not_at_all(stores, kind):
+    if kind == "gs":
+        tool("minio")  # moto, which otherwise stands in for GCS, answers this upload with a 500
     uri, storage, body = f"{stores.prefix(kind).uri}/a", Storage(), os.urandom(9 << 20)
     with pytest.raises(KeyError), storage.writing(uri) as file:
         file.write(b"half")
